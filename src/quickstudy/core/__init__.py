@@ -1,0 +1,1 @@
+"""Types, protocols, spaces and errors. NumPy only."""

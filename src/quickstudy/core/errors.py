@@ -1,0 +1,35 @@
+"""What can go wrong, sorted by whose fault it is."""
+
+import difflib
+import traceback
+import warnings
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """The user's input is wrong. The message names the cause and the fix."""
+
+
+class RunError(RuntimeError):
+    """Something failed while running: the environment, a worker or the disk."""
+
+
+class QuickstudyWarning(UserWarning):
+    """The run goes on, but its result may not be what the user wants."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, QuickstudyWarning, stacklevel=2)
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the closest known name, or nothing if none is close."""
+    by_lower_case = {candidate.lower(): candidate for candidate in known}
+    close = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
+    return f" Did you mean {by_lower_case[close[0]]}?" if close else ""
+
+
+def raised_by_user_code(where: str, error: BaseException) -> RunError:
+    """Carry the traceback as text, which survives the trip out of a worker."""
+    text = "".join(traceback.format_exception(error)).rstrip()
+    return RunError(f"{where}:\n{text}")

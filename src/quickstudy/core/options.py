@@ -1,0 +1,89 @@
+"""Options as dataclass fields: one declaration gives the default, the help and the check."""
+
+import dataclasses
+import math
+import numbers
+import types
+import typing
+from typing import Any, Literal, TypeVar
+
+from quickstudy.core.errors import InputError
+
+T = TypeVar("T")
+
+_LARGEST_WHOLE_NUMBER = 2**63 - 1
+
+
+def option(
+    default: T,
+    help: str,
+    *,
+    at_least: float | None = None,
+    above: float | None = None,
+    at_most: float | None = None,
+) -> T:
+    """A dataclass field with help text and bounds. The bounds of a tuple hold for each item."""
+    metadata = {"help": help, "at_least": at_least, "above": above, "at_most": at_most}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def option_types(options: Any) -> dict[str, Any]:
+    """The annotation of each field of a dataclass, with `| None` taken off."""
+    hints = typing.get_type_hints(options if isinstance(options, type) else type(options))
+    kinds = {}
+    for field in dataclasses.fields(options):
+        kind = hints[field.name]
+        if isinstance(kind, types.UnionType):
+            kind = next(each for each in typing.get_args(kind) if each is not type(None))
+        kinds[field.name] = kind
+    return kinds
+
+
+def check_options(options: Any) -> None:
+    """Refuse wrong types and values, and store plain ones: lists as tuples, 1e6 as an int."""
+    kinds = option_types(options)
+    for field in dataclasses.fields(options):
+        value = getattr(options, field.name)
+        if value is None and field.default is None:
+            continue
+        checked = checked_value(field.name, value, kinds[field.name], **field.metadata)
+        object.__setattr__(options, field.name, checked)
+
+
+def checked_value(name: str, value: Any, kind: Any, **bounds: Any) -> Any:
+    def refusal(wanted: str) -> InputError:
+        return InputError(f"{flag(name)} must be {wanted}, not {value!r}.")
+
+    if typing.get_origin(kind) is tuple:
+        if not isinstance(value, list | tuple):
+            raise refusal("a list")
+        item_kind = typing.get_args(kind)[0]
+        return tuple(checked_value(name, item, item_kind, **bounds) for item in value)
+    if typing.get_origin(kind) is Literal:
+        if value not in typing.get_args(kind):
+            raise refusal("one of " + ", ".join(map(str, typing.get_args(kind))))
+        return value
+    if kind in (bool, str) and not isinstance(value, kind):
+        raise refusal("true or false" if kind is bool else "text")
+    if kind not in (int, float):
+        return value
+
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise refusal("a number")
+    if isinstance(value, int) and abs(value) > _LARGEST_WHOLE_NUMBER:
+        raise refusal(f"at most {_LARGEST_WHOLE_NUMBER}")
+    if not math.isfinite(value):
+        raise refusal("a finite number")
+    if kind is int and value != math.floor(value):
+        raise refusal("a whole number")
+    if bounds.get("at_least") is not None and value < bounds["at_least"]:
+        raise refusal(f"at least {bounds['at_least']}")
+    if bounds.get("above") is not None and value <= bounds["above"]:
+        raise refusal(f"above {bounds['above']}")
+    if bounds.get("at_most") is not None and value > bounds["at_most"]:
+        raise refusal(f"at most {bounds['at_most']}")
+    return kind(value)

@@ -1,0 +1,127 @@
+"""The seams: what an actor, an algorithm and a task family must provide."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, TypeVar, runtime_checkable
+
+import numpy as np
+
+from quickstudy.core.spaces import ActionSpace, Space
+from quickstudy.core.types import (
+    Array,
+    Cost,
+    Key,
+    Metrics,
+    Percept,
+    Plan,
+    Rollout,
+    Spec,
+    Split,
+    Task,
+)
+
+State = TypeVar("State")
+
+
+class Actor(Protocol):
+    """A pytree, such as an Equinox module, written for one slot. The sampler batches it."""
+
+    def initial_memory(self) -> Any: ...
+
+    def act(self, memory: Any, percept: Percept, key: Key) -> tuple[Array, Any, dict[str, Array]]:
+        """The action, the next memory, and extras to record."""
+
+
+class Collect(Protocol):
+    """All that an algorithm sees of the sampler."""
+
+    @property
+    def spec(self) -> Spec: ...
+
+    def draw(self, count: int, key: Key) -> list[Task]:
+        """Draw training tasks."""
+
+    def episodes(
+        self, actor: Actor, tasks: Sequence[Task], key: Key, *, slots: int, quota: int = 1
+    ) -> Rollout:
+        """Start `slots` slots afresh on each task, and run `quota` whole episodes in each."""
+
+    def rows(
+        self, actor: Actor, tasks: Sequence[Task], key: Key, *, slots: int, rows: int
+    ) -> Rollout:
+        """Take `rows` steps in every slot, going on from the last such call on these tasks."""
+
+
+class Algorithm(Protocol[State]):
+    """A frozen dataclass of options. All that it learns is in its state, a pytree of arrays."""
+
+    def plan(self, spec: Spec) -> Plan: ...
+
+    def init(self, spec: Spec, key: Key) -> State: ...
+
+    def iterate(self, state: State, collect: Collect, key: Key) -> tuple[State, Metrics]:
+        """One training iteration. The metrics include `return`."""
+
+    def adapt(self, state: State, collect: Collect, tasks: Sequence[Task], key: Key) -> State:
+        """One stage of adaptation. What now differs between the tasks is wrapped in `PerTask`."""
+
+    def actor(self, state: State, deterministic: bool = False) -> Actor: ...
+
+
+class TaskFamily(Protocol):
+    """Related tasks with the same spaces. `quickstudy.tasks` makes one."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def spec(self) -> Spec: ...
+
+    @property
+    def spaces(self) -> tuple[Space, ActionSpace]:
+        """Unlike `spec`, which may have to find the horizon, these never cost a trial episode."""
+
+    @property
+    def varies(self) -> bool:
+        """False for a single environment, whose one task is the empty one."""
+
+    def sample(self, rng: np.random.Generator, count: int, split: Split) -> list[Task]: ...
+
+    def task_from(self, values: Mapping[str, Any]) -> Task:
+        """The task that a user has described."""
+
+
+class Instance(Protocol):
+    """One live environment on the host, with Gymnasium's five-value step."""
+
+    step: Callable[[Any], tuple[Any, Any, Any, Any, Any]]
+
+    def assign(self, task: Task) -> None: ...
+
+    def reset(self, seed: int | None) -> Any:
+        """The first observation. Without a seed the random stream goes on."""
+
+    def close(self) -> None: ...
+
+
+@runtime_checkable
+class HostTasks(Protocol):
+    """What the host back ends need of a family."""
+
+    def open(self, task: Task) -> Instance: ...
+
+    def cost(self) -> Cost: ...
+
+
+class Dynamics(Protocol):
+    """What the compiled back end needs of a family: pure, hashable, and for one slot."""
+
+    @property
+    def spec(self) -> Spec: ...
+
+    def reset(self, task: Task, key: Key) -> tuple[Any, Array]:
+        """The state and the flat observation."""
+
+    def step(
+        self, task: Task, state: Any, action: Array, key: Key
+    ) -> tuple[Any, Array, Array, Array, dict[str, Array]]:
+        """The state, flat observation, reward, terminated and info, for a policy's action."""

@@ -1,0 +1,231 @@
+"""Spaces as hashable data, and the way between raw values and a network's vectors.
+
+`xp` is NumPy or `jax.numpy`, so that one definition serves host and compiled environments.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from quickstudy.core.errors import InputError
+
+# Gymnasium's environments write "no bound" as infinity or as the largest float32.
+_UNBOUNDED = 1e30
+
+
+class SpaceMismatch(ValueError):
+    """A value does not fit the space that was declared for it."""
+
+
+@dataclass(frozen=True)
+class Box:
+    """Real values. A bound is flat, or has one entry where all are equal."""
+
+    shape: tuple[int, ...]
+    low: tuple[float, ...]
+    high: tuple[float, ...]
+    dtype: str
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def policy_action(self) -> tuple[tuple[int, ...], type]:
+        """Shape and dtype of an action as a policy gives it."""
+        return (self.size,), np.float32
+
+    def flatten(self, value: Any, xp: Any = np) -> Any:
+        return _shaped(value, self.shape, xp, np.float32).reshape(-1)
+
+    def legal(self, action: Any, xp: Any = np) -> Any:
+        """Map [-1, 1] onto the bounds and clip. A dimension that lacks a bound is not scaled."""
+        low, high, centre, half_range = self._scaling
+        scaled = xp.minimum(xp.maximum(centre + half_range * action, low), high)
+        if not self.dtype.startswith("float"):
+            scaled = xp.round(scaled)
+        shaped = scaled.reshape(*action.shape[:-1], *self.shape)
+        return shaped.astype(self.dtype) if xp is np else shaped
+
+    def out_of_bounds(self, action: Any) -> Any:
+        """Which components of a policy's action `legal` clips."""
+        low, high, centre, half_range = self._scaling
+        scaled = centre + half_range * action
+        return (scaled < low) | (scaled > high)
+
+    @cached_property
+    def _scaling(self) -> tuple[np.ndarray, ...]:
+        low, high = (np.broadcast_to(bound, self.size) for bound in (self.low, self.high))
+        bounded = (low > -_UNBOUNDED) & (high < _UNBOUNDED)
+        start, stop = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
+        dtype = np.float32 if self.dtype == "float32" else np.float64
+        return tuple(x.astype(dtype) for x in (low, high, (start + stop) / 2, (stop - start) / 2))
+
+    def __str__(self) -> str:
+        low, high = (", ".join(f"{x:g}" for x in bound) for bound in (self.low, self.high))
+        bounds = f"[{low}] to [{high}], " if len(self.low) + len(self.high) <= 12 else ""
+        return f"Box({bounds}shape {self.shape})"
+
+
+@dataclass(frozen=True)
+class Choices:
+    """Discrete, MultiDiscrete or MultiBinary: part i takes `counts[i]` values from `starts[i]`."""
+
+    kind: str
+    shape: tuple[int, ...]
+    counts: tuple[int, ...]
+    starts: tuple[int, ...]
+    dtype: str
+
+    @property
+    def size(self) -> int:
+        return len(self.counts) if self.kind == "MultiBinary" else sum(self.counts)
+
+    @property
+    def policy_action(self) -> tuple[tuple[int, ...], type]:
+        """Shape and dtype of an action as a policy gives it: an index from 0 for each part."""
+        return (len(self.counts),), np.int32
+
+    def flatten(self, value: Any, xp: Any = np) -> Any:
+        counts, starts, part, index_in_part = self._layout
+        index = _shaped(value, self.shape, xp, None).reshape(-1) - starts
+        if xp is np and not ((index >= 0) & (index < counts) & (index % 1 == 0)).all():
+            raise SpaceMismatch(f"{value!r} is not in {self}")
+        encoded = index if self.kind == "MultiBinary" else index[part] == index_in_part
+        return encoded.astype(np.float32)
+
+    def legal(self, action: Any, xp: Any = np) -> Any:
+        shaped = (action + self._layout[1]).reshape((*action.shape[:-1], *self.shape))
+        return shaped.astype(self.dtype) if xp is np else shaped
+
+    @cached_property
+    def _layout(self) -> tuple[np.ndarray, ...]:
+        part = np.repeat(np.arange(len(self.counts)), self.counts)
+        index_in_part = np.concatenate([np.arange(count) for count in self.counts])
+        return np.array(self.counts), np.array(self.starts), part, index_in_part
+
+    def __str__(self) -> str:
+        if self.kind == "MultiBinary":
+            return f"MultiBinary(shape {self.shape})"
+        start = f", start {', '.join(map(str, self.starts))}" if any(self.starts) else ""
+        return f"{self.kind}({', '.join(map(str, self.counts))}{start})"
+
+
+@dataclass(frozen=True)
+class Group:
+    """A Dict, or with `keys` None a Tuple. Members flatten in this order, not the value's."""
+
+    keys: tuple[Any, ...] | None
+    members: tuple["Space", ...]
+
+    @property
+    def size(self) -> int:
+        return sum(member.size for member in self.members)
+
+    def flatten(self, value: Any, xp: Any = np) -> Any:
+        if self.keys is None:
+            if not hasattr(value, "__len__") or len(value) != len(self.members):
+                raise SpaceMismatch(f"expected a tuple of {len(self.members)}, found {value!r}")
+            parts = value
+        else:
+            if not isinstance(value, Mapping) or any(key not in value for key in self.keys):
+                found = list(value) if isinstance(value, Mapping) else type(value).__name__
+                raise SpaceMismatch(f"expected a dict with keys {list(self.keys)}, found {found}")
+            parts = [value[key] for key in self.keys]
+        pairs = zip(self.members, parts, strict=True)
+        return xp.concatenate([member.flatten(part, xp) for member, part in pairs])
+
+    def __str__(self) -> str:
+        if self.keys is None:
+            return f"Tuple({', '.join(map(str, self.members))})"
+        pairs = zip(self.keys, self.members, strict=True)
+        return f"Dict({', '.join(f'{key}: {member}' for key, member in pairs)})"
+
+
+Space = Box | Choices | Group
+ActionSpace = Box | Choices
+
+
+def _shaped(value: Any, shape: tuple[int, ...], xp: Any, dtype: Any) -> Any:
+    try:
+        array = xp.asarray(value, dtype)
+    except (TypeError, ValueError) as error:
+        raise SpaceMismatch(f"expected numbers of shape {shape}, found {value!r}") from error
+    if array.shape != shape:
+        raise SpaceMismatch(f"expected shape {shape}, found {array.shape}")
+    if array.dtype.kind not in "biuf":
+        raise SpaceMismatch(f"expected numbers of shape {shape}, found {value!r}")
+    return array
+
+
+def describe_space(space: Any) -> Space:
+    """Read a space of Gymnasium or of the old Gym; the two share class and field names."""
+    kinds = {cls.__name__ for cls in type(space).__mro__}
+    if "Box" in kinds:
+        low, high = _compact(space.low), _compact(space.high)
+        return Box(tuple(map(int, space.shape)), low, high, np.dtype(space.dtype).name)
+    for kind in kinds & {"Discrete", "MultiDiscrete", "MultiBinary"}:
+        shape = tuple(map(int, space.shape))
+        counts = 2 if kind == "MultiBinary" else space.n if kind == "Discrete" else space.nvec
+        parts = (np.broadcast_to(x, shape).ravel() for x in (counts, getattr(space, "start", 0)))
+        counts, starts = (tuple(map(int, part)) for part in parts)
+        return Choices(kind, shape, counts, starts, np.dtype(space.dtype).name)
+    if "Dict" in kinds:
+        return Group(tuple(space.spaces), tuple(map(describe_space, space.spaces.values())))
+    if "Tuple" in kinds:
+        return Group(None, tuple(map(describe_space, space.spaces)))
+    raise InputError(
+        f"The space {space!r} is not supported. Use Box, Discrete, MultiDiscrete or MultiBinary "
+        "from gymnasium.spaces; observations may nest them in Dict and Tuple."
+    )
+
+
+def describe_action_space(space: Any) -> ActionSpace:
+    described = describe_space(space)
+    if isinstance(described, Group):
+        raise InputError(
+            f"Actions cannot be a {described}. Use one Box, Discrete, MultiDiscrete or "
+            "MultiBinary, and unpack it in the environment's step."
+        )
+    return described
+
+
+def without_bounds(space: Space) -> Space:
+    """Only what decides how a value is flattened."""
+    if isinstance(space, Group):
+        return Group(space.keys, tuple(map(without_bounds, space.members)))
+    if isinstance(space, Box):
+        return Box(space.shape, (), (), "")
+    return replace(space, dtype="")
+
+
+def _compact(bound: np.ndarray) -> tuple[float, ...]:
+    values = tuple(map(float, bound.ravel()))
+    return values[:1] if len(set(values)) == 1 else values
+
+
+def space_to_json(space: Space) -> dict[str, Any]:
+    if isinstance(space, Group):
+        members = [space_to_json(member) for member in space.members]
+        return {"kind": "Group", "keys": space.keys, "members": members}
+    common = {"shape": space.shape, "dtype": space.dtype}
+    if isinstance(space, Choices):
+        return {"kind": space.kind, **common, "counts": space.counts, "starts": space.starts}
+    # JSON has no infinity.
+    low, high = ([x if math.isfinite(x) else str(x) for x in b] for b in (space.low, space.high))
+    return {"kind": "Box", **common, "low": low, "high": high}
+
+
+def space_from_json(data: Mapping[str, Any]) -> Space:
+    if data["kind"] == "Group":
+        keys = None if data["keys"] is None else tuple(data["keys"])
+        return Group(keys, tuple(map(space_from_json, data["members"])))
+    shape, dtype = tuple(map(int, data["shape"])), np.dtype(data["dtype"]).name
+    if data["kind"] == "Box":
+        return Box(shape, tuple(map(float, data["low"])), tuple(map(float, data["high"])), dtype)
+    counts, starts = tuple(map(int, data["counts"])), tuple(map(int, data["starts"]))
+    return Choices(data["kind"], shape, counts, starts, dtype)

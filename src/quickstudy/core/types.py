@@ -1,0 +1,110 @@
+"""The data that passes between environments, the sampler and algorithms.
+
+Axes: K tasks, E slots per task, T rows. Named tuples are pytrees as they stand, so these types
+work under JAX without importing it.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
+
+from quickstudy.core.spaces import ActionSpace, Space
+
+T = TypeVar("T")
+
+Array = Any  # of NumPy or of JAX
+Key = Any  # a JAX random key
+Task = Mapping[str, Any]
+Split = Literal["train", "validation", "test", "ood"]
+Metrics = dict[str, float]
+InfoShapes = tuple[tuple[str, tuple[int, ...]], ...]  # the `info` fields to record
+
+NO_SUCCESS_FLAG = -1
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What all tasks of a family share."""
+
+    observation: Space
+    action: ActionSpace
+    horizon: int
+
+
+class Plan(NamedTuple):
+    """What an algorithm will ask for, known before any work."""
+
+    tasks: int  # held at once
+    episodes: int  # per task, in one collection
+    stages: int  # of adaptation, as trained; 0 for a method that does not adapt
+    memory_bytes: int = 0  # that the learner needs, stored rollouts included
+
+
+class PerTask(NamedTuple, Generic[T]):
+    """Marks the part of an actor or a state whose arrays have a leading axis of K tasks."""
+
+    value: T
+
+
+class Percept(NamedTuple):
+    """All that an actor sees. `info` is left out because it could give the task away."""
+
+    obs: Array
+    reward: Array  # of the slot's previous step, also across the end of an episode
+    first: Array  # `obs` begins an episode
+
+
+class Step(NamedTuple):
+    """What a pool returns. A slot whose episode has ended is reset in the same step."""
+
+    obs: Array  # to act on
+    final_obs: Array  # the true successor, before any reset
+    reward: Array
+    terminated: Array
+    truncated: Array
+    first: Array
+    active: Array  # false once the slot has run its quota of episodes
+    success: Array
+    info: dict[str, Array]
+
+
+class Rollout(NamedTuple):
+    """Arrays of shape [K, E, T, ...]. Rows that are not `valid` are padding, and hold zeros."""
+
+    obs: Array  # flat, not normalized
+    action: Array  # as the actor gave it, before scaling and clipping
+    reward: Array
+    final_obs: Array
+    terminated: Array
+    truncated: Array
+    first: Array
+    valid: Array
+    success: Array  # 1, 0, or NO_SUCCESS_FLAG where the environment reported none
+    extras: dict[str, Array]  # from the actor
+    info: dict[str, Array]  # from the environment
+    memory: Any  # the actor's at row 0, [K, E, ...]
+
+    @classmethod
+    def of_transitions(cls, before: Step, action: Array, extras: Any, after: Step) -> "Rollout":
+        return cls(
+            obs=before.obs,
+            action=action,
+            reward=after.reward,
+            final_obs=after.final_obs,
+            terminated=after.terminated,
+            truncated=after.truncated,
+            first=before.first,
+            valid=before.active,
+            success=after.success,
+            extras=extras,
+            info=after.info,
+            memory=None,
+        )
+
+
+class Cost(NamedTuple):
+    """What one instance of a host environment costs."""
+
+    step_seconds: float
+    build_seconds: float
+    memory_bytes: int

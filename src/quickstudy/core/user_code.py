@@ -1,0 +1,79 @@
+"""Import what a user names as `file.py:Name` or `package.module:Name`."""
+
+import hashlib
+import importlib
+import importlib.machinery
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from quickstudy.core.errors import InputError, raised_by_user_code, suggestion
+
+
+def split_reference(reference: str) -> tuple[str, str]:
+    location, _, attribute = reference.rpartition(":")
+    if not location or not attribute:
+        raise InputError(f"{reference!r} is not of the form file.py:Name or module:Name.")
+    return location, attribute
+
+
+def pin_reference(reference: str) -> tuple[str, str | None]:
+    """The reference as it works from any folder, and the folder to import a local module from."""
+    if ":" not in reference:
+        return reference, None
+    location, attribute = split_reference(reference)
+    if location.endswith(".py"):
+        return f"{Path(location).expanduser().resolve()}:{attribute}", None
+    here = str(Path.cwd())
+    local = importlib.machinery.PathFinder.find_spec(location.partition(".")[0], [here])
+    return reference, here if local else None
+
+
+def import_user_module(location: str, import_path: str | None = None) -> ModuleType:
+    is_file = location.endswith(".py")
+    if is_file and not Path(location).is_file():
+        raise InputError(f"There is no file {location}. If it has moved, give its new path.")
+    if not is_file and not all(part.isidentifier() for part in location.split(".")):
+        raise InputError(f"{location!r} is neither a module's name nor a path that ends in .py.")
+    folder = str(Path(location).parent) if is_file else import_path
+    if folder is not None and folder not in sys.path:
+        sys.path.insert(0, folder)  # as for a script, so that it finds its neighbours
+    try:
+        return _import_file(Path(location)) if is_file else importlib.import_module(location)
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"Cannot import {location}: there is no module {error.name!r}. Check the name, or "
+            "install its package with pip."
+        ) from error
+    except SyntaxError as error:
+        where = f"{error.filename}, line {error.lineno}"
+        raise InputError(f"Cannot import {location}: {error.msg} ({where}).") from error
+    except (Exception, SystemExit) as error:
+        raise raised_by_user_code(f"Importing {location} failed", error) from error
+
+
+def load_attribute(module: ModuleType, location: str, attribute: str) -> Any:
+    found = getattr(module, attribute, None)
+    if not callable(found):
+        names = [name for name, value in vars(module).items() if callable(value)]
+        raise InputError(
+            f"{location} has no class or function {attribute!r}.{suggestion(attribute, names)}"
+        )
+    return found
+
+
+def _import_file(path: Path) -> ModuleType:
+    # The name depends on the path alone, so a worker finds the classes in a task under it too.
+    name = f"_quickstudy_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None and spec.loader is not None
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
