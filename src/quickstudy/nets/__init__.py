@@ -1,0 +1,1 @@
+"""Networks, distributions, actors and the normalizer."""

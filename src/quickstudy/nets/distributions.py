@@ -1,0 +1,71 @@
+"""Action distributions for one observation. Callers apply `vmap`."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+# Finite, because infinity times a probability of zero is NaN.
+_IMPOSSIBLE = -1e30
+
+
+class Gaussian(NamedTuple):
+    """Independent components, [D]."""
+
+    mean: Array
+    log_std: Array
+
+    def sample(self, key: Array) -> Array:
+        noise = jax.random.normal(key, self.mean.shape, self.mean.dtype)
+        return self.mean + jnp.exp(self.log_std) * noise
+
+    def mode(self) -> Array:
+        return self.mean
+
+    def log_prob(self, action: Array) -> Array:
+        z = (action - self.mean) * jnp.exp(-self.log_std)
+        return -jnp.sum(0.5 * z**2 + self.log_std + 0.5 * math.log(2 * math.pi))
+
+    def kl(self, other: "Gaussian") -> Array:
+        """KL(self ‖ other)."""
+        log_ratio = self.log_std - other.log_std
+        z = (self.mean - other.mean) * jnp.exp(-other.log_std)
+        return jnp.sum(0.5 * (jnp.expm1(2 * log_ratio) + z**2) - log_ratio)
+
+    def fisher_product(self, change: "Gaussian") -> "Gaussian":
+        """The Hessian of the KL at this distribution, times a change of its parameters."""
+        return Gaussian(change.mean * jnp.exp(-2 * self.log_std), 2 * change.log_std)
+
+
+class Categorical(NamedTuple):
+    """One independent choice for each part of an action, [parts, most choices]."""
+
+    log_probs: Array
+
+    @classmethod
+    def from_logits(cls, logits: Array, counts: tuple[int, ...]) -> "Categorical":
+        """`logits` has max(counts) entries for each part, of which part i uses counts[i]."""
+        exists = np.arange(max(counts)) < np.array(counts)[:, None]
+        padded = jnp.where(exists, logits.reshape(exists.shape), _IMPOSSIBLE)
+        return cls(jax.nn.log_softmax(padded))
+
+    def sample(self, key: Array) -> Array:
+        return jax.random.categorical(key, self.log_probs).astype(jnp.int32)
+
+    def mode(self) -> Array:
+        return jnp.argmax(self.log_probs, axis=-1).astype(jnp.int32)
+
+    def log_prob(self, action: Array) -> Array:
+        chosen = jax.nn.one_hot(action, self.log_probs.shape[-1], dtype=bool)
+        return jnp.sum(jnp.where(chosen, self.log_probs, 0))
+
+    def kl(self, other: "Categorical") -> Array:
+        """KL(self ‖ other)."""
+        return jnp.sum(jnp.exp(self.log_probs) * (self.log_probs - other.log_probs))
+
+    def fisher_product(self, change: "Categorical") -> "Categorical":
+        """The Hessian of the KL here, times a change that keeps the probabilities' sum at 1."""
+        return Categorical(jnp.exp(self.log_probs) * change.log_probs)

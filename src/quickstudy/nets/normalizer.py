@@ -1,0 +1,38 @@
+"""Running statistics of the observations."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from quickstudy.core.types import Array
+
+_CLIP = 10.0
+
+
+class Normalizer(NamedTuple):
+    """Immutable: acting never changes it, and to freeze it is to stop calling `updated`."""
+
+    mean: Array
+    variance: Array
+    rows: Array  # seen so far; with none, observations pass through unchanged
+
+    @classmethod
+    def empty(cls, size: int) -> "Normalizer":
+        return cls(np.zeros(size, np.float32), np.ones(size, np.float32), np.zeros((), np.float32))
+
+    def __call__(self, obs: Array) -> Array:
+        # The floor is float32's resolution at the mean, so a constant input stays at zero.
+        std = jnp.maximum(jnp.sqrt(self.variance), 1e-6 * jnp.abs(self.mean) + 1e-8)
+        return jnp.where(self.rows > 0, jnp.clip((obs - self.mean) / std, -_CLIP, _CLIP), obs)
+
+    def updated(self, obs: Array, valid: Array) -> "Normalizer":
+        """Merge in the valid rows of `obs` [..., D] (Chan et al. 1979)."""
+        columns = np.asarray(obs).reshape(-1, len(self.mean)).T
+        columns = np.compress(np.ravel(valid), columns, axis=1).astype(np.float64, order="C")
+        total = float(self.rows) + columns.shape[1]
+        share = columns.shape[1] / total
+        shift = columns.mean(axis=1) - self.mean
+        variance = (1 - share) * (self.variance + share * shift**2) + share * columns.var(axis=1)
+        merged = (self.mean + share * shift, variance, total)
+        return Normalizer(*(np.asarray(each, np.float32) for each in merged))

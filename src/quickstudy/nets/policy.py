@@ -1,0 +1,65 @@
+"""A feed-forward stochastic policy for any supported action space."""
+
+import math
+from collections.abc import Sequence
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from quickstudy.core.spaces import Box
+from quickstudy.core.types import Spec
+from quickstudy.nets.distributions import Categorical, Gaussian
+from quickstudy.nets.mlp import MLP, Activation
+
+Distribution = Gaussian | Categorical
+
+
+def layer_sizes(spec: Spec, hidden_sizes: Sequence[int]) -> tuple[int, ...]:
+    action = spec.action
+    outputs = action.size if isinstance(action, Box) else len(action.counts) * max(action.counts)
+    return spec.observation.size, *hidden_sizes, outputs
+
+
+class Policy(eqx.Module):
+    """Gaussian with a state-independent spread for a Box, and otherwise categorical."""
+
+    network: MLP
+    log_std: Array | None
+    counts: tuple[int, ...] | None = eqx.field(static=True)
+    min_log_std: float = eqx.field(static=True)
+
+    def __init__(
+        self,
+        spec: Spec,
+        hidden_sizes: Sequence[int],
+        activation: Activation,
+        *,
+        initial_std: float = 1.0,
+        min_std: float = 1e-6,
+        key: Array,
+    ) -> None:
+        self.network = MLP(layer_sizes(spec, hidden_sizes), activation, output_scale=1.0, key=key)
+        self.min_log_std = math.log(min_std)
+        if isinstance(spec.action, Box):
+            self.counts = None
+            self.log_std = jax.device_put(np.full(spec.action.size, math.log(initial_std), "f4"))
+        else:
+            self.counts, self.log_std = spec.action.counts, None
+
+    def __call__(self, obs: Array) -> Distribution:
+        outputs = self.network(obs)
+        if self.log_std is not None:
+            above_floor = self.log_std >= self.min_log_std
+            return Gaussian(outputs, jnp.where(above_floor, self.log_std, self.min_log_std))
+        assert self.counts is not None
+        return Categorical.from_logits(outputs, self.counts)
+
+    def with_std_floor(self) -> "Policy":
+        """The same policy with its spread parameter kept on the floor, where it can still rise."""
+        if self.log_std is None:
+            return self
+        floored = np.maximum(np.asarray(self.log_std), np.float32(self.min_log_std))
+        return eqx.tree_at(lambda policy: policy.log_std, self, floored)

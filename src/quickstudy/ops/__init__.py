@@ -1,0 +1,1 @@
+"""Pure maths: returns, baselines, trust regions."""

@@ -1,0 +1,55 @@
+"""Run a function of one task over many, on all cores.
+
+XLA spreads a single small matrix product over cores poorly, and a batch of all tasks falls out of
+the cache. So tasks go in small groups, each one compiled call, and threads share the groups out.
+Results keep their order, so timing never changes them.
+"""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+
+from quickstudy.core.machine import usable_cores
+
+_ROWS_PER_GROUP = 2048
+
+_threads = ThreadPoolExecutor(usable_cores(), thread_name_prefix="quickstudy")
+
+
+def group_tasks(tree: Any, rows_per_task: int) -> list[Any]:
+    """Split the leading axis into equal groups, so that one compilation serves them all."""
+    leaves, structure = jax.tree.flatten(tree)
+    leaves = [np.asarray(leaf) for leaf in leaves]
+    tasks = len(leaves[0])
+    largest = min(tasks, max(1, _ROWS_PER_GROUP // rows_per_task))
+    size = next(size for size in range(largest, 0, -1) if tasks % size == 0)
+    return [
+        jax.tree.unflatten(structure, [leaf[start : start + size] for leaf in leaves])
+        for start in range(0, tasks, size)
+    ]
+
+
+def join_tasks(groups: list[Any]) -> Any:
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *groups)
+
+
+def mean_over_tasks(groups: Sequence[Any]) -> np.ndarray:
+    return np.concatenate(groups).mean(axis=0, dtype=np.float64)
+
+
+def per_task(function: Callable[[Any, Any], Any]) -> Callable[[Any, list[Any]], list[Any]]:
+    """Turn function(shared, one task's data) into function(shared, groups) -> groups."""
+    batched = jax.jit(jax.vmap(function, in_axes=(None, 0)))
+
+    def run(shared: Any, groups: list[Any]) -> list[Any]:
+        def call(group: Any) -> Any:
+            return jax.block_until_ready(batched(shared, group))
+
+        if len(groups) == 1:
+            return [call(groups[0])]
+        return list(_threads.map(call, groups))
+
+    return run

@@ -1,0 +1,87 @@
+"""The TRPO step (Schulman et al. 2015, appendix C), on flat vectors.
+
+The loops run on the host in float64. All their cost is in the functions that they are given,
+which are compiled once each.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+_CONVERGED = 1e-10
+_BACKTRACK_RATIO = 0.8
+_MOST_BACKTRACKS = 15
+_MOST_SKIPPED = 4
+
+
+class TrustRegionStep(NamedTuple):
+    parameters: np.ndarray
+    kl: float
+    fraction: float  # of the full step; 0 if no candidate passed, and nothing changed
+
+
+def conjugate_gradient(
+    product: Callable[[np.ndarray], np.ndarray], target: np.ndarray, steps: int
+) -> tuple[np.ndarray, float]:
+    """An approximate solution x of Ax = target, and xᵀAx, given only products with A."""
+    solution = np.zeros_like(target)
+    residual = direction = target
+    squared_residual = initial = residual @ residual
+    for _ in range(steps):
+        if not squared_residual > _CONVERGED * initial:
+            break
+        image = product(direction)
+        curvature = direction @ image
+        if not curvature > 0:
+            break
+        length = squared_residual / curvature
+        solution = solution + length * direction
+        residual = residual - length * image
+        previous, squared_residual = squared_residual, residual @ residual
+        direction = residual + squared_residual / previous * direction
+    # Ax is target - residual, which saves one more product.
+    return solution, float(solution @ (target - residual))
+
+
+def trust_region_step(
+    parameters: np.ndarray,
+    loss: float,
+    gradient: np.ndarray,
+    curvature_product: Callable[[np.ndarray], np.ndarray],
+    loss_and_kl: Callable[[np.ndarray], tuple[float, float]],
+    *,
+    max_kl: float,
+    cg_steps: int,
+    damping: float,
+) -> TrustRegionStep:
+    """Follow the natural gradient as far as the loss falls and the measured KL allows."""
+    unchanged = TrustRegionStep(parameters, 0.0, 0.0)
+    if not np.isfinite(gradient).all():
+        return unchanged
+    direction, curvature = conjugate_gradient(
+        lambda vector: curvature_product(vector) + damping * vector,
+        gradient.astype(np.float64),
+        cg_steps,
+    )
+    if not 0 < curvature < math.inf:
+        return unchanged
+    full_step = direction * math.sqrt(2 * max_kl / curvature)
+
+    backtracks = 0
+    while backtracks < _MOST_BACKTRACKS:
+        fraction = _BACKTRACK_RATIO**backtracks
+        candidate = (parameters - fraction * full_step).astype(parameters.dtype)
+        candidate_loss, kl = loss_and_kl(candidate)
+        if candidate_loss < loss and kl < max_kl:
+            return TrustRegionStep(candidate, kl, fraction)
+        backtracks += _backtracks_needed(kl, max_kl)
+    return unchanged
+
+
+def _backtracks_needed(kl: float, max_kl: float) -> int:
+    """The KL is about quadratic in the step, so candidates that cannot pass are not tried."""
+    if not max_kl < kl < math.inf:
+        return 1
+    return min(math.ceil(math.log(max_kl / kl) / (2 * math.log(_BACKTRACK_RATIO))), _MOST_SKIPPED)
