@@ -1,0 +1,1 @@
+"""Task families, and the adapters that make one from a simulator."""

@@ -1,0 +1,72 @@
+"""Reach into an environment: through its wrappers, and along a dotted path."""
+
+import re
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+
+MISSING: Any = object()
+
+
+def layers(env: Any) -> Iterator[Any]:
+    """The environment and all that it wraps, outermost first."""
+    seen = set()
+    while env is not None and id(env) not in seen:
+        seen.add(id(env))
+        yield env
+        inner = getattr(env, "env", None)
+        # A SimPy model also keeps an `env`, which is its clock and no wrapped environment.
+        env = inner if hasattr(inner, "action_space") else None
+
+
+def unwrapped(env: Any) -> Any:
+    return list(layers(env))[-1]
+
+
+def find_in_layers(env: Any, *names: str) -> Any:
+    """The outermost attribute with one of these names that is not None."""
+    found = (getattr(layer, name, None) for layer in layers(env) for name in names)
+    return next((value for value in found if value is not None), None)
+
+
+def read_path(env: Any, path: str) -> Any:
+    """The value at `model.opt.gravity[2]` or `config.mass`, or MISSING."""
+    value = unwrapped(env)
+    for part in _parts(path):
+        value = _child(value, part)
+    return value
+
+
+def write_path(env: Any, path: str, value: Any) -> None:
+    *parents, last = _parts(path)
+    owner = unwrapped(env)
+    for part in parents:
+        owner = _child(owner, part)
+    current = _child(owner, last)
+    if isinstance(current, np.ndarray) and current.ndim:
+        # The new value keeps the shape, so that one number can set a whole array.
+        floats = current.dtype.kind == "f"
+        value = np.array(np.broadcast_to(value, current.shape), current.dtype if floats else None)
+    if isinstance(owner, MutableMapping):
+        owner[last] = value
+    elif last.isdigit():
+        owner[int(last)] = value
+    else:
+        setattr(owner, last, value)
+
+
+def _parts(path: str) -> list[str]:
+    return re.split(r"[.\[]", path.replace("]", ""))
+
+
+def _child(owner: Any, part: str) -> Any:
+    # A path from a run's file must not be able to walk into the interpreter.
+    if owner is MISSING or part.startswith("__"):
+        return MISSING
+    if isinstance(owner, Mapping):
+        return owner.get(part, MISSING)
+    if part.isdigit():
+        indexable = isinstance(owner, list | np.ndarray) and int(part) < len(owner)
+        return owner[int(part)] if indexable else MISSING
+    return getattr(owner, part, MISSING)

@@ -1,0 +1,38 @@
+"""Recognize an environment's kind, and make the task family that suits it."""
+
+from typing import Any
+
+from quickstudy.core.errors import InputError
+from quickstudy.envs.compiled_env import CompiledEnv
+from quickstudy.envs.compiled_family import CompiledFamily
+from quickstudy.envs.host_family import HostFamily
+from quickstudy.envs.instance import Blueprint
+from quickstudy.envs.recipe import Recipe
+from quickstudy.envs.sources import Source
+
+
+def make_family(recipe: Recipe) -> HostFamily | CompiledFamily:
+    env = recipe.env
+    if isinstance(env, CompiledEnv):
+        return CompiledFamily(recipe, env)
+    if hasattr(env, "step") and not isinstance(env, type):
+        raise InputError(
+            "Many copies of the environment are needed, so pass its class, or a function that "
+            "makes one, as in qs.tasks(lambda: MyEnv())."
+        )
+    if not (isinstance(env, str) or callable(env)):
+        raise InputError(f"{env!r} is not an environment's name, class or factory.")
+
+    source = Source(env, recipe.label, recipe.import_path)
+    if isinstance(source.creator, type) and issubclass(source.creator, CompiledEnv):
+        source.check_arguments(recipe.env_args)
+        return CompiledFamily(recipe, source(**recipe.env_args))
+    blueprint = Blueprint(
+        source, recipe.env_args, setter=recipe.setter, reset_seed=recipe.reset_seed
+    )
+    return HostFamily(recipe, blueprint, recipe.horizon or source.declared_horizon)
+
+
+def live_family(env: Any, horizon: int) -> HostFamily:
+    """A family of one: the user's own live environment, as it stands."""
+    return HostFamily(Recipe(env), Blueprint(lambda: env, {}, borrowed=True), horizon)
