@@ -1,0 +1,1 @@
+"""Stepping many environments: compiled, in this process, or in workers."""

@@ -1,0 +1,177 @@
+"""Many host environments stepped in a loop: the inside of a worker, or of the in-process pool."""
+
+from collections import defaultdict
+from collections.abc import MutableSequence, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from quickstudy.core.errors import InputError, RunError, raised_by_user_code
+from quickstudy.core.protocols import HostTasks, Instance
+from quickstudy.core.spaces import Box, SpaceMismatch
+from quickstudy.core.tasks import describe_task, task_id
+from quickstudy.core.types import NO_SUCCESS_FLAG, InfoShapes, Spec, Task
+
+
+class Job(NamedTuple):
+    """What one lane is to run."""
+
+    task: Task
+    seed: int
+
+
+class BankSettings(NamedTuple):
+    family: HostTasks
+    name: str
+    spec: Spec
+    info_shapes: InfoShapes
+
+
+class Bank:
+    """Reads actions from `records` and writes each step there.
+
+    `lane[0]` is the lane that is running, which tells an observer where a hang or a crash was.
+    """
+
+    def __init__(self, settings: BankSettings, lane: MutableSequence[int], where: str = "") -> None:
+        self._family, self._name, self._spec, self._info_shapes = settings
+        self._lane, self._where = lane, where
+        self._open: list[tuple[int, Instance]] = []
+        observation = self._spec.observation
+        is_vector = isinstance(observation, Box) and len(observation.shape) == 1
+        self._vector_shape = (observation.size,) if is_vector else None
+
+    def reset(self, records: np.ndarray, jobs: Sequence[Job | None], quota: int | None) -> None:
+        """Start each lane that has a job. It stops after `quota` episodes, if there is one."""
+        self._records, self._jobs, self._quota = records, jobs, quota
+        self._running = [lane for lane, job in enumerate(jobs) if job is not None]
+        self._steps = np.zeros(len(jobs), np.int64)
+        self._episodes = [0] * len(jobs)
+        records.view(np.uint8)[:] = 0
+        records["active"][self._running] = records["first"][self._running] = True
+        try:
+            self._instances = self._assign(jobs)
+            for lane, job in enumerate(jobs):
+                if job is not None:
+                    self._reset_lane(lane, job.seed)
+        except (Exception, SystemExit) as error:
+            raise self._blamed(error) from error
+
+    def step(self) -> None:
+        records, running = self._records, self._running
+        self._steps += records["active"]
+        try:
+            ended = self._step_running_lanes()
+            self._check_finite("final_obs", "an observation")
+            self._check_finite("reward", "a reward")
+
+            records["obs"] = records["final_obs"]
+            records["first"] = False
+            for lane in ended:
+                self._episodes[lane] += 1
+                if self._episodes[lane] == self._quota:
+                    records["active"][lane] = False
+                    running.remove(lane)
+                else:
+                    records["first"][lane] = True
+                    self._reset_lane(lane, None)
+        except (Exception, SystemExit) as error:
+            raise self._blamed(error) from error
+
+    def close(self) -> None:
+        while self._open:
+            self._open.pop()[1].close()
+
+    def _step_running_lanes(self) -> list[int]:
+        """Returns the lanes whose episode ended. The loop runs for every step, so it is bare."""
+        records, instances, position = self._records, self._instances, self._lane
+        final_obs, rewards = records["final_obs"], records["reward"]
+        terminations, truncations = records["terminated"], records["truncated"]
+        terminations[:] = False
+        truncations[:] = self._steps >= self._spec.horizon
+        records["success"] = NO_SUCCESS_FLAG
+        if self._info_shapes:
+            records["info"] = 0
+
+        # These are fresh arrays, so an environment may keep or edit the action that it is given.
+        actions = self._spec.action.legal(records["action"])
+        if actions.ndim == 1 and not isinstance(self._spec.action, Box):
+            actions = actions.tolist()
+        flatten, vector_shape = self._spec.observation.flatten, self._vector_shape
+        for lane in self._running:
+            position[0] = lane
+            obs, reward, terminated, truncated, info = instances[lane].step(actions[lane])
+            is_flat = type(obs) is np.ndarray and obs.shape == vector_shape
+            final_obs[lane] = obs if is_flat else flatten(obs)
+            rewards[lane] = reward if isinstance(reward, float) else np.asarray(reward).item()
+            if terminated:
+                terminations[lane] = True
+            if truncated:
+                truncations[lane] = True
+            if info and (self._info_shapes or "success" in info or "is_success" in info):
+                self._record_info(lane, info)
+        return np.flatnonzero((terminations | truncations) & records["active"]).tolist()
+
+    def _record_info(self, lane: int, info: dict[str, Any]) -> None:
+        if (flag := info.get("success", info.get("is_success"))) is not None:
+            self._records["success"][lane] = bool(flag)
+        for name, shape in self._info_shapes:
+            if name in info:
+                if (found := np.shape(info[name])) != shape:
+                    raise InputError(f"info[{name!r}] has shape {found}, but {shape} was declared.")
+                self._records["info"][name][lane] = info[name]
+
+    def _reset_lane(self, lane: int, seed: int | None) -> None:
+        self._lane[0] = lane
+        self._steps[lane] = 0
+        obs = self._spec.observation.flatten(self._instances[lane].reset(seed))
+        if not np.isfinite(obs).all():
+            raise RunError(f"{self._place()} gave an observation with NaN or infinity.")
+        self._records["obs"][lane] = obs
+
+    def _assign(self, jobs: Sequence[Job | None]) -> dict[int, Instance]:
+        """Give each lane an instance, if possible one that already holds its task."""
+        by_task = defaultdict(list)
+        for index, (held, _) in enumerate(self._open):
+            by_task[held].append(index)
+        distinct = {id(job.task): job.task for job in jobs if job is not None}
+        ids = {address: task_id(task) for address, task in distinct.items()}
+        wanted = {lane: (job.task, ids[id(job.task)]) for lane, job in enumerate(jobs) if job}
+        chosen = {lane: by_task[key].pop(0) for lane, (_, key) in wanted.items() if by_task[key]}
+
+        spare = [index for indices in by_task.values() for index in indices]
+        for lane, (task, key) in wanted.items():
+            if lane in chosen:
+                continue
+            self._lane[0] = lane
+            if spare:
+                chosen[lane] = index = spare.pop()
+                instance = self._open[index][1]
+                self._open[index] = (-1, instance)  # until it has succeeded
+                instance.assign(task)
+                self._open[index] = (key, instance)
+            else:
+                chosen[lane] = len(self._open)
+                self._open.append((key, self._family.open(task)))
+        return {lane: self._open[index][1] for lane, index in chosen.items()}
+
+    def _check_finite(self, field: str, what: str) -> None:
+        finite = np.isfinite(self._records[field])
+        if not finite.all():
+            self._lane[0] = int(np.argwhere(~finite)[0, 0])
+            raise RunError(f"{self._place()} gave {what} with NaN or infinity.")
+
+    def _place(self) -> str:
+        job, step = self._jobs[self._lane[0]], self._steps[self._lane[0]]
+        assert job is not None
+        when = f"at step {step}" if step else "in reset"
+        return f"{self._name} {when} on {describe_task(job.task)}{self._where}"
+
+    def _blamed(self, error: BaseException) -> Exception:
+        if isinstance(error, InputError | RunError):
+            return type(error)(*error.args)
+        if isinstance(error, SpaceMismatch):
+            return RunError(
+                f"{self._place()} gave an observation that does not fit its space: {error}."
+            )
+        return raised_by_user_code(f"{self._place()} failed", error)

@@ -1,0 +1,30 @@
+"""The pool that steps its environments in the caller's process."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from quickstudy.pools.bank import Bank, BankSettings, Job
+from quickstudy.pools.records import copy_records, record_dtype
+
+
+class InProcessPool:
+    """Has the interface of `WorkerPool`, and is ready as soon as a call returns."""
+
+    def __init__(self, settings: BankSettings) -> None:
+        self._bank = Bank(settings, [0])
+        self._dtype = record_dtype(settings.spec, settings.info_shapes)
+
+    def reset(self, jobs: Sequence[Job | None], quota: int | None) -> None:
+        self._records = np.zeros(len(jobs), self._dtype)
+        self._bank.reset(self._records, jobs, quota)
+
+    def step(self, actions: np.ndarray) -> None:
+        self._records["action"] = actions
+        self._bank.step()
+
+    def result(self) -> np.ndarray:
+        return copy_records(self._records)
+
+    def close(self) -> None:
+        self._bank.close()

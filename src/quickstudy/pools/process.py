@@ -1,0 +1,113 @@
+"""A child process that runs one function, and cannot outlive us.
+
+It is a fresh interpreter. Forking is unsafe once JAX runs, and multiprocessing's spawn would
+import the user's script again, which needs a main guard and fails in a notebook.
+"""
+
+import contextlib
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from quickstudy.core.errors import InputError
+
+SUPPORTED = os.name == "posix"
+# Starting includes the simulator's imports, which a short step timeout must not cut off.
+STARTUP_SECONDS = 120.0
+MOST_RESTARTS = 3
+
+_THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+_GRACE_SECONDS = 2.0
+
+
+class WorkerLost(Exception):
+    """The process died or hung. The message says which."""
+
+
+def pack(value: Any) -> bytes:
+    try:
+        return cloudpickle.dumps(value)
+    except (TypeError, AttributeError, RecursionError, pickle.PicklingError) as error:
+        raise InputError(
+            f"The environment or its task cannot be sent to a worker process ({error}). Create "
+            "such objects inside the environment's constructor, or use --workers 0."
+        ) from error
+
+
+class Child:
+    """Runs function(connection, *arguments). It inherits the descriptors in `shared_files`."""
+
+    def __init__(
+        self, function: Callable[..., None], *arguments: Any, shared_files: tuple[int, ...] = ()
+    ) -> None:
+        opening = pack((function, arguments))
+        ours, theirs = socket.socketpair()
+        their_lifeline, self._lifeline = os.pipe()
+        passed = (theirs.fileno(), their_lifeline)
+        environment = {
+            **dict.fromkeys(_THREAD_LIMITS, "1"),
+            **os.environ,
+            "JAX_PLATFORMS": "cpu",
+            "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
+        }
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "quickstudy.pools.child_main", *map(str, passed)],
+                stdin=subprocess.DEVNULL,
+                stdout=2,  # a simulator's prints must not end up in our results
+                env=environment,
+                pass_fds=(*passed, *shared_files),
+                start_new_session=True,  # Ctrl-C is ours to handle
+            )
+        finally:
+            theirs.close()
+            os.close(their_lifeline)
+        self.connection = Connection(ours.detach())
+        self.send(opening)
+
+    def send(self, message: bytes) -> None:
+        with contextlib.suppress(OSError):  # a dead child is reported by `receive`
+            self.connection.send_bytes(message)
+
+    def receive(self) -> Any:
+        """The next message, None if it is empty. An error that the child sent is raised."""
+        try:
+            message = self.connection.recv_bytes()
+        except (EOFError, OSError):
+            self.stop()
+            raise WorkerLost(f"died with exit code {self._process.returncode}") from None
+        value = pickle.loads(message) if message else None
+        if isinstance(value, Exception):
+            raise value
+        return value
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def ask_to_stop(self) -> None:
+        self.connection.close()
+
+    def stop(self, *, wait: bool = True) -> None:
+        """Let it close its environments if it will, then end it and all that it started."""
+        if self._lifeline < 0:
+            return
+        self.connection.close()
+        try:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(_GRACE_SECONDS if wait else 0)
+        finally:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+            os.close(self._lifeline)
+            self._lifeline = -1

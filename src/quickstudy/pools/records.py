@@ -1,0 +1,37 @@
+"""A host pool's step as one structured array, a record for each lane: one copy moves it all."""
+
+import numpy as np
+
+from quickstudy.core.types import InfoShapes, Spec, Step
+
+
+def record_dtype(spec: Spec, info_shapes: InfoShapes) -> np.dtype:
+    size = spec.observation.size
+    action_shape, action_dtype = spec.action.policy_action
+    return np.dtype(
+        [
+            ("obs", np.float32, (size,)),
+            ("final_obs", np.float32, (size,)),
+            ("action", action_dtype, action_shape),
+            ("reward", np.float32),
+            ("info", [(name, np.float32, shape) for name, shape in info_shapes]),
+            *((name, bool) for name in ("terminated", "truncated", "first", "active")),
+            ("success", np.int8),
+        ],
+        align=True,
+    )
+
+
+def copy_records(records: np.ndarray) -> np.ndarray:
+    # NumPy copies a structured array field by field, many times slower than it copies bytes.
+    return records.view(np.uint8).copy().view(records.dtype)
+
+
+def stack_records(rows: list[np.ndarray]) -> np.ndarray:
+    return np.stack([row.view(np.uint8) for row in rows]).view(rows[0].dtype)
+
+
+def as_step(records: np.ndarray) -> Step:
+    info = records["info"]
+    fields = {name: records[name] for name in Step._fields if name != "info"}
+    return Step(**fields, info={name: info[name] for name in info.dtype.names or ()})

@@ -1,0 +1,129 @@
+"""The pool whose environments live in a worker process."""
+
+import os
+import select
+import time
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from quickstudy.core.tasks import describe_task
+from quickstudy.pools.bank import BankSettings, Job
+from quickstudy.pools.process import STARTUP_SECONDS, Child, WorkerLost, pack
+from quickstudy.pools.records import copy_records, record_dtype
+from quickstudy.pools.shared_memory import map_records, map_running_lane, new_shared_file
+from quickstudy.pools.worker import serve
+
+_WATCH_SECONDS = 0.25
+_NOT_STARTED = -1
+
+
+class WorkerPool:
+    """`reset` and `step` return at once. Call `result` when `ready_pools` lists this pool."""
+
+    def __init__(self, settings: BankSettings, number: int, timeout: float) -> None:
+        self._settings, self._number, self._timeout = settings, number, timeout
+        self._dtype = record_dtype(settings.spec, settings.info_shapes)
+        self._shared_file = new_shared_file()
+        self._lane = map_running_lane(self._shared_file)
+        self._child: Child | None = None
+        self._jobs: Sequence[Job | None] = ()
+        self._busy = False
+        self._seen_lane, self._seen_at, self._silent_seconds = _NOT_STARTED, 0.0, 0.0
+
+    def reset(self, jobs: Sequence[Job | None], quota: int | None) -> None:
+        if self._busy:  # with a collection that was abandoned
+            self._drop_child()
+        if self._child is None:
+            self._lane[0] = _NOT_STARTED
+            arguments = (self._settings, self._shared_file, self._number)
+            self._child = Child(serve, *arguments, shared_files=(self._shared_file,))
+        self._jobs = jobs
+        self._records = map_records(self._shared_file, self._dtype, len(jobs))
+        self._order(pack((jobs, quota)))
+
+    def step(self, actions: np.ndarray) -> None:
+        self._records["action"] = actions
+        self._order(b"")
+
+    def result(self) -> np.ndarray:
+        """Raises WorkerLost if the worker died or hung. The next `reset` starts another."""
+        assert self._child is not None
+        try:
+            if self._hung:
+                raise WorkerLost(f"hung for {self._silent_seconds:.0f} s (see --worker-timeout)")
+            if self._silent_seconds and not self._child.connection.poll():
+                self._child.stop()  # it died, but a process that it started holds the line open
+            self._busy = False
+            self._child.receive()
+        except WorkerLost as lost:
+            self._drop_child()
+            raise WorkerLost(f"Worker {self._number} {lost} {self._activity()}") from None
+        return copy_records(self._records)
+
+    def fileno(self) -> int:
+        assert self._child is not None
+        return self._child.connection.fileno()
+
+    def lost(self, now: float) -> bool:
+        """Whether a worker that has not answered has died, or is stuck in one environment."""
+        assert self._child is not None
+        if now - self._seen_at < _WATCH_SECONDS:
+            return False
+        if self._lane[0] == self._seen_lane:
+            # Capped, so that time spent suspended does not count as a hang.
+            self._silent_seconds += min(now - self._seen_at, 4 * _WATCH_SECONDS)
+        else:
+            self._silent_seconds = 0.0
+        self._seen_lane, self._seen_at = self._lane[0], now
+        return self._hung or bool(self._silent_seconds and not self._child.alive)
+
+    def ask_to_close(self) -> None:
+        if self._child is not None:
+            self._child.ask_to_stop()
+
+    def close(self) -> None:
+        if self._child is not None:
+            self._child.stop()
+            self._child = None
+        if self._shared_file >= 0:
+            os.close(self._shared_file)
+            self._shared_file = -1
+            self._lane = self._records = np.empty(0)  # unmaps them
+
+    @property
+    def _hung(self) -> bool:
+        starting = self._seen_lane == _NOT_STARTED
+        return self._silent_seconds > max(self._timeout, STARTUP_SECONDS if starting else 0)
+
+    def _order(self, message: bytes) -> None:
+        assert self._child is not None
+        self._busy = True
+        self._seen_lane, self._seen_at, self._silent_seconds = self._lane[0], time.monotonic(), 0.0
+        self._child.send(message)
+
+    def _drop_child(self) -> None:
+        if self._child is not None:
+            self._child.stop(wait=False)
+        self._child, self._busy = None, False
+
+    def _activity(self) -> str:
+        lane = self._lane[0]
+        job = self._jobs[lane] if 0 <= lane < len(self._jobs) else None
+        if job is None:
+            return f"while starting {self._settings.name}"
+        return f"in {self._settings.name} on {describe_task(job.task)}"
+
+
+def ready_pools(pools: Iterable[WorkerPool]) -> list[WorkerPool]:
+    """Sleep until some of these busy pools have a result, or have lost their worker."""
+    by_descriptor = {pool.fileno(): pool for pool in pools}
+    poller = select.poll()
+    for descriptor in by_descriptor:
+        poller.register(descriptor, select.POLLIN)
+    while True:
+        answered = dict(poller.poll(1000 * _WATCH_SECONDS))
+        now = time.monotonic()
+        ready = [pool for fd, pool in by_descriptor.items() if fd in answered or pool.lost(now)]
+        if ready:
+            return ready

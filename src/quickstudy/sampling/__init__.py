@@ -1,0 +1,1 @@
+"""The sampler: an actor and tasks in, a rollout out."""

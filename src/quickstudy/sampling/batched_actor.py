@@ -1,0 +1,72 @@
+"""Run an actor that was written for one slot over a block of them."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from quickstudy.core.errors import InputError
+from quickstudy.core.protocols import Actor
+from quickstudy.core.types import PerTask
+
+
+def is_per_task(node: Any) -> bool:
+    return isinstance(node, PerTask)
+
+
+class ActorForm(NamedTuple):
+    """An actor without its arrays. Passing those as a flat list makes a compiled call cheap."""
+
+    structure: Any
+    constants: tuple[Any, ...]  # the leaves that are not arrays; None stands for one that is
+    axes: tuple[int | None, ...]  # of each array: 0 if it is per task
+
+    def with_arrays(self, arrays: list[Any]) -> Actor:
+        remaining = iter(arrays)
+        leaves = [next(remaining) if each is None else each for each in self.constants]
+        return self.structure.unflatten(leaves)
+
+    def over_slots(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Lift function(actor, *slot) to (arrays, *slots), where the slots' axes are [k, e]."""
+
+        def one_task(arrays: list[Any], *slots: Any) -> Any:
+            actor = self.with_arrays(arrays)
+            return jax.vmap(lambda *slot: function(actor, *slot))(*slots)
+
+        def all_tasks(arrays: list[Any], *slots: Any) -> Any:
+            return jax.vmap(one_task, in_axes=(list(self.axes), *[0] * len(slots)))(arrays, *slots)
+
+        return all_tasks
+
+    def for_tasks(self, arrays: list[Any], tasks: np.ndarray) -> list[Any]:
+        pairs = zip(arrays, self.axes, strict=True)
+        return [array if axis is None else np.asarray(array)[tasks] for array, axis in pairs]
+
+
+def take_apart(actor: Actor, tasks: int) -> tuple[ActorForm, list[Any]]:
+    arrays, axes = [], []
+    for node in jax.tree.leaves(actor, is_leaf=is_per_task):
+        for array in filter(eqx.is_array, jax.tree.leaves(node)):
+            if is_per_task(node) and array.shape[:1] != (tasks,):
+                raise InputError(
+                    f"A PerTask array needs one entry for each of the {tasks} tasks, but has "
+                    f"shape {array.shape}."
+                )
+            arrays.append(array)
+            axes.append(0 if is_per_task(node) else None)
+    plain = jax.tree.map(lambda x: x.value if is_per_task(x) else x, actor, is_leaf=is_per_task)
+    leaves, structure = jax.tree.flatten(plain)
+    constants = tuple(None if eqx.is_array(leaf) else leaf for leaf in leaves)
+    return ActorForm(structure, constants, tuple(axes)), arrays
+
+
+def initial_memory(form: ActorForm, arrays: list[Any], streams: Any) -> Any:
+    return form.over_slots(lambda actor, _: actor.initial_memory())(arrays, streams)
+
+
+def same_layout(first: Any, second: Any) -> bool:
+    """Whether one actor can go on from another's memory."""
+    layouts = [jax.tree.map(lambda x: (x.shape, x.dtype), tree) for tree in (first, second)]
+    return jax.tree.flatten(layouts[0]) == jax.tree.flatten(layouts[1])

@@ -1,0 +1,102 @@
+"""Collect from a compiled environment: act and step inside one `lax.scan`."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from quickstudy.core.errors import InputError, RunError, raised_by_user_code
+from quickstudy.core.protocols import Dynamics
+from quickstudy.core.tasks import describe_task
+from quickstudy.core.types import InfoShapes, Percept, Rollout
+from quickstudy.pools.compiled import CompiledPool
+from quickstudy.sampling.batched_actor import ActorForm, initial_memory, same_layout, take_apart
+from quickstudy.sampling.request import Request, action_key, assemble, environment_key
+from quickstudy.sampling.waves import plan_waves
+
+
+class CompiledBackend:
+    def __init__(self, name: str, dynamics: Dynamics, info_shapes: InfoShapes, lanes: int) -> None:
+        self._name, self._dynamics, self._info_shapes = name, dynamics, info_shapes
+        self._lanes = lanes
+        self._carry: Any = None
+
+    def collect(self, request: Request) -> Rollout:
+        pool = CompiledPool(self._dynamics, self._info_shapes, request.quota)
+        form, arrays = take_apart(request.actor, len(request.tasks))
+        tasks = {key: np.array([task[key] for task in request.tasks]) for key in request.tasks[0]}
+        (waves,) = plan_waves(*request.shape, shards=1, lanes=self._lanes)
+        parts = []
+        for wave in waves:
+            wave_tasks = {key: values[wave.tasks] for key, values in tasks.items()}
+            inputs = (form.for_tasks(arrays, wave.tasks), wave_tasks, wave.take(request.streams))
+            carry = self._carry if request.resume else None
+            try:
+                self._carry, part = _run(pool, form, request.rows, *inputs, carry)
+            except InputError:
+                raise
+            except Exception as error:
+                where = f"Compiling {self._name} with the actor failed"
+                raise raised_by_user_code(where, error) from error
+            parts.append((wave, part))
+        rollout = assemble(request, parts)
+        self._check_finite(request, rollout)
+        return rollout
+
+    def close(self) -> None:
+        self._carry = None
+
+    def _check_finite(self, request: Request, rollout: Rollout) -> None:
+        fields = (rollout.obs, rollout.action, rollout.reward[..., None], rollout.final_obs)
+        if all(np.isfinite(field).all() for field in fields):
+            return
+        bad = np.stack([~np.isfinite(field).all(axis=-1) for field in fields], axis=-1)
+        task, slot, row, field = np.argwhere(bad)[0]
+        starts = np.flatnonzero(rollout.first[task, slot, : row + 1])
+        step = row + 1 - (starts[-1] if len(starts) else 0)
+        when = "in reset" if field == 0 else f"at step {step}"
+        what = ("an observation", "an action", "a reward", "an observation")[field]
+        culprit = "The policy" if field == 1 else self._name
+        place = f"{culprit} {when} on {describe_task(request.tasks[task])}"
+        raise RunError(f"{place} gave {what} with NaN or infinity.")
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _run(
+    pool: CompiledPool,
+    form: ActorForm,
+    rows: int,
+    arrays: Any,
+    tasks: Any,
+    streams: Any,
+    carry: Any,
+) -> tuple[Any, Rollout]:
+    def over_slots(function: Any) -> Any:
+        return jax.vmap(jax.vmap(function, in_axes=(None, 0)))
+
+    memory = initial_memory(form, arrays, streams)
+    if carry is None:
+        reset = over_slots(lambda task, stream: pool.reset(task, environment_key(stream, 0)))
+        slots, step = reset(tasks, streams)
+    else:
+        slots, step, last_memory = carry
+        memory = last_memory if same_layout(memory, last_memory) else memory
+
+    def one_row(carry: Any, row: Any) -> tuple[Any, Rollout]:
+        def act(actor: Any, memory: Any, percept: Percept, stream: Any) -> Any:
+            return actor.act(memory, percept, action_key(stream, row))
+
+        def advance(task: Any, inputs: Any) -> Any:
+            slot, action, stream = inputs
+            return pool.step(task, slot, action, environment_key(stream, row + 1))
+
+        slots, before, memory = carry
+        percept = Percept(before.obs, before.reward, before.first)
+        action, memory, extras = form.over_slots(act)(arrays, memory, percept, streams)
+        slots, after = over_slots(advance)(tasks, (slots, action, streams))
+        return (slots, after, memory), Rollout.of_transitions(before, action, extras, after)
+
+    carry, rollout = jax.lax.scan(one_row, (slots, step, memory), jnp.arange(rows))
+    return carry, jax.tree.map(lambda x: jnp.moveaxis(x, 0, 2), rollout)._replace(memory=memory)

@@ -1,0 +1,193 @@
+"""Collect from host environments: one compiled, batched actor call for each row of a pool.
+
+Each pool's share is a generator that yields while the pool works. The driver resumes whichever
+is ready, so pools advance at their own pace. The actor is frozen and randomness belongs to slots,
+so the order changes nothing.
+"""
+
+import time
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from quickstudy.core.errors import RunError, warn
+from quickstudy.core.global_random import seeded_globals
+from quickstudy.core.types import Percept, Rollout
+from quickstudy.pools.bank import BankSettings, Job
+from quickstudy.pools.in_process import InProcessPool
+from quickstudy.pools.process import MOST_RESTARTS, WorkerLost
+from quickstudy.pools.records import as_step, stack_records
+from quickstudy.pools.worker_pool import WorkerPool, ready_pools
+from quickstudy.sampling.batched_actor import ActorForm, initial_memory, same_layout, take_apart
+from quickstudy.sampling.request import Request, Usage, action_key, assemble, host_seed
+from quickstudy.sampling.waves import Wave, plan_waves
+
+
+class HostBackend:
+    def __init__(
+        self, settings: BankSettings, workers: int, lanes: int, timeout: float, usage: Usage
+    ) -> None:
+        self._lanes = lanes
+        self._workers = [WorkerPool(settings, number, timeout) for number in range(workers)]
+        pools: list[Any] = self._workers or [InProcessPool(settings)]
+        self._shards = [_Shard(pool, usage) for pool in pools]
+
+    def collect(self, request: Request) -> Rollout:
+        # Continuing slots are all live at once; the sampler has checked that they fit.
+        lanes = self._lanes if request.quota else self._lanes * len(self._shards)
+        plan = plan_waves(*request.shape, len(self._shards), lanes)
+        parts: list[tuple[Wave, Rollout]] = []
+        running: dict[Any, Iterator[None]] = {
+            shard.pool: shard.run(request, waves, parts)
+            for shard, waves in zip(self._shards, plan, strict=False)
+        }
+        if self._workers:
+            ready = list(running)
+            while ready:
+                for pool in ready:
+                    if next(running[pool], StopIteration) is StopIteration:
+                        del running[pool]
+                ready = ready_pools(running) if running else []
+        else:
+            with seeded_globals(host_seed(request.streams[0, 0])):
+                for _ in running[self._shards[0].pool]:
+                    pass
+        return assemble(request, parts)
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.ask_to_close()  # so that they all shut down at once
+        with ExitStack() as stack:
+            for shard in self._shards:
+                stack.callback(shard.pool.close)
+
+
+class _Shard:
+    """One pool, with the step and memory that its lanes stopped at."""
+
+    def __init__(self, pool: InProcessPool | WorkerPool, usage: Usage) -> None:
+        self.pool, self._usage = pool, usage
+        self._last: tuple[np.ndarray, Any] | None = None
+        self._restarts = 0
+
+    def run(
+        self, request: Request, waves: list[Wave], parts: list[tuple[Wave, Rollout]]
+    ) -> Iterator[None]:
+        self._restarts = 0
+        form, arrays = take_apart(request.actor, len(request.tasks))
+        for wave in waves:
+            wave_arrays = jax.device_put(form.for_tasks(arrays, wave.tasks))
+            part = None
+            while part is None:
+                try:
+                    part = yield from self._run_wave(request, wave, form, wave_arrays)
+                except WorkerLost as lost:
+                    self._count_restart(lost)  # and repeat the wave, with the same streams
+            parts.append((wave, part))
+
+    def _run_wave(
+        self, request: Request, wave: Wave, form: ActorForm, arrays: list[Any]
+    ) -> Generator[None, None, Rollout]:
+        streams = jax.device_put(wave.take(request.streams))
+        memory = _initial_memory(form, arrays, streams)
+        if request.resume and self._last is not None:
+            records, last_memory = self._last
+            memory = last_memory if same_layout(memory, last_memory) else memory
+        else:
+            records = yield from self._reset(request, wave)
+
+        first_memory, steps = memory, [records]
+        outputs: list[tuple[np.ndarray, dict[str, np.ndarray]]] = []
+        while len(outputs) < request.rows and records["active"].any():
+            start = time.perf_counter()
+            percepts = _pack_percepts(records, len(outputs))
+            action, next_memory, extras = _act(form, arrays, memory, percepts, streams)
+            action = np.asarray(action)
+            self._usage.policy_seconds += time.perf_counter() - start
+            if not np.isfinite(action).all():
+                raise RunError("The policy gave an action with NaN or infinity.")
+
+            self.pool.step(action.reshape(len(records), -1))
+            # Off the critical path: a worker is already stepping.
+            extras = {name: np.asarray(value) for name, value in extras.items()}
+            yield
+            try:
+                records = self.pool.result()
+            except WorkerLost as lost:
+                if request.quota is not None:
+                    raise
+                yield from self._cut_stream(request, wave, records, lost)
+                continue
+            memory = next_memory
+            steps.append(records)
+            outputs.append((action, extras))
+
+        self._last = (records, memory)
+        block = np.moveaxis(stack_records(steps).reshape(-1, *wave.shape), 0, 2)
+        action, extras = jax.tree.map(lambda *rows: np.stack(rows, axis=2), *outputs)
+        before, after = as_step(block[:, :, :-1]), as_step(block[:, :, 1:])
+        return Rollout.of_transitions(before, action, extras, after)._replace(memory=first_memory)
+
+    def _reset(
+        self, request: Request, wave: Wave, attempt: int = 0
+    ) -> Generator[None, None, np.ndarray]:
+        jobs = [
+            Job(request.tasks[task], host_seed(request.streams[task, slot]) ^ attempt)
+            if i < wave.real_tasks and j < wave.real_slots
+            else None
+            for i, task in enumerate(wave.tasks)
+            for j, slot in enumerate(wave.slots)
+        ]
+        self.pool.reset(jobs, request.quota)
+        yield
+        return self.pool.result()
+
+    def _cut_stream(
+        self, request: Request, wave: Wave, last_good: np.ndarray, lost: WorkerLost
+    ) -> Iterator[None]:
+        """A stream cannot be repeated, so its episodes end at the last good row."""
+        while True:
+            self._count_restart(lost)
+            try:
+                fresh = yield from self._reset(request, wave, self._restarts)
+                break
+            except WorkerLost as again:
+                lost = again
+        last_good["truncated"] |= ~last_good["terminated"]
+        last_good["obs"], last_good["first"] = fresh["obs"], fresh["first"]
+
+    def _count_restart(self, lost: WorkerLost) -> None:
+        if self._restarts == MOST_RESTARTS:
+            raise RunError(
+                f"{lost}, after {MOST_RESTARTS} replacements in one collection. To debug the "
+                "environment in this process, use --workers 0."
+            ) from None
+        self._restarts += 1
+        self._usage.worker_restarts += 1
+        warn(f"{lost}. Replacing it.")
+
+
+def _pack_percepts(records: np.ndarray, row: int) -> np.ndarray:
+    """Each argument of a compiled call costs a transfer, so everything goes in one array."""
+    packed = np.empty((len(records), records["obs"].shape[1] + 3), np.float32)
+    packed[:, :-3] = records["obs"]
+    packed[:, -3], packed[:, -2] = records["reward"], records["first"]
+    packed.view(np.int32)[:, -1] = row
+    return packed.view(np.int32)
+
+
+@partial(jax.jit, static_argnums=0)
+def _act(form: ActorForm, arrays: list[Any], memory: Any, percepts: Any, streams: Any) -> Any:
+    def act(actor: Any, memory: Any, packed: Any, stream: Any) -> Any:
+        floats = packed[:-1].view(np.float32)
+        percept = Percept(floats[:-2], floats[-2], floats[-1] > 0)
+        return actor.act(memory, percept, action_key(stream, packed[-1]))
+
+    return form.over_slots(act)(arrays, memory, percepts.reshape(*streams.shape[:2], -1), streams)
+
+
+_initial_memory = jax.jit(initial_memory, static_argnums=0)

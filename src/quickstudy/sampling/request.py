@@ -1,0 +1,83 @@
+"""One collection, as the sampler hands it to a back end, and the random streams of its slots."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from quickstudy.core.types import Key, Rollout, Task
+from quickstudy.sampling.waves import Wave
+
+# Philox compiles several times faster than JAX's default generator on a CPU.
+GENERATOR = "philox4x32"
+
+
+def numpy_rng(key: Key, *purpose: int) -> np.random.Generator:
+    return np.random.default_rng([*np.asarray(jax.random.key_data(key)).tolist(), *purpose])
+
+
+def slot_streams(key: Key, tasks: int, slots: int) -> np.ndarray:
+    """[K, E, 5] words: two key a slot's actions, two its compiled environment, and one seeds its
+    host environment. They belong to the slot, whichever worker or wave runs it."""
+    return numpy_rng(key).integers(2**32, size=(tasks, slots, 5), dtype=np.uint32)
+
+
+def action_key(stream: Any, row: Any) -> Key:
+    return jax.random.fold_in(jax.random.wrap_key_data(stream[:2], impl=GENERATOR), row)
+
+
+def environment_key(stream: Any, row: Any) -> Key:
+    return jax.random.fold_in(jax.random.wrap_key_data(stream[2:4], impl=GENERATOR), row)
+
+
+def host_seed(stream: np.ndarray) -> int:
+    return int(stream[4]) >> 1  # some simulators take a signed 32-bit seed
+
+
+class Request(NamedTuple):
+    actor: Any
+    tasks: Sequence[Task]
+    streams: np.ndarray
+    rows: int
+    quota: int | None  # None: slots never stop
+    resume: bool  # go on from the last request, without a reset
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.tasks), self.streams.shape[1]
+
+
+@dataclass
+class Usage:
+    """Totals since the sampler opened. A compiled back end fuses the policy into the environment's
+    program, so there all its time counts as the environment's."""
+
+    env_steps: int = 0
+    environment_seconds: float = 0.0
+    policy_seconds: float = 0.0
+    worker_restarts: int = 0
+
+
+def assemble(request: Request, parts: Iterable[tuple[Wave, Rollout]]) -> Rollout:
+    """Join the waves' rollouts, which may have stopped early, and zero the padding."""
+    shape = request.shape
+    whole = None
+    for wave, part in parts:
+        part = jax.tree.map(np.asarray, part)
+        rows, memory = part._replace(memory=None), part.memory
+        if whole is None:
+            whole = jax.tree.map(
+                lambda x: np.zeros((*shape, request.rows, *x.shape[3:]), x.dtype), rows
+            )._replace(
+                memory=jax.tree.map(lambda x: np.zeros(shape + x.shape[2:], x.dtype), memory)
+            )
+        taken = rows.valid.shape[2]
+        targets = jax.tree.map(lambda x, taken=taken: x[:, :, :taken], whole._replace(memory=None))
+        jax.tree.map(wave.put, targets._replace(memory=whole.memory), part)
+    assert whole is not None
+    padding = np.nonzero(~whole.valid)
+    for array in jax.tree.leaves(whole._replace(memory=None)):
+        array[padding] = 0
+    return whole

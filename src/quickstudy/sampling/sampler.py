@@ -1,0 +1,132 @@
+"""The one sampler. It knows axes and masks, and nothing about any algorithm."""
+
+import math
+import time
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, Self, get_args
+
+import numpy as np
+
+from quickstudy.core.errors import InputError
+from quickstudy.core.options import checked_value
+from quickstudy.core.protocols import Actor, HostTasks, TaskFamily
+from quickstudy.core.tasks import task_id
+from quickstudy.core.types import Key, Rollout, Split, Task
+from quickstudy.pools.bank import BankSettings
+from quickstudy.sampling.compiled_backend import CompiledBackend
+from quickstudy.sampling.host_backend import HostBackend
+from quickstudy.sampling.layout import Layout
+from quickstudy.sampling.request import Request, Usage, numpy_rng, slot_streams
+
+
+class Sampler:
+    """Runs actors on a family's tasks. Close it, or use it in a `with` block.
+
+    `workers` and `num_envs` default to what suits the environment and the first collection.
+    `info` maps the `info` fields to record to their shapes; a step without one records zeros.
+    """
+
+    def __init__(
+        self,
+        tasks: TaskFamily,
+        *,
+        workers: int | None = None,
+        num_envs: int | None = None,
+        worker_timeout: float = 60.0,
+        info: Mapping[str, Sequence[int]] | None = None,
+    ) -> None:
+        self.spec = tasks.spec
+        self.usage = Usage()
+        self.family = tasks
+        self._layout = Layout(workers, num_envs, worker_timeout)
+        self._info_shapes = tuple((name, tuple(shape)) for name, shape in (info or {}).items())
+        self._backend: CompiledBackend | HostBackend | None = None
+        self._continuing: Any = None  # what the slots were left running
+        self._closed = False
+
+    def draw(self, count: int, key: Key, split: Split = "train") -> list[Task]:
+        """Draw tasks. Each split has its own stream, even under one key."""
+        checked_value("split", split, Split)
+        return self.family.sample(numpy_rng(key, 1 + get_args(Split).index(split)), count, split)
+
+    def episodes(
+        self, actor: Actor, tasks: Sequence[Task], key: Key, *, slots: int, quota: int = 1
+    ) -> Rollout:
+        """Start `slots` slots afresh on each task, and run `quota` whole episodes in each.
+
+        The rollout has quota × horizon rows. A slot's memory runs on through its episodes.
+        """
+        _require_positive(tasks=len(tasks), slots=slots, quota=quota)
+        streams = slot_streams(key, len(tasks), slots)
+        return self._collect(
+            Request(actor, tasks, streams, quota * self.spec.horizon, quota, False)
+        )
+
+    def rows(
+        self, actor: Actor, tasks: Sequence[Task], key: Key, *, slots: int, rows: int
+    ) -> Rollout:
+        """Take `rows` steps in each of `slots` slots per task.
+
+        If the last collection was also by rows, with the same tasks and slots, then its episodes
+        and the actor's memory go on.
+        """
+        _require_positive(tasks=len(tasks), slots=slots, rows=rows)
+        running = (slots, [task_id(task) for task in tasks])
+        streams = slot_streams(key, len(tasks), slots)
+        resume = running == self._continuing
+        rollout = self._collect(Request(actor, tasks, streams, rows, None, resume))
+        self._continuing = running
+        return rollout
+
+    def close(self) -> None:
+        self._closed = True
+        if self._backend is not None:
+            self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _collect(self, request: Request) -> Rollout:
+        if self._closed:
+            raise InputError("This sampler is closed. Make a new one.")
+        self._continuing = None
+        slots, at_once = math.prod(request.shape), request.quota is None
+        backend = self._backend or self._open(slots, at_once)
+        if at_once and slots > (self._layout.num_envs or 0):
+            raise InputError(
+                f"A collection by rows keeps all its {slots} slots alive, but this sampler holds "
+                f"{self._layout.num_envs}. Raise num_envs."
+            )
+
+        start, policy_seconds = time.perf_counter(), self.usage.policy_seconds
+        rollout = backend.collect(request)
+        policy_seconds = self.usage.policy_seconds - policy_seconds
+        self.usage.environment_seconds += time.perf_counter() - start - policy_seconds
+        self.usage.env_steps += int(np.count_nonzero(rollout.valid))
+        return rollout
+
+    def _open(self, slots: int, at_once: bool) -> CompiledBackend | HostBackend:
+        family: Any = self.family
+        self._layout = layout = self._layout.resolved(family, slots, at_once=at_once)
+        assert layout.workers is not None and layout.num_envs is not None
+        if isinstance(family, HostTasks):
+            settings = BankSettings(family, self.family.name, self.spec, self._info_shapes)
+            self._backend = HostBackend(
+                settings, layout.workers, layout.num_envs, layout.worker_timeout, self.usage
+            )
+        else:
+            self._backend = CompiledBackend(
+                family.name, family.dynamics, self._info_shapes, layout.num_envs
+            )
+        self._finalizer = weakref.finalize(self, self._backend.close)
+        return self._backend
+
+
+def _require_positive(**counts: int) -> None:
+    for name, count in counts.items():
+        if count < 1:
+            raise InputError(f"A collection needs {name} of at least 1, not {count}.")
