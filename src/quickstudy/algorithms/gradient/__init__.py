@@ -1,0 +1,1 @@
+"""Methods that adapt by policy-gradient steps: MAML, Meta-SGD and Reptile."""

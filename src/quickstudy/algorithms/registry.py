@@ -1,0 +1,75 @@
+"""The algorithms' names. Listing them imports none."""
+
+import dataclasses
+from collections.abc import Mapping
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from quickstudy.core.errors import InputError, suggestion
+from quickstudy.core.options import flag
+from quickstudy.core.user_code import import_user_module, load_attribute, split_reference
+
+_METHODS = ("plan", "init", "iterate", "adapt", "actor")
+
+
+class Entry(NamedTuple):
+    path: str
+    summary: str
+    needs_tasks: bool = True
+
+
+ALGORITHMS = {
+    "maml": Entry(
+        "quickstudy.algorithms.gradient.maml:MAML", "adapts by gradient steps; TRPO outer step"
+    ),
+    "meta-sgd": Entry(
+        "quickstudy.algorithms.gradient.meta_sgd:MetaSGD", "MAML that also learns its step sizes"
+    ),
+    "reptile": Entry(
+        "quickstudy.algorithms.gradient.reptile:Reptile", "moves toward the adapted policies"
+    ),
+}
+
+
+def algorithm_class(name: str, import_path: str | None = None) -> type:
+    """A built-in algorithm, or a user's `file.py:Class`, which this imports."""
+    if name in ALGORITHMS:
+        module, attribute = split_reference(ALGORITHMS[name].path)
+        return getattr(import_module(module), attribute)
+    if ":" not in name:
+        raise InputError(
+            f"There is no algorithm {name!r}.{suggestion(name, ALGORITHMS)} Give one of "
+            f"{', '.join(ALGORITHMS)}, or file.py:Class."
+        )
+    location, attribute = split_reference(name)
+    found = load_attribute(import_user_module(location, import_path), location, attribute)
+    check_algorithm_class(found)
+    return found
+
+
+def check_algorithm_class(cls: Any) -> None:
+    is_dataclass = isinstance(cls, type) and dataclasses.is_dataclass(cls)
+    if not is_dataclass or not all(hasattr(cls, method) for method in _METHODS):
+        raise InputError(
+            f"{getattr(cls, '__name__', cls)} is not an algorithm, such as qs.MAML(). One is a "
+            f"dataclass of options with the methods {', '.join(_METHODS)}."
+        )
+
+
+def builtin_name(cls: type) -> str | None:
+    path = f"{cls.__module__}:{cls.__qualname__}"
+    return next((name for name, entry in ALGORITHMS.items() if entry.path == path), None)
+
+
+def make_algorithm(cls: type, options: Mapping[str, Any]) -> Any:
+    known = [field.name for field in dataclasses.fields(cls)]
+    for name in options:
+        if name not in known:
+            raise InputError(
+                f"{builtin_name(cls) or cls.__name__} has no option {flag(name)}."
+                f"{suggestion(flag(name), map(flag, known))}"
+            )
+    try:
+        return cls(**options)
+    except TypeError as error:
+        raise InputError(f"Cannot make {cls.__name__} from its options: {error}.") from error
