@@ -1,0 +1,76 @@
+"""Meta-reinforcement learning on your own simulator.
+
+Names load on first use, so that workers and `quickstudy --help` never import JAX.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from quickstudy.envs.builtin import register_with_gymnasium
+
+if TYPE_CHECKING:
+    from quickstudy.algorithms.gradient.maml import MAML as MAML
+    from quickstudy.algorithms.gradient.meta_sgd import MetaSGD as MetaSGD
+    from quickstudy.algorithms.gradient.reptile import Reptile as Reptile
+    from quickstudy.core.errors import InputError as InputError
+    from quickstudy.core.errors import QuickstudyWarning as QuickstudyWarning
+    from quickstudy.core.errors import RunError as RunError
+    from quickstudy.core.protocols import Actor as Actor
+    from quickstudy.core.protocols import Algorithm as Algorithm
+    from quickstudy.core.protocols import Collect as Collect
+    from quickstudy.core.protocols import TaskFamily as TaskFamily
+    from quickstudy.core.types import Percept as Percept
+    from quickstudy.core.types import PerTask as PerTask
+    from quickstudy.core.types import Plan as Plan
+    from quickstudy.core.types import Rollout as Rollout
+    from quickstudy.core.types import Spec as Spec
+    from quickstudy.envs.compiled_env import CompiledEnv as CompiledEnv
+    from quickstudy.envs.distributions import choice as choice
+    from quickstudy.envs.distributions import loguniform as loguniform
+    from quickstudy.envs.distributions import normal as normal
+    from quickstudy.envs.distributions import uniform as uniform
+    from quickstudy.nets.actors import RandomActor as RandomActor
+    from quickstudy.runs.agent import Agent as Agent
+    from quickstudy.runs.agent import load as load
+    from quickstudy.runs.controller import Controller as Controller
+    from quickstudy.runs.evaluation import evaluate as evaluate
+    from quickstudy.runs.results import Evaluation as Evaluation
+    from quickstudy.runs.tasks import tasks as tasks
+    from quickstudy.runs.training import resume as resume
+    from quickstudy.runs.training import train as train
+    from quickstudy.sampling.sampler import Sampler as Sampler
+
+_PUBLIC = {
+    "algorithms.gradient.maml": ["MAML"],
+    "algorithms.gradient.meta_sgd": ["MetaSGD"],
+    "algorithms.gradient.reptile": ["Reptile"],
+    "core.errors": ["InputError", "QuickstudyWarning", "RunError"],
+    "core.protocols": ["Actor", "Algorithm", "Collect", "TaskFamily"],
+    "core.types": ["Percept", "PerTask", "Plan", "Rollout", "Spec"],
+    "envs.compiled_env": ["CompiledEnv"],
+    "envs.distributions": ["choice", "loguniform", "normal", "uniform"],
+    "nets.actors": ["RandomActor"],
+    "runs.agent": ["Agent", "load"],
+    "runs.controller": ["Controller"],
+    "runs.evaluation": ["evaluate"],
+    "runs.results": ["Evaluation"],
+    "runs.tasks": ["tasks"],
+    "runs.training": ["resume", "train"],
+    "sampling.sampler": ["Sampler"],
+}
+_MODULE_OF = {name: module for module, names in _PUBLIC.items() for name in names}
+
+__all__ = sorted(_MODULE_OF)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'quickstudy' has no attribute {name!r}")
+    return getattr(import_module(f"quickstudy.{_MODULE_OF[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+register_with_gymnasium()

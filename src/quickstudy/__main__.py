@@ -1,0 +1,3 @@
+from quickstudy.cli.main import main
+
+main()

@@ -1,0 +1,95 @@
+"""`--config`: a TOML file of flags, or a run's `config.json`."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from quickstudy.cli.parser import key_values
+from quickstudy.core.errors import InputError
+from quickstudy.core.options import flag
+from quickstudy.core.user_code import pin_reference
+from quickstudy.envs.distributions import is_literal, parse_literal
+from quickstudy.envs.recipe import Recipe
+from quickstudy.runs.config import config_from_json
+from quickstudy.runs.files import read_json, read_text
+
+
+class ConfigFile(NamedTuple):
+    path: str = ""
+    algorithm: str | None = None
+    algorithm_import_path: str | None = None
+    options: Mapping[str, Any] = MappingProxyType(
+        {}
+    )  # a run's algorithm options, as its trust was recorded
+    recipe: Recipe = Recipe(None)
+    settings: Mapping[str, Any] = MappingProxyType({})
+
+
+def read_config_file(name: str) -> ConfigFile:
+    path = Path(name).expanduser()
+    path = path / "config.json" if path.is_dir() else path
+    text = read_text(path)
+    if not text.lstrip().startswith("{"):
+        return _from_toml(name, text)
+    config = config_from_json(read_json(path), name)
+    groups = (vars(config.run), vars(config.budget), vars(config.layout))
+    settings = {key: value for group in groups for key, value in group.items() if value is not None}
+    options = dict(config.options)
+    return ConfigFile(
+        name,
+        config.algorithm,
+        config.algorithm_import_path,
+        options,
+        config.recipe,
+        settings | options,
+    )
+
+
+def _from_toml(name: str, text: str) -> ConfigFile:
+    try:
+        table = tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(
+            f'{name} is not TOML: {error}. Write lines such as activation = "relu".'
+        ) from error
+    settings: dict[str, Any] = {}
+    for key, value in table.items():
+        setting = key.strip().lower().removeprefix("--").replace("-", "_")
+        if setting in settings:
+            raise InputError(f"{name} gives {flag(setting)} twice. Keep one.")
+        settings[setting] = value
+
+    for key in ("algorithm", "env", "out"):
+        if not isinstance(settings.get(key, ""), str):
+            raise InputError(f"In {name}, {key} must be text in quotes.")
+    recipe = Recipe(
+        env=settings.pop("env", None),
+        env_args=_pairs(name, "env_arg", settings.pop("env_arg", {})),
+        vary=_pairs(name, "vary", settings.pop("vary", {})),
+        vary_ood=_pairs(name, "vary_ood", settings.pop("vary_ood", {})),
+        horizon=settings.pop("horizon", None),
+        reset_seed=settings.pop("reset_seed", None),
+    )
+    algorithm, import_path = pin_reference(settings.pop("algorithm", ""))
+    return ConfigFile(name, algorithm or None, import_path, {}, recipe.pinned(), settings)
+
+
+def _pairs(name: str, setting: str, value: Any) -> dict[str, Any]:
+    """A table, or KEY=VALUE texts as on the command line."""
+    if not is_literal(value):
+        raise InputError(f"In {name}, {flag(setting)} holds a date. Put it in quotes.")
+    if isinstance(value, dict):
+        return value if setting == "env_arg" else _dotted(value)
+    texts = key_values(f"In {name}, {flag(setting)}", value if isinstance(value, list) else [value])
+    return {key: parse_literal(x) if setting == "env_arg" else x for key, x in texts.items()}
+
+
+def _dotted(table: dict[str, Any]) -> dict[str, Any]:
+    """TOML reads model.mass = ... as a table within a table."""
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        inner = _dotted(value) if isinstance(value, dict) else {"": value}
+        flat |= {f"{key}.{path}".rstrip("."): item for path, item in inner.items()}
+    return flat

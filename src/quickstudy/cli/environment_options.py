@@ -1,0 +1,45 @@
+"""The flags that name an environment and say what varies."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from quickstudy.cli.parser import Parser, key_values, number
+from quickstudy.core.options import flag
+from quickstudy.envs.distributions import parse_distribution, parse_literal
+from quickstudy.envs.recipe import Recipe
+from quickstudy.sampling.layout import Layout
+
+ENV_HELP = "a built-in family, a Gymnasium id, file.py:Class or module:factory"
+
+
+def add_environment_options(parser: Parser) -> None:
+    group = parser.add_argument_group("environment")
+    for name, metavar, text in (
+        ("--env-arg", "KEY=VALUE", "a constructor argument"),
+        ("--vary", "KEY=DIST", "a constructor argument or attribute to draw for each task, from "
+         "uniform(a,b), loguniform(a,b), normal(m,s) or choice(a,b,...)"),
+        ("--vary-ood", "KEY=DIST", "the same, for the ood split"),
+    ):  # fmt: skip
+        group.add_argument(name, action="append", metavar=metavar, help=f"{text}; repeatable")
+    group.add_argument("--horizon", type=number, metavar="N", help="most steps in an episode")
+    group.add_argument(
+        "--reset-seed", type=number, metavar="N", help="start every episode from the same state"
+    )
+    parser.add_options("sampling", Layout)
+
+
+def typed_recipe(given: Mapping[str, Any]) -> Recipe:
+    """What the flags say. `env` is None if they name no environment."""
+
+    def pairs(name: str, read: Any) -> dict[str, Any]:
+        values = key_values(flag(name), given.get(name, ()))
+        return {key: read(text) for key, text in values.items()}
+
+    return Recipe(
+        env=given.get("env"),
+        env_args=pairs("env_arg", parse_literal),
+        vary=pairs("vary", parse_distribution),
+        vary_ood=pairs("vary_ood", parse_distribution),
+        horizon=given.get("horizon"),
+        reset_seed=given.get("reset_seed"),
+    )

@@ -1,0 +1,45 @@
+"""`quickstudy list`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from quickstudy.algorithms.registry import ALGORITHMS
+from quickstudy.cli.parser import Parser, as_json, as_typed
+from quickstudy.core.options import flag
+from quickstudy.envs.builtin import ALIASES, FAMILIES
+from quickstudy.runs.presets import PRESETS
+
+
+def run(arguments: Sequence[str]) -> str:
+    given = Parser("list", "[--json]").parse(arguments)
+    aliases = {name: [a for a, (of, _) in ALIASES.items() if of == name] for name in FAMILIES}
+    if "json" in given:
+        algorithms = [{"name": name, "summary": each.summary} for name, each in ALGORITHMS.items()]
+        environments = [
+            {"name": name, "summary": each.summary, "aliases": aliases[name]}
+            for name, each in FAMILIES.items()
+        ]
+        presets = [preset._asdict() for preset in PRESETS]
+        return as_json({"algorithms": algorithms, "environments": environments, "presets": presets})
+
+    lines = ["Algorithms", *(f"  {name:12}{each.summary}" for name, each in ALGORITHMS.items())]
+    lines += ["", "Built-in environments, with their --env-arg keys"]
+    for name, each in FAMILIES.items():
+        lines += [f"  {name:12}{each.summary}", f"  {'':12}also {', '.join(aliases[name])}"]
+    lines += ["", "Presets"]
+    for preset in PRESETS:
+        env_args = "".join(f" --env-arg {key}={value}" for key, value in preset.env_args.items())
+        lines += [
+            f"  {preset.algorithm} {preset.env}{env_args}",
+            f"      {_flags(preset.settings)}",
+        ]
+    return "\n".join(lines)
+
+
+def _flags(settings: Mapping[str, Any]) -> str:
+    return " ".join(
+        flag(name if value else f"no_{name}")
+        if isinstance(value, bool)
+        else f"{flag(name)} {as_typed(value)}"
+        for name, value in settings.items()
+    )

@@ -1,0 +1,93 @@
+"""The `quickstudy` command. A command's module is imported only when it is run."""
+
+import contextlib
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module, metadata
+from typing import Any, TextIO
+
+from quickstudy.core.errors import InputError, QuickstudyWarning, RunError, suggestion
+
+COMMANDS = {
+    "train": "meta-train an algorithm on an environment, and evaluate it",
+    "resume": "go on with a run from its last checkpoint",
+    "eval": "measure how well a run adapts to tasks that it has not seen",
+    "adapt": "adapt a run to one task, and save the result as a run",
+    "check": "see whether an environment is fit for training",
+    "list": "show the algorithms, built-in environments and presets",
+}
+
+_HELP = "\n".join(
+    [
+        "usage: quickstudy COMMAND [options]",
+        "",
+        "Meta-reinforcement learning on your own simulator.",
+        "",
+        "commands:",
+        *(f"  {name:8}{summary}" for name, summary in COMMANDS.items()),
+        "",
+        "examples:",
+        "  quickstudy train maml navigation",
+        "  quickstudy train maml sim.py:Crane --vary 'payload=uniform(1,5)' --out runs/crane",
+        "  quickstudy adapt runs/crane --task payload=4.2 --out runs/heavy",
+        "",
+        "For a command's options: quickstudy COMMAND --help, or quickstudy train maml --help",
+    ]
+)
+
+
+def main() -> None:
+    # Native code in a simulator may print too, so the descriptor itself is pointed at stderr.
+    sys.stdout.flush()
+    results = os.fdopen(os.dup(1), "w", errors="backslashreplace")
+    os.dup2(2, 1)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        status = run(sys.argv[1:], results)
+        results.close()
+    except BrokenPipeError:  # as in `quickstudy list | head -1`
+        status = 0
+    sys.exit(status)
+
+
+def run(arguments: Sequence[str], results: TextIO) -> int:
+    """Run a command and give its exit status. Only its result goes to `results`."""
+    with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
+        warnings.simplefilter("always", QuickstudyWarning)
+        warnings.showwarning = _show_warning
+        try:
+            output = _dispatch(arguments)
+        except (InputError, RunError) as error:
+            print(f"error: {error}", file=sys.stderr)
+            return 2 if isinstance(error, InputError) else 1
+        except KeyboardInterrupt as interrupt:
+            print("Interrupted.", *getattr(interrupt, "__notes__", ()), file=sys.stderr)
+            return 130
+    print(output, file=results)
+    return 0
+
+
+def _dispatch(arguments: Sequence[str]) -> str:
+    if not arguments or arguments[0] in ("-h", "--help", "help"):
+        return _HELP
+    name, *rest = arguments
+    if name == "--version":
+        return f"quickstudy {metadata.version('quickstudy')}"
+    if name not in COMMANDS:
+        raise InputError(
+            f"There is no command {name!r}.{suggestion(name, COMMANDS)} "
+            f"There are: {', '.join(COMMANDS)}."
+        )
+    from quickstudy.cli.parser import HelpWanted
+
+    try:
+        return import_module(f"quickstudy.cli.{name}_command").run(rest)
+    except HelpWanted as wanted:
+        return str(wanted)
+
+
+def _show_warning(message: Any, *details: Any, **named: Any) -> None:
+    print(f"warning: {message}", file=sys.stderr)

@@ -1,0 +1,118 @@
+"""Argument parsing: flags from option dataclasses, and one-line errors."""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import typing
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, NoReturn, TypeVar
+
+from quickstudy.cli.main import COMMANDS
+from quickstudy.core.errors import InputError, suggestion
+from quickstudy.core.options import flag, option_types
+
+T = TypeVar("T")
+
+
+class HelpWanted(Exception):
+    """Holds the help text."""
+
+
+class Parser(argparse.ArgumentParser):
+    """`parse` gives only what was typed, so that other sources can fill in the rest."""
+
+    def __init__(self, command: str, usage: str, *, prints_json: bool = True) -> None:
+        summary = COMMANDS[command]
+        super().__init__(
+            prog=f"quickstudy {command}",
+            usage=f"quickstudy {command} {usage}",
+            description=summary[0].upper() + summary[1:] + ".",
+            allow_abbrev=False,
+            argument_default=argparse.SUPPRESS,
+        )
+        self.subject = command
+        if prints_json:
+            self.add_argument("--json", action="store_true", help="print one JSON document")
+
+    def add_options(self, title: str, options: type, defaults: Mapping[str, Any] = {}) -> None:
+        """A flag for each field of a dataclass."""
+        group, kinds = self.add_argument_group(title), option_types(options)
+        for field in dataclasses.fields(options):
+            if flag(field.name) in self._option_string_actions:
+                raise InputError(f"{title} cannot use the name {field.name}: the command has it.")
+            text = field.metadata.get("help", "")
+            default = defaults.get(field.name, field.default)
+            if default not in (None, dataclasses.MISSING):
+                text += f" (default: {as_typed(default)})"
+            details = _reading(kinds[field.name])
+            group.add_argument(flag(field.name), help=text.replace("%", "%%"), **details)
+
+    def parse(self, arguments: Sequence[str]) -> dict[str, Any]:
+        given, unknown = self.parse_known_intermixed_args(arguments)
+        for word in unknown:
+            name = word.partition("=")[0]
+            if name.startswith("--"):
+                offer = suggestion(name, self._option_string_actions)
+                self.error(f"{self.subject} has no option {name}.{offer}")
+        if unknown:
+            self.error(f"Unexpected {unknown[0]!r}. Usage: {self.usage}.")
+        return {name: value for name, value in vars(given).items() if value != argparse.SUPPRESS}
+
+    def error(self, message: str) -> NoReturn:
+        ending = "" if message.endswith((".", "?")) else "."
+        raise InputError(f"{message}{ending} See `{self.prog} --help`.")
+
+    def print_help(self, file: Any = None) -> NoReturn:
+        raise HelpWanted(self.format_help().rstrip())
+
+
+def take_options(options: type[T], settings: Mapping[str, Any]) -> T:
+    names = field_names(options)
+    return options(**{name: value for name, value in settings.items() if name in names})
+
+
+def field_names(options: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(options)]
+
+
+def key_values(option: str, pairs: Iterable[Any]) -> dict[str, str]:
+    values: dict[str, str] = {}
+    for pair in pairs:
+        key, equals, value = (part.strip() for part in str(pair).partition("="))
+        if not (key and equals):
+            raise InputError(f"{option} takes KEY=VALUE, not {pair!r}.")
+        if key in values:
+            raise InputError(f"{option} gives {key} twice. Keep one.")
+        values[key] = value
+    return values
+
+
+def as_typed(value: Any) -> str:
+    if isinstance(value, tuple | list):
+        return " ".join(map(str, value))
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def as_json(document: Any) -> str:
+    return json.dumps(document, indent=2, allow_nan=False)
+
+
+def number(text: str) -> Any:
+    """Anything that is no number is left as it is, for the option's own check to refuse."""
+    for kind in (int, float):
+        with contextlib.suppress(ValueError):
+            return kind(text)
+    return text
+
+
+def _reading(kind: Any) -> dict[str, Any]:
+    if kind is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    if typing.get_origin(kind) is tuple:
+        return {**_reading(typing.get_args(kind)[0]), "nargs": "*"}
+    if typing.get_origin(kind) is Literal:
+        return {"metavar": "|".join(map(str, typing.get_args(kind)))}
+    if kind in (int, float):
+        return {"type": number, "metavar": "N" if kind is int else "X"}
+    return {"metavar": "TEXT"}

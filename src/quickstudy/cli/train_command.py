@@ -1,0 +1,106 @@
+"""`quickstudy train`. A flag beats `--config`, which beats the preset, which beats the default."""
+
+import dataclasses
+from collections.abc import Sequence
+from functools import partial
+from itertools import pairwise
+
+from quickstudy.algorithms.registry import ALGORITHMS, algorithm_class, make_algorithm
+from quickstudy.cli.config_file import ConfigFile, read_config_file
+from quickstudy.cli.environment_options import ENV_HELP, add_environment_options, typed_recipe
+from quickstudy.cli.parser import Parser, field_names, take_options
+from quickstudy.cli.training_output import train_and_report, typed_budget
+from quickstudy.core.errors import InputError, suggestion
+from quickstudy.core.options import flag
+from quickstudy.core.user_code import pin_reference
+from quickstudy.envs.families import make_family
+from quickstudy.runs import trust
+from quickstudy.runs.budget import Budget
+from quickstudy.runs.config import RunOptions
+from quickstudy.runs.folder import RunFolder, default_folder
+from quickstudy.runs.presets import preset_settings
+from quickstudy.runs.training import prepare_run, start_run
+from quickstudy.sampling.layout import Layout
+
+
+def run(arguments: Sequence[str]) -> str:
+    # The algorithm decides which flags there are, so it and --config are found first.
+    file, trusted = _config_file(arguments), "--trust" in arguments
+    name, import_path = _algorithm_name(arguments, file, trusted)
+    cls = algorithm_class(name, import_path) if name else None
+    parser = _parser(name, cls)
+    given = parser.parse(arguments)
+
+    typed = typed_recipe(given).pinned()
+    recipe = file.recipe.overlaid(typed)
+    if cls is None or recipe.env is None or pin_reference(given.get("algorithm", name))[0] != name:
+        parser.error("Name an algorithm and an environment, as in: train maml navigation.")
+    if typed.env is None:
+        trust.require_trust(trust.environment_code(file.recipe), file.path, trusted)
+    _refuse_unknown_settings(file, name, cls)
+
+    preset = preset_settings(name, recipe.env, recipe.env_args)
+    settings = {**preset, **file.settings, **given}
+    algorithm = make_algorithm(cls, {k: settings[k] for k in field_names(cls) if k in settings})
+    run_options, layout = take_options(RunOptions, settings), take_options(Layout, settings)
+    budget = (
+        typed_budget(given) or take_options(Budget, file.settings) or take_options(Budget, preset)
+    )
+    folder = RunFolder(settings.get("out") or default_folder(name, recipe.label))
+    folder.require_unused()
+
+    family = make_family(recipe)
+    config = prepare_run(algorithm, family, run_options, budget, layout, folder)
+    config = dataclasses.replace(config, algorithm=name, algorithm_import_path=import_path)
+    trust.remember(trust.algorithm_code(name, import_path, config.options))
+    training = partial(start_run, algorithm, config, family, folder)
+    return train_and_report(training, config, family, folder, "json" in given)
+
+
+def _parser(name: str, cls: type | None) -> Parser:
+    parser = Parser("train", "ALGORITHM ENV [options]")
+    algorithms = f"{', '.join(ALGORITHMS)}, or file.py:Class; name it to see its options here"
+    parser.add_argument("algorithm", nargs="?", metavar="ALGORITHM", help=algorithms)
+    parser.add_argument("env", nargs="?", metavar="ENV", help=ENV_HELP)
+    parser.add_argument("--out", metavar="DIR", help="a new run folder (default: under runs/)")
+    parser.add_argument("--config", metavar="FILE", help="TOML, or a run's config.json")
+    parser.add_argument("--trust", action="store_true", help="run the code that --config names")
+    parser.add_options("budget (default: the preset's, or 200 iterations within 5 minutes)", Budget)
+    parser.add_options("run", RunOptions)
+    add_environment_options(parser)
+    if cls is not None:
+        parser.subject = name
+        parser.add_options(f"{name} (a preset changes some defaults; see `quickstudy list`)", cls)
+    return parser
+
+
+def _config_file(arguments: Sequence[str]) -> ConfigFile:
+    words = [part for word in arguments for part in word.split("=", 1)]
+    paths = [after for word, after in pairwise(words) if word == "--config"]
+    if len(paths) > 1:
+        raise InputError("--config is given twice. Keep one.")
+    return read_config_file(paths[0]) if paths else ConfigFile()
+
+
+def _algorithm_name(
+    arguments: Sequence[str], file: ConfigFile, trusted: bool
+) -> tuple[str, str | None]:
+    if arguments and not arguments[0].startswith("-"):
+        return pin_reference(arguments[0])
+    for before, word in pairwise(arguments):
+        if word in ALGORITHMS and before not in ("--out", "--config"):
+            return word, None
+    if file.algorithm is None:
+        return "", None
+    code = trust.algorithm_code(file.algorithm, file.algorithm_import_path, file.options)
+    trust.require_trust(code, file.path, trusted)
+    return file.algorithm, file.algorithm_import_path
+
+
+def _refuse_unknown_settings(file: ConfigFile, name: str, cls: type) -> None:
+    known = [key for group in (cls, RunOptions, Budget, Layout) for key in field_names(group)]
+    known += ["out", "env", "env_arg", "vary", "vary_ood", "horizon", "reset_seed"]
+    for key in file.settings:
+        if key not in known:
+            offer = suggestion(flag(key), map(flag, known))
+            raise InputError(f"{file.path} sets {flag(key)}, which {name} does not have.{offer}")

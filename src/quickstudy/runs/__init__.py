@@ -1,0 +1,1 @@
+"""Training, evaluation, agents and run folders."""

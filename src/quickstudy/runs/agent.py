@@ -1,0 +1,160 @@
+"""A trained agent: what `train` returns and `load` reads."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from quickstudy.algorithms.registry import ALGORITHMS, algorithm_class, make_algorithm
+from quickstudy.core.errors import InputError
+from quickstudy.core.options import checked_value
+from quickstudy.core.protocols import Algorithm
+from quickstudy.core.types import Spec
+from quickstudy.envs.distributions import is_literal, plain
+from quickstudy.envs.families import live_family
+from quickstudy.envs.recipe import Recipe
+from quickstudy.runs import trust
+from quickstudy.runs.checkpoint import Checkpoint, require_finite
+from quickstudy.runs.compile_cache import use_compile_cache
+from quickstudy.runs.config import Adaptation, Config, recordable
+from quickstudy.runs.controller import Controller
+from quickstudy.runs.folder import RunFolder
+from quickstudy.runs.keys import run_key
+from quickstudy.runs.metrics_log import MetricsLog
+from quickstudy.runs.refusals import require_memory, require_same_spaces
+from quickstudy.runs.tasks import recipe_of
+from quickstudy.sampling.batched_actor import is_per_task
+from quickstudy.sampling.sampler import Sampler
+
+MOST_STAGES = 1000
+
+
+class Agent:
+    """An algorithm with what it has learned. Nothing changes an agent; `adapt` gives a new one."""
+
+    def __init__(self, algorithm: Algorithm[Any], config: Config, checkpoint: Checkpoint) -> None:
+        self.algorithm = algorithm
+        self._config, self._checkpoint = config, checkpoint
+
+    @property
+    def spec(self) -> Spec:
+        return self._config.spec
+
+    @property
+    def state(self) -> Any:
+        """The algorithm's state: a pytree of arrays."""
+        return self._checkpoint.state
+
+    def adapt(
+        self,
+        env: Any,
+        stages: int | None = None,
+        *,
+        task: Mapping[str, Any] | None = None,
+        seed: int = 0,
+        workers: int | None = None,
+        num_envs: int | None = None,
+    ) -> "Agent":
+        """Adapt to one live environment, or to one `task` of a family from `quickstudy.tasks`.
+
+        A live environment is stepped in this process, one episode after another, and left open.
+        """
+        if hasattr(env, "step"):
+            if task is not None or workers or num_envs not in (None, 1):
+                raise InputError(
+                    "A live environment is one task and one copy, so it takes neither."
+                )
+            with Sampler(live_family(env, self.spec.horizon), workers=0, num_envs=1) as sampler:
+                return adapt_agent(self, sampler, None, stages, seed)
+        recipe_of(env)
+        with Sampler(env, workers=workers, num_envs=num_envs) as sampler:
+            return adapt_agent(self, sampler, task or {}, stages, seed)
+
+    def controller(self, deterministic: bool = False, *, seed: int = 0) -> Controller:
+        actor = self.algorithm.actor(self.state, deterministic)
+        return Controller(actor, self.spec, run_key(seed, "control"))
+
+    def save(self, out: str | os.PathLike[str]) -> None:
+        """Write a new run folder."""
+        folder = RunFolder(out)
+        with folder.created(self._config):
+            for name in ("last", "best"):
+                folder.save(name, self._checkpoint)
+            MetricsLog(folder.path, 0, 0).close()
+
+    def __repr__(self) -> str:
+        config, progress = self._config, self._checkpoint.progress
+        adapted = f", adapted for {config.adaptation.stages}" if config.adaptation else ""
+        return (
+            f"<Agent: {config.algorithm} on {config.env_name}, "
+            f"iteration {progress.iteration}{adapted}>"
+        )
+
+
+def adapt_agent(
+    agent: Agent, sampler: Sampler, values: Mapping[str, Any] | None, stages: int | None, seed: int
+) -> Agent:
+    """`values` describe the task. None means the one task of a live environment."""
+    config, family = agent._config, sampler.family
+    require_same_spaces(config.spec, family)
+    trained_stages = agent.algorithm.plan(config.spec).stages
+    if not trained_stages:
+        raise InputError(f"{config.algorithm} does not adapt. Use the run as it is.")
+    stages = trained_stages if stages is None else stages
+    stages = checked_value("stages", stages, int, at_least=1, at_most=MOST_STAGES)
+    task = family.task_from(values or {})
+
+    earlier = config.adaptation or Adaptation(None, 0, 0)
+    state = agent.state
+    for stage in range(earlier.stages, earlier.stages + stages):
+        state = agent.algorithm.adapt(state, sampler, [task], run_key(seed, "adapt", stage))
+    state = jax.tree.map(_only_task, state, is_leaf=is_per_task)
+    require_finite(state, "Adapting")
+
+    # The run can rebuild its task only if a file can describe both it and its environment.
+    literals = None if values is None else {key: plain(value) for key, value in values.items()}
+    literals = literals if is_literal(literals) else None
+    recipe = Recipe(None) if literals is None else recordable(recipe_of(family))
+    trust.remember(trust.environment_code(recipe, literals))
+    steps = earlier.env_steps + sampler.usage.env_steps
+    config = dataclasses.replace(
+        config,
+        env_name=family.name,
+        recipe=recipe,
+        spec=dataclasses.replace(config.spec, horizon=sampler.spec.horizon),
+        adaptation=Adaptation(literals, earlier.stages + stages, steps),
+    )
+    return Agent(agent.algorithm, config, agent._checkpoint._replace(state=state))
+
+
+def load(
+    run: str | os.PathLike[str], *, checkpoint: str | int = "best", algorithm: Any = None
+) -> Agent:
+    """Read a run. This never runs code that the run names: pass your own algorithm's class."""
+    folder = RunFolder(run)
+    config = folder.read_config()
+    algorithm = restore_algorithm(config, algorithm)
+    template = algorithm.init(config.spec, run_key(config.run.seed, "init"))
+    return Agent(algorithm, config, folder.load(str(checkpoint), template))
+
+
+def restore_algorithm(config: Config, given: Any = None) -> Algorithm[Any]:
+    use_compile_cache()
+    if given is None and config.algorithm not in ALGORITHMS:
+        raise InputError(
+            f"The run was trained by {config.algorithm}, which is not built in. Open it from "
+            "Python, and pass that class as algorithm=..."
+        )
+    algorithm = algorithm_class(config.algorithm) if given is None else given
+    if isinstance(algorithm, type):
+        algorithm = make_algorithm(algorithm, config.options)
+    plan = algorithm.plan(config.spec)
+    require_memory(plan.memory_bytes / plan.tasks, "This run", "Check its config.json.")
+    return algorithm
+
+
+def _only_task(node: Any) -> Any:
+    return jax.tree.map(lambda x: np.array(x[0]), node.value) if is_per_task(node) else node

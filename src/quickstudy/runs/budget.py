@@ -1,0 +1,40 @@
+"""When training stops, and how far it has come."""
+
+from dataclasses import dataclass
+
+from quickstudy.core.options import check_options, option
+
+
+@dataclass(frozen=True)
+class Progress:
+    iteration: int = 0
+    env_steps: int = 0
+    seconds: float = 0.0
+    validation_steps: int = 0
+    worker_restarts: int = 0
+    best_return: float | None = None
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Totals for the whole run. Training stops at the first that is reached."""
+
+    iterations: int | None = option(None, "train until this many iterations", at_least=1)
+    steps: int | None = option(None, "train until this many environment steps", at_least=1)
+    minutes: float | None = option(None, "train until this many minutes", above=0)
+
+    def __post_init__(self) -> None:
+        check_options(self)
+
+    def __bool__(self) -> bool:
+        return any((self.iterations, self.steps, self.minutes))
+
+    def share_used(self, progress: Progress) -> float:
+        if progress.iteration == 0:  # however small the budget, there is one iteration
+            return 0.0
+        spent = (progress.iteration, progress.env_steps, progress.seconds / 60)
+        limits = (self.iterations, self.steps, self.minutes)
+        return max(used / limit for used, limit in zip(spent, limits, strict=True) if limit)
+
+
+DEFAULT_BUDGET = Budget(iterations=200, minutes=5)

@@ -1,0 +1,98 @@
+"""Tell a user whether their environment is fit for training."""
+
+import dataclasses
+import time
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from quickstudy.algorithms.registry import ALGORITHMS
+from quickstudy.core.episodes import slot_returns
+from quickstudy.core.protocols import HostTasks, TaskFamily
+from quickstudy.core.types import Rollout
+from quickstudy.nets.actors import RandomActor
+from quickstudy.runs.compile_cache import use_compile_cache
+from quickstudy.runs.keys import run_key
+from quickstudy.runs.vetting import vet
+from quickstudy.sampling.layout import Layout
+from quickstudy.sampling.sampler import Sampler
+
+_TRIAL_SECONDS = 1.0
+_MOST_TRIAL_TASKS, _MOST_TRIAL_SLOTS, _MOST_TRIAL_FLOATS = 20, 20, 10_000_000
+
+
+class Finding(NamedTuple):
+    topic: str
+    ok: bool
+    message: str
+
+
+def check(family: TaskFamily, layout: Layout) -> dict[str, Any]:
+    """The findings, as a JSON document. An environment that cannot be run at all raises."""
+    use_compile_cache()
+    problems = vet(family, layout)
+    rollout, steps_per_second, layout = _trial(family, layout)
+    spec = family.spec
+    suitable = [name for name, each in ALGORITHMS.items() if family.varies or not each.needs_tasks]
+    if not isinstance(family, HostTasks):
+        where = "compiled"
+    else:
+        where = f"in {layout.workers} workers" if layout.workers else "in this process"
+
+    findings = [
+        Finding("spaces", True, f"Observations {spec.observation}; actions {spec.action}."),
+        Finding("seeding", True, "The same seed and actions give the same episode."),
+        Finding("episodes", True, _describe_episodes(rollout, spec.horizon)),
+        Finding("tasks", True, "Two tasks give different episodes for the same seed and actions."),
+        Finding(
+            "speed", True, f"{steps_per_second:,.0f} steps per second with random actions, {where}."
+        ),
+        Finding("algorithms", bool(suitable), ", ".join(suitable) or "None, until tasks differ."),
+    ]
+    if not family.varies:
+        advice = "Give --vary 'KEY=uniform(1,5)', or add sample_tasks and set_task methods."
+        problems.append(("tasks", f"There is only one task. {advice}"))
+    elif any(topic == "seeding" for topic, _ in problems):
+        problems.append(("tasks", "Whether they differ cannot be told until seeding works."))
+    for index, (topic, _, good_news) in enumerate(findings):
+        if messages := [message for about, message in problems if about == topic]:
+            facts = [good_news] if topic == "episodes" else []
+            findings[index] = Finding(topic, False, " ".join(facts + messages))
+    return {
+        "env": family.name,
+        "fit": all(finding.ok for finding in findings),
+        "findings": [finding._asdict() for finding in findings],
+        "horizon": spec.horizon,
+        "steps_per_second": steps_per_second,
+        "algorithms": suitable,
+    }
+
+
+def _trial(family: TaskFamily, layout: Layout) -> tuple[Rollout, float, Layout]:
+    """Random episodes through the real sampler, as many as take about a second."""
+    spec = family.spec
+    affordable = _MOST_TRIAL_FLOATS / (spec.horizon * spec.observation.size)
+    if isinstance(family, HostTasks):
+        affordable = min(affordable, _TRIAL_SECONDS / (spec.horizon * family.cost().step_seconds))
+    count = int(np.clip(affordable, 2, _MOST_TRIAL_TASKS))
+    slots = int(np.clip(affordable / count, 1, _MOST_TRIAL_SLOTS))
+    layout = layout.resolved(family, _MOST_TRIAL_TASKS * _MOST_TRIAL_SLOTS)  # as in training
+
+    key, actor = run_key(0, "evaluate"), RandomActor(spec)
+    with Sampler(family, **dataclasses.asdict(layout)) as sampler:
+        tasks = sampler.draw(count, key)
+        sampler.episodes(actor, tasks, key, slots=slots)  # starts the workers, and compiles
+        start = time.perf_counter()
+        rollout = sampler.episodes(actor, tasks, key, slots=slots)
+        return rollout, int(rollout.valid.sum()) / (time.perf_counter() - start), layout
+
+
+def _describe_episodes(rollout: Rollout, horizon: int) -> str:
+    lengths = rollout.valid.sum(axis=-1)
+    terminated = int(rollout.terminated.sum())
+    span = f"{lengths.min()} to {lengths.max()}" if np.ptp(lengths) else lengths.max()
+    return (
+        f"{lengths.size} random episodes took {span} steps, with a limit of {horizon}: "
+        f"{terminated} terminated and {lengths.size - terminated} were truncated. Their mean "
+        f"return was {slot_returns(rollout).mean():.4g}."
+    )

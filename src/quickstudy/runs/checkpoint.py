@@ -1,0 +1,94 @@
+"""A checkpoint: one safetensors file, with the counters as JSON in its header."""
+
+import dataclasses
+import json
+import zlib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from quickstudy.core.errors import InputError, RunError
+from quickstudy.runs.budget import Progress
+from quickstudy.runs.files import write_atomically
+
+_SEEN_TASKS = "seen_tasks"
+
+
+class Checkpoint(NamedTuple):
+    state: Any
+    progress: Progress
+    seen_tasks: np.ndarray  # the ids of training tasks
+
+
+def require_finite(state: Any, doing: str) -> None:
+    for name, array in _named_arrays(state).items():
+        if not np.isfinite(array).all():
+            raise RunError(
+                f"{doing} put NaN or infinity in {name}, so that step was dropped. Lower the "
+                "learning rates, or scale the environment's rewards and observations down."
+            )
+
+
+def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+    arrays = {name: np.array(x, order="C") for name, x in _named_arrays(checkpoint.state).items()}
+    arrays[_SEEN_TASKS] = checkpoint.seen_tasks
+    progress = json.dumps(dataclasses.asdict(checkpoint.progress))
+    header = {"progress": progress, "crc32": _checksum(arrays, progress)}
+    write_atomically(path, safetensors.numpy.save(arrays, header))
+
+
+def load_checkpoint(path: Path, template: Any) -> Checkpoint:
+    """`template` is a fresh state, which gives the structure."""
+
+    def damaged(problem: object) -> InputError:
+        return InputError(
+            f"{path} is damaged: {problem}. Restore it from a copy, or choose another with "
+            "--checkpoint."
+        )
+
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            header = file.metadata() or {}
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if header["crc32"] != _checksum(arrays, header["progress"]):
+            raise ValueError("its checksum is wrong")
+        progress = Progress(**json.loads(header["progress"]))
+        seen_tasks = arrays.pop(_SEEN_TASKS)
+    except KeyError as error:
+        raise damaged(f"it lacks {error}") from error
+    except (safetensors.SafetensorError, OSError, TypeError, ValueError) as error:
+        raise damaged(error) from error
+
+    expected = {name: x.shape for name, x in _named_arrays(template).items()}
+    found = {name: x.shape for name, x in arrays.items()}
+    if found != expected:
+        name = min(name for name, _ in found.items() ^ expected.items())
+        raise InputError(
+            f"{path} does not fit the run's config.json: {name} has shape {found.get(name)}, and "
+            f"the options give {expected.get(name)}. Undo any edit to config.json."
+        )
+    state = jax.tree.map_with_path(
+        lambda place, leaf: arrays[_name(place)] if eqx.is_array(leaf) else leaf, template
+    )
+    return Checkpoint(state, progress, seen_tasks)
+
+
+def _named_arrays(state: Any) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(state)
+    return {_name(place): leaf for place, leaf in leaves if eqx.is_array(leaf)}
+
+
+def _name(place: Any) -> str:
+    return "state/" + jax.tree_util.keystr(place, simple=True, separator="/")
+
+
+def _checksum(arrays: dict[str, np.ndarray], progress: str) -> str:
+    checksum = zlib.crc32(progress.encode())
+    for name in sorted(arrays):
+        checksum = zlib.crc32(arrays[name].tobytes(), checksum)
+    return f"{checksum:08x}"

@@ -1,0 +1,40 @@
+"""Keep compiled programs between runs, in the user's own cache folder."""
+
+import os
+import warnings
+from pathlib import Path
+
+import jax
+import platformdirs
+
+_LARGEST_BYTES = 1 << 30
+
+
+def use_compile_cache() -> None:
+    """Whoever can write to the cache can run code here, so it is private and never in a run."""
+    if jax.config.values["jax_compilation_cache_dir"] is not None:  # by us, or by the user
+        return
+    root = os.environ.get("QUICKSTUDY_CACHE_DIR") or platformdirs.user_cache_dir("quickstudy")
+    folder = Path(root) / "compiled"
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        _remove_oldest(folder)
+    except OSError:
+        return  # a read-only home only makes the start slower
+    # A killed process or a full disk can cut an entry short. JAX then compiles afresh.
+    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache entry")
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
+
+
+def _remove_oldest(folder: Path) -> None:
+    """JAX's own size limit would lock and list the whole folder at every write."""
+    entries = sorted(
+        ((path.stat(), path) for path in folder.iterdir()), key=lambda e: e[0].st_mtime
+    )
+    excess = sum(stat.st_size for stat, _ in entries) - _LARGEST_BYTES
+    for stat, path in entries:
+        if excess <= 0:
+            return
+        path.unlink(missing_ok=True)
+        excess -= stat.st_size

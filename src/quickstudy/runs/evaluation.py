@@ -1,0 +1,149 @@
+"""The held-out adaptation curve of an agent."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from quickstudy.core.errors import InputError, warn
+from quickstudy.core.options import check_options, option
+from quickstudy.core.protocols import TaskFamily
+from quickstudy.core.types import NO_SUCCESS_FLAG, Task
+from quickstudy.runs.agent import MOST_STAGES, Agent
+from quickstudy.runs.keys import run_key
+from quickstudy.runs.refusals import require_memory, require_same_spaces
+from quickstudy.runs.results import Estimate, Evaluation, Stage
+from quickstudy.runs.scoring import SCORED_EPISODES, StageScores, score_stages
+from quickstudy.runs.seen_tasks import any_seen
+from quickstudy.runs.tasks import recipe_of
+from quickstudy.sampling.layout import Layout
+from quickstudy.sampling.sampler import Sampler
+
+TestSplit = Literal["train", "test", "ood"]
+
+_TASKS = 100
+_EPISODES_ON_ONE_TASK = 100
+_CLOSING_SHARE = 0.1
+_FEWEST_CLOSING_TASKS, _MOST_CLOSING_TASKS = 5, 400
+
+
+@dataclass(frozen=True)
+class EvalOptions:
+    tasks: int | None = option(None, "tasks to score (default: 100)", at_least=1, at_most=1_000_000)
+    stages: int | None = option(
+        None, "the last stage of adaptation (default: as trained)", at_least=0, at_most=MOST_STAGES
+    )
+    episodes: int | None = option(
+        None, "scored episodes per task and stage (default: 10, or 100 on one task)", at_least=1
+    )
+    split: TestSplit | None = option(None, "which tasks (default: test, or an adapted run's own)")
+    deterministic: bool = option(False, "score the likeliest actions; adapting still explores")
+    seed: int = option(0, "of the tasks and episodes", at_least=0)
+
+    def __post_init__(self) -> None:
+        check_options(self)
+
+
+def evaluate(
+    agent: Agent,
+    tasks: TaskFamily,
+    *,
+    num_tasks: int | None = None,
+    stages: int | None = None,
+    episodes: int | None = None,
+    split: TestSplit | None = None,
+    deterministic: bool = False,
+    seed: int = 0,
+    workers: int | None = None,
+    num_envs: int | None = None,
+) -> Evaluation:
+    """Score the agent before and after each stage of adaptation. The agent does not change."""
+    recipe_of(tasks)
+    options = EvalOptions(num_tasks, stages, episodes, split, deterministic, seed)
+    return run_evaluation(agent, tasks, options, Layout(workers, num_envs))
+
+
+def run_evaluation(
+    agent: Agent,
+    family: TaskFamily,
+    options: EvalOptions,
+    layout: Layout,
+    on_progress: Callable[[float], None] | None = None,
+) -> Evaluation:
+    config, adaptation = agent._config, agent._config.adaptation
+    require_same_spaces(config.spec, family)
+    plan = agent.algorithm.plan(family.spec)
+    if options.stages and not plan.stages:
+        raise InputError(f"{config.algorithm} does not adapt, so it has stage 0 alone.")
+    last_stage = (0 if adaptation else plan.stages) if options.stages is None else options.stages
+
+    with Sampler(family, **dataclasses.asdict(layout)) as sampler:
+        tasks, split = _choose_tasks(agent, sampler, options)
+        episodes = options.episodes or (SCORED_EPISODES if tasks[1:] else _EPISODES_ON_ONE_TASK)
+        batch = min(plan.tasks, len(tasks))
+        row_bytes = 32 * (family.spec.observation.size + family.spec.action.size + 2)
+        scoring_bytes = episodes * (batch * family.spec.horizon * row_bytes + 16 * len(tasks))
+        adapting_bytes = plan.memory_bytes * batch / plan.tasks if last_stage else 0
+        advice = "Lower --episodes or --horizon."
+        require_memory(max(scoring_bytes, adapting_bytes), "This evaluation", advice)
+        scores = score_stages(
+            agent.algorithm,
+            agent.state,
+            sampler,
+            tasks,
+            run_key(options.seed, "evaluate", 1),
+            stages=range(last_stage + 1),
+            episodes=episodes,
+            deterministic=options.deterministic,
+            on_progress=on_progress,
+        )
+
+    earlier_steps = adaptation.env_steps if adaptation and split == "adapted" else 0
+    return Evaluation(
+        algorithm=config.algorithm,
+        env=family.name,
+        split=split,
+        held_out=split != "train" and not any_seen(tasks, agent._checkpoint.seen_tasks),
+        tasks=len(tasks),
+        episodes=episodes,
+        deterministic=options.deterministic,
+        curve=_curve(scores, earlier_steps),
+        gain=Estimate.of(scores[-1].returns - scores[0].returns) if last_stage else None,
+        total_env_steps=sampler.usage.env_steps,
+    )
+
+
+def closing_options(agent: Agent, iterations: int) -> EvalOptions:
+    """Sized to a tenth of the training. It counts episodes, not seconds, so that it repeats."""
+    plan = agent.algorithm.plan(agent.spec)
+    trained = iterations * plan.tasks * plan.episodes * (plan.stages + 1)
+    per_task = plan.stages * plan.episodes + (plan.stages + 1) * SCORED_EPISODES
+    tasks = min(int(_CLOSING_SHARE * trained / per_task), _MOST_CLOSING_TASKS)
+    if tasks > plan.tasks:
+        tasks -= tasks % plan.tasks  # a partial batch would need another compilation
+    return EvalOptions(tasks=max(tasks, _FEWEST_CLOSING_TASKS))
+
+
+def _choose_tasks(agent: Agent, sampler: Sampler, options: EvalOptions) -> tuple[list[Task], str]:
+    adaptation, family = agent._config.adaptation, sampler.family
+    has_own_task = adaptation is not None and (adaptation.task is not None or not family.varies)
+    if adaptation is not None and has_own_task and options.split is None:
+        if (options.tasks or 1) > 1:
+            warn("An adapted run is scored on its one task. For others, add --split test.")
+        return [family.task_from(adaptation.task or {})], "adapted"
+    split = options.split or "test"
+    count = (options.tasks or _TASKS) if family.varies or split == "ood" else 1
+    return sampler.draw(count, run_key(options.seed, "evaluate", 0), split), split
+
+
+def _curve(scores: list[StageScores], earlier_steps: int) -> tuple[Stage, ...]:
+    reports_success = any((each.successes != NO_SUCCESS_FLAG).any() for each in scores)
+    return tuple(
+        Stage(
+            stage,
+            earlier_steps + each.env_steps,
+            Estimate.of(each.returns),
+            Estimate.of(each.successes == 1, (0, 1)) if reports_success else None,
+        )
+        for stage, each in enumerate(scores)
+    )

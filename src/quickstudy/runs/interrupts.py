@@ -1,0 +1,41 @@
+"""Ctrl-C and SIGTERM stop the work at once, but never in the middle of saving it."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+
+class Interrupts:
+    """Inside this context both signals raise KeyboardInterrupt."""
+
+    def __init__(self) -> None:
+        self._received = self._held = False
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self._previous[number] = signal.signal(number, self._handle)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Delay them to the end of the block, which also raises one that was swallowed."""
+        self._held = True
+        try:
+            yield
+        finally:
+            self._held = False
+        if self._received:
+            raise KeyboardInterrupt
+
+    def _handle(self, number: int, frame: Any) -> None:
+        self._received = True
+        if not self._held:
+            raise KeyboardInterrupt

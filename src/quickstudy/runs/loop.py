@@ -1,0 +1,149 @@
+"""The training loop: iterate, validate, log and save. It is the same for every algorithm."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Callable
+from typing import Any
+
+from quickstudy.core.errors import RunError
+from quickstudy.core.protocols import Algorithm
+from quickstudy.core.types import Metrics
+from quickstudy.runs.checkpoint import Checkpoint, require_finite
+from quickstudy.runs.config import Config
+from quickstudy.runs.folder import RunFolder
+from quickstudy.runs.interrupts import Interrupts
+from quickstudy.runs.keys import run_key
+from quickstudy.runs.metrics_log import MetricsLog
+from quickstudy.runs.scoring import score_stages
+from quickstudy.runs.seen_tasks import TrainingCollect
+from quickstudy.sampling.sampler import Sampler
+
+Callback = Callable[[Metrics], object]
+
+_SAVE_SECONDS = 2.0
+
+
+class TrainingLoop:
+    """`last` is always a finished iteration, so it can be saved whatever interrupts the next."""
+
+    def __init__(
+        self,
+        algorithm: Algorithm[Any],
+        config: Config,
+        sampler: Sampler,
+        folder: RunFolder | None,
+        last: Checkpoint,
+        best: Checkpoint,
+    ) -> None:
+        self.last, self.best = last, best
+        self._algorithm, self._config, self._sampler = algorithm, config, sampler
+        self._folder = folder
+        self._clock_origin = time.monotonic() - last.progress.seconds
+        self._saved: dict[str, Checkpoint] = {}
+        self._saved_at = 0.0
+
+    def run(self, callback: Callback | None) -> None:
+        with Interrupts() as interrupts, contextlib.ExitStack() as stack:
+            log = None
+            if self._folder is not None:
+                progress = self.last.progress
+                log = MetricsLog(self._folder.path, progress.iteration, progress.env_steps)
+                stack.callback(log.close)
+            try:
+                with interrupts.held():
+                    self._save()
+                while self._config.budget.share_used(self.last.progress) < 1:
+                    checkpoint, metrics = self._iterate()
+                    with interrupts.held():
+                        # Logged first: a resume drops a line whose checkpoint is missing.
+                        if log is not None:
+                            log.write(metrics)
+                        self._accept(checkpoint)
+                    if callback is not None:
+                        callback(dict(metrics))
+            except Exception:
+                with contextlib.suppress(RunError), interrupts.held():  # keep the first error
+                    self._save()
+                raise
+            except KeyboardInterrupt:
+                with interrupts.held():
+                    self._save()
+                raise
+            with interrupts.held():
+                self._save()
+
+    def _iterate(self) -> tuple[Checkpoint, Metrics]:
+        run, usage, progress = self._config.run, self._sampler.usage, self.last.progress
+        collect = TrainingCollect(self._sampler, self.last.seen_tasks)
+        before, start = dataclasses.replace(usage), time.perf_counter()
+        key = run_key(run.seed, "train", progress.iteration)
+        state, learned = self._algorithm.iterate(self.last.state, collect, key)
+        require_finite(state, f"Iteration {progress.iteration + 1}")
+
+        environment = usage.environment_seconds - before.environment_seconds
+        policy = usage.policy_seconds - before.policy_seconds
+        update = time.perf_counter() - start - environment - policy
+        progress = dataclasses.replace(
+            progress,
+            iteration=progress.iteration + 1,
+            env_steps=progress.env_steps + usage.env_steps - before.env_steps,
+            seconds=time.monotonic() - self._clock_origin,
+        )
+        metrics = {name: float(value) for name, value in learned.items()}
+
+        # At the end, a validation is of use only if there is an earlier one to compare with.
+        ends = self._config.budget.share_used(progress) >= 1 and progress.best_return is not None
+        if ends or progress.iteration % run.validate_every == 0:
+            trained_steps = usage.env_steps
+            metrics["validation_return"] = score = self._validate(state)
+            progress = dataclasses.replace(
+                progress,
+                seconds=time.monotonic() - self._clock_origin,
+                validation_steps=progress.validation_steps + usage.env_steps - trained_steps,
+                best_return=score
+                if progress.best_return is None
+                else max(score, progress.best_return),
+            )
+        restarts = progress.worker_restarts + usage.worker_restarts - before.worker_restarts
+        progress = dataclasses.replace(progress, worker_restarts=restarts)
+        metrics = {
+            "iteration": progress.iteration,
+            "env_steps": progress.env_steps,
+            "seconds": progress.seconds,
+            **metrics,
+            "environment_seconds": environment,
+            "policy_seconds": policy,
+            "update_seconds": update,
+            "validation_steps": progress.validation_steps,
+            "worker_restarts": progress.worker_restarts,
+        }
+        return Checkpoint(state, progress, collect.seen), metrics
+
+    def _validate(self, state: Any) -> float:
+        """The adapted return, on the same tasks and random streams every time."""
+        run, sampler = self._config.run, self._sampler
+        assert run.validation_tasks is not None
+        tasks = sampler.draw(run.validation_tasks, run_key(run.seed, "validate", 0), "validation")
+        key, stage = run_key(run.seed, "validate", 1), self._algorithm.plan(sampler.spec).stages
+        (scores,) = score_stages(self._algorithm, state, sampler, tasks, key, stages=[stage])
+        return float(scores.returns.mean())
+
+    def _accept(self, checkpoint: Checkpoint) -> None:
+        progress, keep_every = checkpoint.progress, self._config.run.keep_every
+        # Until the first validation, the latest is the best that we know of.
+        if progress.best_return is None or progress.best_return != self.last.progress.best_return:
+            self.best = checkpoint
+        self.last = checkpoint
+        if self._folder is not None and keep_every and progress.iteration % keep_every == 0:
+            self._folder.save(str(progress.iteration), checkpoint)
+        if progress.iteration == 1 or time.monotonic() - self._saved_at > _SAVE_SECONDS:
+            self._save()
+
+    def _save(self) -> None:
+        # The best first, so that the last never speaks of a best that is not on disk.
+        for name, checkpoint in (("best", self.best), ("last", self.last)):
+            if self._folder is not None and self._saved.get(name) is not checkpoint:
+                self._folder.save(name, checkpoint)
+                self._saved[name] = checkpoint
+        self._saved_at = time.monotonic()

@@ -1,0 +1,44 @@
+"""Reasons to refuse a run before any work is done."""
+
+from typing import Any
+
+from quickstudy.core.errors import InputError
+from quickstudy.core.machine import usable_memory
+from quickstudy.core.protocols import Algorithm, TaskFamily
+from quickstudy.core.spaces import Space, without_bounds
+from quickstudy.core.types import Spec
+
+
+def require_tasks_to_adapt_to(name: str, algorithm: Algorithm[Any], family: TaskFamily) -> None:
+    # Any horizon will do, and finding the true one could take a while.
+    if not family.varies and algorithm.plan(Spec(*family.spaces, horizon=1)).stages:
+        raise InputError(
+            f"{name} learns to adapt across tasks, and {family.name} has only one. Say what "
+            "varies, as in --vary 'KEY=uniform(1,5)' for a constructor argument or an attribute, "
+            "or give the environment sample_tasks and set_task methods."
+        )
+
+
+def require_memory(needed_bytes: float, what: str, advice: str) -> None:
+    if needed_bytes > usable_memory():
+        raise InputError(
+            f"{what} would need about {needed_bytes / 2**30:,.1f} GiB of memory, and this machine "
+            f"has {usable_memory() / 2**30:.1f}. {advice}"
+        )
+
+
+def require_same_spaces(trained: Spec, family: TaskFamily) -> None:
+    observation, action = family.spaces
+    was: Space
+    now: Space
+    # The bounds of observations are never used, so another simulator may declare others.
+    if without_bounds(observation) != without_bounds(trained.observation):
+        part, was, now = "observations", trained.observation, observation
+    elif action != trained.action:
+        part, was, now = "actions", trained.action, action
+    else:
+        return
+    raise InputError(
+        f"The agent was trained with {part} in {was}, but {family.name}'s are in {now}. Use an "
+        "environment with the same spaces."
+    )

@@ -1,0 +1,104 @@
+"""The result of an evaluation, as data, as JSON and as a table."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.special import stdtrit
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """`low` and `high` bound a 95% interval of the mean. One sample gives none."""
+
+    mean: float
+    low: float | None
+    high: float | None
+    std: float
+    min: float
+    max: float
+
+    @classmethod
+    def of(
+        cls, scores: np.ndarray, bounds: tuple[float, float] = (-math.inf, math.inf)
+    ) -> "Estimate":
+        """Over the tasks of `scores` [tasks, episodes], or over the episodes of a single task."""
+        samples = scores.mean(axis=1) if len(scores) > 1 else scores[0]
+        mean, count = float(samples.mean()), len(samples)
+        if count == 1:
+            return cls(mean, None, None, 0.0, mean, mean)
+        std = float(samples.std(ddof=1))
+        margin = float(stdtrit(count - 1, 0.975)) * std / math.sqrt(count)
+        low, high = max(mean - margin, bounds[0]), min(mean + margin, bounds[1])
+        return cls(mean, low, high, std, float(samples.min()), float(samples.max()))
+
+    def __str__(self) -> str:
+        interval = "no interval" if self.low is None else f"{self.low:.2f} to {self.high:.2f}"
+        return f"{self.mean:.2f} ({interval})"
+
+
+@dataclass(frozen=True)
+class Stage:
+    stage: int
+    env_steps: float
+    returns: Estimate
+    success: Estimate | None
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    algorithm: str
+    env: str
+    split: str
+    held_out: bool
+    tasks: int
+    episodes: int
+    deterministic: bool
+    curve: tuple[Stage, ...]
+    gain: Estimate | None  # the last stage's return less the first's, task by task
+    total_env_steps: int
+
+    def to_dict(self) -> dict[str, Any]:
+        """The document that `--json` prints."""
+        document = dataclasses.asdict(self)
+        document["curve"] = [
+            {"return" if key == "returns" else key: value for key, value in stage.items()}
+            for stage in document["curve"]
+        ]
+        return document
+
+    def __str__(self) -> str:
+        with_success = any(stage.success for stage in self.curve)
+        rows = [("stage", "steps on the task", "return (95% interval)", "success" * with_success)]
+        rows += [
+            (str(each.stage), f"{each.env_steps:,.0f}", str(each.returns), str(each.success or ""))
+            for each in self.curve
+        ]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        table = ["  ".join(map(str.rjust, row, widths)).rstrip() for row in rows]
+        return "\n".join([self._heading(), *table, *self._verdict()])
+
+    def _heading(self) -> str:
+        if self.split == "adapted":
+            tasks = "the task that it adapted to"
+        else:
+            tasks = f"{self.tasks} {self.split} task{'s' * (self.tasks > 1)}"
+        held_out = "held out" if self.held_out else "not held out"
+        each = " each" if self.tasks > 1 else ""
+        actions = "deterministic" if self.deterministic else "sampled"
+        return (
+            f"{self.algorithm} on {self.env}: {tasks} ({held_out}), "
+            f"{self.episodes} episodes{each} with {actions} actions"
+        )
+
+    def _verdict(self) -> list[str]:
+        if self.gain is None:
+            return []
+        if self.gain.low is not None and self.gain.low > 0:
+            return [f"Adapting gained {self.gain}."]
+        return [
+            f"Adapting gave no gain beyond noise: {self.gain}. Try more training, more test "
+            "tasks, or another --inner-lr."
+        ]

@@ -1,0 +1,45 @@
+"""Which tasks training has drawn, so that an evaluation can say whether it is held out."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from quickstudy.core.protocols import Actor
+from quickstudy.core.tasks import task_id
+from quickstudy.core.types import Key, Rollout, Task
+from quickstudy.sampling.sampler import Sampler
+
+# With more distinct tasks than this, the first ones serve as a sample.
+_MOST_IDS = 65_536
+
+
+class TrainingCollect:
+    """The sampler as an algorithm gets it: training tasks only, and each one noted."""
+
+    def __init__(self, sampler: Sampler, seen: np.ndarray) -> None:
+        self.spec, self.seen = sampler.spec, seen
+        self._sampler = sampler
+
+    def draw(self, count: int, key: Key) -> list[Task]:
+        tasks = self._sampler.draw(count, key, "train")
+        if len(self.seen) < _MOST_IDS:
+            self.seen = np.union1d(self.seen, _ids(tasks))
+        return tasks
+
+    def episodes(
+        self, actor: Actor, tasks: Sequence[Task], key: Key, *, slots: int, quota: int = 1
+    ) -> Rollout:
+        return self._sampler.episodes(actor, tasks, key, slots=slots, quota=quota)
+
+    def rows(
+        self, actor: Actor, tasks: Sequence[Task], key: Key, *, slots: int, rows: int
+    ) -> Rollout:
+        return self._sampler.rows(actor, tasks, key, slots=slots, rows=rows)
+
+
+def any_seen(tasks: Iterable[Task], seen: np.ndarray) -> bool:
+    return bool(np.isin(_ids(tasks), seen).any())
+
+
+def _ids(tasks: Iterable[Task]) -> np.ndarray:
+    return np.array([task_id(task) for task in tasks], np.uint64)

@@ -1,0 +1,36 @@
+"""The public way to make a task family."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, cast
+
+from quickstudy.core.errors import InputError
+from quickstudy.core.protocols import TaskFamily
+from quickstudy.envs.distributions import Distribution
+from quickstudy.envs.families import make_family
+from quickstudy.envs.recipe import Recipe
+
+
+def tasks(
+    env: Any,
+    *,
+    vary: Mapping[str, Distribution | str] | None = None,
+    vary_ood: Mapping[str, Distribution | str] | None = None,
+    env_args: Mapping[str, Any] | None = None,
+    horizon: int | None = None,
+    reset_seed: int | None = None,
+    setter: Callable[[Any, Mapping[str, Any]], None] | None = None,
+) -> TaskFamily:
+    """A task family from a name, a class or a function that makes an environment.
+
+    Each key of `vary` is a constructor argument, or else an attribute's dotted path. With
+    `setter`, the drawn values go to setter(env, values) instead.
+    """
+    usual, ood = cast(Any, vary or {}), cast(Any, vary_ood or {})  # a Recipe reads the text form
+    recipe = Recipe(env, dict(env_args or {}), usual, ood, horizon, reset_seed, setter)
+    return make_family(recipe.pinned())
+
+
+def recipe_of(family: Any) -> Recipe:
+    if not hasattr(family, "recipe"):
+        raise InputError(f"{family!r} is not a task family. Make one with qs.tasks(...).")
+    return family.recipe

@@ -1,0 +1,190 @@
+"""Start a run, or go on with one."""
+
+import contextlib
+import dataclasses
+import os
+from typing import Any
+
+import numpy as np
+
+from quickstudy.algorithms.registry import builtin_name, check_algorithm_class
+from quickstudy.core.errors import InputError, warn
+from quickstudy.core.protocols import Algorithm, TaskFamily
+from quickstudy.envs.host_family import HostFamily
+from quickstudy.runs import trust
+from quickstudy.runs.agent import Agent, restore_algorithm
+from quickstudy.runs.budget import DEFAULT_BUDGET, Budget, Progress
+from quickstudy.runs.checkpoint import Checkpoint
+from quickstudy.runs.compile_cache import use_compile_cache
+from quickstudy.runs.config import Config, RunOptions, recordable
+from quickstudy.runs.folder import RunFolder
+from quickstudy.runs.keys import run_key
+from quickstudy.runs.loop import Callback, TrainingLoop
+from quickstudy.runs.refusals import require_memory, require_same_spaces, require_tasks_to_adapt_to
+from quickstudy.runs.tasks import recipe_of
+from quickstudy.runs.vetting import vet
+from quickstudy.sampling.layout import Layout
+from quickstudy.sampling.sampler import Sampler
+
+
+def train(
+    algorithm: Algorithm[Any],
+    tasks: TaskFamily,
+    *,
+    iterations: int | None = None,
+    steps: int | None = None,
+    minutes: float | None = None,
+    seed: int = 0,
+    out: str | os.PathLike[str] | None = None,
+    callback: Callback | None = None,
+    workers: int | None = None,
+    num_envs: int | None = None,
+    worker_timeout: float = Layout.worker_timeout,
+    validate_every: int = RunOptions.validate_every,
+    validation_tasks: int | None = None,
+    keep_every: int | None = None,
+) -> Agent:
+    """Train until the first of the given totals, and return the agent that validated best.
+
+    `callback` gets each iteration's metrics. With `out`, the run is saved as it goes.
+    """
+    if isinstance(algorithm, type):
+        raise InputError(f"Pass an instance of the algorithm: {algorithm.__name__}().")
+    check_algorithm_class(type(algorithm))
+    folder = None if out is None else RunFolder(out)
+    run = RunOptions(seed, validate_every, validation_tasks, keep_every)
+    budget, layout = Budget(iterations, steps, minutes), Layout(workers, num_envs, worker_timeout)
+    config = prepare_run(algorithm, tasks, run, budget, layout, folder)
+    return start_run(algorithm, config, tasks, folder, callback)[0]
+
+
+def resume(
+    run: str | os.PathLike[str],
+    tasks: TaskFamily,
+    *,
+    iterations: int | None = None,
+    steps: int | None = None,
+    minutes: float | None = None,
+    callback: Callback | None = None,
+    algorithm: Any = None,
+) -> Agent:
+    """Go on from a run's last checkpoint, to new totals or to those that it was started with."""
+    folder = RunFolder(run)
+    config = folder.read_config()
+    config = dataclasses.replace(config, budget=Budget(iterations, steps, minutes) or config.budget)
+    return resume_run(restore_algorithm(config, algorithm), config, tasks, folder, callback)[0]
+
+
+def prepare_run(
+    algorithm: Algorithm[Any],
+    family: TaskFamily,
+    run: RunOptions,
+    budget: Budget,
+    layout: Layout,
+    folder: RunFolder | None,
+) -> Config:
+    """Make every check that can be made before training, and resolve every default."""
+    recipe = recordable(recipe_of(family))
+    name = builtin_name(type(algorithm)) or type(algorithm).__name__
+    if folder is not None:
+        folder.require_unused()
+    use_compile_cache()
+    require_tasks_to_adapt_to(name, algorithm, family)
+    for _, problem in vet(family, layout):
+        warn(problem)
+
+    plan = algorithm.plan(family.spec)
+    _require_room(algorithm, family, layout)
+    return Config(
+        algorithm=name,
+        options=dataclasses.asdict(algorithm),  # type: ignore[call-overload]
+        env_name=family.name,
+        recipe=recipe,
+        spec=family.spec,
+        run=dataclasses.replace(run, validation_tasks=run.validation_tasks or 2 * plan.tasks),
+        budget=budget or DEFAULT_BUDGET,
+        layout=layout.resolved(family, plan.tasks * plan.episodes),
+    )
+
+
+def start_run(
+    algorithm: Algorithm[Any],
+    config: Config,
+    family: TaskFamily,
+    folder: RunFolder | None,
+    callback: Callback | None,
+) -> tuple[Agent, Progress]:
+    first = _first_checkpoint(algorithm, config)
+    with contextlib.nullcontext() if folder is None else folder.created(config):
+        return _train(algorithm, config, family, folder, first, first, callback)
+
+
+def resume_run(
+    algorithm: Algorithm[Any],
+    config: Config,
+    family: TaskFamily,
+    folder: RunFolder,
+    callback: Callback | None,
+) -> tuple[Agent, Progress]:
+    recipe = recordable(recipe_of(family))
+    if config.adaptation is not None:
+        raise InputError(
+            f"{folder.name} is an adapted run. Resume the run that it came from, or take it "
+            "further with `quickstudy adapt`."
+        )
+    require_same_spaces(config.spec, family)
+    require_tasks_to_adapt_to(config.algorithm, algorithm, family)
+    _require_room(algorithm, family, config.layout)
+    plan = algorithm.plan(family.spec)
+    config = dataclasses.replace(
+        config,
+        env_name=family.name,
+        recipe=recipe,
+        spec=family.spec,
+        budget=config.budget or DEFAULT_BUDGET,
+        layout=config.layout.resolved(family, plan.tasks * plan.episodes),
+    )
+    with folder.locked():
+        last = best = _first_checkpoint(algorithm, config)
+        # A run that was killed as it began has neither a last checkpoint nor metrics.
+        if "last" in folder.checkpoint_names() or folder.has_metrics():
+            last, best = (folder.load(name, last.state) for name in ("last", "best"))
+        if config.budget.share_used(last.progress) >= 1:
+            warn(
+                f"{folder.name} has already used this budget, with {last.progress.iteration} "
+                "iterations. Budgets are totals: give a larger one to train on."
+            )
+        else:
+            folder.write_config(config)
+        return _train(algorithm, config, family, folder, last, best, callback)
+
+
+def _train(
+    algorithm: Algorithm[Any],
+    config: Config,
+    family: TaskFamily,
+    folder: RunFolder | None,
+    last: Checkpoint,
+    best: Checkpoint,
+    callback: Callback | None,
+) -> tuple[Agent, Progress]:
+    trust.remember(trust.environment_code(config.recipe))
+    with Sampler(family, **dataclasses.asdict(config.layout)) as sampler:
+        loop = TrainingLoop(algorithm, config, sampler, folder, last, best)
+        loop.run(callback)
+    return Agent(algorithm, config, loop.best), loop.last.progress
+
+
+def _first_checkpoint(algorithm: Algorithm[Any], config: Config) -> Checkpoint:
+    state = algorithm.init(config.spec, run_key(config.run.seed, "init"))
+    return Checkpoint(state, Progress(), np.zeros(0, np.uint64))
+
+
+def _require_room(algorithm: Algorithm[Any], family: TaskFamily, layout: Layout) -> None:
+    plan = algorithm.plan(family.spec)
+    advice = "Lower --meta-batch-size, --fast-batch-size, --horizon or --hidden-sizes."
+    require_memory(plan.memory_bytes, "An iteration", advice)
+    if isinstance(family, HostFamily) and family.known_cost and layout.num_envs:
+        live = min(layout.num_envs, plan.tasks * plan.episodes)
+        needed = live * family.known_cost.memory_bytes
+        require_memory(needed, f"{live} copies of {family.name}", "Lower --num-envs.")
