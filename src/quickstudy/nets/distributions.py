@@ -35,10 +35,6 @@ class Gaussian(NamedTuple):
         z = (self.mean - other.mean) * jnp.exp(-other.log_std)
         return jnp.sum(0.5 * (jnp.expm1(2 * log_ratio) + z**2) - log_ratio)
 
-    def fisher_product(self, change: "Gaussian") -> "Gaussian":
-        """The Hessian of the KL at this distribution, times a change of its parameters."""
-        return Gaussian(change.mean * jnp.exp(-2 * self.log_std), 2 * change.log_std)
-
 
 class Categorical(NamedTuple):
     """One independent choice for each part of an action, [parts, most choices]."""
@@ -65,7 +61,3 @@ class Categorical(NamedTuple):
     def kl(self, other: "Categorical") -> Array:
         """KL(self ‖ other)."""
         return jnp.sum(jnp.exp(self.log_probs) * (self.log_probs - other.log_probs))
-
-    def fisher_product(self, change: "Categorical") -> "Categorical":
-        """The Hessian of the KL here, times a change that keeps the probabilities' sum at 1."""
-        return Categorical(jnp.exp(self.log_probs) * change.log_probs)

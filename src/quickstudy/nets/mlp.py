@@ -13,19 +13,7 @@ from jax import Array
 Activation = Literal["tanh", "relu"]
 
 
-@jax.custom_jvp
-def _tanh(x: Array) -> Array:
-    return jnp.tanh(x)
-
-
-@_tanh.defjvp
-def _tanh_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    # JAX's own rule factors 1 - y², which doubles what a second derivative has to store.
-    y = _tanh(primals[0])
-    return y, tangents[0] * (1 - y * y)
-
-
-_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"tanh": _tanh, "relu": jax.nn.relu}
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"tanh": jnp.tanh, "relu": jax.nn.relu}
 
 
 class MLP(eqx.Module):
@@ -50,6 +38,19 @@ class MLP(eqx.Module):
         self.activation = activation
 
     def __call__(self, x: Array) -> Array:
+        return self.activations(x)[-1]
+
+    def activations(self, x: Array) -> list[Array]:
+        """The input of each layer, and then the output."""
+        values = [x]
         for weight, bias in zip(self.weights[:-1], self.biases[:-1], strict=True):
-            x = _ACTIVATIONS[self.activation](x @ weight + bias)
-        return x @ self.weights[-1] + self.biases[-1]
+            values.append(_ACTIVATIONS[self.activation](values[-1] @ weight + bias))
+        return [*values, values[-1] @ self.weights[-1] + self.biases[-1]]
+
+    def slope_at(self, h: Array) -> Array:
+        """f′ of the activation f, where it gave `h`."""
+        return 1 - h * h if self.activation == "tanh" else (h > 0).astype(h.dtype)
+
+    def bend_at(self, h: Array) -> Array:
+        """f″/f′ there."""
+        return -2 * h if self.activation == "tanh" else jnp.zeros_like(h)

@@ -41,7 +41,7 @@ class Policy(eqx.Module):
         min_std: float = 1e-6,
         key: Array,
     ) -> None:
-        self.network = MLP(layer_sizes(spec, hidden_sizes), activation, output_scale=1.0, key=key)
+        self.network = MLP(layer_sizes(spec, hidden_sizes), activation, output_scale=0.1, key=key)
         self.min_log_std = math.log(min_std)
         if isinstance(spec.action, Box):
             self.counts = None
@@ -50,10 +50,12 @@ class Policy(eqx.Module):
             self.counts, self.log_std = spec.action.counts, None
 
     def __call__(self, obs: Array) -> Distribution:
-        outputs = self.network(obs)
-        if self.log_std is not None:
-            above_floor = self.log_std >= self.min_log_std
-            return Gaussian(outputs, jnp.where(above_floor, self.log_std, self.min_log_std))
+        return self.distribution(self.network(obs), self.log_std)
+
+    def distribution(self, outputs: Array, log_std: Array | None) -> Distribution:
+        if log_std is not None:
+            # Not `maximum`, which halves the gradient of a parameter that sits on the floor.
+            return Gaussian(outputs, jnp.where(log_std >= self.min_log_std, log_std, self.min_log_std))
         assert self.counts is not None
         return Categorical.from_logits(outputs, self.counts)
 

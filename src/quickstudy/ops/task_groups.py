@@ -42,7 +42,14 @@ def mean_over_tasks(groups: Sequence[Any]) -> np.ndarray:
 
 def per_task(function: Callable[[Any, Any], Any]) -> Callable[[Any, list[Any]], list[Any]]:
     """Turn function(shared, one task's data) into function(shared, groups) -> groups."""
-    batched = jax.jit(jax.vmap(function, in_axes=(None, 0)))
+
+    @jax.jit
+    def batched(shared: Any, group: Any) -> Any:
+        if len(jax.tree.leaves(group)[0]) > 1:
+            return jax.vmap(function, in_axes=(None, 0))(shared, group)
+        # Under `vmap`, even over one task, XLA fuses less.
+        result = function(shared, jax.tree.map(lambda leaf: leaf[0], group))
+        return jax.tree.map(lambda leaf: leaf[None], result)
 
     def run(shared: Any, groups: list[Any]) -> list[Any]:
         def call(group: Any) -> Any:

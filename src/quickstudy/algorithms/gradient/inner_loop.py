@@ -17,7 +17,7 @@ from quickstudy.core.types import Array, Key, Metrics, PerTask, Plan, Rollout, S
 from quickstudy.nets.actors import PolicyActor
 from quickstudy.nets.mlp import Activation
 from quickstudy.nets.normalizer import Normalizer
-from quickstudy.nets.policy import Policy, layer_sizes
+from quickstudy.nets.policy import Distribution, Policy, layer_sizes
 from quickstudy.ops.baseline import standardized_advantages
 from quickstudy.ops.masked import masked_mean
 from quickstudy.ops.task_groups import group_tasks, join_tasks, per_task
@@ -32,7 +32,7 @@ class InnerOptions:
     )
     inner_lr: float = option(0.1, "size of an adaptation step", at_least=0)
     later_step_decay: float = option(
-        0.5, "each step past the trained ones is this share of the one before", above=0, at_most=1
+        0.5, "each step past the trained ones is at most this share of the one before", above=0, at_most=1
     )
     gamma: float = option(0.99, "discount", at_least=0, at_most=1)
     gae_lambda: float = option(1.0, "GAE's λ", at_least=0, at_most=1)
@@ -59,6 +59,7 @@ class State(NamedTuple):
     normalizer: Normalizer
     iteration: Array
     stage: Array  # adaptation steps taken
+    step_kl: Any  # how far the last of them moved the policy; per task like `policy`
 
 
 class Batch(NamedTuple):
@@ -89,24 +90,33 @@ def initial_state(options: InnerOptions, spec: Spec, key: Key) -> State:
         key=key,
     )
     zero = np.zeros((), np.int32)
-    return State(policy, None, Normalizer.empty(spec.observation.size), zero, zero)
+    normalizer = Normalizer.empty(spec.observation.size)
+    return State(policy, None, normalizer, zero, zero, np.zeros((), np.float32))
 
 
 def actor(state: State, deterministic: bool = False) -> PolicyActor:
     return PolicyActor(state.policy, state.normalizer, deterministic)
 
 
-def inner_loss(policy: Policy, batch: Batch) -> Array:
-    """REINFORCE. It is a mean over steps, so the horizon does not scale the step."""
-    log_probs = jax.vmap(lambda obs, action: policy(obs).log_prob(action))(batch.obs, batch.action)
+def reinforce(distributions: Distribution, batch: Batch) -> Array:
+    """A mean over steps, so that the horizon does not scale the gradient."""
+    log_probs = jax.vmap(lambda each, action: each.log_prob(action))(distributions, batch.action)
     return -masked_mean(log_probs * batch.advantage, batch.valid)
 
 
+def inner_loss(policy: Policy, batch: Batch) -> Array:
+    return reinforce(jax.vmap(policy)(batch.obs), batch)
+
+
+def scaled(rates: Any, change: Policy) -> Policy:
+    """α⊙g, where α is one number or is shaped like the policy."""
+    if isinstance(rates, Policy):
+        return jax.tree.map(jnp.multiply, rates, change)
+    return jax.tree.map(lambda each: rates * each, change)
+
+
 def descend(policy: Policy, rates: Any, gradient: Policy) -> Policy:
-    """θ − α⊙g, where α is one number or is shaped like the policy."""
-    if not isinstance(rates, Policy):
-        return jax.tree.map(lambda value, slope: value - rates * slope, policy, gradient)
-    return jax.tree.map(lambda value, rate, slope: value - rate * slope, policy, rates, gradient)
+    return jax.tree.map(jnp.subtract, policy, scaled(rates, gradient))
 
 
 def sample_round(
@@ -131,12 +141,19 @@ def adapt(
     state = _for_each_task(state, len(tasks))
     sampled = sample_round(options, state, collect, tasks, key)
 
-    # Standardized advantages do not shrink near the optimum, so the steps have to.
-    decay = np.float32(options.later_step_decay ** max(0, state.stage + 1 - options.inner_steps))
     rates = np.float32(options.inner_lr) if state.rates is None else state.rates
-    groups = group_tasks((state.policy.value, sampled.batch), sampled.batch.valid.shape[1])
-    policies, gradients = join_tasks(_inner_steps((rates, decay), groups))
-    adapted = state._replace(policy=PerTask(policies), stage=np.asarray(state.stage + 1, np.int32))
+    # Steps past the trained ones tend to overshoot: standardized advantages do not shrink near the
+    # optimum. So each has a lower rate, and may move the policy only a share as far as the last.
+    extra_steps = max(0, int(state.stage) + 1 - options.inner_steps)
+    decay = np.float32(options.later_step_decay**extra_steps)
+    kl_limits = options.later_step_decay**2 * state.step_kl.value
+    kl_limits = kl_limits if extra_steps else np.full_like(kl_limits, np.inf)
+
+    per_task_inputs = (state.policy.value, sampled.batch, kl_limits)
+    groups = group_tasks(per_task_inputs, sampled.batch.valid.shape[1])
+    policies, gradients, kls = join_tasks(_inner_steps((rates, decay), groups))
+    stage = np.asarray(state.stage + 1, np.int32)
+    adapted = state._replace(policy=PerTask(policies), step_kl=PerTask(kls), stage=stage)
     return adapted, sampled._replace(gradient=gradients)
 
 
@@ -194,8 +211,9 @@ def _for_each_task(state: State, tasks: int) -> State:
     """Before the first step too, so that every round runs the same compiled program."""
     if isinstance(state.policy, PerTask):
         return state
-    copies = jax.tree.map(lambda x: np.broadcast_to(x, (tasks, *x.shape)), state.policy)
-    return state._replace(policy=PerTask(copies))
+    shared = (state.policy, state.step_kl)
+    policies, kls = jax.tree.map(lambda x: np.broadcast_to(x, (tasks, *x.shape)), shared)
+    return state._replace(policy=PerTask(policies), step_kl=PerTask(kls))
 
 
 @jax.jit
@@ -204,7 +222,18 @@ def _normalized(normalizer: Normalizer, obs: Array) -> Array:
 
 
 @per_task
-def _inner_steps(shared: tuple[Any, Array], task: tuple[Policy, Batch]) -> tuple[Policy, Policy]:
-    (rates, decay), (policy, batch) = shared, task
+def _inner_steps(
+    shared: tuple[Any, Array], task: tuple[Policy, Batch, Array]
+) -> tuple[Policy, Policy, Array]:
+    (rates, decay), (policy, batch, kl_limit) = shared, task
     gradient = jax.grad(inner_loss)(policy, batch)
-    return descend(policy, jax.tree.map(lambda rate: decay * rate, rates), gradient), gradient
+
+    def stepped(share: Array) -> Policy:
+        return descend(policy, share, scaled(rates, gradient))
+
+    candidate = stepped(decay)
+    kl = masked_mean(jax.vmap(lambda o: policy(o).kl(candidate(o)))(batch.obs), batch.valid)
+    # The KL grows with the square of a step. After a step that moved nothing there is no limit.
+    too_far = (kl > kl_limit) & (kl_limit > 0)
+    shrink = jnp.where(too_far, jnp.sqrt(kl_limit / kl), 1)
+    return stepped(decay * shrink), gradient, jnp.where(too_far, kl_limit, kl)

@@ -1,0 +1,150 @@
+"""Products with a policy's Hessian and Fisher matrix, for many vectors on one batch.
+
+Conjugate gradient spends nearly all of a MAML iteration here. Automatic differentiation gives the
+same products (the tests check that), but written out by layers they need a quarter fewer large
+matrix products, in layouts that a CPU is fast at.
+
+For layer l with input h, output z = hW + b and δ = ∂loss/∂z, a change (V, c) of the parameters
+is pushed forward as dz = dh W + h V + c, and a derivative is pulled back the usual way. The Hessian
+adds two terms to that (Pearlmutter 1994): the activation's bend, δ⊙(f″/f′)⊙dz, and the product
+of two changes, ⟨δ, dh V⟩.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from quickstudy.nets.policy import Distribution, Policy
+
+# With inputs this few, the second layer's ⟨δ, dh V⟩ is summed over the rows once, in advance.
+_NARROW_INPUT = 16
+
+
+class _Pass(NamedTuple):
+    """A forward pass over rows [N, D]."""
+
+    policy: Policy
+    inputs: list[Array]  # of each layer
+    inputs_t: list[Array]  # of all but the last, transposed once: sums over rows are faster so
+    outputs: Array
+
+    def slope(self, layer: int) -> Array:
+        """The derivative of the activation that gives this layer's input."""
+        return self.policy.network.slope_at(self.inputs[layer])
+
+    def push(self, change: Policy) -> list[Array]:
+        """dz of every layer."""
+        dz: list[Array] = []
+        for layer, weight in enumerate(self.policy.network.weights):
+            direct = self.inputs[layer] @ change.network.weights[layer]
+            direct += change.network.biases[layer][None]
+            dz.append(direct + (dz[-1] * self.slope(layer)) @ weight if layer else direct)
+        return dz
+
+    def pull(self, error: Array, extra: Callable[[int], Any] = lambda layer: 0) -> Any:
+        """Backpropagate; `extra(l)` joins the error at layer l's output. Gives (weights, biases)."""
+        weights: list[Array] = []
+        biases: list[Array] = []
+        for layer, weight in reversed(list(enumerate(self.policy.network.weights))):
+            if layer < len(self.inputs_t):
+                weights.insert(0, self.inputs_t[layer] @ error)
+            else:
+                weights.insert(0, _sum_over_rows(self.inputs[layer], error))
+            biases.insert(0, error.sum(axis=0))
+            if layer:
+                error = (error @ weight.T) * self.slope(layer) + extra(layer - 1)
+        return weights, biases
+
+
+class Hessian(NamedTuple):
+    """Of loss(distributions), where those are the policy's on the rows `obs`."""
+
+    forward: _Pass
+    head: Any  # the Hessian of the loss in the network's outputs and the spread
+    bends: list[Array]  # δ⊙(f″/f′) of each hidden layer
+    deltas: dict[int, Array]  # of the layers whose ⟨δ, dh V⟩ is summed anew for each vector
+    coupling: Array | None  # [inputs + 1, first width, second width]
+
+    @classmethod
+    def at(cls, policy: Policy, obs: Array, loss: Callable[[Distribution], Array]) -> "Hessian":
+        forward = _forward(policy, obs)
+        gradient = jax.grad(lambda head: loss(_distributions(policy, *head)))
+        (delta, _), head = jax.linearize(gradient, (forward.outputs, policy.log_std))
+        deltas = [delta]
+        for layer, weight in reversed(list(enumerate(policy.network.weights))[1:]):
+            deltas.insert(0, (deltas[0] @ weight.T) * forward.slope(layer))
+
+        network = policy.network
+        bends = [d * network.bend_at(h) for d, h in zip(deltas, forward.inputs[1:], strict=False)]
+        by_rows, coupling = dict(list(enumerate(deltas))[1:]), None
+        if len(deltas) > 2 and obs.shape[1] <= _NARROW_INPUT:
+            with_bias = jnp.pad(obs.T, ((0, 1), (0, 0)), constant_values=1)
+            slopes = network.slope_at(forward.inputs_t[1])
+            coupling = (with_bias[:, None] * slopes[None]) @ by_rows.pop(1)
+        return cls(forward, head, bends, by_rows, coupling)
+
+    def times(self, change: Policy) -> Policy:
+        forward, changed = self.forward, change.network.weights
+        dz = forward.push(change)
+        error, log_std = self.head((dz[-1], change.log_std))
+
+        def second_order(layer: int) -> Array:
+            term = self.bends[layer] * dz[layer]
+            if layer + 1 in self.deltas:
+                term += (self.deltas[layer + 1] @ changed[layer + 1].T) * forward.slope(layer + 1)
+            return term
+
+        weights, biases = forward.pull(error, second_order)
+        for layer, delta in self.deltas.items():
+            weights[layer] += _sum_over_rows(dz[layer - 1] * forward.slope(layer), delta)
+        if self.coupling is not None:
+            first = jnp.concatenate([changed[0], change.network.biases[0][None]])
+            weights[1] += jnp.sum(self.coupling * first[:, :, None], axis=0)
+            pulled = jnp.sum(self.coupling * changed[1][None], axis=2)
+            weights[0], biases[0] = weights[0] + pulled[:-1], biases[0] + pulled[-1]
+        return _like(change, weights, biases, log_std)
+
+
+class Fisher(NamedTuple):
+    """The Hessian of the KL from the policy, summed over the rows `obs` with `row_weights`."""
+
+    forward: _Pass
+    head: Any
+
+    @classmethod
+    def at(cls, policy: Policy, obs: Array, row_weights: Array) -> "Fisher":
+        forward = _forward(policy, obs)
+        point = (forward.outputs, policy.log_std)
+        here = _distributions(policy, *point)
+
+        def kl(head: tuple[Array, Array | None]) -> Array:
+            kls = jax.vmap(lambda old, new: old.kl(new))(here, _distributions(policy, *head))
+            return jnp.sum(row_weights * kls)
+
+        # The KL's gradient is zero here, so the network's own curvature drops out.
+        return cls(forward, jax.linearize(jax.grad(kl), point)[1])
+
+    def times(self, change: Policy) -> Policy:
+        error, log_std = self.head((self.forward.push(change)[-1], change.log_std))
+        return _like(change, *self.forward.pull(error), log_std)
+
+
+def _forward(policy: Policy, obs: Array) -> _Pass:
+    *inputs, outputs = jax.vmap(policy.network.activations)(obs)
+    return _Pass(policy, inputs, [each.T for each in inputs[:-1]], outputs)
+
+
+def _sum_over_rows(inputs: Array, errors: Array) -> Array:
+    """inputsᵀ errors. With few outputs this order is several times faster; the barrier keeps it."""
+    return jax.lax.optimization_barrier(errors.T @ inputs).T
+
+
+def _distributions(policy: Policy, outputs: Array, log_std: Array | None) -> Distribution:
+    return jax.vmap(lambda row: policy.distribution(row, log_std))(outputs)
+
+
+def _like(policy: Policy, weights: list[Array], biases: list[Array], log_std: Any) -> Policy:
+    return jax.tree.unflatten(jax.tree.structure(policy), jax.tree.leaves((weights, biases, log_std)))
