@@ -1,11 +1,11 @@
-"""A gantry crane that must hoist and carry a load whose mass it cannot measure.
+"""A tower crane that must hold a load on a target, without knowing what the load weighs.
 
     quickstudy train maml examples/crane.py:Crane --vary 'payload=uniform(1,5)'
 
-The trolley runs on a rail, and the load hangs below it on a rope of changing length. Both drives
-take a force. The winch has to bear the load's weight before it can position it, so a controller
-tuned for one payload lets a heavier one sag and pulls a lighter one too high. Only positions and
-speeds are measured.
+A trolley runs along the jib and the load swings below it. Under load the mast leans and the rope
+stretches, so the hook hangs farther out and lower than the drives' encoders say. No sensor on the
+crane shows by how much: the only sign is the placement error, which is the reward. A controller
+that cannot adapt must therefore aim for the average payload, and miss with every other.
 """
 
 import math
@@ -14,62 +14,57 @@ import gymnasium as gym
 import numpy as np
 
 GRAVITY = 9.81
-TIME_STEP = 0.1  # s between decisions
-SUBSTEPS = 2
+TIME_STEP, SUBSTEPS = 0.4, 2  # seconds between decisions, and integration steps in each
 
-TROLLEY_MASS = 4.0  # t, as are all masses; forces are in kN
-TROLLEY_FORCE = 8.0
-TROLLEY_DRAG = 4.0
-WINCH_INERTIA = 6.0  # the drum and gears, as a mass on the rope
-WINCH_FORCE = 90.0
-WINCH_DRAG = 30.0
-SWAY_DAMPING = 0.3
-
-SHORTEST_ROPE, LONGEST_ROPE = 1.0, 9.0  # m
-TARGET_ROPE = 4.0
+TOP_SPEED = 0.4  # m/s, of the trolley and of the hoist
+DRIVE_LAG, DRIVE_LAG_PER_TONNE = 0.25, 0.03  # s for a drive to reach its set speed
+LEAN_PER_TONNE, STRETCH_PER_TONNE = 0.15, 0.25  # m
+RATED_PAYLOAD = 3.0  # t; the encoders are calibrated for it
+ROPE_AT_TARGET, SHORTEST_ROPE = 6.0, 1.0  # m
+SWAY_DAMPING = 1.0  # 1/s
+GUST = 0.01  # rad/s², its standard deviation
 
 
 class Crane(gym.Env):
-    """Bring the load to x = 0 on a rope of 4 m. The cost of a step is its distance from there."""
+    """Actions are the set speeds of the trolley and the hoist. A step costs the miss in metres."""
 
-    max_episode_steps = 50
+    max_episode_steps = 40
 
-    def __init__(self, payload=3.0):
+    def __init__(self, payload=RATED_PAYLOAD):
         self.payload = payload
-        # Trolley position and speed, rope length and speed, sway angle and its rate.
+        # By the encoders, relative to the target: the trolley and the rope, and their speeds.
+        # Then the sway angle and its rate.
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, (6,), np.float32)
-        self.action_space = gym.spaces.Box(
-            np.float32([-TROLLEY_FORCE, 0]), np.float32([TROLLEY_FORCE, WINCH_FORCE])
-        )
+        self.action_space = gym.spaces.Box(-TOP_SPEED, TOP_SPEED, (2,), np.float32)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        position = self.np_random.uniform(-1, 1)
-        rope = TARGET_ROPE + self.np_random.uniform(-0.5, 0.5)
-        self.state = (position, 0.0, rope, 0.0, 0.0, 0.0)
-        return np.float32(self.state), {}
+        trolley, rope = self.np_random.uniform(-0.5, 0.5, size=2).tolist()
+        self.state = (trolley, rope, 0.0, 0.0, 0.0, 0.0)
+        return np.array(self.state, np.float32), {}
 
     def step(self, action):
-        push, pull = action.tolist()
+        gust = GUST * self.np_random.standard_normal()
         for _ in range(SUBSTEPS):
-            self.state = self._advance(push, pull, TIME_STEP / SUBSTEPS)
-        position, _, rope, _, angle, _ = self.state
-        miss = math.hypot(position + rope * math.sin(angle), rope * math.cos(angle) - TARGET_ROPE)
-        return np.float32(self.state), -miss, False, False, {}
+            self._advance(*action.tolist(), gust, TIME_STEP / SUBSTEPS)
+        return np.array(self.state, np.float32), -self._miss(), False, False, {}
 
-    def _advance(self, push, pull, dt):
-        position, speed, rope, rope_speed, angle, angle_speed = self.state
-        sin, cos = math.sin(angle), math.cos(angle)
-        weight = self.payload * (GRAVITY * cos + rope * angle_speed**2)
-        rope_accel = (weight - pull - WINCH_DRAG * rope_speed) / (self.payload + WINCH_INERTIA)
-        tension = weight - self.payload * rope_accel
-        accel = (push + tension * sin - TROLLEY_DRAG * speed) / TROLLEY_MASS
-        angle_accel = -(GRAVITY * sin + accel * cos + 2 * rope_speed * angle_speed) / rope
+    def _advance(self, set_trolley_speed, set_rope_speed, gust, dt):
+        trolley, rope, trolley_speed, rope_speed, angle, rate = self.state
+        lag = DRIVE_LAG + DRIVE_LAG_PER_TONNE * self.payload
+        acceleration = (set_trolley_speed - trolley_speed) / lag
+        trolley_speed += dt * acceleration
+        rope_speed += dt * (set_rope_speed - rope_speed) / lag
 
-        speed += dt * accel
-        rope_speed += dt * rope_accel
-        angle_speed += dt * (angle_accel - SWAY_DAMPING * angle_speed)
-        rope += dt * rope_speed
-        if not SHORTEST_ROPE < rope < LONGEST_ROPE:  # the limit switches
-            rope, rope_speed = min(max(rope, SHORTEST_ROPE), LONGEST_ROPE), 0.0
-        return position + dt * speed, speed, rope, rope_speed, angle + dt * angle_speed, angle_speed
+        swing = GRAVITY * math.sin(angle) + acceleration * math.cos(angle) + 2 * rope_speed * rate
+        rate += dt * (gust - swing / (ROPE_AT_TARGET + rope) - SWAY_DAMPING * rate)
+        trolley, angle = trolley + dt * trolley_speed, angle + dt * rate
+        rope = max(rope + dt * rope_speed, SHORTEST_ROPE - ROPE_AT_TARGET)
+        self.state = (trolley, rope, trolley_speed, rope_speed, angle, rate)
+
+    def _miss(self):
+        trolley, rope, _, _, angle, _ = self.state
+        excess = self.payload - RATED_PAYLOAD
+        length = ROPE_AT_TARGET + rope + STRETCH_PER_TONNE * excess
+        outward = trolley + LEAN_PER_TONNE * excess + length * math.sin(angle)
+        return math.hypot(outward, length * math.cos(angle) - ROPE_AT_TARGET)

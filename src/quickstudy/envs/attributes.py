@@ -1,5 +1,6 @@
 """Reach into an environment: through its wrappers, and along a dotted path."""
 
+import random
 import re
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
@@ -11,13 +12,12 @@ MISSING: Any = object()
 
 def layers(env: Any) -> Iterator[Any]:
     """The environment and all that it wraps, outermost first."""
-    seen = set()
-    while env is not None and id(env) not in seen:
-        seen.add(id(env))
-        yield env
-        inner = getattr(env, "env", None)
-        # A SimPy model also keeps an `env`, which is its clock and no wrapped environment.
-        env = inner if hasattr(inner, "action_space") else None
+    yield env
+    # Other environments keep an `env` too, such as an engine inside them, without being wrappers.
+    classes = type(env).__mro__
+    is_wrapper = any(c.__name__.endswith("Wrapper") or "__getattr__" in vars(c) for c in classes)
+    if is_wrapper and getattr(env, "__dict__", {}).get("env") is not None:
+        yield from layers(env.env)
 
 
 def unwrapped(env: Any) -> Any:
@@ -28,6 +28,16 @@ def find_in_layers(env: Any, *names: str) -> Any:
     """The outermost attribute with one of these names that is not None."""
     found = (getattr(layer, name, None) for layer in layers(env) for name in names)
     return next((value for value in found if value is not None), None)
+
+
+def seed_own_generators(env: Any, seed: int) -> None:
+    """Seed every random generator that the environment keeps as an attribute."""
+    for layer in layers(env):
+        for number, value in enumerate(getattr(layer, "__dict__", {}).values()):
+            if isinstance(value, np.random.Generator):
+                value.bit_generator.state = type(value.bit_generator)([seed, number]).state
+            elif isinstance(value, np.random.RandomState | random.Random):
+                value.seed(seed + number)
 
 
 def read_path(env: Any, path: str) -> Any:

@@ -24,9 +24,8 @@ def make_family(recipe: Recipe) -> HostFamily | CompiledFamily:
         raise InputError(f"{env!r} is not an environment's name, class or factory.")
 
     source = Source(env, recipe.label, recipe.import_path)
-    if isinstance(source.creator, type) and issubclass(source.creator, CompiledEnv):
-        source.check_arguments(recipe.env_args)
-        return CompiledFamily(recipe, source(**recipe.env_args))
+    if (compiled := _as_compiled(source, recipe)) is not None:
+        return CompiledFamily(recipe, compiled)
     blueprint = Blueprint(
         source, recipe.env_args, setter=recipe.setter, reset_seed=recipe.reset_seed
     )
@@ -36,3 +35,22 @@ def make_family(recipe: Recipe) -> HostFamily | CompiledFamily:
 def live_family(env: Any, horizon: int) -> HostFamily:
     """A family of one: the user's own live environment, as it stands."""
     return HostFamily(Recipe(env), Blueprint(lambda: env, {}, borrowed=True), horizon)
+
+
+def _as_compiled(source: Source, recipe: Recipe) -> CompiledEnv | None:
+    if isinstance(source.creator, type):
+        if not issubclass(source.creator, CompiledEnv):
+            return None
+        source.check_arguments(recipe.env_args)
+        return source(**recipe.env_args)
+
+    # Only calling a factory shows what it makes.
+    try:
+        env = source(**recipe.env_args)
+    except Exception:
+        return None  # it may need a varied argument; if not, the host family reports the error
+    if isinstance(env, CompiledEnv):
+        return env
+    if hasattr(env, "close"):
+        env.close()
+    return None

@@ -47,7 +47,7 @@ class GymnasiumView(gymnasium.Env[Any, Any]):
             self.task, self._state, np.asarray(action), self._seed()
         )
         self._steps += 1
-        truncated = self._steps >= self.max_episode_steps
+        truncated = self._steps >= self.max_episode_steps and not terminated
         return self._on_host(obs), float(reward), bool(terminated), truncated, jax.device_get(info)
 
     def _seed(self) -> np.uint32:

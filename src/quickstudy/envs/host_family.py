@@ -13,7 +13,14 @@ from quickstudy.core.spaces import ActionSpace, Space, describe_action_space, de
 from quickstudy.core.tasks import describe_task, task_id
 from quickstudy.core.types import Cost, Spec, Split, Task
 from quickstudy.envs import probes
-from quickstudy.envs.attributes import MISSING, find_in_layers, read_path, unwrapped, write_path
+from quickstudy.envs.attributes import (
+    MISSING,
+    find_in_layers,
+    read_path,
+    seed_own_generators,
+    unwrapped,
+    write_path,
+)
 from quickstudy.envs.distributions import task_value
 from quickstudy.envs.instance import OWN_TASK, Blueprint, HostInstance
 from quickstudy.envs.recipe import Recipe
@@ -108,6 +115,8 @@ class HostFamily:
             find_in_layers(instance.env, "reset_task", "set_task")(next(iter(sample_tasks(1))))
             instance.reset(seed)
             instance.seed(seed)
+            # One that its constructor seeds would give the same tasks to every draw and split.
+            seed_own_generators(instance.env, seed)
             with seeded_globals(seed):
                 tasks = list(sample_tasks(count))
         if len(tasks) != count:

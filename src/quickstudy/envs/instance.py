@@ -43,6 +43,8 @@ class HostInstance:
     def assign(self, task: Task) -> None:
         """Switch task. Only a changed constructor argument needs a new environment."""
         blueprint = self._blueprint
+        # Copies, because an environment may edit an array that other instances were given too.
+        task = {key: x.copy() if isinstance(x, np.ndarray) else x for key, x in task.items()}
         arguments = {key: task[key] for key in task if key in blueprint.constructor_keys}
         # With other keys, an attribute that the last task set would linger.
         built_for = (task_id(arguments), sorted(task))
@@ -50,7 +52,7 @@ class HostInstance:
             self.close()
             self.env = blueprint.build(**{**blueprint.arguments, **arguments})
             self._built_for = built_for
-            self._resets_with_seed = all(map(_reset_takes_seed, layers(self.env)))
+            self._resets_with_seed: bool | None = None
             self.step = self._first_step
 
         rest = {key: value for key, value in task.items() if key not in arguments}
@@ -85,6 +87,8 @@ class HostInstance:
             env.close()
 
     def _reset(self, seed: int | None) -> Any:
+        if self._resets_with_seed is None:
+            self._resets_with_seed = all(map(_reset_takes_seed, layers(self.env)))
         if self._resets_with_seed:
             result = self.env.reset(seed=seed)
         else:
@@ -98,7 +102,7 @@ class HostInstance:
             return False
         # An old environment's Tuple observation can look the same.
         is_tuple = type(self.env.observation_space).__name__ == "Tuple"
-        return self._resets_with_seed or not is_tuple
+        return bool(self._resets_with_seed) or not is_tuple
 
     def _first_step(self, action: Any) -> Any:
         """See which API it speaks. Later steps go straight to a Gymnasium environment."""

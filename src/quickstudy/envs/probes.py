@@ -50,8 +50,7 @@ def random_actions(space: ActionSpace, seed: int) -> Iterator[Any]:
         if isinstance(space, Box):
             yield from space.legal(rng.uniform(-1, 1, (64, space.size)).astype(np.float32))
         else:
-            actions = space.legal(rng.integers(space.counts, size=(64, len(space.counts))))
-            yield from actions if space.shape else actions.tolist()
+            yield from space.legal(rng.integers(space.counts, size=(64, len(space.counts))))
 
 
 def episode(

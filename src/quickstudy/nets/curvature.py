@@ -17,7 +17,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from quickstudy.nets.policy import Distribution, Policy
+from quickstudy.nets.distributions import Distribution, kl_by_row
+from quickstudy.nets.policy import Policy
 
 # With inputs this few, the second layer's ⟨δ, dh V⟩ is summed over the rows once, in advance.
 _NARROW_INPUT = 16
@@ -28,7 +29,7 @@ class _Pass(NamedTuple):
 
     policy: Policy
     inputs: list[Array]  # of each layer
-    inputs_t: list[Array]  # of all but the last, transposed once: sums over rows are faster so
+    inputs_t: list[Array]  # all but the last, transposed once for faster sums over rows
     outputs: Array
 
     def slope(self, layer: int) -> Array:
@@ -44,8 +45,10 @@ class _Pass(NamedTuple):
             dz.append(direct + (dz[-1] * self.slope(layer)) @ weight if layer else direct)
         return dz
 
-    def pull(self, error: Array, extra: Callable[[int], Any] = lambda layer: 0) -> Any:
-        """Backpropagate; `extra(l)` joins the error at layer l's output. Gives (weights, biases)."""
+    def pull(
+        self, error: Array, extra: Callable[[int], Any] = lambda layer: 0
+    ) -> tuple[list[Array], list[Array]]:
+        """The weights' and biases' gradients. `extra(l)` joins the error at layer l's output."""
         weights: list[Array] = []
         biases: list[Array] = []
         for layer, weight in reversed(list(enumerate(self.policy.network.weights))):
@@ -77,8 +80,8 @@ class Hessian(NamedTuple):
         for layer, weight in reversed(list(enumerate(policy.network.weights))[1:]):
             deltas.insert(0, (deltas[0] @ weight.T) * forward.slope(layer))
 
-        network = policy.network
-        bends = [d * network.bend_at(h) for d, h in zip(deltas, forward.inputs[1:], strict=False)]
+        network, hidden = policy.network, zip(deltas[:-1], forward.inputs[1:], strict=True)
+        bends = [delta * network.bend_at(h) for delta, h in hidden]
         by_rows, coupling = dict(list(enumerate(deltas))[1:]), None
         if len(deltas) > 2 and obs.shape[1] <= _NARROW_INPUT:
             with_bias = jnp.pad(obs.T, ((0, 1), (0, 0)), constant_values=1)
@@ -121,8 +124,7 @@ class Fisher(NamedTuple):
         here = _distributions(policy, *point)
 
         def kl(head: tuple[Array, Array | None]) -> Array:
-            kls = jax.vmap(lambda old, new: old.kl(new))(here, _distributions(policy, *head))
-            return jnp.sum(row_weights * kls)
+            return jnp.sum(row_weights * kl_by_row(here, _distributions(policy, *head)))
 
         # The KL's gradient is zero here, so the network's own curvature drops out.
         return cls(forward, jax.linearize(jax.grad(kl), point)[1])
@@ -147,4 +149,6 @@ def _distributions(policy: Policy, outputs: Array, log_std: Array | None) -> Dis
 
 
 def _like(policy: Policy, weights: list[Array], biases: list[Array], log_std: Any) -> Policy:
-    return jax.tree.unflatten(jax.tree.structure(policy), jax.tree.leaves((weights, biases, log_std)))
+    return jax.tree.unflatten(
+        jax.tree.structure(policy), jax.tree.leaves((weights, biases, log_std))
+    )

@@ -1,4 +1,4 @@
-"""Action distributions for one observation. Callers apply `vmap`."""
+"""Action distributions, written for one observation."""
 
 import math
 from typing import NamedTuple
@@ -61,3 +61,14 @@ class Categorical(NamedTuple):
     def kl(self, other: "Categorical") -> Array:
         """KL(self ‖ other)."""
         return jnp.sum(jnp.exp(self.log_probs) * (self.log_probs - other.log_probs))
+
+
+Distribution = Gaussian | Categorical
+
+
+def log_prob_by_row(distributions: Distribution, actions: Array) -> Array:
+    return jax.vmap(lambda each, action: each.log_prob(action))(distributions, actions)
+
+
+def kl_by_row(old: Distribution, new: Distribution) -> Array:
+    return jax.vmap(lambda first, second: first.kl(second))(old, new)

@@ -11,10 +11,8 @@ from jax import Array
 
 from quickstudy.core.spaces import Box
 from quickstudy.core.types import Spec
-from quickstudy.nets.distributions import Categorical, Gaussian
+from quickstudy.nets.distributions import Categorical, Distribution, Gaussian
 from quickstudy.nets.mlp import MLP, Activation
-
-Distribution = Gaussian | Categorical
 
 
 def layer_sizes(spec: Spec, hidden_sizes: Sequence[int]) -> tuple[int, ...]:
@@ -55,7 +53,9 @@ class Policy(eqx.Module):
     def distribution(self, outputs: Array, log_std: Array | None) -> Distribution:
         if log_std is not None:
             # Not `maximum`, which halves the gradient of a parameter that sits on the floor.
-            return Gaussian(outputs, jnp.where(log_std >= self.min_log_std, log_std, self.min_log_std))
+            return Gaussian(
+                outputs, jnp.where(log_std >= self.min_log_std, log_std, self.min_log_std)
+            )
         assert self.counts is not None
         return Categorical.from_logits(outputs, self.counts)
 

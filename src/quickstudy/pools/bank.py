@@ -11,6 +11,7 @@ from quickstudy.core.protocols import HostTasks, Instance
 from quickstudy.core.spaces import Box, SpaceMismatch
 from quickstudy.core.tasks import describe_task, task_id
 from quickstudy.core.types import NO_SUCCESS_FLAG, InfoShapes, Spec, Task
+from quickstudy.pools.records import as_step
 
 
 class Job(NamedTuple):
@@ -43,12 +44,15 @@ class Bank:
 
     def reset(self, records: np.ndarray, jobs: Sequence[Job | None], quota: int | None) -> None:
         """Start each lane that has a job. It stops after `quota` episodes, if there is one."""
-        self._records, self._jobs, self._quota = records, jobs, quota
+        self._jobs, self._quota = jobs, quota
         self._running = [lane for lane, job in enumerate(jobs) if job is not None]
-        self._steps = np.zeros(len(jobs), np.int64)
         self._episodes = [0] * len(jobs)
+        self._row, self._started_at = 0, [0] * len(jobs)
+        self._flagged: list[int] = self._running.copy()  # lanes with a flag set in the last step
+
         records.view(np.uint8)[:] = 0
-        records["active"][self._running] = records["first"][self._running] = True
+        self._out, self._actions = as_step(records), records["action"]
+        self._out.active[self._running] = self._out.first[self._running] = True
         try:
             self._instances = self._assign(jobs)
             for lane, job in enumerate(jobs):
@@ -58,22 +62,26 @@ class Bank:
             raise self._blamed(error) from error
 
     def step(self) -> None:
-        records, running = self._records, self._running
-        self._steps += records["active"]
+        out = self._out
+        self._row += 1
+        for lane in self._flagged:
+            out.terminated[lane] = out.truncated[lane] = out.first[lane] = False
+        out.success.fill(NO_SUCCESS_FLAG)
+        for field in out.info.values():
+            field.fill(0)
         try:
-            ended = self._step_running_lanes()
-            self._check_finite("final_obs", "an observation")
-            self._check_finite("reward", "a reward")
+            self._flagged = self._step_running_lanes()
+            self._check_finite(out.final_obs, "an observation")
+            self._check_finite(out.reward, "a reward")
 
-            records["obs"] = records["final_obs"]
-            records["first"] = False
-            for lane in ended:
+            out.obs[:] = out.final_obs
+            for lane in self._flagged:
                 self._episodes[lane] += 1
                 if self._episodes[lane] == self._quota:
-                    records["active"][lane] = False
-                    running.remove(lane)
+                    out.active[lane] = False
+                    self._running.remove(lane)
                 else:
-                    records["first"][lane] = True
+                    out.first[lane] = True
                     self._reset_lane(lane, None)
         except (Exception, SystemExit) as error:
             raise self._blamed(error) from error
@@ -84,50 +92,49 @@ class Bank:
 
     def _step_running_lanes(self) -> list[int]:
         """Returns the lanes whose episode ended. The loop runs for every step, so it is bare."""
-        records, instances, position = self._records, self._instances, self._lane
-        final_obs, rewards = records["final_obs"], records["reward"]
-        terminations, truncations = records["terminated"], records["truncated"]
-        terminations[:] = False
-        truncations[:] = self._steps >= self._spec.horizon
-        records["success"] = NO_SUCCESS_FLAG
-        if self._info_shapes:
-            records["info"] = 0
+        out, instances, position, started_at = (
+            self._out,
+            self._instances,
+            self._lane,
+            self._started_at,
+        )
+        final_obs, rewards = out.final_obs, out.reward
+        flatten, vector_shape = self._spec.observation.flatten, self._vector_shape
+        expired = self._row - self._spec.horizon
 
         # These are fresh arrays, so an environment may keep or edit the action that it is given.
-        actions = self._spec.action.legal(records["action"])
-        if actions.ndim == 1 and not isinstance(self._spec.action, Box):
-            actions = actions.tolist()
-        flatten, vector_shape = self._spec.observation.flatten, self._vector_shape
+        actions = self._spec.action.legal(self._actions)
+        ended = []
         for lane in self._running:
             position[0] = lane
             obs, reward, terminated, truncated, info = instances[lane].step(actions[lane])
             is_flat = type(obs) is np.ndarray and obs.shape == vector_shape
             final_obs[lane] = obs if is_flat else flatten(obs)
             rewards[lane] = reward if isinstance(reward, float) else np.asarray(reward).item()
-            if terminated:
-                terminations[lane] = True
-            if truncated:
-                truncations[lane] = True
+            if terminated or truncated or started_at[lane] == expired:
+                out.terminated[lane] = bool(terminated)
+                out.truncated[lane] = bool(truncated) or started_at[lane] == expired
+                ended.append(lane)
             if info and (self._info_shapes or "success" in info or "is_success" in info):
                 self._record_info(lane, info)
-        return np.flatnonzero((terminations | truncations) & records["active"]).tolist()
+        return ended
 
     def _record_info(self, lane: int, info: dict[str, Any]) -> None:
         if (flag := info.get("success", info.get("is_success"))) is not None:
-            self._records["success"][lane] = bool(flag)
+            self._out.success[lane] = bool(flag)
         for name, shape in self._info_shapes:
             if name in info:
                 if (found := np.shape(info[name])) != shape:
                     raise InputError(f"info[{name!r}] has shape {found}, but {shape} was declared.")
-                self._records["info"][name][lane] = info[name]
+                self._out.info[name][lane] = info[name]
 
     def _reset_lane(self, lane: int, seed: int | None) -> None:
         self._lane[0] = lane
-        self._steps[lane] = 0
+        self._started_at[lane] = self._row
         obs = self._spec.observation.flatten(self._instances[lane].reset(seed))
-        if not np.isfinite(obs).all():
+        if np.count_nonzero(np.isfinite(obs)) < obs.size:
             raise RunError(f"{self._place()} gave an observation with NaN or infinity.")
-        self._records["obs"][lane] = obs
+        self._out.obs[lane] = obs
 
     def _assign(self, jobs: Sequence[Job | None]) -> dict[int, Instance]:
         """Give each lane an instance, if possible one that already holds its task."""
@@ -155,14 +162,15 @@ class Bank:
                 self._open.append((key, self._family.open(task)))
         return {lane: self._open[index][1] for lane, index in chosen.items()}
 
-    def _check_finite(self, field: str, what: str) -> None:
-        finite = np.isfinite(self._records[field])
-        if not finite.all():
+    def _check_finite(self, values: np.ndarray, what: str) -> None:
+        finite = np.isfinite(values)
+        if np.count_nonzero(finite) < finite.size:
             self._lane[0] = int(np.argwhere(~finite)[0, 0])
             raise RunError(f"{self._place()} gave {what} with NaN or infinity.")
 
     def _place(self) -> str:
-        job, step = self._jobs[self._lane[0]], self._steps[self._lane[0]]
+        lane = max(self._lane[0], 0)
+        job, step = self._jobs[lane], self._row - self._started_at[lane]
         assert job is not None
         when = f"at step {step}" if step else "in reset"
         return f"{self._name} {when} on {describe_task(job.task)}{self._where}"

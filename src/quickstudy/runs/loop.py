@@ -97,13 +97,12 @@ class TrainingLoop:
         if ends or progress.iteration % run.validate_every == 0:
             trained_steps = usage.env_steps
             metrics["validation_return"] = score = self._validate(state)
+            best = score if progress.best_return is None else max(score, progress.best_return)
             progress = dataclasses.replace(
                 progress,
                 seconds=time.monotonic() - self._clock_origin,
                 validation_steps=progress.validation_steps + usage.env_steps - trained_steps,
-                best_return=score
-                if progress.best_return is None
-                else max(score, progress.best_return),
+                best_return=best,
             )
         restarts = progress.worker_restarts + usage.worker_restarts - before.worker_restarts
         progress = dataclasses.replace(progress, worker_restarts=restarts)

@@ -12,7 +12,13 @@ class Preset(NamedTuple):
 
 
 # The first that matches is used.
-PRESETS = (Preset("maml", "navigation", {"iterations": 100}),)
+PRESETS = (
+    Preset(
+        "maml",
+        "navigation",
+        {"iterations": 100, "gae_lambda": 0.8, "normalize_observations": False},
+    ),
+)
 
 
 def preset_settings(algorithm: str, env: str, env_args: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -96,7 +96,8 @@ class Evaluation:
     def _verdict(self) -> list[str]:
         if self.gain is None:
             return []
-        if self.gain.low is not None and self.gain.low > 0:
+        rounding = 1e-5 * abs(self.curve[0].returns.mean)
+        if self.gain.low is not None and self.gain.low > rounding:
             return [f"Adapting gained {self.gain}."]
         return [
             f"Adapting gave no gain beyond noise: {self.gain}. Try more training, more test "

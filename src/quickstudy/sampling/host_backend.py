@@ -6,9 +6,9 @@ so the order changes nothing.
 """
 
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
-from functools import partial
+from functools import lru_cache
 from typing import Any
 
 import jax
@@ -100,15 +100,15 @@ class _Shard:
         else:
             records = yield from self._reset(request, wave)
 
-        first_memory, steps = memory, [records]
+        act, first_memory, steps = _compiled_act(form), memory, [records]
         outputs: list[tuple[np.ndarray, dict[str, np.ndarray]]] = []
-        while len(outputs) < request.rows and records["active"].any():
+        while len(outputs) < request.rows and np.count_nonzero(records["active"]):
             start = time.perf_counter()
             percepts = _pack_percepts(records, len(outputs))
-            action, next_memory, extras = _act(form, arrays, memory, percepts, streams)
+            action, next_memory, extras = act(arrays, memory, percepts, streams)
             action = np.asarray(action)
             self._usage.policy_seconds += time.perf_counter() - start
-            if not np.isfinite(action).all():
+            if action.dtype.kind == "f" and not np.isfinite(action).all():
                 raise RunError("The policy gave an action with NaN or infinity.")
 
             self.pool.step(action.reshape(len(records), -1))
@@ -180,14 +180,20 @@ def _pack_percepts(records: np.ndarray, row: int) -> np.ndarray:
     return packed.view(np.int32)
 
 
-@partial(jax.jit, static_argnums=0)
-def _act(form: ActorForm, arrays: list[Any], memory: Any, percepts: Any, streams: Any) -> Any:
-    def act(actor: Any, memory: Any, packed: Any, stream: Any) -> Any:
+@lru_cache(maxsize=64)
+def _compiled_act(form: ActorForm) -> Callable[..., Any]:
+    """Not a static argument, which would be hashed and compared at every row."""
+
+    def one_slot(actor: Any, memory: Any, packed: Any, stream: Any) -> Any:
         floats = packed[:-1].view(np.float32)
         percept = Percept(floats[:-2], floats[-2], floats[-1] > 0)
         return actor.act(memory, percept, action_key(stream, packed[-1]))
 
-    return form.over_slots(act)(arrays, memory, percepts.reshape(*streams.shape[:2], -1), streams)
+    def act(arrays: list[Any], memory: Any, percepts: Any, streams: Any) -> Any:
+        percepts = percepts.reshape(*streams.shape[:2], -1)
+        return form.over_slots(one_slot)(arrays, memory, percepts, streams)
+
+    return jax.jit(act)
 
 
 _initial_memory = jax.jit(initial_memory, static_argnums=0)

@@ -12,9 +12,9 @@ from quickstudy.pools import process
 
 _COMPILED_LANES = 4096
 _MOST_HOST_LANES = 512
-# Waking a worker and calling the policy take about 0.2 ms a row. Workers pay once a row of all
+# Waking a worker and calling the policy take about 0.5 ms a row. Workers pay once a row of all
 # lanes takes several times that, and more lanes stop paying once a worker's row dwarfs it.
-_WORTH_WORKERS_SECONDS = 1e-3
+_WORTH_WORKERS_SECONDS = 2e-3
 _AMPLE_ROW_SECONDS = 5e-3
 
 
@@ -53,7 +53,7 @@ class Layout:
             workers = (
                 usable_cores() if pays and usable_cores() > 1 and can_use_workers(family) else 0
             )
-        if self.num_envs is None:
+        elif self.num_envs is None:
             lanes = max(lanes, workers)
         return Layout(min(workers, lanes), lanes, self.worker_timeout)
 

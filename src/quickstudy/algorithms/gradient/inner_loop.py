@@ -15,9 +15,10 @@ from quickstudy.core.options import check_options, option
 from quickstudy.core.protocols import Collect
 from quickstudy.core.types import Array, Key, Metrics, PerTask, Plan, Rollout, Spec, Task
 from quickstudy.nets.actors import PolicyActor
+from quickstudy.nets.distributions import Distribution, kl_by_row, log_prob_by_row
 from quickstudy.nets.mlp import Activation
 from quickstudy.nets.normalizer import Normalizer
-from quickstudy.nets.policy import Distribution, Policy, layer_sizes
+from quickstudy.nets.policy import Policy, layer_sizes
 from quickstudy.ops.baseline import standardized_advantages
 from quickstudy.ops.masked import masked_mean
 from quickstudy.ops.task_groups import group_tasks, join_tasks, per_task
@@ -32,7 +33,10 @@ class InnerOptions:
     )
     inner_lr: float = option(0.1, "size of an adaptation step", at_least=0)
     later_step_decay: float = option(
-        0.5, "each step past the trained ones is at most this share of the one before", above=0, at_most=1
+        0.5,
+        "each step past the trained ones is at most this share of the one before",
+        above=0,
+        at_most=1,
     )
     gamma: float = option(0.99, "discount", at_least=0, at_most=1)
     gae_lambda: float = option(1.0, "GAE's λ", at_least=0, at_most=1)
@@ -100,7 +104,7 @@ def actor(state: State, deterministic: bool = False) -> PolicyActor:
 
 def reinforce(distributions: Distribution, batch: Batch) -> Array:
     """A mean over steps, so that the horizon does not scale the gradient."""
-    log_probs = jax.vmap(lambda each, action: each.log_prob(action))(distributions, batch.action)
+    log_probs = log_prob_by_row(distributions, batch.action)
     return -masked_mean(log_probs * batch.advantage, batch.valid)
 
 
@@ -231,8 +235,8 @@ def _inner_steps(
     def stepped(share: Array) -> Policy:
         return descend(policy, share, scaled(rates, gradient))
 
-    candidate = stepped(decay)
-    kl = masked_mean(jax.vmap(lambda o: policy(o).kl(candidate(o)))(batch.obs), batch.valid)
+    old, new = (jax.vmap(each)(batch.obs) for each in (policy, stepped(decay)))
+    kl = masked_mean(kl_by_row(old, new), batch.valid)
     # The KL grows with the square of a step. After a step that moved nothing there is no limit.
     too_far = (kl > kl_limit) & (kl_limit > 0)
     shrink = jnp.where(too_far, jnp.sqrt(kl_limit / kl), 1)

@@ -18,7 +18,8 @@ import numpy as np
 from quickstudy.algorithms.gradient.inner_loop import Batch, descend, inner_loss, reinforce, scaled
 from quickstudy.core.types import Array
 from quickstudy.nets.curvature import Fisher, Hessian
-from quickstudy.nets.policy import Distribution, Policy
+from quickstudy.nets.distributions import Distribution, kl_by_row, log_prob_by_row
+from quickstudy.nets.policy import Policy
 from quickstudy.ops.flat import FlatLayout
 from quickstudy.ops.masked import masked_mean, spread_sample
 from quickstudy.ops.task_groups import group_tasks, mean_over_tasks, per_task
@@ -88,7 +89,7 @@ class MetaObjective:
 
 
 def _surrogate(adapted: Distribution, query: Batch) -> Array:
-    log_probs = jax.vmap(lambda each, action: each.log_prob(action))(adapted, query.action)
+    log_probs = log_prob_by_row(adapted, query.action)
     log_ratios = jnp.where(query.valid, log_probs - query.log_prob, 0)
     return -masked_mean(jnp.exp(log_ratios) * query.advantage, query.valid)
 
@@ -107,7 +108,7 @@ def _loss_and_gradient(learner: Learner, trial: Trial) -> tuple[Array, Array, Di
 def _loss_and_kl(learner: Learner, task: tuple[Trial, Distribution]) -> Array:
     trial, old = task
     adapted = learner.after_adapting(trial)
-    kl = masked_mean(jax.vmap(lambda old, new: old.kl(new))(old, adapted), trial.query.valid)
+    kl = masked_mean(kl_by_row(old, adapted), trial.query.valid)
     return jnp.stack([_surrogate(adapted, trial.query), kl])
 
 
@@ -121,7 +122,9 @@ def _curvatures(learner: Learner, trial: Trial) -> _Curvatures:
     steps: list[tuple[Policy, Hessian | None]] = []
     for support, gradient in zip(trial.supports, trial.gradients, strict=True):
         loss = partial(reinforce, batch=support)
-        steps.append((gradient, None if learner.first_order else Hessian.at(policy, support.obs, loss)))
+        steps.append(
+            (gradient, None if learner.first_order else Hessian.at(policy, support.obs, loss))
+        )
         policy = descend(policy, rates, gradient)
     valid = trial.query.valid.astype(learner.vector.dtype)
     return steps, Fisher.at(policy, trial.query.obs, valid / valid.sum())

@@ -15,7 +15,7 @@ class OuterOptions(InnerOptions):
     first_order: bool = option(False, "treat the inner gradient as a constant")
     max_kl: float = option(0.01, "trust region, on the adapted policies", above=0)
     cg_steps: int = option(10, "conjugate-gradient steps", at_least=1, at_most=1000)
-    cg_damping: float = option(1e-5, "added to the curvature's diagonal", at_least=0)
+    cg_damping: float = option(0.01, "added to the curvature's diagonal", at_least=0)
     curvature_fraction: float = option(
         0.1, "share of the steps on which the curvature is estimated", above=0, at_most=1
     )

@@ -1,0 +1,139 @@
+import dataclasses
+import functools
+
+import jax
+import numpy as np
+import pytest
+from helpers import SMALL, assert_same, differ, key, line_tasks
+
+import quickstudy as qs
+from quickstudy.algorithms.gradient import inner_loop
+
+
+def iterate(algorithm, iterations=2):
+    with qs.Sampler(line_tasks(), workers=0, num_envs=64) as sampler:
+        state = algorithm.init(sampler.spec, key())
+        for number in range(iterations):
+            state, _ = algorithm.iterate(state, sampler, key(number))
+        adapted, tasks = state, sampler.draw(4, key())
+        for stage in range(algorithm.inner_steps + 1):
+            adapted = algorithm.adapt(adapted, sampler, tasks, key(stage))
+    return state, adapted
+
+
+# Enough rows for the curvature to be sampled, and a floor that the spread reaches.
+BASE = {**SMALL, "fast_batch_size": 20}
+CHANGED = {
+    "meta_batch_size": 2,
+    "fast_batch_size": 5,
+    "inner_steps": 2,
+    "inner_lr": 0.2,
+    "later_step_decay": 0.1,
+    "gamma": 0.5,
+    "gae_lambda": 0.5,
+    "hidden_sizes": (4,),
+    "activation": "relu",
+    "initial_std": 0.5,
+    "min_std": 0.999,
+    "normalize_observations": False,
+    "freeze_normalizer_after": 1,
+    "first_order": True,
+    "max_kl": 0.1,
+    "cg_steps": 2,
+    "cg_damping": 1.0,
+    "curvature_fraction": 1.0,
+    "learning_rate": 0.3,
+    "anneal_iterations": 1,
+}
+MAML_OPTIONS = [field.name for field in dataclasses.fields(qs.MAML)]
+
+
+@functools.cache
+def baseline(cls):
+    return iterate(cls(**BASE))
+
+
+@pytest.mark.parametrize(
+    ("cls", "name"),
+    [(qs.MAML, name) for name in MAML_OPTIONS]
+    + [(qs.MetaSGD, name) for name in ("inner_lr", "first_order", "later_step_decay")]
+    + [(qs.Reptile, f.name) for f in dataclasses.fields(qs.Reptile) if f.name not in MAML_OPTIONS],
+)
+def test_every_option_changes_the_result(cls, name):
+    _, adapted = iterate(cls(**{**BASE, name: CHANGED[name]}))
+    assert differ(adapted.policy, baseline(cls)[1].policy)
+
+
+@pytest.mark.parametrize("cls", [qs.MAML, qs.MetaSGD])
+def test_each_round_is_sampled_by_that_tasks_adapted_policy(cls):
+    state, _ = baseline(cls)
+    algorithm = cls(**BASE)
+    with qs.Sampler(line_tasks(), workers=0, num_envs=64) as sampler:
+        _, (support, query) = inner_loop.trial(algorithm, state, sampler, key(), with_query=True)
+    assert (abs(query.batch.action) > 1).any()  # stored as sampled, not as clipped
+    for task in range(4):
+        rounds = [inner_loop.Batch(*(x[task] for x in each.batch)) for each in (support, query)]
+        gradient = jax.grad(inner_loop.inner_loss)(state.policy, rounds[0])
+        rates = algorithm.inner_lr if state.rates is None else state.rates
+        policies = (state.policy, inner_loop.descend(state.policy, rates, gradient))
+        for policy, batch in zip(policies, rounds, strict=True):
+            found = jax.vmap(lambda o, a, p=policy: p(o).log_prob(a))(batch.obs, batch.action)
+            np.testing.assert_allclose(found, batch.log_prob, atol=2e-5)
+
+
+def test_meta_sgd_learns_its_rates():
+    rates = np.concatenate([np.ravel(x) for x in jax.tree.leaves(baseline(qs.MetaSGD)[0].rates)])
+    assert rates.std() > 1e-4
+
+
+def test_reptile_moves_toward_the_mean_of_the_adapted_policies():
+    algorithm = qs.Reptile(**BASE, learning_rate=0.5, anneal_iterations=4)
+    with qs.Sampler(line_tasks(), workers=0, num_envs=64) as sampler:
+        for iteration, rate in ((0, 0.5), (2, 0.275), (4, 0.05), (900, 0.05)):
+            state = algorithm.init(sampler.spec, key())._replace(iteration=np.int32(iteration))
+            adapted, _ = inner_loop.trial(algorithm, state, sampler, key(), with_query=False)
+            expected = jax.tree.map(
+                lambda a, b, r=rate: (1 - r) * a + r * b.mean(0), state.policy, adapted.policy.value
+            )
+            assert_same(algorithm.iterate(state, sampler, key())[0].policy, expected, atol=1e-6)
+
+
+def test_the_normalizer_can_be_frozen():
+    rows_per_iteration = 2 * 4 * 20 * 8
+    assert baseline(qs.MAML)[0].normalizer.rows == 2 * rows_per_iteration
+    frozen, adapted = iterate(qs.MAML(**BASE, freeze_normalizer_after=1), iterations=3)
+    assert frozen.normalizer.rows == rows_per_iteration
+    assert_same(adapted.normalizer, frozen.normalizer)
+
+
+def test_nothing_recompiles_after_the_first_iterations(caplog):
+    algorithm = qs.MetaSGD(**SMALL)
+    for tasks in (
+        qs.tasks("navigation"),
+        qs.tasks("CartPole-v1", vary={"length": qs.uniform(0.3, 1)}),
+    ):
+        with qs.Sampler(tasks, workers=0) as sampler:
+            state, lengths = algorithm.init(sampler.spec, key()), set()
+            for number in range(8):
+                caplog.clear()
+                with jax.log_compiles():
+                    state, metrics = algorithm.iterate(state, sampler, key(number))
+                assert number < 1 or "Compiling" not in caplog.text
+                assert number > 0 or "Compiling" in caplog.text
+                lengths.add(metrics["episode_length"])
+        assert len(lengths) > 1
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"inner_lr": -1},
+        {"gamma": 2},
+        {"hidden_sizes": 64},
+        {"inner_steps": 1.5},
+        {"max_kl": np.nan},
+    ],
+)
+def test_bad_options_are_refused(options):
+    with pytest.raises(qs.InputError, match="--" + next(iter(options)).replace("_", "-")):
+        qs.MAML(**options)

@@ -1,0 +1,86 @@
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+import psutil
+
+import quickstudy as qs
+from quickstudy.runs.keys import run_key
+
+SIMULATORS = Path(__file__).with_name("simulators.py")
+REPOSITORY = Path(__file__).parents[1]
+
+# Tests share these sizes, and so their compiled programs.
+SMALL = {"meta_batch_size": 4, "fast_batch_size": 5, "hidden_sizes": (8,)}
+SMALL_FLAGS = "--meta-batch-size 4 --fast-batch-size 5 --hidden-sizes 8"
+GOALS = "--vary goal=uniform(-1,1)"
+
+
+def key(number=0):
+    return run_key(number, "train")
+
+
+def simulator(name):
+    """As one word of a command, whatever is in the path."""
+    return Path(f"{SIMULATORS}:{name}")
+
+
+def line_tasks(name="Line", **arguments):
+    return qs.tasks(str(simulator(name)), vary={"goal": qs.uniform(-1, 1)}, env_args=arguments)
+
+
+def assert_same(first, second, atol=0.0):
+    assert jax.tree.structure(first) == jax.tree.structure(second)
+    for a, b in zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True):
+        np.testing.assert_allclose(np.asarray(a, float), np.asarray(b, float), rtol=0, atol=atol)
+
+
+def differ(first, second):
+    leaves = [jax.tree.leaves(tree) for tree in (first, second)]
+    pairs = zip(*leaves, strict=False)
+    return len(leaves[0]) != len(leaves[1]) or not all(np.array_equal(a, b) for a, b in pairs)
+
+
+def read_metrics(run):
+    return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
+
+
+def without_times(lines):
+    return [{name: x for name, x in line.items() if "seconds" not in name} for line in lines]
+
+
+def start_command(*parts, **options):
+    words = [w for p in parts for w in (p.split() if isinstance(p, str) else [str(p)])]
+    return subprocess.Popen(
+        [sys.executable, "-m", "quickstudy", *words],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        **options,
+    )
+
+
+def run_script(source, *arguments):
+    Path("script.py").write_text(source)
+    environment = {**os.environ, "PYTHONPATH": str(SIMULATORS.parent)}
+    command = [sys.executable, "script.py", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=200)
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+
+
+def is_running(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

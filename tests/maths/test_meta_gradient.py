@@ -1,0 +1,194 @@
+"""The meta-gradient and the curvature, against float64 finite differences of a NumPy oracle."""
+
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+from helpers import key
+from scipy.special import log_softmax
+
+from quickstudy.algorithms.gradient.inner_loop import Batch, descend, inner_loss
+from quickstudy.algorithms.gradient.meta_objective import Learner, MetaObjective, Trial
+from quickstudy.core.spaces import Box, Choices
+from quickstudy.core.types import Spec
+from quickstudy.nets.policy import Policy
+from quickstudy.ops.flat import flatten
+
+TASKS, INNER_LR = 2, 0.3
+BOX = Box((2,), (-1.0,), (1.0,), "float32")
+CHOICES = Choices("MultiDiscrete", (2,), (3, 3), (0, 0), "int64")
+
+
+@pytest.fixture(autouse=True)
+def _float64():
+    jax.config.update("jax_enable_x64", True)  # for the whole process: tasks run in threads
+    yield
+    jax.config.update("jax_enable_x64", False)
+
+
+class Case:
+    def __init__(self, space, steps=1, learned_rates=False, first_order=False, rows=12, **network):
+        rng = np.random.default_rng(0)
+        hidden, activation = network.get("hidden", (4, 3)), network.get("activation", "tanh")
+        inputs = network.get("inputs", 2)
+        seen = Box((inputs,), (-1.0,), (1.0,), "float32")
+        policy = Policy(Spec(seen, space, 1), hidden, activation, key=key())
+        policy = jax.tree.map(lambda x: np.float64(x) + 0.2 * rng.normal(size=x.shape), policy)
+        rates = jax.tree.map(lambda x: rng.normal(INNER_LR, 0.2, x.shape), policy)
+        self.vector, layout = flatten((policy, rates if learned_rates else None))
+        self.learner = Learner(self.vector, layout, INNER_LR, first_order)
+        self.policy, self.policy_layout = policy, flatten(policy)[1]
+
+        def batch():
+            shape = (TASKS, rows)
+            action = (
+                rng.normal(size=(*shape, 2)) if space is BOX else rng.integers(0, 3, (*shape, 2))
+            )
+            valid = np.arange(rows) < [[rows], [rows - 5]]
+            obs, log_prob = rng.normal(size=(*shape, inputs)), rng.normal(-2, 0.1, shape)
+            return Batch(obs, action, log_prob, rng.normal(size=shape), valid)
+
+        supports, gradients = tuple(batch() for _ in range(steps)), []
+        policies = jax.tree.map(lambda x: np.stack([x] * TASKS), policy)
+        for support in supports:
+            gradients.append(jax.vmap(jax.grad(inner_loss))(policies, support))
+            step = partial(descend, rates=rates if learned_rates else INNER_LR)
+            policies = jax.vmap(lambda p, g, step=step: step(p, gradient=g))(
+                policies, gradients[-1]
+            )
+        self.trials = Trial(supports, tuple(gradients), batch())
+
+    def distribution(self, theta, obs):
+        """Written for complex numbers too, whose imaginary part carries an exact derivative."""
+        policy = self.policy_layout.unflatten(theta)
+        *hidden, last = zip(policy.network.weights, policy.network.biases, strict=True)
+        for weight, bias in hidden:
+            obs = obs @ weight + bias
+            obs = np.tanh(obs) if policy.network.activation == "tanh" else obs * (obs.real > 0)
+        return obs @ last[0] + last[1], policy.log_std
+
+    def log_probs(self, theta, batch):
+        out, log_std = self.distribution(theta, batch.obs)
+        if log_std is not None:
+            z = (batch.action - out) / np.exp(log_std)
+            return (-(z**2) / 2 - log_std - np.log(2 * np.pi) / 2).sum(axis=1)
+        odds = np.exp(out.reshape(-1, 2, 3))
+        chosen = np.take_along_axis(odds, batch.action[..., None], axis=2)[..., 0]
+        return np.log(chosen / odds.sum(axis=2)).sum(axis=1)
+
+    def task_batches(self, task):
+        batches = (*self.trials.supports, self.trials.query)
+        return [Batch(*(x[task][batch.valid[task]] for x in batch)) for batch in batches]
+
+    def adapted(self, vector, task, gradients_at=None):
+        size = sum(np.prod(shape) for shape in self.policy_layout.shapes)
+        theta, rates = vector[:size], vector[size:] if len(vector) > size else INNER_LR
+        for support in self.task_batches(task)[:-1]:
+            at = theta if gradients_at is None else gradients_at[:size]
+            nudged = (at + 1e-30j * unit for unit in np.eye(size))
+            losses = [-np.mean(self.log_probs(x, support) * support.advantage) for x in nudged]
+            theta = theta - rates * np.imag(losses) / 1e-30
+        return theta
+
+    def loss(self, vector, **frozen):
+        total = 0
+        for task in range(TASKS):
+            query = self.task_batches(task)[-1]
+            log_probs = self.log_probs(self.adapted(vector, task, **frozen), query)
+            total -= np.mean(np.exp(log_probs - query.log_prob) * query.advantage)
+        return total / TASKS
+
+    def kl(self, vector, **frozen):
+        total = 0
+        for task in range(TASKS):
+            obs = self.task_batches(task)[-1].obs
+            old, old_log_std = self.distribution(self.adapted(self.vector, task), obs)
+            new, log_std = self.distribution(self.adapted(vector, task, **frozen), obs)
+            if log_std is None:
+                old, new = (log_softmax(x.reshape(-1, 2, 3), axis=2) for x in (old, new))
+                terms = np.exp(old) * (old - new)
+            else:
+                spread = np.exp(2 * old_log_std) + (old - new) ** 2
+                terms = log_std - old_log_std + spread / (2 * np.exp(2 * log_std)) - 0.5
+            total += terms.sum() / len(obs)
+        return total / TASKS
+
+
+CASES = {
+    "gaussian": {"space": BOX},
+    "categorical": {"space": CHOICES},
+    "three steps": {"space": BOX, "steps": 3},
+    "meta-sgd": {"space": BOX, "steps": 2, "learned_rates": True},
+    "relu": {"space": BOX, "activation": "relu", "hidden": (5, 4, 3)},
+    "one hidden layer": {"space": CHOICES, "hidden": (4,)},
+    "many inputs": {"space": BOX, "inputs": 17},
+    "linear": {"space": BOX, "hidden": ()},
+    "first order": {"space": BOX, "first_order": True},
+    "first order meta-sgd": {"space": CHOICES, "first_order": True, "learned_rates": True},
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_gradient_and_curvature_match_finite_differences(name):
+    case = Case(**CASES[name])
+    objective = MetaObjective(case.learner, case.trials, 1.0)
+    theta, rng = case.vector, np.random.default_rng(1)
+    frozen = {"gradients_at": theta} if case.learner.first_order else {}
+    assert objective.loss == pytest.approx(case.loss(theta), rel=1e-9)
+
+    for _ in range(2):
+        u, v = rng.normal(size=(2, len(theta)))
+        h = 1e-6
+        slope = (case.loss(theta + h * u, **frozen) - case.loss(theta - h * u, **frozen)) / (2 * h)
+        assert objective.gradient @ u == pytest.approx(slope, rel=1e-6)
+
+        h = 1e-5
+        corners = [
+            a * b * case.kl(theta + h * (a * u + b * v), **frozen) for a in (1, -1) for b in (1, -1)
+        ]
+        assert u @ objective.curvature_product(v) == pytest.approx(
+            sum(corners) / (4 * h * h), rel=1e-4
+        )
+
+    moved = theta + 0.01 * u
+    assert objective.loss_and_kl(moved) == pytest.approx((case.loss(moved), case.kl(moved)))
+    assert objective.loss_and_kl(theta)[1] == pytest.approx(0, abs=1e-12)
+
+
+def test_first_order_gradient_differs_from_the_true_one():
+    cases = [Case(BOX, first_order=flag) for flag in (False, True)]
+    exact, rough = (MetaObjective(case.learner, case.trials, 1.0).gradient for case in cases)
+    assert np.linalg.norm(exact - rough) > 0.05 * np.linalg.norm(exact)
+
+
+def test_padding_reaches_neither_gradient_nor_curvature():
+    case = Case(BOX)
+    clean = MetaObjective(case.learner, case.trials, 1.0)
+    expected = clean.gradient, clean.curvature_product(case.vector)
+    for batch in (*case.trials.supports, case.trials.query):
+        for field in batch[:-1]:
+            field[~batch.valid] = 1e6
+    dirty = MetaObjective(case.learner, case.trials, 1.0)
+    np.testing.assert_allclose((dirty.gradient, dirty.curvature_product(case.vector)), expected)
+
+
+def test_sampled_curvature_estimates_the_exact_one():
+    case = Case(BOX, rows=4000)
+    (support,) = case.trials.supports
+    # A signal in the advantages, so that the inner step goes somewhere.
+    support = support._replace(advantage=support.advantage * 0.2 + support.action[..., 0])
+    gradients = jax.vmap(jax.grad(inner_loss), in_axes=(None, 0))(case.policy, support)
+    trials = Trial((support,), (gradients,), case.trials.query)
+    exact, sampled = (MetaObjective(case.learner, trials, share) for share in (1.0, 0.25))
+
+    np.testing.assert_array_equal(sampled.gradient, exact.gradient)
+    expected, found = (each.curvature_product(case.vector) for each in (exact, sampled))
+    assert 0 < np.linalg.norm(found - expected) < 0.2 * np.linalg.norm(expected)
+
+
+def test_descend_takes_one_rate_or_one_for_each_parameter():
+    policy = Case(BOX).policy
+    vector = flatten(policy)[0]
+    np.testing.assert_allclose(flatten(descend(policy, 0.25, policy))[0], 0.75 * vector)
+    np.testing.assert_allclose(flatten(descend(policy, policy, policy))[0], vector - vector**2)

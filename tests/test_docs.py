@@ -1,0 +1,93 @@
+"""Every example in the README and the docs runs, at a small budget."""
+
+import dataclasses
+import re
+import shlex
+import shutil
+import sys
+import types
+from pathlib import Path
+
+import pytest
+from helpers import REPOSITORY, SMALL_FLAGS
+
+import quickstudy as qs
+from quickstudy.runs.config import RunOptions
+from quickstudy.runs.evaluation import EvalOptions
+from quickstudy.sampling.layout import Layout
+
+PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```(bash|python|toml)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+# A block whose first line is a comment with a file's name is that file.
+FILE_NAME = re.compile(r"# (\w+\.(?:py|toml))\n")
+
+
+def small_command(line):
+    line = re.sub(r"--(iterations|steps|minutes|tasks) \S+", "", line.partition(" #")[0])
+    _, command, *rest = map(Path, shlex.split(line))
+    is_builtin = rest and ":" not in str(rest[0])
+    extra = {
+        "train": f"--iterations 1 {SMALL_FLAGS if is_builtin else ''}",
+        "resume": "--iterations 2",
+        "eval": "--tasks 4 --episodes 2",
+    }
+    return command, *rest, extra.get(str(command), "")
+
+
+@pytest.fixture
+def small_python(monkeypatch):
+    train, evaluate = qs.train, qs.evaluate
+
+    def small_train(algorithm, tasks, *, steps=None, minutes=None, iterations=None, **options):
+        if isinstance(algorithm, qs.MAML):
+            algorithm = dataclasses.replace(algorithm, meta_batch_size=4, fast_batch_size=5)
+        return train(algorithm, tasks, iterations=1, **options)
+
+    monkeypatch.setattr(qs, "train", small_train)
+    monkeypatch.setattr(qs, "evaluate", lambda *a, **k: evaluate(*a, **{**k, "num_tasks": 4}))
+    module = types.ModuleType("__docs__")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    return lambda source: exec(source, vars(module))
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        page
+        for page in PAGES
+        if "\nquickstudy " in page.read_text() or "```python" in page.read_text()
+    ],
+    ids=lambda page: page.name,
+)
+def test_examples_run(page, cli, small_python):
+    shutil.copytree(REPOSITORY / "examples", "examples")
+    ran = 0
+    for language, source in BLOCK.findall(page.read_text()):
+        if name := FILE_NAME.match(source):
+            Path(name[1]).write_text(source)
+        elif language == "python":
+            small_python(source)
+            ran += 1
+        else:
+            for line in source.replace("\\\n", " ").splitlines():
+                if line.startswith("quickstudy "):
+                    result = cli(*small_command(line))
+                    assert result.status == 0 and "Tasks do not" not in result.err, (line, result)
+                    ran += 1
+    assert ran
+
+
+def test_every_option_and_public_name_is_documented():
+    commands = (REPOSITORY / "docs" / "commands.md").read_text()
+    for options in (qs.MAML, qs.Reptile, RunOptions, EvalOptions, Layout):
+        for field in dataclasses.fields(options):
+            assert f"{field.name.replace('_', '-')}" in commands
+    api = (REPOSITORY / "docs" / "python-api.md").read_text()
+    assert not [name for name in qs.__all__ if not re.search(rf"\b{name}\b", api)]
+
+
+def test_links_lead_somewhere():
+    links = [
+        (p, link) for p in PAGES for link in re.findall(r"\]\((?!http)([^)#]+)", p.read_text())
+    ]
+    assert links and not [link for page, link in links if not (page.parent / link).exists()]
