@@ -28,8 +28,7 @@ class Row(NamedTuple):
 
 ROWS = (
     Row("maml navigation", -11.68),
-    Row("maml navigation --curvature-fraction 1 --iterations 50", -11.68),
-    Row("maml navigation --iterations 50", -11.68),
+    Row("maml navigation --curvature-fraction 1", -11.68),
     Row("maml navigation --env-arg actions=clip", -15),
     Row("meta-sgd navigation", -15),
     Row("reptile navigation", -35),  # standing still scores -38.3

@@ -19,8 +19,9 @@ from common import COMMAND, REPOSITORY, print_header, print_row, quickstudy, rea
 
 PEER_SETTINGS = (
     "train maml navigation --env-arg actions=clip --meta-batch-size 20 --fast-batch-size 20 "
-    "--hidden-sizes 64 64 --activation tanh --inner-lr 0.1 --gae-lambda 1 --max-kl 0.01 "
-    "--cg-steps 10 --cg-damping 1e-5 --no-normalize-observations"
+    "--hidden-sizes 64 64 --activation tanh --inner-lr 0.1 --gamma 0.99 --gae-lambda 1 "
+    "--initial-std 1 --min-std 1e-6 --max-kl 0.01 --cg-steps 10 --cg-damping 1e-5 "
+    "--no-normalize-observations --validate-every 1000"
 )
 ROUNDS = 3
 

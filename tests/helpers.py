@@ -51,7 +51,11 @@ def read_metrics(run):
 
 
 def without_times(lines):
-    return [{name: x for name, x in line.items() if "seconds" not in name} for line in lines]
+    """Also without the validation steps, of which a resume adds some."""
+    return [
+        {k: x for k, x in line.items() if "seconds" not in k and k != "validation_steps"}
+        for line in lines
+    ]
 
 
 def start_command(*parts, **options):

@@ -34,6 +34,10 @@ def test_train_eval_adapt_resume(cli):
     (stage,) = cli("eval far --json").json["curve"]
     assert stage["return"]["mean"] == pytest.approx(-400, abs=1) and stage["env_steps"] == 80
 
+    (near,) = cli("eval far --env-arg goal=1 --json").json["curve"]
+    assert near["return"]["mean"] == pytest.approx(-8, abs=1)
+    assert cli("eval far --vary goal=uniform(0,1) --tasks 4 --json").json["split"] == "test"
+
     assert "Budgets are totals" in cli("resume run").err
     assert cli("resume run --iterations 3").status == 0
     assert [line["iteration"] for line in read_metrics("run")] == [1, 2, 3]
@@ -57,7 +61,9 @@ def test_an_environment_with_its_own_tasks_needs_no_flag(cli, name):
 
 def test_flag_beats_config_beats_preset_beats_default(cli):
     preset = next(
-        p for p in PRESETS if (p.algorithm, p.env, p.env_args) == ("maml", "navigation", {})
+        p
+        for p in PRESETS
+        if (p.algorithm, p.env, p.env_args) == ("maml", "navigation", {"actions": "scale"})
     )
     Path("c.toml").write_text("inner-lr = 0.123\nmax_kl = 0.2\nminutes = 5\nseed = 3")
     assert cli("train maml navigation --config c.toml --max-kl 0.3 --out run", QUICK).status == 0

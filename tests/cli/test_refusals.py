@@ -51,6 +51,8 @@ def assert_refused(result, words):
         ("train maml navigation --config absent.toml", "no file"),
         ("train maml navigation --config typo.toml", "Did you mean --inner-lr"),
         ("train maml navigation --config broken.toml", "not TOML"),
+        ("train maml navigation --config empty.toml", "is empty"),
+        ("train maml navigation --config quoted.toml", "--inner-lr must be a number"),
         ("train maml navigation --out sim.py", "is a file"),
         ("train maml navigation --out sim.py/run", "Cannot write"),
         ("train maml CartPole-v1", "--vary"),
@@ -88,6 +90,8 @@ def test_bad_command(cli, command, words):
     Path("syntax.py").write_text("class Crane(:")
     Path("typo.toml").write_text("inner-rl = 1")
     Path("broken.toml").write_text("inner-lr: 1")
+    Path("empty.toml").touch()
+    Path("quoted.toml").write_text('inner-lr = "0.5"')
     shutil.copytree(SAMPLE, "run")
     assert_refused(cli(command), words)
     assert not Path("runs").exists()

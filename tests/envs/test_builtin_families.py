@@ -7,6 +7,7 @@ from helpers import differ, key
 import quickstudy as qs
 from quickstudy.core.tasks import task_id
 from quickstudy.envs.builtin import FAMILIES
+from quickstudy.envs.navigation import Navigation
 
 
 def random_play(name, tasks=None, slots=200, **arguments):
@@ -108,3 +109,11 @@ def test_a_compiled_task_can_be_varied():
     assert all(task["goal"][1] < 1 for task in sampler.draw(9, key(), "test"))
     with pytest.raises(qs.InputError, match=r"shape \(2,\)"):
         qs.tasks("navigation", vary={"goal": qs.uniform(0, 1)})
+
+
+def test_a_whole_number_default_does_not_truncate_varied_values():
+    class Whole(Navigation):
+        def sample_task(self, rng):
+            return {"goal": np.array([1, 1])}
+
+    assert qs.tasks(Whole).task_from({"goal": [0.5, 1.7]})["goal"].tolist() == [0.5, 1.7]

@@ -238,3 +238,25 @@ def test_the_horizon_is_given_declared_probed_or_asked_for():
     with qs.Sampler(qs.tasks("Pendulum-v1", horizon=230), workers=0) as sampler:
         rollout = sampler.episodes(qs.RandomActor(sampler.spec), [{}], key(), slots=1)
     assert rollout.valid.sum() == 230
+
+
+def test_a_step_limit_that_varies_needs_a_horizon():
+    vary = {"max_episode_steps": qs.choice(5, 20)}
+    with pytest.raises(qs.InputError, match="--horizon"):
+        problems(Line, vary=vary)
+
+
+def test_kwargs_do_not_hide_a_misspelt_key():
+    def swallowing(**kwargs):
+        return Line(kwargs.get("goal", 0))
+
+    with pytest.raises(qs.InputError, match="Did you mean goal"):
+        opened(swallowing, {"gaol": 1}, vary={"goal": ANY})
+    with pytest.warns(qs.QuickstudyWarning, match="may have no effect"):
+        opened(swallowing, {"wind": 1}, vary={"goal": ANY})
+    with pytest.raises(qs.InputError, match="'wind'"):
+        qs.tasks(lambda **kwargs: Line(**kwargs), env_args={"wind": 1})
+
+
+def test_an_id_without_a_version_means_the_newest():
+    assert qs.tasks("CartPole").spec.horizon == 500

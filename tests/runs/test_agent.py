@@ -165,3 +165,11 @@ def test_a_run_in_format_1_opens_whole(name):
 def test_every_public_name_loads():
     assert all(getattr(qs, name).__doc__ for name in qs.__all__)
     assert {"train", "tasks", "evaluate", "load", "Sampler", "uniform"} < set(dir(qs))
+
+
+def test_another_simulator_keeps_its_own_step_limit(agent):
+    class Longer(Line):
+        max_episode_steps = 11
+
+    Line.clear_counts()
+    assert agent.adapt(Longer()).spec.horizon == 11 and Line.steps_taken == 20 * 11

@@ -149,3 +149,9 @@ def test_a_run_killed_before_its_first_checkpoint_starts_again_but_a_gutted_one_
         qs.resume("run", line_tasks())
     Path("run/metrics.jsonl").unlink()
     assert_same(qs.resume("run", line_tasks()).state, expected)
+
+
+def test_resuming_on_other_tasks_measures_the_best_again():
+    qs.train(MAML, line_tasks(), iterations=1, out="run", validate_every=1, **HERE)
+    far = qs.tasks(Line, vary={"goal": qs.uniform(5, 6)})
+    assert qs.resume("run", far, iterations=6).state.iteration > 1

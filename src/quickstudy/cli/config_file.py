@@ -31,7 +31,9 @@ def read_config_file(name: str) -> ConfigFile:
     path = Path(name).expanduser()
     path = path / "config.json" if path.is_dir() else path
     text = read_text(path)
-    if not text.lstrip().startswith("{"):
+    if not text.strip():
+        raise InputError(f"{name} is empty. Put options in it, or leave --config out.")
+    if path.suffix.lower() != ".json" and not text.lstrip().startswith("{"):
         return _from_toml(name, text)
     config = config_from_json(read_json(path), name)
     groups = (vars(config.run), vars(config.budget), vars(config.layout))

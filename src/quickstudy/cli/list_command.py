@@ -1,5 +1,6 @@
 """`quickstudy list`."""
 
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -31,7 +32,13 @@ def run(arguments: Sequence[str]) -> str:
         env_args = "".join(f" --env-arg {key}={value}" for key, value in preset.env_args.items())
         lines += [
             f"  {preset.algorithm} {preset.env}{env_args}",
-            f"      {_flags(preset.settings)}",
+            textwrap.fill(
+                _flags(preset.settings),
+                100,
+                initial_indent=" " * 6,
+                subsequent_indent=" " * 6,
+                break_on_hyphens=False,
+            ),
         ]
     return "\n".join(lines)
 

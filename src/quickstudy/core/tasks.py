@@ -36,9 +36,11 @@ def _canonical(value: Any, depth: int) -> Any:
         if array.size > 16 and array.dtype.kind in "biuf":
             return array.shape, hashlib.blake2b(array.astype(np.float64).tobytes()).hexdigest()
         return _canonical(array.tolist(), depth + 1)
-    if callable(value) or not hasattr(value, "__dict__"):
-        return repr(value)
-    return type(value).__name__, _canonical(vars(value), depth + 1)
+    if isinstance(value, set | frozenset):
+        return sorted(repr(_canonical(item, depth + 1)) for item in value)
+    # An object is its attributes, slots included. Its repr may leave some out.
+    state = None if callable(value) else object.__getstate__(value)
+    return repr(value) if state is None else (type(value).__name__, _canonical(state, depth + 1))
 
 
 def describe_task(task: Task) -> str:

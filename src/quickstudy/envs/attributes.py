@@ -31,13 +31,16 @@ def find_in_layers(env: Any, *names: str) -> Any:
 
 
 def seed_own_generators(env: Any, seed: int) -> None:
-    """Seed every random generator that the environment keeps as an attribute."""
+    """Seed the generators that it keeps as attributes, besides Gymnasium's own.
+
+    One that the constructor seeds would otherwise give every instance the same numbers.
+    """
     for layer in layers(env):
-        for number, value in enumerate(getattr(layer, "__dict__", {}).values()):
-            if isinstance(value, np.random.Generator):
+        for number, (name, value) in enumerate(getattr(layer, "__dict__", {}).items()):
+            if isinstance(value, np.random.Generator) and name != "_np_random":
                 value.bit_generator.state = type(value.bit_generator)([seed, number]).state
             elif isinstance(value, np.random.RandomState | random.Random):
-                value.seed(seed + number)
+                value.seed((seed + 1 + number) % 2**32)
 
 
 def read_path(env: Any, path: str) -> Any:

@@ -97,4 +97,5 @@ class CompiledFamily:
                 f"{self.name}'s {key} must be finite numbers of shape {example.shape}, "
                 f"not {array.tolist()!r}."
             )
-        return array.astype(example.dtype)
+        whole = example.dtype.kind != "f" and all(x == int(x) for x in array.flat)
+        return array.astype(example.dtype if whole else float)

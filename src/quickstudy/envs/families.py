@@ -3,6 +3,7 @@
 from typing import Any
 
 from quickstudy.core.errors import InputError
+from quickstudy.core.protocols import TaskFamily
 from quickstudy.envs.compiled_env import CompiledEnv
 from quickstudy.envs.compiled_family import CompiledFamily
 from quickstudy.envs.host_family import HostFamily
@@ -32,7 +33,14 @@ def make_family(recipe: Recipe) -> HostFamily | CompiledFamily:
     return HostFamily(recipe, blueprint, recipe.horizon or source.declared_horizon)
 
 
-def live_family(env: Any, horizon: int) -> HostFamily:
+def with_fallback_horizon(family: TaskFamily, horizon: int) -> TaskFamily:
+    """Where the environment declares no step limit, use a run's and do not probe for another."""
+    if isinstance(family, HostFamily) and family.known_horizon is None:
+        family.known_horizon = horizon
+    return family
+
+
+def live_family(env: Any, horizon: int | None) -> HostFamily:
     """A family of one: the user's own live environment, as it stands."""
     return HostFamily(Recipe(env), Blueprint(lambda: env, {}, borrowed=True), horizon)
 

@@ -1,13 +1,13 @@
 """A task family made from an ordinary Python environment."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import Any
 
 import numpy as np
 
-from quickstudy.core.errors import InputError, RunError, raised_by_user_code, suggestion
+from quickstudy.core.errors import InputError, RunError, raised_by_user_code, suggestion, warn
 from quickstudy.core.global_random import seeded_globals
 from quickstudy.core.spaces import ActionSpace, Space, describe_action_space, describe_space
 from quickstudy.core.tasks import describe_task, task_id
@@ -17,7 +17,6 @@ from quickstudy.envs.attributes import (
     MISSING,
     find_in_layers,
     read_path,
-    seed_own_generators,
     unwrapped,
     write_path,
 )
@@ -45,7 +44,7 @@ class HostFamily:
             env = instance.env
             self.spaces = spaces_of(env, name)
             own_tasks = not blueprint.borrowed and _has_own_tasks(env, name)
-            self.known_horizon = horizon or _declared_horizon(env)
+            self.known_horizon = horizon or declared_horizon(env)
         self.blueprint = dataclasses.replace(self.blueprint, own_tasks=own_tasks)
         self.varies = own_tasks or bool(variation.usual)
 
@@ -73,15 +72,11 @@ class HostFamily:
     def task_from(self, values: Mapping[str, Any]) -> Task:
         """The task that a user has described. What it leaves out keeps its default."""
         task = {key: task_value(value) for key, value in values.items()}
-        if self.blueprint.own_tasks and task and OWN_TASK not in task:
-            (example,) = self._sample_own(np.random.default_rng(0), 1)
-            fields = list(example) if isinstance(example, Mapping) else [OWN_TASK]
-            if any(field not in task for field in fields):
-                wanted = " ".join(f"{field}=..." for field in fields)
-                raise InputError(f"A task of {self.name} is given as --task {wanted}")
-            task[OWN_TASK] = {field: task.pop(field) for field in fields}
+        if self.blueprint.own_tasks and task:
+            task = self._gather_own(task)
         own = [OWN_TASK] if self.blueprint.own_tasks else []
         self._add_keys({key: value for key, value in task.items() if key not in own})
+        self._check_unvaried_keys(task)
         self._check_arguments(task)
         with self.blame(task), closing(self.open(task)) as instance:
             self.check_spaces(instance.env, describe_task(task))
@@ -104,8 +99,32 @@ class HostFamily:
         except (InputError, RunError):
             raise
         except Exception as error:
+            unexpected = isinstance(error, TypeError) and "unexpected keyword" in str(error)
+            if unexpected and any(repr(key) in str(error) for key in self.blueprint.arguments):
+                raise InputError(f"{self.name} refused an --env-arg: {error}.") from error
             where = f"{self.name} failed {doing} on {describe_task(task)}"
             raise raised_by_user_code(where, error) from error
+
+    def _gather_own(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Turn the fields of the environment's own task, given one by one, into such a task."""
+        (example,) = self._sample_own(np.random.default_rng(0), 1)
+        fields, build = _fields_of(example)
+        if OWN_TASK in values and (not fields or isinstance(values[OWN_TASK], type(example))):
+            return values
+        if not fields or any(field not in values for field in fields):
+            wanted = " ".join(f"{field}=..." for field in fields or [OWN_TASK])
+            raise InputError(f"A task of {self.name} is given as --task {wanted}")
+        rest = {key: value for key, value in values.items() if key not in fields}
+        return {**rest, OWN_TASK: build(**{field: values[field] for field in fields})}
+
+    def _check_unvaried_keys(self, task: Task) -> None:
+        """A constructor with **kwargs may swallow a misspelt key, and these were never probed."""
+        source, varied = self.blueprint.build, {*self.variation.usual, *self.variation.ood}
+        named = source.parameters()[0] if isinstance(source, Source) else set()
+        for key in sorted(task.keys() & self.blueprint.constructor_keys - named - varied):
+            if offer := suggestion(key, varied - task.keys()):
+                raise InputError(f"{self.name} names no argument {key!r}.{offer}")
+            warn(f"{key} goes to {self.name}'s **kwargs, and may have no effect there.")
 
     def _sample_own(self, rng: np.random.Generator, count: int) -> list[Any]:
         seed = int(rng.integers(2**31))
@@ -115,8 +134,6 @@ class HostFamily:
             find_in_layers(instance.env, "reset_task", "set_task")(next(iter(sample_tasks(1))))
             instance.reset(seed)
             instance.seed(seed)
-            # One that its constructor seeds would give the same tasks to every draw and split.
-            seed_own_generators(instance.env, seed)
             with seeded_globals(seed):
                 tasks = list(sample_tasks(count))
         if len(tasks) != count:
@@ -143,6 +160,8 @@ class HostFamily:
     def _add_keys(self, examples: Mapping[str, Any]) -> None:
         """Find out whether each key is a constructor argument or an attribute."""
         source = self.blueprint.build
+        if self.blueprint.setter is not None or not all(key.isidentifier() for key in examples):
+            self.blueprint = dataclasses.replace(self.blueprint, edits_arguments=True)
         if self.blueprint.setter is not None or not isinstance(source, Source):
             return
         named, takes_any = source.parameters()
@@ -196,6 +215,14 @@ def spaces_of(env: Any, name: str) -> tuple[Space, ActionSpace]:
     return describe_space(env.observation_space), describe_action_space(env.action_space)
 
 
+def _fields_of(task: Any) -> tuple[list[str], Callable[..., Any]]:
+    if dataclasses.is_dataclass(task):
+        return [field.name for field in dataclasses.fields(task) if field.init], type(task)
+    if hasattr(task, "_fields"):
+        return list(task._fields), type(task)
+    return list(task) if isinstance(task, Mapping) else [], dict
+
+
 def _try_writing(env: Any, key: str, value: Any) -> str | None:
     try:
         write_path(env, key, value)
@@ -211,6 +238,6 @@ def _has_own_tasks(env: Any, name: str) -> bool:
     return samples
 
 
-def _declared_horizon(env: Any) -> int | None:
+def declared_horizon(env: Any) -> int | None:
     limit = find_in_layers(env, "_max_episode_steps", "max_episode_steps")
     return int(limit) if isinstance(limit, int | np.integer) and limit > 0 else None

@@ -1,5 +1,7 @@
 """One live environment on the host. It hides the differences between Gymnasium and old Gym."""
 
+import contextlib
+import copy
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -8,9 +10,16 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from quickstudy.core.global_random import seeded_globals
 from quickstudy.core.tasks import task_id
 from quickstudy.core.types import Task
-from quickstudy.envs.attributes import find_in_layers, layers, unwrapped, write_path
+from quickstudy.envs.attributes import (
+    find_in_layers,
+    layers,
+    seed_own_generators,
+    unwrapped,
+    write_path,
+)
 
 # The key under which a task holds what the environment's own `sample_tasks` gave.
 OWN_TASK = "task"
@@ -28,6 +37,9 @@ class Blueprint:
     own_tasks: bool = False
     setter: Setter | None = None
     reset_seed: int | None = None
+    edits_arguments: bool = (
+        False  # as a path such as config.drag may, so each instance needs its own
+    )
     borrowed: bool = False  # the user's own live object, which is not ours to close
 
 
@@ -43,14 +55,15 @@ class HostInstance:
     def assign(self, task: Task) -> None:
         """Switch task. Only a changed constructor argument needs a new environment."""
         blueprint = self._blueprint
-        # Copies, because an environment may edit an array that other instances were given too.
-        task = {key: x.copy() if isinstance(x, np.ndarray) else x for key, x in task.items()}
+        task = _private_copy(task)
         arguments = {key: task[key] for key in task if key in blueprint.constructor_keys}
         # With other keys, an attribute that the last task set would linger.
         built_for = (task_id(arguments), sorted(task))
         if built_for != self._built_for:
             self.close()
-            self.env = blueprint.build(**{**blueprint.arguments, **arguments})
+            fixed = blueprint.arguments
+            fixed = _private_copy(fixed) if blueprint.edits_arguments else fixed
+            self.env = blueprint.build(**{**fixed, **arguments})
             self._built_for = built_for
             self._resets_with_seed: bool | None = None
             self.step = self._first_step
@@ -69,13 +82,15 @@ class HostInstance:
             return self._reset(seed)
         if seed is not None:
             self._stream = np.random.default_rng(seed)
-        obs = self._reset(self._blueprint.reset_seed)
+        with seeded_globals(self._blueprint.reset_seed):
+            obs = self._reset(self._blueprint.reset_seed)
         # Only the start is fixed: what happens next is still random.
         self.seed(int(self._stream.integers(2**31)))
         return obs
 
     def seed(self, seed: int) -> None:
-        """Seed the environment's generator without a reset."""
+        """Seed the environment's generators without a reset."""
+        seed_own_generators(self.env, seed)
         if callable(old_seed := find_in_layers(self.env, "seed")):
             old_seed(seed)
         elif isinstance(inner := unwrapped(self.env), gymnasium.Env):
@@ -90,6 +105,8 @@ class HostInstance:
         if self._resets_with_seed is None:
             self._resets_with_seed = all(map(_reset_takes_seed, layers(self.env)))
         if self._resets_with_seed:
+            if seed is not None:
+                seed_own_generators(self.env, seed)
             result = self.env.reset(seed=seed)
         else:
             if seed is not None:
@@ -117,6 +134,17 @@ class HostInstance:
             return result
         self.step = lambda action: _from_old_step(*self.env.step(action))
         return _from_old_step(*result)
+
+
+def _private_copy(values: Mapping[str, Any]) -> dict[str, Any]:
+    """An environment may edit what it is given, and other instances are given the same."""
+    copies = dict(values)
+    for key, value in values.items():
+        with contextlib.suppress(
+            TypeError
+        ):  # it holds a lock or a handle, so is meant to be shared
+            copies[key] = copy.deepcopy(value)
+    return copies
 
 
 def _reset_takes_seed(env: Any) -> bool:

@@ -82,6 +82,9 @@ def _find(name: str, import_path: str | None) -> Any:
 
 
 def _registered(name: str) -> registration.EnvSpec:
+    namespace, _, bare = name.rpartition("/")
+    if (newest := registration.find_highest_version(namespace or None, bare)) is not None:
+        name = f"{name}-v{newest}"
     if name not in gymnasium.registry:
         known = [*FAMILIES, *ALIASES, *gymnasium.registry]
         raise InputError(

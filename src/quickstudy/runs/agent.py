@@ -13,13 +13,12 @@ from quickstudy.core.errors import InputError
 from quickstudy.core.options import checked_value
 from quickstudy.core.protocols import Algorithm
 from quickstudy.core.types import Spec
-from quickstudy.envs.distributions import is_literal, plain
-from quickstudy.envs.families import live_family
+from quickstudy.envs.families import live_family, with_fallback_horizon
 from quickstudy.envs.recipe import Recipe
 from quickstudy.runs import trust
 from quickstudy.runs.checkpoint import Checkpoint, require_finite
 from quickstudy.runs.compile_cache import use_compile_cache
-from quickstudy.runs.config import Adaptation, Config, recordable
+from quickstudy.runs.config import Adaptation, Config, recordable, recordable_task
 from quickstudy.runs.controller import Controller
 from quickstudy.runs.folder import RunFolder
 from quickstudy.runs.keys import run_key
@@ -67,7 +66,10 @@ class Agent:
                 raise InputError(
                     "A live environment is one task and one copy, so it takes neither."
                 )
-            with Sampler(live_family(env, self.spec.horizon), workers=0, num_envs=1) as sampler:
+            family = live_family(env, self._config.recipe.horizon)
+            with Sampler(
+                with_fallback_horizon(family, self.spec.horizon), workers=0, num_envs=1
+            ) as sampler:
                 return adapt_agent(self, sampler, None, stages, seed)
         recipe_of(env)
         with Sampler(env, workers=workers, num_envs=num_envs) as sampler:
@@ -114,18 +116,17 @@ def adapt_agent(
     state = jax.tree.map(_only_task, state, is_leaf=is_per_task)
     require_finite(state, "Adapting")
 
-    # The run can rebuild its task only if a file can describe both it and its environment.
-    literals = None if values is None else {key: plain(value) for key, value in values.items()}
-    literals = literals if is_literal(literals) else None
-    recipe = Recipe(None) if literals is None else recordable(recipe_of(family))
-    trust.remember(trust.environment_code(recipe, literals))
+    recipe = Recipe(None) if values is None else recordable(recipe_of(family))
+    trust.remember(trust.environment_code(recipe, recordable_task(values)))
     steps = earlier.env_steps + sampler.usage.env_steps
     config = dataclasses.replace(
         config,
         env_name=family.name,
         recipe=recipe,
         spec=dataclasses.replace(config.spec, horizon=sampler.spec.horizon),
-        adaptation=Adaptation(literals, earlier.stages + stages, steps),
+        adaptation=Adaptation(
+            None if values is None else dict(values), earlier.stages + stages, steps
+        ),
     )
     return Agent(agent.algorithm, config, agent._checkpoint._replace(state=state))
 

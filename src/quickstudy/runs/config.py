@@ -75,6 +75,11 @@ def recordable(recipe: Recipe) -> Recipe:
     )
 
 
+def recordable_task(values: Mapping[str, Any] | None) -> dict[str, Any] | None:
+    literals = None if values is None else {key: plain(value) for key, value in values.items()}
+    return literals if is_literal(literals) else None
+
+
 def recipe_to_json(recipe: Recipe) -> dict[str, Any]:
     return {
         "env": recipe.env,
@@ -95,8 +100,8 @@ def literals_to_json(values: Mapping[str, Any]) -> dict[str, str]:
 def config_to_json(config: Config) -> dict[str, Any]:
     adaptation = None
     if config.adaptation is not None:
-        task = config.adaptation.task
-        adaptation = dataclasses.asdict(config.adaptation)
+        task = recordable_task(config.adaptation.task)
+        adaptation = dict(vars(config.adaptation))
         adaptation["task"] = None if task is None else literals_to_json(task)
     return {
         "format_version": FORMAT_VERSION,

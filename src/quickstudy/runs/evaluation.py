@@ -10,6 +10,7 @@ from quickstudy.core.options import check_options, option
 from quickstudy.core.protocols import TaskFamily
 from quickstudy.core.types import NO_SUCCESS_FLAG, Task
 from quickstudy.runs.agent import MOST_STAGES, Agent
+from quickstudy.runs.config import recordable
 from quickstudy.runs.keys import run_key
 from quickstudy.runs.refusals import require_memory, require_same_spaces
 from quickstudy.runs.results import Estimate, Evaluation, Stage
@@ -126,11 +127,19 @@ def closing_options(agent: Agent, iterations: int) -> EvalOptions:
 
 def _choose_tasks(agent: Agent, sampler: Sampler, options: EvalOptions) -> tuple[list[Task], str]:
     adaptation, family = agent._config.adaptation, sampler.family
-    has_own_task = adaptation is not None and (adaptation.task is not None or not family.varies)
-    if adaptation is not None and has_own_task and options.split is None:
+    recorded, recipe = agent._config.recipe, recordable(recipe_of(family))
+    # Asking for a split, or for something else to vary, is asking for other tasks than its own.
+    wants_others = options.split is not None or any(
+        recorded.vary.get(key) != each for key, each in recipe.vary.items()
+    )
+    if adaptation and not wants_others and (adaptation.task is not None or not family.varies):
         if (options.tasks or 1) > 1:
             warn("An adapted run is scored on its one task. For others, add --split test.")
-        return [family.task_from(adaptation.task or {})], "adapted"
+        refixed = [
+            k for k, x in recipe.env_args.items() if repr(x) != repr(recorded.env_args.get(k))
+        ]
+        values = {key: x for key, x in (adaptation.task or {}).items() if key not in refixed}
+        return [family.task_from(values)], "adapted"
     split = options.split or "test"
     count = (options.tasks or _TASKS) if family.varies or split == "ood" else 1
     return sampler.draw(count, run_key(options.seed, "evaluate", 0), split), split

@@ -53,6 +53,8 @@ class TrainingLoop:
             try:
                 with interrupts.held():
                     self._save()
+                if self._config.budget.share_used(self.last.progress) < 1:
+                    self._remeasure_best()
                 while self._config.budget.share_used(self.last.progress) < 1:
                     checkpoint, metrics = self._iterate()
                     with interrupts.held():
@@ -118,6 +120,15 @@ class TrainingLoop:
             "worker_restarts": progress.worker_restarts,
         }
         return Checkpoint(state, progress, collect.seen), metrics
+
+    def _remeasure_best(self) -> None:
+        """On resuming, the environment may have changed since the best was scored."""
+        progress, usage = self.last.progress, self._sampler.usage
+        if progress.best_return is not None:
+            score = self._validate(self.best.state)
+            steps = progress.validation_steps + usage.env_steps
+            progress = dataclasses.replace(progress, best_return=score, validation_steps=steps)
+            self.last = self.last._replace(progress=progress)
 
     def _validate(self, state: Any) -> float:
         """The adapted return, on the same tasks and random streams every time."""

@@ -1,12 +1,11 @@
 """Rebuild a run's algorithm and environment for a command, running only code that is trusted."""
 
-import dataclasses
 from typing import Any
 
 from quickstudy.algorithms.registry import algorithm_class
 from quickstudy.core.errors import InputError, warn
 from quickstudy.core.protocols import TaskFamily
-from quickstudy.envs.families import make_family
+from quickstudy.envs.families import make_family, with_fallback_horizon
 from quickstudy.envs.recipe import Recipe
 from quickstudy.runs import trust
 from quickstudy.runs.config import Config
@@ -21,8 +20,8 @@ def reopen_algorithm_class(config: Config, run: str, trusted: bool) -> Any:
 
 def reopen_family(config: Config, run: str, given: Recipe, trusted: bool) -> TaskFamily:
     """The run's environment, with the options in `given` laid over the recorded ones."""
-    recorded = config.recipe
-    given = dataclasses.replace(given, horizon=given.horizon or config.spec.horizon).pinned()
+    recorded, given = config.recipe, given.pinned()
+    family: TaskFamily
     if given.env is None:
         if recorded.env is None:
             raise InputError(
@@ -31,8 +30,13 @@ def reopen_family(config: Config, run: str, given: Recipe, trusted: bool) -> Tas
             )
         task = config.adaptation.task if config.adaptation else None
         trust.require_trust(trust.environment_code(recorded, task), run, trusted)
-        return make_family(recorded.overlaid(given))
+        family = make_family(recorded.overlaid(given))
+    else:
+        family = _other_simulator(recorded, given)
+    return with_fallback_horizon(family, config.spec.horizon)
 
+
+def _other_simulator(recorded: Recipe, given: Recipe) -> TaskFamily:
     try:
         return make_family(recorded.overlaid(given))
     except InputError as refusal:

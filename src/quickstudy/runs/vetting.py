@@ -23,10 +23,11 @@ def vet(family: TaskFamily, layout: Layout) -> list[tuple[Topic, str]]:
     """Warnings, by topic. An environment that cannot be used at all raises."""
     if not isinstance(family, HostFamily):
         return [("tasks", problem) for problem in _compiled_problems(family)]
+    side_by_side = layout.num_envs is None or layout.num_envs > (layout.workers or 1)
     if layout.workers != 0 and can_use_workers(family):
-        found = call_isolated(survey, family, timeout=layout.worker_timeout)
+        found = call_isolated(survey, family, side_by_side, timeout=layout.worker_timeout)
     else:
-        found = survey(family)
+        found = survey(family, side_by_side)
     family.known_horizon, family.known_cost = found.horizon.steps, found.cost
     return _host_problems(family, found)
 
