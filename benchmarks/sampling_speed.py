@@ -1,7 +1,7 @@
 """Steps per second of our sampler and of Gymnasium's vector environments, with one policy."""
 
 import time
-from contextlib import ExitStack, closing
+from contextlib import closing
 from statistics import median
 
 import gymnasium as gym
@@ -10,40 +10,41 @@ import numpy as np
 
 import quickstudy as qs
 
-ROUNDS = 5
+ROUNDS = 9
 SECONDS_PER_ROUND = 1.0
 
 
 def steps_per_second(env_id: str, num_envs: int, workers: int | None) -> dict[str, float]:
-    """The median of each. They take turns, so that a busy spell of the machine hits them all."""
     tasks, algorithm = qs.tasks(env_id), qs.MAML()
     key = jax.random.key(0, impl="philox4x32")
     actor = algorithm.actor(algorithm.init(tasks.spec, key))
-    with ExitStack() as stack:
-        sampler = stack.enter_context(qs.Sampler(tasks, workers=workers))
-        loops = {
-            "ours": lambda: sampler.rows(actor, [{}], key, slots=num_envs, rows=100).valid.size
-        }
-        # One process for each environment suits few of them, so async also gets a smaller count.
-        for name, mode, count in (
-            ("sync", "sync", num_envs),
-            ("async", "async", min(num_envs, 64)),
-            ("async 8", "async", 8),
-        ):
-            options = {"context": "forkserver"} if mode == "async" else {}
-            envs = stack.enter_context(closing(gym.make_vec(env_id, count, mode, options)))
-            loops[name] = _vector_loop(envs, actor, tasks.spec, key)
+    with (
+        qs.Sampler(tasks, workers=workers) as sampler,
+        closing(gym.make_vec(env_id, num_envs, "sync")) as envs,
+    ):
+        ours, sync = _median_rates(
+            lambda: sampler.rows(actor, [{}], key, slots=num_envs, rows=100).valid.size,
+            _vector_loop(envs, actor, tasks.spec, key),
+        )
+    # Async has a process for each environment, so it is tried with fewer. It is far behind, and is
+    # timed apart so that those processes are not around while the close pair is compared.
+    asynchronous = []
+    for count in (8, 32):
+        with closing(gym.make_vec(env_id, count, "async", {"context": "forkserver"})) as envs:
+            asynchronous += _median_rates(_vector_loop(envs, actor, tasks.spec, key), rounds=3)
+    return {"ours": ours, "sync": sync, "async": max(asynchronous)}
 
-        rates = {name: [] for name in loops}
-        for _ in range(1 + ROUNDS):
-            for name, loop in loops.items():
-                steps, start = 0, time.perf_counter()
-                while time.perf_counter() - start < SECONDS_PER_ROUND:
-                    steps += loop()
-                rates[name].append(steps / (time.perf_counter() - start))
-    medians = {name: median(values[1:]) for name, values in rates.items()}
-    medians["async"] = max(medians["async"], medians.pop("async 8"))
-    return medians
+
+def _median_rates(*loops, rounds: int = ROUNDS) -> list[float]:
+    """They take turns, so that a busy spell of the machine hits them all. The first warms up."""
+    rates = [[] for _ in loops]
+    for _ in range(1 + rounds):
+        for loop, measured in zip(loops, rates, strict=True):
+            steps, start = 0, time.perf_counter()
+            while time.perf_counter() - start < SECONDS_PER_ROUND:
+                steps += loop()
+            measured.append(steps / (time.perf_counter() - start))
+    return [median(measured[1:]) for measured in rates]
 
 
 def _vector_loop(envs, actor, spec, key):

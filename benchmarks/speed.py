@@ -76,7 +76,7 @@ def sampling(arguments: argparse.Namespace) -> None:
     for env_id, count, workers, label in (
         ("HalfCheetah-v5", 128, 2, "2 workers"),
         ("CartPole-v1", 256, None, "default workers"),
-        ("CartPole-v1", 16, None, "default workers"),
+        ("CartPole-v1", 64, None, "default workers"),
     ):
         rates = steps_per_second(env_id, count, workers)
         print_row(

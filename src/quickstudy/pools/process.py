@@ -90,6 +90,10 @@ class Child:
             raise value
         return value
 
+    def pin(self, core: int) -> None:
+        with contextlib.suppress(OSError):  # it only saves time
+            os.sched_setaffinity(self._process.pid, {core})
+
     @property
     def alive(self) -> bool:
         return self._process.poll() is None

@@ -16,12 +16,14 @@ from quickstudy.pools.worker import serve
 
 _WATCH_SECONDS = 0.25
 _NOT_STARTED = -1
+_MOST_PINNED_CORES = 4
 
 
 class WorkerPool:
     """`reset` and `step` return at once. Call `result` when `ready_pools` lists this pool."""
 
-    def __init__(self, settings: BankSettings, number: int, timeout: float) -> None:
+    def __init__(self, settings: BankSettings, number: int, workers: int, timeout: float) -> None:
+        self._core = _own_core(number, workers)
         self._settings, self._number, self._timeout = settings, number, timeout
         self._dtype = record_dtype(settings.spec, settings.info_shapes)
         self._shared_file = new_shared_file()
@@ -38,6 +40,8 @@ class WorkerPool:
             self._lane[0] = _NOT_STARTED
             arguments = (self._settings, self._shared_file, self._number)
             self._child = Child(serve, *arguments, shared_files=(self._shared_file,))
+            if self._core is not None:
+                self._child.pin(self._core)
         self._jobs = jobs
         self._records = map_records(self._shared_file, self._dtype, len(jobs))
         self._order(pack((jobs, quota)))
@@ -113,6 +117,15 @@ class WorkerPool:
         if job is None:
             return f"while starting {self._settings.name}"
         return f"in {self._settings.name} on {describe_task(job.task)}"
+
+
+def _own_core(number: int, workers: int) -> int | None:
+    """On a small, fully used machine the scheduler keeps moving woken workers onto a busy core.
+
+    On a large one, pinning would let a single outside process slow the whole collection.
+    """
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    return cores[number] if workers == len(cores) <= _MOST_PINNED_CORES else None
 
 
 def ready_pools(pools: Iterable[WorkerPool]) -> list[WorkerPool]:

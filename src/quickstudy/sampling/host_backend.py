@@ -32,7 +32,9 @@ class HostBackend:
         self, settings: BankSettings, workers: int, lanes: int, timeout: float, usage: Usage
     ) -> None:
         self._lanes = lanes
-        self._workers = [WorkerPool(settings, number, timeout) for number in range(workers)]
+        self._workers = [
+            WorkerPool(settings, number, workers, timeout) for number in range(workers)
+        ]
         pools: list[Any] = self._workers or [InProcessPool(settings)]
         self._shards = [_Shard(pool, usage) for pool in pools]
 
