@@ -37,9 +37,7 @@ class Blueprint:
     own_tasks: bool = False
     setter: Setter | None = None
     reset_seed: int | None = None
-    edits_arguments: bool = (
-        False  # as a path such as config.drag may, so each instance needs its own
-    )
+    edits_arguments: bool = False  # as a path like config.drag may; each instance then gets a copy
     borrowed: bool = False  # the user's own live object, which is not ours to close
 
 
@@ -140,9 +138,7 @@ def _private_copy(values: Mapping[str, Any]) -> dict[str, Any]:
     """An environment may edit what it is given, and other instances are given the same."""
     copies = dict(values)
     for key, value in values.items():
-        with contextlib.suppress(
-            TypeError
-        ):  # it holds a lock or a handle, so is meant to be shared
+        with contextlib.suppress(TypeError):  # a lock or a handle, which is meant to be shared
             copies[key] = copy.deepcopy(value)
     return copies
 

@@ -45,12 +45,9 @@ def survey(family: HostFamily, side_by_side: bool, pulse: probes.Pulse = probes.
     inert = []
     varied = {**family.variation.ood, **family.variation.usual}
     for key in [*varied, *([OWN_TASK] if family.blueprint.own_tasks else [])]:
-        values = [task[key] for task in (base, *others) if key in task]
+        values = _distinct(task[key] for task in (base, *others) if key in task)
         if key in family.variation.ood:
-            unusual = [family.variation.ood[key].sample(rng) for _ in range(64)]
-            values = [*_distinct(values), *_distinct(unusual)]
-        else:
-            values = _distinct(values)
+            values += _distinct(family.variation.ood[key].sample(rng) for _ in range(64))
         tasks = [{**base, key: value} for value in values]
         limits = set()
         for task in tasks:

@@ -1,6 +1,6 @@
 """One collection, as the sampler hands it to a back end, and the random streams of its slots."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -60,24 +60,24 @@ class Usage:
     worker_restarts: int = 0
 
 
-def assemble(request: Request, parts: Iterable[tuple[Wave, Rollout]]) -> Rollout:
+def assemble(request: Request, parts: Sequence[tuple[Wave, Rollout]]) -> Rollout:
     """Join the waves' rollouts, which may have stopped early, and zero the padding."""
-    shape = request.shape
-    whole = None
-    for wave, part in parts:
-        part = jax.tree.map(np.asarray, part)
-        rows, memory = part._replace(memory=None), part.memory
-        if whole is None:
-            whole = jax.tree.map(
-                lambda x: np.zeros((*shape, request.rows, *x.shape[3:]), x.dtype), rows
-            )._replace(
-                memory=jax.tree.map(lambda x: np.zeros(shape + x.shape[2:], x.dtype), memory)
-            )
-        taken = rows.valid.shape[2]
-        targets = jax.tree.map(lambda x, taken=taken: x[:, :, :taken], whole._replace(memory=None))
-        jax.tree.map(wave.put, targets._replace(memory=whole.memory), part)
-    assert whole is not None
-    padding = np.nonzero(~whole.valid)
-    for array in jax.tree.leaves(whole._replace(memory=None)):
+    waves, rollouts = zip(*parts, strict=True)
+
+    def join_rows(*blocks: Any) -> np.ndarray:
+        whole = np.zeros((*request.shape, request.rows, *blocks[0].shape[3:]), blocks[0].dtype)
+        for wave, block in zip(waves, blocks, strict=True):
+            wave.put(whole[:, :, : block.shape[2]], np.asarray(block))
+        return whole
+
+    def join_memory(*blocks: Any) -> np.ndarray:
+        whole = np.zeros((*request.shape, *blocks[0].shape[2:]), blocks[0].dtype)
+        for wave, block in zip(waves, blocks, strict=True):
+            wave.put(whole, np.asarray(block))
+        return whole
+
+    rows = jax.tree.map(join_rows, *(each._replace(memory=None) for each in rollouts))
+    padding = np.nonzero(~rows.valid)
+    for array in jax.tree.leaves(rows):
         array[padding] = 0
-    return whole
+    return rows._replace(memory=jax.tree.map(join_memory, *(each.memory for each in rollouts)))
