@@ -9,8 +9,14 @@ from typing import TYPE_CHECKING, Any
 from quickstudy.envs.builtin import register_with_gymnasium
 
 if TYPE_CHECKING:
+    from quickstudy.algorithms.actor_critic.a2c import A2C as A2C
+    from quickstudy.algorithms.actor_critic.ppo import PPO as PPO
+    from quickstudy.algorithms.actor_critic.rl2 import RL2 as RL2
+    from quickstudy.algorithms.actor_critic.trpo import TRPO as TRPO
+    from quickstudy.algorithms.context.tesp import TESP as TESP
     from quickstudy.algorithms.gradient.maml import MAML as MAML
     from quickstudy.algorithms.gradient.meta_sgd import MetaSGD as MetaSGD
+    from quickstudy.algorithms.gradient.promp import ProMP as ProMP
     from quickstudy.algorithms.gradient.reptile import Reptile as Reptile
     from quickstudy.core.errors import InputError as InputError
     from quickstudy.core.errors import QuickstudyWarning as QuickstudyWarning
@@ -41,8 +47,14 @@ if TYPE_CHECKING:
     from quickstudy.sampling.sampler import Sampler as Sampler
 
 _PUBLIC = {
+    "algorithms.actor_critic.a2c": ["A2C"],
+    "algorithms.actor_critic.ppo": ["PPO"],
+    "algorithms.actor_critic.rl2": ["RL2"],
+    "algorithms.actor_critic.trpo": ["TRPO"],
+    "algorithms.context.tesp": ["TESP"],
     "algorithms.gradient.maml": ["MAML"],
     "algorithms.gradient.meta_sgd": ["MetaSGD"],
+    "algorithms.gradient.promp": ["ProMP"],
     "algorithms.gradient.reptile": ["Reptile"],
     "core.errors": ["InputError", "QuickstudyWarning", "RunError"],
     "core.protocols": ["Actor", "Algorithm", "Collect", "TaskFamily"],

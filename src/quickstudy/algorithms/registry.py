@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from importlib import import_module
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from quickstudy.core.errors import InputError, suggestion
@@ -16,6 +17,25 @@ class Entry(NamedTuple):
     path: str
     summary: str
     needs_tasks: bool = True
+    takes_images: bool = False
+    aliases: Mapping[str, str] = MappingProxyType({})  # other names of options
+
+
+# Those of TESP's PyTorch port.
+_TESP_ALIASES = {
+    "eta": "embedding_penalty",
+    "tau": "gae_lambda",
+    "meta_lr": "inner_lr",
+    "lr_ppo": "learning_rate",
+    "te_hidden_size": "encoder_size",
+    "te_output_size": "embedding_size",
+    "fast_update_time": "inner_steps",
+    "meta_update_time": "iterations",
+    "ppo_update_time": "outer_steps",
+    "clip_param": "clip_range",
+    "num_workers": "workers",
+    "output_folder": "out",
+}
 
 
 ALGORITHMS = {
@@ -25,8 +45,39 @@ ALGORITHMS = {
     "meta-sgd": Entry(
         "quickstudy.algorithms.gradient.meta_sgd:MetaSGD", "MAML that also learns its step sizes"
     ),
+    "promp": Entry(
+        "quickstudy.algorithms.gradient.promp:ProMP", "MAML with PPO's outer step, by Adam"
+    ),
     "reptile": Entry(
         "quickstudy.algorithms.gradient.reptile:Reptile", "moves toward the adapted policies"
+    ),
+    "rl2": Entry(
+        "quickstudy.algorithms.actor_critic.rl2:RL2",
+        "adapts in its memory, from episode to episode",
+        takes_images=True,
+    ),
+    "tesp": Entry(
+        "quickstudy.algorithms.context.tesp:TESP",
+        "adapts a task encoder; the policy is shared",
+        aliases=_TESP_ALIASES,
+    ),
+    "ppo": Entry(
+        "quickstudy.algorithms.actor_critic.ppo:PPO",
+        "does not adapt; clipped steps on minibatches",
+        needs_tasks=False,
+        takes_images=True,
+    ),
+    "trpo": Entry(
+        "quickstudy.algorithms.actor_critic.trpo:TRPO",
+        "does not adapt; natural-gradient steps in a trust region",
+        needs_tasks=False,
+        takes_images=True,
+    ),
+    "a2c": Entry(
+        "quickstudy.algorithms.actor_critic.a2c:A2C",
+        "does not adapt; a gradient step on every few rows",
+        needs_tasks=False,
+        takes_images=True,
     ),
 }
 
@@ -54,6 +105,10 @@ def check_algorithm_class(cls: Any) -> None:
             f"{getattr(cls, '__name__', cls)} is not an algorithm, such as qs.MAML(). One is a "
             f"dataclass of options with the methods {', '.join(_METHODS)}."
         )
+
+
+def option_aliases(name: str) -> Mapping[str, str]:
+    return ALGORITHMS[name].aliases if name in ALGORITHMS else {}
 
 
 def builtin_name(cls: type) -> str | None:

@@ -73,6 +73,7 @@ def _from_toml(name: str, text: str) -> ConfigFile:
         vary_ood=_pairs(name, "vary_ood", settings.pop("vary_ood", {})),
         horizon=settings.pop("horizon", None),
         reset_seed=settings.pop("reset_seed", None),
+        reveal_task=settings.pop("reveal_task", False),
     )
     algorithm, import_path = pin_reference(settings.pop("algorithm", ""))
     return ConfigFile(name, algorithm or None, import_path, {}, recipe.pinned(), settings)

@@ -1,6 +1,6 @@
 """The flags that name an environment and say what varies."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from quickstudy.cli.parser import Parser, key_values, number
@@ -12,7 +12,7 @@ from quickstudy.sampling.layout import Layout
 ENV_HELP = "a built-in family, a Gymnasium id, file.py:Class or module:factory"
 
 
-def add_environment_options(parser: Parser) -> None:
+def add_environment_options(parser: Parser, skip: Collection[str] = ()) -> None:
     group = parser.add_argument_group("environment")
     for name, metavar, text in (
         ("--env-arg", "KEY=VALUE", "a constructor argument"),
@@ -25,7 +25,10 @@ def add_environment_options(parser: Parser) -> None:
     group.add_argument(
         "--reset-seed", type=number, metavar="N", help="start every episode from the same state"
     )
-    parser.add_options("sampling", Layout)
+    group.add_argument(
+        "--reveal-task", action="store_true", help="add the task's values to each observation"
+    )
+    parser.add_options("sampling", Layout, skip)
 
 
 def typed_recipe(given: Mapping[str, Any]) -> Recipe:
@@ -42,4 +45,5 @@ def typed_recipe(given: Mapping[str, Any]) -> Recipe:
         vary_ood=pairs("vary_ood", parse_distribution),
         horizon=given.get("horizon"),
         reset_seed=given.get("reset_seed"),
+        reveal_task="reveal_task" in given,
     )

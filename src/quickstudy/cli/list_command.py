@@ -31,7 +31,7 @@ def run(arguments: Sequence[str]) -> str:
     for preset in PRESETS:
         env_args = "".join(f" --env-arg {key}={value}" for key, value in preset.env_args.items())
         lines += [
-            f"  {preset.algorithm} {preset.env}{env_args}",
+            f"  {preset.algorithm} {preset.env}{env_args} {_flags(preset.when)}".rstrip(),
             textwrap.fill(
                 _flags(preset.settings),
                 100,

@@ -16,6 +16,7 @@ COMMANDS = {
     "resume": "go on with a run from its last checkpoint",
     "eval": "measure how well a run adapts to tasks that it has not seen",
     "adapt": "adapt a run to one task, and save the result as a run",
+    "compare": "train several algorithms at one budget, beside controls, and tabulate them",
     "check": "see whether an environment is fit for training",
     "list": "show the algorithms, built-in environments and presets",
 }
@@ -27,12 +28,13 @@ _HELP = "\n".join(
         "Meta-reinforcement learning on your own simulator.",
         "",
         "commands:",
-        *(f"  {name:8}{summary}" for name, summary in COMMANDS.items()),
+        *(f"  {name:9}{summary}" for name, summary in COMMANDS.items()),
         "",
         "examples:",
         "  quickstudy train maml navigation",
         "  quickstudy train maml sim.py:Crane --vary 'payload=uniform(1,5)' --out runs/crane",
         "  quickstudy adapt runs/crane --task payload=4.2 --out runs/heavy",
+        "  quickstudy compare maml,rl2 sim.py:Crane --vary 'payload=uniform(1,5)' --steps 1e6",
         "",
         "For a command's options: quickstudy COMMAND --help, or quickstudy train maml --help",
     ]

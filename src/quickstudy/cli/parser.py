@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import json
 import typing
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal, NoReturn, TypeVar
 
 from quickstudy.cli.main import COMMANDS
@@ -35,18 +35,26 @@ class Parser(argparse.ArgumentParser):
         if prints_json:
             self.add_argument("--json", action="store_true", help="print one JSON document")
 
-    def add_options(self, title: str, options: type, defaults: Mapping[str, Any] = {}) -> None:
+    def add_options(self, title: str, options: type, skip: Collection[str] = ()) -> None:
         """A flag for each field of a dataclass."""
         group, kinds = self.add_argument_group(title), option_types(options)
         for field in dataclasses.fields(options):
+            if field.name in skip:
+                continue
             if flag(field.name) in self._option_string_actions:
                 raise InputError(f"{title} cannot use the name {field.name}: the command has it.")
             text = field.metadata.get("help", "")
-            default = defaults.get(field.name, field.default)
-            if default not in (None, dataclasses.MISSING):
-                text += f" (default: {as_typed(default)})"
+            if field.default not in (None, dataclasses.MISSING):
+                text += f" (default: {as_typed(field.default)})"
             details = _reading(kinds[field.name])
             group.add_argument(flag(field.name), help=text.replace("%", "%%"), **details)
+
+    def add_aliases(self, aliases: Mapping[str, str]) -> None:
+        group = self.add_argument_group("other names")
+        for alias, name in aliases.items():
+            action = self._option_string_actions[flag(name)]
+            details: dict[str, Any] = {"type": action.type, "metavar": action.metavar}
+            group.add_argument(flag(alias), dest=name, help=f"is {flag(name)}", **details)
 
     def parse(self, arguments: Sequence[str]) -> dict[str, Any]:
         given, unknown = self.parse_known_intermixed_args(arguments)

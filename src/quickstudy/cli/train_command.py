@@ -5,7 +5,12 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise
 
-from quickstudy.algorithms.registry import ALGORITHMS, algorithm_class, make_algorithm
+from quickstudy.algorithms.registry import (
+    ALGORITHMS,
+    algorithm_class,
+    make_algorithm,
+    option_aliases,
+)
 from quickstudy.cli.config_file import ConfigFile, read_config_file
 from quickstudy.cli.environment_options import ENV_HELP, add_environment_options, typed_recipe
 from quickstudy.cli.parser import Parser, field_names, take_options
@@ -37,9 +42,9 @@ def run(arguments: Sequence[str]) -> str:
         parser.error("Name an algorithm and an environment, as in: train maml navigation.")
     if typed.env is None:
         trust.require_trust(trust.environment_code(file.recipe), file.path, trusted)
-    _refuse_unknown_settings(file, name, cls)
+    file = _with_known_settings(file, name, cls)
 
-    preset = preset_settings(name, recipe.env, recipe.env_args)
+    preset = preset_settings(name, recipe.env, recipe.env_args, {**file.settings, **given})
     settings = {**preset, **file.settings, **given}
     algorithm = make_algorithm(cls, {k: settings[k] for k in field_names(cls) if k in settings})
     run_options, layout = take_options(RunOptions, settings), take_options(Layout, settings)
@@ -65,12 +70,14 @@ def _parser(name: str, cls: type | None) -> Parser:
     parser.add_argument("--out", metavar="DIR", help="a new run folder (default: under runs/)")
     parser.add_argument("--config", metavar="FILE", help="TOML, or a run's config.json")
     parser.add_argument("--trust", action="store_true", help="run the code that --config names")
-    parser.add_options("budget (default: the preset's, or 200 iterations within 5 minutes)", Budget)
+    parser.add_options("budget (default: the preset's, or at most 5 minutes)", Budget)
     parser.add_options("run", RunOptions)
-    add_environment_options(parser)
+    # An algorithm may have a say in how many environments run. One flag then sets both.
+    add_environment_options(parser, skip={"num_envs"} & set(field_names(cls) if cls else ()))
     if cls is not None:
         parser.subject = name
         parser.add_options(f"{name} (a preset changes some defaults; see `quickstudy list`)", cls)
+        parser.add_aliases(option_aliases(name))
     return parser
 
 
@@ -97,10 +104,16 @@ def _algorithm_name(
     return file.algorithm, file.algorithm_import_path
 
 
-def _refuse_unknown_settings(file: ConfigFile, name: str, cls: type) -> None:
+def _with_known_settings(file: ConfigFile, name: str, cls: type) -> ConfigFile:
     known = [key for group in (cls, RunOptions, Budget, Layout) for key in field_names(group)]
-    known += ["out", "env", "env_arg", "vary", "vary_ood", "horizon", "reset_seed"]
-    for key in file.settings:
+    known += ["out", "env", "env_arg", "vary", "vary_ood", "horizon", "reset_seed", "reveal_task"]
+    settings = {}
+    for written, value in file.settings.items():
+        key = option_aliases(name).get(written, written)
         if key not in known:
             offer = suggestion(flag(key), map(flag, known))
             raise InputError(f"{file.path} sets {flag(key)}, which {name} does not have.{offer}")
+        if key in settings:
+            raise InputError(f"{file.path} gives {flag(key)} twice, under two names. Keep one.")
+        settings[key] = value
+    return file._replace(settings=settings)

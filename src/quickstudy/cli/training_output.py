@@ -41,10 +41,10 @@ def train_and_report(
             file=sys.stderr,
         )
         with evaluation_progress() as show:
-            options = closing_options(agent, progress.iteration)
+            options = closing_options(agent, family, progress.iteration)
             evaluation = run_evaluation(agent, family, options, agent._config.layout, show)
     except KeyboardInterrupt as interrupt:
-        if (folder.path / "config.json").exists():
+        if folder.holds_run():
             command = f"quickstudy resume {shlex.quote(folder.name)}"
             interrupt.add_note(f"The run is saved. To go on: {command}")
         raise

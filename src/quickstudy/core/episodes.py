@@ -16,18 +16,40 @@ def slot_successes(rollout: Rollout) -> np.ndarray:
     return np.max(rollout.success, axis=-1, where=rollout.valid, initial=NO_SUCCESS_FLAG)
 
 
+def by_episode(rollout: Rollout, quota: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The return, length and success of each of a slot's `quota` episodes, [K, E, quota]."""
+    valid = np.asarray(rollout.valid)
+    starts = np.flatnonzero(rollout.first[valid])
+    totals = (
+        np.add.reduceat(rollout.reward[valid], starts, dtype=np.float64),
+        np.diff(starts, append=np.count_nonzero(valid)),
+        np.maximum.reduceat(rollout.success[valid], starts),
+    )
+    returns, lengths, successes = (each.reshape(*valid.shape[:2], quota) for each in totals)
+    return returns, lengths, successes
+
+
 def mean_return(rollout: Rollout) -> float:
     return float(slot_returns(rollout).mean())
 
 
 def episode_metrics(rollout: Rollout, action_space: ActionSpace) -> dict[str, float]:
     """What every method logs about a rollout with one episode in each slot."""
-    valid = np.asarray(rollout.valid)
-    metrics = {"return": mean_return(rollout), "episode_length": float(valid.sum(-1).mean())}
-    successes = slot_successes(rollout)
+    scores = (slot_returns(rollout), rollout.valid.sum(axis=-1), slot_successes(rollout))
+    return score_metrics(*scores) | action_metrics(rollout, action_space)
+
+
+def score_metrics(
+    returns: np.ndarray, lengths: np.ndarray, successes: np.ndarray
+) -> dict[str, float]:
+    metrics = {"return": float(returns.mean()), "episode_length": float(lengths.mean())}
     if (successes != NO_SUCCESS_FLAG).any():
         metrics["success"] = float((successes == 1).mean())
-    if isinstance(action_space, Box):
-        clipped = action_space.out_of_bounds(np.asarray(rollout.action))
-        metrics["clipped_share"] = float(clipped.mean(where=valid[..., None]))
     return metrics
+
+
+def action_metrics(rollout: Rollout, action_space: ActionSpace) -> dict[str, float]:
+    if not isinstance(action_space, Box):
+        return {}
+    clipped = action_space.out_of_bounds(np.asarray(rollout.action))
+    return {"clipped_share": float(clipped.mean(where=np.asarray(rollout.valid)[..., None]))}

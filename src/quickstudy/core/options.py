@@ -27,6 +27,11 @@ def option(
     return dataclasses.field(default=default, metadata=metadata)
 
 
+def with_default(options: Any, name: str, default: T) -> T:
+    """An inherited option with another default."""
+    return dataclasses.field(default=default, metadata=options.__dataclass_fields__[name].metadata)
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 

@@ -15,6 +15,7 @@ from quickstudy.core.errors import InputError
 
 # Gymnasium's environments write "no bound" as infinity or as the largest float32.
 _UNBOUNDED = 1e30
+_SMALLEST_IMAGE_SIDE = 8
 
 
 class SpaceMismatch(ValueError):
@@ -39,8 +40,22 @@ class Box:
         """Shape and dtype of an action as a policy gives it."""
         return (self.size,), np.float32
 
+    @cached_property
+    def is_image(self) -> bool:
+        """uint8 with a height and a width, and perhaps channels before or after them."""
+        has_sides = len(self.shape) in (2, 3) and sorted(self.shape)[-2] >= _SMALLEST_IMAGE_SIDE
+        return self.dtype == "uint8" and has_sides
+
     def flatten(self, value: Any, xp: Any = np) -> Any:
-        return _shaped(value, self.shape, xp, np.float32).reshape(-1)
+        if not self.is_image:
+            return _shaped(value, self.shape, xp, np.float32).reshape(-1)
+        pixels = _shaped(value, self.shape, xp, None).reshape(-1)
+        if pixels.dtype == np.uint8:
+            return pixels
+        # A cast would wrap 256 round to 0, and turn a picture scaled to [0, 1] black.
+        if xp is np and not np.array_equal(pixels, np.clip(pixels, 0, 255).round()):
+            raise SpaceMismatch("expected whole numbers from 0 to 255, as its dtype is uint8")
+        return pixels.astype(np.uint8)
 
     def legal(self, action: Any, xp: Any = np) -> Any:
         """Map [-1, 1] onto the bounds and clip. A dimension that lacks a bound is not scaled."""
@@ -53,9 +68,15 @@ class Box:
 
     def out_of_bounds(self, action: Any) -> Any:
         """Which components of a policy's action `legal` clips."""
+        low, high = self.policy_bounds
+        return (action < low) | (action > high)
+
+    @cached_property
+    def policy_bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        """The bounds in a policy's units."""
         low, high, centre, half_range = self._scaling
-        scaled = centre + half_range * action
-        return (scaled < low) | (scaled > high)
+        half_range = np.where(half_range > 0, half_range, 1)
+        return (low - centre) / half_range, (high - centre) / half_range
 
     @cached_property
     def _scaling(self) -> tuple[np.ndarray, ...]:
@@ -68,7 +89,7 @@ class Box:
     def __str__(self) -> str:
         low, high = (", ".join(f"{x:g}" for x in bound) for bound in (self.low, self.high))
         bounds = f"[{low}] to [{high}], " if len(self.low) + len(self.high) <= 12 else ""
-        return f"Box({bounds}shape {self.shape})"
+        return f"Box({bounds}shape {self.shape}{', an image' if self.is_image else ''})"
 
 
 @dataclass(frozen=True)
@@ -163,11 +184,12 @@ def _shaped(value: Any, shape: tuple[int, ...], xp: Any, dtype: Any) -> Any:
 
 
 def describe_space(space: Any) -> Space:
-    """Read a space of Gymnasium or of the old Gym; the two share class and field names."""
+    """Read a space of Gymnasium, the old Gym or gymnax; they share class and field names."""
     kinds = {cls.__name__ for cls in type(space).__mro__}
     if "Box" in kinds:
-        low, high = _compact(space.low), _compact(space.high)
-        return Box(tuple(map(int, space.shape)), low, high, np.dtype(space.dtype).name)
+        shape = tuple(map(int, space.shape))
+        low, high = (_compact(np.asarray(bound)) for bound in (space.low, space.high))
+        return Box(shape, low, high, np.dtype(space.dtype).name)
     for kind in kinds & {"Discrete", "MultiDiscrete", "MultiBinary"}:
         shape = tuple(map(int, space.shape))
         counts = 2 if kind == "MultiBinary" else space.n if kind == "Discrete" else space.nvec
@@ -194,12 +216,32 @@ def describe_action_space(space: Any) -> ActionSpace:
     return described
 
 
+def flat_parts(space: Space) -> list[Box | Choices]:
+    """In the order in which they are flattened."""
+    if isinstance(space, Group):
+        return [part for member in space.members for part in flat_parts(member)]
+    return [space]
+
+
+def is_image(part: Box | Choices) -> bool:
+    return isinstance(part, Box) and part.is_image
+
+
+def has_images(space: Space) -> bool:
+    return any(map(is_image, flat_parts(space)))
+
+
+def flat_dtype(space: Space) -> type:
+    """Pixels stay uint8, unless they share a vector with other values."""
+    return np.uint8 if all(map(is_image, flat_parts(space))) else np.float32
+
+
 def without_bounds(space: Space) -> Space:
     """Only what decides how a value is flattened."""
     if isinstance(space, Group):
         return Group(space.keys, tuple(map(without_bounds, space.members)))
     if isinstance(space, Box):
-        return Box(space.shape, (), (), "")
+        return Box(space.shape, (), (), "uint8" if space.is_image else "")
     return replace(space, dtype="")
 
 

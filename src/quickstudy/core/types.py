@@ -35,9 +35,12 @@ class Plan(NamedTuple):
     """What an algorithm will ask for, known before any work."""
 
     tasks: int  # held at once
-    episodes: int  # per task, in one collection
+    episodes: int  # slots per task, in one collection
     stages: int  # of adaptation, as trained; 0 for a method that does not adapt
     memory_bytes: int = 0  # that the learner needs, stored rollouts included
+    rows: int = 0  # per slot and iteration, if it collects by rows
+    trial: bool = False  # its stages are the episodes of one slot, whose memory runs through them
+    iterations: int = 200  # of the default budget
 
 
 class PerTask(NamedTuple, Generic[T]):
@@ -71,7 +74,7 @@ class Step(NamedTuple):
 class Rollout(NamedTuple):
     """Arrays of shape [K, E, T, ...]. Rows that are not `valid` are padding, and hold zeros."""
 
-    obs: Array  # flat, not normalized
+    obs: Array  # flat, not normalized; uint8 if it is all images
     action: Array  # as the actor gave it, before scaling and clipping
     reward: Array
     final_obs: Array

@@ -18,6 +18,11 @@ FAMILIES = {
         "quickstudy/Navigation-v0",
         "reach a hidden 2D goal (actions=scale|clip)",
     ),
+    "point-goal": Builtin(
+        "quickstudy.envs.point_goal:PointGoal",
+        "quickstudy/PointGoal-v0",
+        "reach a hidden 2D goal, with fixed train, test and ood goals",
+    ),
     "bandit": Builtin(
         "quickstudy.envs.bandit:Bandit",
         "quickstudy/Bandit-v0",

@@ -1,11 +1,12 @@
 """The class that a compiled environment derives from."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from quickstudy.core.types import Array, Key, Task
+from quickstudy.core.types import Array, Key, Split, Task
 
 
 class CompiledEnv(ABC):
@@ -22,6 +23,10 @@ class CompiledEnv(ABC):
     @abstractmethod
     def sample_task(self, rng: np.random.Generator) -> Task:
         """A dict of numbers and NumPy arrays, with the same shapes every time."""
+
+    def task_sets(self) -> Mapping[Split, Sequence[Task]]:
+        """Fixed tasks for some splits. The other splits draw from `sample_task`."""
+        return {}
 
     @abstractmethod
     def reset(self, task: Task, key: Key) -> tuple[Any, Any]:

@@ -4,16 +4,25 @@ from typing import Any
 
 from quickstudy.core.errors import InputError
 from quickstudy.core.protocols import TaskFamily
+from quickstudy.envs import gymnax_env
 from quickstudy.envs.compiled_env import CompiledEnv
 from quickstudy.envs.compiled_family import CompiledFamily
 from quickstudy.envs.host_family import HostFamily
 from quickstudy.envs.instance import Blueprint
 from quickstudy.envs.recipe import Recipe
+from quickstudy.envs.revealed import revealed, unrevealed
 from quickstudy.envs.sources import Source
 
 
-def make_family(recipe: Recipe) -> HostFamily | CompiledFamily:
+def make_family(recipe: Recipe) -> TaskFamily:
+    family = _plain_family(recipe)
+    return revealed(family) if recipe.reveal_task else family
+
+
+def _plain_family(recipe: Recipe) -> HostFamily | CompiledFamily:
     env = recipe.env
+    if isinstance(env, str) and env.startswith(gymnax_env.PREFIX):
+        return gymnax_env.gymnax_family(recipe)
     if isinstance(env, CompiledEnv):
         return CompiledFamily(recipe, env)
     if hasattr(env, "step") and not isinstance(env, type):
@@ -35,8 +44,8 @@ def make_family(recipe: Recipe) -> HostFamily | CompiledFamily:
 
 def with_fallback_horizon(family: TaskFamily, horizon: int) -> TaskFamily:
     """Where the environment declares no step limit, use a run's and do not probe for another."""
-    if isinstance(family, HostFamily) and family.known_horizon is None:
-        family.known_horizon = horizon
+    if isinstance(plain := unrevealed(family), HostFamily) and plain.known_horizon is None:
+        plain.known_horizon = horizon
     return family
 
 

@@ -27,6 +27,7 @@ class Recipe:
     reset_seed: int | None = None
     setter: Setter | None = None
     import_path: str | None = None
+    reveal_task: bool = False
 
     def __post_init__(self) -> None:
         for name in ("vary", "vary_ood"):
@@ -34,6 +35,7 @@ class Recipe:
             object.__setattr__(self, name, {key: _distribution(key, given[key]) for key in given})
         if clash := sorted(self.env_args.keys() & self.vary.keys()):
             raise InputError(f"{clash[0]} is both fixed by --env-arg and varied. Drop one of them.")
+        checked_value("reveal_task", self.reveal_task, bool)
         for name, bounds in (
             ("horizon", {"at_least": 1, "at_most": _LONGEST_HORIZON}),
             ("reset_seed", {"at_least": 0, "at_most": 2**31 - 1}),
@@ -63,6 +65,7 @@ class Recipe:
             horizon=top.horizon or self.horizon,
             reset_seed=self.reset_seed if top.reset_seed is None else top.reset_seed,
             import_path=named.import_path,
+            reveal_task=self.reveal_task or top.reveal_task,
         )
 
     def pinned(self) -> "Recipe":

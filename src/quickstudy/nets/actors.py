@@ -8,8 +8,10 @@ from jax import Array
 
 from quickstudy.core.spaces import ActionSpace, Box
 from quickstudy.core.types import Percept, PerTask, Spec
+from quickstudy.nets.distributions import choose
 from quickstudy.nets.normalizer import Normalizer
 from quickstudy.nets.policy import Policy
+from quickstudy.nets.tower import Tower
 
 
 class PolicyActor(eqx.Module):
@@ -27,8 +29,27 @@ class PolicyActor(eqx.Module):
     ) -> tuple[Array, None, dict[str, Array]]:
         assert isinstance(self.policy, Policy), "the sampler hands each slot its own task's policy"
         distribution = self.policy(self.normalizer(percept.obs))
-        action = distribution.mode() if self.deterministic else distribution.sample(key)
-        return action, None, {"log_prob": distribution.log_prob(action)}
+        action, log_prob = choose(distribution, key, self.deterministic)
+        return action, None, {"log_prob": log_prob}
+
+
+class TowerActor(eqx.Module):
+    """The same for a tower. If that has a memory, each episode begins with it cleared."""
+
+    policy: Tower[Policy]
+    normalizer: Normalizer
+    deterministic: bool = eqx.field(static=True, default=False)
+
+    def initial_memory(self) -> Array | None:
+        return self.policy.initial_hidden()
+
+    def act(
+        self, memory: Array | None, percept: Percept, key: Array
+    ) -> tuple[Array, Array | None, dict[str, Array]]:
+        inputs = self.policy.senses.read(percept.obs, percept.first, self.normalizer)
+        memory, distribution = self.policy.step(memory, inputs)
+        action, log_prob = choose(distribution, key, self.deterministic)
+        return action, memory, {"log_prob": log_prob}
 
 
 class RandomActor(eqx.Module):

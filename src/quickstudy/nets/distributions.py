@@ -29,6 +29,9 @@ class Gaussian(NamedTuple):
         z = (action - self.mean) * jnp.exp(-self.log_std)
         return -jnp.sum(0.5 * z**2 + self.log_std + 0.5 * math.log(2 * math.pi))
 
+    def entropy(self) -> Array:
+        return jnp.sum(self.log_std + 0.5 * math.log(2 * math.pi * math.e))
+
     def kl(self, other: "Gaussian") -> Array:
         """KL(self ‖ other)."""
         log_ratio = self.log_std - other.log_std
@@ -58,6 +61,9 @@ class Categorical(NamedTuple):
         chosen = jax.nn.one_hot(action, self.log_probs.shape[-1], dtype=bool)
         return jnp.sum(jnp.where(chosen, self.log_probs, 0))
 
+    def entropy(self) -> Array:
+        return -jnp.sum(jnp.exp(self.log_probs) * self.log_probs)
+
     def kl(self, other: "Categorical") -> Array:
         """KL(self ‖ other)."""
         return jnp.sum(jnp.exp(self.log_probs) * (self.log_probs - other.log_probs))
@@ -68,6 +74,16 @@ Distribution = Gaussian | Categorical
 
 def log_prob_by_row(distributions: Distribution, actions: Array) -> Array:
     return jax.vmap(lambda each, action: each.log_prob(action))(distributions, actions)
+
+
+def entropy_by_row(distributions: Distribution) -> Array:
+    return jax.vmap(lambda each: each.entropy())(distributions)
+
+
+def choose(distribution: Distribution, key: Array, deterministic: bool) -> tuple[Array, Array]:
+    """An action and its log-probability."""
+    action = distribution.mode() if deterministic else distribution.sample(key)
+    return action, distribution.log_prob(action)
 
 
 def kl_by_row(old: Distribution, new: Distribution) -> Array:

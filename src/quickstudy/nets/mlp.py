@@ -16,6 +16,20 @@ Activation = Literal["tanh", "relu"]
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"tanh": jnp.tanh, "relu": jax.nn.relu}
 
 
+def weight_rng(key: Array) -> np.random.Generator:
+    """NumPy draws the weights: JAX would compile a program for each shape."""
+    return np.random.default_rng(np.asarray(jax.random.key_data(key)))
+
+
+def xavier(rng: np.random.Generator, inputs: int, outputs: int, scale: float = 1.0) -> Array:
+    weights = rng.uniform(-1, 1, (inputs, outputs)) * np.sqrt(6 / (inputs + outputs)) * scale
+    return jax.device_put(weights.astype(np.float32))
+
+
+def zeros(*shape: int) -> Array:
+    return jax.device_put(np.zeros(shape, np.float32))
+
+
 class MLP(eqx.Module):
     """Xavier-uniform weights and zero biases. It maps one input; callers apply `vmap`."""
 
@@ -26,15 +40,9 @@ class MLP(eqx.Module):
     def __init__(
         self, sizes: Sequence[int], activation: Activation, *, output_scale: float, key: Array
     ) -> None:
-        # NumPy draws the weights: JAX would compile a program for each shape.
-        rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
-        weights = [
-            rng.uniform(-1, 1, (inputs, outputs)) * np.sqrt(6 / (inputs + outputs))
-            for inputs, outputs in pairwise(sizes)
-        ]
-        weights[-1] *= output_scale
-        self.weights = tuple(jax.device_put(weight.astype(np.float32)) for weight in weights)
-        self.biases = tuple(jax.device_put(np.zeros(size, np.float32)) for size in sizes[1:])
+        rng, (*hidden, last) = weight_rng(key), pairwise(sizes)
+        self.weights = (*(xavier(rng, *each) for each in hidden), xavier(rng, *last, output_scale))
+        self.biases = tuple(zeros(size) for size in sizes[1:])
         self.activation = activation
 
     def __call__(self, x: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Running statistics of the observations."""
+"""Running statistics of observations, rewards or returns."""
 
 from typing import NamedTuple
 
@@ -22,13 +22,17 @@ class Normalizer(NamedTuple):
         return cls(np.zeros(size, np.float32), np.ones(size, np.float32), np.zeros((), np.float32))
 
     def __call__(self, obs: Array) -> Array:
+        """Standardize `obs` [..., D]."""
+        mean, std = (jnp.broadcast_to(each, obs.shape) for each in (self.mean, self.std()))
+        return jnp.where(self.rows > 0, jnp.clip((obs - mean) / std, -_CLIP, _CLIP), obs)
+
+    def std(self) -> Array:
         # The floor is float32's resolution at the mean, so a constant input stays at zero.
-        std = jnp.maximum(jnp.sqrt(self.variance), 1e-6 * jnp.abs(self.mean) + 1e-8)
-        return jnp.where(self.rows > 0, jnp.clip((obs - self.mean) / std, -_CLIP, _CLIP), obs)
+        return jnp.maximum(jnp.sqrt(self.variance), 1e-6 * jnp.abs(self.mean) + 1e-8)
 
     def updated(self, obs: Array, valid: Array) -> "Normalizer":
         """Merge in the valid rows of `obs` [..., D] (Chan et al. 1979)."""
-        columns = np.asarray(obs).reshape(-1, len(self.mean)).T
+        columns = np.asarray(obs).reshape(np.size(valid), len(self.mean)).T
         columns = np.compress(np.ravel(valid), columns, axis=1).astype(np.float64, order="C")
         total = float(self.rows) + columns.shape[1]
         share = columns.shape[1] / total

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from quickstudy.core.spaces import Box
-from quickstudy.core.types import Spec
+from quickstudy.core.types import Metrics, Spec
 from quickstudy.nets.distributions import Categorical, Distribution, Gaussian
 from quickstudy.nets.mlp import MLP, Activation
 
@@ -37,9 +37,14 @@ class Policy(eqx.Module):
         *,
         initial_std: float = 1.0,
         min_std: float = 1e-6,
+        inputs: int | None = None,
+        output_scale: float = 0.1,
         key: Array,
     ) -> None:
-        self.network = MLP(layer_sizes(spec, hidden_sizes), activation, output_scale=0.1, key=key)
+        """`inputs` is the width of what it is given, if that is not the observation."""
+        observation_size, *sizes = layer_sizes(spec, hidden_sizes)
+        sizes = [inputs or observation_size, *sizes]
+        self.network = MLP(sizes, activation, output_scale=output_scale, key=key)
         self.min_log_std = math.log(min_std)
         if isinstance(spec.action, Box):
             self.counts = None
@@ -48,7 +53,10 @@ class Policy(eqx.Module):
             self.counts, self.log_std = spec.action.counts, None
 
     def __call__(self, obs: Array) -> Distribution:
-        return self.distribution(self.network(obs), self.log_std)
+        return self.from_outputs(self.network(obs))
+
+    def from_outputs(self, outputs: Array) -> Distribution:
+        return self.distribution(outputs, self.log_std)
 
     def distribution(self, outputs: Array, log_std: Array | None) -> Distribution:
         if log_std is not None:
@@ -58,6 +66,11 @@ class Policy(eqx.Module):
             )
         assert self.counts is not None
         return Categorical.from_logits(outputs, self.counts)
+
+    def std_metrics(self) -> Metrics:
+        if self.log_std is None:
+            return {}
+        return {"action_std": float(np.exp(np.asarray(self.log_std)).mean())}
 
     def with_std_floor(self) -> "Policy":
         """The same policy with its spread parameter kept on the floor, where it can still rise."""

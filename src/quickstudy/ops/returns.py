@@ -24,13 +24,15 @@ def generalized_advantages(
     valid: Array,
     discount: Array | float,
     gae_lambda: Array | float,
+    weights: Array | float = 1.0,
 ) -> Array:
     """GAE (Schulman et al. 2016, eq. 16). `discount` and `gae_lambda` may differ by row.
 
     `final_values` are those of each row's true successor. Only termination zeroes that bootstrap;
-    either kind of ending cuts the trace.
+    either kind of ending cuts the trace. With truncated importance ratios for `weights`, this is
+    V-trace (Espeholt et al. 2018, eq. 1).
     """
-    errors = rewards + discount * jnp.where(terminated, 0, final_values) - values
+    errors = weights * (rewards + discount * jnp.where(terminated, 0, final_values) - values)
     continues = valid & ~terminated & ~truncated
-    traces = jnp.where(continues, discount * gae_lambda, 0).astype(errors.dtype)
+    traces = jnp.where(continues, weights * discount * gae_lambda, 0).astype(errors.dtype)
     return discounted_sums(jnp.where(valid, errors, 0), traces)

@@ -6,17 +6,24 @@ Results keep their order, so timing never changes them.
 """
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
 from quickstudy.core.machine import usable_cores
 
+T = TypeVar("T")
+
 _ROWS_PER_GROUP = 2048
 
 _threads = ThreadPoolExecutor(usable_cores(), thread_name_prefix="quickstudy")
+
+
+def in_background(function: Callable[..., T], *arguments: Any) -> Future[T]:
+    """A compiled call releases the interpreter, so it can run beside the caller's own work."""
+    return _threads.submit(lambda: jax.block_until_ready(function(*arguments)))
 
 
 def group_tasks(tree: Any, rows_per_task: int) -> list[Any]:
@@ -36,8 +43,8 @@ def join_tasks(groups: list[Any]) -> Any:
     return jax.tree.map(lambda *leaves: np.concatenate(leaves), *groups)
 
 
-def mean_over_tasks(groups: Sequence[Any]) -> np.ndarray:
-    return np.concatenate(groups).mean(axis=0, dtype=np.float64)
+def mean_over_tasks(groups: Sequence[Any]) -> Any:
+    return jax.tree.map(lambda *xs: np.concatenate(xs).mean(axis=0, dtype=np.float64), *groups)
 
 
 def per_task(function: Callable[[Any, Any], Any]) -> Callable[[Any, list[Any]], list[Any]]:

@@ -2,16 +2,17 @@
 
 import numpy as np
 
+from quickstudy.core.spaces import flat_dtype
 from quickstudy.core.types import InfoShapes, Spec, Step
 
 
 def record_dtype(spec: Spec, info_shapes: InfoShapes) -> np.dtype:
-    size = spec.observation.size
+    size, obs_dtype = spec.observation.size, flat_dtype(spec.observation)
     action_shape, action_dtype = spec.action.policy_action
     return np.dtype(
         [
-            ("obs", np.float32, (size,)),
-            ("final_obs", np.float32, (size,)),
+            ("obs", obs_dtype, (size,)),
+            ("final_obs", obs_dtype, (size,)),
             ("action", action_dtype, action_shape),
             ("reward", np.float32),
             ("info", [(name, np.float32, shape) for name, shape in info_shapes]),

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from quickstudy.core.options import check_options, option
+from quickstudy.core.types import Plan
 
 
 @dataclass(frozen=True)
@@ -37,4 +38,5 @@ class Budget:
         return max(used / limit for used, limit in zip(spent, limits, strict=True) if limit)
 
 
-DEFAULT_BUDGET = Budget(iterations=200, minutes=5)
+def default_budget(plan: Plan) -> Budget:
+    return Budget(iterations=plan.iterations, minutes=5)

@@ -9,7 +9,9 @@ import numpy as np
 from quickstudy.algorithms.registry import ALGORITHMS
 from quickstudy.core.episodes import slot_returns
 from quickstudy.core.protocols import HostTasks, TaskFamily
+from quickstudy.core.spaces import has_images
 from quickstudy.core.types import Rollout
+from quickstudy.envs.revealed import unrevealed
 from quickstudy.nets.actors import RandomActor
 from quickstudy.runs.compile_cache import use_compile_cache
 from quickstudy.runs.keys import run_key
@@ -19,6 +21,11 @@ from quickstudy.sampling.sampler import Sampler
 
 _TRIAL_SECONDS = 1.0
 _MOST_TRIAL_TASKS, _MOST_TRIAL_SLOTS, _MOST_TRIAL_FLOATS = 20, 20, 10_000_000
+_TASKS_DIFFER = "Two tasks give different episodes for the same seed and actions."
+_ONE_TASK = (
+    "There is only one task. For a meta-learner, give --vary 'KEY=uniform(1,5)', or add "
+    "sample_tasks and set_task methods."
+)
 
 
 class Finding(NamedTuple):
@@ -33,7 +40,15 @@ def check(family: TaskFamily, layout: Layout) -> dict[str, Any]:
     problems = vet(family, layout)
     rollout, steps_per_second, layout = _trial(family, layout)
     spec = family.spec
-    suitable = [name for name, each in ALGORITHMS.items() if family.varies or not each.needs_tasks]
+    hidden_tasks, images = (
+        family.varies and unrevealed(family) is family,
+        has_images(spec.observation),
+    )
+    suitable = [
+        name
+        for name, each in ALGORITHMS.items()
+        if (hidden_tasks or not each.needs_tasks) and (each.takes_images or not images)
+    ]
     if not isinstance(family, HostTasks):
         where = "compiled"
     else:
@@ -43,16 +58,13 @@ def check(family: TaskFamily, layout: Layout) -> dict[str, Any]:
         Finding("spaces", True, f"Observations {spec.observation}; actions {spec.action}."),
         Finding("seeding", True, "The same seed and actions give the same episode."),
         Finding("episodes", True, _describe_episodes(rollout, spec.horizon)),
-        Finding("tasks", True, "Two tasks give different episodes for the same seed and actions."),
+        Finding("tasks", True, _TASKS_DIFFER if family.varies else _ONE_TASK),
         Finding(
             "speed", True, f"{steps_per_second:,.0f} steps per second with random actions, {where}."
         ),
-        Finding("algorithms", bool(suitable), ", ".join(suitable) or "None, until tasks differ."),
+        Finding("algorithms", True, ", ".join(suitable)),
     ]
-    if not family.varies:
-        advice = "Give --vary 'KEY=uniform(1,5)', or add sample_tasks and set_task methods."
-        problems.append(("tasks", f"There is only one task. {advice}"))
-    elif any(topic == "seeding" for topic, _ in problems):
+    if family.varies and any(topic == "seeding" for topic, _ in problems):
         problems.append(("tasks", "Whether they differ cannot be told until seeding works."))
     for index, (topic, _, good_news) in enumerate(findings):
         if messages := [message for about, message in problems if about == topic]:

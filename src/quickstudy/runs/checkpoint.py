@@ -3,7 +3,9 @@
 import dataclasses
 import json
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -17,12 +19,14 @@ from quickstudy.runs.budget import Progress
 from quickstudy.runs.files import write_atomically
 
 _SEEN_TASKS = "seen_tasks"
+_STREAM = "stream/"
 
 
 class Checkpoint(NamedTuple):
     state: Any
     progress: Progress
     seen_tasks: np.ndarray  # the ids of training tasks
+    stream: Mapping[str, np.ndarray] = MappingProxyType({})  # the sampler's snapshot
 
 
 def require_finite(state: Any, doing: str) -> None:
@@ -37,6 +41,7 @@ def require_finite(state: Any, doing: str) -> None:
 def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     arrays = {name: np.array(x, order="C") for name, x in _named_arrays(checkpoint.state).items()}
     arrays[_SEEN_TASKS] = checkpoint.seen_tasks
+    arrays |= {_STREAM + name: np.array(x, order="C") for name, x in checkpoint.stream.items()}
     progress = json.dumps(dataclasses.asdict(checkpoint.progress))
     header = {"progress": progress, "crc32": _checksum(arrays, progress)}
     write_atomically(path, safetensors.numpy.save(arrays, header))
@@ -64,6 +69,8 @@ def load_checkpoint(path: Path, template: Any) -> Checkpoint:
     except (safetensors.SafetensorError, OSError, TypeError, ValueError) as error:
         raise damaged(error) from error
 
+    streamed = [name for name in arrays if name.startswith(_STREAM)]
+    stream = {name.removeprefix(_STREAM): arrays.pop(name) for name in streamed}
     expected = {name: x.shape for name, x in _named_arrays(template).items()}
     found = {name: x.shape for name, x in arrays.items()}
     if found != expected:
@@ -75,7 +82,7 @@ def load_checkpoint(path: Path, template: Any) -> Checkpoint:
     state = jax.tree.map_with_path(
         lambda place, leaf: arrays[_name(place)] if eqx.is_array(leaf) else leaf, template
     )
-    return Checkpoint(state, progress, seen_tasks)
+    return Checkpoint(state, progress, seen_tasks, stream)
 
 
 def _named_arrays(state: Any) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A run's settings, and their form in `config.json`."""
 
 import dataclasses
+import math
 import platform
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ from typing import Any
 from quickstudy.core.errors import InputError
 from quickstudy.core.options import check_options, option
 from quickstudy.core.spaces import Group, space_from_json, space_to_json
-from quickstudy.core.types import Spec
+from quickstudy.core.types import Plan, Spec
 from quickstudy.envs.distributions import is_literal, parse_literal, plain
 from quickstudy.envs.recipe import Recipe
 from quickstudy.runs.budget import Budget
@@ -18,22 +19,45 @@ from quickstudy.sampling.layout import Layout
 
 FORMAT_VERSION = 1
 
-_LIBRARIES = ("quickstudy", "jax", "jaxlib", "equinox", "numpy", "gymnasium", "mujoco")
+_LIBRARIES = (
+    "quickstudy",
+    "jax",
+    "jaxlib",
+    "equinox",
+    "optax",
+    "numpy",
+    "gymnasium",
+    "gymnax",
+    "mujoco",
+)
 
 
 @dataclass(frozen=True)
 class RunOptions:
     seed: int = option(0, "of every random stream", at_least=0)
-    validate_every: int = option(
-        20, "iterations between the validations that pick the best checkpoint", at_least=1
+    validate_every: int | None = option(
+        None,
+        "iterations between the validations that pick the best checkpoint (default: 20 or more)",
+        at_least=1,
     )
     validation_tasks: int | None = option(
-        None, "tasks in a validation (default: two iterations' worth)", at_least=1, at_most=100_000
+        None, "tasks in a validation (default: by the batch size)", at_least=1, at_most=100_000
     )
     keep_every: int | None = option(None, "also keep every Nth iteration's checkpoint", at_least=1)
 
     def __post_init__(self) -> None:
         check_options(self)
+
+    def resolved(self, plan: Plan, horizon: int) -> "RunOptions":
+        every, tasks = 20, 2 * plan.tasks
+        if plan.rows:
+            # A validation ends the episodes under way on host environments, so it waits for ten.
+            every, tasks = max(every, math.ceil(10 * horizon / plan.rows)), plan.tasks
+        return dataclasses.replace(
+            self,
+            validate_every=self.validate_every or every,
+            validation_tasks=self.validation_tasks or tasks,
+        )
 
 
 @dataclass(frozen=True)
@@ -88,6 +112,7 @@ def recipe_to_json(recipe: Recipe) -> dict[str, Any]:
         "vary_ood": {key: str(each) for key, each in recipe.vary_ood.items()},
         "horizon": recipe.horizon,
         "reset_seed": recipe.reset_seed,
+        "reveal_task": recipe.reveal_task,
         "import_path": recipe.import_path,
     }
 

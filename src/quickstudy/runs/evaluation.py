@@ -5,10 +5,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from quickstudy.core.errors import InputError, warn
 from quickstudy.core.options import check_options, option
 from quickstudy.core.protocols import TaskFamily
+from quickstudy.core.spaces import flat_dtype
 from quickstudy.core.types import NO_SUCCESS_FLAG, Task
+from quickstudy.envs.compiled_family import CompiledFamily
+from quickstudy.envs.revealed import unrevealed
 from quickstudy.runs.agent import MOST_STAGES, Agent
 from quickstudy.runs.config import recordable
 from quickstudy.runs.keys import run_key
@@ -70,7 +75,9 @@ def run_evaluation(
     options: EvalOptions,
     layout: Layout,
     on_progress: Callable[[float], None] | None = None,
+    repeat: int = 0,
 ) -> Evaluation:
+    """Another `repeat` plays other episodes on the same tasks."""
     config, adaptation = agent._config, agent._config.adaptation
     require_same_spaces(config.spec, family)
     plan = agent.algorithm.plan(family.spec)
@@ -82,23 +89,26 @@ def run_evaluation(
         tasks, split = _choose_tasks(agent, sampler, options)
         episodes = options.episodes or (SCORED_EPISODES if tasks[1:] else _EPISODES_ON_ONE_TASK)
         batch = min(plan.tasks, len(tasks))
-        row_bytes = 32 * (family.spec.observation.size + family.spec.action.size + 2)
-        scoring_bytes = episodes * (batch * family.spec.horizon * row_bytes + 16 * len(tasks))
+        obs_bytes = family.spec.observation.size * np.dtype(flat_dtype(family.spaces[0])).itemsize
+        row_bytes = 8 * obs_bytes + 32 * (family.spec.action.size + 2)
+        rows = batch * family.spec.horizon * (last_stage + 1 if plan.trial else 1)
+        scoring_bytes = episodes * (rows * row_bytes + 16 * len(tasks) * (last_stage + 1))
         adapting_bytes = plan.memory_bytes * batch / plan.tasks if last_stage else 0
-        advice = "Lower --episodes or --horizon."
+        advice = "Lower --episodes, --stages or --horizon."
         require_memory(max(scoring_bytes, adapting_bytes), "This evaluation", advice)
         scores = score_stages(
             agent.algorithm,
             agent.state,
             sampler,
             tasks,
-            run_key(options.seed, "evaluate", 1),
+            run_key(options.seed, "evaluate", 1 + repeat),
             stages=range(last_stage + 1),
             episodes=episodes,
             deterministic=options.deterministic,
             on_progress=on_progress,
         )
 
+    is_trial = plan.trial and not adaptation
     earlier_steps = adaptation.env_steps if adaptation and split == "adapted" else 0
     return Evaluation(
         algorithm=config.algorithm,
@@ -111,15 +121,23 @@ def run_evaluation(
         curve=_curve(scores, earlier_steps),
         gain=Estimate.of(scores[-1].returns - scores[0].returns) if last_stage else None,
         total_env_steps=sampler.usage.env_steps,
+        trial_return=Estimate.of(np.sum([s.returns for s in scores], axis=0)) if is_trial else None,
+        task_revealed=recipe_of(family).reveal_task,
     )
 
 
-def closing_options(agent: Agent, iterations: int) -> EvalOptions:
+def closing_options(agent: Agent, family: TaskFamily, iterations: int) -> EvalOptions:
     """Sized to a tenth of the training. It counts episodes, not seconds, so that it repeats."""
     plan = agent.algorithm.plan(agent.spec)
-    trained = iterations * plan.tasks * plan.episodes * (plan.stages + 1)
-    per_task = plan.stages * plan.episodes + (plan.stages + 1) * SCORED_EPISODES
-    tasks = min(int(_CLOSING_SHARE * trained / per_task), _MOST_CLOSING_TASKS)
+    per_slot = plan.rows / agent.spec.horizon if plan.rows else plan.stages + 1
+    affordable = _CLOSING_SHARE * iterations * plan.tasks * plan.episodes * per_slot
+    if not family.varies:
+        return EvalOptions(
+            episodes=int(np.clip(affordable, SCORED_EPISODES, _EPISODES_ON_ONE_TASK))
+        )
+    adapting = 0 if plan.trial else plan.stages * plan.episodes
+    per_task = adapting + (plan.stages + 1) * SCORED_EPISODES
+    tasks = min(int(affordable / per_task), _MOST_CLOSING_TASKS)
     if tasks > plan.tasks:
         tasks -= tasks % plan.tasks  # a partial batch would need another compilation
     return EvalOptions(tasks=max(tasks, _FEWEST_CLOSING_TASKS))
@@ -142,6 +160,8 @@ def _choose_tasks(agent: Agent, sampler: Sampler, options: EvalOptions) -> tuple
         return [family.task_from(values)], "adapted"
     split = options.split or "test"
     count = (options.tasks or _TASKS) if family.varies or split == "ood" else 1
+    if isinstance(plain := unrevealed(family), CompiledFamily):
+        count = min(count, plain.distinct_tasks(split) or count)
     return sampler.draw(count, run_key(options.seed, "evaluate", 0), split), split
 
 

@@ -16,6 +16,8 @@ from quickstudy.runs.checkpoint import Checkpoint, load_checkpoint, save_checkpo
 from quickstudy.runs.config import Config, config_from_json, config_to_json
 from quickstudy.runs.files import PARTIAL_SUFFIX, read_json, write_atomically
 
+COMPARISON_FILE = "comparison.json"
+
 _LOCK = ".lock"
 
 
@@ -24,8 +26,16 @@ class RunFolder:
         self.name = str(path)
         self.path = Path(path).expanduser().absolute()  # a simulator may change directory
 
+    def holds_run(self) -> bool:
+        return (self.path / "config.json").exists()
+
     def read_config(self) -> Config:
         file = self.path / "config.json"
+        if not file.exists() and (self.path / COMPARISON_FILE).exists():
+            raise InputError(
+                f"{self.name} is a comparison. Its runs are the folders NAME/seed-N inside it. To "
+                "go on with all of them, repeat the compare command."
+            )
         if not file.exists():
             what = "has no config.json" if self.path.is_dir() else "is not a folder"
             raise InputError(f"{self.name} {what}. Give a folder that train or adapt wrote.")
@@ -59,10 +69,9 @@ class RunFolder:
             return
         if not self.path.is_dir():
             raise InputError(f"{self.name} is a file. Give a new folder with --out.")
-        leftovers = (_LOCK, "config.json" + PARTIAL_SUFFIX)
+        leftovers = (_LOCK, "config.json" + PARTIAL_SUFFIX, COMPARISON_FILE + PARTIAL_SUFFIX)
         if any(entry.name not in leftovers for entry in self.path.iterdir()):
-            is_run = (self.path / "config.json").exists()
-            advice = f", or go on with `quickstudy resume {self.name}`" if is_run else ""
+            advice = f", or go on with `quickstudy resume {self.name}`" if self.holds_run() else ""
             raise InputError(
                 f"{self.name} is not empty, and is never overwritten. Give a new folder with "
                 f"--out{advice}."

@@ -15,7 +15,7 @@ from quickstudy.runs.folder import RunFolder
 from quickstudy.runs.interrupts import Interrupts
 from quickstudy.runs.keys import run_key
 from quickstudy.runs.metrics_log import MetricsLog
-from quickstudy.runs.scoring import score_stages
+from quickstudy.runs.scoring import SCORED_EPISODES, score_stages
 from quickstudy.runs.seen_tasks import TrainingCollect
 from quickstudy.sampling.sampler import Sampler
 
@@ -80,7 +80,9 @@ class TrainingLoop:
         collect = TrainingCollect(self._sampler, self.last.seen_tasks)
         before, start = dataclasses.replace(usage), time.perf_counter()
         key = run_key(run.seed, "train", progress.iteration)
+        self._sampler._restore(self.last.stream)  # after a validation or a resume
         state, learned = self._algorithm.iterate(self.last.state, collect, key)
+        stream = self._sampler._snapshot()
         require_finite(state, f"Iteration {progress.iteration + 1}")
 
         environment = usage.environment_seconds - before.environment_seconds
@@ -94,6 +96,7 @@ class TrainingLoop:
         )
         metrics = {name: float(value) for name, value in learned.items()}
 
+        assert run.validate_every is not None
         # At the end, a validation is of use only if there is an earlier one to compare with.
         ends = self._config.budget.share_used(progress) >= 1 and progress.best_return is not None
         if ends or progress.iteration % run.validate_every == 0:
@@ -119,7 +122,7 @@ class TrainingLoop:
             "validation_steps": progress.validation_steps,
             "worker_restarts": progress.worker_restarts,
         }
-        return Checkpoint(state, progress, collect.seen), metrics
+        return Checkpoint(state, progress, collect.seen, stream), metrics
 
     def _remeasure_best(self) -> None:
         """On resuming, the environment may have changed since the best was scored."""
@@ -131,13 +134,18 @@ class TrainingLoop:
             self.last = self.last._replace(progress=progress)
 
     def _validate(self, state: Any) -> float:
-        """The adapted return, on the same tasks and random streams every time."""
+        """The return that training aims at, on the same tasks and random streams every time."""
         run, sampler = self._config.run, self._sampler
         assert run.validation_tasks is not None
         tasks = sampler.draw(run.validation_tasks, run_key(run.seed, "validate", 0), "validation")
-        key, stage = run_key(run.seed, "validate", 1), self._algorithm.plan(sampler.spec).stages
-        (scores,) = score_stages(self._algorithm, state, sampler, tasks, key, stages=[stage])
-        return float(scores.returns.mean())
+        key, plan = run_key(run.seed, "validate", 1), self._algorithm.plan(sampler.spec)
+        stages = range(plan.stages + 1) if plan.trial else [plan.stages]
+        # These methods train on one slot per task, so ten would dwarf the training.
+        episodes = 1 if plan.trial or plan.rows else SCORED_EPISODES
+        scores = score_stages(
+            self._algorithm, state, sampler, tasks, key, stages=stages, episodes=episodes
+        )
+        return float(sum(each.returns.mean() for each in scores))
 
     def _accept(self, checkpoint: Checkpoint) -> None:
         progress, keep_every = checkpoint.progress, self._config.run.keep_every

@@ -1,4 +1,4 @@
-"""Tuned options for pairs of an algorithm and a built-in family."""
+"""Tuned options for pairs of an algorithm and an environment."""
 
 import inspect
 from collections.abc import Mapping
@@ -12,6 +12,7 @@ class Preset(NamedTuple):
     env: str
     settings: Mapping[str, Any]
     env_args: Mapping[str, Any] = {}  # it applies only with these, given or by default
+    when: Mapping[str, Any] = {}  # and only if these options are given
 
 
 # Goals lie within ±0.5, which already suits a network. Standardized, they make the step too large.
@@ -50,23 +51,106 @@ _REPTILE_NAVIGATION = {
 _BANDIT = {"iterations": 100, "inner_lr": 0.3, "meta_batch_size": 40, "validation_tasks": 400}
 _TABULAR = {"iterations": 60, "inner_lr": 2.0, "gae_lambda": 0.3, "validation_tasks": 100}
 
+_PROMP_NAVIGATION = {
+    **{name: value for name, value in _NAVIGATION.items() if name not in ("max_kl", "cg_damping")},
+    "iterations": 60,
+    "learning_rate": 3e-3,
+    "outer_steps": 3,
+}
+_POINT_GOAL = {**_NAVIGATION, "iterations": 120, "fast_batch_size": 10}
+_TESP_POINT_GOAL = {
+    **_NAVIGATION_POLICY,
+    "iterations": 150,
+    "gae_lambda": 0.9,
+    "learning_rate": 5e-3,
+    "max_kl": 0.05,
+    "validate_every": 10,
+    "validation_tasks": 100,
+}
+
+
+def _annealed_over(iterations: int) -> dict[str, int]:
+    return {"iterations": iterations, "anneal_iterations": iterations}
+
+
+# Steps are nearly free in the compiled families, so each batch is used once.
+_RL2_ONCE = {"hidden_sizes": (32,), "activation": "relu", "epochs": 1, "learning_rate": 0.01}
+_RL2_BANDIT = {
+    **_RL2_ONCE,
+    **_annealed_over(1000),
+    "trial_episodes": 10,
+    "meta_batch_size": 1024,
+    "minibatch_trials": 512,
+    "memory_size": 32,
+    "gamma": 1.0,
+    "entropy_weight": 0.03,
+    "validate_every": 250,
+    "validation_tasks": 20_480,
+}
+_RL2_LONG_BANDIT = {
+    **_RL2_BANDIT,
+    **_annealed_over(3000),
+    "trial_episodes": 100,
+    "meta_batch_size": 256,
+    "minibatch_trials": 128,
+    "validate_every": 500,
+    "validation_tasks": 10_240,
+}
+_RL2_TABULAR = {
+    **_RL2_ONCE,
+    **_annealed_over(3000),
+    "trial_episodes": 10,
+    "meta_batch_size": 128,
+    "minibatch_trials": 64,
+    "gamma": 0.9,
+    "gae_lambda": 0.3,
+    "entropy_weight": 0.01,
+    "validate_every": 500,
+    "validation_tasks": 10_240,
+}
+_RL2_NAVIGATION = {**_annealed_over(200), "gamma": 0.95, "validation_tasks": 256}
+_PPO_CHEETAH = {
+    "steps": 1_000_000,
+    "learning_rate": 5e-4,
+    "gamma": 0.98,
+    "gae_lambda": 0.92,
+    "initial_std": 0.4,
+    "activation": "relu",
+}
+
 # The first that matches is used.
 PRESETS = (
     Preset("maml", "navigation", _CLIPPED_NAVIGATION, {"actions": "clip"}),
     Preset("maml", "navigation", _NAVIGATION, {"actions": "scale"}),
     Preset("meta-sgd", "navigation", _NAVIGATION, {"actions": "scale"}),
     Preset("reptile", "navigation", _REPTILE_NAVIGATION, {"actions": "scale"}),
+    Preset("promp", "navigation", _PROMP_NAVIGATION, {"actions": "scale"}),
+    Preset("rl2", "navigation", _RL2_NAVIGATION, {"actions": "scale"}),
+    Preset("maml", "point-goal", _POINT_GOAL),
+    Preset("meta-sgd", "point-goal", _POINT_GOAL),
+    Preset("tesp", "point-goal", _TESP_POINT_GOAL),
     Preset("maml", "bandit", _BANDIT),
+    Preset("rl2", "bandit", _RL2_LONG_BANDIT, when={"trial_episodes": 100}),
+    Preset("rl2", "bandit", _RL2_BANDIT),
     Preset("maml", "tabular", _TABULAR),
+    Preset("rl2", "tabular", _RL2_TABULAR),
+    Preset("ppo", "CartPole-v1", _annealed_over(60)),
+    Preset("trpo", "CartPole-v1", {"iterations": 60}),
+    Preset("a2c", "CartPole-v1", _annealed_over(200)),
+    Preset("ppo", "HalfCheetah-v5", _PPO_CHEETAH),
 )
 
 
-def preset_settings(algorithm: str, env: str, env_args: Mapping[str, Any]) -> Mapping[str, Any]:
+def preset_settings(
+    algorithm: str, env: str, env_args: Mapping[str, Any], given: Mapping[str, Any]
+) -> Mapping[str, Any]:
     if env in FAMILIES:
         parameters = inspect.signature(builtin_class(env)).parameters
         env_args = {**{name: each.default for name, each in parameters.items()}, **env_args}
     for preset in PRESETS:
-        has_arguments = all(env_args.get(key) == value for key, value in preset.env_args.items())
-        if (preset.algorithm, preset.env) == (algorithm, env) and has_arguments:
+        applies = (
+            preset.env_args.items() <= env_args.items() and preset.when.items() <= given.items()
+        )
+        if (preset.algorithm, preset.env) == (algorithm, env) and applies:
             return preset.settings
     return {}

@@ -2,20 +2,34 @@
 
 from typing import Any
 
+from quickstudy.algorithms.registry import ALGORITHMS
 from quickstudy.core.errors import InputError
 from quickstudy.core.machine import usable_memory
 from quickstudy.core.protocols import Algorithm, TaskFamily
-from quickstudy.core.spaces import Space, without_bounds
+from quickstudy.core.spaces import Space, has_images, without_bounds
 from quickstudy.core.types import Spec
+from quickstudy.envs.revealed import unrevealed
 
 
-def require_tasks_to_adapt_to(name: str, algorithm: Algorithm[Any], family: TaskFamily) -> None:
+def require_suitable(name: str, algorithm: Algorithm[Any], family: TaskFamily) -> None:
+    if name in ALGORITHMS and not ALGORITHMS[name].takes_images and has_images(family.spaces[0]):
+        others = ", ".join(other for other, entry in ALGORITHMS.items() if entry.takes_images)
+        raise InputError(
+            f"{name} takes no images, and {family.name}'s observations are {family.spaces[0]}. "
+            f"Use one of {others}."
+        )
     # Any horizon will do, and finding the true one could take a while.
-    if not family.varies and algorithm.plan(Spec(*family.spaces, horizon=1)).stages:
+    adapts = algorithm.plan(Spec(*family.spaces, horizon=1)).stages > 0
+    if adapts and not family.varies:
         raise InputError(
             f"{name} learns to adapt across tasks, and {family.name} has only one. Say what "
             "varies, as in --vary 'KEY=uniform(1,5)' for a constructor argument or an attribute, "
-            "or give the environment sample_tasks and set_task methods."
+            "or give the environment sample_tasks and set_task methods. For one task, use ppo."
+        )
+    if adapts and unrevealed(family) is not family:
+        raise InputError(
+            f"{name} learns to find out the task, so --reveal-task would defeat it. Use that with "
+            "ppo, trpo or a2c."
         )
 
 

@@ -2,11 +2,16 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from scipy.special import stdtrit
+
+STAGE_TITLES: tuple[str, ...] = ("stage", "steps on the task", "return (95% interval)")
+
+_MOST_SHOWN_STAGES = 12
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,13 @@ class Stage:
     returns: Estimate
     success: Estimate | None
 
+    def to_dict(self) -> dict[str, Any]:
+        fields = dataclasses.asdict(self).items()
+        return {"return" if key == "returns" else key: value for key, value in fields}
+
+    def cells(self) -> tuple[str, ...]:
+        return str(self.stage), f"{self.env_steps:,.0f}", str(self.returns), str(self.success or "")
+
 
 @dataclass(frozen=True)
 class Evaluation:
@@ -59,26 +71,19 @@ class Evaluation:
     curve: tuple[Stage, ...]
     gain: Estimate | None  # the last stage's return less the first's, task by task
     total_env_steps: int
+    trial_return: Estimate | None = None  # the total of all stages, where they form one trial
+    task_revealed: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         """The document that `--json` prints."""
-        document = dataclasses.asdict(self)
-        document["curve"] = [
-            {"return" if key == "returns" else key: value for key, value in stage.items()}
-            for stage in document["curve"]
-        ]
-        return document
+        return dataclasses.asdict(self) | {"curve": [stage.to_dict() for stage in self.curve]}
 
     def __str__(self) -> str:
         with_success = any(stage.success for stage in self.curve)
-        rows = [("stage", "steps on the task", "return (95% interval)", "success" * with_success)]
-        rows += [
-            (str(each.stage), f"{each.env_steps:,.0f}", str(each.returns), str(each.success or ""))
-            for each in self.curve
-        ]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        table = ["  ".join(map(str.rjust, row, widths)).rstrip() for row in rows]
-        return "\n".join([self._heading(), *table, *self._verdict()])
+        rows = [(*STAGE_TITLES, "success" * with_success)]
+        rows += [each.cells() for each in shown_stages(self.curve)]
+        total = [f"The trial's total is {self.trial_return}."] if self.trial_return else []
+        return "\n".join([self._heading(), *aligned(rows), *total, *self._verdict()])
 
     def _heading(self) -> str:
         if self.split == "adapted":
@@ -86,6 +91,7 @@ class Evaluation:
         else:
             tasks = f"{self.tasks} {self.split} task{'s' * (self.tasks > 1)}"
         held_out = "held out" if self.held_out else "not held out"
+        held_out += ", task revealed" * self.task_revealed
         each = " each" if self.tasks > 1 else ""
         actions = "deterministic" if self.deterministic else "sampled"
         return (
@@ -101,5 +107,18 @@ class Evaluation:
             return [f"Adapting gained {self.gain}."]
         return [
             f"Adapting gave no gain beyond noise: {self.gain}. Try more training, more test "
-            "tasks, or another --inner-lr."
+            "tasks, or for a gradient method another --inner-lr."
         ]
+
+
+def shown_stages(curve: Sequence[Stage]) -> list[Stage]:
+    """All of a short curve. A long one changes most at its start, so the gaps grow."""
+    if len(curve) <= _MOST_SHOWN_STAGES:
+        return list(curve)
+    rounded = {step * 10**power for step in (0, 1, 2, 5) for power in range(3)}
+    return [each for each in curve if each.stage in rounded or each is curve[-1]]
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.rjust, row, widths)).rstrip() for row in rows]

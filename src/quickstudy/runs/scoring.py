@@ -1,12 +1,12 @@
-"""Adapt to tasks stage by stage, and score each stage on episodes of its own."""
+"""Adapt to tasks, and score each stage of that on episodes that it has not yet learned from."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from quickstudy.core.episodes import slot_returns, slot_successes
+from quickstudy.core.episodes import by_episode, slot_returns, slot_successes
 from quickstudy.core.protocols import Algorithm
 from quickstudy.core.types import Key, Task
 from quickstudy.sampling.sampler import Sampler
@@ -33,32 +33,56 @@ def score_stages(
     on_progress: Callable[[float], None] | None = None,
 ) -> list[StageScores]:
     """Tasks go in batches of the training size, which bounds memory and reuses its programs."""
-    batch_size, last = algorithm.plan(sampler.spec).tasks, max(stages)
-    spent = np.zeros(last + 1)
-    returns: dict[int, list[np.ndarray]] = {stage: [] for stage in stages}
-    successes: dict[int, list[np.ndarray]] = {stage: [] for stage in stages}
-    for start in range(0, len(tasks), batch_size):
-        batch, adapted = tasks[start : start + batch_size], state
-        # Every stage is scored under one key, so that a difference between them is not luck.
-        scoring_key, adapting_key = jax.random.split(jax.random.fold_in(key, start))
-        for stage in range(last + 1):
-            if stage:
-                before = sampler.usage.env_steps
-                stage_key = jax.random.fold_in(adapting_key, stage)
-                adapted = algorithm.adapt(adapted, sampler, batch, stage_key)
-                spent[stage:] += sampler.usage.env_steps - before
-            if stage in stages:
-                actor = algorithm.actor(adapted, deterministic)
-                rollout = sampler.episodes(actor, batch, scoring_key, slots=episodes)
-                returns[stage].append(slot_returns(rollout))
-                successes[stage].append(slot_successes(rollout))
+    plan, last = algorithm.plan(sampler.spec), max(stages)
+    # Adapting always explores, so a trial's own episodes can score only sampled actions.
+    score = _Scorer.in_one_trial if plan.trial and not deterministic else _Scorer.stage_by_stage
+    scorer = _Scorer(algorithm, state, sampler, stages, episodes, deterministic)
+    batches: dict[int, list[StageScores]] = {stage: [] for stage in stages}
+    for start in range(0, len(tasks), plan.tasks):
+        batch = tasks[start : start + plan.tasks]
+        for stage, scores in score(scorer, batch, jax.random.fold_in(key, start)):
+            batches[stage].append(scores)
             if on_progress is not None:
                 on_progress((start + len(batch) * (stage + 1) / (last + 1)) / len(tasks))
     return [
         StageScores(
-            float(spent[stage]) / len(tasks),
-            np.concatenate(returns[stage]),
-            np.concatenate(successes[stage]),
+            sum(each.env_steps * len(each.returns) for each in parts) / len(tasks),
+            np.concatenate([each.returns for each in parts]),
+            np.concatenate([each.successes for each in parts]),
         )
-        for stage in stages
+        for parts in batches.values()
     ]
+
+
+class _Scorer(NamedTuple):
+    algorithm: Algorithm[Any]
+    state: Any
+    sampler: Sampler
+    stages: Collection[int]
+    episodes: int
+    deterministic: bool
+
+    def stage_by_stage(self, tasks: Sequence[Task], key: Key) -> Iterator[tuple[int, StageScores]]:
+        algorithm, state, sampler, spent = self.algorithm, self.state, self.sampler, 0
+        # Every stage is scored under one key, so that a difference between them is not luck.
+        scoring_key, adapting_key = jax.random.split(key)
+        for stage in range(max(self.stages) + 1):
+            if stage:
+                before = sampler.usage.env_steps
+                state = algorithm.adapt(
+                    state, sampler, tasks, jax.random.fold_in(adapting_key, stage)
+                )
+                spent += sampler.usage.env_steps - before
+            if stage in self.stages:
+                actor = algorithm.actor(state, self.deterministic)
+                rollout = sampler.episodes(actor, tasks, scoring_key, slots=self.episodes)
+                scores = (slot_returns(rollout), slot_successes(rollout))
+                yield stage, StageScores(spent / len(tasks), *scores)
+
+    def in_one_trial(self, tasks: Sequence[Task], key: Key) -> Iterator[tuple[int, StageScores]]:
+        actor, quota = self.algorithm.actor(self.state), max(self.stages) + 1
+        rollout = self.sampler.episodes(actor, tasks, key, slots=self.episodes, quota=quota)
+        returns, lengths, successes = by_episode(rollout, quota)
+        for stage in self.stages:
+            spent = float(lengths[..., :stage].sum(axis=-1).mean())
+            yield stage, StageScores(spent, returns[..., stage], successes[..., stage])

@@ -19,14 +19,17 @@ def tasks(
     horizon: int | None = None,
     reset_seed: int | None = None,
     setter: Callable[[Any, Mapping[str, Any]], None] | None = None,
+    reveal_task: bool = False,
 ) -> TaskFamily:
     """A task family from a name, a class or a function that makes an environment.
 
     Each key of `vary` is a constructor argument, or else an attribute's dotted path. With
-    `setter`, the drawn values go to setter(env, values) instead.
+    `setter`, the drawn values go to setter(env, values) instead. With `reveal_task`, observations
+    are dicts of the environment's "observation" and the "task" as a vector.
     """
     usual, ood = cast(Any, vary or {}), cast(Any, vary_ood or {})  # a Recipe reads the text form
-    recipe = Recipe(env, dict(env_args or {}), usual, ood, horizon, reset_seed, setter)
+    arguments = dict(env_args or {})
+    recipe = Recipe(env, arguments, usual, ood, horizon, reset_seed, setter, None, reveal_task)
     return make_family(recipe.pinned())
 
 

@@ -9,22 +9,34 @@ import numpy as np
 
 from quickstudy.algorithms.registry import builtin_name, check_algorithm_class
 from quickstudy.core.errors import InputError, warn
+from quickstudy.core.options import flag
 from quickstudy.core.protocols import Algorithm, TaskFamily
 from quickstudy.envs.host_family import HostFamily
+from quickstudy.envs.revealed import unrevealed
 from quickstudy.runs import trust
 from quickstudy.runs.agent import Agent, restore_algorithm
-from quickstudy.runs.budget import DEFAULT_BUDGET, Budget, Progress
+from quickstudy.runs.budget import Budget, Progress, default_budget
 from quickstudy.runs.checkpoint import Checkpoint
 from quickstudy.runs.compile_cache import use_compile_cache
 from quickstudy.runs.config import Config, RunOptions, recordable
 from quickstudy.runs.folder import RunFolder
 from quickstudy.runs.keys import run_key
 from quickstudy.runs.loop import Callback, TrainingLoop
-from quickstudy.runs.refusals import require_memory, require_same_spaces, require_tasks_to_adapt_to
+from quickstudy.runs.refusals import require_memory, require_same_spaces, require_suitable
 from quickstudy.runs.tasks import recipe_of
 from quickstudy.runs.vetting import vet
 from quickstudy.sampling.layout import Layout
 from quickstudy.sampling.sampler import Sampler
+
+_SIZE_OPTIONS = (
+    "meta_batch_size",
+    "fast_batch_size",
+    "trial_episodes",
+    "buffer_size",
+    "num_envs",
+    "rollout_steps",
+    "hidden_sizes",
+)
 
 
 def train(
@@ -40,7 +52,7 @@ def train(
     workers: int | None = None,
     num_envs: int | None = None,
     worker_timeout: float = Layout.worker_timeout,
-    validate_every: int = RunOptions.validate_every,
+    validate_every: int | None = None,
     validation_tasks: int | None = None,
     keep_every: int | None = None,
 ) -> Agent:
@@ -51,6 +63,8 @@ def train(
     if isinstance(algorithm, type):
         raise InputError(f"Pass an instance of the algorithm: {algorithm.__name__}().")
     check_algorithm_class(type(algorithm))
+    if num_envs is not None and hasattr(algorithm, "num_envs"):  # as one flag sets both
+        algorithm = dataclasses.replace(algorithm, num_envs=num_envs)  # type: ignore[type-var]
     folder = None if out is None else RunFolder(out)
     run = RunOptions(seed, validate_every, validation_tasks, keep_every)
     budget, layout = Budget(iterations, steps, minutes), Layout(workers, num_envs, worker_timeout)
@@ -89,7 +103,7 @@ def prepare_run(
     if folder is not None:
         folder.require_unused()
     use_compile_cache()
-    require_tasks_to_adapt_to(name, algorithm, family)
+    require_suitable(name, algorithm, family)
     for _, problem in vet(family, layout):
         warn(problem)
 
@@ -101,9 +115,9 @@ def prepare_run(
         env_name=family.name,
         recipe=recipe,
         spec=family.spec,
-        run=dataclasses.replace(run, validation_tasks=run.validation_tasks or 2 * plan.tasks),
-        budget=budget or DEFAULT_BUDGET,
-        layout=layout.resolved(family, plan.tasks * plan.episodes),
+        run=run.resolved(plan, family.spec.horizon),
+        budget=budget or default_budget(plan),
+        layout=layout.resolved(family, plan.tasks * plan.episodes, at_once=plan.rows > 0),
     )
 
 
@@ -133,7 +147,7 @@ def resume_run(
             "further with `quickstudy adapt`."
         )
     require_same_spaces(config.spec, family)
-    require_tasks_to_adapt_to(config.algorithm, algorithm, family)
+    require_suitable(config.algorithm, algorithm, family)
     _require_room(algorithm, family, config.layout)
     plan = algorithm.plan(family.spec)
     config = dataclasses.replace(
@@ -141,8 +155,9 @@ def resume_run(
         env_name=family.name,
         recipe=recipe,
         spec=family.spec,
-        budget=config.budget or DEFAULT_BUDGET,
-        layout=config.layout.resolved(family, plan.tasks * plan.episodes),
+        run=config.run.resolved(plan, family.spec.horizon),
+        budget=config.budget or default_budget(plan),
+        layout=config.layout.resolved(family, plan.tasks * plan.episodes, at_once=plan.rows > 0),
     )
     with folder.locked():
         last = best = _first_checkpoint(algorithm, config)
@@ -182,9 +197,14 @@ def _first_checkpoint(algorithm: Algorithm[Any], config: Config) -> Checkpoint:
 
 def _require_room(algorithm: Algorithm[Any], family: TaskFamily, layout: Layout) -> None:
     plan = algorithm.plan(family.spec)
-    advice = "Lower --meta-batch-size, --fast-batch-size, --horizon or --hidden-sizes."
-    require_memory(plan.memory_bytes, "An iteration", advice)
-    if isinstance(family, HostFamily) and family.known_cost and layout.num_envs:
-        live = min(layout.num_envs, plan.tasks * plan.episodes)
+    sizes = [flag(name) for name in _SIZE_OPTIONS if hasattr(algorithm, name)]
+    require_memory(plan.memory_bytes, "An iteration", f"Lower {', '.join([*sizes, '--horizon'])}.")
+    slots = plan.tasks * plan.episodes
+    if plan.rows and (layout.num_envs or slots) < slots:
+        raise InputError(
+            f"This run keeps {slots} environments alive, so --num-envs cannot be {layout.num_envs}."
+        )
+    live = min(layout.num_envs or (slots if plan.rows else 0), slots)
+    if isinstance(family := unrevealed(family), HostFamily) and family.known_cost:
         needed = live * family.known_cost.memory_bytes
         require_memory(needed, f"{live} copies of {family.name}", "Lower --num-envs.")

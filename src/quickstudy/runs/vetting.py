@@ -6,9 +6,12 @@ import numpy as np
 
 from quickstudy.core.protocols import TaskFamily
 from quickstudy.core.tasks import task_id
+from quickstudy.core.types import Task
 from quickstudy.envs.builtin import FAMILIES
+from quickstudy.envs.compiled_family import CompiledFamily
 from quickstudy.envs.host_family import HostFamily
 from quickstudy.envs.instance import OWN_TASK
+from quickstudy.envs.revealed import unrevealed
 from quickstudy.envs.survey import Survey, survey
 from quickstudy.nets.actors import RandomActor
 from quickstudy.pools.isolated import call_isolated
@@ -21,8 +24,10 @@ Topic = Literal["seeding", "episodes", "tasks"]
 
 def vet(family: TaskFamily, layout: Layout) -> list[tuple[Topic, str]]:
     """Warnings, by topic. An environment that cannot be used at all raises."""
-    if not isinstance(family, HostFamily):
+    family = unrevealed(family)
+    if isinstance(family, CompiledFamily):
         return [("tasks", problem) for problem in _compiled_problems(family)]
+    assert isinstance(family, HostFamily)
     side_by_side = layout.num_envs is None or layout.num_envs > (layout.workers or 1)
     if layout.workers != 0 and can_use_workers(family):
         found = call_isolated(survey, family, side_by_side, timeout=layout.worker_timeout)
@@ -54,27 +59,40 @@ def _host_problems(family: HostFamily, found: Survey) -> list[tuple[Topic, str]]
                 "any observation or reward in trial episodes. Check reset_task or set_task."
             )
         else:
-            problem = (
-                f"Tasks do not differ in {key}: varying it had no effect on any observation or "
-                "reward in trial episodes. If it is an attribute, values derived from it may be "
-                "stale, or reset may overwrite it."
-            )
+            problem = _inert(key)
         problems.append(("tasks", problem))
     return problems
 
 
-def _compiled_problems(family: TaskFamily) -> list[str]:
-    drawn = {task_id(task): task for task in family.sample(np.random.default_rng(0), 64, "train")}
-    if len(drawn) == 1:
+def _compiled_problems(family: CompiledFamily) -> list[str]:
+    rng, varied = np.random.default_rng(0), {**family.variation.ood, **family.variation.usual}
+    drawn = list({task_id(task): task for task in family.sample(rng, 64, "train")}.values())
+    if family.varies and len(drawn) == 1:
         return [f"The tasks of {family.name} do not differ: 64 draws all gave the same one."]
     if family.name in FAMILIES:  # our tests cover these, which saves a compilation
         return []
+
     key, actor = run_key(0, "evaluate"), RandomActor(family.spec)
     with Sampler(family) as sampler:
-        rollouts = [sampler.episodes(actor, [t], key, slots=16) for t in list(drawn.values())[:8]]
-    if len({rollout.final_obs.tobytes() + rollout.reward.tobytes() for rollout in rollouts}) > 1:
-        return []
-    return [
-        f"The tasks of {family.name} do not differ: they had no effect on any observation or "
-        "reward in trial episodes. Check that reset and step use the task."
-    ]
+
+        def differ(tasks: list[Task]) -> bool:
+            rollouts = (sampler.episodes(actor, [task], key, slots=16) for task in tasks[:8])
+            return len({each.final_obs.tobytes() + each.reward.tobytes() for each in rollouts}) > 1
+
+        if family.own_fields and not differ(drawn):
+            return [
+                f"The tasks of {family.name} do not differ: they had no effect on any observation "
+                "or reward in trial episodes. Check that reset and step use the task."
+            ]
+        return [
+            _inert(name)
+            for name, each in varied.items()
+            if not differ([{**drawn[0], name: np.asarray(each.sample(rng))} for _ in range(8)])
+        ]
+
+
+def _inert(key: str) -> str:
+    return (
+        f"Tasks do not differ in {key}: varying it had no effect on any observation or reward in "
+        "trial episodes. Values derived from it may be stale, or reset may overwrite it."
+    )

@@ -1,5 +1,6 @@
 """Run an actor that was written for one slot over a block of them."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -36,7 +37,14 @@ class ActorForm(NamedTuple):
             return jax.vmap(lambda *slot: function(actor, *slot))(*slots)
 
         def all_tasks(arrays: list[Any], *slots: Any) -> Any:
-            return jax.vmap(one_task, in_axes=(list(self.axes), *[0] * len(slots)))(arrays, *slots)
+            if 0 in self.axes:
+                in_axes = (list(self.axes), *[0] * len(slots))
+                return jax.vmap(one_task, in_axes=in_axes)(arrays, *slots)
+            # With shared parameters the slots form one batch, which XLA multiplies faster.
+            shape = jax.tree.leaves(slots)[0].shape[:2]
+            joined = jax.tree.map(lambda x: x.reshape(math.prod(shape), *x.shape[2:]), slots)
+            results = one_task(arrays, *joined)
+            return jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), results)
 
         return all_tasks
 

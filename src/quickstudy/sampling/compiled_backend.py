@@ -21,7 +21,8 @@ class CompiledBackend:
     def __init__(self, name: str, dynamics: Dynamics, info_shapes: InfoShapes, lanes: int) -> None:
         self._name, self._dynamics, self._info_shapes = name, dynamics, info_shapes
         self._lanes = lanes
-        self._carry: Any = None
+        # Where the last collection stopped: the arrays of the slots, and of the actor's memory.
+        self.stopped_at: dict[str, list[Any]] | None = None
 
     def collect(self, request: Request) -> Rollout:
         pool = CompiledPool(self._dynamics, self._info_shapes, request.quota)
@@ -32,9 +33,9 @@ class CompiledBackend:
         for wave in waves:
             wave_tasks = {key: values[wave.tasks] for key, values in tasks.items()}
             inputs = (form.for_tasks(arrays, wave.tasks), wave_tasks, wave.take(request.streams))
-            carry = self._carry if request.resume else None
+            start = self.stopped_at if request.resume else None
             try:
-                self._carry, part = _run(pool, form, request.rows, *inputs, carry)
+                self.stopped_at, part = _run(pool, form, request.rows, *inputs, start)
             except InputError:
                 raise
             except Exception as error:
@@ -46,7 +47,7 @@ class CompiledBackend:
         return rollout
 
     def close(self) -> None:
-        self._carry = None
+        self.stopped_at = None
 
     def _check_finite(self, request: Request, rollout: Rollout) -> None:
         fields = (rollout.obs, rollout.action, rollout.reward[..., None], rollout.final_obs)
@@ -71,18 +72,17 @@ def _run(
     arrays: Any,
     tasks: Any,
     streams: Any,
-    carry: Any,
+    start: dict[str, list[Any]] | None,
 ) -> tuple[Any, Rollout]:
     def over_slots(function: Any) -> Any:
         return jax.vmap(jax.vmap(function, in_axes=(None, 0)))
 
     memory = initial_memory(form, arrays, streams)
-    if carry is None:
-        reset = over_slots(lambda task, stream: pool.reset(task, environment_key(stream, 0)))
-        slots, step = reset(tasks, streams)
-    else:
-        slots, step, last_memory = carry
-        memory = last_memory if same_layout(memory, last_memory) else memory
+    reset = over_slots(lambda task, stream: pool.reset(task, environment_key(stream, 0)))
+    slots, step = reset(tasks, streams)
+    if start is not None:
+        slots, step = _filled((slots, step), start.get("slots", []))
+        memory = _filled(memory, start.get("memory", []))
 
     def one_row(carry: Any, row: Any) -> tuple[Any, Rollout]:
         def act(actor: Any, memory: Any, percept: Percept, stream: Any) -> Any:
@@ -99,4 +99,26 @@ def _run(
         return (slots, after, memory), Rollout.of_transitions(before, action, extras, after)
 
     carry, rollout = jax.lax.scan(one_row, (slots, step, memory), jnp.arange(rows))
-    return carry, jax.tree.map(lambda x: jnp.moveaxis(x, 0, 2), rollout)._replace(memory=memory)
+    stop = {"slots": _plain_arrays(carry[:2]), "memory": _plain_arrays(carry[2])}
+    return stop, jax.tree.map(lambda x: jnp.moveaxis(x, 0, 2), rollout)._replace(memory=memory)
+
+
+def _is_key(array: Any) -> bool:
+    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def _plain_arrays(tree: Any) -> list[Any]:
+    """In a form that a checkpoint can hold."""
+    return [jax.random.key_data(x) if _is_key(x) else x for x in jax.tree.leaves(tree)]
+
+
+def _filled(fresh: Any, arrays: list[Any]) -> Any:
+    """`fresh` with these arrays for its own, unless they are another actor's or environment's."""
+    if not same_layout(_plain_arrays(fresh), arrays):
+        return fresh
+    leaves, structure = jax.tree.flatten(fresh)
+    restored = [
+        jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf)) if _is_key(leaf) else array
+        for leaf, array in zip(leaves, arrays, strict=True)
+    ]
+    return jax.tree.unflatten(structure, restored)

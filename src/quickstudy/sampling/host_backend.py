@@ -102,7 +102,8 @@ class _Shard:
         else:
             records = yield from self._reset(request, wave)
 
-        act, first_memory, steps = _compiled_act(form), memory, [records]
+        act = _compiled_act(form, records.dtype["obs"])
+        first_memory, steps = memory, [records]
         outputs: list[tuple[np.ndarray, dict[str, np.ndarray]]] = []
         while len(outputs) < request.rows and np.count_nonzero(records["active"]):
             start = time.perf_counter()
@@ -175,20 +176,21 @@ class _Shard:
 
 def _pack_percepts(records: np.ndarray, row: int) -> np.ndarray:
     """Each argument of a compiled call costs a transfer, so everything goes in one array."""
-    packed = np.empty((len(records), records["obs"].shape[1] + 3), np.float32)
-    packed[:, :-3] = records["obs"]
-    packed[:, -3], packed[:, -2] = records["reward"], records["first"]
-    packed.view(np.int32)[:, -1] = row
-    return packed.view(np.int32)
+    obs = records["obs"]
+    packed = np.empty((len(records), (obs[0].nbytes + 3) // 4 + 3), np.int32)
+    packed.view(obs.dtype)[:, : obs.shape[1]] = obs
+    packed.view(np.float32)[:, -3] = records["reward"]
+    packed[:, -2], packed[:, -1] = records["first"], row
+    return packed
 
 
 @lru_cache(maxsize=64)
-def _compiled_act(form: ActorForm) -> Callable[..., Any]:
-    """Not a static argument, which would be hashed and compared at every row."""
+def _compiled_act(form: ActorForm, obs_type: np.dtype) -> Callable[..., Any]:
+    """Not static arguments, which would be hashed and compared at every row."""
 
     def one_slot(actor: Any, memory: Any, packed: Any, stream: Any) -> Any:
-        floats = packed[:-1].view(np.float32)
-        percept = Percept(floats[:-2], floats[-2], floats[-1] > 0)
+        obs = packed[:-3].view(obs_type.base)[: obs_type.shape[0]]
+        percept = Percept(obs, packed[-3].view(np.float32), packed[-2] > 0)
         return actor.act(memory, percept, action_key(stream, packed[-1]))
 
     def act(arrays: list[Any], memory: Any, percepts: Any, streams: Any) -> Any:

@@ -42,7 +42,7 @@ class Sampler:
         self._layout = Layout(workers, num_envs, worker_timeout)
         self._info_shapes = tuple((name, tuple(shape)) for name, shape in (info or {}).items())
         self._backend: CompiledBackend | HostBackend | None = None
-        self._continuing: Any = None  # what the slots were left running
+        self._continuing: list[int] | None = None  # the slots per task, and the tasks' ids
         self._closed = False
 
     def draw(self, count: int, key: Key, split: Split = "train") -> list[Task]:
@@ -72,12 +72,31 @@ class Sampler:
         and the actor's memory go on.
         """
         _require_positive(tasks=len(tasks), slots=slots, rows=rows)
-        running = (slots, [task_id(task) for task in tasks])
+        running = [slots, *map(task_id, tasks)]
         streams = slot_streams(key, len(tasks), slots)
         resume = running == self._continuing
         rollout = self._collect(Request(actor, tasks, streams, rows, None, resume))
         self._continuing = running
         return rollout
+
+    def _snapshot(self) -> dict[str, np.ndarray]:
+        """Where a compiled collection by rows has stopped. Host environments cannot be copied."""
+        if self._continuing is None or not isinstance(self._backend, CompiledBackend):
+            return {}
+        parts = (self._backend.stopped_at or {}).items()
+        arrays = {f"{part}/{i:04}": np.asarray(x) for part, xs in parts for i, x in enumerate(xs)}
+        return {"running": np.array(self._continuing, np.uint64), **arrays}
+
+    def _restore(self, snapshot: Mapping[str, np.ndarray]) -> None:
+        """Let the next collection by rows go on from a snapshot, whatever ran in between."""
+        if "running" not in snapshot or isinstance(self.family, HostTasks):
+            return
+        running = snapshot["running"].tolist()
+        backend = self._backend or self._open(running[0] * len(running[1:]), at_once=True)
+        assert isinstance(backend, CompiledBackend)
+        self._continuing, backend.stopped_at = running, {}
+        for name in sorted(snapshot.keys() - {"running"}):
+            backend.stopped_at.setdefault(name.partition("/")[0], []).append(snapshot[name])
 
     def close(self) -> None:
         self._closed = True

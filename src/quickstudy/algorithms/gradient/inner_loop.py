@@ -9,50 +9,39 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from quickstudy.algorithms.options import make_policy
+from quickstudy.algorithms.rounds import Batch, RoundOptions, batch_of, reinforce
 from quickstudy.core.episodes import episode_metrics, mean_return
 from quickstudy.core.errors import InputError
-from quickstudy.core.options import check_options, option
+from quickstudy.core.options import option, with_default
 from quickstudy.core.protocols import Collect
 from quickstudy.core.types import Array, Key, Metrics, PerTask, Plan, Rollout, Spec, Task
 from quickstudy.nets.actors import PolicyActor
-from quickstudy.nets.distributions import Distribution, kl_by_row, log_prob_by_row
-from quickstudy.nets.mlp import Activation
+from quickstudy.nets.distributions import kl_by_row
 from quickstudy.nets.normalizer import Normalizer
 from quickstudy.nets.policy import Policy, layer_sizes
-from quickstudy.ops.baseline import standardized_advantages
 from quickstudy.ops.masked import masked_mean
 from quickstudy.ops.task_groups import group_tasks, join_tasks, per_task
 
 
 @dataclass(frozen=True, kw_only=True)
-class InnerOptions:
-    meta_batch_size: int = option(20, "tasks in each iteration", at_least=1)
-    fast_batch_size: int = option(20, "episodes on each task for each gradient step", at_least=1)
-    inner_steps: int = option(
-        1, "gradient steps of adaptation in training", at_least=1, at_most=100
-    )
-    inner_lr: float = option(0.1, "size of an adaptation step", at_least=0)
+class InnerOptions(RoundOptions):
+    gae_lambda: float = with_default(RoundOptions, "gae_lambda", 1.0)
+    min_std: float = with_default(RoundOptions, "min_std", 0.1)
     later_step_decay: float = option(
         0.5,
         "each step past the trained ones is at most this share of the one before",
         above=0,
         at_most=1,
     )
-    gamma: float = option(0.99, "discount", at_least=0, at_most=1)
-    gae_lambda: float = option(1.0, "GAE's λ", at_least=0, at_most=1)
-    hidden_sizes: tuple[int, ...] = option((64, 64), "widths of the hidden layers", at_least=1)
-    activation: Activation = option("tanh", "of the hidden layers")
-    initial_std: float = option(1.0, "spread of continuous actions; the bounds are ±1", above=0)
-    min_std: float = option(0.1, "floor of that spread", above=0)
-    normalize_observations: bool = option(True, "standardize them by running statistics")
     freeze_normalizer_after: int | None = option(
-        None, "iterations after which those statistics stay fixed (default: never)", at_least=1
+        None,
+        "iterations after which observation statistics stay fixed (default: never)",
+        at_least=1,
     )
 
     def __post_init__(self) -> None:
-        check_options(self)
-        if self.min_std >= self.initial_std:
-            raise InputError(f"--initial-std must be above --min-std, which is {self.min_std}.")
+        super().__post_init__()
         if self.freeze_normalizer_after and not self.normalize_observations:
             raise InputError("--freeze-normalizer-after needs --normalize-observations.")
 
@@ -64,16 +53,7 @@ class State(NamedTuple):
     iteration: Array
     stage: Array  # adaptation steps taken
     step_kl: Any  # how far the last of them moved the policy; per task like `policy`
-
-
-class Batch(NamedTuple):
-    """One round of one task, as rows. A leading axis of tasks is mapped away before use."""
-
-    obs: Array  # normalized
-    action: Array
-    log_prob: Array  # when it was sampled
-    advantage: Array
-    valid: Array
+    adam: Any = None  # ProMP's
 
 
 class Round(NamedTuple):
@@ -85,14 +65,7 @@ class Round(NamedTuple):
 
 
 def initial_state(options: InnerOptions, spec: Spec, key: Key) -> State:
-    policy = Policy(
-        spec,
-        options.hidden_sizes,
-        options.activation,
-        initial_std=options.initial_std,
-        min_std=options.min_std,
-        key=key,
-    )
+    policy = make_policy(options, spec, key)
     zero = np.zeros((), np.int32)
     normalizer = Normalizer.empty(spec.observation.size)
     return State(policy, None, normalizer, zero, zero, np.zeros((), np.float32))
@@ -100,12 +73,6 @@ def initial_state(options: InnerOptions, spec: Spec, key: Key) -> State:
 
 def actor(state: State, deterministic: bool = False) -> PolicyActor:
     return PolicyActor(state.policy, state.normalizer, deterministic)
-
-
-def reinforce(distributions: Distribution, batch: Batch) -> Array:
-    """A mean over steps, so that the horizon does not scale the gradient."""
-    log_probs = log_prob_by_row(distributions, batch.action)
-    return -masked_mean(log_probs * batch.advantage, batch.valid)
 
 
 def inner_loss(policy: Policy, batch: Batch) -> Array:
@@ -129,13 +96,7 @@ def sample_round(
     rollout = collect.episodes(
         actor(_for_each_task(state, len(tasks))), tasks, key, slots=options.fast_batch_size
     )
-    advantages = standardized_advantages(
-        rollout.obs, rollout.reward, rollout.valid, options.gamma, options.gae_lambda
-    )
-    obs = _normalized(state.normalizer, rollout.obs)
-    fields = (obs, rollout.action, rollout.extras["log_prob"], advantages, rollout.valid)
-    batch = Batch(*(np.asarray(x).reshape(len(tasks), -1, *x.shape[3:]) for x in fields))
-    return Round(rollout, batch, None)
+    return Round(rollout, batch_of(options, state.normalizer, rollout), None)
 
 
 def adapt(
@@ -190,8 +151,7 @@ def finish_iteration(
 
     metrics = episode_metrics(rounds[-1].rollout, spec.action)
     metrics["return_before"] = mean_return(rounds[0].rollout)
-    if state.policy.log_std is not None:
-        metrics["action_std"] = float(np.exp(np.asarray(state.policy.log_std)).mean())
+    metrics |= state.policy.std_metrics()
     iteration = np.asarray(state.iteration + 1, np.int32)
     return state._replace(normalizer=normalizer, iteration=iteration), metrics
 
@@ -218,11 +178,6 @@ def _for_each_task(state: State, tasks: int) -> State:
     shared = (state.policy, state.step_kl)
     policies, kls = jax.tree.map(lambda x: np.broadcast_to(x, (tasks, *x.shape)), shared)
     return state._replace(policy=PerTask(policies), step_kl=PerTask(kls))
-
-
-@jax.jit
-def _normalized(normalizer: Normalizer, obs: Array) -> Array:
-    return jnp.vectorize(normalizer, signature="(d)->(d)")(obs)
 
 
 @per_task

@@ -15,13 +15,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from quickstudy.algorithms.gradient.inner_loop import Batch, descend, inner_loss, reinforce, scaled
+from quickstudy.algorithms.gradient.inner_loop import descend, inner_loss, scaled
+from quickstudy.algorithms.rounds import Batch, ratios, reinforce
 from quickstudy.core.types import Array
 from quickstudy.nets.curvature import Fisher, Hessian
 from quickstudy.nets.distributions import Distribution, kl_by_row, log_prob_by_row
 from quickstudy.nets.policy import Policy
 from quickstudy.ops.flat import FlatLayout
 from quickstudy.ops.masked import masked_mean, spread_sample
+from quickstudy.ops.surrogates import surrogate
 from quickstudy.ops.task_groups import group_tasks, mean_over_tasks, per_task
 
 _FEWEST_CURVATURE_ROWS = 128
@@ -33,6 +35,7 @@ class Trial(NamedTuple):
     supports: tuple[Batch, ...]  # a round for each inner step
     gradients: tuple[Policy, ...]  # that those steps followed
     query: Batch
+    credit: Array | None = None  # E-MAML: the advantage of having sampled these supports
 
 
 class Learner(eqx.Module):
@@ -50,15 +53,21 @@ class Learner(eqx.Module):
         policy, rates = self.layout.unflatten(self.vector)
         return policy, self.inner_lr if rates is None else rates
 
-    def after_adapting(self, trial: Trial) -> Distribution:
-        """Redo the inner steps, differentiably, and give the distributions on the query rows."""
+    def outer_loss(self, trial: Trial) -> tuple[Array, Distribution]:
+        """Redo the inner steps, differentiably. Also gives the distributions on the query rows."""
         policy, rates = self.policy_and_rates()
+        loss = jnp.zeros((), self.vector.dtype)
         for support in trial.supports:
+            if trial.credit is not None:
+                log_probs = log_prob_by_row(jax.vmap(policy)(support.obs), support.action)
+                loss -= trial.credit * masked_mean(log_probs, support.valid)
             gradient = jax.grad(inner_loss)(policy, support)
             if self.first_order:
                 gradient = jax.lax.stop_gradient(gradient)
             policy = descend(policy, rates, gradient)
-        return jax.vmap(policy)(trial.query.obs)
+        query = trial.query
+        adapted = jax.vmap(policy)(query.obs)
+        return loss + surrogate(ratios(adapted, query), query.advantage, query.valid), adapted
 
 
 class MetaObjective:
@@ -88,17 +97,10 @@ class MetaObjective:
         return float(loss), float(kl)
 
 
-def _surrogate(adapted: Distribution, query: Batch) -> Array:
-    log_probs = log_prob_by_row(adapted, query.action)
-    log_ratios = jnp.where(query.valid, log_probs - query.log_prob, 0)
-    return -masked_mean(jnp.exp(log_ratios) * query.advantage, query.valid)
-
-
 @per_task
 def _loss_and_gradient(learner: Learner, trial: Trial) -> tuple[Array, Array, Distribution]:
     def loss(vector: Array) -> tuple[Array, Distribution]:
-        adapted = learner.at(vector).after_adapting(trial)
-        return _surrogate(adapted, trial.query), adapted
+        return learner.at(vector).outer_loss(trial)
 
     (value, adapted), gradient = jax.value_and_grad(loss, has_aux=True)(learner.vector)
     return value, gradient, adapted
@@ -107,9 +109,9 @@ def _loss_and_gradient(learner: Learner, trial: Trial) -> tuple[Array, Array, Di
 @per_task
 def _loss_and_kl(learner: Learner, task: tuple[Trial, Distribution]) -> Array:
     trial, old = task
-    adapted = learner.after_adapting(trial)
+    loss, adapted = learner.outer_loss(trial)
     kl = masked_mean(kl_by_row(old, adapted), trial.query.valid)
-    return jnp.stack([_surrogate(adapted, trial.query), kl])
+    return jnp.stack([loss, kl])
 
 
 _Curvatures = tuple[list[tuple[Policy, Hessian | None]], Fisher]

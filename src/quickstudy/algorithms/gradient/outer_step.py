@@ -4,29 +4,28 @@ from dataclasses import dataclass
 
 from quickstudy.algorithms.gradient.inner_loop import InnerOptions, Round, State
 from quickstudy.algorithms.gradient.meta_objective import Learner, MetaObjective, Trial
+from quickstudy.algorithms.options import TrustRegionOptions
 from quickstudy.core.options import option
-from quickstudy.core.types import Metrics
+from quickstudy.core.types import Array, Metrics
 from quickstudy.ops.flat import flatten
 from quickstudy.ops.trust_region import trust_region_step
 
 
 @dataclass(frozen=True, kw_only=True)
-class OuterOptions(InnerOptions):
+class OuterOptions(TrustRegionOptions, InnerOptions):
     first_order: bool = option(False, "treat the inner gradient as a constant")
-    max_kl: float = option(0.01, "trust region, on the adapted policies", above=0)
-    cg_steps: int = option(10, "conjugate-gradient steps", at_least=1, at_most=1000)
-    cg_damping: float = option(0.01, "added to the curvature's diagonal", at_least=0)
-    curvature_fraction: float = option(
-        0.1, "share of the steps on which the curvature is estimated", above=0, at_most=1
-    )
 
 
-def outer_step(options: OuterOptions, state: State, rounds: list[Round]) -> tuple[State, Metrics]:
+def outer_step(
+    options: OuterOptions, state: State, rounds: list[Round], credits: Array | None = None
+) -> tuple[State, Metrics]:
+    """`credits` are E-MAML's, one for each task."""
     *supports, query = rounds
     trials = Trial(
         tuple(support.batch for support in supports),
         tuple(support.gradient for support in supports if support.gradient is not None),
         query.batch,
+        credits,
     )
     vector, layout = flatten((state.policy, state.rates))
     learner = Learner(vector, layout, options.inner_lr, options.first_order)

@@ -1,0 +1,1 @@
+"""Methods that learn a critic beside the policy: PPO, TRPO, A2C and RL²."""

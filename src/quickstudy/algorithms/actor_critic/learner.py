@@ -1,0 +1,135 @@
+"""A policy and its critic, and the way from rewards to advantages.
+
+They share no layers, so neither loss needs weighing against the other and both can be fitted at
+once. The critic works in standardized units, so the scale of the rewards changes nothing.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from quickstudy.algorithms.options import PolicyOptions, make_policy
+from quickstudy.core.spaces import flat_dtype
+from quickstudy.core.types import Array, Key, Spec
+from quickstudy.nets.distributions import Distribution
+from quickstudy.nets.normalizer import Normalizer
+from quickstudy.nets.policy import layer_sizes
+from quickstudy.nets.senses import Inputs
+from quickstudy.nets.tower import Critic, as_rows, unroll
+from quickstudy.ops.descent import Trainee, descend
+from quickstudy.ops.masked import masked_mean, standardize
+
+_FLOAT32_RESOLUTION = 1e-6
+
+
+class Learner(NamedTuple):
+    policy: Trainee[Any]  # each a Tower or a TrialTower
+    critic: Trainee[Any]
+    returns: Normalizer  # the critic's units
+
+    @classmethod
+    def new(
+        cls, options: PolicyOptions, spec: Spec, make_tower: Callable[..., Any], key: Key
+    ) -> "Learner":
+        """`make_tower(make_head, key=...)` puts a tower under a head."""
+
+        def policy_head(inputs: int, key: Key) -> Any:
+            # With a last layer of zeros the first policy ignores its inputs. So they can be
+            # normalized afterwards, by the statistics of the batch that it sampled.
+            return make_policy(options, spec, key, inputs, scale=0)
+
+        def critic_head(inputs: int, key: Key) -> Any:
+            return Critic(inputs, options.hidden_sizes, options.activation, key=key)
+
+        pairs = zip((policy_head, critic_head), jax.random.split(key), strict=True)
+        policy, critic = (Trainee.of(make_tower(head, key=key)) for head, key in pairs)
+        return cls(policy, critic, Normalizer.empty(1))
+
+    def in_reward_units(self, values: Array) -> Array:
+        return self.returns.mean[0] + self.returns.std()[0] * values
+
+    def with_std_floor(self) -> "Learner":
+        tower = self.policy.parameters
+        if tower.head.log_std is None:
+            return self
+        tower = eqx.tree_at(lambda each: each.head, tower, tower.head.with_std_floor())
+        return self._replace(policy=self.policy._replace(parameters=tower))
+
+
+class Batch(NamedTuple):
+    """N sequences of T rows."""
+
+    inputs: Inputs
+    policy_hidden: Array | None  # [N], before each one's first row
+    critic_hidden: Array | None
+    action: Array
+    log_prob: Array  # when it was sampled
+    valid: Array
+    advantage: Array
+    target: Array  # of the critic
+
+    def rows(self) -> "Batch":
+        """As [N × T], the shape that a tower's outputs have."""
+        return as_rows(self._replace(policy_hidden=None, critic_hidden=None))
+
+
+def in_standard_units(
+    learner: Learner, batch: Batch, *, centred: bool = True
+) -> tuple[Learner, Batch]:
+    """Take the batch's targets into the critic's units, which they first update.
+
+    Advantages are standardized over the whole batch or, if not `centred`, only rescaled.
+    """
+    returns = learner.returns.updated(batch.target, batch.valid)
+    advantage, target = _rescaled(returns, batch.advantage, batch.target, batch.valid, centred)
+    return learner._replace(returns=returns), batch._replace(advantage=advantage, target=target)
+
+
+def distributions(policy: Any, batch: Batch) -> Distribution:
+    return unroll(policy.step, batch.policy_hidden, batch.inputs)[1]
+
+
+def critic_loss(critic: Any, batch: Batch, weight_decay: Array | None = None) -> tuple[Array, Any]:
+    values, rows = unroll(critic.step, batch.critic_hidden, batch.inputs)[1], batch.rows()
+    loss = error = masked_mean((values - rows.target) ** 2, rows.valid)
+    if weight_decay is not None:
+        loss += weight_decay * sum(jnp.sum(x**2) for x in jax.tree.leaves(critic) if x.ndim > 1)
+    return loss, {"value_loss": error}
+
+
+@jax.jit
+def fit_critic(
+    critic: Trainee[Any],
+    batch: Batch,
+    order: Array,
+    rate: Array,
+    max_grad_norm: Array,
+    weight_decay: Array | None = None,
+) -> tuple[Trainee[Any], dict[str, Array]]:
+    loss = partial(critic_loss, weight_decay=weight_decay)
+    return descend(loss, critic, batch, order, rate, max_grad_norm)
+
+
+def memory_bytes(options: PolicyOptions, spec: Spec, rows: int, memory_size: int = 0) -> int:
+    """For a batch of `rows`, with the activations of a pass over all of them."""
+    obs_size, *widths = layer_sizes(spec, options.hidden_sizes)
+    stored = 6 * obs_size * np.dtype(flat_dtype(spec.observation)).itemsize
+    sizes = [obs_size + memory_size, *widths]
+    parameters = sum(a * b for a, b in pairwise(sizes)) + 3 * memory_size * sizes[0]
+    return rows * (stored + 8 * obs_size + 16 * (sum(widths) + memory_size + 8)) + 64 * parameters
+
+
+@partial(jax.jit, static_argnums=4)
+def _rescaled(
+    returns: Normalizer, advantage: Array, target: Array, valid: Array, centred: bool
+) -> tuple[Array, Array]:
+    mean, std = returns.mean[0], returns.std()[0]
+    noise_floor = _FLOAT32_RESOLUTION * masked_mean(jnp.abs(target), valid)
+    advantage = standardize(advantage, valid, noise_floor) if centred else advantage / std
+    return advantage, (target - mean) / std

@@ -1,0 +1,165 @@
+"""What PPO, TRPO and A2C share: environments that run on, and batches cut from their rows."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from quickstudy.algorithms.actor_critic.learner import (
+    Batch,
+    Learner,
+    distributions,
+    in_standard_units,
+    memory_bytes,
+)
+from quickstudy.algorithms.actor_critic.tally import Tally
+from quickstudy.algorithms.options import PolicyOptions
+from quickstudy.core.episodes import action_metrics
+from quickstudy.core.options import option
+from quickstudy.core.protocols import Collect
+from quickstudy.core.types import Array, Key, Metrics, Plan, Rollout, Spec, Task
+from quickstudy.nets.actors import TowerActor
+from quickstudy.nets.distributions import log_prob_by_row
+from quickstudy.nets.normalizer import Normalizer
+from quickstudy.nets.senses import Inputs, Senses
+from quickstudy.nets.tower import Tower, as_rows, unroll
+from quickstudy.ops.returns import generalized_advantages
+from quickstudy.ops.surrogates import importance_ratios
+
+
+@dataclass(frozen=True, kw_only=True)
+class StreamOptions(PolicyOptions):
+    num_envs: int = option(16, "environments that run side by side", at_least=1, at_most=100_000)
+    rollout_steps: int = option(128, "steps of each environment in a batch", at_least=1)
+
+
+class State(NamedTuple):
+    learner: Learner
+    normalizer: Normalizer
+    critic_hidden: Array | None  # of each slot; the sampler keeps the policy's
+    tally: Tally
+    task_seed: Array
+    iteration: Array
+
+
+def plan(options: StreamOptions, spec: Spec, batches: int = 1, memory_size: int = 0) -> Plan:
+    rows = batches * options.rollout_steps
+    needed = memory_bytes(options, spec, options.num_envs * rows, memory_size)
+    return Plan(options.num_envs, 1, 0, needed, rows=rows, iterations=500)
+
+
+def initial_state(options: StreamOptions, spec: Spec, key: Key, memory_size: int = 0) -> State:
+    senses, (learner_key, task_key) = Senses.of(spec.observation), jax.random.split(key)
+    make_tower = partial(
+        Tower, senses, spec.observation.size, memory_size=memory_size, span=options.rollout_steps
+    )
+    return State(
+        Learner.new(options, spec, make_tower, learner_key),
+        Normalizer.empty(senses.vector_size),
+        np.zeros((options.num_envs, memory_size), np.float32) if memory_size else None,
+        Tally.empty(options.num_envs),
+        np.asarray(jax.random.key_data(task_key)),
+        np.zeros((), np.int32),
+    )
+
+
+def actor(state: State, deterministic: bool = False) -> TowerActor:
+    return TowerActor(state.learner.policy.parameters, state.normalizer, deterministic)
+
+
+def current_tasks(state: State, collect: Collect, plan: Plan, key: Key) -> list[Task]:
+    """A task for each environment. New ones restart it, so they are held for a whole episode."""
+    held = math.ceil(collect.spec.horizon / plan.rows)
+    task_key = jax.random.wrap_key_data(state.task_seed, impl=jax.random.key_impl(key))
+    return collect.draw(plan.tasks, jax.random.fold_in(task_key, int(state.iteration) // held))
+
+
+def sample(
+    options: StreamOptions, state: State, collect: Collect, tasks: Sequence[Task], key: Key
+) -> Rollout:
+    """The next rows, as [environments, T]."""
+    return as_rows(collect.rows(actor(state), tasks, key, slots=1, rows=options.rollout_steps))
+
+
+def batch_of(
+    options: StreamOptions,
+    state: State,
+    rollout: Rollout,
+    *,
+    centred: bool = True,
+    lagged: bool = False,
+) -> tuple[State, Batch]:
+    """`lagged` says that an earlier policy sampled the rows, which V-trace then corrects for."""
+    normalizer = state.normalizer
+    if not normalizer.rows:  # the first policy ignores its inputs
+        normalizer = _updated_normalizer(options, state, rollout)
+    decays = np.array([options.gamma, options.gae_lambda], np.float32)
+    batch, hidden = _advantages(
+        state.learner, normalizer, state.critic_hidden, rollout, decays, lagged
+    )
+    learner, batch = in_standard_units(state.learner, batch, centred=centred)
+    return state._replace(learner=learner, normalizer=normalizer, critic_hidden=hidden), batch
+
+
+def single_rows(batch: Batch) -> Batch:
+    """Without a memory each row stands alone, and can be shuffled as a sequence of one."""
+    return jax.tree.map(lambda x: np.asarray(x)[:, None], as_rows(jax.device_get(batch)))
+
+
+def finish_iteration(
+    options: StreamOptions, before: State, after: State, rollout: Rollout, spec: Spec
+) -> tuple[State, Metrics]:
+    """The normalizer changes only here, so acting and learning see the same statistics."""
+    tally, metrics = before.tally.after(rollout)
+    metrics |= action_metrics(rollout, spec.action)
+    metrics |= after.learner.policy.parameters.head.std_metrics()
+    normalizer = _updated_normalizer(options, before, rollout)
+    iteration = np.asarray(before.iteration + 1, np.int32)
+    return after._replace(normalizer=normalizer, tally=tally, iteration=iteration), metrics
+
+
+def _updated_normalizer(options: StreamOptions, state: State, rollout: Rollout) -> Normalizer:
+    if not options.normalize_observations:
+        return state.normalizer
+    vector = state.learner.policy.parameters.senses.vector(rollout.obs, np)
+    return state.normalizer.updated(vector, rollout.valid)
+
+
+@partial(jax.jit, static_argnums=5)
+def _advantages(
+    learner: Learner,
+    normalizer: Normalizer,
+    hidden: Array | None,
+    rollout: Rollout,
+    decays: Array,
+    lagged: bool,
+) -> tuple[Batch, Array | None]:
+    critic, shape = learner.critic.parameters, rollout.valid.shape
+    inputs = critic.senses.read(rollout.obs, rollout.first, normalizer)
+    successors = critic.senses.read(rollout.final_obs, jnp.zeros(shape, bool), normalizer)
+
+    def both_values(hidden: Array, row: tuple[Inputs, Inputs]) -> tuple[Array, tuple[Array, Array]]:
+        hidden, value = critic.step(hidden, row[0])
+        return hidden, (value, critic.step(hidden, row[1])[1])
+
+    last_hidden, both = unroll(both_values, hidden, (inputs, successors))
+    values, final_values = (learner.in_reward_units(each).reshape(shape) for each in both)
+    sampled = (rollout.action, rollout.extras["log_prob"], rollout.valid)
+    batch = Batch(inputs, rollout.memory, hidden, *sampled, advantage=None, target=None)
+
+    weights = jnp.ones(shape)
+    if lagged:
+        rows = batch.rows()
+        log_probs = log_prob_by_row(distributions(learner.policy.parameters, batch), rows.action)
+        ratios = importance_ratios(log_probs, rows.log_prob, rows.valid)
+        weights = jnp.minimum(ratios, 1).reshape(shape)
+    endings = (rollout.terminated, rollout.truncated, rollout.valid)
+    advantages = jax.vmap(generalized_advantages, in_axes=(0,) * 6 + (None, None, 0))(
+        rollout.reward, values, final_values, *endings, decays[0], decays[1], weights
+    )
+    return batch._replace(advantage=advantages, target=values + advantages), last_hidden

@@ -1,0 +1,52 @@
+"""TESP's buffer: the episodes with the highest returns so far on a task."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from quickstudy.core.spaces import ActionSpace
+from quickstudy.core.types import Array, Rollout, Spec
+from quickstudy.nets.normalizer import Normalizer
+from quickstudy.nets.senses import action_features
+
+
+class BestEpisodes(NamedTuple):
+    """[episodes, T, ...] for one task, in raw units. A place with no valid row is empty."""
+
+    obs: Array
+    action: Array
+    reward: Array
+    valid: Array
+
+    @classmethod
+    def empty(cls, spec: Spec, size: int) -> "BestEpisodes":
+        shape, (action_shape, action_dtype) = (size, spec.horizon), spec.action.policy_action
+        return cls(
+            np.zeros((*shape, spec.observation.size), np.float32),
+            np.zeros((*shape, *action_shape), action_dtype),
+            np.zeros(shape, np.float32),
+            np.zeros(shape, bool),
+        )
+
+    def merged(self, rollout: Rollout) -> "BestEpisodes":
+        """Both have a leading axis of tasks."""
+        new = BestEpisodes(rollout.obs, rollout.action, rollout.reward, rollout.valid)
+        rows = rollout.valid.shape[2]  # another simulator may have another horizon
+        both = jax.tree.map(lambda a, b: np.concatenate([_with_rows(a, rows), b], 1), self, new)
+        returns = np.where(both.valid[..., 0], both.reward.sum(axis=-1), -np.inf)
+        best = np.argsort(-returns, axis=1, kind="stable")[:, : self.valid.shape[1]]
+        return jax.tree.map(lambda x: x[np.arange(len(best))[:, None], best], both)
+
+    def encoder_inputs(
+        self, space: ActionSpace, observations: Normalizer, rewards: Normalizer
+    ) -> tuple[Array, Array]:
+        obs, reward = observations(self.obs), rewards(self.reward[..., None])
+        return jnp.concatenate([obs, action_features(space, self.action), reward], -1), self.valid
+
+
+def _with_rows(array: np.ndarray, rows: int) -> np.ndarray:
+    resized = np.zeros((*array.shape[:2], rows, *array.shape[3:]), array.dtype)
+    resized[:, :, : array.shape[2]] = array[:, :, :rows]
+    return resized

@@ -1,0 +1,159 @@
+"""`quickstudy compare`."""
+
+import contextlib
+import dataclasses
+import re
+import sys
+import typing
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from quickstudy.algorithms.registry import algorithm_class, make_algorithm, option_aliases
+from quickstudy.cli.environment_options import ENV_HELP, add_environment_options, typed_recipe
+from quickstudy.cli.parser import Parser, as_json, field_names, key_values, number, take_options
+from quickstudy.cli.progress import training_progress
+from quickstudy.core.errors import InputError, QuickstudyWarning, suggestion
+from quickstudy.core.options import checked_value, flag, option_types
+from quickstudy.core.protocols import TaskFamily
+from quickstudy.core.user_code import pin_reference
+from quickstudy.envs.distributions import parse_literal
+from quickstudy.envs.families import make_family
+from quickstudy.envs.recipe import Recipe
+from quickstudy.runs.budget import Budget
+from quickstudy.runs.comparison import CSV_FILE, Entrant, compare
+from quickstudy.runs.comparison_results import Role
+from quickstudy.runs.config import RunOptions
+from quickstudy.runs.evaluation import EvalOptions
+from quickstudy.runs.folder import COMPARISON_FILE, RunFolder, default_folder
+from quickstudy.runs.keys import checked_seed
+from quickstudy.runs.loop import Callback
+from quickstudy.runs.presets import preset_settings
+from quickstudy.sampling.layout import Layout
+
+_CONTROL, _ORACLE = "ppo", "oracle"
+_MOST_SEEDS = 1000
+
+
+def run(arguments: Sequence[str]) -> str:
+    parser = _parser()
+    given = parser.parse(arguments)
+    if "env" not in given or "steps" not in given:
+        example = "compare maml,rl2 navigation --steps 2e6"
+        parser.error(f"Name algorithms, an environment and a budget, as in: {example}.")
+    if "reveal_task" in given:
+        raise InputError("The oracle is already told the task. Leave --reveal-task out.")
+    budget, options = Budget(steps=given["steps"]), take_options(EvalOptions, given)
+    count = checked_value("seeds", given.get("seeds", 3), int, at_least=1, at_most=_MOST_SEEDS)
+    seeds = range(checked_seed(options.seed), options.seed + count)
+
+    recipe = typed_recipe(given).pinned()
+    family = make_family(recipe)
+    entrants = _entrants(given, recipe, family)
+    folder = RunFolder(given.get("out") or default_folder("compare", recipe.label))
+
+    @contextlib.contextmanager
+    def watch(title: str) -> Iterator[Callback]:
+        print(f"Training {title}", file=sys.stderr)
+        with training_progress(budget) as report:
+            yield report
+
+    # Every method would repeat a warning about the environment.
+    warnings.simplefilter("once", QuickstudyWarning)
+    try:
+        assert budget.steps is not None
+        result = compare(entrants, family, folder, seeds, budget.steps, options, watch)
+    except KeyboardInterrupt as interrupt:
+        if (folder.path / COMPARISON_FILE).exists():
+            out = "" if "out" in given else f" with --out {folder.name}"
+            interrupt.add_note(f"The runs are saved. To go on, repeat the command{out}.")
+        raise
+    if "json" in given:
+        return as_json({**result.to_dict(), "folder": folder.name})
+    return f"{result}\nThe runs and {CSV_FILE} are in {folder.name}"
+
+
+def _parser() -> Parser:
+    parser = Parser("compare", "ALGORITHM,ALGORITHM,... ENV --steps N [options]")
+    text = "names, or file.py:Class, with commas between them"
+    parser.add_argument("algorithms", nargs="?", metavar="ALGORITHMS", help=text)
+    parser.add_argument("env", nargs="?", metavar="ENV", help=ENV_HELP)
+    parser.add_argument("--steps", type=number, metavar="N", help="of training, for every run")
+    parser.add_argument("--seeds", type=number, metavar="N", help="runs of each (default: 3)")
+    text = "the first run's, and that of the test tasks (default: 0)"
+    parser.add_argument("--seed", type=number, metavar="N", help=text)
+    text = "a new folder, or a comparison to go on with (default: under runs/)"
+    parser.add_argument("--out", metavar="DIR", help=text)
+    text = "an option of one algorithm, as in maml.inner-lr=0.5; repeatable"
+    parser.add_argument("--set", action="append", metavar="NAME.OPTION=VALUE", help=text)
+    text = "leave out the control that is told the task"
+    parser.add_argument("--no-oracle", action="store_true", help=text)
+    parser.add_options("evaluation", EvalOptions, skip={"seed"})
+    add_environment_options(parser)
+    return parser
+
+
+def _entrants(given: Mapping[str, Any], recipe: Recipe, family: TaskFamily) -> list[Entrant]:
+    typed = [word.strip() for word in given["algorithms"].split(",") if word.strip()]
+    references = {_folder_name(word): pin_reference(word) for word in typed}
+    taken = {_ORACLE, "random"} & references.keys()
+    if not typed or taken or len({name.lower() for name in references}) < len(typed):
+        raise InputError(
+            f"Name each algorithm once, as in maml,rl2, not {given['algorithms']!r}. The random, "
+            "non-adapting and oracle controls are added for you."
+        )
+    roles: dict[str, Role] = {}
+    if family.varies:
+        references.setdefault(_CONTROL, (_CONTROL, None))
+        roles[_CONTROL] = "non-adapting"
+        if "no_oracle" not in given:
+            references[_ORACLE], roles[_ORACLE] = (_CONTROL, None), "oracle"
+
+    changes, entrants = _changes(given.get("set", ()), list(references)), []
+    if _ORACLE in changes:  # it is the same control, apart from what it is told
+        changes[_ORACLE] = changes[_CONTROL] | changes[_ORACLE]
+    for name, reference in references.items():
+        cls = algorithm_class(*reference)
+        chosen = {key: given[key] for key in field_names(Layout) if key in given}
+        chosen |= _read(name, reference[0], cls, changes[name])
+        settings = {**preset_settings(reference[0], recipe.env, recipe.env_args, chosen), **chosen}
+        algorithm = make_algorithm(cls, {k: settings[k] for k in field_names(cls) if k in settings})
+        told = name == _ORACLE
+        own_family = make_family(dataclasses.replace(recipe, reveal_task=True)) if told else family
+        options = (take_options(RunOptions, settings), take_options(Layout, settings))
+        role = roles.get(name, "method")
+        entrants.append(Entrant(name, role, algorithm, reference, own_family, *options))
+    return sorted(entrants, key=lambda entrant: entrant.role != "method")
+
+
+def _folder_name(algorithm: str) -> str:
+    return re.sub(r"[^\w-]+", "-", algorithm.rpartition(":")[2])
+
+
+def _changes(pairs: Sequence[str], names: list[str]) -> dict[str, dict[str, str]]:
+    changes: dict[str, dict[str, str]] = {name: {} for name in names}
+    for key, text in key_values("--set", pairs).items():
+        owner, _, setting = key.rpartition(".")
+        if (name := _folder_name(owner)) not in names:
+            raise InputError(
+                f"--set {key} must begin with one of {', '.join(names)} and a dot, as in "
+                f"{names[0]}.gamma=0.9.{suggestion(owner, names)}"
+            )
+        changes[name][setting.removeprefix("--").replace("-", "_")] = text
+    return changes
+
+
+def _read(name: str, algorithm: str, cls: type, texts: Mapping[str, str]) -> dict[str, Any]:
+    kinds = option_types(cls) | option_types(RunOptions) | option_types(Layout)
+    del kinds["seed"]
+    values: dict[str, Any] = {}
+    for written, text in texts.items():
+        key = option_aliases(algorithm).get(written, written)
+        if key not in kinds:
+            offer = suggestion(flag(key), map(flag, kinds))
+            raise InputError(f"--set cannot give {name} {flag(key)}: it has no such option.{offer}")
+        if typing.get_origin(kinds[key]) is tuple:
+            values[key] = [parse_literal(item) for item in re.findall(r"[^\s,\[\]()]+", text)]
+        else:
+            values[key] = text if kinds[key] is str else parse_literal(text)
+    return values

@@ -1,0 +1,111 @@
+"""gymnax's environments on the compiled back end. A task overrides some of their parameters."""
+
+import dataclasses
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from quickstudy.core.errors import InputError, suggestion
+from quickstudy.core.spaces import describe_space, without_bounds
+from quickstudy.core.types import Array, Key, Task
+from quickstudy.envs.compiled_env import CompiledEnv
+from quickstudy.envs.compiled_family import CompiledFamily
+from quickstudy.envs.recipe import Recipe
+
+PREFIX = "gymnax/"
+
+_STEP_LIMIT = "max_steps_in_episode"
+_INSTALL = "In quickstudy's folder, run: pip install '.[gymnax]'"
+
+
+class _GymnaxEnv(CompiledEnv):
+    def __init__(self, env: Any, params: Any) -> None:
+        self.env, self.params = env, params
+        self.observation_space = env.observation_space(params)
+        self.action_space = env.action_space(params)
+        self.horizon = int(getattr(params, _STEP_LIMIT))
+
+    def sample_task(self, rng: np.random.Generator) -> Task:
+        return {}
+
+    def reset(self, task: Task, key: Key) -> tuple[Any, Any]:
+        obs, state = self.env.reset_env(key, self.params.replace(**task))
+        return state, obs
+
+    def step(
+        self, task: Task, state: Any, action: Array, key: Key
+    ) -> tuple[Any, Any, Array, Array, dict[str, Array]]:
+        # Unlike `step`, this neither resets nor applies the time limit. The sampler does both.
+        obs, state, *rest = self.env.step_env(key, state, action, self.params.replace(**task))
+        return state, obs, *rest
+
+
+def gymnax_family(recipe: Recipe) -> CompiledFamily:
+    env, params = _make(recipe.env, recipe.env_args)
+    defaults = {field.name: getattr(params, field.name) for field in dataclasses.fields(params)}
+    varied = {**recipe.vary_ood, **recipe.vary}
+    if _STEP_LIMIT in varied:
+        raise InputError(
+            f"All tasks share one step limit. Set it with --horizon, not {_STEP_LIMIT}."
+        )
+    numbers = {k: x for k, x in defaults.items() if np.asarray(x).dtype.kind in "biuf"}
+    del numbers[_STEP_LIMIT]
+    family = CompiledFamily(recipe, _GymnaxEnv(env, params), numbers)
+
+    rng = np.random.default_rng(0)
+    for key, distribution in (*recipe.vary.items(), *recipe.vary_ood.items()):
+        for _ in range(8):
+            changed = params.replace(**family.task_from({key: distribution.sample(rng)}))
+            if _spaces(env, changed) != _spaces(env, params):
+                raise InputError(
+                    f"All tasks must share their spaces, but varying {key} changes "
+                    f"{recipe.label}'s. Keep it fixed."
+                )
+    return family
+
+
+def _spaces(env: Any, params: Any) -> tuple[Any, Any]:
+    observation = without_bounds(describe_space(env.observation_space(params)))
+    return observation, describe_space(env.action_space(params))
+
+
+def _make(name: str, arguments: Mapping[str, Any]) -> tuple[Any, Any]:
+    """Each argument is one of the environment's parameters, or else its constructor's."""
+    try:
+        import gymnax
+    except ImportError as error:
+        raise InputError(f"{name} needs gymnax ({error}). {_INSTALL}") from error
+    if not hasattr(gymnax.environments.environment.Environment, "is_truncated"):
+        raise InputError(f"This gymnax cannot tell a time limit from an ending. {_INSTALL}")
+    known = [PREFIX + each for each in gymnax.registered_envs]
+    if name not in known:
+        offer = suggestion(name, known) or f" There are: {', '.join(known)}."
+        raise InputError(f"There is no environment {name!r}.{offer}")
+
+    try:
+        env, params = gymnax.make(name.removeprefix(PREFIX))
+        fields = [field.name for field in dataclasses.fields(params)]
+        names = [*fields, *inspect.signature(type(env)).parameters]
+        for key in sorted(arguments.keys() - set(names)):
+            raise InputError(
+                f"{name} takes no argument {key!r}.{suggestion(key, names)} "
+                f"It takes: {', '.join(names)}."
+            )
+        if built_with := {key: x for key, x in arguments.items() if key not in fields}:
+            env, params = gymnax.make(name.removeprefix(PREFIX), **built_with)
+        values = {key: _number(name, key, x) for key, x in arguments.items() if key in fields}
+    except InputError:
+        raise
+    except (OSError, TypeError, ValueError) as error:
+        raise InputError(f"Cannot make {name}: {error}. Check each --env-arg.") from error
+    return env, params.replace(**values)
+
+
+def _number(name: str, key: str, value: Any) -> Any:
+    array = np.asarray(value)
+    if array.dtype.kind not in "biuf" or (key == _STEP_LIMIT and not value >= 1):
+        wanted = "at least 1" if key == _STEP_LIMIT else "a number"
+        raise InputError(f"{name}'s {key} must be {wanted}, not {value!r}.")
+    return array if array.ndim else value

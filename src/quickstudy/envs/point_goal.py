@@ -1,0 +1,68 @@
+"""TESP's point mass (Lan et al. 2019): a hidden goal, from fixed sets of goals."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import spaces
+from jax import Array
+
+from quickstudy.core.types import Split, Task
+from quickstudy.envs.compiled_env import CompiledEnv
+
+_SPEED = 0.05
+_TOLERANCE = 0.01
+_SPACING = 0.01
+_GOALS_PER_SET = 100
+_NEAR, _FAR = (0.2, 0.7), (0.7, 1.0)
+_RINGS: dict[Split, tuple[float, float]] = {
+    "train": _NEAR,
+    "test": _NEAR,
+    "ood": _FAR,
+    "validation": _NEAR,
+}
+
+
+class PointGoal(CompiledEnv):
+    """Each split has 100 goals, and no two of all 400 are within 0.01 of each other."""
+
+    horizon = 100
+
+    def __init__(self) -> None:
+        self.observation_space = spaces.Box(-np.inf, np.inf, (2,), np.float32)
+        self.action_space = spaces.Box(-1, 1, (2,), np.float32)
+
+    def sample_task(self, rng: np.random.Generator) -> Task:
+        return {"goal": _GOALS["train"][rng.integers(_GOALS_PER_SET)].copy()}
+
+    def task_sets(self) -> Mapping[Split, Sequence[Task]]:
+        return {split: [{"goal": goal.copy()} for goal in goals] for split, goals in _GOALS.items()}
+
+    def reset(self, task: Task, key: Array) -> tuple[Array, Array]:
+        position = jnp.zeros(2, jnp.float32)
+        return position, position
+
+    def step(
+        self, task: Task, state: Array, action: Array, key: Array
+    ) -> tuple[Array, Array, Array, Array, dict[str, Any]]:
+        position = state + _SPEED * jnp.clip(action, -1, 1)
+        offset = position - task["goal"]
+        arrived = jnp.all(jnp.abs(offset) < _TOLERANCE)
+        return position, position, -jnp.linalg.norm(offset), arrived, {}
+
+
+def _draw_goals() -> dict[Split, np.ndarray]:
+    # NumPy promises that this generator's stream never changes, and so neither do the sets.
+    candidates = iter(np.random.RandomState(0).uniform(-1, 1, (10_000, 2)))
+    goals = np.empty((0, 2))
+    for inner, outer in _RINGS.values():
+        wanted = len(goals) + _GOALS_PER_SET
+        while len(goals) < wanted:
+            goal = next(candidates)
+            if inner < np.hypot(*goal) < outer and (np.hypot(*(goals - goal).T) > _SPACING).all():
+                goals = np.vstack([goals, goal])
+    return dict(zip(_RINGS, np.split(goals, len(_RINGS)), strict=True))
+
+
+_GOALS = _draw_goals()

@@ -1,0 +1,156 @@
+"""A task family whose observations include the task: what an oracle is trained on."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from quickstudy.core.errors import InputError
+from quickstudy.core.protocols import Dynamics, HostTasks, Instance, TaskFamily
+from quickstudy.core.spaces import Box, Group
+from quickstudy.core.tasks import task_id
+from quickstudy.core.types import Array, Cost, Key, Spec, Task
+
+if TYPE_CHECKING:
+    from quickstudy.envs.compiled_family import CompiledFamily
+    from quickstudy.envs.host_family import HostFamily
+
+_EXAMPLES = 64
+
+
+@dataclass(frozen=True)
+class _TaskVector:
+    """A task's numbers in the order of their keys. A choice of anything else is one-hot."""
+
+    keys: tuple[str, ...]
+    choices: tuple[tuple[int, ...] | None, ...]  # for each key, the ids of such values
+
+    def __call__(self, task: Task, xp: Any = np) -> Array:
+        parts = []
+        for key, choices in zip(self.keys, self.choices, strict=True):
+            if key not in task:
+                raise InputError(f"To reveal a task, it needs a value for {key}.")
+            if choices is None:
+                parts += _numbers(task[key], xp)
+            else:
+                parts.append(np.array([task_id(task[key]) == each for each in choices], np.float32))
+        return xp.concatenate(parts)
+
+
+class _Revealed:
+    def __init__(self, plain: "HostFamily | CompiledFamily", vector: _TaskVector, size: int):
+        self.plain, self.vector = plain, vector
+        self.name, self.recipe, self.varies = plain.name, plain.recipe, plain.varies
+        self.sample, self.task_from = plain.sample, plain.task_from
+        task_space = Box((size,), (-np.inf,), (np.inf,), "float32")
+        self.spaces = Group(("observation", "task"), (plain.spaces[0], task_space)), plain.spaces[1]
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(*self.spaces, self.plain.spec.horizon)
+
+
+class _RevealedHost(_Revealed):
+    plain: "HostFamily"
+
+    def open(self, task: Task) -> Instance:
+        return _RevealedInstance(self.plain.open(task), self.vector, task)
+
+    def cost(self) -> Cost:
+        return self.plain.cost()
+
+
+class _RevealedInstance:
+    def __init__(self, plain: Instance, vector: _TaskVector, task: Task) -> None:
+        self._plain, self._vector, self._task = plain, vector, vector(task)
+        self.step: Any = self._step
+        self.close = plain.close
+
+    def assign(self, task: Task) -> None:
+        self._plain.assign(task)
+        self._task = self._vector(task)
+
+    def reset(self, seed: int | None) -> Any:
+        return {"observation": self._plain.reset(seed), "task": self._task}
+
+    def _step(self, action: Any) -> tuple[Any, ...]:
+        obs, *rest = self._plain.step(action)
+        return {"observation": obs, "task": self._task}, *rest
+
+
+class _RevealedCompiled(_Revealed):
+    plain: "CompiledFamily"
+
+    @property
+    def dynamics(self) -> Dynamics:
+        return _RevealedDynamics(self.plain.dynamics, self.vector, self.spec)
+
+
+@dataclass(frozen=True)
+class _RevealedDynamics:
+    plain: Dynamics
+    vector: _TaskVector
+    spec: Spec
+
+    def reset(self, task: Task, key: Key) -> tuple[Any, Array]:
+        state, obs = self.plain.reset(task, key)
+        return state, self._with_task(obs, task)
+
+    def step(self, task: Task, state: Any, action: Array, key: Key) -> Any:
+        state, obs, *rest = self.plain.step(task, state, action, key)
+        return state, self._with_task(obs, task), *rest
+
+    def _with_task(self, obs: Array, task: Task) -> Array:
+        xp = obs.__array_namespace__()  # JAX, which a worker that reads this file must not import
+        return xp.concatenate([obs, self.vector(task, xp)])
+
+
+def revealed(family: "HostFamily | CompiledFamily") -> TaskFamily:
+    if not family.varies:
+        raise InputError(
+            f"{family.name} has only one task, so there is nothing to reveal. Say what varies, as "
+            "in --vary 'KEY=uniform(1,5)', or leave --reveal-task out."
+        )
+    examples = family.sample(np.random.default_rng(0), _EXAMPLES, "train")
+    keys = tuple(sorted(examples[0]))
+    vector = _TaskVector(keys, tuple(_choices(family, key, examples) for key in keys))
+    kind = _RevealedHost if isinstance(family, HostTasks) else _RevealedCompiled
+    return kind(family, vector, len(vector(examples[0])))
+
+
+def unrevealed(family: TaskFamily) -> TaskFamily:
+    return family.plain if isinstance(family, _Revealed) else family
+
+
+def _choices(
+    family: "HostFamily | CompiledFamily", key: str, examples: list[Task]
+) -> tuple[int, ...] | None:
+    drawn = family.variation.usual.get(key)
+    listed = drawn.arguments if drawn is not None and drawn.kind == "choice" else ()
+    try:
+        values = [*listed, *(task[key] for task in examples)]
+        if len({sum(part.size for part in _numbers(value, np)) for value in values} - {0}) == 1:
+            return None
+    except (TypeError, ValueError):
+        pass
+    if not listed:
+        raise InputError(
+            f"{family.name}'s {key} cannot be revealed: it is not the same count of numbers in "
+            "every task, nor drawn by choice(...). Leave out --reveal-task, or in compare give "
+            "--no-oracle."
+        )
+    return tuple(map(task_id, listed))
+
+
+def _numbers(value: Any, xp: Any) -> list[Array]:
+    if dataclasses.is_dataclass(value):
+        value = [getattr(value, field.name) for field in dataclasses.fields(value)]
+    if isinstance(value, Mapping):
+        value = [value[key] for key in sorted(value)]
+    if isinstance(value, list | tuple):
+        return [part for item in value for part in _numbers(item, xp)]
+    if xp is np and np.asarray(value).dtype.kind not in "biuf":
+        raise TypeError(f"{value!r} is not a number")
+    return [xp.asarray(value, np.float32).reshape(-1)]

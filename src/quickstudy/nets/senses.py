@@ -1,0 +1,76 @@
+"""Split a flat observation into images, which stay as they are, and a vector to normalize."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from quickstudy.core.spaces import ActionSpace, Box, Space, flat_parts, is_image
+from quickstudy.core.types import Array
+from quickstudy.nets.normalizer import Normalizer
+
+
+class Inputs(NamedTuple):
+    """One row as a tower takes it."""
+
+    vector: Array  # normalized
+    images: tuple[Array, ...]  # each [height, width, channels]
+    first: Array
+    history: Any = None  # for a tower that is also told of the previous step
+
+
+@dataclass(frozen=True)
+class Senses:
+    """Where each part lies in the flat observation. Its methods take any leading axes."""
+
+    vector_spans: tuple[tuple[int, int], ...]
+    image_starts: tuple[tuple[int, tuple[int, ...]], ...]  # with each one's declared shape
+
+    @classmethod
+    def of(cls, space: Space) -> "Senses":
+        spans, images, start = [], [], 0
+        for part in flat_parts(space):
+            if is_image(part):
+                images.append((start, part.shape))
+            else:
+                spans.append((start, start + part.size))
+            start += part.size
+        return cls(tuple(spans) if images else ((0, start),), tuple(images))
+
+    @property
+    def vector_size(self) -> int:
+        return sum(stop - start for start, stop in self.vector_spans)
+
+    def vector(self, obs: Array, xp: Any = jnp) -> Array:
+        parts = [obs[..., start:stop] for start, stop in self.vector_spans or ((0, 0),)]
+        return xp.concatenate(parts, axis=-1).astype(np.float32)
+
+    def images(self, obs: Array) -> tuple[Array, ...]:
+        images = []
+        for start, shape in self.image_starts:
+            pixels = obs[..., start : start + np.prod(shape)].reshape(*obs.shape[:-1], *shape)
+            if len(shape) == 2:
+                pixels = pixels[..., None]
+            elif shape[0] < min(shape[1:]):  # channels first
+                pixels = pixels.swapaxes(-3, -2).swapaxes(-2, -1)
+            images.append(pixels)
+        return tuple(images)
+
+    def read(self, obs: Array, first: Array, normalizer: Normalizer) -> Inputs:
+        return Inputs(normalizer(self.vector(obs)), self.images(obs), first)
+
+
+def action_features(space: ActionSpace, action: Array) -> Array:
+    """A policy's actions [..., parts] as a network's input: as they took effect, and centred."""
+    if isinstance(space, Box):
+        low, high = (np.broadcast_to(x, action.shape) for x in space.policy_bounds)
+        return jnp.clip(action, low, high)
+    parts = enumerate(space.counts)
+    one_hots = [jax.nn.one_hot(action[..., part], count) - 1 / count for part, count in parts]
+    return jnp.concatenate(one_hots, axis=-1)
+
+
+def action_feature_size(space: ActionSpace) -> int:
+    return space.size if isinstance(space, Box) else sum(space.counts)

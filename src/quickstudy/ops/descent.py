@@ -1,0 +1,74 @@
+"""Adam with a clipped gradient, over minibatches, and the schedule of its rate."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+import optax
+
+from quickstudy.core.types import Array, Key
+
+Parameters = TypeVar("Parameters")
+
+_LOWEST_SHARE = 0.05
+
+
+class Trainee(NamedTuple, Generic[Parameters]):
+    """Parameters with Adam's state for them."""
+
+    parameters: Parameters
+    adam: Any
+
+    @staticmethod
+    def of(parameters: Parameters) -> "Trainee[Parameters]":
+        shapes = jax.eval_shape(_optimizer(math.inf).init, parameters)
+        return Trainee(parameters, jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes))
+
+    def stepped(
+        self, gradient: Parameters, rate: Array, max_grad_norm: Array = math.inf
+    ) -> "Trainee[Parameters]":
+        direction, adam = _optimizer(max_grad_norm).update(gradient, self.adam)
+        return Trainee(jax.tree.map(lambda x, d: x - rate * d, self.parameters, direction), adam)
+
+
+adam_step = jax.jit(Trainee.stepped)
+
+
+def _optimizer(max_grad_norm: Array) -> Any:
+    # As one vector, an update is a few operations and not a few for each array.
+    clipped = optax.clip_by_global_norm(max_grad_norm)
+    return optax.flatten(optax.chain(clipped, optax.scale_by_adam(b2=0.99)))
+
+
+def annealed(iteration: Array, length: int) -> float:
+    """The share of its first value that a schedule has left. The floor lets a run be extended."""
+    return max(1 - int(iteration) / length, _LOWEST_SHARE)
+
+
+def minibatch_order(key: Key, items: int, size: int, epochs: int) -> np.ndarray:
+    """Indices [steps, about `size`]. The few items left over differ from epoch to epoch."""
+    rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+    count = max(items // size, 1)
+    shuffled = rng.permuted(np.tile(np.arange(items, dtype=np.int32), (epochs, 1)), axis=1)
+    return shuffled[:, : items - items % count].reshape(epochs * count, -1)
+
+
+def descend(
+    loss: Callable[[Parameters, Any], tuple[Array, dict[str, Array]]],
+    trainee: Trainee[Parameters],
+    batch: Any,
+    order: Array,
+    rate: Array,
+    max_grad_norm: Array,
+) -> tuple[Trainee[Parameters], dict[str, Array]]:
+    """One step on each minibatch of `order`. Also gives the means of what `loss` reports."""
+
+    def step(trainee: Trainee[Parameters], indices: Array) -> Any:
+        minibatch = jax.tree.map(lambda x: x[indices], batch)
+        gradient, report = jax.grad(loss, has_aux=True)(trainee.parameters, minibatch)
+        return trainee.stepped(gradient, rate, max_grad_norm), report
+
+    trainee, reports = jax.lax.scan(step, trainee, order)
+    return trainee, {name: values.mean() for name, values in reports.items()}

@@ -1,0 +1,198 @@
+"""Train several methods and seeds at one step budget, and score them on the same tasks."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from quickstudy.core.errors import InputError
+from quickstudy.core.protocols import Actor, Algorithm, Collect, TaskFamily
+from quickstudy.core.types import Key, Metrics, Plan, Spec, Task
+from quickstudy.nets.actors import RandomActor
+from quickstudy.runs import trust
+from quickstudy.runs.agent import Agent, load
+from quickstudy.runs.budget import Budget, Progress
+from quickstudy.runs.checkpoint import Checkpoint
+from quickstudy.runs.comparison_results import Comparison, Method, Role
+from quickstudy.runs.config import Config, RunOptions, recipe_to_json
+from quickstudy.runs.evaluation import EvalOptions, run_evaluation
+from quickstudy.runs.files import write_atomically
+from quickstudy.runs.folder import COMPARISON_FILE, RunFolder
+from quickstudy.runs.loop import Callback
+from quickstudy.runs.results import Evaluation
+from quickstudy.runs.training import prepare_run, resume_run, start_run
+from quickstudy.sampling.layout import Layout
+
+CSV_FILE = "results.csv"
+
+# Given a run's title, a context that holds the callback for its training.
+Watch = Callable[[str], AbstractContextManager[Callback]]
+
+
+class Entrant(NamedTuple):
+    """One method, to be trained once for each seed."""
+
+    name: str  # also its folder's
+    role: Role
+    algorithm: Algorithm[Any]
+    reference: tuple[str, str | None]  # the algorithm's name, and the path to import it from
+    family: TaskFamily
+    run: RunOptions
+    layout: Layout
+
+
+class _Run(NamedTuple):
+    entrant: Entrant
+    config: Config
+    folder: RunFolder
+
+
+def compare(
+    entrants: Sequence[Entrant],
+    family: TaskFamily,
+    folder: RunFolder,
+    seeds: range,
+    steps: int,
+    options: EvalOptions,
+    watch: Watch,
+) -> Comparison:
+    """Runs that the folder already holds are kept, and trained on where they fall short."""
+    _require_own_folder(folder)
+    family.sample(np.random.default_rng(0), 1, options.split or "test")  # it may have no ood
+    runs = [run for entrant in entrants for run in _runs_of(entrant, folder, seeds, steps)]
+    with _claimed(folder):
+        # Seed by seed, so that what an interruption leaves is a comparison too.
+        for run in sorted(runs, key=lambda run: run.config.run.seed):
+            _train(run, watch)
+        methods = [
+            _method([run for run in runs if run.entrant is entrant], options)
+            for entrant in entrants
+        ]
+        random = _score_random_play(family, runs[0].config, seeds, options)
+        methods.append(Method.of("random", "random", "random", random, [0] * len(seeds)))
+        result = Comparison.of(methods, random[0], seeds, steps)
+        write_atomically(folder.path / CSV_FILE, result.to_csv().encode())
+        _write_document(folder, result.to_dict())
+    return result
+
+
+def _runs_of(entrant: Entrant, root: RunFolder, seeds: range, steps: int) -> Iterator[_Run]:
+    budget, (name, import_path) = Budget(steps=steps), entrant.reference
+    config = prepare_run(
+        entrant.algorithm, entrant.family, entrant.run, budget, entrant.layout, None
+    )
+    config = dataclasses.replace(config, algorithm=name, algorithm_import_path=import_path)
+    trust.remember(trust.algorithm_code(name, import_path, config.options))
+    for seed in seeds:
+        seeded = dataclasses.replace(config, run=dataclasses.replace(config.run, seed=seed))
+        run = _Run(
+            entrant, seeded, RunFolder(f"{root.name.rstrip('/')}/{entrant.name}/seed-{seed}")
+        )
+        if run.folder.holds_run():
+            _require_same_settings(run)
+        else:
+            run.folder.require_unused()
+        yield run
+
+
+def _require_same_settings(run: _Run) -> None:
+    def settings(config: Config) -> dict[str, Any]:
+        named = {"algorithm": config.algorithm, **recipe_to_json(config.recipe), **config.options}
+        del named["import_path"]
+        return json.loads(json.dumps(named | vars(config.run), default=repr))
+
+    recorded = run.folder.read_config()
+    was, now = settings(recorded), settings(run.config)
+    for name in now:
+        if was.get(name) != now[name]:
+            raise InputError(
+                f"{run.folder.name} has {name} {was.get(name)}, not {now[name]}. Repeat the "
+                "command that began it, or give a new folder with --out."
+            )
+    if (recorded.budget.steps or np.inf) > (run.config.budget.steps or 0):
+        raise InputError(
+            f"{run.folder.name} has a larger budget than --steps {run.config.budget.steps}, so the "
+            "comparison would not be fair. Raise --steps, or give a new folder with --out."
+        )
+
+
+def _train(run: _Run, watch: Watch) -> None:
+    entrant, config, folder = run
+    begun = folder.holds_run()
+    if begun and config.budget.share_used(_progress(run)) >= 1:
+        return
+    with watch(f"{entrant.name}, seed {config.run.seed}") as callback:
+        (resume_run if begun else start_run)(
+            entrant.algorithm, config, entrant.family, folder, callback
+        )
+
+
+def _progress(run: _Run) -> Progress:
+    if "last" not in run.folder.checkpoint_names():
+        return Progress()
+    last = load(run.folder.name, checkpoint="last", algorithm=run.entrant.algorithm)
+    return last._checkpoint.progress
+
+
+def _method(runs: list[_Run], options: EvalOptions) -> Method:
+    entrant, evaluations = runs[0].entrant, []
+    if not entrant.algorithm.plan(entrant.family.spec).stages:
+        options = dataclasses.replace(options, stages=None)
+    for _, config, folder in runs:
+        agent = load(folder.name, algorithm=entrant.algorithm)
+        layout, seed = config.layout, config.run.seed
+        evaluations.append(run_evaluation(agent, entrant.family, options, layout, repeat=seed))
+    steps = [_progress(run).env_steps for run in runs]
+    return Method.of(entrant.name, entrant.role, entrant.reference[0], evaluations, steps)
+
+
+@dataclass(frozen=True)
+class _RandomPlay:
+    """As an algorithm, so that it is scored exactly as the others are."""
+
+    def plan(self, spec: Spec) -> Plan:
+        return Plan(tasks=20, episodes=1, stages=0)
+
+    def init(self, spec: Spec, key: Key) -> RandomActor:
+        return RandomActor(spec)
+
+    def iterate(self, state: RandomActor, collect: Collect, key: Key) -> tuple[Any, Metrics]:
+        return state, {}
+
+    def adapt(self, state: RandomActor, collect: Collect, tasks: Sequence[Task], key: Key) -> Any:
+        return state
+
+    def actor(self, state: RandomActor, deterministic: bool = False) -> Actor:
+        return state
+
+
+def _score_random_play(
+    family: TaskFamily, config: Config, seeds: range, options: EvalOptions
+) -> list[Evaluation]:
+    untrained = Checkpoint(RandomActor(family.spec), Progress(), np.zeros(0, np.uint64))
+    agent = Agent(_RandomPlay(), config, untrained)
+    options = dataclasses.replace(options, stages=None)
+    return [run_evaluation(agent, family, options, config.layout, repeat=seed) for seed in seeds]
+
+
+def _require_own_folder(folder: RunFolder) -> None:
+    if not (folder.path / COMPARISON_FILE).exists():
+        folder.require_unused()
+
+
+@contextmanager
+def _claimed(folder: RunFolder) -> Iterator[None]:
+    with folder.locked():
+        _require_own_folder(folder)
+        if not (folder.path / COMPARISON_FILE).exists():
+            _write_document(folder, {"methods": []})
+        yield
+
+
+def _write_document(folder: RunFolder, document: dict[str, Any]) -> None:
+    text = json.dumps({"format_version": 1, **document}, indent=2) + "\n"
+    write_atomically(folder.path / COMPARISON_FILE, text.encode())
