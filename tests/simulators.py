@@ -193,3 +193,54 @@ class Guess(gym.Env):
         assert self.action_space.contains(action), action
         reward = -np.abs(action - self.answer).sum() / self.gap
         return np.zeros(1, np.float32), reward, True, False, {}
+
+
+class Cue(gym.Env):
+    """Shows a side at the first step only, and pays for naming it at the last."""
+
+    observation_space, action_space, max_episode_steps = box(1), spaces.Discrete(2), 4
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.side, self.steps = int(self.np_random.integers(2)), 0
+        return np.float32([2 * self.side - 1]), {}
+
+    def step(self, action):
+        self.steps += 1
+        ended = self.steps == 4
+        return np.zeros(1, np.float32), float(ended and action == self.side), ended, False, {}
+
+
+class Camera(gym.Env):
+    """Shows a bright patch on the left or the right, and pays for naming its side."""
+
+    action_space, max_episode_steps = spaces.Discrete(2), 1
+
+    def __init__(self, shape=(9, 11, 3), flipped=False, with_vector=False):
+        self.shape, self.flipped, self.with_vector = tuple(shape), flipped, with_vector
+        self.observation_space = image = spaces.Box(0, 255, self.shape, np.uint8)
+        if with_vector:
+            self.observation_space = spaces.Dict({"a": box(1), "b": image, "c": box(1)})
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.side = int(self.np_random.integers(2))
+        pixels = self.np_random.integers(0, 50, self.shape, np.uint8)
+        np.moveaxis(pixels, self.shape.index(11), 0)[7 * self.side :][:4] = 255
+        self.obs = {"a": [0.5], "b": pixels, "c": [-700.25]} if self.with_vector else pixels
+        return self.obs, {}
+
+    def step(self, action):
+        return self.obs, float((action == self.side) != self.flipped), True, False, {}
+
+
+class Paid(Line):
+    """The same task, paid in other units."""
+
+    def __init__(self, goal=1.0, scale=1.0):
+        super().__init__(goal)
+        self.scale = scale
+
+    def step(self, action):
+        obs, reward, *rest = super().step(action)
+        return obs, self.scale * reward, *rest

@@ -44,6 +44,10 @@ CHANGED = {
     "curvature_fraction": 1.0,
     "learning_rate": 0.3,
     "anneal_iterations": 1,
+    "exploration_weight": 1.0,
+    "outer_steps": 2,
+    "clip_range": 1e-4,
+    "kl_penalty": 10.0,
 }
 MAML_OPTIONS = [field.name for field in dataclasses.fields(qs.MAML)]
 
@@ -57,7 +61,12 @@ def baseline(cls):
     ("cls", "name"),
     [(qs.MAML, name) for name in MAML_OPTIONS]
     + [(qs.MetaSGD, name) for name in ("inner_lr", "first_order", "later_step_decay")]
-    + [(qs.Reptile, f.name) for f in dataclasses.fields(qs.Reptile) if f.name not in MAML_OPTIONS],
+    + [
+        (cls, field.name)
+        for cls in (qs.Reptile, qs.ProMP)
+        for field in dataclasses.fields(cls)
+        if field.name not in MAML_OPTIONS
+    ],
 )
 def test_every_option_changes_the_result(cls, name):
     _, adapted = iterate(cls(**{**BASE, name: CHANGED[name]}))

@@ -15,7 +15,7 @@ def clearly_above(higher, lower):
     return higher.returns.low > lower.returns.high
 
 
-@pytest.mark.parametrize("algorithm", [qs.MAML, qs.MetaSGD])
+@pytest.mark.parametrize("algorithm", [qs.MAML, qs.MetaSGD, qs.ProMP])
 def test_meta_training_improves_adaptation_on_navigation(algorithm):
     # At this rate an untrained policy adapts poorly, so the gain has to come from the outer step.
     algorithm = algorithm(inner_lr=0.05, fast_batch_size=10, normalize_observations=False)

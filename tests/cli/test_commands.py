@@ -135,7 +135,7 @@ def test_check(cli):
     assert cli("check bandit --json").json["fit"]
 
     single = cli("check CartPole-v1 --json").json
-    assert not single["fit"] and not single["algorithms"]
+    assert single["fit"] and single["algorithms"] == ["ppo", "trpo", "a2c"]
     assert "masscart" in cli("check CartPole-v1 --vary masscart=uniform(1,2)").out
     broken = cli("check", simulator("Faulty"))
     assert broken.status == 1 and "the gearbox broke" in broken.err
@@ -143,7 +143,7 @@ def test_check(cli):
 
 def test_list_shows_presets_that_are_valid(cli):
     listed = cli("list --json").json
-    assert [each["name"] for each in listed["algorithms"]] == ["maml", "meta-sgd", "reptile"]
+    assert {"maml", "rl2", "ppo"} < {each["name"] for each in listed["algorithms"]}
     assert "--no-normalize-observations" in cli("list").out
     for preset in listed["presets"]:
         options = {
@@ -167,3 +167,24 @@ def test_a_run_in_format_1_resumes_and_evaluates(cli):
     assert cli("resume old/trained --iterations 3").status == 0
     assert [line["iteration"] for line in read_metrics("old/trained")] == [1, 2, 3]
     assert cli("eval old/adapted --json").json["split"] == "adapted"
+
+
+def test_tesp_takes_the_flags_of_its_pytorch_port(cli):
+    ported = {
+        "eta": ("embedding_penalty", 0.5),
+        "tau": ("gae_lambda", 0.6),
+        "meta-lr": ("inner_lr", 0.07),
+        "lr-ppo": ("learning_rate", 0.008),
+        "te-hidden-size": ("encoder_size", 8),
+        "te-output-size": ("embedding_size", 2),
+        "buffer-size": ("buffer_size", 4),
+        "fast-update-time": ("inner_steps", 1),
+        "ppo-update-time": ("outer_steps", 3),
+    }
+    flags = " ".join(f"--{alias} {value}" for alias, (_, value) in ported.items())
+    Path("port.toml").write_text("clip-param = 0.9")
+    rest = "--meta-update-time 2 --num-workers 0 --output-folder run --config port.toml"
+    assert cli("train tesp", simulator("Line"), GOALS, SMALL_FLAGS, flags, rest).status == 0
+    config = json.loads(Path("run/config.json").read_text())
+    assert config["options"].items() >= {*ported.values(), ("clip_range", 0.9)}
+    assert (config["budget"]["iterations"], config["layout"]["workers"]) == (2, 0)

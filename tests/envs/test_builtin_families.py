@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
 from helpers import differ, key
+from scipy.spatial.distance import pdist
 
 import quickstudy as qs
 from quickstudy.core.tasks import task_id
@@ -117,3 +118,27 @@ def test_a_whole_number_default_does_not_truncate_varied_values():
             return {"goal": np.array([1, 1])}
 
     assert qs.tasks(Whole).task_from({"goal": [0.5, 1.7]})["goal"].tolist() == [0.5, 1.7]
+
+
+def test_point_goal_has_fixed_sets_of_goals_that_keep_apart():
+    family, splits = qs.tasks("point-goal"), ("train", "validation", "test", "ood")
+
+    def goals(split, seed):
+        drawn = family.sample(np.random.default_rng(seed), 100, split)
+        return np.unique([task["goal"] for task in drawn], axis=0)
+
+    for split in splits:
+        inner, outer = (0.7, 1) if split == "ood" else (0.2, 0.7)
+        radii = np.hypot(*goals(split, 0).T)
+        assert len(radii) == 100 and inner < radii.min() < radii.max() < outer
+        np.testing.assert_array_equal(goals(split, 0), goals(split, 1))
+    assert pdist(np.concatenate([goals(split, 0) for split in splits])).min() > 0.01
+    assert [0.0976, 0.4304] in goals("train", 0).round(4).tolist()  # in every release
+
+
+def test_point_goal_moves_a_twentieth_at_most_and_ends_on_the_goal():
+    env = gym.make("quickstudy/PointGoal-v0", task={"goal": np.array([0.1, -0.045])})
+    env.reset(seed=0)
+    steps = [env.step(np.float32([1, -0.5])) for _ in range(2)]
+    np.testing.assert_allclose([step[1] for step in steps], [-np.hypot(0.05, 0.02), -0.005], 1e-4)
+    assert [step[2] for step in steps] == [False, True]

@@ -8,6 +8,7 @@ import pytest
 from helpers import key
 from scipy.special import log_softmax
 
+from quickstudy.algorithms.gradient import promp
 from quickstudy.algorithms.gradient.inner_loop import Batch, descend, inner_loss
 from quickstudy.algorithms.gradient.meta_objective import Learner, MetaObjective, Trial
 from quickstudy.core.spaces import Box, Choices
@@ -192,3 +193,50 @@ def test_descend_takes_one_rate_or_one_for_each_parameter():
     vector = flatten(policy)[0]
     np.testing.assert_allclose(flatten(descend(policy, 0.25, policy))[0], 0.75 * vector)
     np.testing.assert_allclose(flatten(descend(policy, policy, policy))[0], vector - vector**2)
+
+
+def slope(function, vector, direction, step=1e-6):
+    return (function(vector + step * direction) - function(vector - step * direction)) / (2 * step)
+
+
+def test_e_maml_adds_the_credit_for_the_supports():
+    case, credits = Case(BOX), np.array([0.7, -1.3])
+
+    def loss(vector):
+        supports = [case.task_batches(task)[0] for task in range(TASKS)]
+        means = [case.log_probs(vector, support).mean() for support in supports]
+        return case.loss(vector) - np.mean(credits * means)
+
+    objective = MetaObjective(case.learner, case.trials._replace(credit=credits), 1.0)
+    direction = np.random.default_rng(1).normal(size=case.vector.shape)
+    assert objective.gradient @ direction == pytest.approx(slope(loss, case.vector, direction))
+    moved = case.vector + 0.01 * direction
+    assert objective.loss_and_kl(moved)[0] == pytest.approx(loss(moved))
+
+
+def test_promp_differentiates_through_an_importance_weighted_inner_step():
+    case, weights = Case(BOX), promp.Weights(INNER_LR, 0.3, 0.5)
+    support, query = case.task_batches(1)
+
+    def loss(theta):
+        nudged = (theta + 1e-30j * unit for unit in np.eye(len(theta)))
+        gains = [np.exp(case.log_probs(x, support) - support.log_prob) for x in nudged]
+        adapted = theta + INNER_LR * np.imag(np.mean(gains * support.advantage, axis=1)) / 1e-30
+        ratios = np.exp(case.log_probs(adapted, query) - query.log_prob)
+        gain = np.minimum(ratios * query.advantage, np.clip(ratios, 0.7, 1.3) * query.advantage)
+        (old, old_log_std), (new, log_std) = (
+            case.distribution(x, support.obs) for x in (case.vector, theta)
+        )
+        spread = np.exp(2 * old_log_std) + (old - new) ** 2
+        kl = log_std - old_log_std + spread / (2 * np.exp(2 * log_std)) - 0.5
+        return -gain.mean() + 0.5 * kl.sum(axis=1).mean()
+
+    padded = jax.tree.map(lambda x: x[1], [*case.trials.supports, case.trials.query])
+    old = [jax.vmap(case.policy)(padded[0].obs)]
+    direction, offset = np.random.default_rng(1).normal(size=(2, len(case.vector)))
+    moved = case.vector + 0.05 * offset  # as in the later steps of an iteration
+    (value, _), gradient = jax.jit(jax.value_and_grad(promp.outer_loss, has_aux=True))(
+        case.policy_layout.unflatten(moved), weights, padded, old
+    )
+    assert value == pytest.approx(loss(moved))
+    assert flatten(gradient)[0] @ direction == pytest.approx(slope(loss, moved, direction))

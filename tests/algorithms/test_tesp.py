@@ -1,0 +1,145 @@
+import dataclasses
+import functools
+
+import jax
+import numpy as np
+import pytest
+from helpers import SMALL, assert_same, differ, key, line_tasks
+from simulators import Guess, Line
+
+import quickstudy as qs
+from quickstudy.algorithms.context import tesp
+from quickstudy.algorithms.rounds import batch_of, ratios, reinforce
+from quickstudy.ops.flat import flatten
+
+ALGORITHM = qs.TESP(
+    **{**SMALL, "meta_batch_size": 8},
+    buffer_size=4,
+    encoder_size=8,
+    embedding_size=2,
+    inner_steps=2,
+    learning_rate=0.01,
+)
+
+
+@functools.cache
+def agent():
+    return qs.train(ALGORITHM, line_tasks(), iterations=80, workers=0, num_envs=40)
+
+
+@pytest.fixture(scope="module")
+def sampler():
+    with qs.Sampler(line_tasks(), workers=0, num_envs=40) as opened:
+        yield opened
+
+
+def stages(sampler, tasks):
+    states, rollouts = [agent().state], []
+    for stage in range(3):
+        state, rollout = ALGORITHM._adapt(states[-1], sampler, tasks, key(stage))
+        states.append(state)
+        rollouts.append(rollout)
+    return states, rollouts
+
+
+def first_task(tree):
+    return jax.tree.map(lambda x: x[0], tree)
+
+
+def test_it_learns_to_adapt():
+    result = qs.evaluate(agent(), line_tasks(), num_tasks=40, workers=0)
+    assert [each.env_steps for each in result.curve] == [0, 40, 80, 120]
+    assert result.curve[-1].returns.low > 0.7 * result.curve[0].returns.mean
+    assert flatten(agent().state.meta.parameters.rates)[0].std() > 1e-3
+    assert abs(flatten(agent().state.meta.parameters.rates)[0]).max() <= np.float32(0.1)
+
+
+def test_it_learns_discrete_actions():
+    tasks = qs.tasks(Guess, env_args={"kind": "discrete"}, vary={"side": qs.choice(0, 1)})
+    trained = qs.train(ALGORITHM, tasks, iterations=60, workers=0)
+    result = qs.evaluate(trained, tasks, num_tasks=16, deterministic=True, workers=0)
+    assert result.curve[-1].returns.mean > -0.2  # ignoring the task scores -0.5 at best
+
+
+def test_swapping_the_embeddings_of_opposite_tasks_lowers_the_return(sampler):
+    tasks = [{"goal": goal} for goal in [-0.9] * 4 + [0.9] * 4]
+    actor = ALGORITHM.actor(stages(sampler, tasks)[0][-1])
+    own, swapped = (sampler.episodes(actor, each, key(), slots=5) for each in (tasks, tasks[::-1]))
+    assert (own.reward.sum(axis=(1, 2)) > swapped.reward.sum(axis=(1, 2)) + 10).all()
+
+
+def test_the_warm_up_takes_no_step_and_later_rounds_step_before_they_merge(sampler):
+    (start, warm, stepped, _), rollouts = stages(sampler, sampler.draw(8, key()))
+    meta, before = start.meta.parameters, first_task(warm.experience.value)
+    assert not start.experience.embedding.any() and not flatten(before.gradient_sum)[0].any()
+    assert_same(stepped.meta, start.meta)
+
+    batch = first_task(batch_of(ALGORITHM, start.scales.observations, rollouts[1]))
+    vector, layout = flatten(meta.encoder)
+
+    @jax.jit
+    def loss(vector):
+        h = tesp.embedding(layout.unflatten(vector), start.scales, before.buffer)
+        return reinforce(tesp.distributions(meta.policy, h, batch.obs), batch)
+
+    gradient = flatten(first_task(stepped.experience.value.gradient_sum))[0]
+    step = 0.003 * gradient / np.linalg.norm(gradient)
+    difference = (loss(vector + step) - loss(vector - step)) / 2
+    assert gradient @ step == pytest.approx(float(difference), rel=0.02)
+
+
+def test_the_outer_loss_starts_at_the_policy_that_sampled_the_query(sampler):
+    tasks = sampler.draw(8, key())
+    state = stages(sampler, tasks)[0][-1]
+    rollout = sampler.episodes(ALGORITHM.actor(state), tasks, key(), slots=5)
+    query = first_task(batch_of(ALGORITHM, state.scales.observations, rollout))
+    meta, experience = state.meta.parameters, first_task(state.experience.value)
+    old = tesp.distributions(meta.policy, experience.embedding, query.obs)
+    np.testing.assert_allclose(ratios(old, query), 1, atol=1e-4)
+
+    (total, (loss, kl)), gradient = jax.jit(jax.value_and_grad(tesp.outer_loss, has_aux=True))(
+        meta, state.scales, np.float32([0.2, 3]), experience, query, old
+    )
+    assert (loss, kl) == pytest.approx((0, 0), abs=1e-5)
+    assert total == pytest.approx(3 * np.mean(experience.embedding**2), abs=1e-4)
+    by_chain_rule = -flatten(gradient.encoder)[0] * flatten(experience.gradient_sum)[0]
+    np.testing.assert_allclose(flatten(gradient.rates)[0], by_chain_rule, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"embedding_penalty": 1},
+        {"learning_rate": 1e-3},
+        {"outer_steps": 1},
+        {"clip_range": 1e-3},
+        {"max_kl": 1e-4},
+        {"gae_lambda": 0.3},
+        {"inner_steps": 1},
+        {"inner_lr": 0.05},
+        {"normalize_observations": False},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_every_option_changes_the_result(change, sampler):
+    first, second = (
+        each.iterate(each.init(sampler.spec, key()), sampler, key())[0]
+        for each in (ALGORITHM, dataclasses.replace(ALGORITHM, **change))
+    )
+    assert differ(first, second)
+
+
+def test_a_rate_that_is_too_high_still_steps_within_the_kl(sampler):
+    _, metrics = dataclasses.replace(ALGORITHM, learning_rate=0.3).iterate(
+        agent().state, sampler, key()
+    )
+    assert metrics["outer_steps"] > 0 and 0 < metrics["kl"] < ALGORITHM.max_kl
+
+
+def test_an_adapted_agent_reloads_and_adapts_further_on_a_shorter_horizon():
+    adapted = agent().adapt(Line(0.8), stages=2)
+    adapted.save("run")
+    assert_same(qs.load("run").state, adapted.state)
+    shorter = qs.tasks(Line, vary={"goal": qs.uniform(-1, 1)}, horizon=5)
+    qs.load("run").adapt(shorter, 1, task={"goal": 0.8}, workers=0).save("further")
+    assert qs.load("further").controller(deterministic=True).act([0.0]) > 0
