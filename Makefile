@@ -10,7 +10,7 @@ demo: $(VENV)/.installed
 	@$(BIN)/quickstudy train maml navigation --iterations 15 $(DEMO_FLAGS)
 
 test: $(VENV)/.installed-test
-	$(BIN)/pytest -q -n auto --maxprocesses 4
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .

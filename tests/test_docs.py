@@ -12,6 +12,7 @@ import pytest
 from helpers import REPOSITORY, SMALL_FLAGS
 
 import quickstudy as qs
+from quickstudy.algorithms.registry import ALGORITHMS, algorithm_class
 from quickstudy.runs.config import RunOptions
 from quickstudy.runs.evaluation import EvalOptions
 from quickstudy.sampling.layout import Layout
@@ -21,13 +22,20 @@ BLOCK = re.compile(r"^```(bash|python|toml)\n(.*?)^```", re.MULTILINE | re.DOTAL
 # A block whose first line is a comment with a file's name is that file.
 FILE_NAME = re.compile(r"# (\w+\.(?:py|toml))\n")
 
+SMALL_TRAINING = {"rl2": "--meta-batch-size 4", "ppo": ""}
+SMALL_COMPARISON = (
+    "--set rl2.meta-batch-size=4 --set maml.meta-batch-size=4 --set maml.fast-batch-size=5 "
+    "--set maml.hidden-sizes=8"
+)
+
 
 def small_command(line):
-    line = re.sub(r"--(iterations|steps|minutes|tasks) \S+", "", line.partition(" #")[0])
+    line = re.sub(r"--(iterations|steps|minutes|tasks|seeds) \S+", "", line.partition(" #")[0])
     _, command, *rest = map(Path, shlex.split(line))
-    is_builtin = rest and ":" not in str(rest[0])
+    small = SMALL_TRAINING.get(str(rest[0]) if rest else "", SMALL_FLAGS)
     extra = {
-        "train": f"--iterations 1 {SMALL_FLAGS if is_builtin else ''}",
+        "train": f"--iterations 1 {'' if ':' in str(rest[:1]) else small}",
+        "compare": f"--steps 1 --seeds 1 --tasks 4 --episodes 2 {SMALL_COMPARISON}",
         "resume": "--iterations 2",
         "eval": "--tasks 4 --episodes 2",
     }
@@ -39,8 +47,7 @@ def small_python(monkeypatch):
     train, evaluate = qs.train, qs.evaluate
 
     def small_train(algorithm, tasks, *, steps=None, minutes=None, iterations=None, **options):
-        if isinstance(algorithm, qs.MAML):
-            algorithm = dataclasses.replace(algorithm, meta_batch_size=4, fast_batch_size=5)
+        algorithm = dataclasses.replace(algorithm, meta_batch_size=4)
         return train(algorithm, tasks, iterations=1, **options)
 
     monkeypatch.setattr(qs, "train", small_train)
@@ -78,8 +85,8 @@ def test_examples_run(page, cli, small_python):
 
 
 def test_every_option_and_public_name_is_documented():
-    commands = (REPOSITORY / "docs" / "commands.md").read_text()
-    for options in (qs.MAML, qs.Reptile, RunOptions, EvalOptions, Layout):
+    commands = "".join((REPOSITORY / "docs" / n).read_text() for n in ("commands.md", "methods.md"))
+    for options in (*map(algorithm_class, ALGORITHMS), RunOptions, EvalOptions, Layout):
         for field in dataclasses.fields(options):
             assert f"{field.name.replace('_', '-')}" in commands
     api = (REPOSITORY / "docs" / "python-api.md").read_text()

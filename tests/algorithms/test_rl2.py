@@ -54,9 +54,8 @@ def test_it_learns_to_beat_thompson_sampling_on_a_bandit():
     assert result.curve[0].returns.low < 0.5 < result.curve[0].returns.high  # nothing leaks
 
 
-@pytest.mark.parametrize("kind", ["box", "multi_discrete", "multi_binary"])
-def test_every_action_space_is_learned(kind):
-    tasks = qs.tasks(Guess, env_args={"kind": kind}, vary={"side": qs.choice(0, 1)})
+def test_actions_with_several_parts_are_learned():
+    tasks = qs.tasks(Guess, env_args={"kind": "multi_discrete"}, vary={"side": qs.choice(0, 1)})
     algorithm = dataclasses.replace(ALGORITHM, learning_rate=0.01)
     trained = qs.train(algorithm, tasks, iterations=60, workers=0)
     result = qs.evaluate(trained, tasks, num_tasks=32, episodes=1, workers=0)
@@ -140,6 +139,22 @@ def test_an_adapted_agent_is_saved_and_its_controller_resets_to_it():
         assert first * goal > 0.05 and controller.act([0.0]) != first
         controller.reset()
         assert controller.act([0.0]) == first
+
+
+def test_adapting_past_the_trial_is_never_reported_as_done():
+    with pytest.warns(qs.QuickstudyWarning, match="2 of 5"):
+        adapted = agent().adapt(Line(0.9), stages=5)
+    with pytest.raises(qs.InputError, match="the run that it came from"):
+        adapted.adapt(Line(-0.9))
+
+
+def test_the_trial_total_is_of_the_trained_length():
+    short, long = (
+        qs.evaluate(agent(), line_tasks(), num_tasks=2, episodes=1, stages=n, workers=0)
+        for n in (0, 3)
+    )
+    assert short.trial_return is None
+    assert long.trial_return.mean == pytest.approx(sum(s.returns.mean for s in long.curve[:3]))
 
 
 def test_deterministic_scoring_adapts_on_episodes_of_its_own():

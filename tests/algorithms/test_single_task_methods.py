@@ -242,6 +242,12 @@ def test_num_envs_is_the_batch_width_and_caps_the_live_instances():
     assert agent.algorithm.num_envs == simulator.most_alive == 4
 
 
+def test_validating_too_often_to_finish_an_episode_gets_a_warning():
+    tasks = qs.tasks(Line, horizon=80)
+    with pytest.warns(qs.QuickstudyWarning, match="past step 72 of 80"):
+        qs.train(METHODS["ppo"], tasks, iterations=1, workers=0, validate_every=2)
+
+
 @pytest.mark.parametrize("name", METHODS)
 def test_nothing_recompiles(name, caplog):
     algorithm = METHODS[name]

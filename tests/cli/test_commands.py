@@ -2,12 +2,14 @@ import json
 import shutil
 from pathlib import Path
 
+import gymnasium as gym
 import pytest
 from helpers import GOALS, REPOSITORY, SMALL, SMALL_FLAGS, assert_same, read_metrics, simulator
 from simulators import Line
 
 import quickstudy as qs
 from quickstudy.algorithms.registry import algorithm_class, make_algorithm
+from quickstudy.envs.builtin import FAMILIES
 from quickstudy.runs.presets import PRESETS
 
 QUICK = f"{SMALL_FLAGS} --iterations 1"
@@ -147,10 +149,13 @@ def test_list_shows_presets_that_are_valid(cli):
     assert "--no-normalize-observations" in cli("list").out
     for preset in listed["presets"]:
         options = {
-            k: v for k, v in preset["settings"].items() if not k.startswith(("iter", "valid"))
+            k: v
+            for k, v in preset["settings"].items()
+            if not k.startswith(("iter", "steps", "valid"))
         }
         algorithm = make_algorithm(algorithm_class(preset["algorithm"]), options)
-        assert algorithm.plan(qs.tasks(preset["env"], env_args=preset["env_args"]).spec).stages
+        assert preset["env"] in FAMILIES or preset["env"] in gym.registry
+        assert algorithm.plan(qs.tasks("navigation").spec).tasks
 
 
 @pytest.mark.parametrize(

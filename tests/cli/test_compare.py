@@ -76,6 +76,7 @@ def test_one_task_has_only_the_random_control_and_names_stay_text(cli):
     command = "compare ppo =1+1.py:Line --set ppo.hidden-sizes=8 --steps 1 --seeds 1 --workers 0"
     result = cli(command, "--out out")
     assert "over episodes, as there is one seed" in result.out and "oracle" not in result.out
+    assert "took ppo well past 1 steps" in result.out
     rows = list(csv.DictReader(Path("out/results.csv").read_text().splitlines()))
     assert [(row["env"], row["method"]) for row in rows] == [
         ("'=1+1.py:Line", name) for name in ("ppo", "random")
@@ -93,6 +94,10 @@ def test_one_task_has_only_the_random_control_and_names_stay_text(cli):
         ("maml navigation --steps 9 --set maml.iner-lr=1", "Did you mean --inner-lr"),
         ("maml navigation --steps 9 --set maml.gamma=2", "at most 1"),
         ("maml navigation --steps 9 --split ood", "no ood split"),
+        ("maml navigation --steps 9 --episodes 1e9", "GiB"),
+        ("maml navigation --steps 9 --set maml.iterations=3", "All share --steps"),
+        ("ppo navigation --steps 9 --stages 1", "no --stages"),
+        ("mine.py:PPO navigation --steps 9", "no class may be called"),
         ("maml navigation --steps 9 --seeds 0", "at least 1"),
     ],
 )

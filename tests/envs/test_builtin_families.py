@@ -139,6 +139,6 @@ def test_point_goal_has_fixed_sets_of_goals_that_keep_apart():
 def test_point_goal_moves_a_twentieth_at_most_and_ends_on_the_goal():
     env = gym.make("quickstudy/PointGoal-v0", task={"goal": np.array([0.1, -0.045])})
     env.reset(seed=0)
-    steps = [env.step(np.float32([1, -0.5])) for _ in range(2)]
+    steps = [env.step(np.float32([1, -0.025])) for _ in range(2)]
     np.testing.assert_allclose([step[1] for step in steps], [-np.hypot(0.05, 0.02), -0.005], 1e-4)
     assert [step[2] for step in steps] == [False, True]

@@ -55,6 +55,9 @@ def test_a_parameter_with_no_effect_is_named(cli):
         ("gymnax/CartPole-v1 --env-arg gravty=1", "Did you mean gravity"),
         ("gymnax/CartPole-v1 --env-arg gravity=high", "must be a number"),
         ("gymnax/CartPole-v1 --vary max_steps_in_episode=choice(5,9)", "--horizon"),
+        ("gymnax/CartPole-v1 --env-arg gravity=[1,2]", "must be a number"),
+        ("gymnax/MemoryChain-bsuite --vary memory_length=uniform(2,6)", "use choice"),
+        ("gymnax/CartPole-v1 --env-arg max_steps_in_episode=0", "no steps"),
         ("gymnax/Pendulum-v1 --vary max_torque=uniform(1,3)", "share their spaces"),
     ],
 )

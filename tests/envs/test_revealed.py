@@ -22,7 +22,7 @@ GOALS = {"goal": qs.uniform(-1, 1)}
             Line,
             {"unused": qs.choice("wet", "dry")},
             0,
-            lambda task: [task["unused"] == x for x in ("wet", "dry")],
+            lambda task: [task["unused"] == x for x in ("dry", "wet")],
         ),
     ],
     ids=["compiled", "own tasks in workers", "text"],
@@ -46,7 +46,9 @@ def test_a_controller_is_told_the_task_by_name():
     tasks = qs.tasks(Line, vary=GOALS, reveal_task=True)
     algorithm = qs.PPO(num_envs=32, rollout_steps=8, hidden_sizes=(8,), learning_rate=0.01)
     controller = qs.train(algorithm, tasks, iterations=15, workers=0).controller(True)
-    left, right = (controller.act({"observation": [0], "task": [goal]}) for goal in (-1, 1))
+    left, right = (
+        controller.act({"observation": [0], "task": {"goal": [goal]}}) for goal in (-1, 1)
+    )
     assert left < -0.1 < 0.1 < right
 
 
@@ -64,3 +66,13 @@ def test_what_cannot_be_revealed_is_refused():
         qs.tasks(Named, reveal_task=True)
     with pytest.raises(qs.InputError, match="would defeat it"):
         qs.train(qs.RL2(), qs.tasks(Line, vary=GOALS, reveal_task=True))
+
+
+def test_the_space_names_what_is_revealed_so_other_meanings_are_refused():
+    def space(usual, **others):
+        return qs.tasks(Line, vary={"unused": usual}, reveal_task=True, **others).spaces[0]
+
+    roads = space("choice(wet,dry)")
+    assert space("choice(dry,wet)") == roads != space("choice(dry,icy)")
+    with_ood = space("choice(wet,dry)", vary_ood={"unused": "choice(icy)"})
+    assert with_ood.members[1].keys == ("unused=dry", "unused=icy", "unused=wet")

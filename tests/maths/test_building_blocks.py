@@ -1,5 +1,6 @@
 """The actor-critic methods' parts, each against a slow loop or a closed form."""
 
+import gymnasium as gym
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,8 +16,10 @@ from quickstudy.algorithms.actor_critic.tally import Tally
 from quickstudy.algorithms.context.best_episodes import BestEpisodes
 from quickstudy.algorithms.gradient.maml import exploration_credits
 from quickstudy.core.episodes import by_episode
+from quickstudy.core.spaces import describe_space
 from quickstudy.nets.distributions import Categorical, Gaussian
 from quickstudy.nets.gru import GRU
+from quickstudy.nets.senses import action_feature_size, action_features
 from quickstudy.nets.task_encoder import TaskEncoder
 from quickstudy.ops.descent import Trainee, adam_step, annealed, minibatch_order
 from quickstudy.ops.returns import generalized_advantages
@@ -74,6 +77,14 @@ def test_adam_clips_by_the_norm_of_all_parameters_together():
         first, second = 0.9 * first + 0.1 * gradient, 0.99 * second + 0.01 * gradient**2
         expected -= 0.1 * first / (1 - 0.9**count) / (np.sqrt(second / (1 - 0.99**count)) + 1e-8)
     np.testing.assert_allclose(np.concatenate(trainee.parameters), expected, atol=1e-5)
+
+
+def test_a_previous_action_is_given_as_it_took_effect():
+    bits = describe_space(gym.spaces.MultiBinary(2))
+    assert action_features(bits, np.array([1, 0])).tolist() == [-0.5, 0.5, 0.5, -0.5]
+    assert action_feature_size(bits) == 4
+    box = describe_space(gym.spaces.Box(np.float32([2, 0]), np.float32([10, np.inf])))
+    assert action_features(box, np.float32([[3, 3], [-3, -3]])).tolist() == [[1, 3], [-1, 0]]
 
 
 def test_a_schedule_holds_at_its_floor():

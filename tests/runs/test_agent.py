@@ -104,7 +104,7 @@ def test_intervals_match_scipy():
 
 
 def test_the_closing_evaluation_costs_a_tenth_of_the_training(agent):
-    tasks = closing_options(agent, iterations=100).tasks
+    tasks = closing_options(agent, line_tasks(), iterations=100).tasks
     spent = qs.evaluate(agent, line_tasks(), num_tasks=tasks, **HERE).total_env_steps
     assert 0.08 < spent / (100 * 2 * 4 * 20 * 8) <= 0.1
 

@@ -96,11 +96,12 @@ def _parser() -> Parser:
 def _entrants(given: Mapping[str, Any], recipe: Recipe, family: TaskFamily) -> list[Entrant]:
     typed = [word.strip() for word in given["algorithms"].split(",") if word.strip()]
     references = {_folder_name(word): pin_reference(word) for word in typed}
-    taken = {_ORACLE, "random"} & references.keys()
-    if not typed or taken or len({name.lower() for name in references}) < len(typed):
+    # Each needs a folder of its own, also where letter case does not count.
+    folders = {name.lower() for name in references if name.lower() != _CONTROL or name in typed}
+    if not typed or len(folders - {_ORACLE, "random"}) < len(typed):
         raise InputError(
-            f"Name each algorithm once, as in maml,rl2, not {given['algorithms']!r}. The random, "
-            "non-adapting and oracle controls are added for you."
+            f"Name each algorithm once, as in maml,rl2, not {given['algorithms']!r}. The controls "
+            f"are added for you, so no class may be called random, {_CONTROL} or {_ORACLE}."
         )
     roles: dict[str, Role] = {}
     if family.varies:
@@ -115,6 +116,8 @@ def _entrants(given: Mapping[str, Any], recipe: Recipe, family: TaskFamily) -> l
     for name, reference in references.items():
         cls = algorithm_class(*reference)
         chosen = {key: given[key] for key in field_names(Layout) if key in given}
+        if "num_envs" in chosen and hasattr(cls, "num_envs"):  # a cap must not widen its batch
+            chosen["num_envs"] = min(take_options(Layout, given).num_envs or 1, cls.num_envs)
         chosen |= _read(name, reference[0], cls, changes[name])
         settings = {**preset_settings(reference[0], recipe.env, recipe.env_args, chosen), **chosen}
         algorithm = make_algorithm(cls, {k: settings[k] for k in field_names(cls) if k in settings})
@@ -145,10 +148,11 @@ def _changes(pairs: Sequence[str], names: list[str]) -> dict[str, dict[str, str]
 
 def _read(name: str, algorithm: str, cls: type, texts: Mapping[str, str]) -> dict[str, Any]:
     kinds = option_types(cls) | option_types(RunOptions) | option_types(Layout)
-    del kinds["seed"]
     values: dict[str, Any] = {}
     for written, text in texts.items():
         key = option_aliases(algorithm).get(written, written)
+        if key in (*field_names(Budget), "seed", "out"):
+            raise InputError(f"--set cannot give {flag(key)}. All share --steps, --seed and --out.")
         if key not in kinds:
             offer = suggestion(flag(key), map(flag, kinds))
             raise InputError(f"--set cannot give {name} {flag(key)}: it has no such option.{offer}")

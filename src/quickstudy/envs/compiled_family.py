@@ -58,6 +58,8 @@ class CompiledFamily:
         self.recipe, self.name, self.env, self.variation = recipe, name, env, variation
         self.spaces = describe_space(env.observation_space), describe_action_space(env.action_space)
         self.spec = Spec(*self.spaces, recipe.horizon or int(env.horizon))
+        if min(self.spec.horizon, *(space.size for space in self.spaces)) < 1:
+            raise InputError(f"{name} has an empty space or no steps. Check its arguments.")
         settings = (type(env), task_id(vars(env)))
         self.dynamics = FlatDynamics(env, settings, self.spec, recipe.reset_seed)
 

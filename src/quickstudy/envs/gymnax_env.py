@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 from quickstudy.core.errors import InputError, suggestion
@@ -57,7 +58,8 @@ def gymnax_family(recipe: Recipe) -> CompiledFamily:
     rng = np.random.default_rng(0)
     for key, distribution in (*recipe.vary.items(), *recipe.vary_ood.items()):
         for _ in range(8):
-            changed = params.replace(**family.task_from({key: distribution.sample(rng)}))
+            value = _checked(recipe.env, params, key, distribution.sample(rng))
+            changed = params.replace(**{key: value})
             if _spaces(env, changed) != _spaces(env, params):
                 raise InputError(
                     f"All tasks must share their spaces, but varying {key} changes "
@@ -95,17 +97,25 @@ def _make(name: str, arguments: Mapping[str, Any]) -> tuple[Any, Any]:
             )
         if built_with := {key: x for key, x in arguments.items() if key not in fields}:
             env, params = gymnax.make(name.removeprefix(PREFIX), **built_with)
-        values = {key: _number(name, key, x) for key, x in arguments.items() if key in fields}
+        values = {k: _checked(name, params, k, x) for k, x in arguments.items() if k in fields}
+        params = params.replace(**values)
+        jax.eval_shape(lambda key: env.reset_env(key, params), jax.random.key(0))
     except InputError:
         raise
-    except (OSError, TypeError, ValueError) as error:
+    except (OSError, TypeError, ValueError, IndexError) as error:
         raise InputError(f"Cannot make {name}: {error}. Check each --env-arg.") from error
-    return env, params.replace(**values)
+    return env, params
 
 
-def _number(name: str, key: str, value: Any) -> Any:
-    array = np.asarray(value)
-    if array.dtype.kind not in "biuf" or (key == _STEP_LIMIT and not value >= 1):
-        wanted = "at least 1" if key == _STEP_LIMIT else "a number"
+def _checked(name: str, params: Any, key: str, value: Any) -> Any:
+    """gymnax checks nothing, and compares some counts for equality."""
+    array, shape = np.asarray(value), np.shape(getattr(params, key))
+    if array.dtype.kind not in "biuf" or array.shape != shape:
+        wanted = f"numbers of shape {shape}" if shape else "a number"
         raise InputError(f"{name}'s {key} must be {wanted}, not {value!r}.")
+    is_count = params.__dataclass_fields__[key].type in (int, bool)
+    if is_count and (array % 1).any():
+        raise InputError(
+            f"{name}'s {key} must be a whole number, not {value}. To vary it, use choice(...)."
+        )
     return array if array.ndim else value

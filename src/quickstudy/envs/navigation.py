@@ -11,7 +11,6 @@ from quickstudy.core.errors import InputError
 from quickstudy.core.types import Task
 from quickstudy.envs.compiled_env import CompiledEnv
 
-_SPEED = 0.1
 _TOLERANCE = 0.01
 
 
@@ -20,11 +19,12 @@ class Navigation(CompiledEnv):
     "clip" its output is the velocity itself, as in pytorch-maml-rl."""
 
     horizon = 100
+    speed = 0.1
 
     def __init__(self, actions: Literal["scale", "clip"] = "scale") -> None:
         if actions not in ("scale", "clip"):
             raise InputError(f"navigation's actions must be scale or clip, not {actions!r}.")
-        bound = _SPEED if actions == "scale" else np.inf
+        bound = self.speed if actions == "scale" else np.inf
         self.observation_space = spaces.Box(-np.inf, np.inf, (2,), np.float32)
         self.action_space = spaces.Box(-bound, bound, (2,), np.float32)
 
@@ -38,7 +38,7 @@ class Navigation(CompiledEnv):
     def step(
         self, task: Task, state: Array, action: Array, key: Array
     ) -> tuple[Array, Array, Array, Array, dict[str, Any]]:
-        position = state + jnp.clip(action, -_SPEED, _SPEED)
+        position = state + jnp.clip(action, -self.speed, self.speed)
         offset = position - task["goal"]
         arrived = jnp.all(jnp.abs(offset) < _TOLERANCE)
         return position, position, -jnp.linalg.norm(offset), arrived, {}

@@ -1,18 +1,12 @@
 """TESP's point mass (Lan et al. 2019): a hidden goal, from fixed sets of goals."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
-from gymnasium import spaces
-from jax import Array
 
 from quickstudy.core.types import Split, Task
-from quickstudy.envs.compiled_env import CompiledEnv
+from quickstudy.envs.navigation import Navigation
 
-_SPEED = 0.05
-_TOLERANCE = 0.01
 _SPACING = 0.01
 _GOALS_PER_SET = 100
 _NEAR, _FAR = (0.2, 0.7), (0.7, 1.0)
@@ -24,32 +18,19 @@ _RINGS: dict[Split, tuple[float, float]] = {
 }
 
 
-class PointGoal(CompiledEnv):
+class PointGoal(Navigation):
     """Each split has 100 goals, and no two of all 400 are within 0.01 of each other."""
 
-    horizon = 100
+    speed = 0.05
 
     def __init__(self) -> None:
-        self.observation_space = spaces.Box(-np.inf, np.inf, (2,), np.float32)
-        self.action_space = spaces.Box(-1, 1, (2,), np.float32)
+        super().__init__(actions="scale")
 
     def sample_task(self, rng: np.random.Generator) -> Task:
         return {"goal": _GOALS["train"][rng.integers(_GOALS_PER_SET)].copy()}
 
     def task_sets(self) -> Mapping[Split, Sequence[Task]]:
         return {split: [{"goal": goal.copy()} for goal in goals] for split, goals in _GOALS.items()}
-
-    def reset(self, task: Task, key: Array) -> tuple[Array, Array]:
-        position = jnp.zeros(2, jnp.float32)
-        return position, position
-
-    def step(
-        self, task: Task, state: Array, action: Array, key: Array
-    ) -> tuple[Array, Array, Array, Array, dict[str, Any]]:
-        position = state + _SPEED * jnp.clip(action, -1, 1)
-        offset = position - task["goal"]
-        arrived = jnp.all(jnp.abs(offset) < _TOLERANCE)
-        return position, position, -jnp.linalg.norm(offset), arrived, {}
 
 
 def _draw_goals() -> dict[Split, np.ndarray]:

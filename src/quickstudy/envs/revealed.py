@@ -21,31 +21,36 @@ _EXAMPLES = 64
 
 
 @dataclass(frozen=True)
-class _TaskVector:
-    """A task's numbers in the order of their keys. A choice of anything else is one-hot."""
+class _Fields:
+    """A task as named vectors: a key's numbers, or a flag for each value that it can choose.
 
-    keys: tuple[str, ...]
-    choices: tuple[tuple[int, ...] | None, ...]  # for each key, the ids of such values
+    The names become part of the space, so a run refuses tasks that would mean something else.
+    """
 
-    def __call__(self, task: Task, xp: Any = np) -> Array:
-        parts = []
-        for key, choices in zip(self.keys, self.choices, strict=True):
+    # For each key, the names and ids of its values if they are not numbers.
+    choices: tuple[tuple[str, tuple[tuple[str, int], ...]], ...]
+
+    def __call__(self, task: Task, xp: Any = np) -> dict[str, Array]:
+        fields = {}
+        for key, values in self.choices:
             if key not in task:
                 raise InputError(f"To reveal a task, it needs a value for {key}.")
-            if choices is None:
-                parts += _numbers(task[key], xp)
-            else:
-                parts.append(np.array([task_id(task[key]) == each for each in choices], np.float32))
-        return xp.concatenate(parts)
+            if not values:
+                fields[key] = xp.concatenate(_numbers(task[key], xp))
+            for name, chosen in values:
+                fields[f"{key}={name}"] = np.array([task_id(task[key]) == chosen], np.float32)
+        return fields
 
 
 class _Revealed:
-    def __init__(self, plain: "HostFamily | CompiledFamily", vector: _TaskVector, size: int):
-        self.plain, self.vector = plain, vector
+    def __init__(self, plain: "HostFamily | CompiledFamily", fields: _Fields, example: Task):
+        self.plain, self.fields = plain, fields
         self.name, self.recipe, self.varies = plain.name, plain.recipe, plain.varies
         self.sample, self.task_from = plain.sample, plain.task_from
-        task_space = Box((size,), (-np.inf,), (np.inf,), "float32")
-        self.spaces = Group(("observation", "task"), (plain.spaces[0], task_space)), plain.spaces[1]
+        shown = fields(example)
+        boxes = (Box(x.shape, (-np.inf,), (np.inf,), "float32") for x in shown.values())
+        parts = (plain.spaces[0], Group(tuple(shown), tuple(boxes)))
+        self.spaces = Group(("observation", "task"), parts), plain.spaces[1]
 
     @property
     def spec(self) -> Spec:
@@ -56,21 +61,21 @@ class _RevealedHost(_Revealed):
     plain: "HostFamily"
 
     def open(self, task: Task) -> Instance:
-        return _RevealedInstance(self.plain.open(task), self.vector, task)
+        return _RevealedInstance(self.plain.open(task), self.fields, task)
 
     def cost(self) -> Cost:
         return self.plain.cost()
 
 
 class _RevealedInstance:
-    def __init__(self, plain: Instance, vector: _TaskVector, task: Task) -> None:
-        self._plain, self._vector, self._task = plain, vector, vector(task)
+    def __init__(self, plain: Instance, fields: _Fields, task: Task) -> None:
+        self._plain, self._fields, self._task = plain, fields, fields(task)
         self.step: Any = self._step
         self.close = plain.close
 
     def assign(self, task: Task) -> None:
         self._plain.assign(task)
-        self._task = self._vector(task)
+        self._task = self._fields(task)
 
     def reset(self, seed: int | None) -> Any:
         return {"observation": self._plain.reset(seed), "task": self._task}
@@ -85,13 +90,13 @@ class _RevealedCompiled(_Revealed):
 
     @property
     def dynamics(self) -> Dynamics:
-        return _RevealedDynamics(self.plain.dynamics, self.vector, self.spec)
+        return _RevealedDynamics(self.plain.dynamics, self.fields, self.spec)
 
 
 @dataclass(frozen=True)
 class _RevealedDynamics:
     plain: Dynamics
-    vector: _TaskVector
+    fields: _Fields
     spec: Spec
 
     def reset(self, task: Task, key: Key) -> tuple[Any, Array]:
@@ -104,20 +109,19 @@ class _RevealedDynamics:
 
     def _with_task(self, obs: Array, task: Task) -> Array:
         xp = obs.__array_namespace__()  # JAX, which a worker that reads this file must not import
-        return xp.concatenate([obs, self.vector(task, xp)])
+        return xp.concatenate([obs, *self.fields(task, xp).values()])
 
 
 def revealed(family: "HostFamily | CompiledFamily") -> TaskFamily:
     if not family.varies:
         raise InputError(
             f"{family.name} has only one task, so there is nothing to reveal. Say what varies, as "
-            "in --vary 'KEY=uniform(1,5)', or leave --reveal-task out."
+            "in --vary 'KEY=uniform(1,5)', or 'KEY=choice(2)' for one value."
         )
     examples = family.sample(np.random.default_rng(0), _EXAMPLES, "train")
-    keys = tuple(sorted(examples[0]))
-    vector = _TaskVector(keys, tuple(_choices(family, key, examples) for key in keys))
+    fields = _Fields(tuple((key, _choices(family, key, examples)) for key in sorted(examples[0])))
     kind = _RevealedHost if isinstance(family, HostTasks) else _RevealedCompiled
-    return kind(family, vector, len(vector(examples[0])))
+    return kind(family, fields, examples[0])
 
 
 def unrevealed(family: TaskFamily) -> TaskFamily:
@@ -126,13 +130,13 @@ def unrevealed(family: TaskFamily) -> TaskFamily:
 
 def _choices(
     family: "HostFamily | CompiledFamily", key: str, examples: list[Task]
-) -> tuple[int, ...] | None:
-    drawn = family.variation.usual.get(key)
-    listed = drawn.arguments if drawn is not None and drawn.kind == "choice" else ()
+) -> tuple[tuple[str, int], ...]:
+    drawn = [each[key] for each in (family.variation.usual, family.variation.ood) if key in each]
+    listed = [value for each in drawn if each.kind == "choice" for value in each.arguments]
     try:
         values = [*listed, *(task[key] for task in examples)]
         if len({sum(part.size for part in _numbers(value, np)) for value in values} - {0}) == 1:
-            return None
+            return ()
     except (TypeError, ValueError):
         pass
     if not listed:
@@ -141,7 +145,7 @@ def _choices(
             "every task, nor drawn by choice(...). Leave out --reveal-task, or in compare give "
             "--no-oracle."
         )
-    return tuple(map(task_id, listed))
+    return tuple(sorted({(str(value), task_id(value)) for value in listed}))
 
 
 def _numbers(value: Any, xp: Any) -> list[Array]:

@@ -34,9 +34,11 @@ class Normalizer(NamedTuple):
         """Merge in the valid rows of `obs` [..., D] (Chan et al. 1979)."""
         columns = np.asarray(obs).reshape(np.size(valid), len(self.mean)).T
         columns = np.compress(np.ravel(valid), columns, axis=1).astype(np.float64, order="C")
-        total = float(self.rows) + columns.shape[1]
+        # In NumPy whatever holds the statistics, so that a reloaded run rounds the same way.
+        mean, variance, rows = (np.asarray(each, np.float64) for each in self)
+        total = rows + columns.shape[1]
         share = columns.shape[1] / total
-        shift = columns.mean(axis=1) - self.mean
-        variance = (1 - share) * (self.variance + share * shift**2) + share * columns.var(axis=1)
-        merged = (self.mean + share * shift, variance, total)
+        shift = columns.mean(axis=1) - mean
+        variance = (1 - share) * (variance + share * shift**2) + share * columns.var(axis=1)
+        merged = (mean + share * shift, variance, total)
         return Normalizer(*(np.asarray(each, np.float32) for each in merged))

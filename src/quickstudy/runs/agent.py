@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from quickstudy.algorithms.registry import ALGORITHMS, algorithm_class, make_algorithm
-from quickstudy.core.errors import InputError
+from quickstudy.core.errors import InputError, warn
 from quickstudy.core.options import checked_value
 from quickstudy.core.protocols import Algorithm
 from quickstudy.core.types import Spec
@@ -110,9 +110,18 @@ def adapt_agent(
     task = family.task_from(values or {})
 
     earlier = config.adaptation or Adaptation(None, 0, 0)
-    state = agent.state
+    state, played = agent.state, 0
     for stage in range(earlier.stages, earlier.stages + stages):
+        before = sampler.usage.env_steps
         state = agent.algorithm.adapt(state, sampler, [task], run_key(seed, "adapt", stage))
+        played += sampler.usage.env_steps > before
+    if not played:
+        raise InputError(
+            f"This {config.algorithm} agent has adapted as far as it was trained to. For another "
+            "task, adapt the run that it came from."
+        )
+    if played < stages:
+        warn(f"{config.algorithm} adapts no further than it was trained to: {played} of {stages}.")
     state = jax.tree.map(_only_task, state, is_leaf=is_per_task)
     require_finite(state, "Adapting")
 
@@ -125,7 +134,7 @@ def adapt_agent(
         recipe=recipe,
         spec=dataclasses.replace(config.spec, horizon=sampler.spec.horizon),
         adaptation=Adaptation(
-            None if values is None else dict(values), earlier.stages + stages, steps
+            None if values is None else dict(values), earlier.stages + played, steps
         ),
     )
     return Agent(agent.algorithm, config, agent._checkpoint._replace(state=state))

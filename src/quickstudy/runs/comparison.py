@@ -19,7 +19,7 @@ from quickstudy.runs.budget import Budget, Progress
 from quickstudy.runs.checkpoint import Checkpoint
 from quickstudy.runs.comparison_results import Comparison, Method, Role
 from quickstudy.runs.config import Config, RunOptions, recipe_to_json
-from quickstudy.runs.evaluation import EvalOptions, run_evaluation
+from quickstudy.runs.evaluation import EvalOptions, require_room_to_score, run_evaluation
 from quickstudy.runs.files import write_atomically
 from quickstudy.runs.folder import COMPARISON_FILE, RunFolder
 from quickstudy.runs.loop import Callback
@@ -62,8 +62,8 @@ def compare(
 ) -> Comparison:
     """Runs that the folder already holds are kept, and trained on where they fall short."""
     _require_own_folder(folder)
-    family.sample(np.random.default_rng(0), 1, options.split or "test")  # it may have no ood
     runs = [run for entrant in entrants for run in _runs_of(entrant, folder, seeds, steps)]
+    _require_scorable(entrants, options)
     with _claimed(folder):
         # Seed by seed, so that what an interruption leaves is a comparison too.
         for run in sorted(runs, key=lambda run: run.config.run.seed):
@@ -78,6 +78,18 @@ def compare(
         write_atomically(folder.path / CSV_FILE, result.to_csv().encode())
         _write_document(folder, result.to_dict())
     return result
+
+
+def _require_scorable(entrants: Sequence[Entrant], options: EvalOptions) -> None:
+    """Now, and not once all the training is done."""
+    entrants[0].family.sample(np.random.default_rng(0), 1, options.split or "test")
+    specs = [entrant.family.spec for entrant in entrants]
+    plans = [entrant.algorithm.plan(spec) for entrant, spec in zip(entrants, specs, strict=True)]
+    if options.stages and not any(plan.stages for plan in plans):
+        raise InputError("None of these algorithms adapts, so there are no --stages.")
+    for plan, spec in zip(plans, specs, strict=True):
+        stages = plan.stages and (options.stages or 0)
+        require_room_to_score(plan, spec, options.tasks or 1, options.episodes or 1, stages)
 
 
 def _runs_of(entrant: Entrant, root: RunFolder, seeds: range, steps: int) -> Iterator[_Run]:
@@ -113,10 +125,11 @@ def _require_same_settings(run: _Run) -> None:
                 f"{run.folder.name} has {name} {was.get(name)}, not {now[name]}. Repeat the "
                 "command that began it, or give a new folder with --out."
             )
-    if (recorded.budget.steps or np.inf) > (run.config.budget.steps or 0):
+    steps, trained = run.config.budget.steps or 0, _progress(run).env_steps
+    if trained > steps and (recorded.budget.steps or np.inf) > steps:
         raise InputError(
-            f"{run.folder.name} has a larger budget than --steps {run.config.budget.steps}, so the "
-            "comparison would not be fair. Raise --steps, or give a new folder with --out."
+            f"{run.folder.name} has trained for {trained} steps, so a comparison at {steps} would "
+            "not be fair. Raise --steps, or give a new folder with --out."
         )
 
 

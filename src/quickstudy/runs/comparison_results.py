@@ -84,16 +84,14 @@ class Comparison:
     def to_csv(self) -> str:
         text = io.StringIO()
         writer = csv.writer(text)
-        bounds = ("mean", "low", "high")
-        scores = [f"{score}_{bound}" for score in ("return", "success") for bound in bounds]
-        writer.writerow(
-            ["env", "method", "role", "seeds", "trained_steps", "stage", "env_steps", *scores]
-        )
+        bounds, scores = ("mean", "low", "high"), ("return", "success", "trial_return")
+        titles = ["env", "split", "method", "role", "seeds", "trained_steps", "stage", "env_steps"]
+        writer.writerow(titles + [f"{score}_{bound}" for score in scores for bound in bounds])
         for method in self.methods:
-            names = [_as_text(self.env), _as_text(method.name), method.role]
+            names = [_as_text(self.env), self.split, _as_text(method.name), method.role]
             for stage in method.curve:
                 counts = [len(self.seeds), method.trained_steps, stage.stage, stage.env_steps]
-                estimates = (stage.returns, stage.success)
+                estimates = (stage.returns, stage.success, method.trial_return)
                 values = [getattr(each, bound, None) for each in estimates for bound in bounds]
                 writer.writerow([*names, *counts, *values])
         return text.getvalue()
@@ -134,6 +132,11 @@ class Comparison:
             elif _is_above(theirs, ours):
                 verdict = "is clearly below"
             lines.append(f"After adapting, {method.name} {verdict} {control.name}.")
+        if over := [each.name for each in self.methods if each.trained_steps > 1.1 * self.steps]:
+            lines.append(
+                f"The last iteration took {', '.join(over)} well past {self.steps:,} steps. For an "
+                "even budget, raise --steps."
+            )
         return lines
 
 

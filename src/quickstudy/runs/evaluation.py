@@ -11,7 +11,7 @@ from quickstudy.core.errors import InputError, warn
 from quickstudy.core.options import check_options, option
 from quickstudy.core.protocols import TaskFamily
 from quickstudy.core.spaces import flat_dtype
-from quickstudy.core.types import NO_SUCCESS_FLAG, Task
+from quickstudy.core.types import NO_SUCCESS_FLAG, Plan, Spec, Task
 from quickstudy.envs.compiled_family import CompiledFamily
 from quickstudy.envs.revealed import unrevealed
 from quickstudy.runs.agent import MOST_STAGES, Agent
@@ -88,14 +88,7 @@ def run_evaluation(
     with Sampler(family, **dataclasses.asdict(layout)) as sampler:
         tasks, split = _choose_tasks(agent, sampler, options)
         episodes = options.episodes or (SCORED_EPISODES if tasks[1:] else _EPISODES_ON_ONE_TASK)
-        batch = min(plan.tasks, len(tasks))
-        obs_bytes = family.spec.observation.size * np.dtype(flat_dtype(family.spaces[0])).itemsize
-        row_bytes = 8 * obs_bytes + 32 * (family.spec.action.size + 2)
-        rows = batch * family.spec.horizon * (last_stage + 1 if plan.trial else 1)
-        scoring_bytes = episodes * (rows * row_bytes + 16 * len(tasks) * (last_stage + 1))
-        adapting_bytes = plan.memory_bytes * batch / plan.tasks if last_stage else 0
-        advice = "Lower --episodes, --stages or --horizon."
-        require_memory(max(scoring_bytes, adapting_bytes), "This evaluation", advice)
+        require_room_to_score(plan, family.spec, len(tasks), episodes, last_stage)
         scores = score_stages(
             agent.algorithm,
             agent.state,
@@ -108,7 +101,10 @@ def run_evaluation(
             on_progress=on_progress,
         )
 
-    is_trial = plan.trial and not adaptation
+    trial_return = None
+    if plan.trial and not adaptation and last_stage >= plan.stages:
+        trial = [each.returns for each in scores[: plan.stages + 1]]
+        trial_return = Estimate.of(np.sum(trial, axis=0))
     earlier_steps = adaptation.env_steps if adaptation and split == "adapted" else 0
     return Evaluation(
         algorithm=config.algorithm,
@@ -121,9 +117,20 @@ def run_evaluation(
         curve=_curve(scores, earlier_steps),
         gain=Estimate.of(scores[-1].returns - scores[0].returns) if last_stage else None,
         total_env_steps=sampler.usage.env_steps,
-        trial_return=Estimate.of(np.sum([s.returns for s in scores], axis=0)) if is_trial else None,
+        trial_return=trial_return,
         task_revealed=recipe_of(family).reveal_task,
     )
+
+
+def require_room_to_score(plan: Plan, spec: Spec, tasks: int, episodes: int, stages: int) -> None:
+    batch = min(plan.tasks, tasks)
+    obs_bytes = spec.observation.size * np.dtype(flat_dtype(spec.observation)).itemsize
+    row_bytes = 8 * obs_bytes + 32 * (spec.action.size + 2)
+    rows = batch * spec.horizon * (stages + 1 if plan.trial else 1)
+    scoring_bytes = episodes * (rows * row_bytes + 16 * tasks * (stages + 1))
+    adapting_bytes = plan.memory_bytes * batch / plan.tasks if stages else 0
+    advice = "Lower --episodes, --stages or --horizon."
+    require_memory(max(scoring_bytes, adapting_bytes), "This evaluation", advice)
 
 
 def closing_options(agent: Agent, family: TaskFamily, iterations: int) -> EvalOptions:

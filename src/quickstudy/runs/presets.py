@@ -53,7 +53,6 @@ _TABULAR = {"iterations": 60, "inner_lr": 2.0, "gae_lambda": 0.3, "validation_ta
 
 _PROMP_NAVIGATION = {
     **{name: value for name, value in _NAVIGATION.items() if name not in ("max_kl", "cg_damping")},
-    "iterations": 60,
     "learning_rate": 3e-3,
     "outer_steps": 3,
 }
@@ -89,19 +88,23 @@ _RL2_BANDIT = {
 }
 _RL2_LONG_BANDIT = {
     **_RL2_BANDIT,
-    **_annealed_over(3000),
+    **_annealed_over(2000),
     "trial_episodes": 100,
-    "meta_batch_size": 256,
-    "minibatch_trials": 128,
+    "meta_batch_size": 128,
+    "minibatch_trials": 64,
+    "learning_rate": 0.02,
+    "gamma": 0.99,
+    "entropy_weight": 0.04,
     "validate_every": 500,
     "validation_tasks": 10_240,
 }
 _RL2_TABULAR = {
     **_RL2_ONCE,
-    **_annealed_over(3000),
+    **_annealed_over(4000),
     "trial_episodes": 10,
     "meta_batch_size": 128,
     "minibatch_trials": 64,
+    "learning_rate": 0.02,
     "gamma": 0.9,
     "gae_lambda": 0.3,
     "entropy_weight": 0.01,

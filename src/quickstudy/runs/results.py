@@ -71,7 +71,7 @@ class Evaluation:
     curve: tuple[Stage, ...]
     gain: Estimate | None  # the last stage's return less the first's, task by task
     total_env_steps: int
-    trial_return: Estimate | None = None  # the total of all stages, where they form one trial
+    trial_return: Estimate | None = None  # the total of the trained stages, if they form one trial
     task_revealed: bool = False
 
     def to_dict(self) -> dict[str, Any]:

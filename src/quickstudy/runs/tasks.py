@@ -25,7 +25,7 @@ def tasks(
 
     Each key of `vary` is a constructor argument, or else an attribute's dotted path. With
     `setter`, the drawn values go to setter(env, values) instead. With `reveal_task`, observations
-    are dicts of the environment's "observation" and the "task" as a vector.
+    are dicts of the environment's "observation" and the "task", whose values are vectors.
     """
     usual, ood = cast(Any, vary or {}), cast(Any, vary_ood or {})  # a Recipe reads the text form
     arguments = dict(env_args or {})

@@ -10,7 +10,7 @@ import numpy as np
 from quickstudy.algorithms.registry import builtin_name, check_algorithm_class
 from quickstudy.core.errors import InputError, warn
 from quickstudy.core.options import flag
-from quickstudy.core.protocols import Algorithm, TaskFamily
+from quickstudy.core.protocols import Algorithm, HostTasks, TaskFamily
 from quickstudy.envs.host_family import HostFamily
 from quickstudy.envs.revealed import unrevealed
 from quickstudy.runs import trust
@@ -109,13 +109,20 @@ def prepare_run(
 
     plan = algorithm.plan(family.spec)
     _require_room(algorithm, family, layout)
+    run = run.resolved(plan, family.spec.horizon)
+    between_validations = plan.rows * (run.validate_every or 0)
+    if isinstance(family, HostTasks) and 0 < between_validations < family.spec.horizon:
+        warn(
+            f"Each validation restarts the episodes, so training will never get past step "
+            f"{between_validations} of {family.spec.horizon}. Raise --validate-every."
+        )
     return Config(
         algorithm=name,
         options=dataclasses.asdict(algorithm),  # type: ignore[call-overload]
         env_name=family.name,
         recipe=recipe,
         spec=family.spec,
-        run=run.resolved(plan, family.spec.horizon),
+        run=run,
         budget=budget or default_budget(plan),
         layout=layout.resolved(family, plan.tasks * plan.episodes, at_once=plan.rows > 0),
     )

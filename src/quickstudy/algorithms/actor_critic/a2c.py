@@ -29,7 +29,7 @@ class A2C(AdamOptions, StreamOptions):
     """Takes one gradient step on every few rows of all environments. It does not adapt."""
 
     rollout_steps: int = with_default(StreamOptions, "rollout_steps", 8)
-    learning_rate: float = with_default(AdamOptions, "learning_rate", 3e-3)
+    learning_rate: float = with_default(AdamOptions, "learning_rate", 2e-3)
     updates: int = option(16, "batches, and so updates, in an iteration", at_least=1, at_most=1000)
     asynchronous: bool = option(False, "go on sampling while the learner updates")
 
