@@ -154,10 +154,18 @@ def test_a_live_system_may_speak_old_gym(agent):
     assert differ(agent.adapt(system).state.policy, agent.state.policy)
 
 
-@pytest.mark.parametrize("name", ["trained", "adapted"])
-def test_a_run_in_format_1_opens_whole(name):
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("trained", [-0.00422036, -0.00787461]),
+        ("adapted", [-0.00140623, -0.0073904]),
+        ("rl2", [0.00369953, -0.0030687]),
+        ("ppo", [0.00292437, -0.00291087]),
+        ("tesp", [-0.00464668, -0.00189561]),
+    ],
+)
+def test_a_run_in_format_1_opens_whole(name, expected):
     sample = REPOSITORY / "tests" / "samples" / "format-1" / name
-    expected = {"trained": [-0.00422036, -0.00787461], "adapted": [-0.00140623, -0.0073904]}[name]
     action = qs.load(sample).controller(deterministic=True).act([0.1, -0.2])
     np.testing.assert_allclose(action, expected, atol=1e-6)
 
