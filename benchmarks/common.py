@@ -1,9 +1,16 @@
 """Running the command as a user would, and printing Markdown tables."""
 
+import argparse
 import json
 import subprocess
 import sys
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
+
+import numpy as np
+
+from quickstudy.runs.results import Estimate
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 COMMAND = [sys.executable, "-m", "quickstudy"]
@@ -29,3 +36,30 @@ def print_header(*columns: str) -> None:
 
 def print_row(*cells: object) -> None:
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def timed_training(arguments: str, seed: int, run: str) -> float:
+    """Seconds of the whole `train` command."""
+    start = time.perf_counter()
+    quickstudy(f"train {arguments} --seed {seed} --out", run)
+    return time.perf_counter() - start
+
+
+def with_margin(mean: float, high: float, digits: int = 2) -> str:
+    return f"{mean:.{digits}f} ± {high - mean:.{digits}f}"
+
+
+def over_seeds(scores: Sequence[float], digits: int = 2) -> str:
+    estimate = Estimate.of(np.array(scores)[:, None])
+    return with_margin(estimate.mean, estimate.high, digits)
+
+
+def measure_rows(description: str, rows: Sequence, measure: Callable, *columns: str) -> None:
+    """Print a table of the rows that `--only` picks. `measure` says whether one met its floor."""
+    parser = argparse.ArgumentParser(description=description.splitlines()[0])
+    parser.add_argument("--only", nargs="+", default=[""], help="rows that contain any of these")
+    only = parser.parse_args().only
+    print_header("`quickstudy train ...`", "Time", *columns)
+    rows = [row for row in rows if any(text in row.arguments for text in only)]
+    if missed := [row.arguments for row in rows if not measure(row)]:
+        sys.exit(f"Below the floor: {'; '.join(missed)}")

@@ -1,20 +1,16 @@
-"""Print the learning table of docs/benchmarks.md. Run nothing else meanwhile.
+"""Print the gradient methods' table of docs/benchmarks.md. Run nothing else meanwhile.
 
     python benchmarks/learning.py [--only TEXT ...]
 
 It exits with status 1 if a row misses its floor.
 """
 
-import argparse
 import sys
 import tempfile
-import time
 from typing import NamedTuple
 
 import numpy as np
-from common import print_header, print_row, quickstudy
-
-from quickstudy.runs.results import Estimate
+from common import measure_rows, over_seeds, print_row, quickstudy, timed_training
 
 SEEDS = (0, 1, 2)
 TEST_TASKS = 400
@@ -30,7 +26,9 @@ ROWS = (
     Row("maml navigation", -11.68),
     Row("maml navigation --curvature-fraction 1", -11.68),
     Row("maml navigation --env-arg actions=clip", -15),
+    Row("maml navigation --exploration-weight 1", -15),
     Row("meta-sgd navigation", -15),
+    Row("promp navigation", -13),
     Row("reptile navigation", -35),  # standing still scores -38.3
     Row("maml bandit", 0.6),  # chance scores 0.5
     Row("maml tabular", 15),  # chance scores 10
@@ -42,32 +40,17 @@ def measure(row: Row) -> bool:
     curves, seconds = [], []
     for seed in SEEDS:
         with tempfile.TemporaryDirectory() as run:
-            start = time.perf_counter()
-            quickstudy(f"train {row.arguments} --seed {seed} --out", run)
-            seconds.append(time.perf_counter() - start)
+            seconds.append(timed_training(row.arguments, seed, run))
             result = quickstudy(f"eval --tasks {TEST_TASKS} --stages {STAGES} --seed {seed}", run)
         if not result["held_out"]:
             sys.exit(f"The test tasks of {row.arguments} were seen in training.")
         curves.append([stage["return"]["mean"] for stage in result["curve"]])
 
-    stages = [Estimate.of(scores[:, None]) for scores in np.transpose(curves)]
-    digits = 3 if abs(row.floor) < 1 else 2
-    cells = [f"{s.mean:.{digits}f} ± {s.high - s.mean:.{digits}f}" for s in stages]
+    stages = np.transpose(curves)
+    cells = [over_seeds(scores, 3 if abs(row.floor) < 1 else 2) for scores in stages]
     print_row(f"`{row.arguments}`", f"{np.mean(seconds):.0f} s", *cells, row.floor)
-    return stages[1].mean >= row.floor
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--only", nargs="+", default=[""], help="rows that contain any of these")
-    only = parser.parse_args().only
-    print_header(
-        "`quickstudy train ...`", "Time", "Before", "1 step", "2 steps", "3 steps", "Floor"
-    )
-    rows = [row for row in ROWS if any(text in row.arguments for text in only)]
-    if missed := [row.arguments for row in rows if not measure(row)]:
-        sys.exit(f"Below the floor: {'; '.join(missed)}")
+    return stages[1].mean() >= row.floor
 
 
 if __name__ == "__main__":
-    main()
+    measure_rows(__doc__, ROWS, measure, "Before", "1 step", "2 steps", "3 steps", "Floor")
