@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from quickstudy.envs.distributions import loguniform as loguniform
     from quickstudy.envs.distributions import normal as normal
     from quickstudy.envs.distributions import uniform as uniform
+    from quickstudy.envs.physics.mujoco_env import MujocoEnv as MujocoEnv
     from quickstudy.nets.actors import RandomActor as RandomActor
     from quickstudy.runs.agent import Agent as Agent
     from quickstudy.runs.agent import load as load
@@ -61,6 +62,7 @@ _PUBLIC = {
     "core.types": ["Percept", "PerTask", "Plan", "Rollout", "Spec"],
     "envs.compiled_env": ["CompiledEnv"],
     "envs.distributions": ["choice", "loguniform", "normal", "uniform"],
+    "envs.physics.mujoco_env": ["MujocoEnv"],
     "nets.actors": ["RandomActor"],
     "runs.agent": ["Agent", "load"],
     "runs.controller": ["Controller"],

@@ -10,6 +10,8 @@ from quickstudy.core.tasks import task_id
 from quickstudy.envs.builtin import FAMILIES
 from quickstudy.envs.navigation import Navigation
 
+COMPILED = [name for name, family in FAMILIES.items() if family.gymnasium_id]
+
 
 def random_play(name, tasks=None, slots=200, **arguments):
     with qs.Sampler(qs.tasks(name, env_args=arguments)) as sampler:
@@ -60,7 +62,7 @@ def test_tabular_follows_its_tables():
         assert rollout.reward[here].mean() == pytest.approx(task["mean_rewards"][s, a], abs=0.08)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", COMPILED)
 def test_tasks_differ_but_the_first_observation_does_not_show_it(name):
     sampler = qs.Sampler(qs.tasks(name))
     first, second = (random_play(name, [task])[1] for task in sampler.draw(2, key()))
@@ -68,7 +70,7 @@ def test_tasks_differ_but_the_first_observation_does_not_show_it(name):
     np.testing.assert_array_equal(first.obs[:, :, 0], second.obs[:, :, 0])
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", COMPILED)
 def test_splits_never_share_a_task(name):
     sampler = qs.Sampler(qs.tasks(name))
     drawn = [sampler.draw(50, key(), split) for split in ("train", "validation", "test", "test")]
@@ -76,7 +78,7 @@ def test_splits_never_share_a_task(name):
 
 
 @pytest.mark.filterwarnings("ignore:.*WARN")
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", COMPILED)
 def test_gymnasium_accepts_the_registered_family(name):
     env = gym.make(FAMILIES[name].gymnasium_id)
     check_env(env.unwrapped)

@@ -37,7 +37,7 @@ def run(arguments: Sequence[str]) -> str:
     with Sampler(family, **dataclasses.asdict(layout)) as sampler:
         if not task and earlier is not None:
             task = earlier.task or {}
-        if not task and not isinstance(family, HostTasks):  # a compiled family has no default
+        if not task and not isinstance(family, HostTasks):  # no other kind has a default task
             (task,) = sampler.draw(1, run_key(seed, "evaluate", 0), "test")
         adapted = adapt_agent(agent, sampler, task, given.get("stages"), seed)
     adapted.save(given["out"])

@@ -26,7 +26,8 @@ def run(arguments: Sequence[str]) -> str:
     lines = ["Algorithms", *(f"  {name:12}{each.summary}" for name, each in ALGORITHMS.items())]
     lines += ["", "Built-in environments, with their --env-arg keys"]
     for name, each in FAMILIES.items():
-        lines += [f"  {name:12}{each.summary}", f"  {'':12}also {', '.join(aliases[name])}"]
+        lines += [f"  {name:12}{each.summary}"]
+        lines += [f"  {'':12}also {', '.join(aliases[name])}"] * bool(aliases[name])
     lines += ["", "Presets"]
     for preset in PRESETS:
         env_args = "".join(f" --env-arg {key}={value}" for key, value in preset.env_args.items())

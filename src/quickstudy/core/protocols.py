@@ -8,6 +8,7 @@ import numpy as np
 from quickstudy.core.spaces import ActionSpace, Space
 from quickstudy.core.types import (
     Array,
+    BatchStep,
     Cost,
     Key,
     Metrics,
@@ -110,6 +111,26 @@ class HostTasks(Protocol):
     def open(self, task: Task) -> Instance: ...
 
     def cost(self) -> Cost: ...
+
+
+class Simulations(Protocol):
+    """Lanes that step together. Arrays hold every lane, whichever of them a call moves."""
+
+    state: np.ndarray  # live; to write it back is to restore them
+
+    def assign(self, tasks: Sequence[Task]) -> None: ...
+
+    def reset(self, lanes: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+        """The flat observations. `seeds` are uint64, one for each of `lanes`."""
+
+    def step(self, lanes: np.ndarray, actions: np.ndarray) -> BatchStep: ...
+
+
+@runtime_checkable
+class BatchTasks(Protocol):
+    """What the native back end needs of a family."""
+
+    def open_batch(self, lanes: int, threads: int) -> Simulations: ...
 
 
 class Dynamics(Protocol):

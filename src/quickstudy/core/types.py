@@ -105,6 +105,15 @@ class Rollout(NamedTuple):
         )
 
 
+class BatchStep(NamedTuple):
+    """What a batch of simulations returns, for all its lanes."""
+
+    obs: Array  # flat
+    reward: Array
+    terminated: Array
+    diverged: Array  # the physics failed, so the other fields mean nothing
+
+
 class Cost(NamedTuple):
     """What one instance of a host environment costs."""
 

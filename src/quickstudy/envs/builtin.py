@@ -1,5 +1,6 @@
 """The names of the built-in families. Naming one does not import it."""
 
+import inspect
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -8,8 +9,12 @@ import gymnasium
 
 class Builtin(NamedTuple):
     path: str
-    gymnasium_id: str
+    gymnasium_id: str | None
     summary: str
+
+
+def _on_mujoco(path: str, summary: str) -> Builtin:
+    return Builtin(f"quickstudy.envs.physics.{path}", None, f"MuJoCo: {summary}")
 
 
 FAMILIES = {
@@ -33,6 +38,17 @@ FAMILIES = {
         "quickstudy/Tabular-v0",
         "a random MDP (states=10, actions=5)",
     ),
+    "cheetah": _on_mujoco("locomotion:Cheetah", "run forward; one task, for --vary"),
+    "cheetah-dir": _on_mujoco("locomotion:CheetahDir", "run in a hidden direction"),
+    "cheetah-vel": _on_mujoco("locomotion:CheetahVel", "run at a hidden speed (max_speed=2)"),
+    "ant": _on_mujoco("locomotion:Ant", "run forward; one task, for --vary"),
+    "ant-dir": _on_mujoco("locomotion:AntDir", "run in a hidden direction"),
+    "ant-vel": _on_mujoco("locomotion:AntVel", "run at a hidden speed (max_speed=3)"),
+    "ant-pos": _on_mujoco("locomotion:AntPos", "walk to a hidden place (max_distance=3)"),
+    "ant-goal": _on_mujoco("reaching:AntGoal", "walk to a hidden goal, from fixed sets"),
+    "reacher-2": _on_mujoco("reaching:Reacher2", "reach a hidden goal with two links"),
+    "reacher-4": _on_mujoco("reaching:Reacher4", "reach a hidden goal with four links"),
+    "wheeled": _on_mujoco("reaching:Wheeled", "drive to a hidden goal, from fixed sets"),
 }
 
 # pytorch-maml-rl's ids name its own variants.
@@ -40,7 +56,18 @@ ALIASES: dict[str, tuple[str, dict[str, Any]]] = {
     "2DNavigation-v0": ("navigation", {"actions": "clip"}),
     "TabularMDP-v0": ("tabular", {}),
     **{f"Bandit-K{arms}-v0": ("bandit", {"arms": arms}) for arms in (5, 10, 50)},
-    **{family.gymnasium_id: (name, {}) for name, family in FAMILIES.items()},
+    **{
+        f"{old}-v{version}": (name, {})
+        for old, name, versions in (
+            ("HalfCheetahDir", "cheetah-dir", (1, 2)),
+            ("HalfCheetahVel", "cheetah-vel", (1, 2)),
+            ("AntDir", "ant-dir", (1, 2)),
+            ("AntVel", "ant-vel", (1, 2)),
+            ("AntPos", "ant-pos", (0, 1)),
+        )
+        for version in versions
+    },
+    **{each.gymnasium_id: (name, {}) for name, each in FAMILIES.items() if each.gymnasium_id},
 }
 
 
@@ -49,8 +76,13 @@ def builtin_class(name: str) -> Any:
     return getattr(import_module(module), attribute)
 
 
+def default_arguments(name: str) -> dict[str, Any]:
+    parameters = inspect.signature(builtin_class(name)).parameters
+    return {key: each.default for key, each in parameters.items()}
+
+
 def register_with_gymnasium() -> None:
     for name, family in FAMILIES.items():
-        if family.gymnasium_id not in gymnasium.registry:
+        if family.gymnasium_id and family.gymnasium_id not in gymnasium.registry:
             entry_point = "quickstudy.envs.gymnasium_view:make_builtin"
             gymnasium.register(family.gymnasium_id, entry_point, kwargs={"family": name})

@@ -1,17 +1,24 @@
 """Recognize an environment's kind, and make the task family that suits it."""
 
+import dataclasses
 from typing import Any
 
 from quickstudy.core.errors import InputError
 from quickstudy.core.protocols import TaskFamily
 from quickstudy.envs import gymnax_env
+from quickstudy.envs.builtin import FAMILIES, default_arguments
 from quickstudy.envs.compiled_env import CompiledEnv
 from quickstudy.envs.compiled_family import CompiledFamily
+from quickstudy.envs.field_tasks import FieldTasks
 from quickstudy.envs.host_family import HostFamily
 from quickstudy.envs.instance import Blueprint
+from quickstudy.envs.physics.family import MujocoFamily
+from quickstudy.envs.physics.mujoco_env import MujocoEnv
 from quickstudy.envs.recipe import Recipe
 from quickstudy.envs.revealed import revealed, unrevealed
 from quickstudy.envs.sources import Source
+
+_BATCHED = (CompiledEnv, MujocoEnv)
 
 
 def make_family(recipe: Recipe) -> TaskFamily:
@@ -19,12 +26,12 @@ def make_family(recipe: Recipe) -> TaskFamily:
     return revealed(family) if recipe.reveal_task else family
 
 
-def _plain_family(recipe: Recipe) -> HostFamily | CompiledFamily:
+def _plain_family(recipe: Recipe) -> HostFamily | FieldTasks:
     env = recipe.env
     if isinstance(env, str) and env.startswith(gymnax_env.PREFIX):
         return gymnax_env.gymnax_family(recipe)
-    if isinstance(env, CompiledEnv):
-        return CompiledFamily(recipe, env)
+    if isinstance(env, _BATCHED):
+        return _batched_family(recipe, env)
     if hasattr(env, "step") and not isinstance(env, type):
         raise InputError(
             "Many copies of the environment are needed, so pass its class, or a function that "
@@ -34,8 +41,8 @@ def _plain_family(recipe: Recipe) -> HostFamily | CompiledFamily:
         raise InputError(f"{env!r} is not an environment's name, class or factory.")
 
     source = Source(env, recipe.label, recipe.import_path)
-    if (compiled := _as_compiled(source, recipe)) is not None:
-        return CompiledFamily(recipe, compiled)
+    if (batched := _as_batched(source, recipe)) is not None:
+        return _batched_family(recipe, batched)
     blueprint = Blueprint(
         source, recipe.env_args, setter=recipe.setter, reset_seed=recipe.reset_seed
     )
@@ -54,9 +61,19 @@ def live_family(env: Any, horizon: int | None) -> HostFamily:
     return HostFamily(Recipe(env), Blueprint(lambda: env, {}, borrowed=True), horizon)
 
 
-def _as_compiled(source: Source, recipe: Recipe) -> CompiledEnv | None:
+def _batched_family(recipe: Recipe, env: CompiledEnv | MujocoEnv) -> FieldTasks:
+    if isinstance(env, CompiledEnv):
+        return CompiledFamily(recipe, env)
+    if isinstance(recipe.env, str) and recipe.env in FAMILIES:
+        # The same names mean other ranges and scales elsewhere, so a run records ours.
+        arguments = {**default_arguments(recipe.env), **recipe.env_args}
+        recipe = dataclasses.replace(recipe, env_args=arguments)
+    return MujocoFamily(recipe, env)
+
+
+def _as_batched(source: Source, recipe: Recipe) -> CompiledEnv | MujocoEnv | None:
     if isinstance(source.creator, type):
-        if not issubclass(source.creator, CompiledEnv):
+        if not issubclass(source.creator, _BATCHED):
             return None
         source.check_arguments(recipe.env_args)
         return source(**recipe.env_args)
@@ -66,7 +83,7 @@ def _as_compiled(source: Source, recipe: Recipe) -> CompiledEnv | None:
         env = source(**recipe.env_args)
     except Exception:
         return None  # it may need a varied argument; if not, the host family reports the error
-    if isinstance(env, CompiledEnv):
+    if isinstance(env, _BATCHED):
         return env
     if hasattr(env, "close"):
         env.close()

@@ -1,20 +1,28 @@
 """A task family whose observations include the task: what an oracle is trained on."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from quickstudy.core.errors import InputError
-from quickstudy.core.protocols import Dynamics, HostTasks, Instance, TaskFamily
+from quickstudy.core.protocols import (
+    BatchTasks,
+    Dynamics,
+    HostTasks,
+    Instance,
+    Simulations,
+    TaskFamily,
+)
 from quickstudy.core.spaces import Box, Group
 from quickstudy.core.tasks import task_id
-from quickstudy.core.types import Array, Cost, Key, Spec, Task
+from quickstudy.core.types import Array, BatchStep, Cost, Key, Spec, Task
 
 if TYPE_CHECKING:
     from quickstudy.envs.compiled_family import CompiledFamily
+    from quickstudy.envs.field_tasks import FieldTasks
     from quickstudy.envs.host_family import HostFamily
 
 _EXAMPLES = 64
@@ -43,7 +51,7 @@ class _Fields:
 
 
 class _Revealed:
-    def __init__(self, plain: "HostFamily | CompiledFamily", fields: _Fields, example: Task):
+    def __init__(self, plain: "HostFamily | FieldTasks", fields: _Fields, example: Task):
         self.plain, self.fields = plain, fields
         self.name, self.recipe, self.varies = plain.name, plain.recipe, plain.varies
         self.sample, self.task_from = plain.sample, plain.task_from
@@ -85,6 +93,28 @@ class _RevealedInstance:
         return {"observation": obs, "task": self._task}, *rest
 
 
+class _RevealedBatch(_Revealed):
+    def open_batch(self, lanes: int, threads: int) -> Simulations:
+        assert isinstance(self.plain, BatchTasks)
+        return _RevealedSimulations(self.plain.open_batch(lanes, threads), self.fields)
+
+
+class _RevealedSimulations:
+    def __init__(self, plain: Simulations, fields: _Fields) -> None:
+        self._plain, self._fields, self.state = plain, fields, plain.state
+
+    def assign(self, tasks: Sequence[Task]) -> None:
+        self._plain.assign(tasks)
+        self._tasks = np.stack([np.concatenate([*self._fields(t).values()]) for t in tasks])
+
+    def reset(self, lanes: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+        return np.hstack([self._plain.reset(lanes, seeds), self._tasks])
+
+    def step(self, lanes: np.ndarray, actions: np.ndarray) -> BatchStep:
+        result = self._plain.step(lanes, actions)
+        return result._replace(obs=np.hstack([result.obs, self._tasks]))
+
+
 class _RevealedCompiled(_Revealed):
     plain: "CompiledFamily"
 
@@ -112,7 +142,7 @@ class _RevealedDynamics:
         return xp.concatenate([obs, *self.fields(task, xp).values()])
 
 
-def revealed(family: "HostFamily | CompiledFamily") -> TaskFamily:
+def revealed(family: "HostFamily | FieldTasks") -> TaskFamily:
     if not family.varies:
         raise InputError(
             f"{family.name} has only one task, so there is nothing to reveal. Say what varies, as "
@@ -120,6 +150,8 @@ def revealed(family: "HostFamily | CompiledFamily") -> TaskFamily:
         )
     examples = family.sample(np.random.default_rng(0), _EXAMPLES, "train")
     fields = _Fields(tuple((key, _choices(family, key, examples)) for key in sorted(examples[0])))
+    if isinstance(family, BatchTasks):
+        return _RevealedBatch(family, fields, examples[0])
     kind = _RevealedHost if isinstance(family, HostTasks) else _RevealedCompiled
     return kind(family, fields, examples[0])
 
@@ -129,7 +161,7 @@ def unrevealed(family: TaskFamily) -> TaskFamily:
 
 
 def _choices(
-    family: "HostFamily | CompiledFamily", key: str, examples: list[Task]
+    family: "HostFamily | FieldTasks", key: str, examples: list[Task]
 ) -> tuple[tuple[str, int], ...]:
     drawn = [each[key] for each in (family.variation.usual, family.variation.ood) if key in each]
     listed = [value for each in drawn if each.kind == "choice" for value in each.arguments]

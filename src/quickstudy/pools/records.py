@@ -16,7 +16,7 @@ def record_dtype(spec: Spec, info_shapes: InfoShapes) -> np.dtype:
             ("action", action_dtype, action_shape),
             ("reward", np.float32),
             ("info", [(name, np.float32, shape) for name, shape in info_shapes]),
-            *((name, bool) for name in ("terminated", "truncated", "first", "active")),
+            *((name, bool) for name in ("terminated", "truncated", "first", "active", "diverged")),
             ("success", np.int8),
         ],
         align=True,

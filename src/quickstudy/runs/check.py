@@ -8,7 +8,7 @@ import numpy as np
 
 from quickstudy.algorithms.registry import ALGORITHMS
 from quickstudy.core.episodes import slot_returns
-from quickstudy.core.protocols import HostTasks, TaskFamily
+from quickstudy.core.protocols import BatchTasks, HostTasks, TaskFamily
 from quickstudy.core.spaces import has_images
 from quickstudy.core.types import Rollout
 from quickstudy.envs.revealed import unrevealed
@@ -49,7 +49,9 @@ def check(family: TaskFamily, layout: Layout) -> dict[str, Any]:
         for name, each in ALGORITHMS.items()
         if (hidden_tasks or not each.needs_tasks) and (each.takes_images or not images)
     ]
-    if not isinstance(family, HostTasks):
+    if isinstance(family, BatchTasks):
+        where = f"in {max(layout.workers or 1, 1)} of MuJoCo's threads"
+    elif not isinstance(family, HostTasks):
         where = "compiled"
     else:
         where = f"in {layout.workers} workers" if layout.workers else "in this process"

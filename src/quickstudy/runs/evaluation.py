@@ -12,7 +12,7 @@ from quickstudy.core.options import check_options, option
 from quickstudy.core.protocols import TaskFamily
 from quickstudy.core.spaces import flat_dtype
 from quickstudy.core.types import NO_SUCCESS_FLAG, Plan, Spec, Task
-from quickstudy.envs.compiled_family import CompiledFamily
+from quickstudy.envs.field_tasks import FieldTasks
 from quickstudy.envs.revealed import unrevealed
 from quickstudy.runs.agent import MOST_STAGES, Agent
 from quickstudy.runs.config import recordable
@@ -119,6 +119,7 @@ def run_evaluation(
         total_env_steps=sampler.usage.env_steps,
         trial_return=trial_return,
         task_revealed=recipe_of(family).reveal_task,
+        divergences=sampler.usage.divergences,
     )
 
 
@@ -167,7 +168,7 @@ def _choose_tasks(agent: Agent, sampler: Sampler, options: EvalOptions) -> tuple
         return [family.task_from(values)], "adapted"
     split = options.split or "test"
     count = (options.tasks or _TASKS) if family.varies or split == "ood" else 1
-    if isinstance(plain := unrevealed(family), CompiledFamily):
+    if isinstance(plain := unrevealed(family), FieldTasks):
         count = min(count, plain.distinct_tasks(split) or count)
     return sampler.draw(count, run_key(options.seed, "evaluate", 0), split), split
 

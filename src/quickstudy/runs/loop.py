@@ -86,6 +86,7 @@ class TrainingLoop:
         require_finite(state, f"Iteration {progress.iteration + 1}")
 
         environment = usage.environment_seconds - before.environment_seconds
+        diverged = usage.divergences - before.divergences
         policy = usage.policy_seconds - before.policy_seconds
         update = time.perf_counter() - start - environment - policy
         progress = dataclasses.replace(
@@ -116,6 +117,7 @@ class TrainingLoop:
             "env_steps": progress.env_steps,
             "seconds": progress.seconds,
             **metrics,
+            **({"divergences": diverged} if diverged else {}),
             "environment_seconds": environment,
             "policy_seconds": policy,
             "update_seconds": update,

@@ -1,10 +1,9 @@
 """Tuned options for pairs of an algorithm and an environment."""
 
-import inspect
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from quickstudy.envs.builtin import FAMILIES, builtin_class
+from quickstudy.envs.builtin import FAMILIES, default_arguments
 
 
 class Preset(NamedTuple):
@@ -148,8 +147,7 @@ def preset_settings(
     algorithm: str, env: str, env_args: Mapping[str, Any], given: Mapping[str, Any]
 ) -> Mapping[str, Any]:
     if env in FAMILIES:
-        parameters = inspect.signature(builtin_class(env)).parameters
-        env_args = {**{name: each.default for name, each in parameters.items()}, **env_args}
+        env_args = {**default_arguments(env), **env_args}
     for preset in PRESETS:
         applies = (
             preset.env_args.items() <= env_args.items() and preset.when.items() <= given.items()

@@ -73,6 +73,7 @@ class Evaluation:
     total_env_steps: int
     trial_return: Estimate | None = None  # the total of the trained stages, if they form one trial
     task_revealed: bool = False
+    divergences: int = 0  # simulations that failed, and were run again
 
     def to_dict(self) -> dict[str, Any]:
         """The document that `--json` prints."""
@@ -83,6 +84,8 @@ class Evaluation:
         rows = [(*STAGE_TITLES, "success" * with_success)]
         rows += [each.cells() for each in shown_stages(self.curve)]
         total = [f"The trial's total is {self.trial_return}."] if self.trial_return else []
+        if self.divergences:
+            total.append(f"{self.divergences} simulations diverged, and were run again.")
         return "\n".join([self._heading(), *aligned(rows), *total, *self._verdict()])
 
     def _heading(self) -> str:

@@ -8,7 +8,7 @@ from quickstudy.core.protocols import TaskFamily
 from quickstudy.core.tasks import task_id
 from quickstudy.core.types import Task
 from quickstudy.envs.builtin import FAMILIES
-from quickstudy.envs.compiled_family import CompiledFamily
+from quickstudy.envs.field_tasks import FieldTasks
 from quickstudy.envs.host_family import HostFamily
 from quickstudy.envs.instance import OWN_TASK
 from quickstudy.envs.revealed import unrevealed
@@ -25,8 +25,8 @@ Topic = Literal["seeding", "episodes", "tasks"]
 def vet(family: TaskFamily, layout: Layout) -> list[tuple[Topic, str]]:
     """Warnings, by topic. An environment that cannot be used at all raises."""
     family = unrevealed(family)
-    if isinstance(family, CompiledFamily):
-        return [("tasks", problem) for problem in _compiled_problems(family)]
+    if isinstance(family, FieldTasks):
+        return [("tasks", problem) for problem in _field_problems(family)]
     assert isinstance(family, HostFamily)
     side_by_side = layout.num_envs is None or layout.num_envs > (layout.workers or 1)
     if layout.workers != 0 and can_use_workers(family):
@@ -64,12 +64,12 @@ def _host_problems(family: HostFamily, found: Survey) -> list[tuple[Topic, str]]
     return problems
 
 
-def _compiled_problems(family: CompiledFamily) -> list[str]:
+def _field_problems(family: FieldTasks) -> list[str]:
     rng, varied = np.random.default_rng(0), {**family.variation.ood, **family.variation.usual}
     drawn = list({task_id(task): task for task in family.sample(rng, 64, "train")}.values())
     if family.varies and len(drawn) == 1:
         return [f"The tasks of {family.name} do not differ: 64 draws all gave the same one."]
-    if family.name in FAMILIES:  # our tests cover these, which saves a compilation
+    if family.name in FAMILIES and not varied:  # our tests cover these, which saves a compilation
         return []
 
     key, actor = run_key(0, "evaluate"), RandomActor(family.spec)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -70,6 +71,7 @@ def take_apart(actor: Actor, tasks: int) -> tuple[ActorForm, list[Any]]:
     return ActorForm(structure, constants, tuple(axes)), arrays
 
 
+@partial(jax.jit, static_argnums=0)
 def initial_memory(form: ActorForm, arrays: list[Any], streams: Any) -> Any:
     return form.over_slots(lambda actor, _: actor.initial_memory())(arrays, streams)
 

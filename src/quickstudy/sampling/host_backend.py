@@ -5,10 +5,8 @@ is ready, so pools advance at their own pace. The actor is frozen and randomness
 so the order changes nothing.
 """
 
-import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack
-from functools import lru_cache
 from typing import Any
 
 import jax
@@ -16,14 +14,14 @@ import numpy as np
 
 from quickstudy.core.errors import RunError, warn
 from quickstudy.core.global_random import seeded_globals
-from quickstudy.core.types import Percept, Rollout
-from quickstudy.pools.bank import BankSettings, Job
+from quickstudy.core.types import Rollout
+from quickstudy.pools.bank import BankSettings
 from quickstudy.pools.in_process import InProcessPool
 from quickstudy.pools.process import MOST_RESTARTS, WorkerLost
-from quickstudy.pools.records import as_step, stack_records
 from quickstudy.pools.worker_pool import WorkerPool, ready_pools
 from quickstudy.sampling.batched_actor import ActorForm, initial_memory, same_layout, take_apart
-from quickstudy.sampling.request import Request, Usage, action_key, assemble, host_seed
+from quickstudy.sampling.host_rows import Row, RowActor, jobs_of, rollout_of
+from quickstudy.sampling.request import Request, Usage, assemble, host_seed
 from quickstudy.sampling.waves import Wave, plan_waves
 
 
@@ -95,25 +93,18 @@ class _Shard:
         self, request: Request, wave: Wave, form: ActorForm, arrays: list[Any]
     ) -> Generator[None, None, Rollout]:
         streams = jax.device_put(wave.take(request.streams))
-        memory = _initial_memory(form, arrays, streams)
+        memory = initial_memory(form, arrays, streams)
         if request.resume and self._last is not None:
             records, last_memory = self._last
             memory = last_memory if same_layout(memory, last_memory) else memory
         else:
             records = yield from self._reset(request, wave)
 
-        act = _compiled_act(form, records.dtype["obs"])
+        actor = RowActor(form, arrays, streams, records, self._usage)
         first_memory, steps = memory, [records]
-        outputs: list[tuple[np.ndarray, dict[str, np.ndarray]]] = []
+        outputs: list[Row] = []
         while len(outputs) < request.rows and np.count_nonzero(records["active"]):
-            start = time.perf_counter()
-            percepts = _pack_percepts(records, len(outputs))
-            action, next_memory, extras = act(arrays, memory, percepts, streams)
-            action = np.asarray(action)
-            self._usage.policy_seconds += time.perf_counter() - start
-            if action.dtype.kind == "f" and not np.isfinite(action).all():
-                raise RunError("The policy gave an action with NaN or infinity.")
-
+            action, next_memory, extras = actor.act(memory, records, len(outputs))
             self.pool.step(action.reshape(len(records), -1))
             # Off the critical path: a worker is already stepping.
             extras = {name: np.asarray(value) for name, value in extras.items()}
@@ -130,22 +121,12 @@ class _Shard:
             outputs.append((action, extras))
 
         self._last = (records, memory)
-        block = np.moveaxis(stack_records(steps).reshape(-1, *wave.shape), 0, 2)
-        action, extras = jax.tree.map(lambda *rows: np.stack(rows, axis=2), *outputs)
-        before, after = as_step(block[:, :, :-1]), as_step(block[:, :, 1:])
-        return Rollout.of_transitions(before, action, extras, after)._replace(memory=first_memory)
+        return rollout_of(wave, steps, outputs, first_memory)
 
     def _reset(
         self, request: Request, wave: Wave, attempt: int = 0
     ) -> Generator[None, None, np.ndarray]:
-        jobs = [
-            Job(request.tasks[task], host_seed(request.streams[task, slot]) ^ attempt)
-            if i < wave.real_tasks and j < wave.real_slots
-            else None
-            for i, task in enumerate(wave.tasks)
-            for j, slot in enumerate(wave.slots)
-        ]
-        self.pool.reset(jobs, request.quota)
+        self.pool.reset(jobs_of(request, wave, attempt), request.quota)
         yield
         return self.pool.result()
 
@@ -172,32 +153,3 @@ class _Shard:
         self._restarts += 1
         self._usage.worker_restarts += 1
         warn(f"{lost}. Replacing it.")
-
-
-def _pack_percepts(records: np.ndarray, row: int) -> np.ndarray:
-    """Each argument of a compiled call costs a transfer, so everything goes in one array."""
-    obs = records["obs"]
-    packed = np.empty((len(records), (obs[0].nbytes + 3) // 4 + 3), np.int32)
-    packed.view(obs.dtype)[:, : obs.shape[1]] = obs
-    packed.view(np.float32)[:, -3] = records["reward"]
-    packed[:, -2], packed[:, -1] = records["first"], row
-    return packed
-
-
-@lru_cache(maxsize=64)
-def _compiled_act(form: ActorForm, obs_type: np.dtype) -> Callable[..., Any]:
-    """Not static arguments, which would be hashed and compared at every row."""
-
-    def one_slot(actor: Any, memory: Any, packed: Any, stream: Any) -> Any:
-        obs = packed[:-3].view(obs_type.base)[: obs_type.shape[0]]
-        percept = Percept(obs, packed[-3].view(np.float32), packed[-2] > 0)
-        return actor.act(memory, percept, action_key(stream, packed[-1]))
-
-    def act(arrays: list[Any], memory: Any, percepts: Any, streams: Any) -> Any:
-        percepts = percepts.reshape(*streams.shape[:2], -1)
-        return form.over_slots(one_slot)(arrays, memory, percepts, streams)
-
-    return jax.jit(act)
-
-
-_initial_memory = jax.jit(initial_memory, static_argnums=0)

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from quickstudy.core.errors import InputError, warn
 from quickstudy.core.machine import usable_cores, usable_memory
 from quickstudy.core.options import check_options, option
-from quickstudy.core.protocols import HostTasks, TaskFamily
+from quickstudy.core.protocols import BatchTasks, HostTasks, TaskFamily
 from quickstudy.core.types import Cost
 from quickstudy.pools import process
 
-_COMPILED_LANES = 4096
+_BATCHED_LANES = 4096
 _MOST_HOST_LANES = 512
 # Waking a worker and calling the policy take about 0.5 ms a row. Workers pay once a row of all
 # lanes takes several times that, and more lanes stop paying once a worker's row dwarfs it.
@@ -22,7 +22,7 @@ _AMPLE_ROW_SECONDS = 5e-3
 class Layout:
     workers: int | None = option(
         None,
-        "worker processes; 0 steps in this process (default: the faster)",
+        "worker processes, or MuJoCo's threads; 0 steps in this one (default: the faster)",
         at_least=0,
         at_most=1024,
     )
@@ -39,9 +39,12 @@ class Layout:
     def resolved(self, family: TaskFamily, slots: int, *, at_once: bool = False) -> "Layout":
         """Fill in the defaults for collections of `slots` slots, which may all have to be live."""
         if not isinstance(family, HostTasks):
+            lanes = self.num_envs or max(_BATCHED_LANES, slots if at_once else 0)
+            if isinstance(family, BatchTasks):
+                threads = usable_cores() if self.workers is None else self.workers
+                return Layout(threads, lanes, self.worker_timeout)
             if self.workers:
                 warn(f"{family.name} is compiled and runs in this process, so it needs no workers.")
-            lanes = self.num_envs or max(_COMPILED_LANES, slots if at_once else 0)
             return Layout(0, lanes, self.worker_timeout)
         if self.workers and not process.SUPPORTED:
             raise InputError("Worker processes need Linux or macOS. Use --workers 0.")

@@ -58,6 +58,7 @@ class Usage:
     environment_seconds: float = 0.0
     policy_seconds: float = 0.0
     worker_restarts: int = 0
+    divergences: int = 0
 
 
 def assemble(request: Request, parts: Sequence[tuple[Wave, Rollout]]) -> Rollout:

@@ -10,14 +10,18 @@ import numpy as np
 
 from quickstudy.core.errors import InputError
 from quickstudy.core.options import checked_value
-from quickstudy.core.protocols import Actor, HostTasks, TaskFamily
+from quickstudy.core.protocols import Actor, BatchTasks, HostTasks, TaskFamily
 from quickstudy.core.tasks import task_id
 from quickstudy.core.types import Key, Rollout, Split, Task
 from quickstudy.pools.bank import BankSettings
+from quickstudy.pools.native import NativePool
 from quickstudy.sampling.compiled_backend import CompiledBackend
 from quickstudy.sampling.host_backend import HostBackend
 from quickstudy.sampling.layout import Layout
+from quickstudy.sampling.native_backend import NativeBackend
 from quickstudy.sampling.request import Request, Usage, numpy_rng, slot_streams
+
+Backend = CompiledBackend | HostBackend | NativeBackend
 
 
 class Sampler:
@@ -40,8 +44,10 @@ class Sampler:
         self.usage = Usage()
         self.family = tasks
         self._layout = Layout(workers, num_envs, worker_timeout)
+        if info and isinstance(tasks, BatchTasks):
+            raise InputError(f"{tasks.name} has no info to record. Put it in the observation.")
         self._info_shapes = tuple((name, tuple(shape)) for name, shape in (info or {}).items())
-        self._backend: CompiledBackend | HostBackend | None = None
+        self._backend: Backend | None = None
         self._continuing: list[int] | None = None  # the slots per task, and the tasks' ids
         self._closed = False
 
@@ -80,8 +86,12 @@ class Sampler:
         return rollout
 
     def _snapshot(self) -> dict[str, np.ndarray]:
-        """Where a compiled collection by rows has stopped. Host environments cannot be copied."""
-        if self._continuing is None or not isinstance(self._backend, CompiledBackend):
+        """Where a collection by rows has stopped. Host environments cannot be copied."""
+        if (
+            self._continuing is None
+            or self._backend is None
+            or isinstance(self._backend, HostBackend)
+        ):
             return {}
         parts = (self._backend.stopped_at or {}).items()
         arrays = {f"{part}/{i:04}": np.asarray(x) for part, xs in parts for i, x in enumerate(xs)}
@@ -93,7 +103,7 @@ class Sampler:
             return
         running = snapshot["running"].tolist()
         backend = self._backend or self._open(running[0] * len(running[1:]), at_once=True)
-        assert isinstance(backend, CompiledBackend)
+        assert not isinstance(backend, HostBackend)
         self._continuing, backend.stopped_at = running, {}
         for name in sorted(snapshot.keys() - {"running"}):
             backend.stopped_at.setdefault(name.partition("/")[0], []).append(snapshot[name])
@@ -128,7 +138,7 @@ class Sampler:
         self.usage.env_steps += int(np.count_nonzero(rollout.valid))
         return rollout
 
-    def _open(self, slots: int, at_once: bool) -> CompiledBackend | HostBackend:
+    def _open(self, slots: int, at_once: bool) -> Backend:
         family: Any = self.family
         self._layout = layout = self._layout.resolved(family, slots, at_once=at_once)
         assert layout.workers is not None and layout.num_envs is not None
@@ -137,6 +147,10 @@ class Sampler:
             self._backend = HostBackend(
                 settings, layout.workers, layout.num_envs, layout.worker_timeout, self.usage
             )
+        elif isinstance(family, BatchTasks):
+            name, threads = self.family.name, max(layout.workers, 1)
+            pool = NativePool(family, name, self.spec, self._info_shapes, threads)
+            self._backend = NativeBackend(name, pool, layout.num_envs, self.usage)
         else:
             self._backend = CompiledBackend(
                 family.name, family.dynamics, self._info_shapes, layout.num_envs

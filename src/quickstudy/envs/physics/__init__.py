@@ -1,0 +1,1 @@
+"""Task families that MuJoCo steps in batches, with no Python for each environment."""

@@ -1,0 +1,96 @@
+"""A task family made from a batched MuJoCo environment."""
+
+import inspect
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from quickstudy.core.errors import InputError
+from quickstudy.core.options import checked_value
+from quickstudy.core.spaces import Box
+from quickstudy.core.types import Spec
+from quickstudy.envs.field_tasks import FieldTasks
+from quickstudy.envs.physics.mujoco_env import MujocoEnv, import_mujoco
+from quickstudy.envs.physics.simulations import FACTORS, MujocoSimulations
+from quickstudy.envs.recipe import Recipe
+
+
+class MujocoFamily(FieldTasks):
+    """Beside the environment's own fields, a task may hold factors on the model's dynamics."""
+
+    def __init__(self, recipe: Recipe, env: MujocoEnv) -> None:
+        self.env, self.model = env, _load_model(recipe.label, env)
+        super().__init__(recipe, env, dict.fromkeys(FACTORS, 1.0))
+        horizon = checked_value("horizon", recipe.horizon or env.horizon, int, at_least=1)
+
+        probe = self.open_batch(lanes=2, threads=1)
+        probe.assign([self.own_fields] * 2)
+        size = probe.reset(np.arange(2), np.zeros(2, np.uint64)).shape[1]
+        observation = Box((size,), (-np.inf,), (np.inf,), "float32")
+        self.spaces = observation, _action_space(self.model, env.action_scale)
+        self.spec = Spec(*self.spaces, horizon)
+
+    def open_batch(self, lanes: int, threads: int) -> MujocoSimulations:
+        reset_seed = self.recipe.reset_seed
+        return MujocoSimulations(self.name, self.env, self.model, lanes, threads, reset_seed)
+
+    def _field(self, key: str, value: Any) -> np.ndarray:
+        array = super()._field(key, value)
+        lowest: Mapping[str, Any] = {"above": 0} if key == "mass" else {"at_least": 0}
+        if key in FACTORS and key not in self.own_fields:
+            try:
+                checked_value(key, float(array), float, **lowest)
+            except InputError as error:
+                problem = str(error).removeprefix("--")
+                raise InputError(f"As a factor on the model's own value, {problem}") from None
+        return array
+
+
+def _load_model(name: str, env: MujocoEnv) -> Any:
+    mujoco = import_mujoco(name)
+    if not hasattr(env, "model_file"):
+        raise InputError(f"{name} needs a model_file attribute: the path of its MJCF file.")
+    for attribute, kind, bounds in (
+        ("frame_skip", int, {"at_least": 1}),
+        ("action_scale", float, {"above": 0}),
+    ):
+        try:
+            checked_value(attribute, getattr(env, attribute), kind, **bounds)
+        except InputError as error:
+            problem = str(error).replace("--", "").replace("-", "_", 1)
+            raise InputError(f"{name}'s {problem}") from None
+
+    path = _folder_of(env) / Path(env.model_file).expanduser()
+    if not path.is_file():
+        raise InputError(f"{name}'s model_file {path} does not exist.")
+    try:
+        spec = mujoco.MjSpec.from_file(str(path))
+        env.edit_model(spec)
+        # Gymnasium's cheetah sets this, and the compiler would warn that it is deprecated.
+        total_mass, spec.compiler.settotalmass = spec.compiler.settotalmass, -1
+        model = spec.compile()
+    except ValueError as error:
+        raise InputError(f"MuJoCo cannot load {path}: {' '.join(str(error).split())}") from error
+    if total_mass > 0:
+        mujoco.mj_setTotalmass(model, total_mass)
+        mujoco.mj_setConst(model, mujoco.MjData(model))
+    if not model.nu:
+        raise InputError(f"{path} has no actuator, so there is no action to take. Add one.")
+    return model
+
+
+def _folder_of(env: MujocoEnv) -> Path:
+    owner = next((cls for cls in type(env).__mro__ if "model_file" in vars(cls)), type(env))
+    try:
+        return Path(inspect.getfile(owner)).parent
+    except (OSError, TypeError):  # defined in a REPL
+        return Path()
+
+
+def _action_space(model: Any, scale: float) -> Box:
+    """A policy's ±1 spans a bounded space. For any other scale, the simulations do the mapping."""
+    bounded = model.actuator_ctrllimited.astype(bool) & (scale == 1)
+    low, high = np.where(bounded[:, None], model.actuator_ctrlrange, [-np.inf, np.inf]).T
+    return Box((model.nu,), tuple(low.tolist()), tuple(high.tolist()), "float32")

@@ -1,0 +1,99 @@
+"""The pool whose environments step as one batch, in a native library's threads."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from quickstudy.core.errors import RunError
+from quickstudy.core.keyed_noise import keyed_bits
+from quickstudy.core.protocols import BatchTasks, Simulations
+from quickstudy.core.tasks import describe_task
+from quickstudy.core.types import NO_SUCCESS_FLAG, InfoShapes, Spec
+from quickstudy.pools.bank import Job
+from quickstudy.pools.records import as_step, copy_records, record_dtype
+
+_KEPT_BATCHES = 3  # for training, validation, and a last partial batch
+
+
+class NativePool:
+    """Has the interface of `WorkerPool`. A lane that diverges ends its episode, and says so."""
+
+    def __init__(
+        self, family: BatchTasks, name: str, spec: Spec, info_shapes: InfoShapes, threads: int
+    ) -> None:
+        self._family, self._name, self._spec, self._threads = family, name, spec, threads
+        self._dtype = record_dtype(spec, info_shapes)
+        self._batches: dict[int, Simulations] = {}
+
+    def reset(self, jobs: Sequence[Job | None], quota: int | None) -> None:
+        count, any_job = len(jobs), next(job for job in jobs if job is not None)
+        self._batch = self._batch_of(count)
+        self._tasks, self._quota = [(job or any_job).task for job in jobs], quota
+        self._seeds = np.array([(job or any_job).seed for job in jobs], np.uint64)
+        self._steps, self._episodes = np.zeros((2, count), np.int64)
+        self._records = np.zeros(count, self._dtype)
+        self._out = out = as_step(self._records)
+        out.active[:] = out.first[:] = [job is not None for job in jobs]
+        out.success[:] = NO_SUCCESS_FLAG
+        self._batch.assign(self._tasks)
+        self._reset_lanes(np.flatnonzero(out.active))
+
+    def step(self, actions: np.ndarray) -> None:
+        out, running = self._out, self._out.active.copy()
+        result = self._batch.step(np.flatnonzero(running), self._spec.action.legal(actions))
+        diverged = self._records["diverged"][:] = result.diverged & running
+        good = running & ~diverged
+        out.final_obs[:] = np.where(good[:, None], result.obs, 0)
+        out.obs[:], out.reward[:] = out.final_obs, np.where(good, result.reward, 0)
+        self._steps += running
+        self._check_finite(out.final_obs, "an observation")
+        self._check_finite(out.reward, "a reward")
+
+        out.terminated[:] = good & result.terminated.astype(bool)
+        out.truncated[:] = diverged | (running & (self._steps >= self._spec.horizon))
+        ended = out.terminated | out.truncated
+        self._episodes += ended
+        if self._quota is not None:
+            out.active[:] = good & (self._episodes < self._quota)
+        out.first[:] = ended & out.active
+        if out.first.any():
+            self._reset_lanes(np.flatnonzero(out.first))
+
+    def result(self) -> np.ndarray:
+        return copy_records(self._records)
+
+    def snapshot(self) -> list[np.ndarray]:
+        return [array.copy() for array in self._live_arrays()]
+
+    def restore(self, arrays: Sequence[np.ndarray]) -> None:
+        """After a reset to the same tasks. Arrays of another model are left out."""
+        live = self._live_arrays()
+        if [x.shape for x in live] == [x.shape for x in arrays]:
+            for target, array in zip(live, arrays, strict=True):
+                target[...] = array
+
+    def close(self) -> None:
+        self._batches.clear()
+
+    def _batch_of(self, lanes: int) -> Simulations:
+        if lanes not in self._batches:
+            if len(self._batches) == _KEPT_BATCHES:
+                self._batches.popitem()
+            self._batches[lanes] = self._family.open_batch(lanes, self._threads)
+        return self._batches[lanes]
+
+    def _live_arrays(self) -> list[np.ndarray]:
+        counters = [self._seeds, self._steps, self._episodes]
+        return [self._batch.state, *counters, self._out.obs, self._out.reward, self._out.first]
+
+    def _reset_lanes(self, lanes: np.ndarray) -> None:
+        seeds = keyed_bits(self._seeds[lanes], self._episodes[lanes])
+        self._out.obs[lanes], self._steps[lanes] = self._batch.reset(lanes, seeds)[lanes], 0
+        self._check_finite(self._out.obs, "an observation")
+
+    def _check_finite(self, values: np.ndarray, what: str) -> None:
+        if not np.isfinite(values).all():
+            lane = np.argwhere(~np.isfinite(values))[0, 0]
+            when = f"at step {self._steps[lane]}" if self._steps[lane] else "in reset"
+            place = f"{self._name} {when} on {describe_task(self._tasks[lane])}"
+            raise RunError(f"{place} gave {what} with NaN or infinity.")

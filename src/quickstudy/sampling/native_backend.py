@@ -1,0 +1,104 @@
+"""Collect from a native batch of simulations, and keep whatever diverged out of the rollout."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from quickstudy.core.errors import RunError, warn
+from quickstudy.core.tasks import describe_task
+from quickstudy.core.types import Rollout
+from quickstudy.pools.native import NativePool
+from quickstudy.sampling.batched_actor import initial_memory, same_layout, take_apart
+from quickstudy.sampling.host_rows import Row, RowActor, jobs_of, rollout_of
+from quickstudy.sampling.request import Request, Usage, assemble
+from quickstudy.sampling.waves import Wave, plan_waves
+
+_MOST_ATTEMPTS = 10
+
+
+class NativeBackend:
+    def __init__(self, name: str, pool: NativePool, lanes: int, usage: Usage) -> None:
+        self._name, self._pool, self._lanes, self._usage = name, pool, lanes, usage
+        # Where the last collection by rows stopped: the pool's arrays, and the actor's memory's.
+        self.stopped_at: dict[str, list[Any]] | None = None
+
+    def collect(self, request: Request) -> Rollout:
+        (waves,) = plan_waves(*request.shape, shards=1, lanes=self._lanes)
+        run = self._go_on if request.quota is None else self._whole_episodes
+        return assemble(request, [(wave, run(request, wave)) for wave in waves])
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def _whole_episodes(self, request: Request, wave: Wave) -> Rollout:
+        """A slot that diverges is run again from its start, on other random numbers."""
+        jobs = jobs_of(request, wave)
+        self._pool.reset(jobs, request.quota)
+        rollout, diverged, _ = self._run(request, wave)
+        for attempt in range(1, _MOST_ATTEMPTS + 1):
+            if not (lost := np.asarray(diverged.any(axis=2))).any():
+                return rollout
+            if attempt == _MOST_ATTEMPTS:
+                break
+            request = request._replace(streams=request.streams + np.uint32(2))
+            again = zip(jobs_of(request, wave), lost.flat, strict=True)
+            self._pool.reset([job if is_lost else None for job, is_lost in again], request.quota)
+            repeated, diverged, _ = self._run(request, wave)
+            rollout = _replace_slots(rollout, repeated, lost)
+        task = request.tasks[wave.tasks[np.argwhere(lost)[0, 0]]]
+        raise RunError(
+            f"{self._name} diverged {_MOST_ATTEMPTS} times running on {describe_task(task)}. "
+            "Lower the model's timestep or its actuators' strength, or narrow what varies."
+        )
+
+    def _go_on(self, request: Request, wave: Wave) -> Rollout:
+        """A stream cannot be repeated, so an episode that diverges ends at its last good row."""
+        start = (self.stopped_at or {}) if request.resume else {}
+        self._pool.reset(jobs_of(request, wave), None)
+        self._pool.restore(start.get("slots", []))
+        rollout, diverged, memory = self._run(request, wave, start.get("memory"))
+        self.stopped_at = {"slots": self._pool.snapshot(), "memory": jax.tree.leaves(memory)}
+        if diverged.all():
+            raise RunError(f"{self._name} diverged at every step. Lower the model's timestep.")
+
+        is_last_good = np.pad(diverged[..., 1:], ((0, 0), (0, 0), (0, 1))) & ~rollout.terminated
+        valid, truncated = rollout.valid & ~diverged, rollout.truncated | is_last_good
+        return rollout._replace(valid=valid, truncated=truncated)
+
+    def _run(
+        self, request: Request, wave: Wave, saved_memory: list[Any] | None = None
+    ) -> tuple[Rollout, np.ndarray, Any]:
+        """Also gives which rows diverged, and the actor's memory after the last."""
+        form, arrays = take_apart(request.actor, len(request.tasks))
+        arrays = jax.device_put(form.for_tasks(arrays, wave.tasks))
+        streams = jax.device_put(wave.take(request.streams))
+        memory = initial_memory(form, arrays, streams)
+        if saved_memory and same_layout(jax.tree.leaves(memory), saved_memory):
+            memory = jax.tree.unflatten(jax.tree.structure(memory), saved_memory)
+
+        steps, first_memory = [self._pool.result()], memory
+        actor = RowActor(form, arrays, streams, steps[0], self._usage)
+        rows: list[Row] = []
+        while len(rows) < request.rows and steps[-1]["active"].any():
+            action, memory, extras = actor.act(memory, steps[-1], len(rows))
+            self._pool.step(action.reshape(len(steps[0]), -1))
+            steps.append(self._pool.result())
+            rows.append((action, {name: np.asarray(value) for name, value in extras.items()}))
+
+        diverged = np.stack([step["diverged"] for step in steps[1:]], -1).reshape(*wave.shape, -1)
+        if diverged.any() and not self._usage.divergences:
+            warn(f"A simulation of {self._name} diverged. Such steps are counted, and not used.")
+        self._usage.divergences += int(diverged.sum())
+        return rollout_of(wave, steps, rows, first_memory), diverged, memory
+
+
+def _replace_slots(rollout: Rollout, other: Rollout, slots: np.ndarray) -> Rollout:
+    def replace(kept: np.ndarray, new: np.ndarray) -> np.ndarray:
+        rows = max(kept.shape[2], new.shape[2])
+        merged = np.zeros((*slots.shape, rows, *kept.shape[3:]), kept.dtype)
+        merged[~slots, : kept.shape[2]], merged[slots, : new.shape[2]] = kept[~slots], new[slots]
+        return merged
+
+    both = (each._replace(memory=None) for each in (rollout, other))
+    return jax.tree.map(replace, *both)._replace(memory=rollout.memory)
