@@ -1,8 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+PYTEST = $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+DOC_EXAMPLES = tests/test_docs.py::test_examples_run
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-docs lint
 
 install: $(VENV)/.installed
 
@@ -10,7 +12,11 @@ demo: $(VENV)/.installed
 	@$(BIN)/quickstudy train maml navigation --iterations 15 $(DEMO_FLAGS)
 
 test: $(VENV)/.installed-test
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+	$(PYTEST) --deselect $(DOC_EXAMPLES)
+
+# Apart, because each example compiles programs of its own.
+test-docs: $(VENV)/.installed-test
+	$(PYTEST) $(DOC_EXAMPLES)
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .
