@@ -29,6 +29,15 @@ def by_episode(rollout: Rollout, quota: int) -> tuple[np.ndarray, np.ndarray, np
     return returns, lengths, successes
 
 
+def steps_to_success(rollout: Rollout, quota: int) -> np.ndarray:
+    """The length that each episode would have if success ended it, [K, E, quota]."""
+    valid = np.asarray(rollout.valid)
+    starts, rows = np.flatnonzero(rollout.first[valid]), np.count_nonzero(valid)
+    ends = np.where(rollout.success[valid] == 1, np.arange(1, rows + 1), rows)
+    ends = np.minimum(np.minimum.reduceat(ends, starts), np.append(starts[1:], rows))
+    return (ends - starts).reshape(*valid.shape[:2], quota)
+
+
 def mean_return(rollout: Rollout) -> float:
     return float(slot_returns(rollout).mean())
 

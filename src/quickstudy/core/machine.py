@@ -1,8 +1,9 @@
-"""How many cores and how much memory this process may use."""
+"""What this process may use: cores, memory, and a folder for caches."""
 
 import os
 from pathlib import Path
 
+import platformdirs
 import psutil
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -21,3 +22,8 @@ def usable_memory() -> int:
         if os.access(path, os.R_OK) and (text := path.read_text().strip()).isdigit():
             limits.append(int(text))
     return min(limits)
+
+
+def cache_folder(name: str) -> Path:
+    root = os.environ.get("QUICKSTUDY_CACHE_DIR") or platformdirs.user_cache_dir("quickstudy")
+    return Path(root) / name

@@ -60,8 +60,11 @@ def check_options(options: Any) -> None:
 
 
 def checked_value(name: str, value: Any, kind: Any, **bounds: Any) -> Any:
+    """`name` is an option's, or the words that a refusal begins with."""
+
     def refusal(wanted: str) -> InputError:
-        return InputError(f"{flag(name)} must be {wanted}, not {value!r}.")
+        subject = flag(name) if name.isidentifier() else name
+        return InputError(f"{subject} must be {wanted}, not {value!r}.")
 
     if typing.get_origin(kind) is tuple:
         if not isinstance(value, list | tuple):

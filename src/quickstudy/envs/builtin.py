@@ -1,6 +1,7 @@
 """The names of the built-in families. Naming one does not import it."""
 
 import inspect
+from collections.abc import Mapping
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -76,9 +77,11 @@ def builtin_class(name: str) -> Any:
     return getattr(import_module(module), attribute)
 
 
-def default_arguments(name: str) -> dict[str, Any]:
-    parameters = inspect.signature(builtin_class(name)).parameters
-    return {key: each.default for key, each in parameters.items()}
+def with_default_arguments(env: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Only a built-in family has any."""
+    built_in = isinstance(env, str) and env in FAMILIES
+    parameters = inspect.signature(builtin_class(env)).parameters.values() if built_in else ()
+    return {**{each.name: each.default for each in parameters}, **arguments}
 
 
 def register_with_gymnasium() -> None:

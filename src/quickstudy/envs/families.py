@@ -6,12 +6,14 @@ from typing import Any
 from quickstudy.core.errors import InputError
 from quickstudy.core.protocols import TaskFamily
 from quickstudy.envs import gymnax_env
-from quickstudy.envs.builtin import FAMILIES, default_arguments
+from quickstudy.envs.builtin import with_default_arguments
 from quickstudy.envs.compiled_env import CompiledEnv
 from quickstudy.envs.compiled_family import CompiledFamily
 from quickstudy.envs.field_tasks import FieldTasks
 from quickstudy.envs.host_family import HostFamily
 from quickstudy.envs.instance import Blueprint
+from quickstudy.envs.meta_world import goals as meta_world
+from quickstudy.envs.meta_world.family import MetaWorldFamily
 from quickstudy.envs.physics.family import MujocoFamily
 from quickstudy.envs.physics.mujoco_env import MujocoEnv
 from quickstudy.envs.recipe import Recipe
@@ -26,8 +28,10 @@ def make_family(recipe: Recipe) -> TaskFamily:
     return revealed(family) if recipe.reveal_task else family
 
 
-def _plain_family(recipe: Recipe) -> HostFamily | FieldTasks:
+def _plain_family(recipe: Recipe) -> HostFamily | FieldTasks | MetaWorldFamily:
     env = recipe.env
+    if isinstance(env, str) and env.startswith(meta_world.PREFIX):
+        return MetaWorldFamily(recipe)
     if isinstance(env, str) and env.startswith(gymnax_env.PREFIX):
         return gymnax_env.gymnax_family(recipe)
     if isinstance(env, _BATCHED):
@@ -64,11 +68,9 @@ def live_family(env: Any, horizon: int | None) -> HostFamily:
 def _batched_family(recipe: Recipe, env: CompiledEnv | MujocoEnv) -> FieldTasks:
     if isinstance(env, CompiledEnv):
         return CompiledFamily(recipe, env)
-    if isinstance(recipe.env, str) and recipe.env in FAMILIES:
-        # The same names mean other ranges and scales elsewhere, so a run records ours.
-        arguments = {**default_arguments(recipe.env), **recipe.env_args}
-        recipe = dataclasses.replace(recipe, env_args=arguments)
-    return MujocoFamily(recipe, env)
+    # The same names mean other ranges and scales elsewhere, so a run records ours.
+    arguments = with_default_arguments(recipe.env, recipe.env_args)
+    return MujocoFamily(dataclasses.replace(recipe, env_args=arguments), env)
 
 
 def _as_batched(source: Source, recipe: Recipe) -> CompiledEnv | MujocoEnv | None:

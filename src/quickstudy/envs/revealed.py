@@ -1,7 +1,7 @@
 """A task family whose observations include the task: what an oracle is trained on."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -19,13 +19,18 @@ from quickstudy.core.protocols import (
 from quickstudy.core.spaces import Box, Group
 from quickstudy.core.tasks import task_id
 from quickstudy.core.types import Array, BatchStep, Cost, Key, Spec, Task
+from quickstudy.envs.meta_world.family import MetaWorldFamily
 
 if TYPE_CHECKING:
     from quickstudy.envs.compiled_family import CompiledFamily
     from quickstudy.envs.field_tasks import FieldTasks
     from quickstudy.envs.host_family import HostFamily
 
+    Plain = HostFamily | FieldTasks | MetaWorldFamily
+
 _EXAMPLES = 64
+
+Fields = Callable[..., dict[str, Array]]
 
 
 @dataclass(frozen=True)
@@ -51,7 +56,7 @@ class _Fields:
 
 
 class _Revealed:
-    def __init__(self, plain: "HostFamily | FieldTasks", fields: _Fields, example: Task):
+    def __init__(self, plain: "Plain", fields: Fields, example: Task):
         self.plain, self.fields = plain, fields
         self.name, self.recipe, self.varies = plain.name, plain.recipe, plain.varies
         self.sample, self.task_from = plain.sample, plain.task_from
@@ -66,7 +71,7 @@ class _Revealed:
 
 
 class _RevealedHost(_Revealed):
-    plain: "HostFamily"
+    plain: "HostFamily | MetaWorldFamily"
 
     def open(self, task: Task) -> Instance:
         return _RevealedInstance(self.plain.open(task), self.fields, task)
@@ -76,7 +81,7 @@ class _RevealedHost(_Revealed):
 
 
 class _RevealedInstance:
-    def __init__(self, plain: Instance, fields: _Fields, task: Task) -> None:
+    def __init__(self, plain: Instance, fields: Fields, task: Task) -> None:
         self._plain, self._fields, self._task = plain, fields, fields(task)
         self.step: Any = self._step
         self.close = plain.close
@@ -100,7 +105,7 @@ class _RevealedBatch(_Revealed):
 
 
 class _RevealedSimulations:
-    def __init__(self, plain: Simulations, fields: _Fields) -> None:
+    def __init__(self, plain: Simulations, fields: Fields) -> None:
         self._plain, self._fields, self.state = plain, fields, plain.state
 
     def assign(self, tasks: Sequence[Task]) -> None:
@@ -126,7 +131,7 @@ class _RevealedCompiled(_Revealed):
 @dataclass(frozen=True)
 class _RevealedDynamics:
     plain: Dynamics
-    fields: _Fields
+    fields: Fields
     spec: Spec
 
     def reset(self, task: Task, key: Key) -> tuple[Any, Array]:
@@ -142,13 +147,15 @@ class _RevealedDynamics:
         return xp.concatenate([obs, *self.fields(task, xp).values()])
 
 
-def revealed(family: "HostFamily | FieldTasks") -> TaskFamily:
+def revealed(family: "Plain") -> TaskFamily:
     if not family.varies:
         raise InputError(
             f"{family.name} has only one task, so there is nothing to reveal. Say what varies, as "
             "in --vary 'KEY=uniform(1,5)', or 'KEY=choice(2)' for one value."
         )
     examples = family.sample(np.random.default_rng(0), _EXAMPLES, "train")
+    if isinstance(family, MetaWorldFamily):
+        return _RevealedHost(family, family.task_fields, examples[0])
     fields = _Fields(tuple((key, _choices(family, key, examples)) for key in sorted(examples[0])))
     if isinstance(family, BatchTasks):
         return _RevealedBatch(family, fields, examples[0])

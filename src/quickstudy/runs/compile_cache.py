@@ -1,11 +1,11 @@
 """Keep compiled programs between runs, in the user's own cache folder."""
 
-import os
 import warnings
 from pathlib import Path
 
 import jax
-import platformdirs
+
+from quickstudy.core.machine import cache_folder
 
 _LARGEST_BYTES = 1 << 30
 
@@ -14,8 +14,7 @@ def use_compile_cache() -> None:
     """Whoever can write to the cache can run code here, so it is private and never in a run."""
     if jax.config.values["jax_compilation_cache_dir"] is not None:  # by us, or by the user
         return
-    root = os.environ.get("QUICKSTUDY_CACHE_DIR") or platformdirs.user_cache_dir("quickstudy")
-    folder = Path(root) / "compiled"
+    folder = cache_folder("compiled")
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         _remove_oldest(folder)

@@ -29,6 +29,8 @@ _LIBRARIES = (
     "gymnasium",
     "gymnax",
     "mujoco",
+    "metaworld",
+    "ray",
 )
 
 

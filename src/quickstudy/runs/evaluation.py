@@ -13,7 +13,9 @@ from quickstudy.core.protocols import TaskFamily
 from quickstudy.core.spaces import flat_dtype
 from quickstudy.core.types import NO_SUCCESS_FLAG, Plan, Spec, Task
 from quickstudy.envs.field_tasks import FieldTasks
+from quickstudy.envs.meta_world.family import MetaWorldFamily
 from quickstudy.envs.revealed import unrevealed
+from quickstudy.runs import meta_world_scores as protocol
 from quickstudy.runs.agent import MOST_STAGES, Agent
 from quickstudy.runs.config import recordable
 from quickstudy.runs.keys import run_key
@@ -87,7 +89,7 @@ def run_evaluation(
 
     with Sampler(family, **dataclasses.asdict(layout)) as sampler:
         tasks, split = _choose_tasks(agent, sampler, options)
-        episodes = options.episodes or (SCORED_EPISODES if tasks[1:] else _EPISODES_ON_ONE_TASK)
+        episodes = options.episodes or _default_episodes(family, len(tasks))
         require_room_to_score(plan, family.spec, len(tasks), episodes, last_stage)
         scores = score_stages(
             agent.algorithm,
@@ -120,6 +122,7 @@ def run_evaluation(
         trial_return=trial_return,
         task_revealed=recipe_of(family).reveal_task,
         divergences=sampler.usage.divergences,
+        metaworld=_meta_world_scores(family, tasks, split, scores[-1], earlier_steps),
     )
 
 
@@ -144,11 +147,21 @@ def closing_options(agent: Agent, family: TaskFamily, iterations: int) -> EvalOp
             episodes=int(np.clip(affordable, SCORED_EPISODES, _EPISODES_ON_ONE_TASK))
         )
     adapting = 0 if plan.trial else plan.stages * plan.episodes
-    per_task = adapting + (plan.stages + 1) * SCORED_EPISODES
+    scored = _default_episodes(family, _FEWEST_CLOSING_TASKS)
+    per_task = (plan.stages + 1) * scored + adapting
     tasks = min(int(affordable / per_task), _MOST_CLOSING_TASKS)
     if tasks > plan.tasks:
         tasks -= tasks % plan.tasks  # a partial batch would need another compilation
+    if isinstance(plain := unrevealed(family), MetaWorldFamily):
+        tasks = min(tasks, protocol.GOALS_PER_CLASS * len(plain.goals("test")))
     return EvalOptions(tasks=max(tasks, _FEWEST_CLOSING_TASKS))
+
+
+def _default_episodes(family: TaskFamily, tasks: int) -> int:
+    if tasks == 1:
+        return _EPISODES_ON_ONE_TASK
+    on_meta_world = isinstance(unrevealed(family), MetaWorldFamily)
+    return protocol.SCORED_EPISODES if on_meta_world else SCORED_EPISODES
 
 
 def _choose_tasks(agent: Agent, sampler: Sampler, options: EvalOptions) -> tuple[list[Task], str]:
@@ -170,6 +183,10 @@ def _choose_tasks(agent: Agent, sampler: Sampler, options: EvalOptions) -> tuple
     count = (options.tasks or _TASKS) if family.varies or split == "ood" else 1
     if isinstance(plain := unrevealed(family), FieldTasks):
         count = min(count, plain.distinct_tasks(split) or count)
+    elif isinstance(plain, MetaWorldFamily):
+        classes = plain.goals(split).values()
+        count = options.tasks or protocol.GOALS_PER_CLASS * len(classes)
+        count = min(count, sum(map(len, classes)))
     return sampler.draw(count, run_key(options.seed, "evaluate", 0), split), split
 
 
@@ -183,4 +200,25 @@ def _curve(scores: list[StageScores], earlier_steps: int) -> tuple[Stage, ...]:
             Estimate.of(each.successes == 1, (0, 1)) if reports_success else None,
         )
         for stage, each in enumerate(scores)
+    )
+
+
+def _meta_world_scores(
+    family: TaskFamily, tasks: list[Task], split: str, last: StageScores, earlier_steps: int
+) -> protocol.MetaWorldScores | None:
+    if not isinstance(plain := unrevealed(family), MetaWorldFamily):
+        return None
+    horizon = family.spec.horizon
+    departures = {
+        "not the test split": split != "test",
+        "the task is revealed": plain is not family,
+        f"episodes cut at {horizon} steps": not plain.is_standard,
+    }
+    return protocol.meta_world_scores(
+        tasks,
+        last.returns,
+        last.successes == 1,
+        last.steps_to_success,
+        (earlier_steps + last.env_steps) / horizon,
+        [text for text, holds in departures.items() if holds],
     )

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from quickstudy.envs.builtin import FAMILIES, default_arguments
+from quickstudy.envs.builtin import with_default_arguments
 
 
 class Preset(NamedTuple):
@@ -146,8 +146,7 @@ PRESETS = (
 def preset_settings(
     algorithm: str, env: str, env_args: Mapping[str, Any], given: Mapping[str, Any]
 ) -> Mapping[str, Any]:
-    if env in FAMILIES:
-        env_args = {**default_arguments(env), **env_args}
+    env_args = with_default_arguments(env, env_args)
     for preset in PRESETS:
         applies = (
             preset.env_args.items() <= env_args.items() and preset.when.items() <= given.items()

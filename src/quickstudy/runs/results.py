@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from scipy.special import stdtrit
 
+from quickstudy.runs.meta_world_scores import MetaWorldScores
+
 STAGE_TITLES: tuple[str, ...] = ("stage", "steps on the task", "return (95% interval)")
 
 _MOST_SHOWN_STAGES = 12
@@ -74,6 +76,7 @@ class Evaluation:
     trial_return: Estimate | None = None  # the total of the trained stages, if they form one trial
     task_revealed: bool = False
     divergences: int = 0  # simulations that failed, and were run again
+    metaworld: MetaWorldScores | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The document that `--json` prints."""
@@ -86,6 +89,8 @@ class Evaluation:
         total = [f"The trial's total is {self.trial_return}."] if self.trial_return else []
         if self.divergences:
             total.append(f"{self.divergences} simulations diverged, and were run again.")
+        if self.metaworld:
+            total += [*aligned(self.metaworld.rows()), *self.metaworld.notes()]
         return "\n".join([self._heading(), *aligned(rows), *total, *self._verdict()])
 
     def _heading(self) -> str:

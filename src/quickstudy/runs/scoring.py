@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from quickstudy.core.episodes import by_episode, slot_returns, slot_successes
+from quickstudy.core.episodes import by_episode, slot_returns, slot_successes, steps_to_success
 from quickstudy.core.protocols import Algorithm
 from quickstudy.core.types import Key, Task
 from quickstudy.sampling.sampler import Sampler
@@ -16,8 +16,9 @@ SCORED_EPISODES = 10
 
 class StageScores(NamedTuple):
     env_steps: float  # mean experience on a task before this stage
-    returns: np.ndarray  # [tasks, episodes]
-    successes: np.ndarray  # [tasks, episodes]
+    returns: np.ndarray  # this and the rest are [tasks, episodes]
+    successes: np.ndarray
+    steps_to_success: np.ndarray
 
 
 def score_stages(
@@ -47,8 +48,7 @@ def score_stages(
     return [
         StageScores(
             sum(each.env_steps * len(each.returns) for each in parts) / len(tasks),
-            np.concatenate([each.returns for each in parts]),
-            np.concatenate([each.successes for each in parts]),
+            *map(np.concatenate, zip(*(each[1:] for each in parts), strict=True)),
         )
         for parts in batches.values()
     ]
@@ -77,12 +77,14 @@ class _Scorer(NamedTuple):
                 actor = algorithm.actor(state, self.deterministic)
                 rollout = sampler.episodes(actor, tasks, scoring_key, slots=self.episodes)
                 scores = (slot_returns(rollout), slot_successes(rollout))
-                yield stage, StageScores(spent / len(tasks), *scores)
+                steps = steps_to_success(rollout, 1)[..., 0]
+                yield stage, StageScores(spent / len(tasks), *scores, steps)
 
     def in_one_trial(self, tasks: Sequence[Task], key: Key) -> Iterator[tuple[int, StageScores]]:
         actor, quota = self.algorithm.actor(self.state), max(self.stages) + 1
         rollout = self.sampler.episodes(actor, tasks, key, slots=self.episodes, quota=quota)
         returns, lengths, successes = by_episode(rollout, quota)
+        scores = (returns, successes, steps_to_success(rollout, quota))
         for stage in self.stages:
             spent = float(lengths[..., :stage].sum(axis=-1).mean())
-            yield stage, StageScores(spent, returns[..., stage], successes[..., stage])
+            yield stage, StageScores(spent, *(each[..., stage] for each in scores))

@@ -11,7 +11,6 @@ from quickstudy.algorithms.registry import builtin_name, check_algorithm_class
 from quickstudy.core.errors import InputError, warn
 from quickstudy.core.options import flag
 from quickstudy.core.protocols import Algorithm, HostTasks, TaskFamily
-from quickstudy.envs.host_family import HostFamily
 from quickstudy.envs.revealed import unrevealed
 from quickstudy.runs import trust
 from quickstudy.runs.agent import Agent, restore_algorithm
@@ -212,6 +211,6 @@ def _require_room(algorithm: Algorithm[Any], family: TaskFamily, layout: Layout)
             f"This run keeps {slots} environments alive, so --num-envs cannot be {layout.num_envs}."
         )
     live = min(layout.num_envs or (slots if plan.rows else 0), slots)
-    if isinstance(family := unrevealed(family), HostFamily) and family.known_cost:
-        needed = live * family.known_cost.memory_bytes
+    if cost := getattr(unrevealed(family), "known_cost", None):
+        needed = live * cost.memory_bytes
         require_memory(needed, f"{live} copies of {family.name}", "Lower --num-envs.")

@@ -27,7 +27,8 @@ def vet(family: TaskFamily, layout: Layout) -> list[tuple[Topic, str]]:
     family = unrevealed(family)
     if isinstance(family, FieldTasks):
         return [("tasks", problem) for problem in _field_problems(family)]
-    assert isinstance(family, HostFamily)
+    if not isinstance(family, HostFamily):  # Meta-World, which our tests cover
+        return []
     side_by_side = layout.num_envs is None or layout.num_envs > (layout.workers or 1)
     if layout.workers != 0 and can_use_workers(family):
         found = call_isolated(survey, family, side_by_side, timeout=layout.worker_timeout)

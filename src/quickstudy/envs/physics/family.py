@@ -40,11 +40,8 @@ class MujocoFamily(FieldTasks):
         array = super()._field(key, value)
         lowest: Mapping[str, Any] = {"above": 0} if key == "mass" else {"at_least": 0}
         if key in FACTORS and key not in self.own_fields:
-            try:
-                checked_value(key, float(array), float, **lowest)
-            except InputError as error:
-                problem = str(error).removeprefix("--")
-                raise InputError(f"As a factor on the model's own value, {problem}") from None
+            subject = f"As a factor on the model's own value, {key}"
+            checked_value(subject, float(array), float, **lowest)
         return array
 
 
@@ -52,15 +49,8 @@ def _load_model(name: str, env: MujocoEnv) -> Any:
     mujoco = import_mujoco(name)
     if not hasattr(env, "model_file"):
         raise InputError(f"{name} needs a model_file attribute: the path of its MJCF file.")
-    for attribute, kind, bounds in (
-        ("frame_skip", int, {"at_least": 1}),
-        ("action_scale", float, {"above": 0}),
-    ):
-        try:
-            checked_value(attribute, getattr(env, attribute), kind, **bounds)
-        except InputError as error:
-            problem = str(error).replace("--", "").replace("-", "_", 1)
-            raise InputError(f"{name}'s {problem}") from None
+    checked_value(f"{name}'s frame_skip", env.frame_skip, int, at_least=1)
+    checked_value(f"{name}'s action_scale", env.action_scale, float, above=0)
 
     path = _folder_of(env) / Path(env.model_file).expanduser()
     if not path.is_file():

@@ -3,6 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -49,10 +50,21 @@ class MujocoEnv(ABC):
 
 def import_mujoco(name: str) -> Any:
     try:
-        import mujoco.batch
+        import mujoco
     except ImportError as error:
         raise InputError(
-            f"{name} needs MuJoCo 4.2 or later ({error}). In quickstudy's folder, run: "
-            "pip install '.[mujoco]'"
+            f"{name} needs MuJoCo ({error}). In quickstudy's folder, run: pip install '.[mujoco]'"
         ) from error
     return mujoco
+
+
+def batch_module() -> Any:
+    """Meta-World pins a MuJoCo that has none of its own."""
+    try:
+        return import_module("mujoco.batch")
+    except ModuleNotFoundError:
+        return import_module("quickstudy.envs.physics.plain_batch")
+
+
+def model_field(model: Any, name: str) -> np.ndarray:
+    return getattr(model.opt if name.startswith("opt.") else model, name.removeprefix("opt."))

@@ -8,7 +8,7 @@ import numpy as np
 from quickstudy.core.errors import InputError, raised_by_user_code
 from quickstudy.core.keyed_noise import keyed_normal, keyed_uniform
 from quickstudy.core.types import BatchStep, Task
-from quickstudy.envs.physics.mujoco_env import MujocoEnv, import_mujoco
+from quickstudy.envs.physics.mujoco_env import MujocoEnv, batch_module, import_mujoco, model_field
 
 # The fields of the model that each factor of a task multiplies.
 FACTORS = {
@@ -34,7 +34,8 @@ class MujocoSimulations:
     ) -> None:
         self._mujoco = mujoco = import_mujoco(name)
         self._name, self._env, self._model, self._reset_seed = name, env, model, reset_seed
-        self._data = mujoco.batch.Batch(model, lanes, threads)
+        self._data = batch_module().Batch(model, lanes, threads)
+        self._failure = batch_module().SimulationError
         self.state = self._data.state
         self._qpos, self._qvel, self._ctrl = map(self._data.bind, ("qpos", "qvel", "ctrl"))
         self._seconds = env.frame_skip * model.opt.timestep
@@ -56,8 +57,7 @@ class MujocoSimulations:
         for key in self._scaled:  # also those of earlier tasks, which go back to 1
             factors = self._task.get(key, np.ones(len(tasks)))
             for field in FACTORS[key]:
-                owner = self._model.opt if field.startswith("opt.") else self._model
-                if (usual := getattr(owner, field.removeprefix("opt."))).size:
+                if (usual := model_field(self._model, field)).size:
                     self._data.expand(field)[:] = np.multiply.outer(factors, usual)
         if self._scaled:
             self._data.set_const()
@@ -84,7 +84,7 @@ class MujocoSimulations:
         before, diverged = self._qpos.copy(), np.zeros(len(actions), bool)
         try:
             self._data.step(lanes, self._env.frame_skip)
-        except self._mujoco.batch.SimulationError as error:
+        except self._failure as error:
             diverged[error.ids] = True
         # On a bad number the engine resets to a plausible state, and only its counters tell.
         diverged |= self._data.warning[:, self._bad_warnings, 1].any(axis=1)
