@@ -9,7 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from quickstudy.cli.main import run
-from quickstudy.runs.compile_cache import use_compile_cache
+from quickstudy.sampling.compile_cache import use_compile_cache
 
 # Broadcasting [N] against [N, 1] is the classic silent fault of RL code.
 jax.config.update("jax_numpy_rank_promotion", "raise")

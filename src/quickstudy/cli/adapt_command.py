@@ -1,6 +1,5 @@
 """`quickstudy adapt`."""
 
-import dataclasses
 import shlex
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +12,7 @@ from quickstudy.envs.distributions import parse_literal
 from quickstudy.runs.agent import adapt_agent
 from quickstudy.runs.folder import RunFolder
 from quickstudy.runs.keys import run_key
-from quickstudy.sampling.sampler import Sampler
+from quickstudy.sampling.sampler import sampler_for
 
 
 def run(arguments: Sequence[str]) -> str:
@@ -34,7 +33,7 @@ def run(arguments: Sequence[str]) -> str:
     task: Any = {key: parse_literal(text) for key, text in texts.items()}
     agent, family, layout = open_run(given)
     seed, earlier = given.get("seed", 0), agent._config.adaptation
-    with Sampler(family, **dataclasses.asdict(layout)) as sampler:
+    with sampler_for(family, layout) as sampler:
         if not task and earlier is not None:
             task = earlier.task or {}
         if not task and not isinstance(family, HostTasks):  # no other kind has a default task

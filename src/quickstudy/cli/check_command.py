@@ -3,7 +3,12 @@
 import textwrap
 from collections.abc import Sequence
 
-from quickstudy.cli.environment_options import ENV_HELP, add_environment_options, typed_recipe
+from quickstudy.cli.environment_options import (
+    ENV_HELP,
+    add_environment_options,
+    claimed,
+    typed_recipe,
+)
 from quickstudy.cli.parser import Parser, as_json, take_options
 from quickstudy.envs.families import make_family
 from quickstudy.runs import trust
@@ -19,7 +24,7 @@ def run(arguments: Sequence[str]) -> str:
     if "env" not in given:
         parser.error("Name an environment, as in: check sim.py:Crane.")
 
-    recipe, layout = typed_recipe(given).pinned(), take_options(Layout, given)
+    recipe, layout = typed_recipe(given).pinned(), claimed(take_options(Layout, given))
     report = check(make_family(recipe), layout)
     trust.remember(trust.environment_code(recipe))
     if "json" in given:

@@ -10,7 +10,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from quickstudy.algorithms.registry import algorithm_class, make_algorithm, option_aliases
-from quickstudy.cli.environment_options import ENV_HELP, add_environment_options, typed_recipe
+from quickstudy.cli.environment_options import (
+    ENV_HELP,
+    add_environment_options,
+    claimed,
+    typed_recipe,
+)
 from quickstudy.cli.parser import Parser, as_json, field_names, key_values, number, take_options
 from quickstudy.cli.progress import training_progress
 from quickstudy.core.errors import InputError, QuickstudyWarning, suggestion
@@ -47,6 +52,7 @@ def run(arguments: Sequence[str]) -> str:
     count = checked_value("seeds", given.get("seeds", 3), int, at_least=1, at_most=_MOST_SEEDS)
     seeds = range(checked_seed(options.seed), options.seed + count)
 
+    claimed(take_options(Layout, given))
     recipe = typed_recipe(given).pinned()
     family = make_family(recipe)
     entrants = _entrants(given, recipe, family)

@@ -36,7 +36,7 @@ def read_config_file(name: str) -> ConfigFile:
     if path.suffix.lower() != ".json" and not text.lstrip().startswith("{"):
         return _from_toml(name, text)
     config = config_from_json(read_json(path), name)
-    groups = (vars(config.run), vars(config.budget), vars(config.layout))
+    groups = (vars(config.run), vars(config.budget), vars(config.layout.relaunched()))
     settings = {key: value for group in groups for key, value in group.items() if value is not None}
     options = dict(config.options)
     return ConfigFile(

@@ -3,13 +3,15 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import jax
+
 from quickstudy.cli.parser import Parser, key_values, number
 from quickstudy.core.options import flag
 from quickstudy.envs.distributions import parse_distribution, parse_literal
 from quickstudy.envs.recipe import Recipe
 from quickstudy.sampling.layout import Layout
 
-ENV_HELP = "a built-in family, a Gymnasium id, file.py:Class or module:factory"
+ENV_HELP = "a built-in family, a Gymnasium id, metaworld/ML10, file.py:Class or module:factory"
 
 
 def add_environment_options(parser: Parser, skip: Collection[str] = ()) -> None:
@@ -29,6 +31,13 @@ def add_environment_options(parser: Parser, skip: Collection[str] = ()) -> None:
         "--reveal-task", action="store_true", help="add the task's values to each observation"
     )
     parser.add_options("sampling", Layout, skip)
+
+
+def claimed(layout: Layout) -> Layout:
+    """Call this before JAX computes anything: its first array takes most of a GPU's memory."""
+    if layout.device == "cpu":
+        jax.config.update("jax_platforms", "cpu")
+    return layout
 
 
 def typed_recipe(given: Mapping[str, Any]) -> Recipe:

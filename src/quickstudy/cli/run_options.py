@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from quickstudy.cli.environment_options import add_environment_options, typed_recipe
+from quickstudy.cli.environment_options import add_environment_options, claimed, typed_recipe
 from quickstudy.cli.parser import Parser, field_names
 from quickstudy.core.errors import InputError
 from quickstudy.core.machine import usable_cores
@@ -42,7 +42,8 @@ def open_run(given: Mapping[str, Any]) -> OpenRun:
     folder, trusted = run_folder(given), "trust" in given
     config, recipe = folder.read_config(), typed_recipe(given)
     layout = typed_layout(config, given)
-    if "workers" not in given and layout.workers:  # it may have been trained on a larger machine
+    if "workers" not in given and layout.workers and not layout.ray:
+        # It may have been trained on a larger machine.
         layout = dataclasses.replace(layout, workers=min(layout.workers, usable_cores()))
     cls = reopen_algorithm_class(config, folder.name, trusted)
     agent = load(folder.name, checkpoint=given.get("checkpoint", "best"), algorithm=cls)
@@ -51,4 +52,4 @@ def open_run(given: Mapping[str, Any]) -> OpenRun:
 
 def typed_layout(config: Config, given: Mapping[str, Any]) -> Layout:
     typed = {name: given[name] for name in field_names(Layout) if name in given}
-    return dataclasses.replace(config.layout, **typed)
+    return claimed(config.layout.relaunched(**typed))

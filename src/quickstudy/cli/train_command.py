@@ -12,7 +12,12 @@ from quickstudy.algorithms.registry import (
     option_aliases,
 )
 from quickstudy.cli.config_file import ConfigFile, read_config_file
-from quickstudy.cli.environment_options import ENV_HELP, add_environment_options, typed_recipe
+from quickstudy.cli.environment_options import (
+    ENV_HELP,
+    add_environment_options,
+    claimed,
+    typed_recipe,
+)
 from quickstudy.cli.parser import Parser, field_names, take_options
 from quickstudy.cli.training_output import train_and_report, typed_budget
 from quickstudy.core.errors import InputError, suggestion
@@ -47,7 +52,8 @@ def run(arguments: Sequence[str]) -> str:
     preset = preset_settings(name, recipe.env, recipe.env_args, {**file.settings, **given})
     settings = {**preset, **file.settings, **given}
     algorithm = make_algorithm(cls, {k: settings[k] for k in field_names(cls) if k in settings})
-    run_options, layout = take_options(RunOptions, settings), take_options(Layout, settings)
+    run_options = take_options(RunOptions, settings)
+    layout = claimed(take_options(Layout, settings))
     budget = (
         typed_budget(given) or take_options(Budget, file.settings) or take_options(Budget, preset)
     )

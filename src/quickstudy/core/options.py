@@ -42,7 +42,7 @@ def option_types(options: Any) -> dict[str, Any]:
     kinds = {}
     for field in dataclasses.fields(options):
         kind = hints[field.name]
-        if isinstance(kind, types.UnionType):
+        if typing.get_origin(kind) in (types.UnionType, typing.Union):
             kind = next(each for each in typing.get_args(kind) if each is not type(None))
         kinds[field.name] = kind
     return kinds

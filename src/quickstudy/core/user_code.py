@@ -4,12 +4,17 @@ import hashlib
 import importlib
 import importlib.machinery
 import importlib.util
+import json
+import os
 import sys
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from quickstudy.core.errors import InputError, raised_by_user_code, suggestion
+
+FILE_MODULE_PREFIX = "_quickstudy_"
+_COPIES = "QUICKSTUDY_CODE_COPIES"  # in the environment, so that worker processes inherit it
 
 
 def split_reference(reference: str) -> tuple[str, str]:
@@ -31,17 +36,24 @@ def pin_reference(reference: str) -> tuple[str, str | None]:
     return reference, here if local else None
 
 
+def use_copies(folders: dict[str, str]) -> None:
+    """From now on, import from each of these folders' copies in its place."""
+    os.environ[_COPIES] = json.dumps(folders)
+
+
 def import_user_module(location: str, import_path: str | None = None) -> ModuleType:
     is_file = location.endswith(".py")
-    if is_file and not Path(location).is_file():
+    folder = str(Path(location).parent) if is_file else import_path
+    folder = json.loads(os.environ.get(_COPIES, "{}")).get(folder, folder)
+    file = Path(folder or "", Path(location).name)
+    if is_file and not file.is_file():
         raise InputError(f"There is no file {location}. If it has moved, give its new path.")
     if not is_file and not all(part.isidentifier() for part in location.split(".")):
         raise InputError(f"{location!r} is neither a module's name nor a path that ends in .py.")
-    folder = str(Path(location).parent) if is_file else import_path
     if folder is not None and folder not in sys.path:
         sys.path.insert(0, folder)  # as for a script, so that it finds its neighbours
     try:
-        return _import_file(Path(location)) if is_file else importlib.import_module(location)
+        return _import_file(file, location) if is_file else importlib.import_module(location)
     except ModuleNotFoundError as error:
         raise InputError(
             f"Cannot import {location}: there is no module {error.name!r}. Check the name, or "
@@ -64,9 +76,9 @@ def load_attribute(module: ModuleType, location: str, attribute: str) -> Any:
     return found
 
 
-def _import_file(path: Path) -> ModuleType:
-    # The name depends on the path alone, so a worker finds the classes in a task under it too.
-    name = f"_quickstudy_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+def _import_file(path: Path, location: str) -> ModuleType:
+    # The name depends on the location alone, so workers and nodes find a task's classes under it.
+    name = FILE_MODULE_PREFIX + hashlib.sha256(os.fsencode(location)).hexdigest()[:12]
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec is not None and spec.loader is not None

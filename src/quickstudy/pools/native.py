@@ -8,7 +8,7 @@ from quickstudy.core.errors import RunError
 from quickstudy.core.keyed_noise import keyed_bits
 from quickstudy.core.protocols import BatchTasks, Simulations
 from quickstudy.core.tasks import describe_task
-from quickstudy.core.types import NO_SUCCESS_FLAG, InfoShapes, Spec
+from quickstudy.core.types import NO_SUCCESS_FLAG, Spec
 from quickstudy.pools.bank import Job
 from quickstudy.pools.records import as_step, copy_records, record_dtype
 
@@ -16,16 +16,17 @@ _KEPT_BATCHES = 3  # for training, validation, and a last partial batch
 
 
 class NativePool:
-    """Has the interface of `WorkerPool`. A lane that diverges ends its episode, and says so."""
+    """Like `InProcessPool`. A lane that diverges ends its episode, and says so."""
 
-    def __init__(
-        self, family: BatchTasks, name: str, spec: Spec, info_shapes: InfoShapes, threads: int
-    ) -> None:
+    def __init__(self, family: BatchTasks, name: str, spec: Spec, threads: int) -> None:
         self._family, self._name, self._spec, self._threads = family, name, spec, threads
-        self._dtype = record_dtype(spec, info_shapes)
+        self._dtype = record_dtype(spec, ())
         self._batches: dict[int, Simulations] = {}
 
-    def reset(self, jobs: Sequence[Job | None], quota: int | None) -> None:
+    def reset(
+        self, jobs: Sequence[Job | None], quota: int | None, snapshot: Sequence[np.ndarray] = ()
+    ) -> None:
+        """Go on from a `snapshot` of the same tasks, unless it is of another model."""
         count, any_job = len(jobs), next(job for job in jobs if job is not None)
         self._batch = self._batch_of(count)
         self._tasks, self._quota = [(job or any_job).task for job in jobs], quota
@@ -36,7 +37,11 @@ class NativePool:
         out.active[:] = out.first[:] = [job is not None for job in jobs]
         out.success[:] = NO_SUCCESS_FLAG
         self._batch.assign(self._tasks)
-        self._reset_lanes(np.flatnonzero(out.active))
+        self._reset_lanes(np.flatnonzero(out.active))  # this also clears the engine's warnings
+        live = self._live_arrays()
+        if [x.shape for x in live] == [x.shape for x in snapshot]:
+            for target, array in zip(live, snapshot, strict=True):
+                target[...] = array
 
     def step(self, actions: np.ndarray) -> None:
         out, running = self._out, self._out.active.copy()
@@ -64,13 +69,6 @@ class NativePool:
 
     def snapshot(self) -> list[np.ndarray]:
         return [array.copy() for array in self._live_arrays()]
-
-    def restore(self, arrays: Sequence[np.ndarray]) -> None:
-        """After a reset to the same tasks. Arrays of another model are left out."""
-        live = self._live_arrays()
-        if [x.shape for x in live] == [x.shape for x in arrays]:
-            for target, array in zip(live, arrays, strict=True):
-                target[...] = array
 
     def close(self) -> None:
         self._batches.clear()

@@ -17,7 +17,6 @@ from quickstudy.envs.families import live_family, with_fallback_horizon
 from quickstudy.envs.recipe import Recipe
 from quickstudy.runs import trust
 from quickstudy.runs.checkpoint import Checkpoint, require_finite
-from quickstudy.runs.compile_cache import use_compile_cache
 from quickstudy.runs.config import Adaptation, Config, recordable, recordable_task
 from quickstudy.runs.controller import Controller
 from quickstudy.runs.folder import RunFolder
@@ -26,6 +25,7 @@ from quickstudy.runs.metrics_log import MetricsLog
 from quickstudy.runs.refusals import require_memory, require_same_spaces
 from quickstudy.runs.tasks import recipe_of
 from quickstudy.sampling.batched_actor import is_per_task
+from quickstudy.sampling.compile_cache import use_compile_cache
 from quickstudy.sampling.sampler import Sampler
 
 MOST_STAGES = 1000

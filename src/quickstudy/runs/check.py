@@ -1,6 +1,5 @@
 """Tell a user whether their environment is fit for training."""
 
-import dataclasses
 import time
 from typing import Any, NamedTuple
 
@@ -13,11 +12,11 @@ from quickstudy.core.spaces import has_images
 from quickstudy.core.types import Rollout
 from quickstudy.envs.revealed import unrevealed
 from quickstudy.nets.actors import RandomActor
-from quickstudy.runs.compile_cache import use_compile_cache
 from quickstudy.runs.keys import run_key
 from quickstudy.runs.vetting import vet
+from quickstudy.sampling.compile_cache import use_compile_cache
 from quickstudy.sampling.layout import Layout
-from quickstudy.sampling.sampler import Sampler
+from quickstudy.sampling.sampler import sampler_for
 
 _TRIAL_SECONDS = 1.0
 _MOST_TRIAL_TASKS, _MOST_TRIAL_SLOTS, _MOST_TRIAL_FLOATS = 20, 20, 10_000_000
@@ -37,6 +36,7 @@ class Finding(NamedTuple):
 def check(family: TaskFamily, layout: Layout) -> dict[str, Any]:
     """The findings, as a JSON document. An environment that cannot be run at all raises."""
     use_compile_cache()
+    layout.require_available()
     problems = vet(family, layout)
     rollout, steps_per_second, layout = _trial(family, layout)
     spec = family.spec
@@ -49,7 +49,9 @@ def check(family: TaskFamily, layout: Layout) -> dict[str, Any]:
         for name, each in ALGORITHMS.items()
         if (hidden_tasks or not each.needs_tasks) and (each.takes_images or not images)
     ]
-    if isinstance(family, BatchTasks):
+    if layout.ray:
+        where = f"on the Ray cluster at {layout.ray}"
+    elif isinstance(family, BatchTasks):
         where = f"in {max(layout.workers or 1, 1)} of MuJoCo's threads"
     elif not isinstance(family, HostTasks):
         where = "compiled"
@@ -93,7 +95,7 @@ def _trial(family: TaskFamily, layout: Layout) -> tuple[Rollout, float, Layout]:
     layout = layout.resolved(family, _MOST_TRIAL_TASKS * _MOST_TRIAL_SLOTS)  # as in training
 
     key, actor = run_key(0, "evaluate"), RandomActor(spec)
-    with Sampler(family, **dataclasses.asdict(layout)) as sampler:
+    with sampler_for(family, layout) as sampler:
         tasks = sampler.draw(count, key)
         sampler.episodes(actor, tasks, key, slots=slots)  # starts the workers, and compiles
         start = time.perf_counter()

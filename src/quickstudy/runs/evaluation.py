@@ -1,6 +1,5 @@
 """The held-out adaptation curve of an agent."""
 
-import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
@@ -24,8 +23,9 @@ from quickstudy.runs.results import Estimate, Evaluation, Stage
 from quickstudy.runs.scoring import SCORED_EPISODES, StageScores, score_stages
 from quickstudy.runs.seen_tasks import any_seen
 from quickstudy.runs.tasks import recipe_of
+from quickstudy.sampling.device import Device
 from quickstudy.sampling.layout import Layout
-from quickstudy.sampling.sampler import Sampler
+from quickstudy.sampling.sampler import Sampler, sampler_for
 
 TestSplit = Literal["train", "test", "ood"]
 
@@ -64,11 +64,13 @@ def evaluate(
     seed: int = 0,
     workers: int | None = None,
     num_envs: int | None = None,
+    ray: str | None = None,
+    device: Device | None = None,
 ) -> Evaluation:
     """Score the agent before and after each stage of adaptation. The agent does not change."""
     recipe_of(tasks)
     options = EvalOptions(num_tasks, stages, episodes, split, deterministic, seed)
-    return run_evaluation(agent, tasks, options, Layout(workers, num_envs))
+    return run_evaluation(agent, tasks, options, Layout(workers, num_envs, ray=ray, device=device))
 
 
 def run_evaluation(
@@ -87,7 +89,7 @@ def run_evaluation(
         raise InputError(f"{config.algorithm} does not adapt, so it has stage 0 alone.")
     last_stage = (0 if adaptation else plan.stages) if options.stages is None else options.stages
 
-    with Sampler(family, **dataclasses.asdict(layout)) as sampler:
+    with sampler_for(family, layout) as sampler:
         tasks, split = _choose_tasks(agent, sampler, options)
         episodes = options.episodes or _default_episodes(family, len(tasks))
         require_room_to_score(plan, family.spec, len(tasks), episodes, last_stage)

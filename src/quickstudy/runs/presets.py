@@ -1,6 +1,7 @@
 """Tuned options for pairs of an algorithm and an environment."""
 
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from quickstudy.envs.builtin import with_default_arguments
@@ -8,7 +9,7 @@ from quickstudy.envs.builtin import with_default_arguments
 
 class Preset(NamedTuple):
     algorithm: str
-    env: str
+    env: str  # a * stands for any ending
     settings: Mapping[str, Any]
     env_args: Mapping[str, Any] = {}  # it applies only with these, given or by default
     when: Mapping[str, Any] = {}  # and only if these options are given
@@ -120,6 +121,97 @@ _PPO_CHEETAH = {
     "activation": "relu",
 }
 
+# A robot's step is dear and its reward is dense. So batches are small, steps long and sight short.
+_ROBOT = {"activation": "relu", "gamma": 0.95, "gae_lambda": 0.9}
+_MAML_CHEETAH_DIR = {
+    **_ROBOT,
+    "iterations": 120,
+    "meta_batch_size": 10,
+    "fast_batch_size": 10,
+    "max_kl": 0.04,
+    "cg_damping": 0.1,
+    "initial_std": 0.7,
+    "min_std": 0.3,
+    "validate_every": 60,
+    "validation_tasks": 10,
+}
+_MAML_ANT_DIR = {
+    **_MAML_CHEETAH_DIR,
+    "max_kl": 0.05,
+    "gamma": 0.9,
+    "gae_lambda": 0.8,
+    "initial_std": 0.3,
+    "min_std": 0.2,
+    "normalize_observations": False,  # it learned several times more slowly with them
+    "validate_every": 50,
+}
+# Dynamics show less in a gradient than a direction does, so it takes more episodes and steps.
+_MAML_DYNAMICS = {
+    **_MAML_CHEETAH_DIR,
+    "meta_batch_size": 5,
+    "fast_batch_size": 20,
+    "inner_steps": 3,
+    "inner_lr": 0.05,
+}
+_RL2_CHEETAH_VEL = {
+    **_ROBOT,
+    "iterations": 400,
+    "anneal_iterations": 700,
+    "meta_batch_size": 32,
+    "minibatch_trials": 8,
+    "learning_rate": 2e-3,
+    "initial_std": 0.5,
+    "validate_every": 100,
+}
+_PPO_CHEETAH_VEL = {
+    **_ROBOT,
+    **_annealed_over(400),
+    "num_envs": 64,
+    "rollout_steps": 100,
+    "minibatch_size": 800,
+    "epochs": 5,
+    "initial_std": 0.5,
+    "validate_every": 100,
+}
+_TESP_REACHER = {
+    **_ROBOT,
+    "iterations": 200,
+    "meta_batch_size": 16,
+    "fast_batch_size": 4,
+    "buffer_size": 4,
+    "inner_steps": 1,
+    "learning_rate": 5e-3,
+    "max_kl": 0.05,
+    "validate_every": 50,
+    "validation_tasks": 16,
+}
+_RL2_REACH = {
+    **_ROBOT,
+    "iterations": 150,
+    "anneal_iterations": 170,
+    "meta_batch_size": 10,
+    "minibatch_trials": 5,
+    "epochs": 5,
+    "learning_rate": 2e-3,
+    "validate_every": 50,
+    "validation_tasks": 20,
+}
+_PPO_REACH = {
+    **_ROBOT,
+    **_annealed_over(150),
+    "num_envs": 20,
+    "rollout_steps": 500,
+    "minibatch_size": 500,
+    "epochs": 5,
+    "validate_every": 50,
+}
+# Not tuned. These keep adaptation within the ten episodes that Meta-World's protocol allows.
+_TEN_EPISODES = {
+    **{name: {"fast_batch_size": 10} for name in ("maml", "meta-sgd", "promp")},
+    "reptile": {"fast_batch_size": 5, "inner_steps": 2},
+    "tesp": {"fast_batch_size": 5, "inner_steps": 1},
+}
+
 # The first that matches is used.
 PRESETS = (
     Preset("maml", "navigation", _CLIPPED_NAVIGATION, {"actions": "clip"}),
@@ -140,6 +232,15 @@ PRESETS = (
     Preset("trpo", "CartPole-v1", {"iterations": 60}),
     Preset("a2c", "CartPole-v1", _annealed_over(200)),
     Preset("ppo", "HalfCheetah-v5", _PPO_CHEETAH),
+    Preset("maml", "cheetah-dir", _MAML_CHEETAH_DIR, {"action_scale": 1}),
+    Preset("maml", "ant-dir", _MAML_ANT_DIR, {"action_scale": 1}),
+    Preset("maml", "cheetah", _MAML_DYNAMICS, {"action_scale": 1}),
+    Preset("rl2", "cheetah-vel", _RL2_CHEETAH_VEL, {"action_scale": 1}),
+    Preset("ppo", "cheetah-vel", _PPO_CHEETAH_VEL, {"action_scale": 1}),
+    Preset("tesp", "reacher-2", _TESP_REACHER, {"action_scale": 1}),
+    Preset("rl2", "metaworld/*", _RL2_REACH),
+    Preset("ppo", "metaworld/*", _PPO_REACH),
+    *(Preset(name, "metaworld/*", settings) for name, settings in _TEN_EPISODES.items()),
 )
 
 
@@ -151,6 +252,6 @@ def preset_settings(
         applies = (
             preset.env_args.items() <= env_args.items() and preset.when.items() <= given.items()
         )
-        if (preset.algorithm, preset.env) == (algorithm, env) and applies:
+        if preset.algorithm == algorithm and fnmatchcase(env, preset.env) and applies:
             return preset.settings
     return {}

@@ -16,7 +16,6 @@ from quickstudy.runs import trust
 from quickstudy.runs.agent import Agent, restore_algorithm
 from quickstudy.runs.budget import Budget, Progress, default_budget
 from quickstudy.runs.checkpoint import Checkpoint
-from quickstudy.runs.compile_cache import use_compile_cache
 from quickstudy.runs.config import Config, RunOptions, recordable
 from quickstudy.runs.folder import RunFolder
 from quickstudy.runs.keys import run_key
@@ -24,8 +23,10 @@ from quickstudy.runs.loop import Callback, TrainingLoop
 from quickstudy.runs.refusals import require_memory, require_same_spaces, require_suitable
 from quickstudy.runs.tasks import recipe_of
 from quickstudy.runs.vetting import vet
+from quickstudy.sampling.compile_cache import use_compile_cache
+from quickstudy.sampling.device import Device, on_device
 from quickstudy.sampling.layout import Layout
-from quickstudy.sampling.sampler import Sampler
+from quickstudy.sampling.sampler import sampler_for
 
 _SIZE_OPTIONS = (
     "meta_batch_size",
@@ -54,6 +55,8 @@ def train(
     validate_every: int | None = None,
     validation_tasks: int | None = None,
     keep_every: int | None = None,
+    ray: str | None = None,
+    device: Device | None = None,
 ) -> Agent:
     """Train until the first of the given totals, and return the agent that validated best.
 
@@ -66,7 +69,8 @@ def train(
         algorithm = dataclasses.replace(algorithm, num_envs=num_envs)  # type: ignore[type-var]
     folder = None if out is None else RunFolder(out)
     run = RunOptions(seed, validate_every, validation_tasks, keep_every)
-    budget, layout = Budget(iterations, steps, minutes), Layout(workers, num_envs, worker_timeout)
+    budget = Budget(iterations, steps, minutes)
+    layout = Layout(workers, num_envs, worker_timeout, ray, device)
     config = prepare_run(algorithm, tasks, run, budget, layout, folder)
     return start_run(algorithm, config, tasks, folder, callback)[0]
 
@@ -80,11 +84,15 @@ def resume(
     minutes: float | None = None,
     callback: Callback | None = None,
     algorithm: Any = None,
+    ray: str | None = None,
+    device: Device | None = None,
 ) -> Agent:
     """Go on from a run's last checkpoint, to new totals or to those that it was started with."""
     folder = RunFolder(run)
     config = folder.read_config()
-    config = dataclasses.replace(config, budget=Budget(iterations, steps, minutes) or config.budget)
+    budget = Budget(iterations, steps, minutes) or config.budget
+    layout = config.layout.relaunched(ray=ray, device=device)
+    config = dataclasses.replace(config, budget=budget, layout=layout)
     return resume_run(restore_algorithm(config, algorithm), config, tasks, folder, callback)[0]
 
 
@@ -103,6 +111,7 @@ def prepare_run(
         folder.require_unused()
     use_compile_cache()
     require_suitable(name, algorithm, family)
+    layout.require_available()
     for _, problem in vet(family, layout):
         warn(problem)
 
@@ -154,6 +163,7 @@ def resume_run(
         )
     require_same_spaces(config.spec, family)
     require_suitable(config.algorithm, algorithm, family)
+    config.layout.require_available()
     _require_room(algorithm, family, config.layout)
     plan = algorithm.plan(family.spec)
     config = dataclasses.replace(
@@ -190,14 +200,15 @@ def _train(
     callback: Callback | None,
 ) -> tuple[Agent, Progress]:
     trust.remember(trust.environment_code(config.recipe))
-    with Sampler(family, **dataclasses.asdict(config.layout)) as sampler:
+    with sampler_for(family, config.layout) as sampler:
         loop = TrainingLoop(algorithm, config, sampler, folder, last, best)
         loop.run(callback)
     return Agent(algorithm, config, loop.best), loop.last.progress
 
 
 def _first_checkpoint(algorithm: Algorithm[Any], config: Config) -> Checkpoint:
-    state = algorithm.init(config.spec, run_key(config.run.seed, "init"))
+    with on_device(config.layout.device):
+        state = algorithm.init(config.spec, run_key(config.run.seed, "init"))
     return Checkpoint(state, Progress(), np.zeros(0, np.uint64))
 
 
@@ -211,6 +222,6 @@ def _require_room(algorithm: Algorithm[Any], family: TaskFamily, layout: Layout)
             f"This run keeps {slots} environments alive, so --num-envs cannot be {layout.num_envs}."
         )
     live = min(layout.num_envs or (slots if plan.rows else 0), slots)
-    if cost := getattr(unrevealed(family), "known_cost", None):
+    if layout.ray is None and (cost := getattr(unrevealed(family), "known_cost", None)):
         needed = live * cost.memory_bytes
         require_memory(needed, f"{live} copies of {family.name}", "Lower --num-envs.")

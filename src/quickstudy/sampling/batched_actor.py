@@ -71,6 +71,17 @@ def take_apart(actor: Actor, tasks: int) -> tuple[ActorForm, list[Any]]:
     return ActorForm(structure, constants, tuple(axes)), arrays
 
 
+def of_tasks(actor: Actor, tasks: np.ndarray) -> Actor:
+    """The actor for some of its tasks."""
+
+    def chosen(leaf: Any) -> Any:
+        return np.asarray(leaf)[tasks] if eqx.is_array(leaf) else leaf
+
+    return jax.tree.map(
+        lambda x: jax.tree.map(chosen, x) if is_per_task(x) else x, actor, is_leaf=is_per_task
+    )
+
+
 @partial(jax.jit, static_argnums=0)
 def initial_memory(form: ActorForm, arrays: list[Any], streams: Any) -> Any:
     return form.over_slots(lambda actor, _: actor.initial_memory())(arrays, streams)

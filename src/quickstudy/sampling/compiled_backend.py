@@ -12,23 +12,22 @@ from quickstudy.core.protocols import Dynamics
 from quickstudy.core.tasks import describe_task
 from quickstudy.core.types import InfoShapes, Percept, Rollout
 from quickstudy.pools.compiled import CompiledPool
-from quickstudy.sampling.batched_actor import ActorForm, initial_memory, same_layout, take_apart
+from quickstudy.sampling.batched_actor import ActorForm, initial_memory, take_apart
 from quickstudy.sampling.request import Request, action_key, assemble, environment_key
-from quickstudy.sampling.waves import plan_waves
+from quickstudy.sampling.stops import Stop, filled, plain_arrays
 
 
 class CompiledBackend:
     def __init__(self, name: str, dynamics: Dynamics, info_shapes: InfoShapes, lanes: int) -> None:
         self._name, self._dynamics, self._info_shapes = name, dynamics, info_shapes
         self._lanes = lanes
-        # Where the last collection stopped: the arrays of the slots, and of the actor's memory.
-        self.stopped_at: dict[str, list[Any]] | None = None
+        self.stopped_at: Stop | None = None
 
     def collect(self, request: Request) -> Rollout:
         pool = CompiledPool(self._dynamics, self._info_shapes, request.quota)
         form, arrays = take_apart(request.actor, len(request.tasks))
         tasks = {key: np.array([task[key] for task in request.tasks]) for key in request.tasks[0]}
-        (waves,) = plan_waves(*request.shape, shards=1, lanes=self._lanes)
+        (waves,) = request.waves(1, self._lanes)
         parts = []
         for wave in waves:
             wave_tasks = {key: values[wave.tasks] for key, values in tasks.items()}
@@ -72,7 +71,7 @@ def _run(
     arrays: Any,
     tasks: Any,
     streams: Any,
-    start: dict[str, list[Any]] | None,
+    start: Stop | None,
 ) -> tuple[Any, Rollout]:
     def over_slots(function: Any) -> Any:
         return jax.vmap(jax.vmap(function, in_axes=(None, 0)))
@@ -81,8 +80,8 @@ def _run(
     reset = over_slots(lambda task, stream: pool.reset(task, environment_key(stream, 0)))
     slots, step = reset(tasks, streams)
     if start is not None:
-        slots, step = _filled((slots, step), start.get("slots", []))
-        memory = _filled(memory, start.get("memory", []))
+        slots, step = filled((slots, step), start.get("slots", []))
+        memory = filled(memory, start.get("memory", []))
 
     def one_row(carry: Any, row: Any) -> tuple[Any, Rollout]:
         def act(actor: Any, memory: Any, percept: Percept, stream: Any) -> Any:
@@ -99,26 +98,5 @@ def _run(
         return (slots, after, memory), Rollout.of_transitions(before, action, extras, after)
 
     carry, rollout = jax.lax.scan(one_row, (slots, step, memory), jnp.arange(rows))
-    stop = {"slots": _plain_arrays(carry[:2]), "memory": _plain_arrays(carry[2])}
+    stop = {"slots": plain_arrays(carry[:2]), "memory": plain_arrays(carry[2])}
     return stop, jax.tree.map(lambda x: jnp.moveaxis(x, 0, 2), rollout)._replace(memory=memory)
-
-
-def _is_key(array: Any) -> bool:
-    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
-
-
-def _plain_arrays(tree: Any) -> list[Any]:
-    """In a form that a checkpoint can hold."""
-    return [jax.random.key_data(x) if _is_key(x) else x for x in jax.tree.leaves(tree)]
-
-
-def _filled(fresh: Any, arrays: list[Any]) -> Any:
-    """`fresh` with these arrays for its own, unless they are another actor's or environment's."""
-    if not same_layout(_plain_arrays(fresh), arrays):
-        return fresh
-    leaves, structure = jax.tree.flatten(fresh)
-    restored = [
-        jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf)) if _is_key(leaf) else array
-        for leaf, array in zip(leaves, arrays, strict=True)
-    ]
-    return jax.tree.unflatten(structure, restored)

@@ -22,10 +22,12 @@ from quickstudy.pools.worker_pool import WorkerPool, ready_pools
 from quickstudy.sampling.batched_actor import ActorForm, initial_memory, same_layout, take_apart
 from quickstudy.sampling.host_rows import Row, RowActor, jobs_of, rollout_of
 from quickstudy.sampling.request import Request, Usage, assemble, host_seed
-from quickstudy.sampling.waves import Wave, plan_waves
+from quickstudy.sampling.waves import Wave
 
 
 class HostBackend:
+    stopped_at: Any = None  # host environments cannot be copied
+
     def __init__(
         self, settings: BankSettings, workers: int, lanes: int, timeout: float, usage: Usage
     ) -> None:
@@ -37,9 +39,7 @@ class HostBackend:
         self._shards = [_Shard(pool, usage) for pool in pools]
 
     def collect(self, request: Request) -> Rollout:
-        # Continuing slots are all live at once; the sampler has checked that they fit.
-        lanes = self._lanes if request.quota else self._lanes * len(self._shards)
-        plan = plan_waves(*request.shape, len(self._shards), lanes)
+        plan = request.waves(len(self._shards), self._lanes)
         parts: list[tuple[Wave, Rollout]] = []
         running: dict[Any, Iterator[None]] = {
             shard.pool: shard.run(request, waves, parts)

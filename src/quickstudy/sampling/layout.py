@@ -1,7 +1,8 @@
-"""How many workers and live environments to use."""
+"""Where a run works: its workers, live environments, cluster and device."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from quickstudy.core.errors import InputError, warn
 from quickstudy.core.machine import usable_cores, usable_memory
@@ -9,6 +10,8 @@ from quickstudy.core.options import check_options, option
 from quickstudy.core.protocols import BatchTasks, HostTasks, TaskFamily
 from quickstudy.core.types import Cost
 from quickstudy.pools import process
+from quickstudy.sampling.cluster.connection import check_address, connect
+from quickstudy.sampling.device import Device, find_device
 
 _BATCHED_LANES = 4096
 _MOST_HOST_LANES = 512
@@ -22,7 +25,8 @@ _AMPLE_ROW_SECONDS = 5e-3
 class Layout:
     workers: int | None = option(
         None,
-        "worker processes, or MuJoCo's threads; 0 steps in this one (default: the faster)",
+        "worker processes, MuJoCo's threads or Ray's shards; 0 steps in this process "
+        "(default: the faster, or a shard for each free CPU)",
         at_least=0,
         at_most=1024,
     )
@@ -32,24 +36,49 @@ class Layout:
     worker_timeout: float = option(
         60.0, "seconds that one step or reset may take before its worker is replaced", above=0
     )
+    ray: str | None = option(None, "sample on the Ray cluster at this HOST:PORT, or auto")
+    device: Device | None = option(
+        None, "for the learner and the policy (default: a GPU if JAX finds one)"
+    )
 
     def __post_init__(self) -> None:
         check_options(self)
+        if self.ray is not None:
+            check_address(self.ray)
+            if self.workers == 0:
+                raise InputError("With --ray, --workers counts the shards, so it cannot be 0.")
+
+    def require_available(self) -> None:
+        if self.device is not None:
+            find_device(self.device)
+        if self.ray is not None:
+            connect(self.ray)
+
+    def relaunched(self, **given: Any) -> "Layout":
+        """A recorded layout with what is given now. Its cluster and device are never taken over:
+        the run may have been moved, or be a stranger's."""
+        same_kind = (self.ray is None) == (given.get("ray") is None)
+        kept = replace(self, ray=None, device=None, workers=self.workers if same_kind else None)
+        return replace(kept, **given)
 
     def resolved(self, family: TaskFamily, slots: int, *, at_once: bool = False) -> "Layout":
         """Fill in the defaults for collections of `slots` slots, which may all have to be live."""
+        if self.ray is not None:  # the defaults depend on the cluster at each start
+            return self
         if not isinstance(family, HostTasks):
             lanes = self.num_envs or max(_BATCHED_LANES, slots if at_once else 0)
             if isinstance(family, BatchTasks):
                 threads = usable_cores() if self.workers is None else self.workers
-                return Layout(threads, lanes, self.worker_timeout)
+                return replace(self, workers=threads, num_envs=lanes)
             if self.workers:
                 warn(f"{family.name} is compiled and runs in this process, so it needs no workers.")
-            return Layout(0, lanes, self.worker_timeout)
+            return replace(self, workers=0, num_envs=lanes)
         if self.workers and not process.SUPPORTED:
             raise InputError("Worker processes need Linux or macOS. Use --workers 0.")
 
-        lanes = self.num_envs or (slots if at_once else _lanes(family.cost(), family, slots))
+        lanes = self.num_envs or (
+            slots if at_once else _lanes(family, slots, usable_cores(), usable_memory())
+        )
         workers = self.workers
         if workers is None:
             pays = min(lanes, slots) * family.cost().step_seconds > _WORTH_WORKERS_SECONDS
@@ -58,19 +87,30 @@ class Layout:
             )
         elif self.num_envs is None:
             lanes = max(lanes, workers)
-        return Layout(min(workers, lanes), lanes, self.worker_timeout)
+        return replace(self, workers=min(workers, lanes), num_envs=lanes)
+
+    def of_one_shard(self, family: TaskFamily, slots: int, shards: int, memory: float) -> "Layout":
+        """A shard has one core. Its host environments are in a worker, whose hangs it can see."""
+        if self.num_envs:
+            lanes = self.num_envs // shards
+        elif isinstance(family, HostTasks):
+            lanes = _lanes(family, math.ceil(slots / shards), 1, memory / shards)
+        else:
+            lanes = _BATCHED_LANES
+        return Layout(1, lanes, self.worker_timeout)
 
 
-def _lanes(cost: Cost, family: TaskFamily, slots: int) -> int:
+def _lanes(family: Any, slots: int, cores: int, memory: float) -> int:
+    cost: Cost = family.cost()
     step_seconds = max(cost.step_seconds, 1e-7)
     collection_seconds = slots * family.spec.horizon * step_seconds
-    few = 16 * usable_cores()
+    few = 16 * cores
     limit = min(
         max(_MOST_HOST_LANES, few),
-        max(few, usable_cores() * _AMPLE_ROW_SECONDS / step_seconds),
+        max(few, cores * _AMPLE_ROW_SECONDS / step_seconds),
         # Every lane may be rebuilt for each new batch of tasks.
         max(few, 0.2 * collection_seconds / max(cost.build_seconds, 1e-7)),
-        max(1, usable_memory() / 8 / max(cost.memory_bytes, 1)),
+        max(1, memory / 8 / max(cost.memory_bytes, 1)),
     )
     # Coarse, so that noise in the measurement seldom changes it.
     return 2 ** math.floor(math.log2(limit))

@@ -9,10 +9,11 @@ from quickstudy.core.errors import RunError, warn
 from quickstudy.core.tasks import describe_task
 from quickstudy.core.types import Rollout
 from quickstudy.pools.native import NativePool
-from quickstudy.sampling.batched_actor import initial_memory, same_layout, take_apart
+from quickstudy.sampling.batched_actor import initial_memory, take_apart
 from quickstudy.sampling.host_rows import Row, RowActor, jobs_of, rollout_of
 from quickstudy.sampling.request import Request, Usage, assemble
-from quickstudy.sampling.waves import Wave, plan_waves
+from quickstudy.sampling.stops import Stop, filled, plain_arrays
+from quickstudy.sampling.waves import Wave
 
 _MOST_ATTEMPTS = 10
 
@@ -20,11 +21,10 @@ _MOST_ATTEMPTS = 10
 class NativeBackend:
     def __init__(self, name: str, pool: NativePool, lanes: int, usage: Usage) -> None:
         self._name, self._pool, self._lanes, self._usage = name, pool, lanes, usage
-        # Where the last collection by rows stopped: the pool's arrays, and the actor's memory's.
-        self.stopped_at: dict[str, list[Any]] | None = None
+        self.stopped_at: Stop | None = None
 
     def collect(self, request: Request) -> Rollout:
-        (waves,) = plan_waves(*request.shape, shards=1, lanes=self._lanes)
+        (waves,) = request.waves(1, self._lanes)
         run = self._go_on if request.quota is None else self._whole_episodes
         return assemble(request, [(wave, run(request, wave)) for wave in waves])
 
@@ -33,19 +33,15 @@ class NativeBackend:
 
     def _whole_episodes(self, request: Request, wave: Wave) -> Rollout:
         """A slot that diverges is run again from its start, on other random numbers."""
-        jobs = jobs_of(request, wave)
-        self._pool.reset(jobs, request.quota)
-        rollout, diverged, _ = self._run(request, wave)
-        for attempt in range(1, _MOST_ATTEMPTS + 1):
+        rollout, lost = None, np.ones(wave.shape, bool)
+        for _ in range(_MOST_ATTEMPTS):
+            jobs = zip(jobs_of(request, wave), lost.flat, strict=True)
+            self._pool.reset([job if is_lost else None for job, is_lost in jobs], request.quota)
+            latest, diverged, _ = self._run(request, wave)
+            rollout = latest if rollout is None else _replace_slots(rollout, latest, lost)
             if not (lost := np.asarray(diverged.any(axis=2))).any():
                 return rollout
-            if attempt == _MOST_ATTEMPTS:
-                break
             request = request._replace(streams=request.streams + np.uint32(2))
-            again = zip(jobs_of(request, wave), lost.flat, strict=True)
-            self._pool.reset([job if is_lost else None for job, is_lost in again], request.quota)
-            repeated, diverged, _ = self._run(request, wave)
-            rollout = _replace_slots(rollout, repeated, lost)
         task = request.tasks[wave.tasks[np.argwhere(lost)[0, 0]]]
         raise RunError(
             f"{self._name} diverged {_MOST_ATTEMPTS} times running on {describe_task(task)}. "
@@ -55,10 +51,9 @@ class NativeBackend:
     def _go_on(self, request: Request, wave: Wave) -> Rollout:
         """A stream cannot be repeated, so an episode that diverges ends at its last good row."""
         start = (self.stopped_at or {}) if request.resume else {}
-        self._pool.reset(jobs_of(request, wave), None)
-        self._pool.restore(start.get("slots", []))
+        self._pool.reset(jobs_of(request, wave), None, start.get("slots", []))
         rollout, diverged, memory = self._run(request, wave, start.get("memory"))
-        self.stopped_at = {"slots": self._pool.snapshot(), "memory": jax.tree.leaves(memory)}
+        self.stopped_at = {"slots": self._pool.snapshot(), "memory": plain_arrays(memory)}
         if diverged.all():
             raise RunError(f"{self._name} diverged at every step. Lower the model's timestep.")
 
@@ -74,8 +69,7 @@ class NativeBackend:
         arrays = jax.device_put(form.for_tasks(arrays, wave.tasks))
         streams = jax.device_put(wave.take(request.streams))
         memory = initial_memory(form, arrays, streams)
-        if saved_memory and same_layout(jax.tree.leaves(memory), saved_memory):
-            memory = jax.tree.unflatten(jax.tree.structure(memory), saved_memory)
+        memory = filled(memory, saved_memory) if saved_memory else memory
 
         steps, first_memory = [self._pool.result()], memory
         actor = RowActor(form, arrays, streams, steps[0], self._usage)

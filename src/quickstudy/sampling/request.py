@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from quickstudy.core.types import Key, Rollout, Task
-from quickstudy.sampling.waves import Wave
+from quickstudy.sampling.waves import Wave, plan_shares, plan_waves
 
 # Philox compiles several times faster than JAX's default generator on a CPU.
 GENERATOR = "philox4x32"
@@ -47,6 +47,12 @@ class Request(NamedTuple):
     @property
     def shape(self) -> tuple[int, int]:
         return len(self.tasks), self.streams.shape[1]
+
+    def waves(self, shards: int, lanes: int) -> list[list[Wave]]:
+        """Slots that never stop are all live at once. The sampler has checked that they fit."""
+        if self.quota is None:
+            return [[share] for share in plan_shares(*self.shape, shards)]
+        return plan_waves(*self.shape, shards, lanes)
 
 
 @dataclass

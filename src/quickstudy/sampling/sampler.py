@@ -3,8 +3,9 @@
 import math
 import time
 import weakref
-from collections.abc import Mapping, Sequence
-from typing import Any, Self, get_args
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Self, get_args
 
 import numpy as np
 
@@ -13,15 +14,11 @@ from quickstudy.core.options import checked_value
 from quickstudy.core.protocols import Actor, BatchTasks, HostTasks, TaskFamily
 from quickstudy.core.tasks import task_id
 from quickstudy.core.types import Key, Rollout, Split, Task
-from quickstudy.pools.bank import BankSettings
-from quickstudy.pools.native import NativePool
-from quickstudy.sampling.compiled_backend import CompiledBackend
-from quickstudy.sampling.host_backend import HostBackend
+from quickstudy.sampling.backends import Backend, local_backend
+from quickstudy.sampling.cluster.ray_backend import RayBackend
+from quickstudy.sampling.device import on_device
 from quickstudy.sampling.layout import Layout
-from quickstudy.sampling.native_backend import NativeBackend
 from quickstudy.sampling.request import Request, Usage, numpy_rng, slot_streams
-
-Backend = CompiledBackend | HostBackend | NativeBackend
 
 
 class Sampler:
@@ -29,6 +26,7 @@ class Sampler:
 
     `workers` and `num_envs` default to what suits the environment and the first collection.
     `info` maps the `info` fields to record to their shapes; a step without one records zeros.
+    With `ray`, a cluster's address, `workers` counts the shards that share each collection.
     """
 
     def __init__(
@@ -39,11 +37,12 @@ class Sampler:
         num_envs: int | None = None,
         worker_timeout: float = 60.0,
         info: Mapping[str, Sequence[int]] | None = None,
+        ray: str | None = None,
     ) -> None:
         self.spec = tasks.spec
         self.usage = Usage()
         self.family = tasks
-        self._layout = Layout(workers, num_envs, worker_timeout)
+        self._layout = Layout(workers, num_envs, worker_timeout, ray)
         if info and isinstance(tasks, BatchTasks):
             raise InputError(f"{tasks.name} has no info to record. Put it in the observation.")
         self._info_shapes = tuple((name, tuple(shape)) for name, shape in (info or {}).items())
@@ -87,13 +86,9 @@ class Sampler:
 
     def _snapshot(self) -> dict[str, np.ndarray]:
         """Where a collection by rows has stopped. Host environments cannot be copied."""
-        if (
-            self._continuing is None
-            or self._backend is None
-            or isinstance(self._backend, HostBackend)
-        ):
+        if self._continuing is None or self._backend is None or not self._backend.stopped_at:
             return {}
-        parts = (self._backend.stopped_at or {}).items()
+        parts = self._backend.stopped_at.items()
         arrays = {f"{part}/{i:04}": np.asarray(x) for part, xs in parts for i, x in enumerate(xs)}
         return {"running": np.array(self._continuing, np.uint64), **arrays}
 
@@ -103,7 +98,6 @@ class Sampler:
             return
         running = snapshot["running"].tolist()
         backend = self._backend or self._open(running[0] * len(running[1:]), at_once=True)
-        assert not isinstance(backend, HostBackend)
         self._continuing, backend.stopped_at = running, {}
         for name in sorted(snapshot.keys() - {"running"}):
             backend.stopped_at.setdefault(name.partition("/")[0], []).append(snapshot[name])
@@ -125,7 +119,7 @@ class Sampler:
         self._continuing = None
         slots, at_once = math.prod(request.shape), request.quota is None
         backend = self._backend or self._open(slots, at_once)
-        if at_once and slots > (self._layout.num_envs or 0):
+        if at_once and slots > (self._layout.num_envs or slots):
             raise InputError(
                 f"A collection by rows keeps all its {slots} slots alive, but this sampler holds "
                 f"{self._layout.num_envs}. Raise num_envs."
@@ -139,24 +133,22 @@ class Sampler:
         return rollout
 
     def _open(self, slots: int, at_once: bool) -> Backend:
-        family: Any = self.family
+        family, info_shapes = self.family, self._info_shapes
         self._layout = layout = self._layout.resolved(family, slots, at_once=at_once)
-        assert layout.workers is not None and layout.num_envs is not None
-        if isinstance(family, HostTasks):
-            settings = BankSettings(family, self.family.name, self.spec, self._info_shapes)
-            self._backend = HostBackend(
-                settings, layout.workers, layout.num_envs, layout.worker_timeout, self.usage
-            )
-        elif isinstance(family, BatchTasks):
-            name, threads = self.family.name, max(layout.workers, 1)
-            pool = NativePool(family, name, self.spec, self._info_shapes, threads)
-            self._backend = NativeBackend(name, pool, layout.num_envs, self.usage)
+        if layout.ray is None:
+            self._backend = local_backend(family, layout, info_shapes, self.usage)
         else:
-            self._backend = CompiledBackend(
-                family.name, family.dynamics, self._info_shapes, layout.num_envs
-            )
+            self._backend = RayBackend(family, layout, info_shapes, slots, self.usage)
         self._finalizer = weakref.finalize(self, self._backend.close)
         return self._backend
+
+
+@contextmanager
+def sampler_for(family: TaskFamily, layout: Layout) -> Iterator[Sampler]:
+    """All that is computed inside the block runs on the layout's device."""
+    settings = {name: value for name, value in vars(layout).items() if name != "device"}
+    with on_device(layout.device), Sampler(family, **settings) as sampler:
+        yield sampler
 
 
 def _require_positive(**counts: int) -> None:

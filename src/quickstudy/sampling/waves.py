@@ -54,6 +54,11 @@ def plan_waves(tasks: int, slots: int, shards: int, lanes: int) -> list[list[Wav
     ]
 
 
+def plan_shares(tasks: int, slots: int, shards: int) -> list[Wave]:
+    """Each shard's whole share, as one block."""
+    return [share for (share,) in plan_waves(tasks, slots, shards, tasks * slots * shards)]
+
+
 def _even_size(count: int, largest: int) -> int:
     return ceil(count / ceil(count / largest))
 

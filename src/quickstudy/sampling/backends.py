@@ -1,0 +1,35 @@
+"""What the sampler needs of a back end, and the one that suits a family on this machine."""
+
+from typing import Protocol
+
+from quickstudy.core.protocols import BatchTasks, HostTasks, TaskFamily
+from quickstudy.core.types import InfoShapes, Rollout
+from quickstudy.pools.bank import BankSettings
+from quickstudy.pools.native import NativePool
+from quickstudy.sampling.compiled_backend import CompiledBackend
+from quickstudy.sampling.host_backend import HostBackend
+from quickstudy.sampling.layout import Layout
+from quickstudy.sampling.native_backend import NativeBackend
+from quickstudy.sampling.request import Request, Usage
+from quickstudy.sampling.stops import Stop
+
+
+class Backend(Protocol):
+    stopped_at: Stop | None
+
+    def collect(self, request: Request) -> Rollout: ...
+
+    def close(self) -> None: ...
+
+
+def local_backend(
+    family: TaskFamily, layout: Layout, info_shapes: InfoShapes, usage: Usage
+) -> Backend:
+    name, spec, workers, lanes = family.name, family.spec, layout.workers, layout.num_envs
+    assert workers is not None and lanes is not None
+    if isinstance(family, HostTasks):
+        settings = BankSettings(family, name, spec, info_shapes)
+        return HostBackend(settings, workers, lanes, layout.worker_timeout, usage)
+    if isinstance(family, BatchTasks):
+        return NativeBackend(name, NativePool(family, name, spec, max(workers, 1)), lanes, usage)
+    return CompiledBackend(name, family.dynamics, info_shapes, lanes)  # type: ignore[attr-defined]

@@ -1,0 +1,193 @@
+"""Divide a collection among Ray actors, and redo the share of one that is lost.
+
+An order holds all that its share needs, and randomness belongs to slots. So a share gives the same
+rollout wherever and however often it is run.
+"""
+
+import contextlib
+import time
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from quickstudy.core.errors import InputError, RunError, warn
+from quickstudy.core.protocols import TaskFamily
+from quickstudy.core.types import InfoShapes, Rollout
+from quickstudy.pools.process import MOST_RESTARTS, STARTUP_SECONDS, pack
+from quickstudy.sampling.batched_actor import of_tasks, take_apart
+from quickstudy.sampling.cluster import shipping
+from quickstudy.sampling.cluster.connection import connect
+from quickstudy.sampling.cluster.shard import Answer, Opening, Shard, versions
+from quickstudy.sampling.layout import Layout
+from quickstudy.sampling.request import Request, Usage, assemble
+from quickstudy.sampling.stops import Stop
+from quickstudy.sampling.waves import Wave, plan_shares
+
+_WATCH_SECONDS = 1.0
+_CLOSING_SECONDS = 5.0
+_SAME_SOFTWARE = "Every node needs quickstudy, and the same packages as this machine."
+
+
+@dataclass
+class _Remote:
+    """The driver's side of a shard."""
+
+    actor: Any
+    node: str | None  # its id, if we chose it
+    answered: bool = False
+    call: Any = None  # the collection under way
+    ping: Any = None
+    silent_seconds: float = 0.0
+
+
+class RayBackend:
+    def __init__(
+        self, family: TaskFamily, layout: Layout, info_shapes: InfoShapes, slots: int, usage: Usage
+    ) -> None:
+        assert layout.ray is not None
+        self._ray = ray = connect(layout.ray)
+        self._usage, self._timeout = usage, layout.worker_timeout
+        free, total = ray.available_resources(), ray.cluster_resources()
+        wanted = layout.workers or int(free.get("CPU", 0)) or int(total.get("CPU", 0))
+        if not wanted:
+            raise InputError(f"The cluster at {layout.ray} has no CPU. Add a node to it.")
+        self._count = count = min(wanted, layout.num_envs or wanted)
+        self._reserves = count <= free.get("CPU", 0)
+
+        own = layout.of_one_shard(family, slots, count, total.get("memory", 0))
+        self._opening = ray.put(
+            Opening(versions(), shipping.gather(), pack((family, own, info_shapes)))
+        )
+        self._shards: dict[int, _Remote] = {}
+        self._warned: set[str] = set()
+        # Kept here, so that it outlives a shard. Each part's name ends in its block's place.
+        self.stopped_at: Stop | None = None
+
+    def collect(self, request: Request) -> Rollout:
+        take_apart(request.actor, len(request.tasks))  # refuses a PerTask of another length
+        shares = plan_shares(*request.shape, self._count)
+        try:
+            answers = self._answers([self._order(request, share) for share in shares])
+        finally:
+            for number in [n for n, shard in self._shards.items() if shard.call is not None]:
+                self._drop(number)  # its collection was abandoned
+
+        self.stopped_at = {}
+        for share, answer in zip(shares, answers, strict=True):
+            parts = (answer.stopped_at or {}).items()
+            self.stopped_at |= {part + _place(share): arrays for part, arrays in parts}
+            self._usage.policy_seconds += answer.usage.policy_seconds / len(answers)
+            self._usage.worker_restarts += answer.usage.worker_restarts
+            self._usage.divergences += answer.usage.divergences
+            for message in set(answer.warnings) - self._warned:
+                self._warned.add(message)
+                warn(message)
+        return assemble(request, [(s, a.rollout) for s, a in zip(shares, answers, strict=True)])
+
+    def close(self) -> None:
+        if self._ray.is_initialized():  # or else these calls would start a cluster
+            if closing := [shard.actor.close.remote() for shard in self._shards.values()]:
+                self._ray.wait(closing, num_returns=len(closing), timeout=_CLOSING_SECONDS)
+            for number in list(self._shards):
+                self._drop(number)
+
+    def _order(self, request: Request, share: Wave) -> bytes:
+        tasks, place = share.tasks[: share.real_tasks], _place(share)
+        own = request._replace(
+            actor=of_tasks(request.actor, tasks),
+            tasks=[request.tasks[task] for task in tasks],
+            streams=share.take(request.streams)[: share.real_tasks, : share.real_slots],
+        )
+        parts = (self.stopped_at or {}).items() if request.resume else ()
+        return pack((own, {k.removesuffix(place): x for k, x in parts if k.endswith(place)}))
+
+    def _answers(self, orders: list[bytes]) -> list[Answer]:
+        answers: dict[int, Answer] = {}
+        losses: Counter[int] = Counter()
+        for number, order in enumerate(orders):
+            self._send(number, order, first=True)
+        while waiting := [number for number in range(len(orders)) if number not in answers]:
+            calls, start = [self._shards[number].call for number in waiting], time.monotonic()
+            done, _ = self._ray.wait(calls, num_returns=len(calls), timeout=_WATCH_SECONDS)
+            # Capped, so that time spent suspended does not count as silence.
+            waited = min(time.monotonic() - start, 2 * _WATCH_SECONDS)
+            for number in waiting:
+                shard = self._shards[number]
+                if shard.call in done:
+                    outcome = self._outcome(number)
+                elif self._is_silent(shard, waited):
+                    outcome = f"gave no sign of life for {shard.silent_seconds:.0f} s"
+                else:
+                    continue
+                if isinstance(outcome, Answer):
+                    answers[number] = outcome
+                else:
+                    losses[number] += 1
+                    self._count_loss(number, outcome, losses[number])
+                    self._send(number, orders[number], first=False)
+        return [answers[number] for number in range(len(orders))]
+
+    def _send(self, number: int, order: bytes, first: bool) -> None:
+        if number not in self._shards:
+            self._shards[number] = self._start(reserve=first and self._reserves)
+        shard = self._shards[number]
+        shard.call = shard.actor.collect.remote(None if shard.answered else self._opening, order)
+        shard.ping, shard.silent_seconds = None, 0.0
+
+    def _start(self, reserve: bool) -> _Remote:
+        """A replacement reserves no CPU: after a node's loss it could wait for one for ever."""
+        options: dict[str, Any] = {"num_cpus": int(reserve), "max_concurrency": 2}
+        node = None if reserve else self._least_used_node()
+        if node is not None:
+            strategies = self._ray.util.scheduling_strategies
+            options["scheduling_strategy"] = strategies.NodeAffinitySchedulingStrategy(node, True)
+        return _Remote(self._ray.remote(**options)(Shard).remote(), node)
+
+    def _least_used_node(self) -> str | None:
+        nodes = [node for node in self._ray.nodes() if node["Alive"]]
+        cores = {node["NodeID"]: node["Resources"].get("CPU", 0) for node in nodes}
+        placed = Counter(shard.node for shard in self._shards.values())
+        usable = filter(cores.get, cores)
+        return min(usable, key=lambda node: (placed[node] + 1) / cores[node], default=None)
+
+    def _outcome(self, number: int) -> Answer | str:
+        """Its answer, or how it was lost."""
+        shard, errors = self._shards[number], self._ray.exceptions
+        try:
+            answer = self._ray.get(shard.call)
+        except errors.RayTaskError as error:
+            raise RunError(f"Shard {number} failed. {_SAME_SOFTWARE}\n{error}") from None
+        except errors.RayError as error:
+            if getattr(error, "actor_init_failed", False):
+                raise RunError(f"Shard {number} cannot start. {_SAME_SOFTWARE}\n{error}") from None
+            return "was lost, with its node or its process"
+        if isinstance(answer, InputError | RunError):
+            raise type(answer)(f"Shard {number}: {answer}")
+        shard.call, shard.answered = None, True
+        return answer
+
+    def _is_silent(self, shard: _Remote, waited: float) -> bool:
+        """A shard watches its own environments. This is for one that is frozen as a whole."""
+        if shard.ping is None or self._ray.wait([shard.ping], timeout=0)[0]:
+            shard.ping, shard.silent_seconds = shard.actor.ping.remote(), 0.0
+        else:
+            shard.silent_seconds += waited
+        return shard.silent_seconds > max(self._timeout, 0 if shard.answered else STARTUP_SECONDS)
+
+    def _count_loss(self, number: int, fate: str, losses: int) -> None:
+        self._drop(number)
+        if losses > MOST_RESTARTS:
+            raise RunError(
+                f"Shard {number} {fate}, after {MOST_RESTARTS} replacements in one collection. "
+                "See `ray status` and the nodes' logs."
+            )
+        self._usage.worker_restarts += 1
+        warn(f"Shard {number} {fate}. Redoing its share.")
+
+    def _drop(self, number: int) -> None:
+        with contextlib.suppress(self._ray.exceptions.RayError):
+            self._ray.kill(self._shards.pop(number).actor)
+
+
+def _place(share: Wave) -> str:
+    return f"@{share.tasks[0]},{share.slots[0]}"
