@@ -131,6 +131,18 @@ def test_threads_and_waves_change_nothing_and_every_episode_starts_anew():
     assert len(np.unique(fixed.obs[fixed.first], axis=0)) == 1
 
 
+@pytest.mark.filterwarnings("ignore:A simulation")
+def test_halves_that_take_turns_give_the_same_rollout():
+    def rollout(workers):
+        with qs.Sampler(qs.tasks(Fragile), workers=workers) as sampler:
+            result = sampler.episodes(Reckless(np.float32(0.01)), [{}], key(), slots=301, quota=2)
+            return result, sampler.usage.divergences, len(sampler._backend._pools[1]._batches)
+
+    (whole, diverged, unused), (halved, as_many, used) = rollout(1), rollout(2)
+    assert_same(whole, halved)
+    assert diverged == as_many > 0 and (unused, used) == (0, 1)
+
+
 def test_a_factor_does_not_outlast_its_task():
     with qs.Sampler(qs.tasks("cheetah", horizon=3)) as sampler:
         usual, heavy, again = (

@@ -123,7 +123,10 @@ class Simulations(Protocol):
     def reset(self, lanes: np.ndarray, seeds: np.ndarray) -> np.ndarray:
         """The flat observations. `seeds` are uint64, one for each of `lanes`."""
 
-    def step(self, lanes: np.ndarray, actions: np.ndarray) -> BatchStep: ...
+    def advance(self, lanes: np.ndarray, actions: np.ndarray) -> None:
+        """The engine's part of a step. It runs no code of the user's, so any thread may call it."""
+
+    def outcome(self) -> BatchStep: ...
 
 
 @runtime_checkable

@@ -115,8 +115,11 @@ class _RevealedSimulations:
     def reset(self, lanes: np.ndarray, seeds: np.ndarray) -> np.ndarray:
         return np.hstack([self._plain.reset(lanes, seeds), self._tasks])
 
-    def step(self, lanes: np.ndarray, actions: np.ndarray) -> BatchStep:
-        result = self._plain.step(lanes, actions)
+    def advance(self, lanes: np.ndarray, actions: np.ndarray) -> None:
+        self._plain.advance(lanes, actions)
+
+    def outcome(self) -> BatchStep:
+        result = self._plain.outcome()
         return result._replace(obs=np.hstack([result.obs, self._tasks]))
 
 

@@ -1,6 +1,7 @@
 """The pool whose environments step as one batch, in a native library's threads."""
 
 from collections.abc import Sequence
+from concurrent.futures import Executor, Future
 
 import numpy as np
 
@@ -29,6 +30,7 @@ class NativePool:
         """Go on from a `snapshot` of the same tasks, unless it is of another model."""
         count, any_job = len(jobs), next(job for job in jobs if job is not None)
         self._batch = self._batch_of(count)
+        self._advancing: Future[None] | None = None
         self._tasks, self._quota = [(job or any_job).task for job in jobs], quota
         self._seeds = np.array([(job or any_job).seed for job in jobs], np.uint64)
         self._steps, self._episodes = np.zeros((2, count), np.int64)
@@ -43,12 +45,33 @@ class NativePool:
             for target, array in zip(live, snapshot, strict=True):
                 target[...] = array
 
-    def step(self, actions: np.ndarray) -> None:
-        out, running = self._out, self._out.active.copy()
-        result = self._batch.step(np.flatnonzero(running), self._spec.action.legal(actions))
+    def step(self, actions: np.ndarray, engine: Executor | None = None) -> None:
+        """With an `engine` to wait for the physics, this returns at once."""
+        order = (np.flatnonzero(self._out.active), self._spec.action.legal(actions))
+        if engine is None:
+            self._batch.advance(*order)
+            self._record_step()
+        else:
+            self._advancing = engine.submit(self._batch.advance, *order)
+
+    def result(self) -> np.ndarray:
+        if (advancing := self._advancing) is not None:
+            self._advancing = None
+            advancing.result()
+            self._record_step()
+        return copy_records(self._records)
+
+    def snapshot(self) -> list[np.ndarray]:
+        return [array.copy() for array in self._live_arrays()]
+
+    def close(self) -> None:
+        self._batches.clear()
+
+    def _record_step(self) -> None:
+        out, running, result = self._out, self._out.active.copy(), self._batch.outcome()
         diverged = self._records["diverged"][:] = result.diverged & running
         good = running & ~diverged
-        out.final_obs[:] = np.where(good[:, None], result.obs, 0)
+        out.final_obs[:] = result.obs if good.all() else np.where(good[:, None], result.obs, 0)
         out.obs[:], out.reward[:] = out.final_obs, np.where(good, result.reward, 0)
         self._steps += running
         self._check_finite(out.final_obs, "an observation")
@@ -63,15 +86,6 @@ class NativePool:
         out.first[:] = ended & out.active
         if out.first.any():
             self._reset_lanes(np.flatnonzero(out.first))
-
-    def result(self) -> np.ndarray:
-        return copy_records(self._records)
-
-    def snapshot(self) -> list[np.ndarray]:
-        return [array.copy() for array in self._live_arrays()]
-
-    def close(self) -> None:
-        self._batches.clear()
 
     def _batch_of(self, lanes: int) -> Simulations:
         if lanes not in self._batches:

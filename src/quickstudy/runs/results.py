@@ -113,6 +113,11 @@ class Evaluation:
         rounding = 1e-5 * abs(self.curve[0].returns.mean)
         if self.gain.low is not None and self.gain.low > rounding:
             return [f"Adapting gained {self.gain}."]
+        if self.trial_return is not None:
+            return [
+                f"Later episodes gave no gain beyond noise: {self.gain}. The agent may have "
+                "adapted within its first. `quickstudy compare` sets it beside one that cannot."
+            ]
         return [
             f"Adapting gave no gain beyond noise: {self.gain}. Try more training, more test "
             "tasks, or for a gradient method another --inner-lr."

@@ -5,7 +5,6 @@ from typing import Protocol
 from quickstudy.core.protocols import BatchTasks, HostTasks, TaskFamily
 from quickstudy.core.types import InfoShapes, Rollout
 from quickstudy.pools.bank import BankSettings
-from quickstudy.pools.native import NativePool
 from quickstudy.sampling.compiled_backend import CompiledBackend
 from quickstudy.sampling.host_backend import HostBackend
 from quickstudy.sampling.layout import Layout
@@ -31,5 +30,5 @@ def local_backend(
         settings = BankSettings(family, name, spec, info_shapes)
         return HostBackend(settings, workers, lanes, layout.worker_timeout, usage)
     if isinstance(family, BatchTasks):
-        return NativeBackend(name, NativePool(family, name, spec, max(workers, 1)), lanes, usage)
+        return NativeBackend(family, max(workers, 1), lanes, usage)
     return CompiledBackend(name, family.dynamics, info_shapes, lanes)  # type: ignore[attr-defined]

@@ -1,6 +1,11 @@
 """Collect from a native batch of simulations, and keep whatever diverged out of the rollout."""
 
-from typing import Any
+import math
+from collections.abc import Generator
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import nullcontext
+from itertools import zip_longest
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -16,28 +21,56 @@ from quickstudy.sampling.stops import Stop, filled, plain_arrays
 from quickstudy.sampling.waves import Wave
 
 _MOST_ATTEMPTS = 10
+_FEWEST_LANES_TO_HALVE = 256  # below this, twice the calls cost more than the overlap saves
+
+T = TypeVar("T")
+Turns = Generator[None, None, T]  # yields while the engine steps
 
 
 class NativeBackend:
-    def __init__(self, name: str, pool: NativePool, lanes: int, usage: Usage) -> None:
-        self._name, self._pool, self._lanes, self._usage = name, pool, lanes, usage
+    """A large collection runs as two halves that take turns. While the engine steps one, Python
+    works out the other's rewards and actions, so no core waits for it."""
+
+    def __init__(self, family: Any, threads: int, lanes: int, usage: Usage) -> None:
+        self._name, self._threads, self._lanes, self._usage = family.name, threads, lanes, usage
+        self._pools = [NativePool(family, family.name, family.spec, threads) for _ in range(2)]
         self.stopped_at: Stop | None = None
 
     def collect(self, request: Request) -> Rollout:
-        (waves,) = request.waves(1, self._lanes)
-        run = self._go_on if request.quota is None else self._whole_episodes
-        return assemble(request, [(wave, run(request, wave)) for wave in waves])
+        if request.quota is None:
+            ((wave,),) = request.waves(1, self._lanes)
+            return assemble(request, [(wave, self._go_on(request, wave))])
+
+        lanes = min(self._lanes, math.prod(request.shape))
+        plan = request.waves(
+            2 if self._threads > 1 and lanes >= _FEWEST_LANES_TO_HALVE else 1, self._lanes
+        )
+        parts: list[tuple[Wave, Rollout]] = []
+        with ThreadPoolExecutor(1) if plan[1:] else nullcontext() as engine:
+
+            def half(pool: NativePool, waves: list[Wave]) -> Turns[None]:
+                for wave in waves:
+                    parts.append(
+                        (wave, (yield from self._whole_episodes(pool, engine, request, wave)))
+                    )
+
+            for _ in zip_longest(*map(half, self._pools, plan)):
+                pass
+        return assemble(request, parts)
 
     def close(self) -> None:
-        self._pool.close()
+        for pool in self._pools:
+            pool.close()
 
-    def _whole_episodes(self, request: Request, wave: Wave) -> Rollout:
+    def _whole_episodes(
+        self, pool: NativePool, engine: Executor | None, request: Request, wave: Wave
+    ) -> Turns[Rollout]:
         """A slot that diverges is run again from its start, on other random numbers."""
         rollout, lost = None, np.ones(wave.shape, bool)
         for _ in range(_MOST_ATTEMPTS):
             jobs = zip(jobs_of(request, wave), lost.flat, strict=True)
-            self._pool.reset([job if is_lost else None for job, is_lost in jobs], request.quota)
-            latest, diverged, _ = self._run(request, wave)
+            pool.reset([job if is_lost else None for job, is_lost in jobs], request.quota)
+            latest, diverged, _ = yield from self._run(pool, engine, request, wave)
             rollout = latest if rollout is None else _replace_slots(rollout, latest, lost)
             if not (lost := np.asarray(diverged.any(axis=2))).any():
                 return rollout
@@ -51,9 +84,12 @@ class NativeBackend:
     def _go_on(self, request: Request, wave: Wave) -> Rollout:
         """A stream cannot be repeated, so an episode that diverges ends at its last good row."""
         start = (self.stopped_at or {}) if request.resume else {}
-        self._pool.reset(jobs_of(request, wave), None, start.get("slots", []))
-        rollout, diverged, memory = self._run(request, wave, start.get("memory"))
-        self.stopped_at = {"slots": self._pool.snapshot(), "memory": plain_arrays(memory)}
+        pool = self._pools[0]
+        pool.reset(jobs_of(request, wave), None, start.get("slots", []))
+        rollout, diverged, memory = _to_its_end(
+            self._run(pool, None, request, wave, start.get("memory"))
+        )
+        self.stopped_at = {"slots": pool.snapshot(), "memory": plain_arrays(memory)}
         if diverged.all():
             raise RunError(f"{self._name} diverged at every step. Lower the model's timestep.")
 
@@ -62,8 +98,13 @@ class NativeBackend:
         return rollout._replace(valid=valid, truncated=truncated)
 
     def _run(
-        self, request: Request, wave: Wave, saved_memory: list[Any] | None = None
-    ) -> tuple[Rollout, np.ndarray, Any]:
+        self,
+        pool: NativePool,
+        engine: Executor | None,
+        request: Request,
+        wave: Wave,
+        saved_memory: list[Any] | None = None,
+    ) -> Turns[tuple[Rollout, np.ndarray, Any]]:
         """Also gives which rows diverged, and the actor's memory after the last."""
         form, arrays = take_apart(request.actor, len(request.tasks))
         arrays = jax.device_put(form.for_tasks(arrays, wave.tasks))
@@ -71,13 +112,14 @@ class NativeBackend:
         memory = initial_memory(form, arrays, streams)
         memory = filled(memory, saved_memory) if saved_memory else memory
 
-        steps, first_memory = [self._pool.result()], memory
+        steps, first_memory = [pool.result()], memory
         actor = RowActor(form, arrays, streams, steps[0], self._usage)
         rows: list[Row] = []
         while len(rows) < request.rows and steps[-1]["active"].any():
             action, memory, extras = actor.act(memory, steps[-1], len(rows))
-            self._pool.step(action.reshape(len(steps[0]), -1))
-            steps.append(self._pool.result())
+            pool.step(action.reshape(len(steps[0]), -1), engine)
+            yield
+            steps.append(pool.result())
             rows.append((action, {name: np.asarray(value) for name, value in extras.items()}))
 
         diverged = np.stack([step["diverged"] for step in steps[1:]], -1).reshape(*wave.shape, -1)
@@ -85,6 +127,14 @@ class NativeBackend:
             warn(f"A simulation of {self._name} diverged. Such steps are counted, and not used.")
         self._usage.divergences += int(diverged.sum())
         return rollout_of(wave, steps, rows, first_memory), diverged, memory
+
+
+def _to_its_end(turns: Turns[T]) -> T:
+    while True:
+        try:
+            next(turns)
+        except StopIteration as end:
+            return end.value
 
 
 def _replace_slots(rollout: Rollout, other: Rollout, slots: np.ndarray) -> Rollout:

@@ -21,6 +21,7 @@ from quickstudy.core.protocols import Actor, Collect
 from quickstudy.core.types import Array, Key, Metrics, Plan, Rollout, Spec, Task
 from quickstudy.nets.distributions import entropy_by_row, log_prob_by_row
 from quickstudy.ops.descent import annealed
+from quickstudy.ops.masked import masked_mean
 from quickstudy.ops.task_groups import in_background
 
 
@@ -88,8 +89,8 @@ def _step(learner: Learner, batch: Batch, weights: Array) -> tuple[Learner, dict
 
     def policy_loss(tower: Any) -> tuple[Array, Array]:
         current = distributions(tower, batch)
-        gain = (log_prob_by_row(current, rows.action) * rows.advantage).mean()
-        entropy = entropy_by_row(current).mean()
+        gain = masked_mean(log_prob_by_row(current, rows.action) * rows.advantage, rows.valid)
+        entropy = masked_mean(entropy_by_row(current), rows.valid)
         return -gain - entropy_weight * entropy, entropy
 
     gradient, entropy = jax.grad(policy_loss, has_aux=True)(learner.policy.parameters)

@@ -24,6 +24,7 @@ from quickstudy.core.types import Array, Key, Metrics, Plan, Spec, Task
 from quickstudy.nets.distributions import Distribution, kl_by_row, log_prob_by_row
 from quickstudy.ops.descent import Trainee, minibatch_order
 from quickstudy.ops.flat import FlatLayout, flatten
+from quickstudy.ops.masked import masked_mean
 from quickstudy.ops.surrogates import importance_ratios, surrogate
 from quickstudy.ops.task_groups import in_background
 from quickstudy.ops.trust_region import trust_region_step
@@ -136,7 +137,7 @@ def _loss_and_kl(
     layout: FlatLayout, vector: Array, batch: Batch, old: Distribution
 ) -> tuple[Array, Array]:
     loss, current = _loss(layout, vector, batch)
-    return loss, kl_by_row(old, current).mean()
+    return loss, masked_mean(kl_by_row(old, current), batch.rows().valid)
 
 
 @partial(jax.jit, static_argnums=0)
@@ -148,7 +149,8 @@ def _fisher_product(
     old = distributions(layout.unflatten(vector), batch)
 
     def kl(candidate: Array) -> Array:
-        return kl_by_row(old, distributions(layout.unflatten(candidate), batch)).mean()
+        current = distributions(layout.unflatten(candidate), batch)
+        return masked_mean(kl_by_row(old, current), batch.rows().valid)
 
     return jax.jvp(jax.grad(kl), (vector,), (direction,))[1]
 

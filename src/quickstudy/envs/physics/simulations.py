@@ -64,7 +64,7 @@ class MujocoSimulations:
         # A derived field is filled in only once it has been asked for, and is zero until then.
         self._data.forward(np.zeros(1, np.int32))
         with np.errstate(all="ignore"):
-            self._outcome(np.zeros_like(self._qpos))
+            self._ask_environment(np.zeros_like(self._qpos))
 
     def reset(self, lanes: np.ndarray, seeds: np.ndarray) -> np.ndarray:
         if self._reset_seed is not None:
@@ -76,24 +76,32 @@ class MujocoSimulations:
         self._data.forward(lanes)
         return self._call(env.observe, 2)
 
-    def step(self, lanes: np.ndarray, actions: np.ndarray) -> BatchStep:
+    def advance(self, lanes: np.ndarray, actions: np.ndarray) -> None:
         if (scale := self._env.action_scale) != 1:
             actions = np.clip(actions / scale, -self._limit, self._limit)
             actions = self._centre + self._half_range * actions
         self._ctrl[:] = actions
-        before, diverged = self._qpos.copy(), np.zeros(len(actions), bool)
+        self._before, self._failed = self._qpos.copy(), []
         try:
             self._data.step(lanes, self._env.frame_skip)
         except self._failure as error:
-            diverged[error.ids] = True
-        # On a bad number the engine resets to a plausible state, and only its counters tell.
-        diverged |= self._data.warning[:, self._bad_warnings, 1].any(axis=1)
-        for values in (self._qpos, self._qvel):
-            diverged |= ~(np.abs(values).max(axis=1) < _LARGEST_STATE)
-        with np.errstate(all="ignore"):
-            return BatchStep(*self._outcome((self._qpos - before) / self._seconds), diverged)
+            self._failed = error.ids
 
-    def _outcome(self, velocity: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def outcome(self) -> BatchStep:
+        diverged = np.zeros(self._data.nsim, bool)
+        diverged[self._failed] = True
+        # On a bad number the engine resets to a plausible state, and only its counters tell.
+        if self._data.warning.any():
+            diverged |= self._data.warning[:, self._bad_warnings, 1].any(axis=1)
+        for values in (self._qpos, self._qvel):
+            if not (sizes := np.abs(values)).max() < _LARGEST_STATE:
+                diverged |= ~(sizes.max(axis=1) < _LARGEST_STATE)
+        with np.errstate(all="ignore"):
+            return BatchStep(
+                *self._ask_environment((self._qpos - self._before) / self._seconds), diverged
+            )
+
+    def _ask_environment(self, velocity: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         env, task = self._env, self._task
         return (
             self._call(env.observe, 2),
