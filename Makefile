@@ -3,8 +3,9 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 DOC_EXAMPLES = tests/test_docs.py::test_examples_run
+METAWORLD_VENV ?= $(VENV)-metaworld
 
-.PHONY: install demo test test-docs lint
+.PHONY: install demo test test-docs test-ray test-metaworld lint
 
 install: $(VENV)/.installed
 
@@ -12,11 +13,24 @@ demo: $(VENV)/.installed
 	@$(BIN)/quickstudy train maml navigation --iterations 15 $(DEMO_FLAGS)
 
 test: $(VENV)/.installed-test
-	$(PYTEST) --deselect $(DOC_EXAMPLES)
+	$(PYTEST) --deselect $(DOC_EXAMPLES) --ignore tests/cluster --ignore tests/meta_world
 
 # Apart, because each example compiles programs of its own.
 test-docs: $(VENV)/.installed-test
 	$(PYTEST) $(DOC_EXAMPLES)
+
+# In one process, so that one cluster serves them all.
+test-ray: $(VENV)/.installed-test $(VENV)/.installed-ray
+	$(BIN)/pytest -q tests/cluster
+
+# Meta-World pins a MuJoCo that the other tests cannot use. Our robots must run on it too.
+test-metaworld: $(METAWORLD_VENV)/.installed-tests
+	$(METAWORLD_VENV)/bin/pytest -q tests/meta_world tests/sampling/test_native.py
+
+$(METAWORLD_VENV)/.installed-tests: pyproject.toml
+	$(PYTHON) -m venv $(METAWORLD_VENV)
+	$(METAWORLD_VENV)/bin/python -m pip install --quiet --editable '.[metaworld]' hypothesis pytest pytest-timeout
+	@touch $@
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .

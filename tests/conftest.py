@@ -5,11 +5,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 import jax
+import jaxlib
 import pytest
 from hypothesis import HealthCheck, settings
 
 from quickstudy.cli.main import run
 from quickstudy.sampling.compile_cache import use_compile_cache
+
+# The tests spend most of their time compiling, and these flags save a third of that. Another
+# version of XLA would abort on a flag that it does not know.
+if jaxlib.__version__.startswith("0.10."):
+    os.environ.setdefault(
+        "XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=1"
+    )
 
 # Broadcasting [N] against [N, 1] is the classic silent fault of RL code.
 jax.config.update("jax_numpy_rank_promotion", "raise")
