@@ -24,14 +24,14 @@ def steps_per_second(env_id: str, num_envs: int, workers: int | None) -> dict[st
     ):
         ours, sync = _median_rates(
             lambda: sampler.rows(actor, [{}], key, slots=num_envs, rows=100).valid.size,
-            _vector_loop(envs, actor, tasks.spec, key),
+            vector_loop(envs, actor, tasks.spec, key),
         )
     # Async has a process for each environment, so it is tried with fewer. It is far behind, and is
     # timed apart so that those processes are not around while the close pair is compared.
     asynchronous = []
     for count in (8, 32):
         with closing(gym.make_vec(env_id, count, "async", {"context": "forkserver"})) as envs:
-            asynchronous += _median_rates(_vector_loop(envs, actor, tasks.spec, key), rounds=3)
+            asynchronous += _median_rates(vector_loop(envs, actor, tasks.spec, key), rounds=3)
     return {"ours": ours, "sync": sync, "async": max(asynchronous)}
 
 
@@ -47,7 +47,7 @@ def _median_rates(*loops, rounds: int = ROUNDS) -> list[float]:
     return [median(measured[1:]) for measured in rates]
 
 
-def _vector_loop(envs, actor, spec, key):
+def vector_loop(envs, actor, spec, key, rows: int = 100):
     @jax.jit
     def policy(obs, row):
         keys = jax.random.split(jax.random.fold_in(key, row), len(obs))
@@ -59,7 +59,7 @@ def _vector_loop(envs, actor, spec, key):
     def loop() -> int:
         nonlocal obs, row
         kept = []
-        for _ in range(100):
+        for _ in range(rows):
             row += 1
             action, _, extras = policy(obs.astype(np.float32), np.int32(row))
             action = np.asarray(action)
@@ -67,8 +67,9 @@ def _vector_loop(envs, actor, spec, key):
             kept.append(
                 (obs, action, np.asarray(extras["log_prob"]), reward, terminated, truncated)
             )
-        # Gymnasium spends the row after an episode's end on the reset, which is no step.
+        # By default Gymnasium spends the row after an episode's end on the reset, which is no step.
         ends = np.array([each[-2:] for each in kept]).any(axis=1)
-        return ends.size - int(ends.sum())
+        skips = envs.metadata["autoreset_mode"] == gym.vector.AutoresetMode.NEXT_STEP
+        return ends.size - skips * int(ends.sum())
 
     return loop

@@ -17,11 +17,14 @@ from statistics import median
 import psutil
 from common import COMMAND, REPOSITORY, print_header, print_row, quickstudy, read_metrics
 
-PEER_SETTINGS = (
-    "train maml navigation --env-arg actions=clip --meta-batch-size 20 --fast-batch-size 20 "
-    "--hidden-sizes 64 64 --activation tanh --inner-lr 0.1 --gamma 0.99 --gae-lambda 1 "
-    "--initial-std 1 --min-std 1e-6 --max-kl 0.01 --cg-steps 10 --cg-damping 1e-5 "
+_PEER_OPTIONS = (
+    "--fast-batch-size 20 --hidden-sizes 64 64 --activation tanh --inner-lr 0.1 --gamma 0.99 "
+    "--gae-lambda 1 --initial-std 1 --min-std 1e-6 --max-kl 0.01 --cg-steps 10 --cg-damping 1e-5 "
     "--no-normalize-observations --validate-every 1000"
+)
+PEER_SETTINGS = f"train maml navigation --env-arg actions=clip --meta-batch-size 20 {_PEER_OPTIONS}"
+CHEETAH_SETTINGS = (
+    f"train maml cheetah-dir --env-arg action_scale=10 --meta-batch-size 40 {_PEER_OPTIONS}"
 )
 ROUNDS = 3
 
@@ -33,9 +36,11 @@ def iteration_seconds(words: str, iterations: int) -> list[float]:
         return [b["seconds"] - a["seconds"] for a, b in pairwise(read_metrics(Path(folder)))]
 
 
-def peer_iteration_seconds(arguments: argparse.Namespace, iterations: int) -> list[float]:
+def peer_iteration_seconds(
+    arguments: argparse.Namespace, name: str, iterations: int
+) -> list[float]:
     """pytorch-maml-rl at its fastest setting on two cores, timed by its own progress bar."""
-    config = (arguments.peer / "configs/maml/2d-navigation.yaml").read_text()
+    config = (arguments.peer / f"configs/maml/{name}.yaml").read_text()
     with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
         file.write(re.sub(r"num-batches: \d+", f"num-batches: {iterations}", config))
         file.flush()
@@ -57,7 +62,7 @@ def maml(arguments: argparse.Namespace) -> None:
     times = {"peer": [], "exact": [], "default": []}
     for seed in range(ROUNDS):
         if arguments.peer:
-            times["peer"] += peer_iteration_seconds(arguments, 5)
+            times["peer"] += peer_iteration_seconds(arguments, "2d-navigation", 5)
         times["exact"] += iteration_seconds(
             f"{PEER_SETTINGS} --seed {seed} --curvature-fraction 1", 11
         )
@@ -68,6 +73,18 @@ def maml(arguments: argparse.Namespace) -> None:
             peer = median(times["peer"])
             compared = (f"pytorch-maml-rl {peer:.2f} s", f"{peer / ours:.1f}×")
         print_row(f"MAML iteration on navigation, {label}", f"{ours:.3f} s", *compared)
+
+
+def cheetah(arguments: argparse.Namespace) -> None:
+    ours, peer = [], []
+    for seed in range(ROUNDS):
+        if arguments.peer:
+            peer += peer_iteration_seconds(arguments, "halfcheetah-dir", 3)
+        ours += iteration_seconds(f"{CHEETAH_SETTINGS} --seed {seed}", 4)
+    compared = ("not run", "")
+    if peer:
+        compared = (f"pytorch-maml-rl {median(peer):.1f} s", f"{median(peer) / median(ours):.1f}×")
+    print_row("MAML iteration on `cheetah-dir`", f"{median(ours):.2f} s", *compared)
 
 
 def sampling(arguments: argparse.Namespace) -> None:
@@ -134,7 +151,7 @@ def memory(arguments: argparse.Namespace) -> None:
     print_row("Peak memory of `train maml navigation`, no compilation cache", peaks, "", "")
 
 
-BENCHMARKS = {each.__name__: each for each in (maml, sampling, scaling, demo, memory)}
+BENCHMARKS = {each.__name__: each for each in (maml, cheetah, sampling, scaling, demo, memory)}
 
 
 def main() -> None:
