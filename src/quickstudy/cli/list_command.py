@@ -8,6 +8,7 @@ from quickstudy.algorithms.registry import ALGORITHMS
 from quickstudy.cli.parser import Parser, as_json, as_typed
 from quickstudy.core.options import flag
 from quickstudy.envs.builtin import ALIASES, FAMILIES
+from quickstudy.envs.meta_world import goals as meta_world
 from quickstudy.runs.presets import PRESETS
 
 
@@ -28,7 +29,7 @@ def run(arguments: Sequence[str]) -> str:
     for name, each in FAMILIES.items():
         lines += [f"  {name:12}{each.summary}"]
         lines += [f"  {'':12}also {', '.join(aliases[name])}"] * bool(aliases[name])
-    lines += ["", "Presets"]
+    lines += [f"  With extras: {', '.join(meta_world.NAMES)}, gymnax/ID", "", "Presets"]
     for preset in PRESETS:
         env_args = "".join(f" --env-arg {key}={value}" for key, value in preset.env_args.items())
         lines += [
