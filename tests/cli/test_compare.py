@@ -8,6 +8,8 @@ import pytest
 from helpers import GOALS, read_metrics, simulator
 from scipy import stats
 
+import quickstudy as qs
+from quickstudy.cli import compare_command
 from quickstudy.runs import loop
 
 LINE = (simulator("Line"), f"{GOALS} --workers 0 --tasks 32 --episodes 2")
@@ -111,3 +113,10 @@ def test_a_folder_that_holds_something_else_is_left_alone(cli):
     Path("out/results.csv").write_text("mine")
     assert cli("compare maml navigation --steps 9 --out out").status == 2
     assert [path.read_text() for path in Path("out").iterdir()] == ["mine"]
+
+
+@pytest.mark.parametrize(("cap", "width"), [(256, 64), (8, 8)])
+def test_a_cap_on_environments_keeps_a_presets_batch_if_it_fits(cap, width):
+    family, given = qs.tasks("cheetah-vel"), {"algorithms": "ppo", "num_envs": cap}
+    entrants = compare_command._entrants(given, family.recipe, family)
+    assert [each.algorithm.num_envs for each in entrants] == [width, width]

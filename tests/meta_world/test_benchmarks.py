@@ -124,6 +124,9 @@ def test_train_eval_and_adapt(cli):
     assert scores["adaptation_episodes"] == 2
     assert scores["classes"][0]["return"] == pytest.approx(result["curve"][1]["return"]["mean"])
 
+    other = cli("eval run --stages 0 --env-arg reward_function_version=v1 --json").json
+    assert "v1 rewards" in other["metaworld"]["departures"]
+
     assert cli("adapt run --task name=reach-v3 goal=7 --out one").status == 0
     assert cli("eval one --episodes 2 --json").json["metaworld"]["goals"][0]["goal"] == 7
     assert "The goal must be at most 49" in cli("adapt run --task goal=50 --out two").err

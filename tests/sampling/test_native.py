@@ -17,7 +17,7 @@ import quickstudy as qs
 from quickstudy.core.keyed_noise import keyed_bits, keyed_normal, keyed_uniform
 from quickstudy.envs.builtin import FAMILIES, builtin_class
 
-ROBOTS = [name for name, family in FAMILIES.items() if family.gymnasium_id is None]
+ROBOTS = [name for name, family in FAMILIES.items() if ".physics." in family.path]
 PUCK = f"{REPOSITORY}/examples/puck.py:Puck"
 DYNAMICS = {name: qs.uniform(0.5, 2) for name in ("mass", "friction", "damping", "gravity")}
 PPO = qs.PPO(num_envs=8, rollout_steps=12, hidden_sizes=(8,), minibatch_size=48)
@@ -153,6 +153,20 @@ def test_a_factor_does_not_outlast_its_task():
     assert_same(usual, again, atol=1e-6)
 
 
+def test_a_factor_in_the_environments_own_task_is_applied():
+    class Loaded(builtin_class("cheetah")):
+        frame_skip = 0.1 / 0.02
+
+        def sample_task(self, rng):
+            return {"mass": rng.uniform(1, 9)}
+
+    def rollout(env):
+        with qs.Sampler(qs.tasks(env, horizon=3)) as sampler:
+            return sampler.episodes(qs.RandomActor(sampler.spec), [{"mass": 3.0}], key(), slots=1)
+
+    assert_same(rollout(Loaded), rollout("cheetah"))
+
+
 def test_keyed_noise():
     # The first outputs of SplitMix64 from a seed of 0.
     first = keyed_bits(np.zeros(2, np.uint64), np.arange(2))
@@ -239,6 +253,13 @@ def test_a_run_records_its_range_and_scale(cli):
         ("ant-vel --env-arg max_speed=fast", "max_speed must be a number"),
         ("mine.py:Absent", "does not exist"),
         ("mine.py:Broken", "MuJoCo cannot load"),
+        ("mine.py:Misnamed", "ends in .xml"),
+        ("mine.py:Unset", "needs a model_file"),
+        ("mine.py:Unpaid", "needs a method reward"),
+        ("mine.py:Noisy", "position_noise must be one number, or 2"),
+        ("mine.py:Listed", "must give a dict"),
+        ("mine.py:OnlySets", "same keys as sample_task"),
+        ("mine.py:Sideways", "As a factor"),
         ("mine.py:Unbatched", "one value for each of the 2 simulations"),
     ],
 )
@@ -251,6 +272,13 @@ def test_refusals(arguments, message, cli):
         "    def reward(self, task, data, velocity): return data.qpos.sum()\n"
         "class Absent(Unbatched): model_file = 'absent.xml'\n"
         "class Broken(Unbatched): model_file = 'broken.xml'\n"
+        "class Misnamed(Unbatched): model_file = 'mine.py'\n"
+        "class Unset(Unbatched): model_file = None\n"
+        "class Unpaid(MujocoEnv): pass\n"
+        "class Noisy(Unbatched): position_noise = [1, 2, 3]\n"
+        "class Listed(Unbatched): sample_task = lambda *_: [1]\n"
+        "class OnlySets(Unbatched): task_sets = lambda _: {'test': [{'goal': 1}]}\n"
+        "class Sideways(Unbatched): sample_task = lambda *_: {'gravity': [1, 0, 0]}\n"
     )
     result = cli("check", arguments)
     assert result.status == 2 and message in result.err

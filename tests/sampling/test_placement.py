@@ -120,6 +120,25 @@ def test_only_a_users_own_code_and_its_data_are_sent(project):
     assert Path(folder).name == "project" and sorted(files) == sorted(project)
 
 
+def test_linked_folders_are_sent_but_not_for_ever(project):
+    Path("shared").mkdir()
+    Path("shared/mesh.stl").write_text("")
+    Path("project/assets").symlink_to("../shared")
+    Path("shared/back").symlink_to("../project")
+    ((_, files),) = shipping.gather().folders.items()
+    assert sorted(files) == sorted([*project, "assets/mesh.stl"])
+
+
+def test_a_node_reads_the_data_that_was_sent_and_not_its_own(project, monkeypatch, tmp_path):
+    monkeypatch.chdir("project")
+    shipment = shipping.gather()._replace(named_files=[])
+    Path("data/demand.csv").write_text("stale")
+    monkeypatch.setattr(shipping, "sys", sys)
+    monkeypatch.setattr(shipping, "use_copies", lambda copies: None)
+    shipment.unpack(tmp_path / "node")
+    assert Path("data/demand.csv").read_text() == ""
+
+
 def test_a_folder_that_is_too_large_is_refused_unread(project):
     with Path("project/data/video.bin").open("wb") as file:
         file.truncate(10**11)

@@ -122,10 +122,12 @@ def _entrants(given: Mapping[str, Any], recipe: Recipe, family: TaskFamily) -> l
     for name, reference in references.items():
         cls = algorithm_class(*reference)
         chosen = {key: given[key] for key in field_names(Layout) if key in given}
+        own = _read(name, reference[0], cls, changes[name])
+        preset = preset_settings(reference[0], recipe.env, recipe.env_args, chosen | own)
         if "num_envs" in chosen and hasattr(cls, "num_envs"):  # a cap must not widen its batch
-            chosen["num_envs"] = min(take_options(Layout, given).num_envs or 1, cls.num_envs)
-        chosen |= _read(name, reference[0], cls, changes[name])
-        settings = {**preset_settings(reference[0], recipe.env, recipe.env_args, chosen), **chosen}
+            usual = preset.get("num_envs", cls.num_envs)
+            chosen["num_envs"] = min(take_options(Layout, given).num_envs or 1, usual)
+        settings = {**preset, **chosen, **own}
         algorithm = make_algorithm(cls, {k: settings[k] for k in field_names(cls) if k in settings})
         told = name == _ORACLE
         own_family = make_family(dataclasses.replace(recipe, reveal_task=True)) if told else family

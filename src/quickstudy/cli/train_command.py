@@ -48,6 +48,8 @@ def run(arguments: Sequence[str]) -> str:
     if typed.env is None:
         trust.require_trust(trust.environment_code(file.recipe), file.path, trusted)
     file = _with_known_settings(file, name, cls)
+    if "ray" in given and file.options:  # a run's own workers were not shards
+        file = file._replace(settings={k: x for k, x in file.settings.items() if k != "workers"})
 
     preset = preset_settings(name, recipe.env, recipe.env_args, {**file.settings, **given})
     settings = {**preset, **file.settings, **given}

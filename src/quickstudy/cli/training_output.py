@@ -45,7 +45,9 @@ def train_and_report(
             evaluation = run_evaluation(agent, family, options, agent._config.layout, show)
     except KeyboardInterrupt as interrupt:
         if folder.holds_run():
-            command = f"quickstudy resume {shlex.quote(folder.name)}"
+            places = {"--ray": config.layout.ray, "--device": config.layout.device}
+            flags = [word for name, value in places.items() if value for word in (name, value)]
+            command = shlex.join(["quickstudy", "resume", folder.name, *flags])
             interrupt.add_note(f"The run is saved. To go on: {command}")
         raise
     if json:

@@ -3,7 +3,8 @@
 import difflib
 import traceback
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class InputError(ValueError):
@@ -33,3 +34,14 @@ def raised_by_user_code(where: str, error: BaseException) -> RunError:
     """Carry the traceback as text, which survives the trip out of a worker."""
     text = "".join(traceback.format_exception(error)).rstrip()
     return RunError(f"{where}:\n{text}")
+
+
+@contextmanager
+def blamed_on(where: str) -> Iterator[None]:
+    """Around a call into a user's code."""
+    try:
+        yield
+    except (InputError, RunError):
+        raise
+    except Exception as error:
+        raise raised_by_user_code(where, error) from error

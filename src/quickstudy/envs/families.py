@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from quickstudy.core.errors import InputError
+from quickstudy.core.errors import InputError, blamed_on
 from quickstudy.core.protocols import TaskFamily
 from quickstudy.envs import gymnax_env
 from quickstudy.envs.builtin import with_default_arguments
@@ -78,7 +78,10 @@ def _as_batched(source: Source, recipe: Recipe) -> CompiledEnv | MujocoEnv | Non
         if not issubclass(source.creator, _BATCHED):
             return None
         source.check_arguments(recipe.env_args)
-        return source(**recipe.env_args)
+        if missing := sorted(getattr(source.creator, "__abstractmethods__", ())):
+            raise InputError(f"{source.name} needs a method {missing[0]}. Define it.")
+        with blamed_on(f"{source.name} failed while starting"):
+            return source(**recipe.env_args)
 
     # Only calling a factory shows what it makes.
     try:

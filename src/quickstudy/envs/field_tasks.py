@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from quickstudy.core.errors import InputError, suggestion
+from quickstudy.core.errors import InputError, blamed_on, suggestion
 from quickstudy.core.spaces import ActionSpace, Space
 from quickstudy.core.types import Spec, Split, Task
 from quickstudy.envs.recipe import Recipe
@@ -22,7 +22,16 @@ class FieldTasks:
         if recipe.setter is not None:
             raise InputError(f"{self.name} takes no setter: vary the fields of its task.")
         rng, self._sample_task = np.random.default_rng(0), env.sample_task
-        self.own_fields, self._sets = env.sample_task(rng), env.task_sets()
+        with blamed_on(f"{self.name} failed to give its tasks"):
+            self.own_fields, self._sets = env.sample_task(rng), env.task_sets()
+        if not isinstance(self.own_fields, Mapping):
+            raise InputError(f"{self.name}.sample_task must give a dict, not {self.own_fields!r}.")
+        for task in (task for tasks in self._sets.values() for task in tasks):
+            if not isinstance(task, Mapping) or task.keys() != self.own_fields.keys():
+                raise InputError(
+                    f"{self.name}.task_sets has the task {task!r}. Each must be a dict with the "
+                    "same keys as sample_task gives, so define that too."
+                )
         self._example = {**optional_fields, **self.own_fields}
         self.varies = bool(self.own_fields or recipe.vary)
         for key, distribution in (*recipe.vary.items(), *recipe.vary_ood.items()):

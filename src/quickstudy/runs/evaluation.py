@@ -110,11 +110,17 @@ def run_evaluation(
         trial = [each.returns for each in scores[: plan.stages + 1]]
         trial_return = Estimate.of(np.sum(trial, axis=0))
     earlier_steps = adaptation.env_steps if adaptation and split == "adapted" else 0
+    held_out = split != "train" and not any_seen(tasks, agent._checkpoint.seen_tasks)
+    departures = {
+        "not the test split": split != "test",
+        "the goals occurred in training": split == "test" and not held_out,
+        f"trained on {config.env_name}": config.env_name != family.name,
+    }
     return Evaluation(
         algorithm=config.algorithm,
         env=family.name,
         split=split,
-        held_out=split != "train" and not any_seen(tasks, agent._checkpoint.seen_tasks),
+        held_out=held_out,
         tasks=len(tasks),
         episodes=episodes,
         deterministic=options.deterministic,
@@ -124,7 +130,7 @@ def run_evaluation(
         trial_return=trial_return,
         task_revealed=recipe_of(family).reveal_task,
         divergences=sampler.usage.divergences,
-        metaworld=_meta_world_scores(family, tasks, split, scores[-1], earlier_steps),
+        metaworld=_meta_world_scores(family, tasks, departures, scores[-1], earlier_steps),
     )
 
 
@@ -206,14 +212,18 @@ def _curve(scores: list[StageScores], earlier_steps: int) -> tuple[Stage, ...]:
 
 
 def _meta_world_scores(
-    family: TaskFamily, tasks: list[Task], split: str, last: StageScores, earlier_steps: int
+    family: TaskFamily,
+    tasks: list[Task],
+    departures: dict[str, bool],
+    last: StageScores,
+    earlier_steps: int,
 ) -> protocol.MetaWorldScores | None:
     if not isinstance(plain := unrevealed(family), MetaWorldFamily):
         return None
     horizon = family.spec.horizon
-    departures = {
-        "not the test split": split != "test",
+    departures = departures | {
         "the task is revealed": plain is not family,
+        "v1 rewards": plain.recipe.env_args["reward_function_version"] == "v1",
         f"episodes cut at {horizon} steps": not plain.is_standard,
     }
     return protocol.meta_world_scores(

@@ -1,13 +1,14 @@
 """A task family made from a batched MuJoCo environment."""
 
 import inspect
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from quickstudy.core.errors import InputError
+from quickstudy.core.errors import InputError, blamed_on
 from quickstudy.core.options import checked_value
 from quickstudy.core.spaces import Box
 from quickstudy.core.types import Spec
@@ -23,6 +24,8 @@ class MujocoFamily(FieldTasks):
     def __init__(self, recipe: Recipe, env: MujocoEnv) -> None:
         self.env, self.model = env, _load_model(recipe.label, env)
         super().__init__(recipe, env, dict.fromkeys(FACTORS, 1.0))
+        for key in FACTORS.keys() & self.own_fields.keys():
+            self._field(key, self.own_fields[key])
         horizon = checked_value("horizon", recipe.horizon or env.horizon, int, at_least=1)
 
         probe = self.open_batch(lanes=2, threads=1)
@@ -39,15 +42,15 @@ class MujocoFamily(FieldTasks):
     def _field(self, key: str, value: Any) -> np.ndarray:
         array = super()._field(key, value)
         lowest: Mapping[str, Any] = {"above": 0} if key == "mass" else {"at_least": 0}
-        if key in FACTORS and key not in self.own_fields:
+        if key in FACTORS:
             subject = f"As a factor on the model's own value, {key}"
-            checked_value(subject, float(array), float, **lowest)
+            checked_value(subject, array.tolist(), float, **lowest)
         return array
 
 
 def _load_model(name: str, env: MujocoEnv) -> Any:
     mujoco = import_mujoco(name)
-    if not hasattr(env, "model_file"):
+    if not isinstance(getattr(env, "model_file", None), str | os.PathLike):
         raise InputError(f"{name} needs a model_file attribute: the path of its MJCF file.")
     checked_value(f"{name}'s frame_skip", env.frame_skip, int, at_least=1)
     checked_value(f"{name}'s action_scale", env.action_scale, float, above=0)
@@ -55,9 +58,12 @@ def _load_model(name: str, env: MujocoEnv) -> Any:
     path = _folder_of(env) / Path(env.model_file).expanduser()
     if not path.is_file():
         raise InputError(f"{name}'s model_file {path} does not exist.")
+    if path.suffix not in (".xml", ".urdf"):
+        raise InputError(f"MuJoCo reads MJCF only from a name that ends in .xml. Rename {path}.")
     try:
         spec = mujoco.MjSpec.from_file(str(path))
-        env.edit_model(spec)
+        with blamed_on(f"{name}.edit_model failed"):
+            env.edit_model(spec)
         # Gymnasium's cheetah sets this, and the compiler would warn that it is deprecated.
         total_mass, spec.compiler.settotalmass = spec.compiler.settotalmass, -1
         model = spec.compile()
@@ -68,6 +74,9 @@ def _load_model(name: str, env: MujocoEnv) -> Any:
         mujoco.mj_setConst(model, mujoco.MjData(model))
     if not model.nu:
         raise InputError(f"{path} has no actuator, so there is no action to take. Add one.")
+    for noise, size in (("position_noise", model.nq), ("velocity_noise", model.nv)):
+        if np.shape(getattr(env, noise)) not in ((), (size,)):
+            raise InputError(f"{name}'s {noise} must be one number, or {size}.")
     return model
 
 

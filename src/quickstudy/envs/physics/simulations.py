@@ -34,12 +34,15 @@ class MujocoSimulations:
     ) -> None:
         self._mujoco = mujoco = import_mujoco(name)
         self._name, self._env, self._model, self._reset_seed = name, env, model, reset_seed
-        self._data = batch_module().Batch(model, lanes, threads)
+        try:
+            self._data = batch_module().Batch(model, lanes, threads)
+        except ValueError as error:
+            raise InputError(f"MuJoCo cannot batch {name}'s model. Change it: {error}") from error
+        self._frame_skip = int(env.frame_skip)
         self._failure = batch_module().SimulationError
         self.state = self._data.state
         self._qpos, self._qvel, self._ctrl = map(self._data.bind, ("qpos", "qvel", "ctrl"))
         self._seconds = env.frame_skip * model.opt.timestep
-        self._own_keys = set(env.sample_task(np.random.default_rng(0)))
         self._scaled: set[str] = set()
         self._task: Task = {}
 
@@ -49,11 +52,12 @@ class MujocoSimulations:
         self._limit = np.where(limited, 1, np.inf)
         kinds = mujoco.mjtWarning
         bad = (kinds.mjWARN_BADQPOS, kinds.mjWARN_BADQVEL, kinds.mjWARN_BADQACC)
-        self._bad_warnings = [kind.value for kind in bad]
+        full = (kinds.mjWARN_CONTACTFULL, kinds.mjWARN_CNSTRFULL)  # it then drops contacts
+        self._bad_warnings = [kind.value for kind in (*bad, *full)]
 
     def assign(self, tasks: Sequence[Task]) -> None:
         self._task = {key: np.array([task[key] for task in tasks]) for key in tasks[0]}
-        self._scaled |= FACTORS.keys() & self._task.keys() - self._own_keys
+        self._scaled |= FACTORS.keys() & self._task.keys()
         for key in self._scaled:  # also those of earlier tasks, which go back to 1
             factors = self._task.get(key, np.ones(len(tasks)))
             for field in FACTORS[key]:
@@ -83,7 +87,7 @@ class MujocoSimulations:
         self._ctrl[:] = actions
         self._before, self._failed = self._qpos.copy(), []
         try:
-            self._data.step(lanes, self._env.frame_skip)
+            self._data.step(lanes, self._frame_skip)
         except self._failure as error:
             self._failed = error.ids
 

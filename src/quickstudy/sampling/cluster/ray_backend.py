@@ -52,7 +52,10 @@ class RayBackend:
         if not wanted:
             raise InputError(f"The cluster at {layout.ray} has no CPU. Add a node to it.")
         self._count = count = min(wanted, layout.num_envs or wanted)
-        self._reserves = count <= free.get("CPU", 0)
+        if count < min(wanted, slots):
+            warn(f"--num-envs is {count}, so only {count} of {wanted} shards are used.")
+        self._free_cpus = free.get("CPU", 0)
+        self._reserves = count <= self._free_cpus
 
         own = layout.of_one_shard(family, slots, count, total.get("memory", 0))
         self._opening = ray.put(
@@ -90,6 +93,12 @@ class RayBackend:
                 self._ray.wait(closing, num_returns=len(closing), timeout=_CLOSING_SECONDS)
             for number in list(self._shards):
                 self._drop(number)
+            # Or else the next sampler would count these CPUs as taken, and make do with fewer.
+            deadline = time.monotonic() + _CLOSING_SECONDS
+            while closing and time.monotonic() < deadline:
+                if self._ray.available_resources().get("CPU", 0) >= self._free_cpus:
+                    break
+                time.sleep(0.05)
 
     def _order(self, request: Request, share: Wave) -> bytes:
         tasks, place = share.tasks[: share.real_tasks], _place(share)

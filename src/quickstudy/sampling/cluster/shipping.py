@@ -36,7 +36,7 @@ class Shipment(NamedTuple):
         sys.path[:0] = map(str, copies.values())
         use_copies({folder: str(copy) for folder, copy in copies.items()})
         # So that an argument such as data/demand.csv is found.
-        for here in (Path(self.working_folder), copies.get(self.working_folder)):
+        for here in (copies.get(self.working_folder), Path(self.working_folder)):
             if here is not None and here.is_dir():
                 os.chdir(here)
                 break
@@ -82,8 +82,11 @@ def _home(name: str, file: Path) -> tuple[Path, Path]:
 
 
 def _files_in(top: Path) -> Iterator[Path]:
-    for folder, subfolders, names in os.walk(top):
-        subfolders[:] = [name for name in subfolders if _is_source(Path(folder, name))]
+    for folder, subfolders, names in os.walk(top, followlinks=True):
+        # A link to a folder that leads here would never end.
+        above = [Path(folder).resolve(), *(each.resolve() for each in Path(folder).parents)]
+        inner = {name: Path(folder, name) for name in subfolders}
+        subfolders[:] = [n for n, x in inner.items() if _is_source(x) and x.resolve() not in above]
         paths = (Path(folder, name) for name in names if not name.startswith("."))
         yield from (path for path in paths if os.access(path, os.R_OK) and path.is_file())
 
