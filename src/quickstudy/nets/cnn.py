@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from quickstudy.nets.mlp import weight_rng, xavier, zeros
+from quickstudy.nets.mlp import xavier, zeros
+from quickstudy.ops.host_random import host_rng
 
 FEATURES = 128
 
@@ -25,7 +26,7 @@ class CNN(eqx.Module):
     strides: tuple[int, ...] = eqx.field(static=True)
 
     def __init__(self, shape: tuple[int, int, int], *, key: Array) -> None:
-        rng, (*sides, channels) = weight_rng(key), shape
+        rng, (*sides, channels) = host_rng(key), shape
         kernels: list[Array] = []
         strides = []
         while max(sides) > _LARGEST_MAP_SIDE:

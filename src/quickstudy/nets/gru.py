@@ -6,7 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from quickstudy.nets.mlp import weight_rng, xavier
+from quickstudy.nets.mlp import xavier
+from quickstudy.ops.host_random import host_rng
 
 _INPUT_SCALE = 0.25
 
@@ -22,7 +23,7 @@ class GRU(eqx.Module):
     bias: Array
 
     def __init__(self, inputs: int, size: int, span: int, *, key: Array) -> None:
-        rng = weight_rng(key)
+        rng = host_rng(key)
         self.input_weights = xavier(rng, inputs, 3 * size, _INPUT_SCALE)
         self.hidden_weights = xavier(rng, size, 3 * size)
         update_bias = -np.log(rng.uniform(1, max(span, 2), size))

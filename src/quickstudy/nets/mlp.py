@@ -10,15 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from quickstudy.ops.host_random import host_rng
+
 Activation = Literal["tanh", "relu"]
 
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"tanh": jnp.tanh, "relu": jax.nn.relu}
-
-
-def weight_rng(key: Array) -> np.random.Generator:
-    """NumPy draws the weights: JAX would compile a program for each shape."""
-    return np.random.default_rng(np.asarray(jax.random.key_data(key)))
 
 
 def xavier(rng: np.random.Generator, inputs: int, outputs: int, scale: float = 1.0) -> Array:
@@ -40,7 +37,7 @@ class MLP(eqx.Module):
     def __init__(
         self, sizes: Sequence[int], activation: Activation, *, output_scale: float, key: Array
     ) -> None:
-        rng, (*hidden, last) = weight_rng(key), pairwise(sizes)
+        rng, (*hidden, last) = host_rng(key), pairwise(sizes)
         self.weights = (*(xavier(rng, *each) for each in hidden), xavier(rng, *last, output_scale))
         self.biases = tuple(zeros(size) for size in sizes[1:])
         self.activation = activation

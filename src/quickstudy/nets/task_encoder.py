@@ -9,9 +9,10 @@ from jax import Array
 from quickstudy.core.types import Percept, PerTask
 from quickstudy.nets.distributions import Distribution, choose
 from quickstudy.nets.gru import GRU
-from quickstudy.nets.mlp import weight_rng, zeros
+from quickstudy.nets.mlp import zeros
 from quickstudy.nets.normalizer import Normalizer
 from quickstudy.nets.policy import Policy
+from quickstudy.ops.host_random import host_rng
 
 _COLUMN_NORM = 0.01
 
@@ -26,7 +27,7 @@ class TaskEncoder(eqx.Module):
     def __init__(self, inputs: int, size: int, outputs: int, span: int, *, key: Array) -> None:
         gru_key, projection_key = jax.random.split(key)
         self.gru = GRU(inputs, size, span, key=gru_key)
-        weights = weight_rng(projection_key).normal(size=(size, outputs))
+        weights = host_rng(projection_key).normal(size=(size, outputs))
         weights *= _COLUMN_NORM / np.linalg.norm(weights, axis=0)
         self.projection, self.bias = jax.device_put(weights.astype(np.float32)), zeros(outputs)
 

@@ -11,10 +11,11 @@ from jax import Array
 from quickstudy.core.spaces import ActionSpace
 from quickstudy.core.types import Spec
 from quickstudy.nets.gru import GRU
-from quickstudy.nets.mlp import weight_rng, xavier, zeros
+from quickstudy.nets.mlp import xavier, zeros
 from quickstudy.nets.normalizer import Normalizer
 from quickstudy.nets.senses import Inputs, Senses, action_feature_size
 from quickstudy.nets.tower import Eyes, Head
+from quickstudy.ops.host_random import host_rng
 
 _MOST_QUERIES = 16
 
@@ -70,7 +71,7 @@ class TrialTower(eqx.Module, Generic[Head]):
         self.gru = GRU(inputs, memory_size, span, key=gru_key)
         self.head = make_head(memory_size + inputs, head_key)
 
-        rng, queries = weight_rng(own_key), min(self.eyes.size + 1, _MOST_QUERIES)
+        rng, queries = host_rng(own_key), min(self.eyes.size + 1, _MOST_QUERIES)
         self.write_state = xavier(rng, senses.vector_size + 1, memory_size, 2)
         self.write_action = xavier(rng, actions, memory_size, 2)
         self.query = xavier(rng, self.eyes.size + 1, queries)

@@ -9,6 +9,7 @@ import numpy as np
 import optax
 
 from quickstudy.core.types import Array, Key
+from quickstudy.ops.host_random import host_rng
 
 Parameters = TypeVar("Parameters")
 
@@ -49,7 +50,7 @@ def annealed(iteration: Array, length: int) -> float:
 
 def minibatch_order(key: Key, items: int, size: int, epochs: int) -> np.ndarray:
     """Indices [steps, about `size`]. The few items left over differ from epoch to epoch."""
-    rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+    rng = host_rng(key)
     count = max(items // size, 1)
     shuffled = rng.permuted(np.tile(np.arange(items, dtype=np.int32), (epochs, 1)), axis=1)
     return shuffled[:, : items - items % count].reshape(epochs * count, -1)
