@@ -23,13 +23,14 @@ test-docs: $(VENV)/.installed-test
 test-ray: $(VENV)/.installed-test $(VENV)/.installed-ray
 	$(BIN)/pytest -q tests/cluster
 
-# Meta-World pins a MuJoCo that the other tests cannot use. Our robots must run on it too.
+# Meta-World pins a MuJoCo that the other tests cannot use. Our robots must run on it too,
+# and Gymnasium-Robotics needs it.
 test-metaworld: $(METAWORLD_VENV)/.installed-tests
 	$(METAWORLD_VENV)/bin/pytest -q tests/meta_world tests/sampling/test_native.py
 
 $(METAWORLD_VENV)/.installed-tests: pyproject.toml
 	$(PYTHON) -m venv $(METAWORLD_VENV)
-	$(METAWORLD_VENV)/bin/python -m pip install --quiet --editable '.[metaworld]' hypothesis pytest pytest-timeout
+	$(METAWORLD_VENV)/bin/python -m pip install --quiet --editable '.[metaworld,robotics]' hypothesis pytest pytest-timeout
 	@touch $@
 
 lint: $(VENV)/.installed-lint

@@ -10,6 +10,7 @@ import numpy as np
 import psutil
 
 import quickstudy as qs
+from quickstudy.data.replay import Store
 from quickstudy.runs.keys import run_key
 
 SIMULATORS = Path(__file__).with_name("simulators.py")
@@ -34,7 +35,13 @@ def line_tasks(name="Line", **arguments):
     return qs.tasks(str(simulator(name)), vary={"goal": qs.uniform(-1, 1)}, env_args=arguments)
 
 
+def arrays_of(tree):
+    """Without a replay buffer's store, which is no array."""
+    return jax.tree.map(lambda x: None if isinstance(x, Store) else x, tree)
+
+
 def assert_same(first, second, atol=0.0):
+    first, second = arrays_of(first), arrays_of(second)
     assert jax.tree.structure(first) == jax.tree.structure(second)
     for a, b in zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True):
         np.testing.assert_allclose(np.asarray(a, float), np.asarray(b, float), rtol=0, atol=atol)

@@ -244,3 +244,50 @@ class Paid(Line):
     def step(self, action):
         obs, reward, *rest = super().step(action)
         return obs, self.scale * reward, *rest
+
+
+class Steady(gym.Env):
+    """Pays 1 a step, for 3 steps. It then terminates, or is only cut off."""
+
+    observation_space, max_episode_steps = box(1), 3
+
+    def __init__(self, discrete=False, terminates=False):
+        self.action_space = spaces.Discrete(2) if discrete else box(1, 1)
+        self.terminates = terminates
+
+    def reset(self, *, seed=None, options=None):
+        self.steps = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.steps += 1
+        return np.float32([self.steps]), 1.0, self.terminates and self.steps == 3, False, {}
+
+
+class Seeker(gym.Env):
+    """Has the goal interface, for one goal at a time. Its reward reads `info`, it ends at the goal
+    without saying so in `compute_terminated`, and it also ends beyond ±1."""
+
+    observation_space = spaces.Dict({k: box(2) for k in ("achieved_goal", "desired_goal")})
+    action_space, max_episode_steps = box(2, 0.3), 7
+
+    def __init__(self, tolerance=0.1):
+        self.tolerance = tolerance
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.position, self.goal = self.np_random.uniform(-0.7, 0.7, (2, 2))
+        return self._obs(), {}
+
+    def step(self, action):
+        self.position = self.position + action
+        info = {"effort": 0.1 * float(action @ action), "label": "text"}
+        met = np.linalg.norm(self.position - self.goal) < self.tolerance
+        reward, fell = met - 1 - info["effort"], abs(self.position).max() > 1
+        return self._obs(), reward, bool(met or fell), False, {**info, "is_success": met}
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return (np.linalg.norm(achieved_goal - desired_goal) < self.tolerance) - 1 - info["effort"]
+
+    def _obs(self):
+        return {"achieved_goal": self.position, "desired_goal": self.goal}

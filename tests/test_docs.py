@@ -22,7 +22,12 @@ BLOCK = re.compile(r"^```(bash|python|toml)\n(.*?)^```", re.MULTILINE | re.DOTAL
 # A block whose first line is a comment with a file's name is that file.
 FILE_NAME = re.compile(r"# (\w+\.(?:py|toml))\n")
 
-SMALL_TRAINING = {"rl2": "--meta-batch-size 4", "ppo": ""}
+SMALL_TRAINING = {
+    "rl2": "--meta-batch-size 4",
+    "ppo": "",
+    "pearl": "--horizon 5",
+    **dict.fromkeys(("sac", "dqn"), "--iteration-steps 40"),
+}
 SMALL_COMPARISON = (
     "--set rl2.meta-batch-size=4 --set maml.meta-batch-size=4 --set maml.fast-batch-size=5 "
     "--set maml.hidden-sizes=8"
@@ -85,7 +90,8 @@ def test_examples_run(page, cli, small_python):
 
 
 def test_every_option_and_public_name_is_documented():
-    commands = "".join((REPOSITORY / "docs" / n).read_text() for n in ("commands.md", "methods.md"))
+    pages = ("commands.md", "methods.md", "off-policy.md")
+    commands = "".join((REPOSITORY / "docs" / name).read_text() for name in pages)
     for options in (*map(algorithm_class, ALGORITHMS), RunOptions, EvalOptions, Layout):
         for field in dataclasses.fields(options):
             assert f"{field.name.replace('_', '-')}" in commands

@@ -18,6 +18,11 @@ if TYPE_CHECKING:
     from quickstudy.algorithms.gradient.meta_sgd import MetaSGD as MetaSGD
     from quickstudy.algorithms.gradient.promp import ProMP as ProMP
     from quickstudy.algorithms.gradient.reptile import Reptile as Reptile
+    from quickstudy.algorithms.off_policy.ddpg import DDPG as DDPG
+    from quickstudy.algorithms.off_policy.dqn import DQN as DQN
+    from quickstudy.algorithms.off_policy.pearl import PEARL as PEARL
+    from quickstudy.algorithms.off_policy.sac import SAC as SAC
+    from quickstudy.algorithms.off_policy.td3 import TD3 as TD3
     from quickstudy.core.errors import InputError as InputError
     from quickstudy.core.errors import QuickstudyWarning as QuickstudyWarning
     from quickstudy.core.errors import RunError as RunError
@@ -57,6 +62,11 @@ _PUBLIC = {
     "algorithms.gradient.meta_sgd": ["MetaSGD"],
     "algorithms.gradient.promp": ["ProMP"],
     "algorithms.gradient.reptile": ["Reptile"],
+    "algorithms.off_policy.ddpg": ["DDPG"],
+    "algorithms.off_policy.dqn": ["DQN"],
+    "algorithms.off_policy.pearl": ["PEARL"],
+    "algorithms.off_policy.sac": ["SAC"],
+    "algorithms.off_policy.td3": ["TD3"],
     "core.errors": ["InputError", "QuickstudyWarning", "RunError"],
     "core.protocols": ["Actor", "Algorithm", "Collect", "TaskFamily"],
     "core.types": ["Percept", "PerTask", "Plan", "Rollout", "Spec"],

@@ -154,8 +154,9 @@ def test_list_shows_presets_that_are_valid(cli):
             if not k.startswith(("iter", "steps", "valid"))
         }
         algorithm = make_algorithm(algorithm_class(preset["algorithm"]), options)
-        assert preset["env"] in FAMILIES or preset["env"] in gym.registry
-        assert algorithm.plan(qs.tasks("navigation").spec).tasks
+        assert preset["env"] in (*FAMILIES, *gym.registry) or preset["env"].endswith("*")
+        family = "bit-flip" if preset["algorithm"] == "dqn" else "navigation"
+        assert algorithm.plan(qs.tasks(family).spec).tasks
 
 
 @pytest.mark.parametrize(

@@ -183,10 +183,12 @@ def navigation(cluster):
     both.close()
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+# Only the action space keeps DQN off navigation. It collects through the same code as SAC.
+@pytest.mark.parametrize("name", [name for name in ALGORITHMS if name != "dqn"])
 def test_every_algorithm_gets_the_same_rollouts(name, navigation):
     cls, calls = algorithm_class(name), navigation.calls
     sizes = SMALL | {"num_envs": 3, "rollout_steps": 4, "updates": 2, "recurrent": True}
+    sizes |= {"iteration_steps": 12, "warmup_steps": 6, "batch_size": 4, "train_tasks": 4}
     names = {field.name for field in dataclasses.fields(cls)}
     algorithm = cls(**{option: size for option, size in sizes.items() if option in names})
     state = algorithm.init(navigation.spec, key())

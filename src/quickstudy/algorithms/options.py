@@ -10,17 +10,24 @@ from quickstudy.nets.policy import Policy
 
 
 @dataclass(frozen=True, kw_only=True)
-class PolicyOptions:
+class NetworkOptions:
     gamma: float = option(0.99, "discount", at_least=0, at_most=1)
-    gae_lambda: float = option(0.95, "GAE's λ", at_least=0, at_most=1)
     hidden_sizes: tuple[int, ...] = option((64, 64), "widths of the hidden layers", at_least=1)
     activation: Activation = option("tanh", "of the hidden layers")
-    initial_std: float = option(1.0, "spread of continuous actions; the bounds are ±1", above=0)
-    min_std: float = option(0.01, "floor of that spread", above=0)
     normalize_observations: bool = option(True, "standardize them by running statistics")
 
     def __post_init__(self) -> None:
         check_options(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PolicyOptions(NetworkOptions):
+    gae_lambda: float = option(0.95, "GAE's λ", at_least=0, at_most=1)
+    initial_std: float = option(1.0, "spread of continuous actions; the bounds are ±1", above=0)
+    min_std: float = option(0.01, "floor of that spread", above=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         if self.min_std >= self.initial_std:
             raise InputError(f"--initial-std must be above --min-std, which is {self.min_std}.")
 

@@ -4,10 +4,11 @@ import dataclasses
 from collections.abc import Mapping
 from importlib import import_module
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from quickstudy.core.errors import InputError, suggestion
 from quickstudy.core.options import flag
+from quickstudy.core.spaces import ActionSpace, Box, Space, has_images
 from quickstudy.core.user_code import import_user_module, load_attribute, split_reference
 
 _METHODS = ("plan", "init", "iterate", "adapt", "actor")
@@ -19,6 +20,15 @@ class Entry(NamedTuple):
     needs_tasks: bool = True
     takes_images: bool = False
     aliases: Mapping[str, str] = MappingProxyType({})  # other names of options
+    actions: Literal["any", "continuous", "discrete"] = "any"
+
+    def misfit(self, observation: Space, action: ActionSpace) -> str | None:
+        """Why it cannot take these spaces."""
+        if has_images(observation) and not self.takes_images:
+            return f"takes no images, and the observations are {observation}"
+        if self.actions == ("discrete" if isinstance(action, Box) else "continuous"):
+            return f"needs {self.actions} actions, and these are {action}"
+        return None
 
 
 # Those of TESP's PyTorch port.
@@ -61,6 +71,11 @@ ALGORITHMS = {
         "adapts a task encoder; the policy is shared",
         aliases=_TESP_ALIASES,
     ),
+    "pearl": Entry(
+        "quickstudy.algorithms.off_policy.pearl:PEARL",
+        "adapts a belief about the task; learns from replayed steps",
+        actions="continuous",
+    ),
     "ppo": Entry(
         "quickstudy.algorithms.actor_critic.ppo:PPO",
         "does not adapt; clipped steps on minibatches",
@@ -78,6 +93,34 @@ ALGORITHMS = {
         "does not adapt; a gradient step on every few rows",
         needs_tasks=False,
         takes_images=True,
+    ),
+    "sac": Entry(
+        "quickstudy.algorithms.off_policy.sac:SAC",
+        "does not adapt; replays steps, for a random policy",
+        needs_tasks=False,
+        takes_images=True,
+        actions="continuous",
+    ),
+    "td3": Entry(
+        "quickstudy.algorithms.off_policy.td3:TD3",
+        "does not adapt; replays steps, for a deterministic policy",
+        needs_tasks=False,
+        takes_images=True,
+        actions="continuous",
+    ),
+    "ddpg": Entry(
+        "quickstudy.algorithms.off_policy.ddpg:DDPG",
+        "does not adapt; TD3 without its guards",
+        needs_tasks=False,
+        takes_images=True,
+        actions="continuous",
+    ),
+    "dqn": Entry(
+        "quickstudy.algorithms.off_policy.dqn:DQN",
+        "does not adapt; replays steps, for the value of each action",
+        needs_tasks=False,
+        takes_images=True,
+        actions="discrete",
     ),
 }
 

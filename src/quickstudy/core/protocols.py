@@ -52,6 +52,18 @@ class Collect(Protocol):
         """Take `rows` steps in every slot, going on from the last such call on these tasks."""
 
 
+class Goals(Protocol):
+    """An environment's judgement of goals. They are batches of these columns of an observation."""
+
+    achieved: slice
+    desired: slice
+
+    def reward(self, achieved: Array, desired: Array, info: Mapping[str, Array]) -> Array: ...
+
+    def terminated(self, achieved: Array, desired: Array, info: Mapping[str, Array]) -> Array:
+        """Whether that would end an episode, or None if the environment does not say."""
+
+
 class Algorithm(Protocol[State]):
     """A frozen dataclass of options. All that it learns is in its state, a pytree of arrays."""
 

@@ -41,6 +41,8 @@ class Plan(NamedTuple):
     rows: int = 0  # per slot and iteration, if it collects by rows
     trial: bool = False  # its stages are the episodes of one slot, whose memory runs through them
     iterations: int = 200  # of the default budget
+    replay_bytes: int = 0  # of a replay buffer, which only training needs
+    hindsight: bool = False  # it relabels goals, so its `Collect` also has `goals`
 
 
 class PerTask(NamedTuple, Generic[T]):

@@ -39,6 +39,11 @@ FAMILIES = {
         "quickstudy/Tabular-v0",
         "a random MDP (states=10, actions=5)",
     ),
+    "bit-flip": Builtin(
+        "quickstudy.envs.bit_flip:BitFlip",
+        None,
+        "match a row of bits; one task, for --her (bits=15)",
+    ),
     "cheetah": _on_mujoco("locomotion:Cheetah", "run forward; one task, for --vary"),
     "cheetah-dir": _on_mujoco("locomotion:CheetahDir", "run in a hidden direction"),
     "cheetah-vel": _on_mujoco("locomotion:CheetahVel", "run at a hidden speed (max_speed=2)"),

@@ -39,6 +39,33 @@ class Gaussian(NamedTuple):
         return jnp.sum(0.5 * (jnp.expm1(2 * log_ratio) + z**2) - log_ratio)
 
 
+class SquashedGaussian(NamedTuple):
+    """tanh of a Gaussian, [..., D]."""
+
+    mean: Array
+    log_std: Array
+
+    @classmethod
+    def of(cls, outputs: Array) -> "SquashedGaussian":
+        """The spread is kept between e⁻⁵ and e, smoothly, and starts near 0.7."""
+        mean, raw = jnp.split(outputs, 2, axis=-1)
+        return cls(mean, 6 * jax.nn.sigmoid(raw + 1.2) - 5)
+
+    def with_noise(self, noise: Array) -> tuple[Array, Array]:
+        """The action that this standard normal noise gives, and its log-density."""
+        x = self.mean + jnp.exp(self.log_std) * noise
+        log_slope = 2 * (math.log(2) - x - jax.nn.softplus(-2 * x))  # of tanh, without overflow
+        log_density = -0.5 * (noise**2 + math.log(2 * math.pi)) - self.log_std
+        return jnp.tanh(x), jnp.sum(log_density - log_slope, axis=-1)
+
+    def sample(self, key: Array) -> Array:
+        return jnp.tanh(Gaussian(*self).sample(key))
+
+    def mode(self) -> Array:
+        """Of the Gaussian, squashed."""
+        return jnp.tanh(self.mean)
+
+
 class Categorical(NamedTuple):
     """One independent choice for each part of an action, [parts, most choices]."""
 

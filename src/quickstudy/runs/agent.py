@@ -23,6 +23,7 @@ from quickstudy.runs.folder import RunFolder
 from quickstudy.runs.keys import run_key
 from quickstudy.runs.metrics_log import MetricsLog
 from quickstudy.runs.refusals import require_memory, require_same_spaces
+from quickstudy.runs.replay_files import without_rows
 from quickstudy.runs.tasks import recipe_of
 from quickstudy.sampling.batched_actor import is_per_task
 from quickstudy.sampling.compile_cache import use_compile_cache
@@ -36,7 +37,8 @@ class Agent:
 
     def __init__(self, algorithm: Algorithm[Any], config: Config, checkpoint: Checkpoint) -> None:
         self.algorithm = algorithm
-        self._config, self._checkpoint = config, checkpoint
+        self._config = config
+        self._checkpoint = checkpoint._replace(state=without_rows(checkpoint.state))
 
     @property
     def spec(self) -> Spec:

@@ -8,7 +8,6 @@ import numpy as np
 from quickstudy.algorithms.registry import ALGORITHMS
 from quickstudy.core.episodes import slot_returns
 from quickstudy.core.protocols import BatchTasks, HostTasks, TaskFamily
-from quickstudy.core.spaces import has_images
 from quickstudy.core.types import Rollout
 from quickstudy.envs.revealed import unrevealed
 from quickstudy.nets.actors import RandomActor
@@ -40,14 +39,11 @@ def check(family: TaskFamily, layout: Layout) -> dict[str, Any]:
     problems = vet(family, layout)
     rollout, steps_per_second, layout = _trial(family, layout)
     spec = family.spec
-    hidden_tasks, images = (
-        family.varies and unrevealed(family) is family,
-        has_images(spec.observation),
-    )
+    hidden_tasks = family.varies and unrevealed(family) is family
     suitable = [
         name
         for name, each in ALGORITHMS.items()
-        if (hidden_tasks or not each.needs_tasks) and (each.takes_images or not images)
+        if (hidden_tasks or not each.needs_tasks) and not each.misfit(*family.spaces)
     ]
     if layout.ray:
         where = f"on the Ray cluster at {layout.ray}"

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from types import MappingProxyType
@@ -11,12 +10,10 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import numpy as np
-import safetensors
-import safetensors.numpy
 
 from quickstudy.core.errors import InputError, RunError
+from quickstudy.runs.array_files import read_arrays, write_arrays
 from quickstudy.runs.budget import Progress
-from quickstudy.runs.files import write_atomically
 
 _SEEN_TASKS = "seen_tasks"
 _STREAM = "stream/"
@@ -39,12 +36,9 @@ def require_finite(state: Any, doing: str) -> None:
 
 
 def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
-    arrays = {name: np.array(x, order="C") for name, x in _named_arrays(checkpoint.state).items()}
-    arrays[_SEEN_TASKS] = checkpoint.seen_tasks
-    arrays |= {_STREAM + name: np.array(x, order="C") for name, x in checkpoint.stream.items()}
-    progress = json.dumps(dataclasses.asdict(checkpoint.progress))
-    header = {"progress": progress, "crc32": _checksum(arrays, progress)}
-    write_atomically(path, safetensors.numpy.save(arrays, header))
+    arrays = {**_named_arrays(checkpoint.state), _SEEN_TASKS: checkpoint.seen_tasks}
+    arrays |= {_STREAM + name: x for name, x in checkpoint.stream.items()}
+    write_arrays(path, arrays, json.dumps(dataclasses.asdict(checkpoint.progress)))
 
 
 def load_checkpoint(path: Path, template: Any) -> Checkpoint:
@@ -57,16 +51,12 @@ def load_checkpoint(path: Path, template: Any) -> Checkpoint:
         )
 
     try:
-        with safetensors.safe_open(path, "numpy") as file:
-            header = file.metadata() or {}
-            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        if header["crc32"] != _checksum(arrays, header["progress"]):
-            raise ValueError("its checksum is wrong")
-        progress = Progress(**json.loads(header["progress"]))
+        arrays, text = read_arrays(path)
+        progress = Progress(**json.loads(text))
         seen_tasks = arrays.pop(_SEEN_TASKS)
     except KeyError as error:
         raise damaged(f"it lacks {error}") from error
-    except (safetensors.SafetensorError, OSError, TypeError, ValueError) as error:
+    except (TypeError, ValueError) as error:
         raise damaged(error) from error
 
     streamed = [name for name in arrays if name.startswith(_STREAM)]
@@ -92,10 +82,3 @@ def _named_arrays(state: Any) -> dict[str, Any]:
 
 def _name(place: Any) -> str:
     return "state/" + jax.tree_util.keystr(place, simple=True, separator="/")
-
-
-def _checksum(arrays: dict[str, np.ndarray], progress: str) -> str:
-    checksum = zlib.crc32(progress.encode())
-    for name in sorted(arrays):
-        checksum = zlib.crc32(arrays[name].tobytes(), checksum)
-    return f"{checksum:08x}"

@@ -30,6 +30,7 @@ _LIBRARIES = (
     "gymnax",
     "mujoco",
     "metaworld",
+    "gymnasium-robotics",
     "ray",
 )
 
@@ -54,7 +55,8 @@ class RunOptions:
         every, tasks = 20, 2 * plan.tasks
         if plan.rows:
             # A validation ends the episodes under way on host environments, so it waits for ten.
-            every, tasks = max(every, math.ceil(10 * horizon / plan.rows)), plan.tasks
+            every = max(every, math.ceil(10 * horizon / plan.rows))
+            tasks = plan.tasks * math.ceil(10 / plan.tasks)
         return dataclasses.replace(
             self,
             validate_every=self.validate_every or every,

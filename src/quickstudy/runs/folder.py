@@ -15,6 +15,7 @@ from quickstudy.core.errors import InputError
 from quickstudy.runs.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from quickstudy.runs.config import Config, config_from_json, config_to_json
 from quickstudy.runs.files import PARTIAL_SUFFIX, read_json, write_atomically
+from quickstudy.runs.replay_files import ReplayFiles, replay_in
 
 COMPARISON_FILE = "comparison.json"
 
@@ -25,6 +26,7 @@ class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.name = str(path)
         self.path = Path(path).expanduser().absolute()  # a simulator may change directory
+        self.replay = ReplayFiles(self.path / "checkpoints" / "replay")
 
     def holds_run(self) -> bool:
         return (self.path / "config.json").exists()
@@ -62,7 +64,13 @@ class RunFolder:
         return load_checkpoint(self._checkpoint(name), template)
 
     def save(self, name: str, checkpoint: Checkpoint) -> None:
+        """The replay buffer is kept for the last alone, which is where a resume goes on from."""
+        replay = replay_in(checkpoint.state) if name == "last" else None
+        if replay is not None:
+            self.replay.save(replay)
         save_checkpoint(self._checkpoint(name), checkpoint)
+        if replay is not None:
+            self.replay.prune(replay)
 
     def require_unused(self) -> None:
         if not self.path.exists():

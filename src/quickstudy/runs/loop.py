@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from quickstudy.core.errors import RunError
-from quickstudy.core.protocols import Algorithm
+from quickstudy.core.protocols import Algorithm, Goals
 from quickstudy.core.types import Metrics
 from quickstudy.runs.checkpoint import Checkpoint, require_finite
 from quickstudy.runs.config import Config
@@ -32,13 +32,14 @@ class TrainingLoop:
         algorithm: Algorithm[Any],
         config: Config,
         sampler: Sampler,
+        goals: Goals | None,
         folder: RunFolder | None,
         last: Checkpoint,
         best: Checkpoint,
     ) -> None:
         self.last, self.best = last, best
         self._algorithm, self._config, self._sampler = algorithm, config, sampler
-        self._folder = folder
+        self._goals, self._folder = goals, folder
         self._clock_origin = time.monotonic() - last.progress.seconds
         self._saved: dict[str, Checkpoint] = {}
         self._saved_at = 0.0
@@ -77,7 +78,7 @@ class TrainingLoop:
 
     def _iterate(self) -> tuple[Checkpoint, Metrics]:
         run, usage, progress = self._config.run, self._sampler.usage, self.last.progress
-        collect = TrainingCollect(self._sampler, self.last.seen_tasks)
+        collect = TrainingCollect(self._sampler, self.last.seen_tasks, self._goals)
         before, start = dataclasses.replace(usage), time.perf_counter()
         key = run_key(run.seed, "train", progress.iteration)
         self._sampler._restore(self.last.stream)  # after a validation or a resume
@@ -143,7 +144,7 @@ class TrainingLoop:
         key, plan = run_key(run.seed, "validate", 1), self._algorithm.plan(sampler.spec)
         stages = range(plan.stages + 1) if plan.trial else [plan.stages]
         # These methods train on one slot per task, so ten would dwarf the training.
-        episodes = 1 if plan.trial or plan.rows else SCORED_EPISODES
+        episodes = 1 if plan.episodes == 1 else SCORED_EPISODES
         scores = score_stages(
             self._algorithm, state, sampler, tasks, key, stages=stages, episodes=episodes
         )

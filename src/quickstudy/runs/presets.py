@@ -205,6 +205,61 @@ _PPO_REACH = {
     "epochs": 5,
     "validate_every": 50,
 }
+_PENDULUM = {
+    "steps": 20_000,
+    "hidden_sizes": (64, 64),
+    "batch_size": 128,
+    "gamma": 0.98,
+    "validate_every": 5,
+    "validation_tasks": 32,
+}
+_DQN_CARTPOLE = {
+    "steps": 60_000,
+    "hidden_sizes": (64, 64),
+    "learning_rate": 5e-4,
+    "validate_every": 2,
+    "num_envs": 8,
+    "update_every": 80,
+    "iteration_steps": 4000,
+}
+_DQN_BIT_FLIP = {
+    "steps": 200_000,
+    "hidden_sizes": (256,),
+    "gamma": 0.98,
+    "updates_per_step": 0.1,
+    "target_rate": 0.05,
+    "num_envs": 16,
+    "update_every": 400,
+    "iteration_steps": 10_000,
+    "validate_every": 10,
+    "validation_tasks": 256,
+}
+_FETCH_REACH = {**_PENDULUM, "gamma": 0.95, "validate_every": 10}
+_PEARL_NAVIGATION = {
+    "steps": 85_000,
+    "hidden_sizes": (64, 64),
+    "encoder_sizes": (32, 32),
+    "gamma": 0.8,
+    "learning_rate": 2e-3,
+    "updates_per_step": 0.3,
+    "train_tasks": 48,
+    "context_size": 100,
+    "target_entropy": 0.0,
+}
+_CHEETAH_REPLAY = {
+    "steps": 300_000,
+    "hidden_sizes": (128, 128),
+    "gamma": 0.9,
+    "updates_per_step": 0.1,
+    "target_rate": 0.02,
+}
+_PEARL_CHEETAH_VEL = {
+    **_CHEETAH_REPLAY,
+    "train_tasks": 48,
+    "encoder_sizes": (32, 32),
+    "context_size": 32,
+}
+_SAC_CHEETAH_VEL = {**_CHEETAH_REPLAY, "num_envs": 16, "update_every": 400, "iteration_steps": 4800}
 # Not tuned. These keep adaptation within the ten episodes that Meta-World's protocol allows.
 _TEN_EPISODES = {
     **{name: {"fast_batch_size": 10} for name in ("maml", "meta-sgd", "promp")},
@@ -232,6 +287,13 @@ PRESETS = (
     Preset("trpo", "CartPole-v1", {"iterations": 60}),
     Preset("a2c", "CartPole-v1", _annealed_over(200)),
     Preset("ppo", "HalfCheetah-v5", _PPO_CHEETAH),
+    *(Preset(name, "Pendulum-v1", _PENDULUM) for name in ("sac", "td3", "ddpg")),
+    Preset("dqn", "CartPole-v1", _DQN_CARTPOLE),
+    Preset("dqn", "bit-flip", _DQN_BIT_FLIP),
+    Preset("sac", "gymnasium_robotics:FetchReach-*", _FETCH_REACH),
+    Preset("pearl", "navigation", _PEARL_NAVIGATION, {"actions": "scale"}),
+    Preset("pearl", "cheetah-vel", _PEARL_CHEETAH_VEL, {"action_scale": 1}),
+    Preset("sac", "cheetah-vel", _SAC_CHEETAH_VEL, {"action_scale": 1}),
     Preset("maml", "cheetah-dir", _MAML_CHEETAH_DIR, {"action_scale": 1}),
     Preset("maml", "ant-dir", _MAML_ANT_DIR, {"action_scale": 1}),
     Preset("maml", "cheetah", _MAML_DYNAMICS, {"action_scale": 1}),

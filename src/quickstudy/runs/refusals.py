@@ -6,17 +6,16 @@ from quickstudy.algorithms.registry import ALGORITHMS
 from quickstudy.core.errors import InputError
 from quickstudy.core.machine import usable_memory
 from quickstudy.core.protocols import Algorithm, TaskFamily
-from quickstudy.core.spaces import Space, has_images, without_bounds
+from quickstudy.core.spaces import Space, without_bounds
 from quickstudy.core.types import Spec
 from quickstudy.envs.revealed import unrevealed
 
 
 def require_suitable(name: str, algorithm: Algorithm[Any], family: TaskFamily) -> None:
-    if name in ALGORITHMS and not ALGORITHMS[name].takes_images and has_images(family.spaces[0]):
-        others = ", ".join(other for other, entry in ALGORITHMS.items() if entry.takes_images)
+    if name in ALGORITHMS and (misfit := ALGORITHMS[name].misfit(*family.spaces)):
+        others = [other for other, entry in ALGORITHMS.items() if not entry.misfit(*family.spaces)]
         raise InputError(
-            f"{name} takes no images, and {family.name}'s observations are {family.spaces[0]}. "
-            f"Use one of {others}."
+            f"{name} does not suit {family.name}: it {misfit}. Use one of {', '.join(others)}."
         )
     # Any horizon will do, and finding the true one could take a while.
     adapts = algorithm.plan(Spec(*family.spaces, horizon=1)).stages > 0
@@ -29,7 +28,7 @@ def require_suitable(name: str, algorithm: Algorithm[Any], family: TaskFamily) -
     if adapts and unrevealed(family) is not family:
         raise InputError(
             f"{name} learns to find out the task, so --reveal-task would defeat it. Use that with "
-            "ppo, trpo or a2c."
+            "a method that does not adapt, such as ppo."
         )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from quickstudy.core.protocols import Actor
+from quickstudy.core.protocols import Actor, Goals
 from quickstudy.core.tasks import task_id
 from quickstudy.core.types import Key, Rollout, Task
 from quickstudy.sampling.sampler import Sampler
@@ -16,8 +16,8 @@ _MOST_IDS = 65_536
 class TrainingCollect:
     """The sampler as an algorithm gets it: training tasks only, and each one noted."""
 
-    def __init__(self, sampler: Sampler, seen: np.ndarray) -> None:
-        self.spec, self.seen = sampler.spec, seen
+    def __init__(self, sampler: Sampler, seen: np.ndarray, goals: Goals | None) -> None:
+        self.spec, self.seen, self.goals = sampler.spec, seen, goals
         self._sampler = sampler
 
     def draw(self, count: int, key: Key) -> list[Task]:

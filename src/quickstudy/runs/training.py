@@ -11,6 +11,7 @@ from quickstudy.algorithms.registry import builtin_name, check_algorithm_class
 from quickstudy.core.errors import InputError, warn
 from quickstudy.core.options import flag
 from quickstudy.core.protocols import Algorithm, HostTasks, TaskFamily
+from quickstudy.envs.goals import GoalInterface, open_goals
 from quickstudy.envs.revealed import unrevealed
 from quickstudy.runs import trust
 from quickstudy.runs.agent import Agent, restore_algorithm
@@ -28,11 +29,13 @@ from quickstudy.sampling.device import Device, on_device
 from quickstudy.sampling.layout import Layout
 from quickstudy.sampling.sampler import sampler_for
 
+_PROCESS_BYTES = 1 << 30  # JAX and its compiled programs
 _SIZE_OPTIONS = (
     "meta_batch_size",
     "fast_batch_size",
     "trial_episodes",
     "buffer_size",
+    "batch_size",
     "num_envs",
     "rollout_steps",
     "hidden_sizes",
@@ -180,6 +183,7 @@ def resume_run(
         # A run that was killed as it began has neither a last checkpoint nor metrics.
         if "last" in folder.checkpoint_names() or folder.has_metrics():
             last, best = (folder.load(name, last.state) for name in ("last", "best"))
+            last = last._replace(state=folder.replay.load(last.state))
         if config.budget.share_used(last.progress) >= 1:
             warn(
                 f"{folder.name} has already used this budget, with {last.progress.iteration} "
@@ -200,10 +204,19 @@ def _train(
     callback: Callback | None,
 ) -> tuple[Agent, Progress]:
     trust.remember(trust.environment_code(config.recipe))
-    with sampler_for(family, config.layout) as sampler:
-        loop = TrainingLoop(algorithm, config, sampler, folder, last, best)
-        loop.run(callback)
+    with _goals_for(algorithm, family) as goals:
+        info = {} if goals is None else {name: x.shape for name, x in goals.info.items()}
+        with sampler_for(family, config.layout, info) as sampler:
+            loop = TrainingLoop(algorithm, config, sampler, goals, folder, last, best)
+            loop.run(callback)
     return Agent(algorithm, config, loop.best), loop.last.progress
+
+
+def _goals_for(
+    algorithm: Algorithm[Any], family: TaskFamily
+) -> contextlib.AbstractContextManager[GoalInterface | None]:
+    wanted = algorithm.plan(family.spec).hindsight
+    return open_goals(family) if wanted else contextlib.nullcontext()
 
 
 def _first_checkpoint(algorithm: Algorithm[Any], config: Config) -> Checkpoint:
@@ -216,6 +229,11 @@ def _require_room(algorithm: Algorithm[Any], family: TaskFamily, layout: Layout)
     plan = algorithm.plan(family.spec)
     sizes = [flag(name) for name in _SIZE_OPTIONS if hasattr(algorithm, name)]
     require_memory(plan.memory_bytes, "An iteration", f"Lower {', '.join([*sizes, '--horizon'])}.")
+    if plan.replay_bytes:
+        needed = plan.replay_bytes + plan.memory_bytes + _PROCESS_BYTES
+        require_memory(needed, "A run with this replay buffer", "Lower --buffer-size.")
+    with _goals_for(algorithm, family):  # which refuses an environment that has none
+        pass
     slots = plan.tasks * plan.episodes
     if plan.rows and (layout.num_envs or slots) < slots:
         raise InputError(

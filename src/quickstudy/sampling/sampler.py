@@ -144,10 +144,12 @@ class Sampler:
 
 
 @contextmanager
-def sampler_for(family: TaskFamily, layout: Layout) -> Iterator[Sampler]:
+def sampler_for(
+    family: TaskFamily, layout: Layout, info: Mapping[str, Sequence[int]] | None = None
+) -> Iterator[Sampler]:
     """All that is computed inside the block runs on the layout's device."""
     settings = {name: value for name, value in vars(layout).items() if name != "device"}
-    with on_device(layout.device), Sampler(family, **settings) as sampler:
+    with on_device(layout.device), Sampler(family, info=info, **settings) as sampler:
         yield sampler
 
 

@@ -17,8 +17,8 @@ from quickstudy.algorithms.actor_critic.learner import (
     in_standard_units,
     memory_bytes,
 )
-from quickstudy.algorithms.actor_critic.tally import Tally
 from quickstudy.algorithms.options import PolicyOptions
+from quickstudy.algorithms.tally import Tally
 from quickstudy.core.episodes import action_metrics
 from quickstudy.core.options import option
 from quickstudy.core.protocols import Collect

@@ -1,0 +1,92 @@
+"""Double deep Q-learning (van Hasselt et al. 2015, arXiv 1509.06461)."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+
+from quickstudy.algorithms.off_policy import cycle
+from quickstudy.algorithms.off_policy.cycle import CycleOptions, State
+from quickstudy.algorithms.off_policy.learning import Batch, Report, followed
+from quickstudy.core.errors import InputError
+from quickstudy.core.options import option, with_default
+from quickstudy.core.protocols import Actor, Collect
+from quickstudy.core.spaces import Choices
+from quickstudy.core.types import Array, Key, Metrics, Plan, Spec, Task
+from quickstudy.nets.feed_forward import FeedForward, GreedyActor
+from quickstudy.ops.descent import Trainee
+
+_MOST_ACTIONS = 4096
+
+
+class Learner(eqx.Module):
+    network: Trainee[FeedForward]
+    target: FeedForward
+    counts: tuple[int, ...] = eqx.field(static=True)  # of the values of each part of an action
+
+
+@dataclass(frozen=True, kw_only=True)
+class DQN(CycleOptions):
+    """Learns the value of each discrete action from replayed steps. It does not adapt."""
+
+    batch_size: int = with_default(CycleOptions, "batch_size", 128)
+    updates_per_step: float = with_default(CycleOptions, "updates_per_step", 0.25)
+    target_rate: float = with_default(CycleOptions, "target_rate", 0.02)
+    epsilon: float = option(0.05, "the final chance of a random action", at_least=0, at_most=1)
+    epsilon_steps: int = option(10_000, "steps over which it falls from 1 to that", at_least=1)
+
+    def plan(self, spec: Spec) -> Plan:
+        _counts(spec)
+        return cycle.plan(self, spec)
+
+    def init(self, spec: Spec, key: Key) -> State:
+        (network_key, task_key), counts = jax.random.split(key), _counts(spec)
+        network = self.network(spec, 0, math.prod(counts), network_key)
+        learner = Learner(Trainee.of(network), network, counts)
+        return cycle.initial_state(self, spec, learner, task_key)
+
+    def iterate(self, state: State, collect: Collect, key: Key) -> tuple[State, Metrics]:
+        def chance(steps: int) -> float:
+            return 1 - (1 - self.epsilon) * min(steps / self.epsilon_steps, 1)
+
+        return cycle.iterate(self, state, collect, key, self.actor, update, chance)
+
+    def adapt(self, state: State, collect: Collect, tasks: Sequence[Task], key: Key) -> State:
+        return state
+
+    def actor(self, state: State, deterministic: bool = False) -> Actor:
+        learner = state.learner
+        return GreedyActor(learner.network.parameters, state.scales.observations, learner.counts)
+
+
+def update(options: DQN, learner: Learner, batch: Batch) -> tuple[Learner, Report]:
+    # The online network chooses and the target judges, so that one's luck is not taken for value.
+    choice = learner.network.parameters.by_row(batch.successors).argmax(axis=1)
+    targets = batch.targets(_of_actions(learner.target.by_row(batch.successors), choice))
+    action = jnp.ravel_multi_index(tuple(batch.action.T), learner.counts, mode="clip")
+
+    def loss(network: FeedForward) -> Array:
+        return optax.huber_loss(_of_actions(network.by_row(batch.inputs), action), targets).mean()
+
+    error, gradient = jax.value_and_grad(loss)(learner.network.parameters)
+    network = learner.network.stepped(gradient, options.learning_rate)
+    target = followed(learner.target, network.parameters, options.target_rate)
+    return Learner(network, target, learner.counts), {"critic_loss": error, "value": targets.mean()}
+
+
+def _of_actions(values: Array, actions: Array) -> Array:
+    return jnp.sum(values * jax.nn.one_hot(actions, values.shape[1]), axis=1)
+
+
+def _counts(spec: Spec) -> tuple[int, ...]:
+    assert isinstance(spec.action, Choices), "the registry refuses other spaces"
+    if math.prod(spec.action.counts) > _MOST_ACTIONS:
+        raise InputError(
+            f"dqn values every combination of an action's parts, and {spec.action} has over "
+            f"{_MOST_ACTIONS}. Use ppo."
+        )
+    return spec.action.counts

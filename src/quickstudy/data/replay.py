@@ -1,0 +1,179 @@
+"""A replay buffer: a ring for each lane, which is an environment or a task.
+
+A lane's rows are numbered from 0 for ever, and row n lies at n modulo the ring's size.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from quickstudy.core.errors import InputError
+from quickstudy.core.spaces import Space, flat_parts, is_image
+from quickstudy.core.types import Array, Rollout, Spec
+
+Columns = dict[str, np.ndarray]
+
+_INFO = "info/"
+
+
+class Transitions(NamedTuple):
+    obs: Array
+    action: Array
+    reward: Array
+    final_obs: Array  # the true successor, also at the end of an episode
+    terminated: Array  # and not merely truncated
+
+
+class Store:
+    """The rings' memory. It is allocated whole by the first write, so a loaded agent has none."""
+
+    def __init__(self, observation: Space, lanes: int, capacity: int, spare: int) -> None:
+        self.observation, self.lanes = observation, lanes
+        self.capacity, self.spare = capacity, spare
+        self._columns: Columns = {}
+
+    def emptied(self) -> "Store":
+        return Store(self.observation, self.lanes, self.capacity, self.spare)
+
+    def put(self, lanes: np.ndarray, rows: np.ndarray, columns: Mapping[str, np.ndarray]) -> None:
+        if not self._columns:
+            size = self.lanes * (self.capacity + self.spare)
+            self._columns = {k: np.zeros((size, *x.shape[1:]), x.dtype) for k, x in columns.items()}
+        if _layout(columns) != _layout(self._columns):
+            raise InputError(
+                "The run's replay buffer holds other fields than this environment gives. To fill "
+                "a new one, delete the run's checkpoints/replay folder."
+            )
+        places = self._places(lanes, rows)
+        for name, values in columns.items():
+            self._columns[name][places] = values
+
+    def take(self, lanes: np.ndarray, rows: np.ndarray, *names: str) -> Columns:
+        """The named columns, or all."""
+        places = self._places(lanes, rows)
+        return {name: self._columns[name].take(places, axis=0) for name in names or self._columns}
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._columns)
+
+    def _places(self, lanes: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        size = self.capacity + self.spare
+        return lanes * size + rows % size
+
+
+class Replay(NamedTuple):
+    """The latest `capacity` rows of each lane.
+
+    Adding gives a new `Replay` on the same store. The old one stays whole for `spare` more rows,
+    so the state before an iteration can be saved whatever interrupts it.
+    """
+
+    written: np.ndarray  # the rows that each lane has ever been given
+    store: Store
+
+    @classmethod
+    def empty(cls, observation: Space, lanes: int, capacity: int, spare: int) -> "Replay":
+        return cls(np.zeros(lanes, np.int64), Store(observation, lanes, capacity, spare))
+
+    @property
+    def oldest(self) -> np.ndarray:
+        return np.maximum(self.written - self.store.capacity, 0)
+
+    def added(self, rollout: Rollout, lanes: np.ndarray) -> "Replay":
+        """Append the valid rows of `rollout` [len(lanes), T]. The lanes must be distinct."""
+        valid = np.asarray(rollout.valid)
+        rows = self.written[lanes, None] + valid.cumsum(axis=1) - 1
+        began = np.where(valid & rollout.first, rows, self._latest_began(lanes)[:, None])
+        columns = {
+            "obs": _packed(self.store.observation, rollout.obs[valid]),
+            "final_obs": _packed(self.store.observation, rollout.final_obs[valid]),
+            "began": np.maximum.accumulate(began, axis=1)[valid],
+            **{_INFO + name: values[valid] for name, values in rollout.info.items()},
+        }
+        for name in ("action", "reward", "terminated", "truncated"):
+            columns[name] = getattr(rollout, name)[valid]
+        self.store.put(lanes[np.nonzero(valid)[0]], rows[valid], columns)
+        written = self.written.copy()
+        written[lanes] += valid.sum(axis=1)
+        return self._replace(written=written)
+
+    def uniform_rows(self, rng: np.random.Generator, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Lanes and rows, with every row that is held equally likely."""
+        ends = np.cumsum(self.written - self.oldest)
+        picks = rng.integers(ends[-1], size=count)
+        lanes = np.searchsorted(ends, picks, side="right")
+        return lanes, self.written[lanes] - (ends[lanes] - picks)
+
+    def transitions(self, lanes: np.ndarray, rows: np.ndarray) -> Transitions:
+        taken = self.store.take(lanes, rows, *Transitions._fields)
+        for name in ("obs", "final_obs"):
+            taken[name] = _unpacked(self.store.observation, taken[name])
+        return Transitions(**taken)
+
+    def info(self, lanes: np.ndarray, rows: np.ndarray) -> Columns:
+        names = [name for name in self.store.names if name.startswith(_INFO)]
+        taken = self.store.take(lanes, rows, *names) if names else {}
+        return {name.removeprefix(_INFO): values for name, values in taken.items()}
+
+    def episode_bounds(
+        self, lanes: np.ndarray, rows: np.ndarray, horizon: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The first and the last row that are held of each row's episode."""
+        began = self._began(lanes, rows)
+        last, limit = rows, np.maximum(np.minimum(began + horizon, self.written[lanes]) - 1, rows)
+        while (last < limit).any():  # by bisection, so that a stored row never has to change
+            middle = (last + limit + 1) // 2
+            inside = self._began(lanes, middle) == began
+            last, limit = np.where(inside, middle, last), np.where(inside, limit, middle - 1)
+        return np.maximum(began, self.oldest[lanes]), last
+
+    def _began(self, lanes: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """The row at which each one's episode began."""
+        return self.store.take(lanes, rows, "began")["began"]
+
+    def _latest_began(self, lanes: np.ndarray) -> np.ndarray:
+        written = self.written[lanes]
+        return (
+            np.where(written > 0, self._began(lanes, written - 1), 0) if written.any() else written
+        )
+
+
+def row_bytes(spec: Spec) -> int:
+    """Of one stored step, apart from `info`."""
+    pixels = _pixel_mask(spec.observation)
+    obs_bytes = np.where(pixels, 1, 4).sum()
+    return int(2 * obs_bytes + 4 * spec.action.policy_action[0][0] + 14)
+
+
+def _pixel_mask(space: Space) -> np.ndarray:
+    parts = flat_parts(space)
+    return np.repeat([is_image(part) for part in parts], [part.size for part in parts])
+
+
+def _is_mixed(space: Space) -> bool:
+    return len(set(map(is_image, flat_parts(space)))) == 2
+
+
+def _packed(space: Space, obs: np.ndarray) -> np.ndarray:
+    """Beside other values, a rollout holds pixels as floats. Here they take a byte each."""
+    if not _is_mixed(space):
+        return obs
+    pixels = _pixel_mask(space)
+    others = np.ascontiguousarray(obs[..., ~pixels]).view(np.uint8)
+    return np.concatenate([obs[..., pixels].astype(np.uint8), others], axis=-1)
+
+
+def _unpacked(space: Space, packed: np.ndarray) -> np.ndarray:
+    if not _is_mixed(space):
+        return packed
+    pixels = _pixel_mask(space)
+    obs, count = np.empty((*packed.shape[:-1], len(pixels)), np.float32), pixels.sum()
+    obs[..., pixels] = packed[..., :count]
+    obs[..., ~pixels] = np.ascontiguousarray(packed[..., count:]).view(np.float32)
+    return obs
+
+
+def _layout(columns: Mapping[str, np.ndarray]) -> dict[str, tuple[int, ...]]:
+    return {name: values.shape[1:] for name, values in columns.items()}

@@ -1,0 +1,160 @@
+"""Gymnasium-Robotics' goal interface, on batches of flat observations."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from typing import Any
+
+import jax
+import numpy as np
+
+from quickstudy.core.errors import InputError, raised_by_user_code
+from quickstudy.core.protocols import TaskFamily
+from quickstudy.core.spaces import Box, Choices, Group, without_bounds
+from quickstudy.envs.attributes import find_in_layers
+from quickstudy.envs.compiled_family import CompiledFamily
+from quickstudy.envs.host_family import HostFamily
+from quickstudy.envs.revealed import unrevealed
+
+_KEYS = ("achieved_goal", "desired_goal")
+_STALE = ("success", "is_success")  # these speak of the old goal
+_PROBE_STEPS = 50
+
+Info = Mapping[str, np.ndarray]
+
+
+class GoalInterface:
+    """`info` has an example of each field of `info` that must be recorded for it."""
+
+    def __init__(self, family: TaskFamily, env: Any, info: Info) -> None:
+        self._name, self.info = family.name, info
+        self._space, self.achieved, self.desired = _goal_columns(family)
+        self._functions = {
+            name: find_in_layers(env, name) for name in ("compute_reward", "compute_terminated")
+        }
+        if not callable(self._functions["compute_reward"]):
+            raise InputError(
+                f"--her needs {family.name} to have a method compute_reward(achieved_goal, "
+                "desired_goal, info). Add it, or leave out --her."
+            )
+        self._one_by_one: set[str] = set()
+
+    def reward(self, achieved: np.ndarray, desired: np.ndarray, info: Info) -> np.ndarray:
+        return self._ask("compute_reward", achieved, desired, info).astype(np.float32)
+
+    def terminated(self, achieved: np.ndarray, desired: np.ndarray, info: Info) -> Any:
+        if not callable(self._functions["compute_terminated"]):
+            return None
+        try:
+            return self._ask("compute_terminated", achieved, desired, info).astype(bool)
+        except NotImplementedError:  # as GoalEnv leaves it
+            self._functions["compute_terminated"] = None
+            return None
+
+    def _ask(self, name: str, achieved: np.ndarray, desired: np.ndarray, info: Info) -> np.ndarray:
+        """For all rows at once, as Stable-Baselines3 asks, if the environment can answer that."""
+        function, count = self._functions[name], len(achieved)
+        infos = np.full(count, {}, object)
+        if info:
+            typed = [values.astype(self.info[key].dtype) for key, values in info.items()]
+            infos[:] = [dict(zip(info, row, strict=True)) for row in zip(*typed, strict=True)]
+        arguments = (_raw(self._space, achieved), _raw(self._space, desired), infos)
+        if name not in self._one_by_one:
+            if (answers := _at_once(function, arguments)) is not None:
+                return answers
+            self._one_by_one.add(name)
+        try:
+            return np.array(list(map(function, *arguments))).reshape(count)
+        except Exception as error:
+            if isinstance(error, NotImplementedError) and name == "compute_terminated":
+                raise
+            where = f"{self._name}.{name} failed. Its info holds the numbers {list(self.info)}"
+            raise raised_by_user_code(where, error) from error
+
+
+@contextmanager
+def open_goals(family: TaskFamily) -> Iterator[GoalInterface]:
+    """A host environment answers from an extra instance, in this process."""
+    _goal_columns(family)
+    (task,) = family.sample(np.random.default_rng(0), 1, "train")
+    action: Any = np.zeros(*family.spaces[1].policy_action)
+    if isinstance(family, CompiledFamily):
+        key, dynamics = jax.random.key(0), family.dynamics
+        shapes = jax.eval_shape(
+            lambda: dynamics.step(task, dynamics.reset(task, key)[0], action, key)[-1]
+        )
+        info = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
+        yield GoalInterface(family, family.env, _steady_numbers([info]))
+        return
+
+    assert isinstance(family, HostFamily), "no other kind has a Dict of goals"
+    with family.blame(task):
+        instance, infos = family.open(task), []
+    with closing(instance):
+        with family.blame(task, "in a trial episode"):
+            instance.reset(0)
+            for _ in range(min(_PROBE_STEPS, family.spec.horizon)):
+                *_, terminated, truncated, info = instance.step(family.spaces[1].legal(action))
+                infos.append(dict(info or {}))
+                if terminated or truncated:
+                    break
+        yield GoalInterface(family, instance.env, _steady_numbers(infos))
+
+
+def _goal_columns(family: TaskFamily) -> tuple[Box | Choices, slice, slice]:
+    if unrevealed(family) is not family:
+        raise InputError("--her cannot be used with --reveal-task. Leave one out.")
+    space = family.spaces[0]
+    members = dict(zip(space.keys or (), space.members)) if isinstance(space, Group) else {}  # noqa: B905
+    if missing := [key for key in _KEYS if key not in members]:
+        raise InputError(
+            f"--her needs observations that are a Dict with {' and '.join(missing)}, and a method "
+            f"compute_reward, as in Gymnasium-Robotics. {family.name}'s are {space}. Add what is "
+            "missing, or leave out --her."
+        )
+    achieved, desired = (members[key] for key in _KEYS)
+    if isinstance(achieved, Group) or without_bounds(achieved) != without_bounds(desired):
+        raise InputError(
+            f"--her needs achieved_goal and desired_goal to be arrays of one kind and shape. "
+            f"{family.name}'s are {achieved} and {desired}."
+        )
+    sizes = [member.size for member in members.values()]
+    first, second = (sum(sizes[: list(members).index(key)]) for key in _KEYS)
+    return achieved, slice(first, first + achieved.size), slice(second, second + achieved.size)
+
+
+def _raw(space: Box | Choices, flat: np.ndarray) -> np.ndarray:
+    """The inverse of `flatten`, for a batch."""
+    if isinstance(space, Choices) and space.kind != "MultiBinary":
+        parts = np.split(flat, np.cumsum(space.counts)[:-1], axis=1)
+        return space.legal(np.stack([part.argmax(axis=1) for part in parts], axis=1))
+    return flat.reshape(len(flat), *space.shape).astype(space.dtype)
+
+
+def _at_once(function: Callable[..., Any], arguments: tuple[Any, ...]) -> np.ndarray | None:
+    """One row is added, so that one answer for the whole batch never looks like one for each."""
+    count = len(arguments[0])
+    rows = np.append(np.arange(count), 0) if count in (1, *arguments[0].shape[1:]) else slice(None)
+    padded = [each[rows] for each in arguments]
+    try:
+        answers = np.asarray(function(*padded))
+    except Exception:
+        return None
+    return answers[:count] if answers.shape == (len(padded[0]),) else None
+
+
+def _steady_numbers(infos: list[dict[Any, Any]]) -> dict[str, np.ndarray]:
+    """The fields that are numbers, of one shape whenever they are there."""
+    found: dict[str, list[np.ndarray | None]] = {}
+    for info in infos:
+        for name, value in info.items():
+            is_numeric = isinstance(value, int | float | np.number | np.bool_ | np.ndarray)
+            if isinstance(name, str) and name not in _STALE:
+                found.setdefault(name, []).append(np.asarray(value) if is_numeric else None)
+    examples = {}
+    for name, values in found.items():
+        arrays = [x for x in values if x is not None and x.dtype.kind in "biuf" and x.size <= 256]
+        if len(arrays) == len(values) and len({x.shape for x in arrays}) == 1:
+            # A field that was the int 0 in the trial may be a fraction later.
+            kind = bool if all(x.dtype == bool for x in arrays) else float
+            examples[name] = np.zeros(arrays[0].shape, kind)
+    return examples
