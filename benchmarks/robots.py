@@ -111,18 +111,17 @@ def reach(folder: Path) -> None:
     print_row("Untrained", "", f"{result['tasks']} test", "", cell(stage["return"]), success)
 
 
-ROWS = {each.__name__: each for each in (direction, velocity, ant, reacher, dynamics, reach)}
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def main(description: str, functions: list) -> None:
+    """The last of `functions` runs only if it is named."""
+    rows = {each.__name__: each for each in functions}
+    parser = argparse.ArgumentParser(description=description.splitlines()[0])
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--only", nargs="+", choices=ROWS, default=list(ROWS)[:-1])
+    parser.add_argument("--only", nargs="+", choices=rows, default=list(rows)[:-1])
     arguments = parser.parse_args()
     print_header("`quickstudy train ...`", "Training", "Tasks", "Before", "After", "Success")
     for name in arguments.only:
-        ROWS[name](arguments.folder.resolve())
+        rows[name](arguments.folder.resolve())
 
 
 if __name__ == "__main__":
-    main()
+    main(__doc__, [direction, velocity, ant, reacher, dynamics, reach])
