@@ -20,6 +20,7 @@ from quickstudy.data.replay import Transitions
 from quickstudy.nets.distributions import SquashedGaussian
 from quickstudy.nets.exploration import Noisy, SometimesRandom
 from quickstudy.nets.senses import Senses
+from quickstudy.runs.refusals import require_suitable
 
 BASE = {
     "hidden_sizes": (32,),
@@ -215,6 +216,8 @@ def test_dqn_chooses_by_one_network_and_judges_by_the_other():
     target = steps.reward + 0.8 * ~steps.terminated * judged[np.arange(6), online.argmax(axis=1)]
     report = jax.jit(dqn.update, static_argnums=0)(algorithm, learner, batch)[1]
     assert report["value"] == pytest.approx(float(target.mean()), 1e-4)
+    values = by_hand(learner.network.parameters, steps.obs)[np.arange(6), steps.action[:, 0]]
+    assert report["critic_loss"] == pytest.approx(float(np.mean((values - target) ** 2)), 1e-4)
 
 
 def test_the_squashed_density_integrates_to_one_and_is_finite_at_the_bounds():
@@ -302,6 +305,10 @@ def test_a_resumed_run_equals_an_unbroken_one_though_the_ring_wraps(monkeypatch)
     qs.resume("parts", BITS)
     assert_same(*(qs.load(run, checkpoint="last").state for run in ("whole", "parts")))
 
+    saved = Path("bare/checkpoints/last.safetensors").read_bytes()
+    with pytest.warns(qs.QuickstudyWarning, match="already used"):
+        qs.resume("bare", BITS, iterations=3)
+    assert Path("bare/checkpoints/last.safetensors").read_bytes() == saved
     with pytest.warns(qs.QuickstudyWarning, match="no replay buffer"):
         qs.resume("bare", BITS)
     assert [line["updates"] for line in read_metrics("bare")] == [120, 200, 200] * 2
@@ -311,6 +318,17 @@ def test_as_a_control_each_environment_plays_whole_episodes_of_ever_new_tasks():
     seen = []
     agent = qs.train(METHODS["sac"], line_tasks(), iterations=2, workers=0, callback=seen.append)
     assert len(agent._checkpoint.seen_tasks) == 10 * 4 and seen[-1]["episode_length"] == 8
+
+
+def test_large_images_are_not_taken_for_a_large_network():
+    spec = qs.tasks(Camera, env_args={"shape": (400, 11, 3)}).spec
+    assert qs.DQN(batch_size=1, iteration_steps=1).plan(spec).memory_bytes < 100e6
+
+
+def test_actions_without_bounds_get_a_warning():
+    tasks = qs.tasks("navigation", env_args={"actions": "clip"})
+    with pytest.warns(qs.QuickstudyWarning, match="only within ±1"):
+        require_suitable("sac", qs.SAC(), tasks)
 
 
 def test_nothing_recompiles(caplog):

@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -83,6 +84,13 @@ def test_context_and_batch_are_of_one_task_and_context_is_recent_and_from_the_pr
         assert np.isin(episodes, sample.steps.reward[own]).all()
 
 
+def test_a_small_buffer_still_gives_whole_contexts():
+    algorithm = dataclasses.replace(SMALL, train_tasks=4, buffer_size=1)
+    state = trained(algorithm, 2)
+    rewards = algorithm._samples(state, 50, np.random.default_rng(0)).context[..., 2]
+    assert (np.ptp(rewards, axis=-1) > 0).all()
+
+
 def test_the_encoder_learns_from_the_critics_and_not_from_the_policy():
     options, state = dataclasses.replace(SMALL, kl_weight=0), baseline()
     sample = jax.tree.map(lambda x: x[0], SMALL._samples(state, 1, np.random.default_rng(0)))
@@ -145,8 +153,10 @@ def test_a_resumed_run_equals_an_unbroken_one_and_keeps_its_tasks():
     qs.train(SMALL, line_tasks(), iterations=2, workers=0, out="parts", validate_every=1)
     qs.resume("parts", line_tasks(), iterations=4)
     assert_same(*(qs.load(run, checkpoint="last").state for run in ("whole", "parts")))
-    with pytest.raises(qs.InputError, match="of other tasks"):
+    config = Path("parts/config.json").read_text()
+    with pytest.raises(qs.InputError, match="other tasks"), pytest.warns(match="has changed"):
         qs.resume("parts", qs.tasks(Line, vary={"goal": qs.uniform(2, 3)}), iterations=5)
+    assert Path("parts/config.json").read_text() == config
 
 
 def test_it_can_be_compared_with_sac(cli):

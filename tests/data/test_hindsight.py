@@ -23,7 +23,7 @@ def replayed(family, strategy="future", share=1.0):
         with qs.Sampler(family, info={k: x.shape for k, x in goals.info.items()}) as sampler:
             for number in range(41):  # the ring wraps, and the last episodes are unfinished
                 rollout = sampler.rows(qs.RandomActor(spec), [{}] * 3, key(number), slots=1, rows=5)
-                hindsight.check_rewards(as_rows(rollout), goals)
+                assert not hindsight.wrong_rewards(as_rows(rollout), goals)
                 replay = replay.added(as_rows(rollout), np.arange(3))
         rows = replay.uniform_rows(rng, 4000)
         new = hindsight.relabelled(replay, *rows, goals, strategy, share, spec.horizon, rng)
@@ -45,7 +45,6 @@ class Telling(Seeker):
         return bool(np.linalg.norm(achieved_goal - desired_goal) < self.tolerance)
 
 
-@pytest.mark.filterwarnings("error::quickstudy.QuickstudyWarning")
 @pytest.mark.parametrize("env", [Seeker, Batched, Telling])
 def test_rewards_and_endings_are_those_of_the_new_goal(env):
     *_, old, new = replayed(qs.tasks(env, env_args={"tolerance": 0.25}))
@@ -122,7 +121,8 @@ def test_a_reward_that_step_does_not_pay_gets_a_warning():
             return -np.linalg.norm(achieved_goal - desired_goal)
 
     with pytest.warns(qs.QuickstudyWarning, match="does not give the rewards"):
-        replayed(qs.tasks(Dense))
+        algorithm = qs.SAC(her=True, num_envs=1, update_every=1, iteration_steps=5)
+        qs.train(algorithm, qs.tasks(Dense), iterations=1, workers=0)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,6 @@ from typing import Literal
 
 import numpy as np
 
-from quickstudy.core.errors import warn
 from quickstudy.core.protocols import Goals
 from quickstudy.core.types import Rollout
 from quickstudy.data.replay import Columns, Replay, Transitions
@@ -77,15 +76,10 @@ def with_reached_goals(obs: np.ndarray, goals: Goals) -> np.ndarray:
     return obs
 
 
-def check_rewards(rollout: Rollout, goals: Goals) -> None:
-    """Hindsight fails silently if `compute_reward` is not the reward that `step` pays."""
+def wrong_rewards(rollout: Rollout, goals: Goals) -> int:
+    """The steps for which `compute_reward` is not the reward that `step` paid."""
     valid = rollout.valid
     achieved, desired = rollout.final_obs[valid][:, goals.achieved], rollout.obs[valid]
     info = {name: values[valid] for name, values in rollout.info.items()}
     computed = goals.reward(achieved, desired[:, goals.desired], info)
-    # One may differ because a goal on the very edge of its tolerance was rounded to float32.
-    if np.count_nonzero(~np.isclose(computed, rollout.reward[valid], 1e-3, 1e-4)) > 1:
-        warn(
-            "compute_reward does not give the rewards that step pays, so --her learns from wrong "
-            "ones. It may depend only on its arguments, and on numbers in info."
-        )
+    return int(np.count_nonzero(~np.isclose(computed, rollout.reward[valid], 1e-3, 1e-4)))

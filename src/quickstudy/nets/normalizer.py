@@ -32,6 +32,8 @@ class Normalizer(NamedTuple):
 
     def updated(self, obs: Array, valid: Array) -> "Normalizer":
         """Merge in the valid rows of `obs` [..., D] (Chan et al. 1979)."""
+        if not np.any(valid):
+            return self
         columns = np.asarray(obs).reshape(np.size(valid), len(self.mean)).T
         columns = np.compress(np.ravel(valid), columns, axis=1).astype(np.float64, order="C")
         # In NumPy whatever holds the statistics, so that a reloaded run rounds the same way.

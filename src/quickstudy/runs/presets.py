@@ -216,8 +216,8 @@ _PENDULUM = {
 _DQN_CARTPOLE = {
     "steps": 60_000,
     "hidden_sizes": (64, 64),
-    "learning_rate": 5e-4,
-    "validate_every": 2,
+    "updates_per_step": 0.5,
+    "validate_every": 1,
     "num_envs": 8,
     "update_every": 80,
     "iteration_steps": 4000,

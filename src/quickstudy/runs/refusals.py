@@ -2,11 +2,13 @@
 
 from typing import Any
 
+import numpy as np
+
 from quickstudy.algorithms.registry import ALGORITHMS
-from quickstudy.core.errors import InputError
+from quickstudy.core.errors import InputError, warn
 from quickstudy.core.machine import usable_memory
 from quickstudy.core.protocols import Algorithm, TaskFamily
-from quickstudy.core.spaces import Space, without_bounds
+from quickstudy.core.spaces import Box, Space, without_bounds
 from quickstudy.core.types import Spec
 from quickstudy.envs.revealed import unrevealed
 
@@ -16,6 +18,13 @@ def require_suitable(name: str, algorithm: Algorithm[Any], family: TaskFamily) -
         others = [other for other, entry in ALGORITHMS.items() if not entry.misfit(*family.spaces)]
         raise InputError(
             f"{name} does not suit {family.name}: it {misfit}. Use one of {', '.join(others)}."
+        )
+    action = family.spaces[1]
+    squashes = name in ALGORITHMS and ALGORITHMS[name].actions == "continuous"
+    if squashes and isinstance(action, Box) and np.abs(action.policy_bounds).max() > 1.001:
+        warn(
+            f"{name} acts only within ±1 where an action lacks a bound, and {family.name}'s are "
+            f"{action}. Give them both bounds."
         )
     # Any horizon will do, and finding the true one could take a while.
     adapts = algorithm.plan(Spec(*family.spaces, horizon=1)).stages > 0

@@ -17,7 +17,7 @@ from quickstudy.runs import trust
 from quickstudy.runs.agent import Agent, restore_algorithm
 from quickstudy.runs.budget import Budget, Progress, default_budget
 from quickstudy.runs.checkpoint import Checkpoint
-from quickstudy.runs.config import Config, RunOptions, recordable
+from quickstudy.runs.config import Config, RunOptions, recipe_to_json, recordable
 from quickstudy.runs.folder import RunFolder
 from quickstudy.runs.keys import run_key
 from quickstudy.runs.loop import Callback, TrainingLoop
@@ -183,15 +183,36 @@ def resume_run(
         # A run that was killed as it began has neither a last checkpoint nor metrics.
         if "last" in folder.checkpoint_names() or folder.has_metrics():
             last, best = (folder.load(name, last.state) for name in ("last", "best"))
-            last = last._replace(state=folder.replay.load(last.state))
         if config.budget.share_used(last.progress) >= 1:
             warn(
                 f"{folder.name} has already used this budget, with {last.progress.iteration} "
                 "iterations. Budgets are totals: give a larger one to train on."
             )
-        else:
-            folder.write_config(config)
-        return _train(algorithm, config, family, folder, last, best, callback)
+            trust.remember(trust.environment_code(config.recipe))
+            return Agent(algorithm, config, best), last.progress
+
+        recorded = folder.read_config()
+        last = last._replace(state=folder.replay.load(last.state))
+        if (
+            plan.replay_bytes
+            and last.progress.iteration
+            and _dynamics(recorded) != _dynamics(config)
+        ):
+            warn(
+                "The environment has changed, and the replay buffer still holds the old one's "
+                "steps. To drop them, delete the run's checkpoints/replay folder."
+            )
+        folder.write_config(config)
+        try:
+            return _train(algorithm, config, family, folder, last, best, callback)
+        except InputError:
+            folder.write_config(recorded)  # the new settings were refused
+            raise
+
+
+def _dynamics(config: Config) -> tuple[Any, ...]:
+    recipe = recipe_to_json(config.recipe)
+    return config.env_name, recipe["env_args"], recipe["vary"]
 
 
 def _train(

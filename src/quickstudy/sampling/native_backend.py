@@ -35,6 +35,7 @@ class NativeBackend:
         self._name, self._threads, self._lanes, self._usage = family.name, threads, lanes, usage
         self._pools = [NativePool(family, family.name, family.spec, threads) for _ in range(2)]
         self.stopped_at: Stop | None = None
+        self._diverged_running = 0  # steps of a stream, since the last collection with a good one
 
     def collect(self, request: Request) -> Rollout:
         if request.quota is None:
@@ -90,7 +91,8 @@ class NativeBackend:
             self._run(pool, None, request, wave, start.get("memory"))
         )
         self.stopped_at = {"slots": pool.snapshot(), "memory": plain_arrays(memory)}
-        if diverged.all():
+        self._diverged_running = self._diverged_running + diverged.size if diverged.all() else 0
+        if self._diverged_running >= _MOST_ATTEMPTS:
             raise RunError(f"{self._name} diverged at every step. Lower the model's timestep.")
 
         is_last_good = np.pad(diverged[..., 1:], ((0, 0), (0, 0), (0, 1))) & ~rollout.terminated

@@ -11,7 +11,7 @@ import numpy as np
 from quickstudy.algorithms.off_policy import learning
 from quickstudy.algorithms.off_policy.learning import Batch, ReplayOptions, Report, Scales
 from quickstudy.algorithms.tally import Tally
-from quickstudy.core.errors import InputError
+from quickstudy.core.errors import InputError, warn
 from quickstudy.core.options import option
 from quickstudy.core.protocols import Actor, Collect, Goals
 from quickstudy.core.types import Array, Key, Metrics, Plan, Rollout, Spec, Task
@@ -101,7 +101,7 @@ def iterate(
     (collections, rows), spec, rng = _sizes(options), collect.spec, host_rng(key)
     goals: Goals | None = collect.goals if options.her else None  # type: ignore[attr-defined]
     held = math.ceil(spec.horizon / rows)  # new tasks restart the episodes, so wait for a whole one
-    scores, reports = [], []
+    scores, reports, wrong_rewards = [], [], 0
     for number, rows_key in enumerate(jax.random.split(key, collections)):
         if number == 0 or state.collections % held == 0:
             tasks = _tasks(options, state, collect, int(state.collections) // held, key)
@@ -115,14 +115,21 @@ def iterate(
         state, report = _learned(options, state, spec, update, goals, due, rng)
         scores.append(rollout._replace(obs=None, final_obs=None, memory=None))
         reports += report
+        wrong_rewards += 0 if goals is None else hindsight.wrong_rewards(rollout, goals)
 
+    # One may differ because a goal on the very edge of its tolerance was rounded to float32.
+    if wrong_rewards > 1:
+        warn(
+            "compute_reward does not give the rewards that step pays, so --her learns from wrong "
+            "ones. It may depend only on its arguments, and on numbers in info."
+        )
     tally, metrics = state.tally.after(jax.tree.map(lambda *x: np.concatenate(x, axis=1), *scores))
     return state._replace(tally=tally), metrics | learning.mean_report(reports)
 
 
 def _sizes(options: CycleOptions) -> tuple[int, int]:
     """The collections of an iteration, and the rows of a collection."""
-    rows = math.ceil(min(options.update_every, options.iteration_steps) / options.num_envs)
+    rows = math.ceil(options.update_every / options.num_envs)
     return math.ceil(options.iteration_steps / (rows * options.num_envs)), rows
 
 
@@ -143,7 +150,6 @@ def _remembered(
     warm_up = _steps_past_warm_up(options, state) < 0 or not state.scales.rewards.rows
     scales = state.scales.after(options, spec, rollout, warm_up)
     if goals is not None:
-        hindsight.check_rewards(rollout, goals)
         reached = rollout._replace(obs=hindsight.with_reached_goals(rollout.final_obs, goals))
         scales = scales.after(options, spec, reached, warm_up=False)
     replay = state.replay.added(rollout, np.arange(options.num_envs))

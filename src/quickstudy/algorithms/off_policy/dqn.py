@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import optax
 
 from quickstudy.algorithms.off_policy import cycle
 from quickstudy.algorithms.off_policy.cycle import CycleOptions, State
@@ -70,7 +69,8 @@ def update(options: DQN, learner: Learner, batch: Batch) -> tuple[Learner, Repor
     action = jnp.ravel_multi_index(tuple(batch.action.T), learner.counts, mode="clip")
 
     def loss(network: FeedForward) -> Array:
-        return optax.huber_loss(_of_actions(network.by_row(batch.inputs), action), targets).mean()
+        # Not Huber's loss: it caps the pull of the rare terminal steps, and values then run away.
+        return jnp.mean((_of_actions(network.by_row(batch.inputs), action) - targets) ** 2)
 
     error, gradient = jax.value_and_grad(loss)(learner.network.parameters)
     network = learner.network.stepped(gradient, options.learning_rate)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -14,6 +15,7 @@ from quickstudy.algorithms.options import NetworkOptions
 from quickstudy.core.options import option, with_default
 from quickstudy.core.types import Array, Key, Metrics, Rollout, Spec
 from quickstudy.data.replay import Transitions
+from quickstudy.nets import cnn
 from quickstudy.nets.feed_forward import FeedForward
 from quickstudy.nets.mlp import Activation
 from quickstudy.nets.normalizer import Normalizer
@@ -121,9 +123,11 @@ def block_size(options: ReplayOptions, spec: Spec, steps: int, rows: int) -> int
 
 def learner_bytes(options: ReplayOptions, spec: Spec, rows: int) -> int:
     """Roughly: weights with their targets and Adam's state, and one update's activations."""
-    sizes = [spec.observation.size + spec.action.size, *options.hidden_sizes, spec.action.size]
-    weights = sum(map(math.prod, zip(sizes, sizes[1:], strict=False)))  # noqa: RUF007
-    return 2 * _BLOCK_BYTES + 100 * weights + 40 * rows * sum(sizes)
+    senses, actions = Senses.of(spec.observation), spec.action.size
+    inputs = senses.vector_size + cnn.FEATURES * len(senses.image_starts) + actions
+    sizes = [inputs, *options.hidden_sizes, actions]
+    weights = sum(map(math.prod, pairwise(sizes)))
+    return 2 * _BLOCK_BYTES + 100 * weights + 40 * rows * (spec.observation.size + sum(sizes))
 
 
 def learn(

@@ -83,20 +83,17 @@ class PEARL(SoftOptions):
         super().__post_init__()
         if self.meta_batch_size > self.train_tasks:
             raise InputError(f"--meta-batch-size can be at most --train-tasks, {self.train_tasks}.")
-        if self.buffer_size < self.train_tasks:
-            raise InputError(f"--buffer-size must be at least --train-tasks, {self.train_tasks}.")
 
     def plan(self, spec: Spec) -> Plan:
         rows = self.meta_batch_size * (self.batch_size + self.context_size)
         rollouts = 8 * self.meta_batch_size * self._visit_rows(spec) * row_bytes(spec)
-        spare = self.train_tasks * (self._visit_rows(spec) + spec.horizon)
         return Plan(
             self.meta_batch_size,
             episodes=1,
             stages=self.context_episodes,
             memory_bytes=learning.learner_bytes(self, spec, rows) + rollouts,
             iterations=100,
-            replay_bytes=(self.buffer_size + spare) * row_bytes(spec),
+            replay_bytes=self.train_tasks * sum(self._ring(spec)) * row_bytes(spec),
         )
 
     def init(self, spec: Spec, key: Key) -> State:
@@ -104,13 +101,12 @@ class PEARL(SoftOptions):
         features, tasks = 2 * spec.observation.size + spec.action.size + 1, self.train_tasks
         sizes = [features, *self.encoder_sizes, 2 * self.latent_size]
         encoder = MLP(sizes, self.activation, output_scale=1, key=encoder_key)
-        spare = self._visit_rows(spec) + spec.horizon
         return State(
             Learner(sac.Learner.new(self, spec, soft_key, self.latent_size), Trainee.of(encoder)),
             Scales.empty(spec),
             Normalizer.empty(features),
             Belief.prior(self.latent_size),
-            Replay.empty(spec.observation, tasks, self.buffer_size // tasks, spare),
+            Replay.empty(spec.observation, tasks, *self._ring(spec)),
             np.zeros((tasks, _RECENT_VISITS * self.context_episodes, 2), np.int64),
             np.asarray(jax.random.key_data(task_key)),
             np.zeros(tasks, np.uint64),
@@ -148,6 +144,11 @@ class PEARL(SoftOptions):
 
     def _visit_rows(self, spec: Spec) -> int:
         return (self.context_episodes + 1) * spec.horizon
+
+    def _ring(self, spec: Spec) -> tuple[int, int]:
+        """A task's capacity, which holds at least its last visit, and its spare rows."""
+        visit = self._visit_rows(spec)
+        return max(self.buffer_size // self.train_tasks, visit), visit + spec.horizon
 
     def _training_tasks(self, state: State, collect: Collect, key: Key) -> list[Task]:
         task_key = jax.random.wrap_key_data(state.task_seed, impl=jax.random.key_impl(key))
@@ -211,10 +212,11 @@ class PEARL(SoftOptions):
         replay, shape = state.replay, (updates, self.meta_batch_size)
         lanes = rng.integers(self.train_tasks, size=(*shape, 1))
         episodes = rng.integers(state.contexts.shape[1], size=(*shape, self.context_episodes))
+        oldest = replay.oldest[lanes]
+        episodes[state.contexts[lanes, episodes, 1] <= oldest] = -1  # for one that is overwritten
         of_each_row = episodes[..., np.arange(self.context_size) % self.context_episodes]
         start, stop = np.moveaxis(state.contexts[lanes, of_each_row], -1, 0)
-        oldest = replay.oldest[lanes]
-        context_rows = rng.integers(np.maximum(start, oldest), np.maximum(stop, oldest + 1))
+        context_rows = rng.integers(np.maximum(start, oldest), stop)
         rows = rng.integers(oldest, replay.written[lanes], (*shape, self.batch_size))
         steps = replay.transitions(lanes, rows)
         return Sample(
