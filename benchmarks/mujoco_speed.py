@@ -16,7 +16,7 @@ import quickstudy as qs
 from quickstudy.core.machine import usable_cores
 from quickstudy.nets.actors import PolicyActor
 
-TASKS, SLOTS, ROUNDS = 40, 20, 7
+TASKS, SLOTS, ROUNDS = 40, 20, 15
 
 
 def per_task_policies(spec: qs.Spec):

@@ -29,7 +29,9 @@ def copy_records(records: np.ndarray) -> np.ndarray:
 
 
 def stack_records(rows: list[np.ndarray]) -> np.ndarray:
-    return np.stack([row.view(np.uint8) for row in rows]).view(rows[0].dtype)
+    """[lanes, rows], the order of a rollout, so that each field is then read front to back."""
+    whole = np.dtype((np.void, rows[0].itemsize))
+    return np.stack([row.view(whole) for row in rows], axis=1).view(rows[0].dtype)
 
 
 def as_step(records: np.ndarray) -> Step:

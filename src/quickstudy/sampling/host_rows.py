@@ -51,7 +51,7 @@ def jobs_of(request: Request, wave: Wave, attempt: int = 0) -> list[Job | None]:
 
 def rollout_of(wave: Wave, steps: list[np.ndarray], rows: list[Row], memory: Any) -> Rollout:
     """`steps` has the records before the first row too."""
-    block = np.moveaxis(stack_records(steps).reshape(-1, *wave.shape), 0, 2)
+    block = stack_records(steps).reshape(*wave.shape, -1)
     action, extras = jax.tree.map(lambda *each: np.stack(each, axis=2), *rows)
     before, after = as_step(block[:, :, :-1]), as_step(block[:, :, 1:])
     return Rollout.of_transitions(before, action, extras, after)._replace(memory=memory)
