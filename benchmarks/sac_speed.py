@@ -79,7 +79,7 @@ def print_speed(python: str, every: int) -> None:
 def print_memory() -> None:
     """Of a run whose buffer of images fills and wraps."""
     capacity, sizes = 20_000, []
-    options = f"--buffer-size {capacity} --steps 25000 --updates-per-step 0.01 --workers 0"
+    options = f"--buffer-size {capacity} --steps 25000 --updates-per-step 0.001 --workers 0"
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "camera.py").write_text(CAMERA)
         command = [*COMMAND, "train", "dqn", "camera.py:Camera", *options.split()]
