@@ -67,7 +67,10 @@ def small_python(monkeypatch):
     [
         page
         for page in PAGES
-        if "\nquickstudy " in page.read_text() or "```python" in page.read_text()
+        if any(
+            language == "python" or "\nquickstudy " in f"\n{source}"
+            for language, source in BLOCK.findall(page.read_text())
+        )
     ],
     ids=lambda page: page.name,
 )
