@@ -107,6 +107,8 @@ def test_a_run_goes_on_unchanged_when_a_node_is_killed(cluster, own_simulator):
         wait_until(lambda: gate.exists() and len(list(gate.iterdir())) == 2)  # both are in a step
         shutil.rmtree("sim")  # so the new shard can only have the code from the driver
         cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=False)
+        # The node's shard outlives it for a moment, and must not get to answer.
+        wait_until(lambda: len(list(gate.iterdir())) > 2)
         gate.rename("opened")
 
     def close_the_gate(metrics):
