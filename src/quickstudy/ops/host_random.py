@@ -1,10 +1,16 @@
-"""NumPy's generator under a JAX key. JAX would compile a program for each shape that it draws."""
+"""Between JAX's random keys and NumPy."""
 
 import jax
 import numpy as np
 
-from quickstudy.core.types import Key
+from quickstudy.core.types import Array, Key
 
 
 def host_rng(key: Key) -> np.random.Generator:
+    """JAX would compile a program for each shape that it draws."""
     return np.random.default_rng(np.asarray(jax.random.key_data(key)))
+
+
+def stored_key(words: Array, like: Key) -> Key:
+    """The key whose `key_data` a state holds, as a checkpoint cannot hold a key itself."""
+    return jax.random.wrap_key_data(words, impl=jax.random.key_impl(like))

@@ -28,6 +28,7 @@ from quickstudy.nets.distributions import log_prob_by_row
 from quickstudy.nets.normalizer import Normalizer
 from quickstudy.nets.senses import Inputs, Senses
 from quickstudy.nets.tower import Tower, as_rows, unroll
+from quickstudy.ops.host_random import stored_key
 from quickstudy.ops.returns import generalized_advantages
 from quickstudy.ops.surrogates import importance_ratios
 
@@ -75,7 +76,7 @@ def actor(state: State, deterministic: bool = False) -> TowerActor:
 def current_tasks(state: State, collect: Collect, plan: Plan, key: Key) -> list[Task]:
     """A task for each environment. New ones restart it, so they are held for a whole episode."""
     held = math.ceil(collect.spec.horizon / plan.rows)
-    task_key = jax.random.wrap_key_data(state.task_seed, impl=jax.random.key_impl(key))
+    task_key = stored_key(state.task_seed, like=key)
     return collect.draw(plan.tasks, jax.random.fold_in(task_key, int(state.iteration) // held))
 
 

@@ -21,7 +21,7 @@ from quickstudy.nets.actors import RandomActor
 from quickstudy.nets.exploration import SometimesRandom
 from quickstudy.nets.senses import Senses
 from quickstudy.nets.tower import as_rows
-from quickstudy.ops.host_random import host_rng
+from quickstudy.ops.host_random import host_rng, stored_key
 
 Update = Callable[[Any, Any, Batch], tuple[Any, Report]]  # of the options, a learner and a batch
 
@@ -136,7 +136,7 @@ def _sizes(options: CycleOptions) -> tuple[int, int]:
 def _tasks(
     options: CycleOptions, state: State, collect: Collect, turn: int, key: Key
 ) -> list[Task]:
-    task_key = jax.random.wrap_key_data(state.task_seed, impl=jax.random.key_impl(key))
+    task_key = stored_key(state.task_seed, like=key)
     return collect.draw(options.num_envs, jax.random.fold_in(task_key, turn))
 
 

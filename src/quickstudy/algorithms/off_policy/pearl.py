@@ -29,7 +29,7 @@ from quickstudy.nets.mlp import MLP
 from quickstudy.nets.normalizer import Normalizer
 from quickstudy.nets.tower import as_rows
 from quickstudy.ops.descent import Trainee
-from quickstudy.ops.host_random import host_rng
+from quickstudy.ops.host_random import host_rng, stored_key
 
 # With one visit alone to draw contexts from, the encoder learns it by heart.
 _RECENT_VISITS = 5
@@ -151,7 +151,7 @@ class PEARL(SoftOptions):
         return max(self.buffer_size // self.train_tasks, visit), visit + spec.horizon
 
     def _training_tasks(self, state: State, collect: Collect, key: Key) -> list[Task]:
-        task_key = jax.random.wrap_key_data(state.task_seed, impl=jax.random.key_impl(key))
+        task_key = stored_key(state.task_seed, like=key)
         tasks = collect.draw(self.train_tasks, task_key)
         if state.replay.written.any() and list(map(task_id, tasks)) != state.task_ids.tolist():
             raise InputError(

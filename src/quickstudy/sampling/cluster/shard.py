@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from quickstudy.core.errors import InputError, QuickstudyWarning, RunError, raised_by_user_code
+from quickstudy.core.errors import InputError, QuickstudyWarning, RunError, blamed_on
 from quickstudy.core.types import Rollout
 from quickstudy.sampling.backends import Backend, local_backend
 from quickstudy.sampling.cluster.shipping import Shipment
@@ -87,10 +87,6 @@ class Shard:
 
 
 def _load(message: bytes) -> Any:
-    try:
+    where = "Cannot load the environment or the actor. Are their packages installed on the node"
+    with blamed_on(where):
         return pickle.loads(message)
-    except (InputError, RunError):
-        raise
-    except Exception as error:
-        where = "Cannot load the environment or the actor. Are their packages installed on the node"
-        raise raised_by_user_code(where, error) from error
