@@ -1,8 +1,10 @@
-"""Actors that add exploration to another. What they remember is their own slot's alone."""
+"""Actors that add exploration to another. What they remember is their own slot's alone.
 
-from typing import Any
+They are made afresh for every collection, and a named tuple is far cheaper to make than a module.
+"""
 
-import equinox as eqx
+from typing import Any, NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -12,7 +14,7 @@ from quickstudy.core.types import Percept
 from quickstudy.nets.actors import RandomActor
 
 
-class SometimesRandom(eqx.Module):
+class SometimesRandom(NamedTuple):
     """ε-greedy. With a `chance` of 1 it is the random warm-up."""
 
     actor: Actor
@@ -29,11 +31,11 @@ class SometimesRandom(eqx.Module):
         return jnp.where(jax.random.uniform(coin_key) < self.chance, random, action), memory, extras
 
 
-class Noisy(eqx.Module):
+class Noisy(NamedTuple):
     """Ornstein-Uhlenbeck noise on an actor without memory. With a `pull` of 1 it is Gaussian."""
 
     actor: Actor
-    size: int = eqx.field(static=True)
+    size: int
     std: float
     pull: float  # the share of the noise that fades in a step
 

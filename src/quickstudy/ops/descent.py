@@ -39,7 +39,8 @@ adam_step = jax.jit(Trainee.stepped)
 
 def _optimizer(max_grad_norm: Array) -> Any:
     # As one vector, an update is a few operations and not a few for each array.
-    clipped = optax.clip_by_global_norm(max_grad_norm)
+    unclipped = max_grad_norm is math.inf
+    clipped = optax.identity() if unclipped else optax.clip_by_global_norm(max_grad_norm)
     return optax.flatten(optax.chain(clipped, optax.scale_by_adam(b2=0.99)))
 
 

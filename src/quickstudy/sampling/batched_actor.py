@@ -55,20 +55,22 @@ class ActorForm(NamedTuple):
 
 
 def take_apart(actor: Actor, tasks: int) -> tuple[ActorForm, list[Any]]:
-    arrays, axes = [], []
-    for node in jax.tree.leaves(actor, is_leaf=is_per_task):
-        for array in filter(eqx.is_array, jax.tree.leaves(node)):
-            if is_per_task(node) and array.shape[:1] != (tasks,):
-                raise InputError(
-                    f"A PerTask array needs one entry for each of the {tasks} tasks, but has "
-                    f"shape {array.shape}."
-                )
-            arrays.append(array)
-            axes.append(0 if is_per_task(node) else None)
-    plain = jax.tree.map(lambda x: x.value if is_per_task(x) else x, actor, is_leaf=is_per_task)
-    leaves, structure = jax.tree.flatten(plain)
+    leaves, structure = jax.tree.flatten(actor, is_leaf=is_per_task)
+    axes: list[int | None] = [None] * len(leaves)
+    if any(map(is_per_task, leaves)):
+        axes = [0 if is_per_task(x) else None for x in leaves for _ in jax.tree.leaves(x)]
+        plain = jax.tree.unflatten(structure, [x.value if is_per_task(x) else x for x in leaves])
+        leaves, structure = jax.tree.flatten(plain)
     constants = tuple(None if eqx.is_array(leaf) else leaf for leaf in leaves)
-    return ActorForm(structure, constants, tuple(axes)), arrays
+    places = [place for place, constant in enumerate(constants) if constant is None]
+    for place in places:
+        if axes[place] == 0 and leaves[place].shape[:1] != (tasks,):
+            raise InputError(
+                f"A PerTask array needs one entry for each of the {tasks} tasks, but has "
+                f"shape {leaves[place].shape}."
+            )
+    form = ActorForm(structure, constants, tuple(axes[place] for place in places))
+    return form, [leaves[place] for place in places]
 
 
 def of_tasks(actor: Actor, tasks: np.ndarray) -> Actor:

@@ -9,7 +9,6 @@ from collections.abc import Generator, Iterator
 from contextlib import ExitStack
 from typing import Any
 
-import jax
 import numpy as np
 
 from quickstudy.core.errors import RunError, warn
@@ -20,7 +19,7 @@ from quickstudy.pools.in_process import InProcessPool
 from quickstudy.pools.process import MOST_RESTARTS, WorkerLost
 from quickstudy.pools.worker_pool import WorkerPool, ready_pools
 from quickstudy.sampling.batched_actor import ActorForm, initial_memory, same_layout, take_apart
-from quickstudy.sampling.host_rows import Row, RowActor, jobs_of, rollout_of
+from quickstudy.sampling.host_rows import Row, RowActor, held_for, jobs_of, rollout_of
 from quickstudy.sampling.request import Request, Usage, assemble, host_seed
 from quickstudy.sampling.waves import Wave
 
@@ -80,7 +79,7 @@ class _Shard:
         self._restarts = 0
         form, arrays = take_apart(request.actor, len(request.tasks))
         for wave in waves:
-            wave_arrays = jax.device_put(form.for_tasks(arrays, wave.tasks))
+            wave_arrays = held_for(request.rows, form.for_tasks(arrays, wave.tasks))
             part = None
             while part is None:
                 try:
@@ -92,7 +91,7 @@ class _Shard:
     def _run_wave(
         self, request: Request, wave: Wave, form: ActorForm, arrays: list[Any]
     ) -> Generator[None, None, Rollout]:
-        streams = jax.device_put(wave.take(request.streams))
+        (streams,) = held_for(request.rows, [wave.take(request.streams)])
         memory = initial_memory(form, arrays, streams)
         if request.resume and self._last is not None:
             records, last_memory = self._last

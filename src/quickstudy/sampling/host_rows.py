@@ -18,6 +18,8 @@ from quickstudy.sampling.waves import Wave
 
 Row = tuple[np.ndarray, dict[str, np.ndarray]]  # the actions, and the actor's extras
 
+_ROWS_WORTH_A_TRANSFER = 16
+
 
 class RowActor:
     """An actor on the slots of one wave."""
@@ -37,6 +39,11 @@ class RowActor:
         if action.dtype.kind == "f" and not np.isfinite(action).all():
             raise RunError("The policy gave an action with NaN or infinity.")
         return action, memory, extras
+
+
+def held_for(rows: int, arrays: list[Any]) -> list[Any]:
+    """A compiled call transfers a NumPy array every time, but faster than `device_put` does."""
+    return jax.device_put(arrays) if rows >= _ROWS_WORTH_A_TRANSFER else arrays
 
 
 def jobs_of(request: Request, wave: Wave, attempt: int = 0) -> list[Job | None]:

@@ -1,5 +1,6 @@
 """Divide K × E slots among shards, and each shard's share into waves that fit its lanes."""
 
+from functools import lru_cache
 from math import ceil
 from typing import NamedTuple
 
@@ -54,6 +55,7 @@ def plan_waves(tasks: int, slots: int, shards: int, lanes: int) -> list[list[Wav
     ]
 
 
+@lru_cache(maxsize=8)  # a stream asks at every collection, which may be a single step
 def plan_shares(tasks: int, slots: int, shards: int) -> list[Wave]:
     """Each shard's whole share, as one block."""
     return [share for (share,) in plan_waves(tasks, slots, shards, tasks * slots * shards)]
