@@ -32,7 +32,7 @@ model.learn(steps, reset_num_timesteps=False)
 print(steps / (time.perf_counter() - start))
 """
 PEERS = (("sbx", 2), ("stable_baselines3", 1), ("stable_baselines3", 2))  # with PyTorch's threads
-STEPS, ROUNDS = 400, 3
+STEPS, ROUNDS = 1000, 5
 
 CAMERA = """
 import gymnasium as gym, numpy as np
@@ -65,15 +65,16 @@ def theirs(python: str, library: str, threads: int, every: int) -> float:
 
 
 def print_speed(python: str, every: int) -> None:
-    own, peers = [], {peer: [] for peer in PEERS}
-    for _ in range(ROUNDS):
-        own.append(ours(every))
-        for peer, rates in peers.items():
-            rates.append(theirs(python, *peer, every))
-    best = {name: max(median(x) for (n, _), x in peers.items() if n == name) for name, _ in PEERS}
+    """The fastest peer is found first. It then takes turns with us, as a machine's pace drifts."""
+    rates = {peer: theirs(python, *peer, every) for peer in PEERS}
+    fastest = max(rates, key=rates.get)
+    rounds = [(ours(every), theirs(python, *fastest, every)) for _ in range(ROUNDS)]
+    own, rates[fastest] = map(median, zip(*rounds, strict=True))
+    best = {name: max(x for (n, _), x in rates.items() if n == name) for name, _ in PEERS}
     others = ", ".join(f"{name} {rate:.0f}" for name, rate in best.items())
-    ratio = f"{median(own) / max(best.values()):.2f}×"
-    print_row(f"SAC, `--update-every {every}`", f"{median(own):.0f} steps/s", others, ratio)
+    ratios = [first / second for first, second in rounds]
+    ratio = f"{median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})"
+    print_row(f"SAC, `--update-every {every}`", f"{own:.0f} steps/s", others, ratio)
 
 
 def print_memory() -> None:

@@ -11,7 +11,6 @@ from quickstudy.nets.policy import Policy
 
 @dataclass(frozen=True, kw_only=True)
 class NetworkOptions:
-    gamma: float = option(0.99, "discount", at_least=0, at_most=1)
     hidden_sizes: tuple[int, ...] = option((64, 64), "widths of the hidden layers", at_least=1)
     activation: Activation = option("tanh", "of the hidden layers")
     normalize_observations: bool = option(True, "standardize them by running statistics")
@@ -21,8 +20,12 @@ class NetworkOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PolicyOptions(NetworkOptions):
-    gae_lambda: float = option(0.95, "GAE's λ", at_least=0, at_most=1)
+class RewardOptions(NetworkOptions):
+    gamma: float = option(0.99, "discount", at_least=0, at_most=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GaussianOptions(NetworkOptions):
     initial_std: float = option(1.0, "spread of continuous actions; the bounds are ±1", above=0)
     min_std: float = option(0.01, "floor of that spread", above=0)
 
@@ -30,6 +33,11 @@ class PolicyOptions(NetworkOptions):
         super().__post_init__()
         if self.min_std >= self.initial_std:
             raise InputError(f"--initial-std must be above --min-std, which is {self.min_std}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PolicyOptions(GaussianOptions, RewardOptions):
+    gae_lambda: float = option(0.95, "GAE's λ", at_least=0, at_most=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +61,7 @@ class AdamOptions:
 
 
 def make_policy(
-    options: PolicyOptions, spec: Spec, key: Key, inputs: int | None = None, scale: float = 0.1
+    options: GaussianOptions, spec: Spec, key: Key, inputs: int | None = None, scale: float = 0.1
 ) -> Policy:
     return Policy(
         spec,

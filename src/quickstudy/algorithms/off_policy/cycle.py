@@ -101,13 +101,14 @@ def iterate(
     (collections, rows), spec, rng = _sizes(options), collect.spec, host_rng(key)
     goals: Goals | None = collect.goals if options.her else None  # type: ignore[attr-defined]
     held = math.ceil(spec.horizon / rows)  # new tasks restart the episodes, so wait for a whole one
-    scores, reports, wrong_rewards = [], [], 0
+    scores, reports, wrong_rewards, uniform = [], [], 0, RandomActor(spec)
+    state = state._replace(learner=learning.working_copy(state.learner))
     for number, rows_key in enumerate(jax.random.split(key, collections)):
         if number == 0 or state.collections % held == 0:
             tasks = _tasks(options, state, collect, int(state.collections) // held, key)
         before = _steps_past_warm_up(options, state)
         random: Array = np.float32(1 if before < 0 else chance(before))
-        actor = SometimesRandom(explorer(state), RandomActor(spec), random)
+        actor = SometimesRandom(explorer(state), uniform, random)
         rollout = as_rows(collect.rows(actor, tasks, rows_key, slots=1, rows=rows))
 
         state = _remembered(options, state, spec, rollout, goals)

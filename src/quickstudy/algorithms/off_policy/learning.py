@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from quickstudy.algorithms.options import NetworkOptions
+from quickstudy.algorithms.options import RewardOptions
 from quickstudy.core.options import option, with_default
 from quickstudy.core.types import Array, Key, Metrics, Rollout, Spec
 from quickstudy.data.replay import Transitions
@@ -28,9 +28,9 @@ _BLOCK_BYTES = 32 << 20  # of the batches that are gathered for one compiled cal
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReplayOptions(NetworkOptions):
-    hidden_sizes: tuple[int, ...] = with_default(NetworkOptions, "hidden_sizes", (256, 256))
-    activation: Activation = with_default(NetworkOptions, "activation", "relu")
+class ReplayOptions(RewardOptions):
+    hidden_sizes: tuple[int, ...] = with_default(RewardOptions, "hidden_sizes", (256, 256))
+    activation: Activation = with_default(RewardOptions, "activation", "relu")
     learning_rate: float = option(1e-3, "Adam's", above=0)
     batch_size: int = option(256, "replayed steps in an update", at_least=1)
     buffer_size: int = option(1_000_000, "the most steps that are kept for replay", at_least=1)
@@ -130,6 +130,12 @@ def learner_bytes(options: ReplayOptions, spec: Spec, rows: int) -> int:
     return 2 * _BLOCK_BYTES + 100 * weights + 40 * rows * (spec.observation.size + sum(sizes))
 
 
+@jax.jit
+def working_copy(learner: Learner) -> Learner:
+    """For `learn` to overwrite, so that the state before an iteration can still be saved."""
+    return jax.tree.map(jnp.copy, learner)
+
+
 def learn(
     update: Callable[..., tuple[Learner, Report]],
     settings: Any,
@@ -142,14 +148,14 @@ def learn(
     """Take `count` updates: `update(settings, learner, shared, sample)`, compiled for `settings`.
 
     `gather` gives `block` samples at a time. The reports are totals, for `mean_report`.
+    `learner` is used up: it must be a `working_copy`, or what this gave before.
     """
     reports = []
     for done in range(0, count, block):
         samples, taken = gather(), np.int32(min(block, count - done))
-        jax.block_until_ready(learner)  # or else every block would wait in memory
         learner, report = _updates(update, settings, learner, shared, samples, taken)
-        reports.append({**report, "updates": taken})
-    return jax.block_until_ready(learner), reports
+        reports.append({"updates": taken} | {name: float(x) for name, x in report.items()})
+    return learner, reports
 
 
 def mean_report(reports: list[Report]) -> Metrics:
@@ -160,7 +166,7 @@ def mean_report(reports: list[Report]) -> Metrics:
     return {"updates": updates, **{name: total / updates for name, total in totals.items()}}
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
 def _updates(
     update: Callable[..., Any], settings: Any, learner: Any, shared: Any, samples: Any, count: Array
 ) -> tuple[Any, Report]:

@@ -126,7 +126,7 @@ class PEARL(SoftOptions):
         learner, reports = learning.learn(
             update,
             self,
-            state.learner,
+            learning.working_copy(state.learner),
             (state.scales, state.context_normalizer),
             partial(self._samples, state, block, host_rng(key)),
             block,
@@ -141,6 +141,12 @@ class PEARL(SoftOptions):
     def actor(self, state: State, deterministic: bool = False) -> Actor:
         policy = state.learner.soft.policy.parameters
         return PosteriorActor(policy, state.scales.observations, state.belief, deterministic)
+
+    def _adapt_to_recorded(self, state: State, episode: Rollout) -> State:
+        """A step whose successor was not recorded is left out."""
+        valid = episode.valid & np.isfinite(episode.final_obs).all(axis=-1)
+        episode = episode._replace(final_obs=np.nan_to_num(episode.final_obs), valid=valid)
+        return state._replace(belief=_belief_after(state, episode))
 
     def _visit_rows(self, spec: Spec) -> int:
         return (self.context_episodes + 1) * spec.horizon
