@@ -14,6 +14,8 @@ from quickstudy.runs.results import Estimate
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 COMMAND = [sys.executable, "-m", "quickstudy"]
+# Not the seed of the evaluation that closes a training, which is what tuning looked at.
+SCORING_SEED = 100
 
 
 def quickstudy(words: str, *paths: object, **options) -> dict:
@@ -23,6 +25,12 @@ def quickstudy(words: str, *paths: object, **options) -> dict:
     if result.returncode:
         sys.exit(f"{' '.join(command)} failed:\n{result.stderr}")
     return json.loads(result.stdout)
+
+
+def trained(folder: Path, name: str, arguments: str) -> Path:
+    if not (folder / name).exists():
+        quickstudy(f"train {arguments} --out", folder / name)
+    return folder / name
 
 
 def read_metrics(run: Path) -> list[dict]:
@@ -63,3 +71,16 @@ def measure_rows(description: str, rows: Sequence, measure: Callable, *columns: 
     rows = [row for row in rows if any(text in row.arguments for text in only)]
     if missed := [row.arguments for row in rows if not measure(row)]:
         sys.exit(f"Below the floor: {'; '.join(missed)}")
+
+
+def main(description: str, functions: list, columns: Sequence[str], extras: Sequence = ()) -> None:
+    """Each function prints rows from the runs in a folder. `extras` run only if they are named."""
+    rows = {each.__name__: each for each in (*functions, *extras)}
+    parser = argparse.ArgumentParser(description=description.splitlines()[0])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--only", nargs="+", choices=rows, default=list(rows)[: len(functions)])
+    arguments = parser.parse_args()
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    print_header(*columns)
+    for name in arguments.only:
+        rows[name](arguments.folder.resolve())

@@ -8,8 +8,8 @@ robotics extra, so it runs only if it is named.
 
 from pathlib import Path
 
-from common import over_seeds, print_row, quickstudy, read_metrics
-from robots import SCORING_SEED, main, print_run, trained
+from common import SCORING_SEED, main, over_seeds, print_row, quickstudy, read_metrics, trained
+from robots import COLUMNS, print_run
 
 import quickstudy as qs
 
@@ -78,4 +78,4 @@ def fetch(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, [pendulum, cartpole, bits, navigation, velocity, fetch])
+    main(__doc__, [pendulum, cartpole, bits, navigation, velocity], COLUMNS, [fetch])

@@ -6,27 +6,28 @@ The runs are kept in FOLDER, and one that is already there is not trained again.
 Meta-World's environment, so it runs only if it is named.
 """
 
-import argparse
 from pathlib import Path
 
 import jax
 import numpy as np
-from common import over_seeds, print_header, print_row, quickstudy, read_metrics, with_margin
+from common import (
+    SCORING_SEED,
+    main,
+    over_seeds,
+    print_row,
+    quickstudy,
+    read_metrics,
+    trained,
+    with_margin,
+)
 
 import quickstudy as qs
 from quickstudy.runs.agent import Agent
 
-# Not the seed of the evaluation that closes a training, which is what tuning looked at.
-SCORING_SEED = 100
+COLUMNS = ("`quickstudy train ...`", "Training", "Tasks", "Before", "After", "Success")
 DYNAMICS = " ".join(
     f"--vary {factor}=loguniform(0.5,2)" for factor in ("mass", "damping", "friction", "gravity")
 )
-
-
-def trained(folder: Path, name: str, arguments: str) -> Path:
-    if not (folder / name).exists():
-        quickstudy(f"train {arguments} --out", folder / name)
-    return folder / name
 
 
 def cell(estimate: dict, digits: int = 1) -> str:
@@ -111,17 +112,5 @@ def reach(folder: Path) -> None:
     print_row("Untrained", "", f"{result['tasks']} test", "", cell(stage["return"]), success)
 
 
-def main(description: str, functions: list) -> None:
-    """The last of `functions` runs only if it is named."""
-    rows = {each.__name__: each for each in functions}
-    parser = argparse.ArgumentParser(description=description.splitlines()[0])
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--only", nargs="+", choices=rows, default=list(rows)[:-1])
-    arguments = parser.parse_args()
-    print_header("`quickstudy train ...`", "Training", "Tasks", "Before", "After", "Success")
-    for name in arguments.only:
-        rows[name](arguments.folder.resolve())
-
-
 if __name__ == "__main__":
-    main(__doc__, [direction, velocity, ant, reacher, dynamics, reach])
+    main(__doc__, [direction, velocity, ant, reacher, dynamics], COLUMNS, [reach])

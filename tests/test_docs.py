@@ -24,7 +24,7 @@ FILE_NAME = re.compile(r"# (\w+\.(?:py|toml))\n")
 
 SMALL_TRAINING = {
     "rl2": "--meta-batch-size 4",
-    "ppo": "",
+    **dict.fromkeys(("ppo", "bc", "mcpo"), ""),
     "pearl": "--horizon 5",
     **dict.fromkeys(("sac", "dqn"), "--iteration-steps 40"),
 }
@@ -93,8 +93,7 @@ def test_examples_run(page, cli, small_python):
 
 
 def test_every_option_and_public_name_is_documented():
-    pages = ("commands.md", "methods.md", "off-policy.md")
-    commands = "".join((REPOSITORY / "docs" / name).read_text() for name in pages)
+    commands = "".join(page.read_text() for page in PAGES if page.name != "benchmarks.md")
     for options in (*map(algorithm_class, ALGORITHMS), RunOptions, EvalOptions, Layout):
         for field in dataclasses.fields(options):
             assert f"{field.name.replace('_', '-')}" in commands

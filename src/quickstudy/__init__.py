@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from quickstudy.algorithms.gradient.meta_sgd import MetaSGD as MetaSGD
     from quickstudy.algorithms.gradient.promp import ProMP as ProMP
     from quickstudy.algorithms.gradient.reptile import Reptile as Reptile
+    from quickstudy.algorithms.imitation.bc import BC as BC
+    from quickstudy.algorithms.imitation.mcpo import MCPO as MCPO
     from quickstudy.algorithms.off_policy.ddpg import DDPG as DDPG
     from quickstudy.algorithms.off_policy.dqn import DQN as DQN
     from quickstudy.algorithms.off_policy.pearl import PEARL as PEARL
@@ -35,6 +37,8 @@ if TYPE_CHECKING:
     from quickstudy.core.types import Plan as Plan
     from quickstudy.core.types import Rollout as Rollout
     from quickstudy.core.types import Spec as Spec
+    from quickstudy.data.demos.episodes import Episode as Episode
+    from quickstudy.data.demos.reading import read_episodes as read_episodes
     from quickstudy.envs.compiled_env import CompiledEnv as CompiledEnv
     from quickstudy.envs.distributions import choice as choice
     from quickstudy.envs.distributions import loguniform as loguniform
@@ -62,6 +66,8 @@ _PUBLIC = {
     "algorithms.gradient.meta_sgd": ["MetaSGD"],
     "algorithms.gradient.promp": ["ProMP"],
     "algorithms.gradient.reptile": ["Reptile"],
+    "algorithms.imitation.bc": ["BC"],
+    "algorithms.imitation.mcpo": ["MCPO"],
     "algorithms.off_policy.ddpg": ["DDPG"],
     "algorithms.off_policy.dqn": ["DQN"],
     "algorithms.off_policy.pearl": ["PEARL"],
@@ -70,6 +76,8 @@ _PUBLIC = {
     "core.errors": ["InputError", "QuickstudyWarning", "RunError"],
     "core.protocols": ["Actor", "Algorithm", "Collect", "TaskFamily"],
     "core.types": ["Percept", "PerTask", "Plan", "Rollout", "Spec"],
+    "data.demos.episodes": ["Episode"],
+    "data.demos.reading": ["read_episodes"],
     "envs.compiled_env": ["CompiledEnv"],
     "envs.distributions": ["choice", "loguniform", "normal", "uniform"],
     "envs.physics.mujoco_env": ["MujocoEnv"],

@@ -12,7 +12,7 @@ from helpers import assert_same, differ, key, line_tasks, read_metrics, without_
 from simulators import ACTION_SPACES, Cue, Guess, Line, Paid
 
 import quickstudy as qs
-from quickstudy.algorithms.actor_critic import a2c, stream, trpo
+from quickstudy.algorithms.actor_critic import a2c, natural_update, stream
 from quickstudy.algorithms.actor_critic.learner import distributions
 from quickstudy.nets.distributions import kl_by_row, log_prob_by_row
 from quickstudy.ops.flat import flatten
@@ -167,7 +167,9 @@ def test_trpo_curvature_is_the_second_derivative_of_the_kl():
     _, batch = next_batch(METHODS["trpo"], state)
     batch, (vector, layout) = stream.single_rows(batch), flatten(state.learner.policy.parameters)
     direction = np.random.default_rng(0).normal(size=len(vector)).astype(np.float32)
-    product = trpo._fisher_product(layout, vector, direction, batch, np.arange(len(batch.valid)))
+    product = natural_update._fisher_product(
+        layout, vector, direction, batch, np.arange(len(batch.valid))
+    )
     old, *moved = (
         distributions(layout.unflatten(vector + step * direction), batch)
         for step in (0, 0.01, -0.01)

@@ -24,6 +24,7 @@ from loopback_cluster import add_node, loopback_cluster, ray
 
 import quickstudy as qs
 from quickstudy.algorithms.registry import ALGORITHMS, algorithm_class
+from quickstudy.core.types import Steps
 
 SIMULATOR = """
 import os, time
@@ -193,7 +194,8 @@ def test_every_algorithm_gets_the_same_rollouts(name, navigation):
     sizes |= {"iteration_steps": 12, "warmup_steps": 6, "batch_size": 4, "train_tasks": 4}
     names = {field.name for field in dataclasses.fields(cls)}
     algorithm = cls(**{option: size for option, size in sizes.items() if option in names})
-    state = algorithm.init(navigation.spec, key())
+    state, shown = algorithm.init(navigation.spec, key()), np.eye(4, 2, dtype=np.float32)
+    navigation.demonstrations = Steps(shown, shown, np.arange(4))
     for iteration in range(2):
         state, _ = algorithm.iterate(state, navigation, key(iteration))
     assert navigation.calls >= calls + 2

@@ -122,6 +122,17 @@ ALGORITHMS = {
         takes_images=True,
         actions="discrete",
     ),
+    "bc": Entry(
+        "quickstudy.algorithms.imitation.bc:BC",
+        "does not adapt; copies --demos",
+        needs_tasks=False,
+        takes_images=True,
+    ),
+    "mcpo": Entry(
+        "quickstudy.algorithms.imitation.mcpo:MCPO",
+        "does not adapt; starts near --demos, and goes on to surpass them",
+        needs_tasks=False,
+    ),
 }
 
 

@@ -1,15 +1,19 @@
 """`quickstudy adapt`."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from quickstudy.cli.input_options import add_columns, typed_columns
 from quickstudy.cli.parser import Parser, key_values, number
-from quickstudy.cli.run_options import add_run_options, open_run
+from quickstudy.cli.run_options import add_run_options, open_agent, open_run
+from quickstudy.core.errors import InputError
+from quickstudy.core.options import flag
 from quickstudy.core.protocols import HostTasks
 from quickstudy.core.tasks import describe_task
 from quickstudy.envs.distributions import parse_literal
-from quickstudy.runs.agent import adapt_agent
+from quickstudy.runs import trust
+from quickstudy.runs.agent import adapt_agent, adapt_from_recorded
 from quickstudy.runs.folder import RunFolder
 from quickstudy.runs.keys import run_key
 from quickstudy.sampling.sampler import sampler_for
@@ -23,6 +27,9 @@ def run(arguments: Sequence[str]) -> str:
     parser.add_argument("--out", metavar="DIR", help="a new run folder")
     parser.add_argument("--stages", type=number, metavar="N", help="(default: as trained)")
     parser.add_argument("--seed", type=number, metavar="N", help="of the episodes (default: 0)")
+    text = "adapt rl2 or pearl from these recorded episodes, and play none"
+    parser.add_argument("--from", metavar="FILE", help=text)
+    add_columns(parser)
     add_run_options(parser)
     given = parser.parse(arguments)
     if not given.get("out"):
@@ -31,6 +38,10 @@ def run(arguments: Sequence[str]) -> str:
     RunFolder(given["out"]).require_unused()
     texts = key_values("--task", given.get("task", ()))
     task: Any = {key: parse_literal(text) for key, text in texts.items()}
+    if "from" in given:
+        return _from_recorded(given, task)
+    if "columns" in given:
+        parser.error("--columns needs --from.")
     agent, family, layout = open_run(given)
     seed, earlier = given.get("seed", 0), agent._config.adaptation
     with sampler_for(family, layout) as sampler:
@@ -43,4 +54,27 @@ def run(arguments: Sequence[str]) -> str:
     return (
         f"Adapted to {describe_task(task)} of {family.name} in {sampler.usage.env_steps:,} steps.\n"
         f"To score it: quickstudy eval {shlex.quote(given['out'])}"
+    )
+
+
+def _from_recorded(given: Mapping[str, Any], task: Mapping[str, Any]) -> str:
+    used = {"run", "checkpoint", "trust", "from", "columns", "task", "stages", "out"}
+    if ignored := given.keys() - used:
+        raise InputError(f"--from plays no episodes, so it takes no {flag(min(ignored))}.")
+    if task:
+        agent, family, _ = open_run(given)
+        family.task_from(task)
+        trust.remember(trust.environment_code(agent._config.recipe, task))
+    else:
+        agent = open_agent(given)
+    columns, stages = typed_columns(given), given.get("stages")
+    adapted = adapt_from_recorded(agent, given["from"], columns, stages, task or None)
+    adapted.save(given["out"])
+    total = adapted._config.adaptation
+    assert total is not None
+    advice = f"quickstudy eval {shlex.quote(given['out'])}"
+    return (
+        f"Adapted from {given['from']}. In all it has seen {total.stages} "
+        f"episode{'s' * (total.stages > 1)} and {total.env_steps:,} steps.\n"
+        + (f"To score it: {advice}" if task else "For eval to score it on their task, add --task.")
     )

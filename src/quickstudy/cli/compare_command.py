@@ -16,11 +16,13 @@ from quickstudy.cli.environment_options import (
     claimed,
     typed_recipe,
 )
+from quickstudy.cli.input_options import add_input_options, typed_inputs
 from quickstudy.cli.parser import Parser, as_json, field_names, key_values, number, take_options
 from quickstudy.cli.progress import training_progress
 from quickstudy.core.errors import InputError, QuickstudyWarning, suggestion
 from quickstudy.core.options import checked_value, flag, option_types
 from quickstudy.core.protocols import TaskFamily
+from quickstudy.core.types import Spec
 from quickstudy.core.user_code import pin_reference
 from quickstudy.envs.distributions import parse_literal
 from quickstudy.envs.families import make_family
@@ -33,7 +35,9 @@ from quickstudy.runs.evaluation import EvalOptions
 from quickstudy.runs.folder import COMPARISON_FILE, RunFolder, default_folder
 from quickstudy.runs.keys import checked_seed
 from quickstudy.runs.loop import Callback
+from quickstudy.runs.materials import agent_of
 from quickstudy.runs.presets import preset_settings
+from quickstudy.runs.warm_start import network_settings
 from quickstudy.sampling.layout import Layout
 
 _CONTROL, _ORACLE = "ppo", "oracle"
@@ -95,6 +99,7 @@ def _parser() -> Parser:
     text = "leave out the control that is told the task"
     parser.add_argument("--no-oracle", action="store_true", help=text)
     parser.add_options("evaluation", EvalOptions, skip={"seed"})
+    add_input_options(parser, init=False)
     add_environment_options(parser)
     return parser
 
@@ -127,13 +132,18 @@ def _entrants(given: Mapping[str, Any], recipe: Recipe, family: TaskFamily) -> l
         if "num_envs" in chosen and hasattr(cls, "num_envs"):  # a cap must not widen its batch
             usual = preset.get("num_envs", cls.num_envs)
             chosen["num_envs"] = min(take_options(Layout, given).num_envs or 1, usual)
-        settings = {**preset, **chosen, **own}
+        shape = network_settings(agent_of(own["init"])) if "init" in own else {}
+        settings = {**preset, **shape, **chosen, **own}
         algorithm = make_algorithm(cls, {k: settings[k] for k in field_names(cls) if k in settings})
         told = name == _ORACLE
         own_family = make_family(dataclasses.replace(recipe, reveal_task=True)) if told else family
         options = (take_options(RunOptions, settings), take_options(Layout, settings))
         role = roles.get(name, "method")
-        entrants.append(Entrant(name, role, algorithm, reference, own_family, *options))
+        imitates = algorithm.plan(Spec(*family.spaces, horizon=1)).demonstrations
+        inputs = typed_inputs({**(given if imitates else {}), **own})
+        entrants.append(Entrant(name, role, algorithm, reference, own_family, *options, inputs))
+    if typed_inputs(given).demos is not None and not any(x.inputs.demos for x in entrants):
+        raise InputError("None of these algorithms learns from --demos. Add bc or mcpo.")
     return sorted(entrants, key=lambda entrant: entrant.role != "method")
 
 
@@ -156,6 +166,7 @@ def _changes(pairs: Sequence[str], names: list[str]) -> dict[str, dict[str, str]
 
 def _read(name: str, algorithm: str, cls: type, texts: Mapping[str, str]) -> dict[str, Any]:
     kinds = option_types(cls) | option_types(RunOptions) | option_types(Layout)
+    kinds |= {"init": str, "reset_std": bool}
     values: dict[str, Any] = {}
     for written, text in texts.items():
         key = option_aliases(algorithm).get(written, written)

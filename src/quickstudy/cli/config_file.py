@@ -36,7 +36,12 @@ def read_config_file(name: str) -> ConfigFile:
     if path.suffix.lower() != ".json" and not text.lstrip().startswith("{"):
         return _from_toml(name, text)
     config = config_from_json(read_json(path), name)
-    groups = (vars(config.run), vars(config.budget), vars(config.layout.relaunched()))
+    groups: tuple[dict[str, Any], ...] = (
+        vars(config.run),
+        vars(config.budget),
+        vars(config.layout.relaunched()),
+    )
+    groups += (vars(config.inputs),)
     settings = {key: value for group in groups for key, value in group.items() if value is not None}
     options = dict(config.options)
     return ConfigFile(

@@ -14,7 +14,9 @@ from quickstudy.sampling.layout import Layout
 ENV_HELP = "a built-in family, a Gymnasium id, metaworld/ML10, file.py:Class or module:factory"
 
 
-def add_environment_options(parser: Parser, skip: Collection[str] = ()) -> None:
+def add_environment_options(
+    parser: Parser, skip: Collection[str] = (), *, sampling: bool = True
+) -> None:
     group = parser.add_argument_group("environment")
     for name, metavar, text in (
         ("--env-arg", "KEY=VALUE", "a constructor argument"),
@@ -30,7 +32,8 @@ def add_environment_options(parser: Parser, skip: Collection[str] = ()) -> None:
     group.add_argument(
         "--reveal-task", action="store_true", help="add the task's values to each observation"
     )
-    parser.add_options("sampling", Layout, skip)
+    if sampling:
+        parser.add_options("sampling", Layout, skip)
 
 
 def claimed(layout: Layout) -> Layout:

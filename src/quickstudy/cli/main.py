@@ -17,6 +17,7 @@ COMMANDS = {
     "eval": "measure how well a run adapts to tasks that it has not seen",
     "adapt": "adapt a run to one task, and save the result as a run",
     "compare": "train several algorithms at one budget, beside controls, and tabulate them",
+    "demos": "inspect a file of demonstrations, or record a run's episodes in one",
     "check": "see whether an environment is fit for training",
     "list": "show the algorithms, built-in environments and presets",
 }

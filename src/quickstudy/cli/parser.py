@@ -23,7 +23,7 @@ class Parser(argparse.ArgumentParser):
     """`parse` gives only what was typed, so that other sources can fill in the rest."""
 
     def __init__(self, command: str, usage: str, *, prints_json: bool = True) -> None:
-        summary = COMMANDS[command]
+        summary = COMMANDS[command.split()[0]]
         super().__init__(
             prog=f"quickstudy {command}",
             usage=f"quickstudy {command} {usage}",

@@ -45,9 +45,13 @@ def open_run(given: Mapping[str, Any]) -> OpenRun:
     if "workers" not in given and layout.workers and not layout.ray:
         # It may have been trained on a larger machine.
         layout = dataclasses.replace(layout, workers=min(layout.workers, usable_cores()))
-    cls = reopen_algorithm_class(config, folder.name, trusted)
-    agent = load(folder.name, checkpoint=given.get("checkpoint", "best"), algorithm=cls)
-    return OpenRun(agent, reopen_family(config, folder.name, recipe, trusted), layout)
+    return OpenRun(open_agent(given), reopen_family(config, folder.name, recipe, trusted), layout)
+
+
+def open_agent(given: Mapping[str, Any]) -> Agent:
+    folder = run_folder(given)
+    cls = reopen_algorithm_class(folder.read_config(), folder.name, "trust" in given)
+    return load(folder.name, checkpoint=given.get("checkpoint", "best"), algorithm=cls)
 
 
 def typed_layout(config: Config, given: Mapping[str, Any]) -> Layout:

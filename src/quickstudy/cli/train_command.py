@@ -1,9 +1,10 @@
 """`quickstudy train`. A flag beats `--config`, which beats the preset, which beats the default."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 from quickstudy.algorithms.registry import (
     ALGORITHMS,
@@ -18,6 +19,7 @@ from quickstudy.cli.environment_options import (
     claimed,
     typed_recipe,
 )
+from quickstudy.cli.input_options import add_input_options, typed_inputs
 from quickstudy.cli.parser import Parser, field_names, take_options
 from quickstudy.cli.training_output import train_and_report, typed_budget
 from quickstudy.core.errors import InputError, suggestion
@@ -28,8 +30,11 @@ from quickstudy.runs import trust
 from quickstudy.runs.budget import Budget
 from quickstudy.runs.config import RunOptions
 from quickstudy.runs.folder import RunFolder, default_folder
+from quickstudy.runs.inputs import Inputs
+from quickstudy.runs.materials import agent_of, read_materials
 from quickstudy.runs.presets import preset_settings
 from quickstudy.runs.training import prepare_run, start_run
+from quickstudy.runs.warm_start import network_settings
 from quickstudy.sampling.layout import Layout
 
 
@@ -52,7 +57,9 @@ def run(arguments: Sequence[str]) -> str:
         file = file._replace(settings={k: x for k, x in file.settings.items() if k != "workers"})
 
     preset = preset_settings(name, recipe.env, recipe.env_args, {**file.settings, **given})
-    settings = {**preset, **file.settings, **given}
+    chosen = {**file.settings, **given}
+    inputs = typed_inputs(chosen)
+    settings = {**preset, **_from_init(inputs, given), **chosen}
     algorithm = make_algorithm(cls, {k: settings[k] for k in field_names(cls) if k in settings})
     run_options = take_options(RunOptions, settings)
     layout = claimed(take_options(Layout, settings))
@@ -63,11 +70,20 @@ def run(arguments: Sequence[str]) -> str:
     folder.require_unused()
 
     family = make_family(recipe)
-    config = prepare_run(algorithm, family, run_options, budget, layout, folder)
+    config = prepare_run(algorithm, family, run_options, budget, layout, folder, inputs)
     config = dataclasses.replace(config, algorithm=name, algorithm_import_path=import_path)
     trust.remember(trust.algorithm_code(name, import_path, config.options))
-    training = partial(start_run, algorithm, config, family, folder)
+    materials = read_materials(algorithm, family, inputs)
+    training = partial(start_run, algorithm, config, family, folder, materials=materials)
     return train_and_report(training, config, family, folder, "json" in given)
+
+
+def _from_init(inputs: Inputs, given: Mapping[str, Any]) -> dict[str, Any]:
+    if inputs.init is None:
+        return {}
+    if "initial_std" in given and not inputs.reset_std:
+        raise InputError("--init brings its own spread. To use --initial-std, add --reset-std.")
+    return network_settings(agent_of(inputs.init))
 
 
 def _parser(name: str, cls: type | None) -> Parser:
@@ -80,6 +96,7 @@ def _parser(name: str, cls: type | None) -> Parser:
     parser.add_argument("--trust", action="store_true", help="run the code that --config names")
     parser.add_options("budget (default: the preset's, or at most 5 minutes)", Budget)
     parser.add_options("run", RunOptions)
+    add_input_options(parser)
     # An algorithm may have a say in how many environments run. One flag then sets both.
     add_environment_options(parser, skip={"num_envs"} & set(field_names(cls) if cls else ()))
     if cls is not None:
@@ -113,7 +130,8 @@ def _algorithm_name(
 
 
 def _with_known_settings(file: ConfigFile, name: str, cls: type) -> ConfigFile:
-    known = [key for group in (cls, RunOptions, Budget, Layout) for key in field_names(group)]
+    groups = (cls, RunOptions, Budget, Layout, Inputs)
+    known = [key for group in groups for key in field_names(group)]
     known += ["out", "env", "env_arg", "vary", "vary_ood", "horizon", "reset_seed", "reveal_task"]
     settings = {}
     for written, value in file.settings.items():

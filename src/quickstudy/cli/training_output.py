@@ -36,8 +36,8 @@ def train_and_report(
             agent, progress = training(report)
         print(
             f"Trained {progress.iteration} iterations and {progress.env_steps:,} steps in "
-            f"{progress.seconds:.0f} s. The best checkpoint is iteration "
-            f"{agent._checkpoint.progress.iteration}.",
+            f"{progress.seconds:.0f} s{', and stopped early' * progress.stopped_early}. The "
+            f"best checkpoint is iteration {agent._checkpoint.progress.iteration}.",
             file=sys.stderr,
         )
         with evaluation_progress() as show:

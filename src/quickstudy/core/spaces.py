@@ -66,6 +66,11 @@ class Box:
         shaped = scaled.reshape(*action.shape[:-1], *self.shape)
         return shaped.astype(self.dtype) if xp is np else shaped
 
+    def in_policy_units(self, legal: np.ndarray) -> np.ndarray:
+        """Undo `legal`'s scaling, for flat rows."""
+        *_, centre, half_range = self._scaling
+        return (legal - centre) / np.where(half_range > 0, half_range, 1)
+
     def out_of_bounds(self, action: Any) -> Any:
         """Which components of a policy's action `legal` clips."""
         low, high = self.policy_bounds
@@ -74,9 +79,8 @@ class Box:
     @cached_property
     def policy_bounds(self) -> tuple[np.ndarray, np.ndarray]:
         """The bounds in a policy's units."""
-        low, high, centre, half_range = self._scaling
-        half_range = np.where(half_range > 0, half_range, 1)
-        return (low - centre) / half_range, (high - centre) / half_range
+        low, high, *_ = self._scaling
+        return self.in_policy_units(low), self.in_policy_units(high)
 
     @cached_property
     def _scaling(self) -> tuple[np.ndarray, ...]:

@@ -43,6 +43,7 @@ class Plan(NamedTuple):
     iterations: int = 200  # of the default budget
     replay_bytes: int = 0  # of a replay buffer, which only training needs
     hindsight: bool = False  # it relabels goals, so its `Collect` also has `goals`
+    demonstrations: bool = False  # it needs some, so its `Collect` also has `demonstrations`
 
 
 class PerTask(NamedTuple, Generic[T]):
@@ -105,6 +106,14 @@ class Rollout(NamedTuple):
             info=after.info,
             memory=None,
         )
+
+
+class Steps(NamedTuple):
+    """Demonstrated steps, one episode after another, as a policy sees and takes them."""
+
+    obs: Array
+    action: Array
+    episode: Array  # the number of each step's
 
 
 class BatchStep(NamedTuple):

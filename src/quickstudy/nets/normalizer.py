@@ -8,6 +8,7 @@ import numpy as np
 from quickstudy.core.types import Array
 
 _CLIP = 10.0
+_SETTLED_ROWS = 1e30
 
 
 class Normalizer(NamedTuple):
@@ -29,6 +30,10 @@ class Normalizer(NamedTuple):
     def std(self) -> Array:
         # The floor is float32's resolution at the mean, so a constant input stays at zero.
         return jnp.maximum(jnp.sqrt(self.variance), 1e-6 * jnp.abs(self.mean) + 1e-8)
+
+    def settled(self) -> "Normalizer":
+        """New rows no longer move it, so a policy that was fitted to it stays as it is."""
+        return self._replace(rows=np.array(_SETTLED_ROWS if self.rows else 0, np.float32))
 
     def updated(self, obs: Array, valid: Array) -> "Normalizer":
         """Merge in the valid rows of `obs` [..., D] (Chan et al. 1979)."""

@@ -65,8 +65,9 @@ class TrialActor(eqx.Module):
         return Memory(self.start, self.start)
 
     def act(
-        self, memory: Memory, percept: Percept, key: Array
+        self, memory: Memory, percept: Percept, key: Array, taken: Array | None = None
     ) -> tuple[Array, Memory, dict[str, Array]]:
+        """`taken` is a recorded action, to remember in place of its own."""
         now, episode_start = memory
         has_acted = now.step > 0  # until then the belief holds the last reward itself
         now = now._replace(reward=jnp.where(has_acted, percept.reward[None], now.reward))
@@ -83,7 +84,7 @@ class TrialActor(eqx.Module):
         action, log_prob = choose(distribution, key, self.deterministic)
 
         obs = self.policy.senses.vector(percept.obs)
-        features = action_features(self.policy.action_space, action)
+        features = action_features(self.policy.action_space, action if taken is None else taken)
         now = now._replace(hidden=hidden, obs=obs, action=features, step=now.step + 1)
         extras = now._asdict() if self.records_belief else history._asdict()
         return action, Memory(now, episode_start), {"log_prob": log_prob, **extras}

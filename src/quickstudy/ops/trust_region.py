@@ -16,6 +16,16 @@ _MOST_BACKTRACKS = 15
 _MOST_SKIPPED = 4
 
 
+class Surrogate(NamedTuple):
+    """A loss around some parameters: the first arguments of `trust_region_step`."""
+
+    parameters: np.ndarray
+    loss: float
+    gradient: np.ndarray
+    curvature_product: Callable[[np.ndarray], np.ndarray]
+    loss_and_kl: Callable[[np.ndarray], tuple[float, float]]
+
+
 class TrustRegionStep(NamedTuple):
     parameters: np.ndarray
     kl: float
@@ -57,27 +67,46 @@ def trust_region_step(
     damping: float,
 ) -> TrustRegionStep:
     """Follow the natural gradient as far as the loss falls and the measured KL allows."""
-    unchanged = TrustRegionStep(parameters, 0.0, 0.0)
+    direction, curvature = natural_gradient(gradient, curvature_product, cg_steps, damping)
+    if not 0 < curvature < math.inf:
+        return TrustRegionStep(parameters, 0.0, 0.0)
+    step = -math.sqrt(2 * max_kl / curvature) * direction
+    return line_search(parameters, step, loss_and_kl, max_kl, lambda _, new: new < loss)
+
+
+def natural_gradient(
+    gradient: np.ndarray,
+    curvature_product: Callable[[np.ndarray], np.ndarray],
+    cg_steps: int,
+    damping: float,
+) -> tuple[np.ndarray, float]:
+    """F⁻¹g and gᵀF⁻¹g, which is NaN if the gradient is not finite."""
     if not np.isfinite(gradient).all():
-        return unchanged
-    direction, curvature = conjugate_gradient(
+        return np.zeros(len(gradient)), math.nan
+    return conjugate_gradient(
         lambda vector: curvature_product(vector) + damping * vector,
         gradient.astype(np.float64),
         cg_steps,
     )
-    if not 0 < curvature < math.inf:
-        return unchanged
-    full_step = direction * math.sqrt(2 * max_kl / curvature)
 
+
+def line_search(
+    parameters: np.ndarray,
+    step: np.ndarray,
+    loss_and_kl: Callable[[np.ndarray], tuple[float, float]],
+    max_kl: float,
+    accepts: Callable[[np.ndarray, float], bool],
+) -> TrustRegionStep:
+    """Shorten the step until its KL is within the limit and `accepts(candidate, loss)`."""
     backtracks = 0
     while backtracks < _MOST_BACKTRACKS:
         fraction = _BACKTRACK_RATIO**backtracks
-        candidate = (parameters - fraction * full_step).astype(parameters.dtype)
-        candidate_loss, kl = loss_and_kl(candidate)
-        if candidate_loss < loss and kl < max_kl:
+        candidate = (parameters + fraction * step).astype(parameters.dtype)
+        loss, kl = loss_and_kl(candidate)
+        if kl < max_kl and accepts(candidate, loss):
             return TrustRegionStep(candidate, kl, fraction)
         backtracks += _backtracks_needed(kl, max_kl)
-    return unchanged
+    return TrustRegionStep(parameters, 0.0, 0.0)
 
 
 def _backtracks_needed(kl: float, max_kl: float) -> int:

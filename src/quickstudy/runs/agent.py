@@ -62,7 +62,12 @@ class Agent:
         """Adapt to one live environment, or to one `task` of a family from `quickstudy.tasks`.
 
         A live environment is stepped in this process, one episode after another, and left open.
+        RL² and PEARL also take recorded episodes, or the path of a file of them.
         """
+        if isinstance(env, str | os.PathLike | list | tuple):
+            if task is not None or workers or num_envs:
+                raise InputError("Recorded episodes take no task, workers or num_envs.")
+            return adapt_from_recorded(self, env, None, stages)
         if hasattr(env, "step"):
             if task is not None or workers or num_envs not in (None, 1):
                 raise InputError(
@@ -104,11 +109,7 @@ def adapt_agent(
     """`values` describe the task. None means the one task of a live environment."""
     config, family = agent._config, sampler.family
     require_same_spaces(config.spec, family)
-    trained_stages = agent.algorithm.plan(config.spec).stages
-    if not trained_stages:
-        raise InputError(f"{config.algorithm} does not adapt. Use the run as it is.")
-    stages = trained_stages if stages is None else stages
-    stages = checked_value("stages", stages, int, at_least=1, at_most=MOST_STAGES)
+    stages = _checked_stages(agent, stages, agent.algorithm.plan(config.spec).stages)
     task = family.task_from(values or {})
 
     earlier = config.adaptation or Adaptation(None, 0, 0)
@@ -117,28 +118,48 @@ def adapt_agent(
         before = sampler.usage.env_steps
         state = agent.algorithm.adapt(state, sampler, [task], run_key(seed, "adapt", stage))
         played += sampler.usage.env_steps > before
-    if not played:
+    if 0 < played < stages:
+        warn(f"{config.algorithm} adapts no further than it was trained to: {played} of {stages}.")
+    recipe = Recipe(None) if values is None else recordable(recipe_of(family))
+    spec = dataclasses.replace(config.spec, horizon=sampler.spec.horizon)
+    config = dataclasses.replace(config, env_name=family.name, recipe=recipe, spec=spec)
+    adapted = _adapted(agent, config, state, Adaptation(values, played, sampler.usage.env_steps))
+    trust.remember(trust.environment_code(recipe, recordable_task(values)))
+    return adapted
+
+
+def adapt_from_recorded(
+    agent: Agent, source: Any, columns: Any, stages: int | None, task: Any = None
+) -> Agent:
+    """`task` only notes which one the episodes were of, for an evaluation to score it on."""
+    from quickstudy.runs.recorded_adaptation import adapted_state  # its readers are slow to import
+
+    config, most = agent._config, _checked_stages(agent, stages, MOST_STAGES)
+    state, *counts = adapted_state(
+        config.algorithm, agent.algorithm, agent.state, config.spec, source, columns, most
+    )
+    return _adapted(agent, config, state, Adaptation(task, *counts))
+
+
+def _checked_stages(agent: Agent, stages: int | None, default: int) -> int:
+    if not agent.algorithm.plan(agent.spec).stages:
+        raise InputError(f"{agent._config.algorithm} does not adapt. Use the run as it is.")
+    stages = default if stages is None else stages
+    return checked_value("stages", stages, int, at_least=1, at_most=MOST_STAGES)
+
+
+def _adapted(agent: Agent, config: Config, state: Any, added: Adaptation) -> Agent:
+    if not added.stages:
         raise InputError(
             f"This {config.algorithm} agent has adapted as far as it was trained to. For another "
             "task, adapt the run that it came from."
         )
-    if played < stages:
-        warn(f"{config.algorithm} adapts no further than it was trained to: {played} of {stages}.")
     state = jax.tree.map(_only_task, state, is_leaf=is_per_task)
     require_finite(state, "Adapting")
-
-    recipe = Recipe(None) if values is None else recordable(recipe_of(family))
-    trust.remember(trust.environment_code(recipe, recordable_task(values)))
-    steps = earlier.env_steps + sampler.usage.env_steps
-    config = dataclasses.replace(
-        config,
-        env_name=family.name,
-        recipe=recipe,
-        spec=dataclasses.replace(config.spec, horizon=sampler.spec.horizon),
-        adaptation=Adaptation(
-            None if values is None else dict(values), earlier.stages + played, steps
-        ),
-    )
+    earlier = config.adaptation or Adaptation(None, 0, 0)
+    task = None if added.task is None else dict(added.task)
+    total = Adaptation(task, earlier.stages + added.stages, earlier.env_steps + added.env_steps)
+    config = dataclasses.replace(config, adaptation=total)
     return Agent(agent.algorithm, config, agent._checkpoint._replace(state=state))
 
 

@@ -14,6 +14,7 @@ class Progress:
     validation_steps: int = 0
     worker_restarts: int = 0
     best_return: float | None = None
+    stopped_early: bool = False  # the algorithm has said that more training would not help
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Budget:
     def share_used(self, progress: Progress) -> float:
         if progress.iteration == 0:  # however small the budget, there is one iteration
             return 0.0
+        if progress.stopped_early:
+            return 1.0
         spent = (progress.iteration, progress.env_steps, progress.seconds / 60)
         limits = (self.iterations, self.steps, self.minutes)
         return max(used / limit for used, limit in zip(spent, limits, strict=True) if limit)

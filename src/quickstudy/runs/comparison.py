@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +23,9 @@ from quickstudy.runs.config import Config, RunOptions, recipe_to_json
 from quickstudy.runs.evaluation import EvalOptions, require_room_to_score, run_evaluation
 from quickstudy.runs.files import write_atomically
 from quickstudy.runs.folder import COMPARISON_FILE, RunFolder
+from quickstudy.runs.inputs import Inputs
 from quickstudy.runs.loop import Callback
+from quickstudy.runs.materials import Materials, read_materials
 from quickstudy.runs.results import Evaluation
 from quickstudy.runs.training import prepare_run, resume_run, start_run
 from quickstudy.sampling.layout import Layout
@@ -43,12 +46,14 @@ class Entrant(NamedTuple):
     family: TaskFamily
     run: RunOptions
     layout: Layout
+    inputs: Inputs
 
 
 class _Run(NamedTuple):
     entrant: Entrant
     config: Config
     folder: RunFolder
+    materials: Materials
 
 
 def compare(
@@ -95,15 +100,15 @@ def _require_scorable(entrants: Sequence[Entrant], options: EvalOptions) -> None
 def _runs_of(entrant: Entrant, root: RunFolder, seeds: range, steps: int) -> Iterator[_Run]:
     budget, (name, import_path) = Budget(steps=steps), entrant.reference
     config = prepare_run(
-        entrant.algorithm, entrant.family, entrant.run, budget, entrant.layout, None
+        entrant.algorithm, entrant.family, entrant.run, budget, entrant.layout, None, entrant.inputs
     )
+    materials = read_materials(entrant.algorithm, entrant.family, entrant.inputs)
     config = dataclasses.replace(config, algorithm=name, algorithm_import_path=import_path)
     trust.remember(trust.algorithm_code(name, import_path, config.options))
     for seed in seeds:
         seeded = dataclasses.replace(config, run=dataclasses.replace(config.run, seed=seed))
-        run = _Run(
-            entrant, seeded, RunFolder(f"{root.name.rstrip('/')}/{entrant.name}/seed-{seed}")
-        )
+        folder = RunFolder(f"{root.name.rstrip('/')}/{entrant.name}/seed-{seed}")
+        run = _Run(entrant, seeded, folder, materials)
         if run.folder.holds_run():
             _require_same_settings(run)
         else:
@@ -115,7 +120,7 @@ def _require_same_settings(run: _Run) -> None:
     def settings(config: Config) -> dict[str, Any]:
         named = {"algorithm": config.algorithm, **recipe_to_json(config.recipe), **config.options}
         del named["import_path"]
-        return json.loads(json.dumps(named | vars(config.run), default=repr))
+        return json.loads(json.dumps(named | vars(config.run) | vars(config.inputs), default=repr))
 
     recorded = run.folder.read_config()
     was, now = settings(recorded), settings(run.config)
@@ -134,14 +139,13 @@ def _require_same_settings(run: _Run) -> None:
 
 
 def _train(run: _Run, watch: Watch) -> None:
-    entrant, config, folder = run
+    entrant, config, folder, materials = run
     begun = folder.holds_run()
     if begun and config.budget.share_used(_progress(run)) >= 1:
         return
     with watch(f"{entrant.name}, seed {config.run.seed}") as callback:
-        (resume_run if begun else start_run)(
-            entrant.algorithm, config, entrant.family, folder, callback
-        )
+        train = resume_run if begun else partial(start_run, materials=materials)
+        train(entrant.algorithm, config, entrant.family, folder, callback)
 
 
 def _progress(run: _Run) -> Progress:
@@ -155,7 +159,7 @@ def _method(runs: list[_Run], options: EvalOptions) -> Method:
     entrant, evaluations = runs[0].entrant, []
     if not entrant.algorithm.plan(entrant.family.spec).stages:
         options = dataclasses.replace(options, stages=None)
-    for _, config, folder in runs:
+    for _, config, folder, _ in runs:
         agent = load(folder.name, algorithm=entrant.algorithm)
         layout, seed = config.layout, config.run.seed
         evaluations.append(run_evaluation(agent, entrant.family, options, layout, repeat=seed))

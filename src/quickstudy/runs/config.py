@@ -15,6 +15,7 @@ from quickstudy.core.types import Plan, Spec
 from quickstudy.envs.distributions import is_literal, parse_literal, plain
 from quickstudy.envs.recipe import Recipe
 from quickstudy.runs.budget import Budget
+from quickstudy.runs.inputs import Inputs
 from quickstudy.sampling.layout import Layout
 
 FORMAT_VERSION = 1
@@ -85,6 +86,7 @@ class Config:
     layout: Layout = field(default_factory=Layout)
     adaptation: Adaptation | None = None
     algorithm_import_path: str | None = None
+    inputs: Inputs = field(default_factory=Inputs)
 
 
 def recordable(recipe: Recipe) -> Recipe:
@@ -142,6 +144,7 @@ def config_to_json(config: Config) -> dict[str, Any]:
         "run": dataclasses.asdict(config.run),
         "budget": dataclasses.asdict(config.budget),
         "layout": dataclasses.asdict(config.layout),
+        "inputs": dataclasses.asdict(config.inputs),
         "adaptation": adaptation,
         "spec": {
             "observation": space_to_json(config.spec.observation),
@@ -198,6 +201,7 @@ def _read_config(data: Mapping[str, Any]) -> Config:
         layout=Layout(**data["layout"]),
         adaptation=adaptation,
         algorithm_import_path=data["algorithm_import_path"],
+        inputs=Inputs(**data.get("inputs", {})),
     )
 
 

@@ -90,7 +90,7 @@ def run_evaluation(
     last_stage = (0 if adaptation else plan.stages) if options.stages is None else options.stages
 
     with sampler_for(family, layout) as sampler:
-        tasks, split = _choose_tasks(agent, sampler, options)
+        tasks, split = choose_tasks(agent, sampler, options)
         episodes = options.episodes or _default_episodes(family, len(tasks))
         require_room_to_score(plan, family.spec, len(tasks), episodes, last_stage)
         scores = score_stages(
@@ -172,7 +172,9 @@ def _default_episodes(family: TaskFamily, tasks: int) -> int:
     return protocol.SCORED_EPISODES if on_meta_world else SCORED_EPISODES
 
 
-def _choose_tasks(agent: Agent, sampler: Sampler, options: EvalOptions) -> tuple[list[Task], str]:
+def choose_tasks(
+    agent: Agent, sampler: Sampler, options: EvalOptions, quiet: bool = False
+) -> tuple[list[Task], str]:
     adaptation, family = agent._config.adaptation, sampler.family
     recorded, recipe = agent._config.recipe, recordable(recipe_of(family))
     # Asking for a split, or for something else to vary, is asking for other tasks than its own.
@@ -180,7 +182,7 @@ def _choose_tasks(agent: Agent, sampler: Sampler, options: EvalOptions) -> tuple
         recorded.vary.get(key) != each for key, each in recipe.vary.items()
     )
     if adaptation and not wants_others and (adaptation.task is not None or not family.varies):
-        if (options.tasks or 1) > 1:
+        if (options.tasks or 1) > 1 and not quiet:
             warn("An adapted run is scored on its one task. For others, add --split test.")
         refixed = [
             k for k, x in recipe.env_args.items() if repr(x) != repr(recorded.env_args.get(k))

@@ -12,6 +12,8 @@ from typing import Any
 import filelock
 
 from quickstudy.core.errors import InputError
+from quickstudy.core.types import Steps
+from quickstudy.runs.array_files import read_arrays, write_arrays
 from quickstudy.runs.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from quickstudy.runs.config import Config, config_from_json, config_to_json
 from quickstudy.runs.files import PARTIAL_SUFFIX, read_json, write_atomically
@@ -20,6 +22,7 @@ from quickstudy.runs.replay_files import ReplayFiles, replay_in
 COMPARISON_FILE = "comparison.json"
 
 _LOCK = ".lock"
+_DEMONSTRATIONS = "demonstrations.safetensors"
 
 
 class RunFolder:
@@ -71,6 +74,19 @@ class RunFolder:
         save_checkpoint(self._checkpoint(name), checkpoint)
         if replay is not None:
             self.replay.prune(replay)
+
+    def save_demonstrations(self, steps: Steps) -> None:
+        """So that a resume needs no other file."""
+        write_arrays(self.path / _DEMONSTRATIONS, steps._asdict())
+
+    def load_demonstrations(self) -> Steps:
+        try:
+            return Steps(**read_arrays(self.path / _DEMONSTRATIONS)[0])
+        except (TypeError, ValueError) as error:
+            raise InputError(
+                f"{self.name}'s {_DEMONSTRATIONS} is missing or damaged: {error}. Restore it from "
+                "a copy."
+            ) from error
 
     def require_unused(self) -> None:
         if not self.path.exists():

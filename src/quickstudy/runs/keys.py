@@ -13,7 +13,7 @@ from quickstudy.core.types import Key
 from quickstudy.sampling.request import GENERATOR
 
 # A purpose's position is part of its stream: add new ones at the end.
-Purpose = Literal["init", "train", "validate", "evaluate", "adapt", "control"]
+Purpose = Literal["init", "train", "validate", "evaluate", "adapt", "control", "record"]
 
 
 def checked_seed(seed: int) -> int:

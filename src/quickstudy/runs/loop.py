@@ -8,7 +8,7 @@ from typing import Any
 
 from quickstudy.core.errors import RunError
 from quickstudy.core.protocols import Algorithm, Goals
-from quickstudy.core.types import Metrics
+from quickstudy.core.types import Metrics, Steps
 from quickstudy.runs.checkpoint import Checkpoint, require_finite
 from quickstudy.runs.config import Config
 from quickstudy.runs.folder import RunFolder
@@ -33,13 +33,14 @@ class TrainingLoop:
         config: Config,
         sampler: Sampler,
         goals: Goals | None,
+        demonstrations: Steps | None,
         folder: RunFolder | None,
         last: Checkpoint,
         best: Checkpoint,
     ) -> None:
         self.last, self.best = last, best
         self._algorithm, self._config, self._sampler = algorithm, config, sampler
-        self._goals, self._folder = goals, folder
+        self._goals, self._demonstrations, self._folder = goals, demonstrations, folder
         self._clock_origin = time.monotonic() - last.progress.seconds
         self._saved: dict[str, Checkpoint] = {}
         self._saved_at = 0.0
@@ -78,7 +79,9 @@ class TrainingLoop:
 
     def _iterate(self) -> tuple[Checkpoint, Metrics]:
         run, usage, progress = self._config.run, self._sampler.usage, self.last.progress
-        collect = TrainingCollect(self._sampler, self.last.seen_tasks, self._goals)
+        collect = TrainingCollect(
+            self._sampler, self.last.seen_tasks, self._goals, self._demonstrations
+        )
         before, start = dataclasses.replace(usage), time.perf_counter()
         key = run_key(run.seed, "train", progress.iteration)
         self._sampler._restore(self.last.stream)  # after a validation or a resume
@@ -95,6 +98,7 @@ class TrainingLoop:
             iteration=progress.iteration + 1,
             env_steps=progress.env_steps + usage.env_steps - before.env_steps,
             seconds=time.monotonic() - self._clock_origin,
+            stopped_early=bool(learned.get("stopped_early")),
         )
         metrics = {name: float(value) for name, value in learned.items()}
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from quickstudy.core.protocols import Actor, Goals
 from quickstudy.core.tasks import task_id
-from quickstudy.core.types import Key, Rollout, Task
+from quickstudy.core.types import Key, Rollout, Steps, Task
 from quickstudy.sampling.sampler import Sampler
 
 # With more distinct tasks than this, the first ones serve as a sample.
@@ -16,8 +16,11 @@ _MOST_IDS = 65_536
 class TrainingCollect:
     """The sampler as an algorithm gets it: training tasks only, and each one noted."""
 
-    def __init__(self, sampler: Sampler, seen: np.ndarray, goals: Goals | None) -> None:
-        self.spec, self.seen, self.goals = sampler.spec, seen, goals
+    def __init__(
+        self, sampler: Sampler, seen: np.ndarray, goals: Goals | None, demonstrations: Steps | None
+    ) -> None:
+        self.spec, self.seen = sampler.spec, seen
+        self.goals, self.demonstrations = goals, demonstrations
         self._sampler = sampler
 
     def draw(self, count: int, key: Key) -> list[Task]:

@@ -19,8 +19,10 @@ from quickstudy.runs.budget import Budget, Progress, default_budget
 from quickstudy.runs.checkpoint import Checkpoint
 from quickstudy.runs.config import Config, RunOptions, recipe_to_json, recordable
 from quickstudy.runs.folder import RunFolder
+from quickstudy.runs.inputs import Inputs
 from quickstudy.runs.keys import run_key
 from quickstudy.runs.loop import Callback, TrainingLoop
+from quickstudy.runs.materials import Materials, read_materials, require_wanted
 from quickstudy.runs.refusals import require_memory, require_same_spaces, require_suitable
 from quickstudy.runs.tasks import recipe_of
 from quickstudy.runs.vetting import vet
@@ -60,10 +62,14 @@ def train(
     keep_every: int | None = None,
     ray: str | None = None,
     device: Device | None = None,
+    demos: Any = None,
+    init: Any = None,
+    reset_std: bool = False,
 ) -> Agent:
     """Train until the first of the given totals, and return the agent that validated best.
 
-    `callback` gets each iteration's metrics. With `out`, the run is saved as it goes.
+    `callback` gets each iteration's metrics. With `out`, the run is saved as it goes. `demos` is a
+    path or a list of episodes, and `init` a run's path or an agent.
     """
     if isinstance(algorithm, type):
         raise InputError(f"Pass an instance of the algorithm: {algorithm.__name__}().")
@@ -74,8 +80,10 @@ def train(
     run = RunOptions(seed, validate_every, validation_tasks, keep_every)
     budget = Budget(iterations, steps, minutes)
     layout = Layout(workers, num_envs, worker_timeout, ray, device)
-    config = prepare_run(algorithm, tasks, run, budget, layout, folder)
-    return start_run(algorithm, config, tasks, folder, callback)[0]
+    inputs = Inputs(demos, None, init, reset_std)
+    config = prepare_run(algorithm, tasks, run, budget, layout, folder, inputs)
+    materials = read_materials(algorithm, tasks, inputs)
+    return start_run(algorithm, config, tasks, folder, callback, materials=materials)[0]
 
 
 def resume(
@@ -106,6 +114,7 @@ def prepare_run(
     budget: Budget,
     layout: Layout,
     folder: RunFolder | None,
+    inputs: Inputs,
 ) -> Config:
     """Make every check that can be made before training, and resolve every default."""
     recipe = recordable(recipe_of(family))
@@ -119,6 +128,7 @@ def prepare_run(
         warn(problem)
 
     plan = algorithm.plan(family.spec)
+    require_wanted(name, algorithm, family, inputs)
     _require_room(algorithm, family, layout)
     run = run.resolved(plan, family.spec.horizon)
     between_validations = plan.rows * (run.validate_every or 0)
@@ -136,6 +146,7 @@ def prepare_run(
         run=run,
         budget=budget or default_budget(plan),
         layout=layout.resolved(family, plan.tasks * plan.episodes, at_once=plan.rows > 0),
+        inputs=inputs.recordable(),
     )
 
 
@@ -145,10 +156,12 @@ def start_run(
     family: TaskFamily,
     folder: RunFolder | None,
     callback: Callback | None,
+    *,
+    materials: Materials,
 ) -> tuple[Agent, Progress]:
-    first = _first_checkpoint(algorithm, config)
     with contextlib.nullcontext() if folder is None else folder.created(config):
-        return _train(algorithm, config, family, folder, first, first, callback)
+        first = _begin(algorithm, config, folder, materials)
+        return _train(algorithm, config, family, folder, first, first, materials, callback)
 
 
 def resume_run(
@@ -179,13 +192,19 @@ def resume_run(
         layout=config.layout.resolved(family, plan.tasks * plan.episodes, at_once=plan.rows > 0),
     )
     with folder.locked():
-        last = best = _first_checkpoint(algorithm, config)
-        # A run that was killed as it began has neither a last checkpoint nor metrics.
         if "last" in folder.checkpoint_names() or folder.has_metrics():
-            last, best = (folder.load(name, last.state) for name in ("last", "best"))
+            template = _begin(algorithm, config, None, Materials()).state
+            last, best = (folder.load(name, template) for name in ("last", "best"))
+            materials = Materials(folder.load_demonstrations() if plan.demonstrations else None)
+        else:  # it was killed as it began
+            require_wanted(config.algorithm, algorithm, family, config.inputs)
+            materials = read_materials(algorithm, family, config.inputs)
+            last = best = _begin(algorithm, config, folder, materials)
         if config.budget.share_used(last.progress) >= 1:
             warn(
-                f"{folder.name} has already used this budget, with {last.progress.iteration} "
+                f"{folder.name} stopped early, as more training would not help."
+                if last.progress.stopped_early
+                else f"{folder.name} has already used this budget, with {last.progress.iteration} "
                 "iterations. Budgets are totals: give a larger one to train on."
             )
             trust.remember(trust.environment_code(config.recipe))
@@ -204,7 +223,7 @@ def resume_run(
             )
         folder.write_config(config)
         try:
-            return _train(algorithm, config, family, folder, last, best, callback)
+            return _train(algorithm, config, family, folder, last, best, materials, callback)
         except InputError:
             folder.write_config(recorded)  # the new settings were refused
             raise
@@ -222,13 +241,15 @@ def _train(
     folder: RunFolder | None,
     last: Checkpoint,
     best: Checkpoint,
+    materials: Materials,
     callback: Callback | None,
 ) -> tuple[Agent, Progress]:
     trust.remember(trust.environment_code(config.recipe))
     with _goals_for(algorithm, family) as goals:
         info = {} if goals is None else {name: x.shape for name, x in goals.info.items()}
         with sampler_for(family, config.layout, info) as sampler:
-            loop = TrainingLoop(algorithm, config, sampler, goals, folder, last, best)
+            given = (goals, materials.demonstrations)
+            loop = TrainingLoop(algorithm, config, sampler, *given, folder, last, best)
             loop.run(callback)
     return Agent(algorithm, config, loop.best), loop.last.progress
 
@@ -240,9 +261,15 @@ def _goals_for(
     return open_goals(family) if wanted else contextlib.nullcontext()
 
 
-def _first_checkpoint(algorithm: Algorithm[Any], config: Config) -> Checkpoint:
+def _begin(
+    algorithm: Algorithm[Any], config: Config, folder: RunFolder | None, materials: Materials
+) -> Checkpoint:
+    if folder is not None and materials.demonstrations is not None:
+        folder.save_demonstrations(materials.demonstrations)
     with on_device(config.layout.device):
         state = algorithm.init(config.spec, run_key(config.run.seed, "init"))
+    if materials.start is not None:
+        state = algorithm._started_from(state, materials.start)  # type: ignore[attr-defined]
     return Checkpoint(state, Progress(), np.zeros(0, np.uint64))
 
 

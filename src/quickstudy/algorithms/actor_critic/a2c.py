@@ -13,7 +13,7 @@ import numpy as np
 
 from quickstudy.algorithms.actor_critic import stream
 from quickstudy.algorithms.actor_critic.learner import Batch, Learner, critic_loss, distributions
-from quickstudy.algorithms.actor_critic.stream import State, StreamOptions
+from quickstudy.algorithms.actor_critic.stream import Start, State, StreamOptions
 from quickstudy.algorithms.options import AdamOptions
 from quickstudy.core.errors import InputError
 from quickstudy.core.options import option, with_default
@@ -70,6 +70,9 @@ class A2C(AdamOptions, StreamOptions):
 
     def actor(self, state: State, deterministic: bool = False) -> Actor:
         return stream.actor(state, deterministic)
+
+    def _started_from(self, state: State, start: Start) -> State:
+        return stream.started_from(state, start)
 
     def _update(self, state: State, rollout: Rollout) -> tuple[State, dict[str, Any]]:
         # The mean of so few advantages is mostly signal, so it is not taken off.

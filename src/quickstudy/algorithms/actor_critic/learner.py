@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from quickstudy.algorithms.options import PolicyOptions, make_policy
+from quickstudy.algorithms.options import NetworkOptions, PolicyOptions, make_policy
 from quickstudy.core.spaces import flat_dtype
 from quickstudy.core.types import Array, Key, Spec
 from quickstudy.nets.distributions import Distribution
@@ -116,7 +116,7 @@ def fit_critic(
     return descend(loss, critic, batch, order, rate, max_grad_norm)
 
 
-def memory_bytes(options: PolicyOptions, spec: Spec, rows: int, memory_size: int = 0) -> int:
+def memory_bytes(options: NetworkOptions, spec: Spec, rows: int, memory_size: int = 0) -> int:
     """For a batch of `rows`, with the activations of a pass over all of them."""
     obs_size, *widths = layer_sizes(spec, options.hidden_sizes)
     stored = 6 * obs_size * np.dtype(flat_dtype(spec.observation)).itemsize

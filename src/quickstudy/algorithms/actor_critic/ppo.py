@@ -7,7 +7,7 @@ import jax
 
 from quickstudy.algorithms.actor_critic import stream
 from quickstudy.algorithms.actor_critic.clipped_update import ClippedOptions, clipped_update
-from quickstudy.algorithms.actor_critic.stream import State, StreamOptions
+from quickstudy.algorithms.actor_critic.stream import Start, State, StreamOptions
 from quickstudy.core.errors import InputError
 from quickstudy.core.options import option
 from quickstudy.core.protocols import Actor, Collect
@@ -58,6 +58,9 @@ class PPO(ClippedOptions, StreamOptions):
 
     def actor(self, state: State, deterministic: bool = False) -> Actor:
         return stream.actor(state, deterministic)
+
+    def _started_from(self, state: State, start: Start) -> State:
+        return stream.started_from(state, start)
 
     @property
     def _memory_size(self) -> int:

@@ -24,7 +24,7 @@ from quickstudy.algorithms.actor_critic.learner import (
 from quickstudy.core.episodes import action_metrics, by_episode, score_metrics
 from quickstudy.core.options import option, with_default
 from quickstudy.core.protocols import Collect
-from quickstudy.core.types import Array, Key, Metrics, PerTask, Plan, Rollout, Spec, Task
+from quickstudy.core.types import Array, Key, Metrics, Percept, PerTask, Plan, Rollout, Spec, Task
 from quickstudy.nets.normalizer import Normalizer
 from quickstudy.nets.tower import as_rows, unroll
 from quickstudy.nets.trial_actor import Belief, TrialActor
@@ -95,15 +95,11 @@ class RL2(ClippedOptions):
 
     def adapt(self, state: State, collect: Collect, tasks: Sequence[Task], key: Key) -> State:
         """Play one episode, and keep the memory that it ends with."""
-        start = state.start.value if isinstance(state.start, PerTask) else state.start
-        if np.max(start.episode) + 1 >= self.trial_episodes:
+        if self._is_adapted(state):
             return state
         actor = replace(self.actor(state), records_belief=True)
         rollout = collect.episodes(actor, tasks, key, slots=1)
-        last = (np.arange(len(tasks)), 0, rollout.valid[:, 0].sum(axis=-1) - 1)
-        belief = Belief(*(rollout.extras[name][last] for name in Belief._fields))
-        belief = belief._replace(reward=rollout.reward[last][:, None])
-        return state._replace(start=PerTask(belief.at_next_episode()))
+        return _after_episodes(state, as_rows(rollout))
 
     def actor(self, state: State, deterministic: bool = False) -> TrialActor:
         return TrialActor(
@@ -116,6 +112,19 @@ class RL2(ClippedOptions):
             deterministic,
         )
 
+    def _adapt_to_recorded(self, state: State, episode: Rollout) -> State:
+        """The memory reads the episode as if it had taken those actions itself."""
+        if self._is_adapted(state):
+            return state
+        start = state.start
+        start = jax.tree.map(lambda x: x[0], start.value) if isinstance(start, PerTask) else start
+        actor = replace(self.actor(state._replace(start=start)), records_belief=True)
+        return _after_episodes(state, episode._replace(extras=_followed(actor, episode)))
+
+    def _is_adapted(self, state: State) -> bool:
+        start = state.start.value if isinstance(state.start, PerTask) else state.start
+        return bool(np.max(start.episode) + 1 >= self.trial_episodes)
+
     def _with_statistics(self, state: State, rollout: Rollout) -> State:
         observations = state.observations
         if self.normalize_observations:
@@ -123,6 +132,24 @@ class RL2(ClippedOptions):
             observations = observations.updated(vector, rollout.valid)
         rewards = state.rewards.updated(rollout.reward, rollout.valid)
         return state._replace(observations=observations, rewards=rewards)
+
+
+def _after_episodes(state: State, episodes: Rollout) -> State:
+    """`episodes` are [tasks, T], with the belief after each step in their extras."""
+    last = (np.arange(len(episodes.valid)), episodes.valid.sum(axis=-1) - 1)
+    belief = Belief(*(np.asarray(episodes.extras[name])[last] for name in Belief._fields))
+    belief = belief._replace(reward=episodes.reward[last][:, None])
+    return state._replace(start=PerTask(belief.at_next_episode()))
+
+
+@jax.jit
+def _followed(actor: TrialActor, episode: Rollout) -> dict[str, Array]:
+    def step(memory: Any, row: Any) -> tuple[Any, dict[str, Array]]:
+        return actor.act(memory, row[0], jax.random.key(0), taken=row[1])[1:]
+
+    percepts = Percept(episode.obs[0], jnp.roll(episode.reward[0], 1), episode.first[0])
+    extras = jax.lax.scan(step, actor.initial_memory(), (percepts, episode.action[0]))[1]
+    return jax.tree.map(lambda x: x[None], extras)
 
 
 @jax.jit

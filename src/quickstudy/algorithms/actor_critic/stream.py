@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +28,7 @@ from quickstudy.nets.distributions import log_prob_by_row
 from quickstudy.nets.normalizer import Normalizer
 from quickstudy.nets.senses import Inputs, Senses
 from quickstudy.nets.tower import Tower, as_rows, unroll
+from quickstudy.ops.descent import Trainee
 from quickstudy.ops.host_random import stored_key
 from quickstudy.ops.returns import generalized_advantages
 from quickstudy.ops.surrogates import importance_ratios
@@ -46,6 +47,14 @@ class State(NamedTuple):
     tally: Tally
     task_seed: Array
     iteration: Array
+
+
+class Start(NamedTuple):
+    """What `--init` takes from another run. Its networks are shaped like this one's."""
+
+    policy: Any
+    normalizer: Normalizer
+    critic: tuple[Any, Normalizer] | None  # with its units
 
 
 def plan(options: StreamOptions, spec: Spec, batches: int = 1, memory_size: int = 0) -> Plan:
@@ -67,6 +76,13 @@ def initial_state(options: StreamOptions, spec: Spec, key: Key, memory_size: int
         np.asarray(jax.random.key_data(task_key)),
         np.zeros((), np.int32),
     )
+
+
+def started_from(state: State, start: Start) -> State:
+    learner = state.learner._replace(policy=Trainee.of(start.policy))
+    if start.critic is not None:
+        learner = learner._replace(critic=Trainee.of(start.critic[0]), returns=start.critic[1])
+    return state._replace(learner=learner, normalizer=start.normalizer)
 
 
 def actor(state: State, deterministic: bool = False) -> TowerActor:

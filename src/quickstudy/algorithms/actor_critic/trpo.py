@@ -3,52 +3,23 @@
 θ ← argmin −mean(π_θ / π_old · A)  such that  mean KL(π_old ‖ π_θ) < δ
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, Literal
 
-import jax
 import numpy as np
-from scipy.optimize import minimize
 
-from quickstudy.algorithms.actor_critic import stream
-from quickstudy.algorithms.actor_critic.learner import Batch, critic_loss, distributions, fit_critic
-from quickstudy.algorithms.actor_critic.stream import State, StreamOptions
-from quickstudy.algorithms.options import TrustRegionOptions
-from quickstudy.core.errors import InputError
-from quickstudy.core.options import option, with_default
+from quickstudy.algorithms.actor_critic import natural_update, stream
+from quickstudy.algorithms.actor_critic.natural_update import NaturalOptions
+from quickstudy.algorithms.actor_critic.stream import Start, State
 from quickstudy.core.protocols import Actor, Collect
-from quickstudy.core.types import Array, Key, Metrics, Plan, Spec, Task
-from quickstudy.nets.distributions import Distribution, kl_by_row, log_prob_by_row
-from quickstudy.ops.descent import Trainee, minibatch_order
-from quickstudy.ops.flat import FlatLayout, flatten
-from quickstudy.ops.masked import masked_mean
-from quickstudy.ops.surrogates import importance_ratios, surrogate
-from quickstudy.ops.task_groups import in_background
-from quickstudy.ops.trust_region import trust_region_step
-
-_CRITIC_RATE = 1e-3
-_CRITIC_MINIBATCH = 256
-_FEWEST_CURVATURE_ROWS = 128
+from quickstudy.core.types import Key, Metrics, Plan, Spec, Task
+from quickstudy.ops.flat import FlatLayout
+from quickstudy.ops.trust_region import Surrogate, trust_region_step
 
 
 @dataclass(frozen=True, kw_only=True)
-class TRPO(TrustRegionOptions, StreamOptions):
+class TRPO(NaturalOptions):
     """Takes one natural-gradient step on each batch. It does not adapt."""
-
-    cg_damping: float = with_default(TrustRegionOptions, "cg_damping", 0.1)
-    curvature_fraction: float = with_default(TrustRegionOptions, "curvature_fraction", 0.25)
-    critic_optimizer: Literal["adam", "lbfgs"] = option("adam", "what fits the critic")
-    epochs: int = option(10, "the critic's passes over each batch", at_least=1, at_most=1000)
-    learning_rate: float | None = option(None, f"Adam's (default: {_CRITIC_RATE})", above=0)
-    weight_decay: float = option(1e-5, "penalty on the critic's squared weights", at_least=0)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.learning_rate and self.critic_optimizer == "lbfgs":
-            raise InputError("--learning-rate needs --critic-optimizer adam: L-BFGS has none.")
 
     def plan(self, spec: Spec) -> Plan:
         return stream.plan(self, spec)
@@ -57,20 +28,7 @@ class TRPO(TrustRegionOptions, StreamOptions):
         return stream.initial_state(self, spec, key)
 
     def iterate(self, state: State, collect: Collect, key: Key) -> tuple[State, Metrics]:
-        sample_key, critic_key, curvature_key = jax.random.split(key, 3)
-        tasks = stream.current_tasks(state, collect, self.plan(collect.spec), key)
-        rollout = stream.sample(self, state, collect, tasks, sample_key)
-        learned, batch = stream.batch_of(self, state, rollout)
-        batch, learner = jax.device_put(stream.single_rows(batch)), learned.learner
-
-        fitting = in_background(self._fit_critic, learner.critic, batch, critic_key)
-        tower, step_metrics = self._step(learner.policy.parameters, batch, curvature_key)
-        critic, report = fitting.result()
-        learner = learner._replace(policy=learner.policy._replace(parameters=tower), critic=critic)
-
-        learned = learned._replace(learner=learner.with_std_floor())
-        state, metrics = stream.finish_iteration(self, state, learned, rollout, collect.spec)
-        return state, metrics | step_metrics | {"value_loss": float(report["value_loss"])}
+        return natural_update.iterate(self, state, collect, key, self._step)
 
     def adapt(self, state: State, collect: Collect, tasks: Sequence[Task], key: Key) -> State:
         return state
@@ -78,84 +36,11 @@ class TRPO(TrustRegionOptions, StreamOptions):
     def actor(self, state: State, deterministic: bool = False) -> Actor:
         return stream.actor(state, deterministic)
 
-    def _step(self, tower: Any, batch: Batch, key: Key) -> tuple[Any, Metrics]:
-        vector, layout = flatten(tower)
-        (loss, old), gradient = _loss_and_gradient(layout, vector, batch)
-        rows = len(batch.valid)
-        kept = max(math.ceil(self.curvature_fraction * rows), _FEWEST_CURVATURE_ROWS)
-        sample = minibatch_order(key, rows, rows, 1)[0, :kept]
+    def _started_from(self, state: State, start: Start) -> State:
+        return stream.started_from(state, start)
 
-        def curvature_product(direction: np.ndarray) -> np.ndarray:
-            direction = direction.astype(vector.dtype)
-            return np.asarray(_fisher_product(layout, vector, direction, batch, sample), np.float64)
-
-        def loss_and_kl(candidate: np.ndarray) -> tuple[float, float]:
-            loss, kl = _loss_and_kl(layout, candidate, batch, old)
-            return float(loss), float(kl)
-
+    def _step(self, problem: Surrogate, layout: FlatLayout) -> tuple[np.ndarray, Metrics]:
         step = trust_region_step(
-            vector,
-            float(loss),
-            np.asarray(gradient),
-            curvature_product,
-            loss_and_kl,
-            max_kl=self.max_kl,
-            cg_steps=self.cg_steps,
-            damping=self.cg_damping,
+            *problem, max_kl=self.max_kl, cg_steps=self.cg_steps, damping=self.cg_damping
         )
-        return layout.unflatten(step.parameters), {"kl": step.kl, "step_fraction": step.fraction}
-
-    def _fit_critic(self, critic: Trainee[Any], batch: Batch, key: Key) -> tuple[Trainee[Any], Any]:
-        weight_decay = np.float32(self.weight_decay)
-        if self.critic_optimizer == "adam":
-            order = minibatch_order(key, len(batch.valid), _CRITIC_MINIBATCH, self.epochs)
-            rate, no_limit = np.array([self.learning_rate or _CRITIC_RATE, np.inf], np.float32)
-            return fit_critic(critic, batch, order, rate, no_limit, weight_decay)
-
-        start, layout = flatten(critic.parameters)
-
-        def loss(vector: np.ndarray) -> tuple[float, np.ndarray]:
-            value, gradient = _critic_loss(layout, vector.astype(start.dtype), batch, weight_decay)
-            return float(value), np.asarray(gradient, np.float64)
-
-        fit = minimize(loss, start, jac=True, method="L-BFGS-B", options={"maxiter": self.epochs})
-        fitted = layout.unflatten(fit.x.astype(start.dtype))
-        return critic._replace(parameters=fitted), {"value_loss": fit.fun}
-
-
-def _loss(layout: FlatLayout, vector: Array, batch: Batch) -> tuple[Array, Distribution]:
-    current, rows = distributions(layout.unflatten(vector), batch), batch.rows()
-    ratios = importance_ratios(log_prob_by_row(current, rows.action), rows.log_prob, rows.valid)
-    return surrogate(ratios, rows.advantage, rows.valid), current
-
-
-_loss_and_gradient = jax.jit(jax.value_and_grad(_loss, 1, has_aux=True), static_argnums=0)
-
-
-@partial(jax.jit, static_argnums=0)
-def _loss_and_kl(
-    layout: FlatLayout, vector: Array, batch: Batch, old: Distribution
-) -> tuple[Array, Array]:
-    loss, current = _loss(layout, vector, batch)
-    return loss, masked_mean(kl_by_row(old, current), batch.rows().valid)
-
-
-@partial(jax.jit, static_argnums=0)
-def _fisher_product(
-    layout: FlatLayout, vector: Array, direction: Array, batch: Batch, sample: Array
-) -> Array:
-    """The Fisher matrix is the Hessian of the KL where the two policies are the same."""
-    batch = jax.tree.map(lambda x: x[sample], batch)
-    old = distributions(layout.unflatten(vector), batch)
-
-    def kl(candidate: Array) -> Array:
-        current = distributions(layout.unflatten(candidate), batch)
-        return masked_mean(kl_by_row(old, current), batch.rows().valid)
-
-    return jax.jvp(jax.grad(kl), (vector,), (direction,))[1]
-
-
-@partial(jax.jit, static_argnums=0)
-@partial(jax.value_and_grad, argnums=1)
-def _critic_loss(layout: FlatLayout, vector: Array, batch: Batch, weight_decay: Array) -> Array:
-    return critic_loss(layout.unflatten(vector), batch, weight_decay)[0]
+        return step.parameters, {"kl": step.kl, "step_fraction": step.fraction}

@@ -1,0 +1,181 @@
+"""Behaviour cloning: supervised learning of the demonstrated action from the observation."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from quickstudy.algorithms.actor_critic.learner import memory_bytes
+from quickstudy.algorithms.imitation.demonstrated import demonstrations, errors, settled_normalizer
+from quickstudy.algorithms.options import GaussianOptions, make_policy
+from quickstudy.core.episodes import episode_metrics
+from quickstudy.core.options import option, with_default
+from quickstudy.core.protocols import Actor, Collect
+from quickstudy.core.types import Array, Key, Metrics, Plan, Spec, Steps, Task
+from quickstudy.nets.actors import TowerActor
+from quickstudy.nets.distributions import log_prob_by_row
+from quickstudy.nets.normalizer import Normalizer
+from quickstudy.nets.policy import Policy
+from quickstudy.nets.senses import Senses
+from quickstudy.nets.tower import Tower
+from quickstudy.ops.descent import Trainee, annealed
+from quickstudy.ops.host_random import host_rng
+
+_SCORED_EPISODES = 4
+_MOST_MEASURED_STEPS = 32_768
+_BLOCK_BYTES = 32 << 20  # of the minibatches that are gathered for one compiled call
+
+
+class State(NamedTuple):
+    trainee: Trainee[Tower[Policy]]
+    best: Tower[Policy]  # on the validation episodes; this is the one that acts
+    best_loss: Array
+    best_iteration: Array
+    normalizer: Normalizer
+    split_seed: Array
+    iteration: Array
+
+
+@dataclass(frozen=True, kw_only=True)
+class BC(GaussianOptions):
+    """Copies the demonstrations. It plays a few episodes only to report a return."""
+
+    loss: Literal["likelihood", "squared-error"] = option("likelihood", "what is minimized")
+    initial_std: float = with_default(GaussianOptions, "initial_std", 0.5)
+    min_std: float = with_default(GaussianOptions, "min_std", 0.05)
+    learning_rate: float = option(3e-3, "Adam's, at the start", above=0)
+    anneal_iterations: int = option(
+        40, "iterations over which the rate falls to a twentieth", at_least=1
+    )
+    weight_decay: float = option(0.01, "AdamW's: a share of the rate", at_least=0)
+    batch_size: int = option(256, "demonstrated steps in an update", at_least=1)
+    updates: int = option(200, "updates in an iteration", at_least=1, at_most=1_000_000)
+    validation_share: float = option(
+        0.1, "of the episodes, held back to choose the policy", at_least=0, at_most=0.9
+    )
+    patience: int = option(10, "iterations without a lower validation loss that end it", at_least=1)
+
+    def plan(self, spec: Spec) -> Plan:
+        needed = memory_bytes(self, spec, self.batch_size + _SCORED_EPISODES * spec.horizon)
+        return Plan(_SCORED_EPISODES, 1, 0, needed, iterations=40, demonstrations=True)
+
+    def init(self, spec: Spec, key: Key) -> State:
+        def head(inputs: int, key: Key) -> Policy:
+            return make_policy(self, spec, key, inputs)
+
+        senses, (tower_key, split_key) = Senses.of(spec.observation), jax.random.split(key)
+        tower: Tower[Policy] = Tower(senses, spec.observation.size, head, None, 1, key=tower_key)
+        zero, seed = np.zeros((), np.int32), np.asarray(jax.random.key_data(split_key))
+        normalizer = Normalizer.empty(senses.vector_size)
+        return State(Trainee.of(tower), tower, np.zeros((), "f4"), zero, normalizer, seed, zero)
+
+    def iterate(self, state: State, collect: Collect, key: Key) -> tuple[State, Metrics]:
+        steps, (order_key, task_key, episode_key) = (
+            demonstrations(collect),
+            jax.random.split(key, 3),
+        )
+        split_rng = np.random.default_rng(state.split_seed)
+        training, held_back = split_by_episode(steps, self.validation_share, split_rng)
+        if not state.iteration and self.normalize_observations:
+            normalizer = settled_normalizer(state.best.senses, steps.obs[training])
+            state = state._replace(normalizer=normalizer)
+
+        rate = self.learning_rate * annealed(state.iteration, self.anneal_iterations)
+        trainee = self._trained(state, steps, training, rate, host_rng(order_key))
+        loss, squared_errors = self._measured(trainee.parameters, state, steps, training)
+        metrics = {"loss": loss, "learning_rate": rate}
+        if len(held_back):
+            loss, squared_errors = self._measured(trainee.parameters, state, steps, held_back)
+            metrics["validation_loss"] = loss
+
+        state = state._replace(trainee=trainee, iteration=np.asarray(state.iteration + 1, np.int32))
+        if state.iteration == 1 or not len(held_back) or loss < state.best_loss:
+            best = self._with_spread(trainee.parameters, squared_errors)
+            state = state._replace(
+                best=best, best_loss=np.array(loss, np.float32), best_iteration=state.iteration
+            )
+        metrics["stopped_early"] = float(state.iteration - state.best_iteration >= self.patience)
+
+        tasks = collect.draw(_SCORED_EPISODES, task_key)
+        rollout = collect.episodes(self.actor(state), tasks, episode_key, slots=1)
+        scores = episode_metrics(rollout, collect.spec.action)
+        return state, scores | state.best.head.std_metrics() | metrics
+
+    def adapt(self, state: State, collect: Collect, tasks: Sequence[Task], key: Key) -> State:
+        return state
+
+    def actor(self, state: State, deterministic: bool = False) -> Actor:
+        return TowerActor(state.best, state.normalizer, deterministic)
+
+    def _trained(
+        self, state: State, steps: Steps, rows: np.ndarray, rate: float, rng: np.random.Generator
+    ) -> Trainee[Any]:
+        order, trainee = rng.choice(rows, (self.updates, self.batch_size)), state.trainee
+        rates = np.array([rate, rate * self.weight_decay], np.float32)
+        block = max(_BLOCK_BYTES // (self.batch_size * steps.obs[0].nbytes), 1)
+        for taken in np.split(order, range(block, len(order), block)):
+            minibatches = (steps.obs[taken], steps.action[taken])
+            trainee = _descend(self.loss, trainee, state.normalizer, minibatches, rates)
+        return trainee
+
+    def _measured(
+        self, tower: Any, state: State, steps: Steps, rows: np.ndarray
+    ) -> tuple[float, np.ndarray]:
+        """The loss, and the mean squared error of each component."""
+        most = min(_MOST_MEASURED_STEPS, max(_BLOCK_BYTES // steps.obs[0].nbytes, 1))
+        rows = rows[:: math.ceil(len(rows) / most)]
+        loss, squared = _measure(
+            self.loss, tower, state.normalizer, steps.obs[rows], steps.action[rows]
+        )
+        return float(loss), np.asarray(squared)
+
+    def _with_spread(self, tower: Any, squared_errors: np.ndarray) -> Any:
+        """Squared error teaches no spread, so it gets that of its errors."""
+        if self.loss == "squared-error" and tower.head.log_std is not None:
+            log_std = 0.5 * np.log(np.maximum(squared_errors, np.float32(self.min_std**2)))
+            tower = eqx.tree_at(lambda each: each.head.log_std, tower, log_std)
+        return eqx.tree_at(lambda each: each.head, tower, tower.head.with_std_floor())
+
+
+def split_by_episode(
+    steps: Steps, share: float, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rows to train on, and the rest. Neighbouring steps are too alike to be split apart."""
+    count = int(steps.episode[-1]) + 1
+    held = rng.permutation(count)[: min(math.ceil(share * count), count - 1)]
+    is_held = np.isin(steps.episode, held)
+    return np.flatnonzero(~is_held), np.flatnonzero(is_held)
+
+
+def cloning_loss(
+    kind: str, tower: Any, normalizer: Normalizer, obs: Array, action: Array
+) -> tuple[Array, Array]:
+    inputs = tower.senses.read(obs, None, normalizer)
+    distributions = jax.vmap(lambda row: tower.step(None, row)[1])(inputs)
+    squared = jnp.mean(errors(distributions, action) ** 2, axis=0)
+    if kind == "squared-error":
+        return squared.mean(), squared
+    return -log_prob_by_row(distributions, action).mean(), squared
+
+
+_measure = jax.jit(cloning_loss, static_argnums=0)
+
+
+@partial(jax.jit, static_argnums=0)
+def _descend(
+    kind: str, trainee: Trainee[Any], normalizer: Normalizer, minibatches: Any, rates: Array
+) -> Trainee[Any]:
+    def step(trainee: Trainee[Any], minibatch: Any) -> tuple[Trainee[Any], None]:
+        gradient, _ = jax.grad(cloning_loss, 1, has_aux=True)(
+            kind, trainee.parameters, normalizer, *minibatch
+        )
+        tower = jax.tree.map(lambda x: x * (1 - rates[1]) if x.ndim > 1 else x, trainee.parameters)
+        return trainee._replace(parameters=tower).stepped(gradient, rates[0]), None
+
+    return jax.lax.scan(step, trainee, minibatches)[0]

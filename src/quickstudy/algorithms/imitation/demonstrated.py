@@ -1,0 +1,40 @@
+"""What cloning and MCPO share: how a policy is set beside demonstrated steps."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from quickstudy.core.protocols import Collect
+from quickstudy.core.types import Array, Steps
+from quickstudy.nets.distributions import Distribution, Gaussian
+from quickstudy.nets.normalizer import Normalizer
+from quickstudy.nets.senses import Senses
+
+
+def demonstrations(collect: Collect) -> Steps:
+    return collect.demonstrations  # type: ignore[attr-defined]
+
+
+def settled_normalizer(senses: Senses, obs: np.ndarray) -> Normalizer:
+    """An input that the demonstrations never moved is not scaled: any move would swamp the rest."""
+    found = Normalizer.empty(senses.vector_size).updated(senses.vector(obs, np), np.ones(len(obs)))
+    constant = np.sqrt(found.variance) <= 1e-6 * np.abs(found.mean)
+    return found._replace(variance=np.where(constant, np.float32(1), found.variance)).settled()
+
+
+def expected_actions(distributions: Distribution) -> Array:
+    """[rows, width]: the means, or for discrete actions the probabilities."""
+    if isinstance(distributions, Gaussian):
+        return distributions.mean
+    return jnp.exp(distributions.log_probs).reshape(len(distributions.log_probs), -1)
+
+
+def demonstrated_actions(distributions: Distribution, actions: Array) -> Array:
+    """In the form of `expected_actions`."""
+    if isinstance(distributions, Gaussian):
+        return actions
+    return jax.nn.one_hot(actions, distributions.log_probs.shape[-1]).reshape(len(actions), -1)
+
+
+def errors(distributions: Distribution, actions: Array) -> Array:
+    return expected_actions(distributions) - demonstrated_actions(distributions, actions)

@@ -1,0 +1,42 @@
+"""The flags for demonstrations, and for a policy to start from."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from quickstudy.cli.parser import Parser, key_values
+from quickstudy.core.errors import InputError
+from quickstudy.runs.inputs import Inputs
+
+
+def add_columns(parser: Any) -> None:
+    text = "your own names, as in obs=x,speed action=force reward=score episode=run"
+    parser.add_argument("--columns", nargs="+", action="extend", metavar="ROLE=NAMES", help=text)
+
+
+def add_input_options(parser: Parser, *, init: bool = True) -> None:
+    group = parser.add_argument_group("inputs")
+    group.add_argument("--demos", metavar="FILE", help="demonstrations, for bc and mcpo")
+    add_columns(group)
+    if init:
+        text = "start ppo, trpo, a2c or mcpo from this run's policy"
+        group.add_argument("--init", metavar="RUN", help=text)
+        text = "with --init: explore with --initial-std, and not with that policy's spread"
+        group.add_argument("--reset-std", action="store_true", help=text)
+
+
+def typed_columns(settings: Mapping[str, Any]) -> dict[str, Any] | None:
+    """A config file may give a table."""
+    given = settings.get("columns") or ()
+    if not isinstance(given, Mapping):
+        return (
+            key_values("--columns", given if isinstance(given, list | tuple) else [given]) or None
+        )
+    return {role: list(map(str, x)) if isinstance(x, list) else str(x) for role, x in given.items()}
+
+
+def typed_inputs(settings: Mapping[str, Any]) -> Inputs:
+    for name in ("demos", "init"):
+        if not isinstance(settings.get(name, ""), str):
+            raise InputError(f"--{name} must be a path, not {settings[name]!r}.")
+    reset_std = settings.get("reset_std", False)
+    return Inputs(settings.get("demos"), typed_columns(settings), settings.get("init"), reset_std)

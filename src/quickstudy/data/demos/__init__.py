@@ -1,0 +1,1 @@
+"""Demonstrations: from the files that people have to one episode type, and back."""

@@ -1,0 +1,162 @@
+"""Between episodes in an environment's units and a policy's flat rows."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from quickstudy.core.errors import InputError, warn
+from quickstudy.core.spaces import ActionSpace, Box, Choices, Group, Space, flat_dtype, is_image
+from quickstudy.core.types import Steps
+from quickstudy.data.demos.episodes import (
+    Demonstrations,
+    Episode,
+    Observations,
+    each_member,
+    members,
+)
+
+_ROUNDING = 1e-3  # of a bound's range; a recording may be off by this much
+
+
+def fitted_steps(found: Demonstrations, observation: Space, action: ActionSpace) -> Steps:
+    episodes = fitted_episodes(found, observation, action)
+    obs = np.concatenate([np.asarray(x.observations)[: len(x.actions)] for x in episodes])
+    numbers = np.repeat(np.arange(len(episodes)), [len(x.actions) for x in episodes])
+    return Steps(obs, np.concatenate([x.actions for x in episodes]), numbers)
+
+
+def fitted_episodes(
+    found: Demonstrations, observation: Space, action: ActionSpace
+) -> list[Episode]:
+    """With flat observations and a policy's actions. What does not fit the spaces is refused."""
+    episodes = found.episodes
+    seen = [len(next(iter(members(each.observations).values()))) for each in episodes]
+    steps = [len(each.actions) for each in episodes]
+    joined = each_member(lambda *x: np.concatenate(x), *(each.observations for each in episodes))
+    parts = _parts(found, joined, observation)
+    obs = np.concatenate([_flat(found.name, seen, *each) for each in parts], axis=1)
+    obs = obs.astype(flat_dtype(observation), copy=False)
+    actions = _actions(found.name, steps, np.concatenate([x.actions for x in episodes]), action)
+    pieces = (np.split(x, np.cumsum(counts)[:-1]) for x, counts in ((obs, seen), (actions, steps)))
+    return [
+        each._replace(observations=own_obs, actions=own_actions)
+        for each, own_obs, own_actions in zip(episodes, *pieces, strict=True)
+    ]
+
+
+def raw_observations(space: Space, flat: np.ndarray) -> Observations:
+    """Undo the flattening of rows."""
+    raw, start = {}, 0
+    for path, part in paths_of(space):
+        values, start = flat[:, start : start + part.size], start + part.size
+        if isinstance(part, Choices) and part.kind != "MultiBinary":
+            one_hots = np.split(values, np.cumsum(part.counts)[:-1], axis=1)
+            values = np.stack([x.argmax(axis=1) for x in one_hots], axis=1) + np.array(
+                [part.starts]
+            )
+        raw[path] = values.reshape(-1, *part.shape).astype(part.dtype)
+    return raw if isinstance(space, Group) else raw[""]
+
+
+def paths_of(space: Space, path: str = "") -> Iterator[tuple[str, Box | Choices]]:
+    if isinstance(space, Group):
+        for key, member in zip(space.keys or range(len(space.members)), space.members, strict=True):
+            yield from paths_of(member, f"{path}{key}/")
+    else:
+        yield path[:-1], space
+
+
+def _parts(
+    found: Demonstrations, obs: Observations, space: Space
+) -> list[tuple[Box | Choices, np.ndarray]]:
+    """Members are matched by name where the names agree, and otherwise by position."""
+    wanted, given = dict(paths_of(space)), members(obs)
+    by_name = given if wanted.keys() <= given.keys() else {k.lower(): x for k, x in given.items()}
+    arrays = [by_name.get(path, by_name.get(path.lower())) for path in wanted]
+    if any(each is None for each in arrays):
+        if isinstance(obs, Mapping) and len(obs) > 1 and not found.ordered:
+            raise InputError(
+                f"{found.name}'s observations have the parts {', '.join(obs)}, and the "
+                f"environment's are {space}. Choose them, in order, with --columns obs=KEY,KEY."
+            )
+        whole = np.concatenate([x.reshape(len(x), -1) for x in given.values()], axis=1)
+        widths = np.cumsum([math.prod(part.shape) for part in wanted.values()])
+        _require_width(found.name, "observations", whole, int(widths[-1]), space)
+        single = len(wanted) == len(given) == 1
+        arrays = [*given.values()] if single else [*np.split(whole, widths[:-1], axis=1)]
+    return [(part, np.asarray(x)) for part, x in zip(wanted.values(), arrays, strict=True)]
+
+
+def _flat(name: str, lengths: list[int], part: Box | Choices, values: np.ndarray) -> np.ndarray:
+    values = _rows(name, "observations", values, part)
+    if isinstance(part, Choices):
+        index = _indices(name, lengths, "observation", values, part)
+        if part.kind == "MultiBinary":
+            return index
+        return np.hstack([index[:, [i]] == np.arange(n)[None] for i, n in enumerate(part.counts)])
+    if is_image(part) and values.dtype != np.uint8:
+        odd = values != np.clip(values, 0, 255).round()
+        _refuse_any(name, lengths, odd, "a pixel", values, "a whole number from 0 to 255")
+    odd = np.abs(values) > np.finfo(np.float32).max if values.dtype == np.float64 else values[:0]
+    _refuse_any(name, lengths, odd, "the observation", values, "within the range of float32")
+    return values
+
+
+def _actions(name: str, lengths: list[int], values: np.ndarray, space: ActionSpace) -> np.ndarray:
+    values = _rows(name, "actions", values, space)
+    if isinstance(space, Choices):
+        return _indices(name, lengths, "action", values, space)
+    actions, (low, high) = space.in_policy_units(values), space.policy_bounds
+    clipped = np.clip(actions, low, high)
+    odd = np.abs(clipped) > np.finfo(np.float32).max
+    _refuse_any(name, lengths, odd, "the action", values, "within the range of float32")
+    outside = float((np.abs(actions - clipped) > 2 * _ROUNDING).any(axis=1).mean())
+    if outside:
+        warn(
+            f"{outside:.1%} of {name}'s actions lie outside {space}, and are clipped to it. If "
+            "that is many, check their units."
+        )
+    return clipped.astype(np.float32)
+
+
+def _rows(name: str, what: str, values: np.ndarray, part: Box | Choices) -> np.ndarray:
+    """[rows, width]. Flat rows fit any shape, but channels first do not fit channels last."""
+    flat = values.reshape(len(values), -1)
+    _require_width(name, what, flat, math.prod(part.shape), part)
+    sides, wanted = ([n for n in shape if n > 1] for shape in (values.shape[1:], part.shape))
+    if min(len(sides), len(wanted)) > 1 and sides != wanted:
+        raise InputError(
+            f"{name}'s {what} have shape {values.shape[1:]}, and the environment's are {part}. "
+            "Put their axes in that order."
+        )
+    return flat
+
+
+def _require_width(name: str, what: str, rows: np.ndarray, width: int, space: Space) -> None:
+    if rows.shape[1] != width:
+        raise InputError(
+            f"{name}'s {what} have width {rows.shape[1]}, and the environment's {width}: {space}. "
+            "Check that they are of this environment, or choose with --columns."
+        )
+
+
+def _indices(
+    name: str, lengths: list[int], what: str, values: np.ndarray, space: Choices
+) -> np.ndarray:
+    index = values - np.array([space.starts])
+    odd = (index < 0) | (index >= np.array([space.counts])) | (index % 1 != 0)
+    _refuse_any(name, lengths, odd, f"the {what}", values, f"in the environment's {space}")
+    return index.astype(np.int32)
+
+
+def _refuse_any(
+    name: str, lengths: list[int], odd: np.ndarray, what: str, values: np.ndarray, wanted: str
+) -> None:
+    if odd.any():
+        row, column = np.argwhere(odd)[0]
+        episode = int(np.searchsorted(np.cumsum(lengths), row, side="right"))
+        raise InputError(
+            f"{name}, episode {episode}, step {row - sum(lengths[:episode])}: {what} "
+            f"{values[row, column]:g} is not {wanted}. Check that it is of this environment."
+        )

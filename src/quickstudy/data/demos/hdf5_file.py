@@ -1,0 +1,117 @@
+"""HDF5: D4RL's, robomimic's and Minari's layouts."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from quickstudy.core.errors import InputError, warn
+from quickstudy.data.demos.episodes import Demonstrations, Episode, with_last
+from quickstudy.data.demos.guards import damage_reported, from_extra, require_within_limit
+from quickstudy.data.demos.minari_episodes import minari_episode
+from quickstudy.data.demos.npz_file import array_episodes
+from quickstudy.data.demos.roles import Columns, find_roles, natural_order, picked
+from quickstudy.data.demos.steps import ArrayTable, split_episodes
+
+Datasets = dict[str, Any]  # by path, not yet read
+
+
+def read_hdf5(name: str, path: Path, columns: Columns, horizon: int | None) -> Demonstrations:
+    h5py = from_extra("h5py", f"{name} is HDF5, which")
+    with damage_reported(name, "HDF5 file"), h5py.File(path, "r") as file:
+        datasets = _own_datasets(h5py, name, file)
+        if groups := _numbered(datasets, "episode_"):
+            sizes: list[int] = []
+            episodes = [
+                minari_episode(f"{name}, {key}", _read(name, group), columns, sizes)
+                for key, group in groups.items()
+            ]
+            return Demonstrations(name, "minari", episodes, "obs" in columns)
+        if groups := _numbered(datasets, "data/demo_"):
+            episodes = [_robomimic(f"{name}, {key}", x, columns) for key, x in groups.items()]
+            return Demonstrations(name, "robomimic", episodes, "obs" in columns)
+        chunks = list(_numbered(datasets, "virtual/").values()) or [datasets]
+        roles = find_roles(name, list(chunks[0]), columns)
+        read = [_read(name, {key: chunk[key] for key in roles.names}) for chunk in chunks]
+    with damage_reported(name, "HDF5 file"):
+        arrays = {key: np.concatenate([each[key] for each in read]) for key in roles.names}
+    if roles.scalars.get("terminated") != "terminals":
+        return Demonstrations(name, "hdf5", array_episodes(name, arrays, roles), "obs" in columns)
+
+    arrays["terminals"] = _true_endings(name, arrays)
+    if "truncated" not in roles.scalars and horizon is None:
+        warn(f"{name} does not mark time limits, so episodes may be joined. Give --env.")
+    limit = None if "truncated" in roles.scalars else horizon
+    return Demonstrations(name, "d4rl", split_episodes(ArrayTable(name, arrays), roles, limit))
+
+
+def _own_datasets(h5py: Any, name: str, file: Any) -> Datasets:
+    """Links are listed without following them, and sizes added up without reading."""
+    links: list[tuple[bytes, int]] = []
+    file.id.links.visit(lambda path, info: links.append((path, info.type)), info=True)
+    foreign = [path for path, kind in links if kind not in (h5py.h5l.TYPE_HARD, h5py.h5l.TYPE_SOFT)]
+    datasets = {}
+    if not foreign:
+        found = {path.decode(errors="replace"): file.get(path) for path, _ in links}
+        datasets = {key: x for key, x in found.items() if isinstance(x, h5py.Dataset)}
+        foreign = [key.encode() for key, x in datasets.items() if x.external or _leaves_file(x)]
+    if foreign:
+        raise InputError(
+            f"{name} links {foreign[0].decode(errors='replace')!r} to another file, which "
+            "quickstudy never follows. Copy the data itself into the file."
+        )
+    # A chunk is unpacked whole, however little of it the dataset covers.
+    sizes = (
+        max(np.prod(shape or (), dtype=float) for shape in (x.shape, x.chunks)) * x.dtype.itemsize
+        for x in datasets.values()
+    )
+    require_within_limit(name, sum(sizes))
+    return datasets
+
+
+def _leaves_file(dataset: Any) -> bool:
+    return dataset.is_virtual and any(x.file_name != "." for x in dataset.virtual_sources())
+
+
+def _numbered(datasets: Datasets, prefix: str) -> dict[str, Datasets]:
+    groups: dict[str, Datasets] = {}
+    for path, dataset in datasets.items():
+        if match := re.fullmatch(rf"({prefix}\d+)/(.+)", path):
+            groups.setdefault(match[1], {})[match[2]] = dataset
+    return {key: groups[key] for key in sorted(groups, key=natural_order)}
+
+
+def _read(name: str, datasets: Datasets) -> dict[str, np.ndarray]:
+    return {key: np.asarray(x[()]) for key, x in datasets.items() if not key.startswith("infos/")}
+
+
+def _robomimic(name: str, datasets: Datasets, columns: Columns) -> Episode:
+    """Its `dones` also mark success, so they end nothing."""
+    keys = [path.removeprefix("obs/") for path in datasets if path.startswith("obs/")]
+    if not keys:
+        raise InputError(
+            f"{name} has simulator states and no observations. Extract those first, with "
+            "robomimic's dataset_states_to_obs.py."
+        )
+    keys = picked(name, keys, columns["obs"]) if "obs" in columns else keys
+    obs: Any = {key: datasets[f"obs/{key}"][()] for key in keys}
+    if all(f"next_obs/{key}" in datasets for key in keys):
+        obs = with_last(obs, {key: datasets[f"next_obs/{key}"][-1:] for key in keys})
+    (action,) = picked(name, list(datasets), columns.get("action", ["actions"]))
+    rewards = datasets["rewards"][()] if "rewards" in datasets else None
+    return Episode(obs, datasets[action][()], rewards)
+
+
+def _true_endings(name: str, arrays: dict[str, np.ndarray]) -> np.ndarray:
+    """D4RL's ant mazes flag every step near the goal, and the episode goes on."""
+    flags = arrays["terminals"].reshape(-1).astype(bool)
+    repeated = flags & np.append(flags[1:], False)
+    if repeated.sum() <= flags.sum() / 2 or flags.all():
+        return arrays["terminals"]
+    timed = "timeouts" in arrays and arrays["timeouts"].any()
+    warn(
+        f"{name}'s terminals come in runs, as in D4RL's ant mazes, so its episodes are ended by "
+        + ("timeouts alone." if timed else "the last of each run.")
+    )
+    return flags & arrays["timeouts"].reshape(-1).astype(bool) if timed else flags & ~repeated

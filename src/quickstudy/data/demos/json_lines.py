@@ -1,0 +1,151 @@
+"""JSON Lines: an object for each step, for each episode, or for each of RLlib's batches."""
+
+import io
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from quickstudy.core.errors import InputError
+from quickstudy.data.demos.episodes import Episode
+from quickstudy.data.demos.guards import PICKLE_ADVICE
+from quickstudy.data.demos.roles import Columns, Roles, find_roles
+from quickstudy.data.demos.steps import split_episodes
+
+Record = tuple[str, dict[str, Any]]  # where it is, and its values by their paths
+
+
+def read_json_lines(name: str, text: str, columns: Columns) -> tuple[str, list[Episode]]:
+    try:
+        records = [(place, _by_path(name, place, each)) for place, each in _objects(name, text)]
+    except RecursionError:
+        raise InputError(f"{name} is nested too deeply to hold episodes.") from None
+    keys = list(dict.fromkeys(key for _, values in records for key in values))
+    roles, first = find_roles(name, keys, columns), records[0][1]
+    if first.get("type") == "SampleBatch":
+        if isinstance(first.get("obs"), str):
+            raise InputError(f"{name} holds RLlib's compressed pickles. {PICKLE_ADVICE}")
+        steps = [step for record in records for step in _steps(name, record, roles)]
+        return "rllib", split_episodes(_Table(name, steps), roles)
+    if not _holds_episode(first, roles):
+        return "jsonl", split_episodes(_Table(name, records), roles)
+
+    episodes = []
+    for record in records:
+        listed = {
+            role: x for role, x in roles.scalars.items() if isinstance(record[1].get(x), list)
+        }
+        own = Roles(roles.vectors, {**listed, "episode": ""})
+        episodes += split_episodes(_Table(name, _steps(name, record, own)), own)
+    return "jsonl", episodes
+
+
+def _objects(name: str, text: str) -> Iterator[tuple[str, Any]]:
+    """A whole file that is one list or one object counts too."""
+    try:
+        document = json.loads(text)
+    except ValueError:
+        pass
+    else:
+        items = document if isinstance(document, list) else [document]
+        yield from ((f"item {number}", each) for number, each in enumerate(items, 1))
+        return
+    for number, line in enumerate(io.StringIO(text, newline=None), 1):
+        try:
+            if line.strip():
+                yield f"line {number}", json.loads(line)
+        except ValueError as error:
+            raise InputError(
+                f"{name}, line {number}, column {getattr(error, 'pos', 0) + 1} is not JSON "
+                f"({getattr(error, 'msg', 'too long a number')}). If the file is truncated, "
+                "delete that line; each must hold one whole object."
+            ) from None
+
+
+def _by_path(name: str, place: str, value: Any, path: str = "") -> dict[str, Any]:
+    if isinstance(value, dict):
+        parts = (_by_path(name, place, x, f"{path}{key}/") for key, x in value.items())
+        return {key: x for part in parts for key, x in part.items()}
+    if not path:
+        raise InputError(
+            f'{name}, {place} is not an object, such as {{"obs": [0.1], "action": 1}}.'
+        )
+    return {path[:-1]: value}
+
+
+def _holds_episode(record: dict[str, Any], roles: Roles) -> bool:
+    """A step's reward is one number, and its action at most a list of them."""
+    actions = record.get(next(iter(roles.vectors["action"].values()))[0])
+    if not isinstance(actions, list) or not actions:
+        return False
+    if isinstance(rewards := record.get(roles.scalars.get("reward", "")), list):
+        return len(rewards) > 1 or len(actions) == 1 == len(_observed(record, roles)) - 1
+    obs = _observed(record, roles)
+    nested = bool(obs) and isinstance(obs[0], list) and len(obs) - len(actions) in (0, 1)
+    return rewards is None and nested
+
+
+def _observed(record: dict[str, Any], roles: Roles) -> list[Any]:
+    obs = record.get(next(iter(roles.vectors["obs"].values()))[0])
+    return obs if isinstance(obs, list) else []
+
+
+def _steps(name: str, record: Record, roles: Roles) -> list[Record]:
+    place, values = record
+    lists = {key: values.get(key) for key in roles.names if key}
+    lengths = {key: len(x) if isinstance(x, list) else 0 for key, x in lists.items()}
+    if not min(lengths.values()) or max(lengths.values()) - min(lengths.values()) > 1:
+        found = ", ".join(f"{count} of {key}" for key, count in lengths.items())
+        raise InputError(f"{name}, {place} has {found}. Each needs a list with one for each step.")
+    return [
+        (f"{place}, step {step}", {"": 0} | {k: x[step] for k, x in lists.items() if x[step:]})  # type: ignore[index]
+        for step in range(max(lengths.values()))
+    ]
+
+
+@dataclass
+class _Table:
+    name: str
+    records: list[Record]
+    has_blanks: bool = True
+
+    def __post_init__(self) -> None:
+        self._numbers: dict[str, np.ndarray] = {}
+
+    def numbers(self, column: str) -> np.ndarray:
+        if column not in self._numbers:
+            values = [record.get(column) for _, record in self.records]
+            rows = [row for row, value in enumerate(values) if value is not None]
+            filled = _array([values[row] for row in rows])
+            if filled is None:
+                raise self._odd_one(column, rows)
+            self._numbers[column] = np.full((len(values), *filled.shape[1:]), np.nan)
+            self._numbers[column][rows] = filled
+        return self._numbers[column]
+
+    def labels(self, column: str) -> np.ndarray:
+        values = [record.get(column) for _, record in self.records]
+        if None in values:
+            raise InputError(f"{self.place(values.index(None), column)} is missing. Fill it in.")
+        return np.array(list(map(str, values)), object)
+
+    def place(self, row: int, column: str) -> str:
+        return f"{self.name}, {self.records[row][0]}, key {column!r}"
+
+    def _odd_one(self, column: str, rows: list[int]) -> InputError:
+        first = self.records[rows[0]][1][column]
+        row = next((x for x in rows if _array([first, self.records[x][1][column]]) is None), 0)
+        return InputError(
+            f"{self.place(row, column)} is {json.dumps(self.records[row][1].get(column))[:60]}. It "
+            "must be numbers, without quotes, and of the same width in every step."
+        )
+
+
+def _array(values: list[Any]) -> np.ndarray | None:
+    try:
+        array = np.array(values)
+    except ValueError:
+        return None
+    return array if array.dtype.kind in "biuf" else None

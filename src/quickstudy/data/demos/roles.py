@@ -1,0 +1,153 @@
+"""Which of a file's columns, arrays or keys play which role."""
+
+import re
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from quickstudy.core.errors import InputError, suggestion
+
+# Each role's usual names. Where a file has several, the first is taken.
+_VECTORS = {
+    "next_obs": "next_observations next_observation next_obs new_obs obs_next next_states "
+    "next_state state_next",
+    "obs": "observations observation obs states state",
+    "action": "actions action acts act acs",
+}
+_SCALARS = {
+    "reward": "rewards reward rews rew",
+    "terminated": "terminations terminated terminateds terminals terminal is_terminal",
+    "truncated": "truncations truncated truncateds timeouts timeout",
+    "done": "dones done is_last",
+    "first": "episode_starts episode_start is_first",
+    "episode": "episode episodes episode_id episode_ids episode_index episode_number eps_id ep "
+    "trajectory trajectory_id traj traj_id",
+    "env": "env_id env_index",
+    "step": "step timestep time_step step_index frame_index t time",
+}
+ROLES = (*_VECTORS, *_SCALARS)
+
+_MOST_SHOWN = 30
+
+Columns = Mapping[str, Sequence[str]]  # the user's own names for some roles
+
+
+class Roles(NamedTuple):
+    vectors: dict[str, dict[str, list[str]]]  # the columns of each member; "" if it has only one
+    scalars: dict[str, str]
+
+    @property
+    def names(self) -> list[str]:
+        parts = (names for role in self.vectors.values() for names in role.values())
+        return list(dict.fromkeys([*(x for names in parts for x in names), *self.scalars.values()]))
+
+
+class MissingRole(InputError):
+    """These may not be the names of columns at all."""
+
+
+def checked_columns(given: Mapping[str, str | Sequence[str]] | None) -> Columns:
+    columns = {}
+    for written, names in (given or {}).items():
+        plain = _plain(written)
+        usual = (role for role, x in (_VECTORS | _SCALARS).items() if plain in x.split())
+        if (role := next(usual, plain)) not in ROLES:
+            raise InputError(
+                f"--columns has no role {written!r}.{suggestion(plain, ROLES)} There are: "
+                f"{', '.join(ROLES)}."
+            )
+        columns[role] = [names] if isinstance(names, str) else list(names)
+    return columns
+
+
+def find_roles(file: object, names: Sequence[str], columns: Columns) -> Roles:
+    chosen = {role: picked(file, names, patterns) for role, patterns in columns.items()}
+    taken = {name for each in chosen.values() for name in each}
+    free = [name for name in names if name not in taken]
+    roles = Roles({}, {})
+    for role, usual in _VECTORS.items():
+        if role in chosen:
+            roles.vectors[role] = {"": chosen[role]}
+        elif role != "next_obs" or "obs" not in chosen:
+            found = (_members(file, free, prefix) for prefix in usual.split())
+            if members := next(filter(None, found), None):
+                roles.vectors[role] = members
+                free = [name for name in free if name not in roles.names]
+    for role, usual in _SCALARS.items():
+        found_names = chosen.get(role) or [x for y in usual.split() for x in free if _plain(x) == y]
+        if len(chosen.get(role, ())) > 1:
+            raise InputError(f"--columns {role} takes one name, not {listed(found_names)}.")
+        if found_names:
+            roles.scalars[role] = found_names[0]
+
+    for role, what in (("obs", "observations"), ("action", "actions")):
+        if role not in roles.vectors:
+            raise MissingRole(
+                f"{file} has no {what} under a known name. It has: {listed(names)}. "
+                "Say which is which, as in --columns obs=x,speed action=force reward=score."
+            )
+    plain_names = [_plain(name) for name in names]
+    for name in roles.names:
+        if names.count(name) > 1 or (name not in taken and plain_names.count(_plain(name)) > 1):
+            raise InputError(f"{file} has two columns called {name!r}. Rename or delete one.")
+    return roles
+
+
+def picked(file: object, names: Sequence[str], patterns: Sequence[str]) -> list[str]:
+    """The names that these match, in the patterns' order. One may be a list, or hold a `*`."""
+    found = []
+    for whole in patterns:
+        for pattern in [whole] if whole in names else whole.split(","):
+            wanted = _plain(pattern).replace("[", "[[]")
+            matches = [name for name in names if fnmatchcase(_plain(name), wanted)]
+            if not matches or not pattern.strip():
+                raise MissingRole(
+                    f"--columns names {pattern!r}, which {file} lacks.{suggestion(pattern, names)} "
+                    f"It has: {listed(names)}."
+                )
+            found += [pattern] if pattern in names else sorted(matches, key=natural_order)
+    return found
+
+
+def natural_order(name: object) -> list[int | str]:
+    """obs_10 comes after obs_2."""
+    parts = re.split(r"([0-9]{1,18})", str(name).lower())
+    return [int(part) if place % 2 else part for place, part in enumerate(parts)]
+
+
+def listed(names: Sequence[str]) -> str:
+    shown = [repr(name[:40]) for name in names[:_MOST_SHOWN]]
+    return ", ".join(shown + ["..."] * (len(names) > _MOST_SHOWN)) or "nothing"
+
+
+def _members(file: object, names: Sequence[str], prefix: str) -> dict[str, list[str]]:
+    """obs, obs_0, obs[0], obs_speed and obs/arm_0 are all of the prefix obs."""
+    spelt = prefix.replace("_", "[ _-]")
+    pattern = re.compile(
+        rf"{spelt}(?:[ _./-](.*?[^\d _.\[(-]))??[ _./\[(-]*(\d{{1,9}})?[\])]?", re.I
+    )
+    found: dict[str, list[tuple[int, str]]] = {}
+    for name in names:
+        # Within an array's path, digits are part of a member's key.
+        head, slash, path = name.strip().partition("/")
+        if slash and _plain(head) == prefix:
+            found.setdefault(path, []).append((0, name))
+        elif match := pattern.fullmatch(name.strip()):
+            found.setdefault(match[1] or "", []).append((int(match[2] or 0), name))
+    # Beside `action`, such a column as `action_prob` is something else.
+    members = {key: sorted(x) for key, x in found.items() if key == "" or "" not in found}
+    for numbered in members.values():
+        numbers = [number for number, _ in numbered]
+        if len(set(numbers)) < len(numbers) and len({_plain(x) for _, x in numbered}) == 1:
+            continue  # a repeated name, which has its own message
+        start = min(numbers[0], 1)
+        if len(numbers) > 1 and numbers != list(range(start, start + len(numbers))):
+            raise InputError(
+                f"In {file}, the numbers of {listed([x for _, x in numbered])} have a gap or a "
+                "repeat. Restore the missing column, or list the right ones with --columns."
+            )
+    return {key: [name for _, name in numbered] for key, numbered in members.items()}
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.strip().lower())

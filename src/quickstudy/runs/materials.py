@@ -1,0 +1,52 @@
+"""Read a run's inputs, and refuse those that its algorithm would ignore or cannot use."""
+
+import os
+from typing import Any, NamedTuple
+
+from quickstudy.algorithms.actor_critic.stream import Start
+from quickstudy.core.errors import InputError
+from quickstudy.core.protocols import Algorithm, TaskFamily
+from quickstudy.core.types import Steps
+from quickstudy.runs.agent import Agent, load
+from quickstudy.runs.inputs import Inputs
+from quickstudy.runs.warm_start import start_from
+
+
+class Materials(NamedTuple):
+    demonstrations: Steps | None = None
+    start: Start | None = None
+
+
+def require_wanted(name: str, algorithm: Algorithm[Any], family: TaskFamily, given: Inputs) -> None:
+    if algorithm.plan(family.spec).demonstrations:
+        if not given.demos:
+            raise InputError(f"{name} learns from demonstrations. Give them with --demos FILE.")
+    elif given.demos is not None:
+        raise InputError(
+            f"{name} does not learn from --demos. Use mcpo, or train bc and give its run to ppo "
+            "or trpo with --init."
+        )
+    if given.init is not None and not hasattr(algorithm, "_started_from"):
+        raise InputError(f"{name} cannot start from --init. ppo, trpo, a2c and mcpo can.")
+
+
+def read_materials(algorithm: Algorithm[Any], family: TaskFamily, given: Inputs) -> Materials:
+    steps = start = None
+    if given.init is not None:
+        start = start_from(agent_of(given.init), algorithm, family, given.reset_std)
+    if given.demos is not None:
+        # Only now, as the readers take a while to import.
+        from quickstudy.data.demos.fitting import fitted_steps
+        from quickstudy.data.demos.reading import read_demonstrations
+
+        found = read_demonstrations(given.demos, given.columns, family.spec.horizon)
+        steps = fitted_steps(found, *family.spaces)
+    return Materials(steps, start)
+
+
+def agent_of(source: Any) -> Agent:
+    if isinstance(source, Agent):
+        return source
+    if not source or not isinstance(source, str | os.PathLike):
+        raise InputError("--init takes a run's folder, or from Python an agent. Give one.")
+    return load(source)

@@ -1,0 +1,62 @@
+"""Adapt a meta-learner from episodes that were recorded, with no environment."""
+
+from typing import Any
+
+import numpy as np
+
+from quickstudy.core.errors import InputError, warn
+from quickstudy.core.protocols import Algorithm
+from quickstudy.core.types import NO_SUCCESS_FLAG, Rollout, Spec
+from quickstudy.data.demos.episodes import Episode
+from quickstudy.data.demos.fitting import fitted_episodes
+from quickstudy.data.demos.reading import read_demonstrations
+
+
+def adapted_state(
+    name: str,
+    algorithm: Algorithm[Any],
+    state: Any,
+    spec: Spec,
+    source: Any,
+    columns: Any,
+    most: int,
+) -> tuple[Any, int, int]:
+    """The state after at most `most` episodes, and the episodes and steps that it used."""
+    if (adapt := getattr(algorithm, "_adapt_to_recorded", None)) is None:
+        raise InputError(
+            f"{name} cannot adapt from recorded episodes: its gradient step needs actions that "
+            "its own policy has just drawn. Adapt it on the environment, or use rl2 or pearl."
+        )
+    found = read_demonstrations(source, columns, spec.horizon)
+    if any(each.rewards is None for each in found.episodes):
+        raise InputError(
+            f"{found.name} has no rewards, and {name} tells the task by them. Add them, or name "
+            "their column with --columns reward=NAME."
+        )
+    episodes, used = fitted_episodes(found, spec.observation, spec.action)[:most], []
+    for episode in episodes:
+        if (after := adapt(state, _rollout(episode, spec.horizon))) is state:
+            break
+        state = after
+        used.append(len(episode.actions))
+    if 0 < len(used) < len(episodes):
+        warn(
+            f"{name} adapts no further than it was trained to, so it used the first {len(used)} "
+            f"of {len(episodes)} episodes."
+        )
+    return state, len(used), sum(used)
+
+
+def _rollout(episode: Episode, horizon: int) -> Rollout:
+    """[1, T], padded so that most episodes share a compiled program. Where the last observation
+    is missing, the last row's `final_obs` is NaN."""
+    obs, steps = np.asarray(episode.observations, np.float32), len(episode.actions)
+    final_obs = np.concatenate([obs[1:], np.full_like(obs[:1], np.nan)])[:steps]
+    last, terminated = np.arange(steps) == steps - 1, bool(episode.terminated)
+    rows = (
+        *(obs[:steps], episode.actions, np.asarray(episode.rewards, np.float32), final_obs),
+        *(last & terminated, last & (not terminated), np.arange(steps) == 0, np.ones(steps, bool)),
+        np.full(steps, NO_SUCCESS_FLAG, np.int8),
+    )
+    padded = (np.pad(x, [(0, -steps % horizon)] + [(0, 0)] * (x.ndim - 1))[None] for x in rows)
+    return Rollout._make((*padded, {}, {}, None))

@@ -1,0 +1,213 @@
+"""CSV and JSON Lines as people save them: the clean file's episodes, or a message with a place."""
+
+import contextlib
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from demo_files import assert_episodes, episodes, json_lines, table, text_of
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import quickstudy as qs
+
+EXPECTED = episodes()
+CLEAN = table(EXPECTED)
+NAMES, *ROWS = CLEAN
+
+
+def read(content, **columns):
+    Path("demos").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return qs.read_episodes("demos", columns=columns)
+
+
+def each_cell(change, rows=CLEAN):
+    return [rows[0], *([change(cell) for cell in row] for row in rows[1:])]
+
+
+def with_cell(line, column, text, rows=CLEAN):
+    rows = [list(row) for row in rows]
+    rows[line - 1][rows[0].index(column)] = text
+    return rows
+
+
+def with_vectors(write):
+    rows = ([row[0], write(row[1:12]), write(row[12:14]), *row[14:]] for row in ROWS)
+    return [["episode", "obs", "action", "reward", "done"], *rows]
+
+
+def with_clock():
+    steps = [step for each in EXPECTED for step in range(len(each.actions))]
+    return [[*NAMES, "step"], *([*row, str(step)] for row, step in zip(ROWS, steps, strict=True))]
+
+
+COMMAS = each_cell(lambda x: x.replace(".", ","))
+CLOCKED = with_clock()
+SAVED_AS = {
+    "clean": text_of(CLEAN),
+    "tabs": text_of(CLEAN, "\t"),
+    "semicolons and decimal commas": text_of(COMMAS, ";"),
+    "quoted decimal commas": text_of(COMMAS),
+    "byte-order mark": text_of(CLEAN).encode("utf-8-sig"),
+    "utf-16": text_of(CLEAN, "\t", "\r\n").encode("utf-16"),
+    "latin-1": text_of([[*NAMES, "é"], *([f"é{x[0]}", *x[1:], "ü"] for x in ROWS)]).encode(
+        "latin-1"
+    ),
+    "old mac": text_of(CLEAN, ending="\r"),
+    "title": "sep=;\nActions, états; run 3\n\n" + text_of(CLEAN, ";"),
+    "blank rows": text_of([NAMES, [], *ROWS[:2], [""] * 16, [" "], ["", ""], *ROWS[2:], [""] * 16]),
+    "numpy's header": "# " + text_of(CLEAN) + "# end\n",
+    "upper case": text_of([[f" {x.upper().replace('_', ' ')} " for x in NAMES], *ROWS]),
+    "padded": text_of(each_cell(lambda x: f" {x} ")),
+    "index column": text_of([["", *NAMES], *([str(i), *x] for i, x in enumerate(ROWS))]),
+    "trailing delimiter": text_of([NAMES, *([*row, ""] for row in ROWS)]),
+    "columns sorted as text": text_of(list(zip(*sorted(zip(*CLEAN, strict=True)), strict=True))),
+    "True and False": text_of([NAMES[1:], *([*x[1:-1], str(x[-1] == "1")] for x in ROWS)]),
+    "minus signs": text_of(each_cell(lambda x: x.replace("-", "−"))),
+    "lists": text_of(with_vectors(lambda x: f"[{', '.join(x)}]")),
+    "bare lists": text_of(with_vectors(",".join), ";"),
+    "numpy's print": text_of(with_vectors(lambda x: str(np.array(x, float)))),
+    "numpy's repr": text_of(with_vectors(lambda x: repr(np.array(x, "f4")))),
+    "numpy's scalars": text_of(with_vectors(lambda x: str(list(np.array(x, "f4"))))),
+    "interleaved": text_of([CLOCKED[0], *sorted(CLOCKED[1:], key=lambda x: x[-1])]),
+    "steps reversed": text_of([CLOCKED[0], *sorted(CLOCKED[:0:-1], key=lambda x: x[0])]),
+    "only a clock": text_of([[*row[1:-2], row[-1]] for row in CLOCKED]),
+    "a date for time": text_of([[*NAMES, "time"], *([*x, "2026-01-02 10:00"] for x in ROWS)]),
+    "ids used twice": text_of([NAMES, *([x[0].replace("2", "1"), *x[1:]] for x in ROWS)]),
+}
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_a_saved_table_reads_like_the_clean_one(form):
+    assert_episodes(read(SAVED_AS[form]), EXPECTED, last=False)
+
+
+REFUSED = {
+    "blank": (text_of(with_cell(4, "obs_2", "")), "line 4, column 'obs_2' is blank or NaN"),
+    "nan": (
+        "T\n\n" + text_of(with_cell(3, "reward", "NaN")),
+        "line 5, column 'reward' is blank or NaN",
+    ),
+    "inf": (text_of(with_cell(3, "action_1", "-inf")), "line 3, column 'action_1' is infinite"),
+    "unit": (text_of(with_cell(5, "obs_0", "3 kg")), "line 5, column 'obs_0' is '3 kg'"),
+    "date": (
+        text_of([NAMES, *([x[0], "2026-01-02", *x[2:]] for x in ROWS)]),
+        "line 2, column 'obs_0'",
+    ),
+    "thousands": (text_of(with_cell(2, "reward", "1,250")), "line 2, column 'reward' is '1,250'"),
+    "both marks": (
+        text_of(with_cell(6, "reward", "1.250,5", COMMAS), ";"),
+        "line 6, column 'reward'",
+    ),
+    "spaced": (text_of(with_cell(2, "obs_0", "1 250")), "line 2, column 'obs_0' is '1 250'"),
+    "pair or fraction": ('obs,action,done\n"1,5",1,1\n', "line 2, column 'obs' is '1,5'"),
+    "flag": (text_of(with_cell(3, "done", "2")), "line 3, column 'done' is 2"),
+    "no id": (text_of(with_cell(3, "episode", "")), "line 3, column 'episode' is blank"),
+    "elided": (
+        text_of(with_vectors(lambda x: "[1. 2. ... 3.]")),
+        "line 2, column 'action'.*left out",
+    ),
+    "ragged": (text_of(with_cell(3, "obs", "[1, 2]", with_vectors(" ".join))), "line 3.*width 2"),
+    "truncated": (text_of(CLEAN)[:-30], "line 10 has .* cells.*truncated"),
+    "bare commas": (text_of(COMMAS, ";").replace(";", ","), "line 2 has .* cells"),
+    "no action": ("obs,action,episode\n1,,0\n2,1,0\n", "line 2, column 'action' is blank"),
+    "newest first": (text_of([[*x[1:-2], x[-1]] for x in [CLOCKED[0], *CLOCKED[:0:-1]]]), "Sort"),
+    "gap": (text_of([x[:3] + x[4:] for x in CLEAN]), "have a gap"),
+    "twice": (text_of([[*x, x[-2]] for x in CLEAN]), "two columns called 'reward'"),
+    "own names": ("x;v;force\n1;2;3\n", "no observations.*'x', 'v', 'force'.*--columns"),
+    "headless": (text_of(ROWS), "no header"),
+    "header only": (text_of([NAMES]), "no steps"),
+    "monitor": ('#{"t_start": 1.5, "env_id": "X"}\nr,l,t\n20,20,0.1\n', "monitor log"),
+    "json cut": (json_lines([{"obs": [1], "action": 1}] * 3)[:-5], "line 3, column .* truncated"),
+    "json text": (
+        json_lines([{"obs": [1], "action": x} for x in (1, "2")]),
+        "line 2, key 'action'",
+    ),
+    "json width": (json_lines([{"obs": x, "action": 1, "t": 0} for x in ([1], [1, 2])]), "line 2"),
+}
+
+
+@pytest.mark.parametrize("form", REFUSED)
+def test_a_refusal_names_the_place(form):
+    with pytest.raises(qs.InputError, match=f"demos.*{REFUSED[form][1]}"):
+        read(REFUSED[form][0])
+
+
+def test_columns_give_a_users_own_names_in_their_order():
+    text = "Run;Speed, m/s;q10;q2;Force;Score\nb;1;2;3;4;5\nb;6;7;8;;\na;9;8;7;6;5\n"
+    columns = {"obs": ["q*", "Speed, m/s"], "action": "force", "reward": "score", "episode": "run"}
+    first, second = read(text, **columns)
+    assert first.observations.tolist() == [[3, 2, 1], [8, 7, 6]] and first.actions.tolist() == [4]
+    assert second.observations.tolist() == [[7, 8, 9]] and second.rewards.tolist() == [5]
+
+
+def test_an_unmarked_table_is_one_episode_with_a_warning():
+    with pytest.warns(qs.QuickstudyWarning, match="read as one"):
+        (episode,) = read("obs,action,action_prob\n1,0,0.5\n2,1,0.5\n")
+    assert episode.actions.tolist() == [0, 1] and episode.rewards is None
+
+
+@pytest.mark.filterwarnings("ignore:Nothing in")
+def test_a_folder_is_read_in_natural_order():
+    Path("all").mkdir()
+    Path("all/._run.csv").write_bytes(b"\0")
+    for number, episode in zip((2, 9, 10), EXPECTED, strict=True):
+        Path(f"all/run{number}.CSV").write_text(text_of([x[1:-1] for x in table([episode])]))
+    assert_episodes(qs.read_episodes("all"), EXPECTED, last=False)
+    Path("all/run11.csv").write_text(text_of(table(episodes(width=2))))
+    with pytest.raises(qs.InputError, match=r"run11\.csv has observations"):
+        qs.read_episodes("all")
+
+
+def test_json_lines_of_steps_episodes_and_rllib_batches():
+    whole = [{"Obs": x.observations, "acts": x.actions, "rews": x.rewards} for x in EXPECTED]
+    assert_episodes(read(json_lines(whole)), EXPECTED)
+    assert_episodes(read(json.dumps(whole, default=np.ndarray.tolist, indent=1)), EXPECTED)
+    steps = [
+        {"obs": x.observations[t], "new_obs": x.observations[t + 1], "actions": x.actions[t]}
+        | {"rewards": x.rewards[t], "eps_id": 2**62 + number}
+        for number, x in enumerate(EXPECTED)
+        for t in range(len(x.actions))
+    ]
+    assert_episodes(read(json_lines(steps)), EXPECTED)
+    batches = [
+        {"type": "SampleBatch", **{key: [x[key] for x in part] for key in steps[0]}}
+        for part in (steps[:4], steps[4:])
+    ]
+    assert_episodes(read(json_lines(batches)), EXPECTED)
+
+
+@given(
+    st.lists(st.integers(2, 4), min_size=1, max_size=4),
+    st.integers(2, 12),
+    st.sampled_from(",;\t"),
+    st.sampled_from(".,"),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le"]),
+    st.sampled_from(["\n", "\r\n"]),
+    st.sampled_from(["", "A title\n", "obs, and more\n\n"]),
+)
+def test_any_mix_of_forms_round_trips(lengths, width, delimiter, mark, encoding, ending, title):
+    expected = episodes(lengths, width)
+    rows = each_cell(lambda x: x.replace(".", mark), table(expected))
+    content = (title + text_of(rows, delimiter, ending)).encode(encoding)
+    assert_episodes(read(content), expected, last=False)
+
+
+@pytest.mark.filterwarnings("ignore::quickstudy.QuickstudyWarning")
+@settings(max_examples=300)
+@given(st.sampled_from(["clean", "numpy's print", "utf-16", "interleaved", "json"]), st.data())
+def test_damaged_text_is_read_or_refused_and_never_crashes(form, data):
+    steps = [{"obs": [1, 2], "action": [1], "reward": 1, "done": True}] * 2
+    content = SAVED_AS.get(form) or json_lines(steps)
+    content = content if isinstance(content, bytes) else content.encode()
+    start, length = (
+        data.draw(st.integers(0, len(content))),
+        data.draw(st.sampled_from([0, 1, 9, 999])),
+    )
+    inserted = data.draw(
+        st.sampled_from([b"", b'"', b",", b"\n", b"\xff", b"[", b"e", b"{}", b"9"])
+    )
+    with contextlib.suppress(qs.InputError):
+        for episode in read(content[:start] + inserted + content[start + length :]):
+            assert len(episode.actions) and np.isfinite(episode.actions).all()
