@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from quickstudy.algorithms.gradient.meta_sgd import MetaSGD as MetaSGD
     from quickstudy.algorithms.gradient.promp import ProMP as ProMP
     from quickstudy.algorithms.gradient.reptile import Reptile as Reptile
+    from quickstudy.algorithms.hierarchy.manager import Manager as Manager
+    from quickstudy.algorithms.hierarchy.skills import Skills as Skills
     from quickstudy.algorithms.imitation.bc import BC as BC
     from quickstudy.algorithms.imitation.mcpo import MCPO as MCPO
     from quickstudy.algorithms.off_policy.ddpg import DDPG as DDPG
@@ -44,6 +46,7 @@ if TYPE_CHECKING:
     from quickstudy.envs.distributions import loguniform as loguniform
     from quickstudy.envs.distributions import normal as normal
     from quickstudy.envs.distributions import uniform as uniform
+    from quickstudy.envs.events.simpy_env import SimPyEnv as SimPyEnv
     from quickstudy.envs.physics.mujoco_env import MujocoEnv as MujocoEnv
     from quickstudy.nets.actors import RandomActor as RandomActor
     from quickstudy.runs.agent import Agent as Agent
@@ -66,6 +69,8 @@ _PUBLIC = {
     "algorithms.gradient.meta_sgd": ["MetaSGD"],
     "algorithms.gradient.promp": ["ProMP"],
     "algorithms.gradient.reptile": ["Reptile"],
+    "algorithms.hierarchy.manager": ["Manager"],
+    "algorithms.hierarchy.skills": ["Skills"],
     "algorithms.imitation.bc": ["BC"],
     "algorithms.imitation.mcpo": ["MCPO"],
     "algorithms.off_policy.ddpg": ["DDPG"],
@@ -80,6 +85,7 @@ _PUBLIC = {
     "data.demos.reading": ["read_episodes"],
     "envs.compiled_env": ["CompiledEnv"],
     "envs.distributions": ["choice", "loguniform", "normal", "uniform"],
+    "envs.events.simpy_env": ["SimPyEnv"],
     "envs.physics.mujoco_env": ["MujocoEnv"],
     "nets.actors": ["RandomActor"],
     "runs.agent": ["Agent", "load"],

@@ -8,7 +8,8 @@ from typing import Any, Literal, NamedTuple
 
 from quickstudy.core.errors import InputError, suggestion
 from quickstudy.core.options import flag
-from quickstudy.core.spaces import ActionSpace, Box, Space, has_images
+from quickstudy.core.spaces import ActionSpace, Box, Space, has_images, mask_span
+from quickstudy.core.teams import Team
 from quickstudy.core.user_code import import_user_module, load_attribute, split_reference
 
 _METHODS = ("plan", "init", "iterate", "adapt", "actor")
@@ -21,13 +22,29 @@ class Entry(NamedTuple):
     takes_images: bool = False
     aliases: Mapping[str, str] = MappingProxyType({})  # other names of options
     actions: Literal["any", "continuous", "discrete"] = "any"
+    teams: Literal["none", "shared", "any"] = "none"
+    takes_masks: bool = False  # a team's
 
-    def misfit(self, observation: Space, action: ActionSpace) -> str | None:
-        """Why it cannot take these spaces."""
+    def misfit(self, observation: Space, action: ActionSpace, team: Team | None) -> str | None:
+        """Why it cannot take these spaces, or this team."""
+        if team is not None:
+            seats = (self.misfit(each.observation, each.action, None) for each in team.seats)
+            return self._team_misfit(team) or next(filter(None, seats), None)
         if has_images(observation) and not self.takes_images:
             return f"takes no images, and the observations are {observation}"
         if self.actions == ("discrete" if isinstance(action, Box) else "continuous"):
             return f"needs {self.actions} actions, and these are {action}"
+        return None
+
+    def _team_misfit(self, team: Team) -> str | None:
+        if self.teams != "any" and (team.discount_rate is not None or team.timing == "events"):
+            return "cannot discount by elapsed time, as --discount-rate asks"
+        if self.teams == "none":
+            return "controls a single agent, and this is a multi-agent environment"
+        if self.teams == "shared" and team.mode != "decentralized":
+            return f"needs one policy that all agents share, and not --multi-agent {team.mode}"
+        if not self.takes_masks and any(mask_span(each.observation) for each in team.seats):
+            return "takes no action masks"
         return None
 
 
@@ -50,20 +67,30 @@ _TESP_ALIASES = {
 
 ALGORITHMS = {
     "maml": Entry(
-        "quickstudy.algorithms.gradient.maml:MAML", "adapts by gradient steps; TRPO outer step"
+        "quickstudy.algorithms.gradient.maml:MAML",
+        "adapts by gradient steps; TRPO outer step",
+        teams="shared",
     ),
     "meta-sgd": Entry(
-        "quickstudy.algorithms.gradient.meta_sgd:MetaSGD", "MAML that also learns its step sizes"
+        "quickstudy.algorithms.gradient.meta_sgd:MetaSGD",
+        "MAML that also learns its step sizes",
+        teams="shared",
     ),
     "promp": Entry(
-        "quickstudy.algorithms.gradient.promp:ProMP", "MAML with PPO's outer step, by Adam"
+        "quickstudy.algorithms.gradient.promp:ProMP",
+        "MAML with PPO's outer step, by Adam",
+        teams="shared",
     ),
     "reptile": Entry(
-        "quickstudy.algorithms.gradient.reptile:Reptile", "moves toward the adapted policies"
+        "quickstudy.algorithms.gradient.reptile:Reptile",
+        "moves toward the adapted policies",
+        teams="shared",
     ),
     "rl2": Entry(
         "quickstudy.algorithms.actor_critic.rl2:RL2",
         "adapts in its memory, from episode to episode",
+        teams="shared",
+        takes_masks=True,
         takes_images=True,
     ),
     "tesp": Entry(
@@ -79,18 +106,24 @@ ALGORITHMS = {
     "ppo": Entry(
         "quickstudy.algorithms.actor_critic.ppo:PPO",
         "does not adapt; clipped steps on minibatches",
+        teams="any",
+        takes_masks=True,
         needs_tasks=False,
         takes_images=True,
     ),
     "trpo": Entry(
         "quickstudy.algorithms.actor_critic.trpo:TRPO",
         "does not adapt; natural-gradient steps in a trust region",
+        teams="any",
+        takes_masks=True,
         needs_tasks=False,
         takes_images=True,
     ),
     "a2c": Entry(
         "quickstudy.algorithms.actor_critic.a2c:A2C",
         "does not adapt; a gradient step on every few rows",
+        teams="any",
+        takes_masks=True,
         needs_tasks=False,
         takes_images=True,
     ),
@@ -131,6 +164,16 @@ ALGORITHMS = {
     "mcpo": Entry(
         "quickstudy.algorithms.imitation.mcpo:MCPO",
         "does not adapt; starts near --demos, and goes on to surpass them",
+        needs_tasks=False,
+    ),
+    "skills": Entry(
+        "quickstudy.algorithms.hierarchy.skills:Skills",
+        "needs no reward; learns several ways to move",
+        needs_tasks=False,
+    ),
+    "manager": Entry(
+        "quickstudy.algorithms.hierarchy.manager:Manager",
+        "does not adapt; picks among the --skills of another run",
         needs_tasks=False,
     ),
 }

@@ -21,7 +21,7 @@ from quickstudy.cli.parser import Parser, as_json, field_names, key_values, numb
 from quickstudy.cli.progress import training_progress
 from quickstudy.core.errors import InputError, QuickstudyWarning, suggestion
 from quickstudy.core.options import checked_value, flag, option_types
-from quickstudy.core.protocols import TaskFamily
+from quickstudy.core.protocols import TaskFamily, team_of
 from quickstudy.core.types import Spec
 from quickstudy.core.user_code import pin_reference
 from quickstudy.envs.distributions import parse_literal
@@ -35,7 +35,7 @@ from quickstudy.runs.evaluation import EvalOptions
 from quickstudy.runs.folder import COMPARISON_FILE, RunFolder, default_folder
 from quickstudy.runs.keys import checked_seed
 from quickstudy.runs.loop import Callback
-from quickstudy.runs.materials import agent_of
+from quickstudy.runs.materials import agent_of, with_skills
 from quickstudy.runs.presets import preset_settings
 from quickstudy.runs.warm_start import network_settings
 from quickstudy.sampling.layout import Layout
@@ -118,7 +118,7 @@ def _entrants(given: Mapping[str, Any], recipe: Recipe, family: TaskFamily) -> l
     if family.varies:
         references.setdefault(_CONTROL, (_CONTROL, None))
         roles[_CONTROL] = "non-adapting"
-        if "no_oracle" not in given:
+        if "no_oracle" not in given and team_of(family) is None:
             references[_ORACLE], roles[_ORACLE] = (_CONTROL, None), "oracle"
 
     changes, entrants = _changes(given.get("set", ()), list(references)), []
@@ -140,10 +140,14 @@ def _entrants(given: Mapping[str, Any], recipe: Recipe, family: TaskFamily) -> l
         options = (take_options(RunOptions, settings), take_options(Layout, settings))
         role = roles.get(name, "method")
         imitates = algorithm.plan(Spec(*family.spaces, horizon=1)).demonstrations
-        inputs = typed_inputs({**(given if imitates else {}), **own})
+        wanted = ("demos", "columns") if imitates else ("skills",) if name == "manager" else ()
+        inputs = typed_inputs({**{key: given[key] for key in wanted if key in given}, **own})
+        algorithm = with_skills(algorithm, inputs)
         entrants.append(Entrant(name, role, algorithm, reference, own_family, *options, inputs))
     if typed_inputs(given).demos is not None and not any(x.inputs.demos for x in entrants):
         raise InputError("None of these algorithms learns from --demos. Add bc or mcpo.")
+    if "skills" in given and "manager" not in references:
+        raise InputError("None of these algorithms takes --skills. Add manager.")
     return sorted(entrants, key=lambda entrant: entrant.role != "method")
 
 

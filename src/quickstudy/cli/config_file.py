@@ -79,6 +79,8 @@ def _from_toml(name: str, text: str) -> ConfigFile:
         horizon=settings.pop("horizon", None),
         reset_seed=settings.pop("reset_seed", None),
         reveal_task=settings.pop("reveal_task", False),
+        multi_agent=settings.pop("multi_agent", None),
+        discount_rate=settings.pop("discount_rate", None),
     )
     algorithm, import_path = pin_reference(settings.pop("algorithm", ""))
     return ConfigFile(name, algorithm or None, import_path, {}, recipe.pinned(), settings)

@@ -1,12 +1,13 @@
 """The flags that name an environment and say what varies."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, get_args
 
 import jax
 
 from quickstudy.cli.parser import Parser, key_values, number
 from quickstudy.core.options import flag
+from quickstudy.core.teams import Mode
 from quickstudy.envs.distributions import parse_distribution, parse_literal
 from quickstudy.envs.recipe import Recipe
 from quickstudy.sampling.layout import Layout
@@ -32,6 +33,10 @@ def add_environment_options(
     group.add_argument(
         "--reveal-task", action="store_true", help="add the task's values to each observation"
     )
+    text = "one joint policy, one that all share (the default, where spaces agree), or one each"
+    group.add_argument("--multi-agent", metavar="|".join(get_args(Mode)), help=text)
+    text = "discount by exp(-R × elapsed time), in place of --gamma"
+    group.add_argument("--discount-rate", type=number, metavar="R", help=text)
     if sampling:
         parser.add_options("sampling", Layout, skip)
 
@@ -58,4 +63,6 @@ def typed_recipe(given: Mapping[str, Any]) -> Recipe:
         horizon=given.get("horizon"),
         reset_seed=given.get("reset_seed"),
         reveal_task="reveal_task" in given,
+        multi_agent=given.get("multi_agent"),
+        discount_rate=given.get("discount_rate"),
     )

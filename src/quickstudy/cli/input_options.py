@@ -1,4 +1,4 @@
-"""The flags for demonstrations, and for a policy to start from."""
+"""The flags for demonstrations, and for a policy or skills to start from."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,6 +17,7 @@ def add_input_options(parser: Parser, *, init: bool = True) -> None:
     group = parser.add_argument_group("inputs")
     group.add_argument("--demos", metavar="FILE", help="demonstrations, for bc and mcpo")
     add_columns(group)
+    group.add_argument("--skills", metavar="RUN", help="the skills that manager picks among")
     if init:
         text = "start ppo, trpo, a2c or mcpo from this run's policy"
         group.add_argument("--init", metavar="RUN", help=text)
@@ -35,8 +36,8 @@ def typed_columns(settings: Mapping[str, Any]) -> dict[str, Any] | None:
 
 
 def typed_inputs(settings: Mapping[str, Any]) -> Inputs:
-    for name in ("demos", "init"):
+    for name in ("demos", "init", "skills"):
         if not isinstance(settings.get(name, ""), str):
             raise InputError(f"--{name} must be a path, not {settings[name]!r}.")
-    reset_std = settings.get("reset_std", False)
-    return Inputs(settings.get("demos"), typed_columns(settings), settings.get("init"), reset_std)
+    others = {name: settings[name] for name in ("init", "reset_std", "skills") if name in settings}
+    return Inputs(settings.get("demos"), typed_columns(settings), **others)

@@ -39,7 +39,7 @@ class Parser(argparse.ArgumentParser):
         """A flag for each field of a dataclass."""
         group, kinds = self.add_argument_group(title), option_types(options)
         for field in dataclasses.fields(options):
-            if field.name in skip:
+            if field.name in skip or "derived" in field.metadata:
                 continue
             if flag(field.name) in self._option_string_actions:
                 raise InputError(f"{title} cannot use the name {field.name}: the command has it.")

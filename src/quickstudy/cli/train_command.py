@@ -24,6 +24,7 @@ from quickstudy.cli.parser import Parser, field_names, take_options
 from quickstudy.cli.training_output import train_and_report, typed_budget
 from quickstudy.core.errors import InputError, suggestion
 from quickstudy.core.options import flag
+from quickstudy.core.protocols import team_of
 from quickstudy.core.user_code import pin_reference
 from quickstudy.envs.families import make_family
 from quickstudy.runs import trust
@@ -31,7 +32,7 @@ from quickstudy.runs.budget import Budget
 from quickstudy.runs.config import RunOptions
 from quickstudy.runs.folder import RunFolder, default_folder
 from quickstudy.runs.inputs import Inputs
-from quickstudy.runs.materials import agent_of, read_materials
+from quickstudy.runs.materials import agent_of, read_materials, with_skills
 from quickstudy.runs.presets import preset_settings
 from quickstudy.runs.training import prepare_run, start_run
 from quickstudy.runs.warm_start import network_settings
@@ -61,6 +62,7 @@ def run(arguments: Sequence[str]) -> str:
     inputs = typed_inputs(chosen)
     settings = {**preset, **_from_init(inputs, given), **chosen}
     algorithm = make_algorithm(cls, {k: settings[k] for k in field_names(cls) if k in settings})
+    algorithm = with_skills(algorithm, inputs)
     run_options = take_options(RunOptions, settings)
     layout = claimed(take_options(Layout, settings))
     budget = (
@@ -70,6 +72,8 @@ def run(arguments: Sequence[str]) -> str:
     folder.require_unused()
 
     family = make_family(recipe)
+    if "gamma" in given and (team := team_of(family)) and team.discount_rate is not None:
+        raise InputError(f"{family.name} is discounted by --discount-rate, so it takes no --gamma.")
     config = prepare_run(algorithm, family, run_options, budget, layout, folder, inputs)
     config = dataclasses.replace(config, algorithm=name, algorithm_import_path=import_path)
     trust.remember(trust.algorithm_code(name, import_path, config.options))
@@ -133,6 +137,7 @@ def _with_known_settings(file: ConfigFile, name: str, cls: type) -> ConfigFile:
     groups = (cls, RunOptions, Budget, Layout, Inputs)
     known = [key for group in groups for key in field_names(group)]
     known += ["out", "env", "env_arg", "vary", "vary_ood", "horizon", "reset_seed", "reveal_task"]
+    known += ["multi_agent", "discount_rate"]
     settings = {}
     for written, value in file.settings.items():
         key = option_aliases(name).get(written, written)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from quickstudy.core.spaces import ActionSpace, Box
+from quickstudy.core.teams import Team
 from quickstudy.core.types import NO_SUCCESS_FLAG, Rollout
 
 
@@ -27,6 +28,14 @@ def by_episode(rollout: Rollout, quota: int) -> tuple[np.ndarray, np.ndarray, np
     )
     returns, lengths, successes = (each.reshape(*valid.shape[:2], quota) for each in totals)
     return returns, lengths, successes
+
+
+def agent_totals(team: Team, rollout: Rollout, quota: int) -> np.ndarray:
+    """Each episode's sums of each agent's account, [K, E, quota, agents, fields]."""
+    valid = np.asarray(rollout.valid)
+    accounts, starts = team.accounts(rollout.final_obs)[valid], np.flatnonzero(rollout.first[valid])
+    totals = np.add.reduceat(accounts, starts, dtype=np.float64)
+    return totals.reshape(*valid.shape[:2], quota, *totals.shape[1:])
 
 
 def steps_to_success(rollout: Rollout, quota: int) -> np.ndarray:

@@ -27,6 +27,11 @@ def option(
     return dataclasses.field(default=default, metadata=metadata)
 
 
+def derived(default: T) -> T:
+    """A field that is recorded with the options, but is worked out and has no flag."""
+    return dataclasses.field(default=default, metadata={"derived": True})
+
+
 def with_default(options: Any, name: str, default: T) -> T:
     """An inherited option with another default."""
     return dataclasses.field(default=default, metadata=options.__dataclass_fields__[name].metadata)

@@ -6,6 +6,7 @@ from typing import Any, Protocol, TypeVar, runtime_checkable
 import numpy as np
 
 from quickstudy.core.spaces import ActionSpace, Space
+from quickstudy.core.teams import Team
 from quickstudy.core.types import (
     Array,
     BatchStep,
@@ -101,6 +102,11 @@ class TaskFamily(Protocol):
 
     def task_from(self, values: Mapping[str, Any]) -> Task:
         """The task that a user has described."""
+
+
+def team_of(family: TaskFamily) -> Team | None:
+    """Unlike `spec.team`, this never costs a trial episode."""
+    return getattr(family, "team", None)
 
 
 class Instance(Protocol):

@@ -16,6 +16,7 @@ from quickstudy.core.errors import InputError
 # Gymnasium's environments write "no bound" as infinity or as the largest float32.
 _UNBOUNDED = 1e30
 _SMALLEST_IMAGE_SIDE = 8
+_MASK = "action_mask"
 
 
 class SpaceMismatch(ValueError):
@@ -238,6 +239,37 @@ def has_images(space: Space) -> bool:
 def flat_dtype(space: Space) -> type:
     """Pixels stay uint8, unless they share a vector with other values."""
     return np.uint8 if all(map(is_image, flat_parts(space))) else np.float32
+
+
+def vector_space(size: int) -> Box:
+    return Box((size,), (-math.inf,), (math.inf,), "float32")
+
+
+def with_mask(observation: Space, action: Choices) -> Group:
+    return Group(("observation", _MASK), (observation, vector_space(sum(action.counts))))
+
+
+def mask_span(space: Space) -> tuple[int, int] | None:
+    """Where a Dict's action mask lies in the flat observation."""
+    if not isinstance(space, Group) or _MASK not in (space.keys or ()):
+        return None
+    place = (space.keys or ()).index(_MASK)
+    start = sum(member.size for member in space.members[:place])
+    return start, start + space.members[place].size
+
+
+def flat_mask(action: ActionSpace, mask: Any, must_allow: bool = False) -> np.ndarray:
+    """A flag for each choice of each part. None allows all."""
+    if isinstance(action, Box):
+        raise SpaceMismatch("continuous actions take no action mask")
+    choices = sum(action.counts)
+    if mask is None:
+        return np.ones(choices, bool)
+    parts = np.hstack(mask) if isinstance(mask, tuple | list) and len(mask) else mask
+    flat = _shaped(parts, (choices,), np, None) > 0
+    if must_allow and not np.logical_or.reduceat(flat, np.cumsum((0, *action.counts[:-1]))).all():
+        raise SpaceMismatch("its action mask allows no action")
+    return flat
 
 
 def without_bounds(space: Space) -> Space:

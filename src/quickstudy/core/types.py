@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from quickstudy.core.spaces import ActionSpace, Space
+from quickstudy.core.teams import Team
 
 T = TypeVar("T")
 
@@ -29,6 +30,7 @@ class Spec:
     observation: Space
     action: ActionSpace
     horizon: int
+    team: Team | None = None  # the spaces are then those of its joint vectors
 
 
 class Plan(NamedTuple):
@@ -44,6 +46,8 @@ class Plan(NamedTuple):
     replay_bytes: int = 0  # of a replay buffer, which only training needs
     hindsight: bool = False  # it relabels goals, so its `Collect` also has `goals`
     demonstrations: bool = False  # it needs some, so its `Collect` also has `demonstrations`
+    info: tuple[str, ...] = ()  # fields of `info` that its rollouts must have
+    rewarded: bool = True  # False if it ignores the reward, so that its last checkpoint is its best
 
 
 class PerTask(NamedTuple, Generic[T]):
@@ -58,6 +62,7 @@ class Percept(NamedTuple):
     obs: Array
     reward: Array  # of the slot's previous step, also across the end of an episode
     first: Array  # `obs` begins an episode
+    action_mask: Array = None  # only from a controller; an environment's is part of `obs`
 
 
 class Step(NamedTuple):

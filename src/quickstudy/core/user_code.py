@@ -6,6 +6,7 @@ import importlib.machinery
 import importlib.util
 import json
 import os
+import pkgutil
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -57,7 +58,7 @@ def import_user_module(location: str, import_path: str | None = None) -> ModuleT
     except ModuleNotFoundError as error:
         raise InputError(
             f"Cannot import {location}: there is no module {error.name!r}. Check the name, or "
-            "install its package with pip."
+            f"install its package with pip.{_other_module(error.name or '')}"
         ) from error
     except SyntaxError as error:
         where = f"{error.filename}, line {error.lineno}"
@@ -74,6 +75,15 @@ def load_attribute(module: ModuleType, location: str, attribute: str) -> Any:
             f"{location} has no class or function {attribute!r}.{suggestion(attribute, names)}"
         )
     return found
+
+
+def _other_module(missing: str) -> str:
+    """A package of environments renames its modules with each version."""
+    package = missing.rpartition(".")[0]
+    found = pkgutil.iter_modules(getattr(sys.modules.get(package), "__path__", []), f"{package}.")
+    if missing in ("pettingzoo", "mpe2", "simpy", "pygame"):
+        return " It comes with: pip install 'quickstudy[multiagent]'"
+    return suggestion(missing, (module.name for module in found))
 
 
 def _import_file(path: Path, location: str) -> ModuleType:

@@ -15,9 +15,12 @@ def layers(env: Any) -> Iterator[Any]:
     yield env
     # Other environments keep an `env` too, such as an engine inside them, without being wrappers.
     classes = type(env).__mro__
-    is_wrapper = any(c.__name__.endswith("Wrapper") or "__getattr__" in vars(c) for c in classes)
-    if is_wrapper and getattr(env, "__dict__", {}).get("env") is not None:
-        yield from layers(env.env)
+    is_wrapper = any(
+        c.__name__.lower().endswith("wrapper") or "__getattr__" in vars(c) for c in classes
+    )
+    for name in ("env", "aec_env") if is_wrapper else ():
+        if (inner := getattr(env, "__dict__", {}).get(name)) is not None:
+            yield from layers(inner)
 
 
 def unwrapped(env: Any) -> Any:

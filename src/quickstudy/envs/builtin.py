@@ -44,6 +44,19 @@ FAMILIES = {
         None,
         "match a row of bits; one task, for --her (bits=15)",
     ),
+    "rover": Builtin(
+        "quickstudy.envs.rover:Rover", None, "a body with momentum, to learn skills on"
+    ),
+    "maze": Builtin("quickstudy.envs.rover:Maze", None, "the rover in a U; only its far end pays"),
+    "gather": Builtin("quickstudy.envs.rover:Gather", None, "the rover among apples and bombs"),
+    "wildfire": Builtin(
+        "quickstudy.envs.events.wildfire:Wildfire",
+        None,
+        "SimPy: aircraft fight fires (time_step=0)",
+    ),
+    "bus-line": Builtin(
+        "quickstudy.envs.events.bus_line:BusLine", None, "SimPy: hold buses apart (demand=1.5)"
+    ),
     "cheetah": _on_mujoco("locomotion:Cheetah", "run forward; one task, for --vary"),
     "cheetah-dir": _on_mujoco("locomotion:CheetahDir", "run in a hidden direction"),
     "cheetah-vel": _on_mujoco("locomotion:CheetahVel", "run at a hidden speed (max_speed=2)"),

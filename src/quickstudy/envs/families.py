@@ -25,6 +25,13 @@ _BATCHED = (CompiledEnv, MujocoEnv)
 
 def make_family(recipe: Recipe) -> TaskFamily:
     family = _plain_family(recipe)
+    if not isinstance(family, HostFamily):
+        if recipe.multi_agent:
+            raise InputError(f"{family.name} has one agent, so it takes no --multi-agent.")
+        if recipe.discount_rate is not None:
+            raise InputError(f"{family.name}'s steps all take the same time. Use --gamma.")
+    elif family.team is not None and recipe.reveal_task:
+        raise InputError("--reveal-task does not work with several agents or with --discount-rate.")
     return revealed(family) if recipe.reveal_task else family
 
 
@@ -60,9 +67,10 @@ def with_fallback_horizon(family: TaskFamily, horizon: int) -> TaskFamily:
     return family
 
 
-def live_family(env: Any, horizon: int | None) -> HostFamily:
+def live_family(env: Any, trained: Recipe) -> HostFamily:
     """A family of one: the user's own live environment, as it stands."""
-    return HostFamily(Recipe(env), Blueprint(lambda: env, {}, borrowed=True), horizon)
+    recipe = Recipe(env, multi_agent=trained.multi_agent, discount_rate=trained.discount_rate)
+    return HostFamily(recipe, Blueprint(lambda: env, {}, borrowed=True), trained.horizon)
 
 
 def _batched_family(recipe: Recipe, env: CompiledEnv | MujocoEnv) -> FieldTasks:

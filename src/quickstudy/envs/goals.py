@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import Any
 
-import jax
 import numpy as np
 
 from quickstudy.core.errors import InputError, raised_by_user_code
@@ -13,11 +12,11 @@ from quickstudy.core.spaces import Box, Choices, Group, without_bounds
 from quickstudy.envs.attributes import find_in_layers
 from quickstudy.envs.compiled_family import CompiledFamily
 from quickstudy.envs.host_family import HostFamily
+from quickstudy.envs.info_fields import example_info
 from quickstudy.envs.revealed import unrevealed
 
 _KEYS = ("achieved_goal", "desired_goal")
 _STALE = ("success", "is_success")  # these speak of the old goal
-_PROBE_STEPS = 50
 
 Info = Mapping[str, np.ndarray]
 
@@ -75,29 +74,19 @@ class GoalInterface:
 def open_goals(family: TaskFamily) -> Iterator[GoalInterface]:
     """A host environment answers from an extra instance, in this process."""
     _goal_columns(family)
-    (task,) = family.sample(np.random.default_rng(0), 1, "train")
-    action: Any = np.zeros(*family.spaces[1].policy_action)
+    info = {name: x for name, x in example_info(family).items() if name not in _STALE}
     if isinstance(family, CompiledFamily):
-        key, dynamics = jax.random.key(0), family.dynamics
-        shapes = jax.eval_shape(
-            lambda: dynamics.step(task, dynamics.reset(task, key)[0], action, key)[-1]
-        )
-        info = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
-        yield GoalInterface(family, family.env, _steady_numbers([info]))
+        yield GoalInterface(family, family.env, info)
         return
 
     assert isinstance(family, HostFamily), "no other kind has a Dict of goals"
+    (task,) = family.sample(np.random.default_rng(0), 1, "train")
     with family.blame(task):
-        instance, infos = family.open(task), []
+        instance = family.open(task)
     with closing(instance):
-        with family.blame(task, "in a trial episode"):
+        with family.blame(task, "in reset"):
             instance.reset(0)
-            for _ in range(min(_PROBE_STEPS, family.spec.horizon)):
-                *_, terminated, truncated, info = instance.step(family.spaces[1].legal(action))
-                infos.append(dict(info or {}))
-                if terminated or truncated:
-                    break
-        yield GoalInterface(family, instance.env, _steady_numbers(infos))
+        yield GoalInterface(family, instance.env, info)
 
 
 def _goal_columns(family: TaskFamily) -> tuple[Box | Choices, slice, slice]:
@@ -140,21 +129,3 @@ def _at_once(function: Callable[..., Any], arguments: tuple[Any, ...]) -> np.nda
     except Exception:
         return None
     return answers[:count] if answers.shape == (len(padded[0]),) else None
-
-
-def _steady_numbers(infos: list[dict[Any, Any]]) -> dict[str, np.ndarray]:
-    """The fields that are numbers, of one shape whenever they are there."""
-    found: dict[str, list[np.ndarray | None]] = {}
-    for info in infos:
-        for name, value in info.items():
-            is_numeric = isinstance(value, int | float | np.number | np.bool_ | np.ndarray)
-            if isinstance(name, str) and name not in _STALE:
-                found.setdefault(name, []).append(np.asarray(value) if is_numeric else None)
-    examples = {}
-    for name, values in found.items():
-        arrays = [x for x in values if x is not None and x.dtype.kind in "biuf" and x.size <= 256]
-        if len(arrays) == len(values) and len({x.shape for x in arrays}) == 1:
-            # A field that was the int 0 in the trial may be a fraction later.
-            kind = bool if all(x.dtype == bool for x in arrays) else float
-            examples[name] = np.zeros(arrays[0].shape, kind)
-    return examples

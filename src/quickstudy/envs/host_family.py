@@ -11,6 +11,7 @@ from quickstudy.core.errors import InputError, RunError, raised_by_user_code, su
 from quickstudy.core.global_random import seeded_globals
 from quickstudy.core.spaces import ActionSpace, Space, describe_action_space, describe_space
 from quickstudy.core.tasks import describe_task, task_id
+from quickstudy.core.teams import Team
 from quickstudy.core.types import Cost, Spec, Split, Task
 from quickstudy.envs import probes
 from quickstudy.envs.attributes import (
@@ -24,6 +25,8 @@ from quickstudy.envs.distributions import task_value
 from quickstudy.envs.instance import OWN_TASK, Blueprint, HostInstance
 from quickstudy.envs.recipe import Recipe
 from quickstudy.envs.sources import Source
+from quickstudy.envs.teams.description import declared_rows, describe_team, members_of
+from quickstudy.envs.teams.instance import TeamInstance
 
 
 class HostFamily:
@@ -34,6 +37,7 @@ class HostFamily:
         self.recipe, self.name, self.blueprint, self.variation = recipe, name, blueprint, variation
         self.known_horizon = horizon
         self.known_cost: Cost | None = None
+        self.team: Team | None = None
 
         rng = np.random.default_rng(0)
         self._examples = {key: each.sample(rng) for key, each in variation.usual.items()}
@@ -42,9 +46,10 @@ class HostFamily:
         )
         with self._plain_instance() as instance:
             env = instance.env
-            self.spaces = spaces_of(env, name)
+            self.team = team = describe_team(instance, recipe)
+            self.spaces = spaces_of(env, name) if team is None else team.spaces
             own_tasks = not blueprint.borrowed and _has_own_tasks(env, name)
-            self.known_horizon = horizon or declared_horizon(env)
+            self.known_horizon = horizon or declared_horizon(env, team)
         self.blueprint = dataclasses.replace(self.blueprint, own_tasks=own_tasks)
         self.varies = own_tasks or bool(variation.usual)
 
@@ -52,15 +57,16 @@ class HostFamily:
     def spec(self) -> Spec:
         if self.known_horizon is None:
             self.known_horizon = probes.find_horizon(self).steps
-        return Spec(*self.spaces, self.known_horizon)
+        return Spec(*self.spaces, self.known_horizon, self.team)
 
     def cost(self) -> Cost:
         if self.known_cost is None:
             self.known_cost = probes.measure_cost(self)
         return self.known_cost
 
-    def open(self, task: Task) -> HostInstance:
-        return HostInstance(self.blueprint, task)
+    def open(self, task: Task) -> HostInstance | TeamInstance:
+        instance = HostInstance(self.blueprint, task)
+        return instance if self.team is None else TeamInstance(instance, self.team)
 
     def sample(self, rng: np.random.Generator, count: int, split: Split) -> list[Task]:
         tasks = [self.variation.sample(rng, split) for _ in range(count)]
@@ -83,7 +89,13 @@ class HostFamily:
         return task
 
     def check_spaces(self, env: Any, cause: str) -> None:
-        for usual, found in zip(self.spaces, spaces_of(env, self.name), strict=True):
+        pairs: Any
+        if self.team is None:
+            pairs = zip(self.spaces, spaces_of(env, self.name), strict=True)
+        else:
+            agents = members_of(env, self.name, any(x.mask_in_info for x in self.team.agents))
+            pairs = [(self.team, dataclasses.replace(self.team, agents=agents))]
+        for usual, found in pairs:
             if found != usual:
                 raise InputError(
                     f"All tasks must share their spaces, but {cause} changes {self.name}'s "
@@ -149,7 +161,7 @@ class HostFamily:
         keys = self.blueprint.constructor_keys
         task = {key: value for key, value in self._examples.items() if key in keys}
         self._check_arguments(task)
-        with self.blame(task, doing), closing(self.open(task)) as instance:
+        with self.blame(task, doing), closing(HostInstance(self.blueprint, task)) as instance:
             yield instance
 
     def _check_arguments(self, task: Task) -> None:
@@ -238,6 +250,7 @@ def _has_own_tasks(env: Any, name: str) -> bool:
     return samples
 
 
-def declared_horizon(env: Any) -> int | None:
+def declared_horizon(env: Any, team: Team | None) -> int | None:
     limit = find_in_layers(env, "_max_episode_steps", "max_episode_steps")
+    limit = limit or (team and declared_rows(env, team))
     return int(limit) if isinstance(limit, int | np.integer) and limit > 0 else None

@@ -47,6 +47,7 @@ class HostInstance:
         self._built_for: Any = None
         self._stream = np.random.default_rng(0)
         self.env: Any = None
+        self.reset_info: Mapping[Any, Any] = {}
         self.step: Callable[[Any], Any] = self._first_step
         self.assign(task)
 
@@ -110,7 +111,8 @@ class HostInstance:
             if seed is not None:
                 self.seed(seed)
             result = self.env.reset()
-        return result[0] if self._has_info(result) else result
+        obs, self.reset_info = result if self._has_info(result) else (result, {})
+        return obs
 
     def _has_info(self, result: Any) -> bool:
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):

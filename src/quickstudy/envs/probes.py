@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from itertools import chain
+from itertools import chain, repeat
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from quickstudy.core.spaces import ActionSpace, Box, SpaceMismatch
 from quickstudy.core.tasks import describe_task
 from quickstudy.core.types import Cost, Task
 from quickstudy.envs.instance import HostInstance
+from quickstudy.envs.teams.instance import TeamInstance
 
 if TYPE_CHECKING:
     from quickstudy.envs.host_family import HostFamily
@@ -23,6 +24,8 @@ HORIZON_CAP = 10_000
 _HORIZON_CAP_SECONDS = 30
 _HORIZON_EPISODES = 5
 _TIMED_SECONDS = 0.05
+
+Live = HostInstance | TeamInstance
 
 # Called before every step with what is under way, so that a hang or a crash can be placed.
 Pulse = Callable[[Task, int], None]
@@ -54,11 +57,13 @@ def random_actions(space: ActionSpace, seed: int) -> Iterator[Any]:
 
 
 def episode(
-    family: "HostFamily", instance: HostInstance, task: Task, seed: int, limit: int, pulse: Pulse
+    family: "HostFamily", instance: Live, task: Task, seed: int, limit: int, pulse: Pulse
 ) -> Iterator[Row]:
     """The first observation, then a row for each step. The seed also fixes the actions."""
     observation_space, action_space = family.spaces
     actions = random_actions(action_space, seed)
+    if isinstance(instance, TeamInstance):  # whose masks a joint action must respect
+        actions = map(instance.random_action, repeat(np.random.default_rng(seed)))
     for step in range(limit + 1):
         pulse(task, step)
         doing = f"at step {step}" if step else "in reset"
@@ -81,7 +86,7 @@ def episode(
             return
 
 
-def open_instance(family: "HostFamily", task: Task, pulse: Pulse) -> closing[HostInstance]:
+def open_instance(family: "HostFamily", task: Task, pulse: Pulse) -> closing[Live]:
     pulse(task, 0)
     with family.blame(task):
         return closing(family.open(task))

@@ -7,6 +7,7 @@ from typing import Any
 
 from quickstudy.core.errors import InputError
 from quickstudy.core.options import checked_value
+from quickstudy.core.teams import Mode
 from quickstudy.core.user_code import pin_reference
 from quickstudy.envs.builtin import ALIASES
 from quickstudy.envs.distributions import Distribution, Variation, parse_distribution
@@ -28,6 +29,8 @@ class Recipe:
     setter: Setter | None = None
     import_path: str | None = None
     reveal_task: bool = False
+    multi_agent: Mode | None = None
+    discount_rate: float | None = None
 
     def __post_init__(self) -> None:
         for name in ("vary", "vary_ood"):
@@ -36,12 +39,14 @@ class Recipe:
         if clash := sorted(self.env_args.keys() & self.vary.keys()):
             raise InputError(f"{clash[0]} is both fixed by --env-arg and varied. Drop one of them.")
         checked_value("reveal_task", self.reveal_task, bool)
-        for name, bounds in (
-            ("horizon", {"at_least": 1, "at_most": _LONGEST_HORIZON}),
-            ("reset_seed", {"at_least": 0, "at_most": 2**31 - 1}),
+        for name, kind, bounds in (
+            ("horizon", int, {"at_least": 1, "at_most": _LONGEST_HORIZON}),
+            ("reset_seed", int, {"at_least": 0, "at_most": 2**31 - 1}),
+            ("multi_agent", Mode, {}),
+            ("discount_rate", float, {"at_least": 0}),
         ):
             if (value := getattr(self, name)) is not None:
-                object.__setattr__(self, name, checked_value(name, value, int, **bounds))
+                object.__setattr__(self, name, checked_value(name, value, kind, **bounds))
 
     @property
     def label(self) -> str:
@@ -66,6 +71,8 @@ class Recipe:
             reset_seed=self.reset_seed if top.reset_seed is None else top.reset_seed,
             import_path=named.import_path,
             reveal_task=self.reveal_task or top.reveal_task,
+            multi_agent=top.multi_agent or self.multi_agent,
+            discount_rate=self.discount_rate if top.discount_rate is None else top.discount_rate,
         )
 
     def pinned(self) -> "Recipe":

@@ -53,7 +53,7 @@ def survey(family: HostFamily, side_by_side: bool, pulse: probes.Pulse = probes.
         for task in tasks:
             with probes.open_instance(family, task, pulse) as instance:
                 family.check_spaces(instance.env, f"varying {key}")
-                limits.add(declared_horizon(instance.env))
+                limits.add(declared_horizon(instance.env, family.team))
         if len(limits) > 1 and family.recipe.horizon is None:
             raise InputError(
                 f"Varying {key} changes {family.name}'s step limit. Give the longest with "

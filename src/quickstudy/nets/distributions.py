@@ -78,6 +78,10 @@ class Categorical(NamedTuple):
         padded = jnp.where(exists, logits.reshape(exists.shape), _IMPOSSIBLE)
         return cls(jax.nn.log_softmax(padded))
 
+    def masked(self, mask: Array) -> "Categorical":
+        """`mask` has a flag for each choice of each part, [parts, most choices]."""
+        return Categorical(jax.nn.log_softmax(jnp.where(mask, self.log_probs, _IMPOSSIBLE)))
+
     def sample(self, key: Array) -> Array:
         return jax.random.categorical(key, self.log_probs).astype(jnp.int32)
 
@@ -107,8 +111,18 @@ def entropy_by_row(distributions: Distribution) -> Array:
     return jax.vmap(lambda each: each.entropy())(distributions)
 
 
-def choose(distribution: Distribution, key: Array, deterministic: bool) -> tuple[Array, Array]:
-    """An action and its log-probability."""
+def mask_grid(mask: Array, counts: tuple[int, ...]) -> Array:
+    """From the parts' flags one after another, to the shape of a Categorical."""
+    exists = np.arange(max(counts)) < np.array(counts)[:, None]
+    return (mask > 0)[exists.cumsum().reshape(exists.shape) - 1] & exists
+
+
+def choose(
+    distribution: Distribution, key: Array, deterministic: bool, mask: Array | None
+) -> tuple[Array, Array]:
+    """An action and its log-probability. `mask` is a grid."""
+    if mask is not None and isinstance(distribution, Categorical):
+        distribution = distribution.masked(mask)
     action = distribution.mode() if deterministic else distribution.sample(key)
     return action, distribution.log_prob(action)
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from quickstudy.core.spaces import Space
@@ -80,5 +81,10 @@ class GreedyActor(_Memoryless):
     def act(
         self, memory: None, percept: Percept, key: Array
     ) -> tuple[Array, None, dict[str, Array]]:
-        best = jnp.argmax(self.network.perceive(percept, self.normalizer))
+        values = self.network.perceive(percept, self.normalizer)
+        if percept.action_mask is not None:
+            choices = np.array(np.unravel_index(np.arange(len(values)), self.counts))
+            allowed = jnp.take_along_axis(percept.action_mask, choices, axis=1).all(axis=0)
+            values = jnp.where(allowed, values, -jnp.inf)
+        best = jnp.argmax(values)
         return jnp.stack(jnp.unravel_index(best, self.counts)).astype(jnp.int32), None, {}

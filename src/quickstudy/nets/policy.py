@@ -11,7 +11,7 @@ from jax import Array
 
 from quickstudy.core.spaces import Box
 from quickstudy.core.types import Metrics, Spec
-from quickstudy.nets.distributions import Categorical, Distribution, Gaussian
+from quickstudy.nets.distributions import Categorical, Distribution, Gaussian, mask_grid
 from quickstudy.nets.mlp import MLP, Activation
 
 
@@ -55,8 +55,13 @@ class Policy(eqx.Module):
     def __call__(self, obs: Array) -> Distribution:
         return self.from_outputs(self.network(obs))
 
-    def from_outputs(self, outputs: Array) -> Distribution:
-        return self.distribution(outputs, self.log_std)
+    def from_outputs(self, outputs: Array, mask: Array | None = None) -> Distribution:
+        """A `mask` that is not one flag for each choice is only another observation."""
+        found = self.distribution(outputs, self.log_std)
+        if mask is None or self.counts is None or len(mask) != sum(self.counts):
+            return found
+        assert isinstance(found, Categorical)
+        return found.masked(mask_grid(mask, self.counts))
 
     def distribution(self, outputs: Array, log_std: Array | None) -> Distribution:
         if log_std is not None:

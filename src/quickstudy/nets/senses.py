@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from quickstudy.core.spaces import ActionSpace, Box, Space, flat_parts, is_image
+from quickstudy.core.spaces import ActionSpace, Box, Space, flat_parts, is_image, mask_span
 from quickstudy.core.types import Array
 from quickstudy.nets.normalizer import Normalizer
 
@@ -19,6 +19,7 @@ class Inputs(NamedTuple):
     images: tuple[Array, ...]  # each [height, width, channels]
     first: Array
     history: Any = None  # for a tower that is also told of the previous step
+    mask: Array = None  # of the allowed actions, as the environment gave it
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Senses:
 
     vector_spans: tuple[tuple[int, int], ...]
     image_starts: tuple[tuple[int, tuple[int, ...]], ...]  # with each one's declared shape
+    mask_span: tuple[int, int] | None
 
     @classmethod
     def of(cls, space: Space) -> "Senses":
@@ -37,7 +39,7 @@ class Senses:
             else:
                 spans.append((start, start + part.size))
             start += part.size
-        return cls(tuple(spans) if images else ((0, start),), tuple(images))
+        return cls(tuple(spans) if images else ((0, start),), tuple(images), mask_span(space))
 
     @property
     def vector_size(self) -> int:
@@ -59,7 +61,8 @@ class Senses:
         return tuple(images)
 
     def read(self, obs: Array, first: Array, normalizer: Normalizer) -> Inputs:
-        return Inputs(normalizer(self.vector(obs)), self.images(obs), first)
+        mask = self.mask_span and obs[..., slice(*self.mask_span)]
+        return Inputs(normalizer(self.vector(obs)), self.images(obs), first, mask=mask)
 
 
 def action_features(space: ActionSpace, action: Array) -> Array:

@@ -65,5 +65,5 @@ class EmbeddingActor(eqx.Module):
     ) -> tuple[Array, None, dict[str, Array]]:
         assert not isinstance(self.embedding, PerTask), "the sampler hands each slot its own task's"
         distribution = conditioned(self.policy, self.embedding, self.normalizer(percept.obs))
-        action, log_prob = choose(distribution, key, self.deterministic)
+        action, log_prob = choose(distribution, key, self.deterministic, percept.action_mask)
         return action, None, {"log_prob": log_prob}

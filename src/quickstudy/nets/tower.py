@@ -25,7 +25,7 @@ class Critic(eqx.Module):
     ) -> None:
         self.network = MLP([inputs, *hidden_sizes, 1], activation, output_scale=0, key=key)
 
-    def from_outputs(self, outputs: Array) -> Array:
+    def from_outputs(self, outputs: Array, mask: Array | None) -> Array:
         return outputs[0]
 
 
@@ -79,7 +79,7 @@ class Tower(eqx.Module, Generic[Head]):
         if self.gru is not None:
             hidden = self.gru(jnp.where(inputs.first, 0, hidden), x)
             x = jnp.concatenate([hidden, x])
-        return hidden, self.head.from_outputs(self.head.network(x))
+        return hidden, self.head.from_outputs(self.head.network(x), inputs.mask)
 
 
 def unroll(step: Callable[[Any, Any], Any], hidden: Array | None, rows: Any) -> tuple[Any, Any]:

@@ -81,7 +81,7 @@ class TrialActor(eqx.Module):
         inputs = self.policy.senses.read(percept.obs, percept.first, self.observations)
         inputs = inputs._replace(history=history.normalized(self.observations, self.rewards))
         hidden, distribution = self.policy.step(now.hidden, inputs)
-        action, log_prob = choose(distribution, key, self.deterministic)
+        action, log_prob = choose(distribution, key, self.deterministic, percept.action_mask)
 
         obs = self.policy.senses.vector(percept.obs)
         features = action_features(self.policy.action_space, action if taken is None else taken)

@@ -87,4 +87,4 @@ class TrialTower(eqx.Module, Generic[Head]):
         query = jnp.concatenate([seen, one]) @ self.query
         recalled = jnp.sum((hidden @ self.read).reshape(-1, len(query)) * query[None], axis=1)
         outputs = self.head.network(jnp.concatenate([hidden, x])) + recalled
-        return hidden, self.head.from_outputs(outputs)
+        return hidden, self.head.from_outputs(outputs, inputs.mask)

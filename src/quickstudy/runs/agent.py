@@ -9,12 +9,14 @@ import jax
 import numpy as np
 
 from quickstudy.algorithms.registry import ALGORITHMS, algorithm_class, make_algorithm
+from quickstudy.algorithms.teams.team_method import method_for
 from quickstudy.core.errors import InputError, warn
 from quickstudy.core.options import checked_value
 from quickstudy.core.protocols import Algorithm
 from quickstudy.core.types import Spec
 from quickstudy.envs.families import live_family, with_fallback_horizon
 from quickstudy.envs.recipe import Recipe
+from quickstudy.nets.skill_actors import SkillActor
 from quickstudy.runs import trust
 from quickstudy.runs.checkpoint import Checkpoint, require_finite
 from quickstudy.runs.config import Adaptation, Config, recordable, recordable_task
@@ -25,6 +27,7 @@ from quickstudy.runs.metrics_log import MetricsLog
 from quickstudy.runs.refusals import require_memory, require_same_spaces
 from quickstudy.runs.replay_files import without_rows
 from quickstudy.runs.tasks import recipe_of
+from quickstudy.runs.team_controller import TeamController
 from quickstudy.sampling.batched_actor import is_per_task
 from quickstudy.sampling.compile_cache import use_compile_cache
 from quickstudy.sampling.sampler import Sampler
@@ -37,7 +40,7 @@ class Agent:
 
     def __init__(self, algorithm: Algorithm[Any], config: Config, checkpoint: Checkpoint) -> None:
         self.algorithm = algorithm
-        self._config = config
+        self._config, self._method = config, method_for(algorithm, config.spec)
         self._checkpoint = checkpoint._replace(state=without_rows(checkpoint.state))
 
     @property
@@ -73,7 +76,7 @@ class Agent:
                 raise InputError(
                     "A live environment is one task and one copy, so it takes neither."
                 )
-            family = live_family(env, self._config.recipe.horizon)
+            family = live_family(env, self._config.recipe)
             with Sampler(
                 with_fallback_horizon(family, self.spec.horizon), workers=0, num_envs=1
             ) as sampler:
@@ -82,9 +85,18 @@ class Agent:
         with Sampler(env, workers=workers, num_envs=num_envs) as sampler:
             return adapt_agent(self, sampler, task or {}, stages, seed)
 
-    def controller(self, deterministic: bool = False, *, seed: int = 0) -> Controller:
-        actor = self.algorithm.actor(self.state, deterministic)
-        return Controller(actor, self.spec, run_key(seed, "control"))
+    def controller(
+        self, deterministic: bool = False, *, seed: int = 0, skill: int | None = None
+    ) -> Controller:
+        """`skill` is for a run of skills, which otherwise draws one for each episode."""
+        actor: Any = self._method.actor(self.state, deterministic)
+        if skill is not None:
+            if not isinstance(actor, SkillActor):
+                raise InputError(f"{self._config.algorithm} has no skills to choose from.")
+            last = actor.repertoire.count - 1
+            actor = actor.using(checked_value("The skill", skill, int, at_least=0, at_most=last))
+        kind = Controller if self.spec.team is None else TeamController
+        return kind(actor, self.spec, run_key(seed, "control"))
 
     def save(self, out: str | os.PathLike[str]) -> None:
         """Write a new run folder."""
@@ -116,11 +128,13 @@ def adapt_agent(
     state, played = agent.state, 0
     for stage in range(earlier.stages, earlier.stages + stages):
         before = sampler.usage.env_steps
-        state = agent.algorithm.adapt(state, sampler, [task], run_key(seed, "adapt", stage))
+        state = agent._method.adapt(state, sampler, [task], run_key(seed, "adapt", stage))
         played += sampler.usage.env_steps > before
     if 0 < played < stages:
         warn(f"{config.algorithm} adapts no further than it was trained to: {played} of {stages}.")
-    recipe = Recipe(None) if values is None else recordable(recipe_of(family))
+    recipe = recordable(recipe_of(family))
+    if values is None:
+        recipe = Recipe(None, multi_agent=recipe.multi_agent, discount_rate=recipe.discount_rate)
     spec = dataclasses.replace(config.spec, horizon=sampler.spec.horizon)
     config = dataclasses.replace(config, env_name=family.name, recipe=recipe, spec=spec)
     adapted = _adapted(agent, config, state, Adaptation(values, played, sampler.usage.env_steps))
@@ -135,6 +149,8 @@ def adapt_from_recorded(
     from quickstudy.runs.recorded_adaptation import adapted_state  # its readers are slow to import
 
     config, most = agent._config, _checked_stages(agent, stages, MOST_STAGES)
+    if config.spec.team is not None:
+        raise InputError("A team cannot adapt from recorded episodes. Adapt it on the environment.")
     state, *counts = adapted_state(
         config.algorithm, agent.algorithm, agent.state, config.spec, source, columns, most
     )
@@ -170,7 +186,9 @@ def load(
     folder = RunFolder(run)
     config = folder.read_config()
     algorithm = restore_algorithm(config, algorithm)
-    template = algorithm.init(config.spec, run_key(config.run.seed, "init"))
+    template = method_for(algorithm, config.spec).init(
+        config.spec, run_key(config.run.seed, "init")
+    )
     return Agent(algorithm, config, folder.load(str(checkpoint), template))
 
 

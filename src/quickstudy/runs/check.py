@@ -43,7 +43,7 @@ def check(family: TaskFamily, layout: Layout) -> dict[str, Any]:
     suitable = [
         name
         for name, each in ALGORITHMS.items()
-        if (hidden_tasks or not each.needs_tasks) and not each.misfit(*family.spaces)
+        if (hidden_tasks or not each.needs_tasks) and not each.misfit(*family.spaces, spec.team)
     ]
     if layout.ray:
         where = f"on the Ray cluster at {layout.ray}"
@@ -54,8 +54,9 @@ def check(family: TaskFamily, layout: Layout) -> dict[str, Any]:
     else:
         where = f"in {layout.workers} workers" if layout.workers else "in this process"
 
+    spaces = f"Observations {spec.observation}; actions {spec.action}."
     findings = [
-        Finding("spaces", True, f"Observations {spec.observation}; actions {spec.action}."),
+        Finding("spaces", True, spaces if spec.team is None else f"Agents: {spec.team}."),
         Finding("seeding", True, "The same seed and actions give the same episode."),
         Finding("episodes", True, _describe_episodes(rollout, spec.horizon)),
         Finding("tasks", True, _TASKS_DIFFER if family.varies else _ONE_TASK),

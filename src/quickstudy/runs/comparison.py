@@ -171,6 +171,8 @@ def _method(runs: list[_Run], options: EvalOptions) -> Method:
 class _RandomPlay:
     """As an algorithm, so that it is scored exactly as the others are."""
 
+    _plays_teams = True
+
     def plan(self, spec: Spec) -> Plan:
         return Plan(tasks=20, episodes=1, stages=0)
 

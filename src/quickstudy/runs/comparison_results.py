@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from quickstudy.runs.results import STAGE_TITLES, Estimate, Evaluation, Stage, aligned, shown_stages
+from quickstudy.runs.results import Estimate, Evaluation, Stage, aligned, shown_stages, stage_titles
 
 Role = Literal["method", "non-adapting", "oracle", "random"]
 
@@ -40,6 +40,12 @@ class Method:
                 float(np.mean([each.env_steps for each in stages])),
                 _over_seeds([each.returns for each in stages]),
                 _if_any([each.success for each in stages], (0, 1)),
+                _if_any([each.discounted_return for each in stages]),
+                {
+                    name: _over_seeds([(x.agents or {})[name] for x in stages])
+                    for name in stages[0].agents or ()
+                }
+                or None,
             )
             for stages in zip(*(seed.curve for seed in seeds), strict=True)
         )
@@ -84,21 +90,27 @@ class Comparison:
     def to_csv(self) -> str:
         text = io.StringIO()
         writer = csv.writer(text)
-        bounds, scores = ("mean", "low", "high"), ("return", "success", "trial_return")
+        bounds = ("mean", "low", "high")
+        scores = ("return", "success", "trial_return", "discounted_return")
         titles = ["env", "split", "method", "role", "seeds", "trained_steps", "stage", "env_steps"]
         writer.writerow(titles + [f"{score}_{bound}" for score in scores for bound in bounds])
         for method in self.methods:
             names = [_as_text(self.env), self.split, _as_text(method.name), method.role]
             for stage in method.curve:
                 counts = [len(self.seeds), method.trained_steps, stage.stage, stage.env_steps]
-                estimates = (stage.returns, stage.success, method.trial_return)
+                estimates = (
+                    stage.returns,
+                    stage.success,
+                    method.trial_return,
+                    stage.discounted_return,
+                )
                 values = [getattr(each, bound, None) for each in estimates for bound in bounds]
                 writer.writerow([*names, *counts, *values])
         return text.getvalue()
 
     def __str__(self) -> str:
-        with_success = any(stage.success for method in self.methods for stage in method.curve)
-        rows = [("method", "trained steps", *STAGE_TITLES, "success" * with_success)]
+        titles = stage_titles([stage for method in self.methods for stage in method.curve])
+        rows = [("method", "trained steps", *titles)]
         for method in self.methods:
             labels = (method.name + _NOTES.get(method.role, ""), f"{method.trained_steps:,.0f}")
             for stage in shown_stages(method.curve):

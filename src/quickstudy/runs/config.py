@@ -11,6 +11,7 @@ from typing import Any
 from quickstudy.core.errors import InputError
 from quickstudy.core.options import check_options, option
 from quickstudy.core.spaces import Group, space_from_json, space_to_json
+from quickstudy.core.teams import team_from_json, team_to_json
 from quickstudy.core.types import Plan, Spec
 from quickstudy.envs.distributions import is_literal, parse_literal, plain
 from quickstudy.envs.recipe import Recipe
@@ -33,6 +34,8 @@ _LIBRARIES = (
     "metaworld",
     "gymnasium-robotics",
     "ray",
+    "pettingzoo",
+    "simpy",
 )
 
 
@@ -119,6 +122,8 @@ def recipe_to_json(recipe: Recipe) -> dict[str, Any]:
         "horizon": recipe.horizon,
         "reset_seed": recipe.reset_seed,
         "reveal_task": recipe.reveal_task,
+        "multi_agent": recipe.multi_agent,
+        "discount_rate": recipe.discount_rate,
         "import_path": recipe.import_path,
     }
 
@@ -150,6 +155,7 @@ def config_to_json(config: Config) -> dict[str, Any]:
             "observation": space_to_json(config.spec.observation),
             "action": space_to_json(config.spec.action),
             "horizon": config.spec.horizon,
+            "team": config.spec.team and team_to_json(config.spec.team),
         },
         "versions": _versions(),
     }
@@ -186,6 +192,9 @@ def _read_config(data: Mapping[str, Any]) -> Config:
     )
     if isinstance(action, Group) or min(observation.size, action.size, data["spec"]["horizon"]) < 1:
         raise ValueError("its spaces or horizon are impossible")
+    team = team_from_json(data["spec"]["team"]) if data["spec"].get("team") else None
+    if team is not None and team.spaces != (observation, action):
+        raise ValueError("its agents do not fit its spaces")
     adaptation = None
     if (adapted := data["adaptation"]) is not None:
         task = None if adapted["task"] is None else _literals_from_json(adapted["task"])
@@ -195,7 +204,7 @@ def _read_config(data: Mapping[str, Any]) -> Config:
         options=dict(data["options"]),
         env_name=data["env_name"],
         recipe=recipe,
-        spec=Spec(observation, action, int(data["spec"]["horizon"])),
+        spec=Spec(observation, action, int(data["spec"]["horizon"]), team),
         run=RunOptions(**data["run"]),
         budget=Budget(**data["budget"]),
         layout=Layout(**data["layout"]),

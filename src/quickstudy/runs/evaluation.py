@@ -6,12 +6,15 @@ from typing import Literal
 
 import numpy as np
 
+from quickstudy.algorithms.hierarchy.skills import Skills
 from quickstudy.core.errors import InputError, warn
 from quickstudy.core.options import check_options, option
 from quickstudy.core.protocols import TaskFamily
 from quickstudy.core.spaces import flat_dtype
+from quickstudy.core.teams import Team
 from quickstudy.core.types import NO_SUCCESS_FLAG, Plan, Spec, Task
 from quickstudy.envs.field_tasks import FieldTasks
+from quickstudy.envs.info_fields import info_shapes
 from quickstudy.envs.meta_world.family import MetaWorldFamily
 from quickstudy.envs.revealed import unrevealed
 from quickstudy.runs import meta_world_scores as protocol
@@ -22,6 +25,7 @@ from quickstudy.runs.refusals import require_memory, require_same_spaces
 from quickstudy.runs.results import Estimate, Evaluation, Stage
 from quickstudy.runs.scoring import SCORED_EPISODES, StageScores, score_stages
 from quickstudy.runs.seen_tasks import any_seen
+from quickstudy.runs.skill_scores import score_skills, skill_paths
 from quickstudy.runs.tasks import recipe_of
 from quickstudy.sampling.device import Device
 from quickstudy.sampling.layout import Layout
@@ -31,6 +35,7 @@ TestSplit = Literal["train", "test", "ood"]
 
 _TASKS = 100
 _EPISODES_ON_ONE_TASK = 100
+_FEWEST_OF_A_SKILL = 10
 _CLOSING_SHARE = 0.1
 _FEWEST_CLOSING_TASKS, _MOST_CLOSING_TASKS = 5, 400
 
@@ -89,12 +94,12 @@ def run_evaluation(
         raise InputError(f"{config.algorithm} does not adapt, so it has stage 0 alone.")
     last_stage = (0 if adaptation else plan.stages) if options.stages is None else options.stages
 
-    with sampler_for(family, layout) as sampler:
+    with sampler_for(family, layout, info_shapes(family, plan.info)) as sampler:
         tasks, split = choose_tasks(agent, sampler, options)
         episodes = options.episodes or _default_episodes(family, len(tasks))
         require_room_to_score(plan, family.spec, len(tasks), episodes, last_stage)
         scores = score_stages(
-            agent.algorithm,
+            agent._method,
             agent.state,
             sampler,
             tasks,
@@ -104,6 +109,13 @@ def run_evaluation(
             deterministic=options.deterministic,
             on_progress=on_progress,
         )
+        skills = None
+        if isinstance(agent.algorithm, Skills):
+            each = max(len(tasks) * episodes // agent.algorithm.num_skills, _FEWEST_OF_A_SKILL)
+            key = run_key(options.seed, "evaluate", 1 + repeat, 1)
+            skills = score_skills(
+                skill_paths(agent, sampler, tasks, key, each, options.deterministic)
+            )
 
     trial_return = None
     if plan.trial and not adaptation and last_stage >= plan.stages:
@@ -124,13 +136,15 @@ def run_evaluation(
         tasks=len(tasks),
         episodes=episodes,
         deterministic=options.deterministic,
-        curve=_curve(scores, earlier_steps),
+        curve=_curve(scores, earlier_steps, family.spec.team),
         gain=Estimate.of(scores[-1].returns - scores[0].returns) if last_stage else None,
         total_env_steps=sampler.usage.env_steps,
         trial_return=trial_return,
         task_revealed=recipe_of(family).reveal_task,
         divergences=sampler.usage.divergences,
         metaworld=_meta_world_scores(family, tasks, departures, scores[-1], earlier_steps),
+        agent_steps=int(sum(each.agents[..., 2].sum() for each in scores)) or None,
+        skills=skills,
     )
 
 
@@ -200,7 +214,9 @@ def choose_tasks(
     return sampler.draw(count, run_key(options.seed, "evaluate", 0), split), split
 
 
-def _curve(scores: list[StageScores], earlier_steps: int) -> tuple[Stage, ...]:
+def _curve(scores: list[StageScores], earlier_steps: int, team: Team | None) -> tuple[Stage, ...]:
+    timed = team is not None and team.discount_rate is not None
+    names = [] if team is None or team.solo else [str(agent.name) for agent in team.agents]
     reports_success = any((each.successes != NO_SUCCESS_FLAG).any() for each in scores)
     return tuple(
         Stage(
@@ -208,6 +224,8 @@ def _curve(scores: list[StageScores], earlier_steps: int) -> tuple[Stage, ...]:
             earlier_steps + each.env_steps,
             Estimate.of(each.returns),
             Estimate.of(each.successes == 1, (0, 1)) if reports_success else None,
+            Estimate.of(each.agents[..., 1].mean(axis=-1)) if timed else None,
+            {name: Estimate.of(each.agents[..., n, 0]) for n, name in enumerate(names)} or None,
         )
         for stage, each in enumerate(scores)
     )

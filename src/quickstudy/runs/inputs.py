@@ -1,4 +1,4 @@
-"""What a run starts from besides its options: demonstrations, or another run's policy."""
+"""What a run starts from besides its options: demonstrations, or another run's policy or skills."""
 
 import dataclasses
 import os
@@ -17,6 +17,7 @@ class Inputs:
     columns: Mapping[str, str | Sequence[str]] | None = None
     init: Any = None  # a run's path, or from Python an agent
     reset_std: bool = False
+    skills: Any = None  # like `init`
 
     def __post_init__(self) -> None:
         checked_value("reset_std", self.reset_std, bool)
@@ -33,4 +34,5 @@ class Inputs:
                 return source and str(Path(source).expanduser().absolute())  # type: ignore[return-value]
             return None if source is None else ""
 
-        return dataclasses.replace(self, demos=path(self.demos), init=path(self.init))
+        paths = {name: path(getattr(self, name)) for name in ("demos", "init", "skills")}
+        return dataclasses.replace(self, **paths)  # type: ignore[arg-type]

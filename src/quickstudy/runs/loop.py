@@ -63,7 +63,7 @@ class TrainingLoop:
                         # Logged first: a resume drops a line whose checkpoint is missing.
                         if log is not None:
                             log.write(metrics)
-                        self._accept(checkpoint)
+                        self._accept(checkpoint, metrics.get("validation_return"))
                     if callback is not None:
                         callback(dict(metrics))
             except Exception:
@@ -105,7 +105,8 @@ class TrainingLoop:
         assert run.validate_every is not None
         # At the end, a validation is of use only if there is an earlier one to compare with.
         ends = self._config.budget.share_used(progress) >= 1 and progress.best_return is not None
-        if ends or progress.iteration % run.validate_every == 0:
+        is_due = ends or progress.iteration % run.validate_every == 0
+        if is_due and self._algorithm.plan(self._sampler.spec).rewarded:
             trained_steps = usage.env_steps
             metrics["validation_return"] = score = self._validate(state)
             best = score if progress.best_return is None else max(score, progress.best_return)
@@ -152,12 +153,13 @@ class TrainingLoop:
         scores = score_stages(
             self._algorithm, state, sampler, tasks, key, stages=stages, episodes=episodes
         )
-        return float(sum(each.returns.mean() for each in scores))
+        return sum(each.aim(sampler.spec.team) for each in scores)
 
-    def _accept(self, checkpoint: Checkpoint) -> None:
+    def _accept(self, checkpoint: Checkpoint, score: float | None) -> None:
         progress, keep_every = checkpoint.progress, self._config.run.keep_every
-        # Until the first validation, the latest is the best that we know of.
-        if progress.best_return is None or progress.best_return != self.last.progress.best_return:
+        # Until the first validation, the latest is the best that we know of. It also wins a tie,
+        # such as every game of self-play gives.
+        if progress.best_return in (None, score):
             self.best = checkpoint
         self.last = checkpoint
         if self._folder is not None and keep_every and progress.iteration % keep_every == 0:

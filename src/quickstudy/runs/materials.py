@@ -1,20 +1,22 @@
 """Read a run's inputs, and refuse those that its algorithm would ignore or cannot use."""
 
+import dataclasses
 import os
 from typing import Any, NamedTuple
 
-from quickstudy.algorithms.actor_critic.stream import Start
+from quickstudy.algorithms.hierarchy.manager import Manager
 from quickstudy.core.errors import InputError
 from quickstudy.core.protocols import Algorithm, TaskFamily
 from quickstudy.core.types import Steps
 from quickstudy.runs.agent import Agent, load
+from quickstudy.runs.frozen_skills import frozen_skills, skill_settings
 from quickstudy.runs.inputs import Inputs
 from quickstudy.runs.warm_start import start_from
 
 
 class Materials(NamedTuple):
     demonstrations: Steps | None = None
-    start: Start | None = None
+    start: Any = None  # for the algorithm's `_started_from`
 
 
 def require_wanted(name: str, algorithm: Algorithm[Any], family: TaskFamily, given: Inputs) -> None:
@@ -26,12 +28,28 @@ def require_wanted(name: str, algorithm: Algorithm[Any], family: TaskFamily, giv
             f"{name} does not learn from --demos. Use mcpo, or train bc and give its run to ppo "
             "or trpo with --init."
         )
-    if given.init is not None and not hasattr(algorithm, "_started_from"):
+    manages = isinstance(algorithm, Manager)
+    if given.init is not None and (manages or not hasattr(algorithm, "_started_from")):
         raise InputError(f"{name} cannot start from --init. ppo, trpo, a2c and mcpo can.")
+    if given.init is not None and family.spec.team is not None:
+        raise InputError("--init does not work with several agents or with --discount-rate.")
+    if manages and given.skills is None:
+        raise InputError("manager needs --skills RUN. Make one with `quickstudy train skills`.")
+    if given.skills is not None and not manages:
+        raise InputError(f"{name} takes no --skills. Use manager.")
+
+
+def with_skills(algorithm: Algorithm[Any], given: Inputs) -> Algorithm[Any]:
+    """A manager records its skills' shape among its own options."""
+    if given.skills is None or not isinstance(algorithm, Manager):
+        return algorithm
+    return dataclasses.replace(algorithm, **skill_settings(agent_of(given.skills)))
 
 
 def read_materials(algorithm: Algorithm[Any], family: TaskFamily, given: Inputs) -> Materials:
     steps = start = None
+    if given.skills is not None:
+        return Materials(None, frozen_skills(agent_of(given.skills), family))
     if given.init is not None:
         start = start_from(agent_of(given.init), algorithm, family, given.reset_std)
     if given.demos is not None:
@@ -48,5 +66,5 @@ def agent_of(source: Any) -> Agent:
     if isinstance(source, Agent):
         return source
     if not source or not isinstance(source, str | os.PathLike):
-        raise InputError("--init takes a run's folder, or from Python an agent. Give one.")
+        raise InputError("--init and --skills take a run's folder, or from Python an agent.")
     return load(source)

@@ -38,6 +38,11 @@ def play_episodes(
 ) -> Demonstrations:
     """`options.tasks` episodes, each on a task of its own as far as there are enough."""
     require_same_spaces(agent.spec, family)
+    if family.spec.team is not None:
+        raise InputError(
+            "Demonstrations are of one agent and of equal steps, so a multi-agent or event-driven "
+            "run cannot be recorded."
+        )
     count, spec = options.tasks or 1, family.spec
     batch = min(count, math.ceil(_BATCH_VALUES / (spec.horizon * spec.observation.size)), 1024)
     actor = agent.algorithm.actor(agent.state, options.deterministic)

@@ -4,23 +4,30 @@ from typing import Any
 
 import numpy as np
 
-from quickstudy.algorithms.registry import ALGORITHMS
+from quickstudy.algorithms.registry import ALGORITHMS, Entry
 from quickstudy.core.errors import InputError, warn
 from quickstudy.core.machine import usable_memory
-from quickstudy.core.protocols import Algorithm, TaskFamily
+from quickstudy.core.protocols import Algorithm, TaskFamily, team_of
 from quickstudy.core.spaces import Box, Space, without_bounds
+from quickstudy.core.teams import Team
 from quickstudy.core.types import Spec
 from quickstudy.envs.revealed import unrevealed
 
 
 def require_suitable(name: str, algorithm: Algorithm[Any], family: TaskFamily) -> None:
-    if name in ALGORITHMS and (misfit := ALGORITHMS[name].misfit(*family.spaces)):
-        others = [other for other, entry in ALGORITHMS.items() if not entry.misfit(*family.spaces)]
+    team = team_of(family)
+    entry = ALGORITHMS.get(name, Entry(name, "a user's own", takes_images=True))
+    if misfit := entry.misfit(*family.spaces, team):
+        others = [other for other, x in ALGORITHMS.items() if not x.misfit(*family.spaces, team)]
         raise InputError(
             f"{name} does not suit {family.name}: it {misfit}. Use one of {', '.join(others)}."
         )
-    action = family.spaces[1]
-    squashes = name in ALGORITHMS and ALGORITHMS[name].actions == "continuous"
+    if team is not None and team.timing == "events" and team.discount_rate is None:
+        raise InputError(
+            f"{family.name}'s decisions take varying time. Give --discount-rate R, where 1/R is "
+            "how far ahead in simulated time its agents should look."
+        )
+    action, squashes = family.spaces[1], entry.actions == "continuous"
     if squashes and isinstance(action, Box) and np.abs(action.policy_bounds).max() > 1.001:
         warn(
             f"{name} acts only within ±1 where an action lacks a bound, and {family.name}'s are "
@@ -50,6 +57,13 @@ def require_memory(needed_bytes: float, what: str, advice: str) -> None:
 
 
 def require_same_spaces(trained: Spec, family: TaskFamily) -> None:
+    teams = (trained.team, team_of(family))
+    if len({_seating(team) for team in teams}) > 1:
+        then, here = (_described(team) for team in teams)
+        raise InputError(
+            f"The agent was trained on {then}, but {family.name} has {here}. Use an environment "
+            "with the same agents, and the same --multi-agent and --discount-rate."
+        )
     observation, action = family.spaces
     was: Space
     now: Space
@@ -64,3 +78,13 @@ def require_same_spaces(trained: Spec, family: TaskFamily) -> None:
         f"The agent was trained with {part} in {was}, but {family.name}'s are in {now}. Use an "
         "environment with the same spaces."
     )
+
+
+def _seating(team: Team | None) -> Any:
+    if team is None:
+        return None
+    return team.mode, tuple((x.name, without_bounds(x.observation), x.action) for x in team.agents)
+
+
+def _described(team: Team | None) -> str:
+    return "one agent" if team is None else f"timed steps and {team}" if team.solo else str(team)

@@ -10,8 +10,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from quickstudy.runs.meta_world_scores import MetaWorldScores
-
-STAGE_TITLES: tuple[str, ...] = ("stage", "steps on the task", "return (95% interval)")
+from quickstudy.runs.skill_scores import SkillScores
 
 _MOST_SHOWN_STAGES = 12
 
@@ -52,13 +51,22 @@ class Stage:
     env_steps: float
     returns: Estimate
     success: Estimate | None
+    discounted_return: Estimate | None = None  # by elapsed time; the mean of a team's agents
+    agents: dict[str, Estimate] | None = None  # each one's return
 
     def to_dict(self) -> dict[str, Any]:
         fields = dataclasses.asdict(self).items()
         return {"return" if key == "returns" else key: value for key, value in fields}
 
     def cells(self) -> tuple[str, ...]:
-        return str(self.stage), f"{self.env_steps:,.0f}", str(self.returns), str(self.success or "")
+        others = (str(each or "") for each in (self.success, self.discounted_return))
+        return str(self.stage), f"{self.env_steps:,.0f}", str(self.returns), *others
+
+
+def stage_titles(stages: Sequence[Stage]) -> tuple[str, ...]:
+    success = "success" * any(each.success for each in stages)
+    discounted = "discounted return" * any(each.discounted_return for each in stages)
+    return "stage", "steps on the task", "return (95% interval)", success, discounted
 
 
 @dataclass(frozen=True)
@@ -77,16 +85,22 @@ class Evaluation:
     task_revealed: bool = False
     divergences: int = 0  # simulations that failed, and were run again
     metaworld: MetaWorldScores | None = None
+    agent_steps: int | None = None  # a team's decisions in the scored episodes
+    skills: SkillScores | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The document that `--json` prints."""
         return dataclasses.asdict(self) | {"curve": [stage.to_dict() for stage in self.curve]}
 
     def __str__(self) -> str:
-        with_success = any(stage.success for stage in self.curve)
-        rows = [(*STAGE_TITLES, "success" * with_success)]
-        rows += [each.cells() for each in shown_stages(self.curve)]
+        rows = [stage_titles(self.curve), *(each.cells() for each in shown_stages(self.curve))]
         total = [f"The trial's total is {self.trial_return}."] if self.trial_return else []
+        if agents := self.curve[-1].agents:
+            mean = ", and the discounted return their mean" * bool(self.curve[-1].discounted_return)
+            total.append(f"The return is the sum of the agents'{mean}. In the last stage:")
+            total += aligned([("", name, str(own)) for name, own in agents.items()])
+        if self.skills:
+            total.append(str(self.skills))
         if self.divergences:
             total.append(f"{self.divergences} simulations diverged, and were run again.")
         if self.metaworld:

@@ -6,9 +6,16 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from quickstudy.core.episodes import by_episode, slot_returns, slot_successes, steps_to_success
+from quickstudy.core.episodes import (
+    agent_totals,
+    by_episode,
+    slot_returns,
+    slot_successes,
+    steps_to_success,
+)
 from quickstudy.core.protocols import Algorithm
-from quickstudy.core.types import Key, Task
+from quickstudy.core.teams import Account, Team
+from quickstudy.core.types import Key, Rollout, Task
 from quickstudy.sampling.sampler import Sampler
 
 SCORED_EPISODES = 10
@@ -19,6 +26,12 @@ class StageScores(NamedTuple):
     returns: np.ndarray  # this and the rest are [tasks, episodes]
     successes: np.ndarray
     steps_to_success: np.ndarray
+    agents: np.ndarray  # a team's totals, with two more axes: its agents, and an Account's fields
+
+    def aim(self, team: Team | None) -> float:
+        """What training tries to raise."""
+        timed = team is not None and team.discount_rate is not None
+        return float(self.agents[..., 1].mean() if timed else self.returns.mean())
 
 
 def score_stages(
@@ -78,13 +91,24 @@ class _Scorer(NamedTuple):
                 rollout = sampler.episodes(actor, tasks, scoring_key, slots=self.episodes)
                 scores = (slot_returns(rollout), slot_successes(rollout))
                 steps = steps_to_success(rollout, 1)[..., 0]
-                yield stage, StageScores(spent / len(tasks), *scores, steps)
+                agents = self._agents(rollout, 1)[:, :, 0]
+                yield stage, StageScores(spent / len(tasks), *scores, steps, agents)
 
     def in_one_trial(self, tasks: Sequence[Task], key: Key) -> Iterator[tuple[int, StageScores]]:
         actor, quota = self.algorithm.actor(self.state), max(self.stages) + 1
         rollout = self.sampler.episodes(actor, tasks, key, slots=self.episodes, quota=quota)
         returns, lengths, successes = by_episode(rollout, quota)
-        scores = (returns, successes, steps_to_success(rollout, quota))
+        scores = (
+            returns,
+            successes,
+            steps_to_success(rollout, quota),
+            self._agents(rollout, quota),
+        )
         for stage in self.stages:
             spent = float(lengths[..., :stage].sum(axis=-1).mean())
-            yield stage, StageScores(spent, *(each[..., stage] for each in scores))
+            yield stage, StageScores(spent, *(each[:, :, stage] for each in scores))
+
+    def _agents(self, rollout: Rollout, quota: int) -> np.ndarray:
+        if (team := self.sampler.spec.team) is None:
+            return np.zeros((*rollout.valid.shape[:2], quota, 0, len(Account._fields)))
+        return agent_totals(team, rollout, quota)

@@ -5,6 +5,7 @@ from typing import Any, cast
 
 from quickstudy.core.errors import InputError
 from quickstudy.core.protocols import TaskFamily
+from quickstudy.core.teams import Mode
 from quickstudy.envs.distributions import Distribution
 from quickstudy.envs.families import make_family
 from quickstudy.envs.recipe import Recipe
@@ -20,6 +21,8 @@ def tasks(
     reset_seed: int | None = None,
     setter: Callable[[Any, Mapping[str, Any]], None] | None = None,
     reveal_task: bool = False,
+    multi_agent: Mode | None = None,
+    discount_rate: float | None = None,
 ) -> TaskFamily:
     """A task family from a name, a class or a function that makes an environment.
 
@@ -29,7 +32,8 @@ def tasks(
     """
     usual, ood = cast(Any, vary or {}), cast(Any, vary_ood or {})  # a Recipe reads the text form
     arguments = dict(env_args or {})
-    recipe = Recipe(env, arguments, usual, ood, horizon, reset_seed, setter, None, reveal_task)
+    settings = (horizon, reset_seed, setter, None, reveal_task, multi_agent, discount_rate)
+    recipe = Recipe(env, arguments, usual, ood, *settings)
     return make_family(recipe.pinned())
 
 

@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from quickstudy.algorithms.registry import builtin_name, check_algorithm_class
+from quickstudy.algorithms.teams.team_method import method_for
 from quickstudy.core.errors import InputError, warn
 from quickstudy.core.options import flag
 from quickstudy.core.protocols import Algorithm, HostTasks, TaskFamily
 from quickstudy.envs.goals import GoalInterface, open_goals
+from quickstudy.envs.info_fields import info_shapes
 from quickstudy.envs.revealed import unrevealed
 from quickstudy.runs import trust
 from quickstudy.runs.agent import Agent, restore_algorithm
@@ -22,7 +24,7 @@ from quickstudy.runs.folder import RunFolder
 from quickstudy.runs.inputs import Inputs
 from quickstudy.runs.keys import run_key
 from quickstudy.runs.loop import Callback, TrainingLoop
-from quickstudy.runs.materials import Materials, read_materials, require_wanted
+from quickstudy.runs.materials import Materials, read_materials, require_wanted, with_skills
 from quickstudy.runs.refusals import require_memory, require_same_spaces, require_suitable
 from quickstudy.runs.tasks import recipe_of
 from quickstudy.runs.vetting import vet
@@ -65,11 +67,12 @@ def train(
     demos: Any = None,
     init: Any = None,
     reset_std: bool = False,
+    skills: Any = None,
 ) -> Agent:
     """Train until the first of the given totals, and return the agent that validated best.
 
     `callback` gets each iteration's metrics. With `out`, the run is saved as it goes. `demos` is a
-    path or a list of episodes, and `init` a run's path or an agent.
+    path or a list of episodes, and `init` and `skills` are each a run's path or an agent.
     """
     if isinstance(algorithm, type):
         raise InputError(f"Pass an instance of the algorithm: {algorithm.__name__}().")
@@ -80,7 +83,8 @@ def train(
     run = RunOptions(seed, validate_every, validation_tasks, keep_every)
     budget = Budget(iterations, steps, minutes)
     layout = Layout(workers, num_envs, worker_timeout, ray, device)
-    inputs = Inputs(demos, None, init, reset_std)
+    inputs = Inputs(demos, None, init, reset_std, skills)
+    algorithm = with_skills(algorithm, inputs)
     config = prepare_run(algorithm, tasks, run, budget, layout, folder, inputs)
     materials = read_materials(algorithm, tasks, inputs)
     return start_run(algorithm, config, tasks, folder, callback, materials=materials)[0]
@@ -246,10 +250,13 @@ def _train(
 ) -> tuple[Agent, Progress]:
     trust.remember(trust.environment_code(config.recipe))
     with _goals_for(algorithm, family) as goals:
-        info = {} if goals is None else {name: x.shape for name, x in goals.info.items()}
+        info = info_shapes(family, algorithm.plan(family.spec).info)
+        info |= {} if goals is None else {name: x.shape for name, x in goals.info.items()}
         with sampler_for(family, config.layout, info) as sampler:
             given = (goals, materials.demonstrations)
-            loop = TrainingLoop(algorithm, config, sampler, *given, folder, last, best)
+            loop = TrainingLoop(
+                method_for(algorithm, config.spec), config, sampler, *given, folder, last, best
+            )
             loop.run(callback)
     return Agent(algorithm, config, loop.best), loop.last.progress
 
@@ -267,7 +274,9 @@ def _begin(
     if folder is not None and materials.demonstrations is not None:
         folder.save_demonstrations(materials.demonstrations)
     with on_device(config.layout.device):
-        state = algorithm.init(config.spec, run_key(config.run.seed, "init"))
+        state = method_for(algorithm, config.spec).init(
+            config.spec, run_key(config.run.seed, "init")
+        )
     if materials.start is not None:
         state = algorithm._started_from(state, materials.start)  # type: ignore[attr-defined]
     return Checkpoint(state, Progress(), np.zeros(0, np.uint64))
@@ -280,6 +289,7 @@ def _require_room(algorithm: Algorithm[Any], family: TaskFamily, layout: Layout)
     if plan.replay_bytes:
         needed = plan.replay_bytes + plan.memory_bytes + _PROCESS_BYTES
         require_memory(needed, "A run with this replay buffer", "Lower --buffer-size.")
+    info_shapes(family, plan.info)
     with _goals_for(algorithm, family):  # which refuses an environment that has none
         pass
     slots = plan.tasks * plan.episodes

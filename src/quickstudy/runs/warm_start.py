@@ -47,7 +47,7 @@ def start_from(
 
 
 def _plain_actor(source: Agent) -> Any:
-    actor = source.algorithm.actor(source.state)
+    actor = source._method.actor(source.state)
     if not isinstance(actor, PolicyActor | TowerActor):
         raise InputError(
             f"--init cannot take the policy of {source._config.algorithm}, which is another kind "

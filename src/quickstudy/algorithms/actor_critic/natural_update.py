@@ -13,7 +13,7 @@ from scipy.optimize import minimize
 from quickstudy.algorithms.actor_critic import stream
 from quickstudy.algorithms.actor_critic.learner import Batch, critic_loss, distributions, fit_critic
 from quickstudy.algorithms.actor_critic.stream import State, StreamOptions
-from quickstudy.algorithms.options import TrustRegionOptions
+from quickstudy.algorithms.options import PolicyOptions, TrustRegionOptions
 from quickstudy.core.errors import InputError
 from quickstudy.core.options import option, with_default
 from quickstudy.core.protocols import Collect
@@ -35,7 +35,7 @@ Step = Callable[[Surrogate, FlatLayout], tuple[np.ndarray, Metrics]]
 
 
 @dataclass(frozen=True, kw_only=True)
-class NaturalOptions(TrustRegionOptions, StreamOptions):
+class NaturalOptions(TrustRegionOptions, PolicyOptions):
     cg_damping: float = with_default(TrustRegionOptions, "cg_damping", 0.1)
     curvature_fraction: float = with_default(TrustRegionOptions, "curvature_fraction", 0.25)
     critic_optimizer: Literal["adam", "lbfgs"] = option("adam", "what fits the critic")
@@ -49,8 +49,13 @@ class NaturalOptions(TrustRegionOptions, StreamOptions):
             raise InputError("--learning-rate needs --critic-optimizer adam: L-BFGS has none.")
 
 
+@dataclass(frozen=True, kw_only=True)
+class NaturalStreamOptions(NaturalOptions, StreamOptions):
+    pass
+
+
 def iterate(
-    options: NaturalOptions, state: State, collect: Collect, key: Key, step: Step
+    options: NaturalStreamOptions, state: State, collect: Collect, key: Key, step: Step
 ) -> tuple[State, Metrics]:
     sample_key, critic_key, curvature_key = jax.random.split(key, 3)
     tasks = stream.current_tasks(state, collect, stream.plan(options, collect.spec), key)

@@ -160,11 +160,12 @@ def _advantages(
     inputs = critic.senses.read(rollout.obs, rollout.first, normalizer)
     successors = critic.senses.read(rollout.final_obs, jnp.zeros(shape, bool), normalizer)
 
-    def both_values(hidden: Array, row: tuple[Inputs, Inputs]) -> tuple[Array, tuple[Array, Array]]:
-        hidden, value = critic.step(hidden, row[0])
-        return hidden, (value, critic.step(hidden, row[1])[1])
+    def both_values(hidden: Array, row: tuple[Inputs, Inputs, Array]) -> tuple[Array, Any]:
+        after, value = critic.step(hidden, row[0])
+        kept = None if after is None else jnp.where(row[2], after, hidden)
+        return kept, (value, critic.step(after, row[1])[1])
 
-    last_hidden, both = unroll(both_values, hidden, (inputs, successors))
+    last_hidden, both = unroll(both_values, hidden, (inputs, successors, rollout.valid))
     values, final_values = (learner.in_reward_units(each).reshape(shape) for each in both)
     sampled = (rollout.action, rollout.extras["log_prob"], rollout.valid)
     batch = Batch(inputs, rollout.memory, hidden, *sampled, advantage=None, target=None)
@@ -175,8 +176,10 @@ def _advantages(
         log_probs = log_prob_by_row(distributions(learner.policy.parameters, batch), rows.action)
         ratios = importance_ratios(log_probs, rows.log_prob, rows.valid)
         weights = jnp.minimum(ratios, 1).reshape(shape)
+    # Where steps take varying time, each has a discount of its own.
+    discounts = rollout.info.get("discount", jnp.full(shape, decays[0]))
     endings = (rollout.terminated, rollout.truncated, rollout.valid)
-    advantages = jax.vmap(generalized_advantages, in_axes=(0,) * 6 + (None, None, 0))(
-        rollout.reward, values, final_values, *endings, decays[0], decays[1], weights
+    advantages = jax.vmap(generalized_advantages, in_axes=(0,) * 7 + (None, 0))(
+        rollout.reward, values, final_values, *endings, discounts, decays[1], weights
     )
     return batch._replace(advantage=advantages, target=values + advantages), last_hidden

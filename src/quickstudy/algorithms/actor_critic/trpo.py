@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from quickstudy.algorithms.actor_critic import natural_update, stream
-from quickstudy.algorithms.actor_critic.natural_update import NaturalOptions
+from quickstudy.algorithms.actor_critic.natural_update import NaturalStreamOptions
 from quickstudy.algorithms.actor_critic.stream import Start, State
 from quickstudy.core.protocols import Actor, Collect
 from quickstudy.core.types import Key, Metrics, Plan, Spec, Task
@@ -18,7 +18,7 @@ from quickstudy.ops.trust_region import Surrogate, trust_region_step
 
 
 @dataclass(frozen=True, kw_only=True)
-class TRPO(NaturalOptions):
+class TRPO(NaturalStreamOptions):
     """Takes one natural-gradient step on each batch. It does not adapt."""
 
     def plan(self, spec: Spec) -> Plan:

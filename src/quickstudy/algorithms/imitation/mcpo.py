@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from quickstudy.algorithms.actor_critic import natural_update, stream
-from quickstudy.algorithms.actor_critic.natural_update import NaturalOptions
+from quickstudy.algorithms.actor_critic.natural_update import NaturalStreamOptions
 from quickstudy.algorithms.actor_critic.stream import Start
 from quickstudy.algorithms.imitation.demonstrated import (
     demonstrated_actions,
@@ -32,7 +32,7 @@ from quickstudy.core.protocols import Actor, Collect
 from quickstudy.core.spaces import Box
 from quickstudy.core.types import Array, Key, Metrics, Plan, Spec, Steps, Task
 from quickstudy.nets.distributions import Gaussian
-from quickstudy.nets.senses import Inputs
+from quickstudy.nets.senses import Inputs, Senses
 from quickstudy.ops.constrained_step import Case, Constraint, constrained_step
 from quickstudy.ops.descent import Trainee
 from quickstudy.ops.flat import FlatLayout, flatten
@@ -55,13 +55,13 @@ class State(NamedTuple):
 class Targets(NamedTuple):
     """The demonstrated steps that D is measured on, [blocks, steps, ...]."""
 
-    obs: Array  # normalized
+    inputs: Inputs
     action: Array
     noise: Array  # for sampled actions; fixed, so that D is a function of θ alone
 
 
 @dataclass(frozen=True, kw_only=True)
-class MCPO(NaturalOptions):
+class MCPO(NaturalStreamOptions):
     """Starts near the demonstrations, and may stray as it learns. It does not adapt."""
 
     discrepancy: Literal["mmd", "sampled-mmd", "squared-error"] = option(
@@ -132,8 +132,10 @@ class MCPO(NaturalOptions):
         blocks = math.ceil(len(rows) / _BLOCK)
         rows = rows[: len(rows) - len(rows) % blocks].reshape(blocks, -1)
         noise = rng.standard_normal((blocks, _DRAWS, *steps.action[rows[0]].shape), np.float32)
-        obs = _normalized(state.stream.normalizer, steps.obs[rows])
-        return Targets(obs, steps.action[rows], noise)
+        senses = state.stream.learner.policy.parameters.senses
+        return Targets(
+            _read(senses, steps.obs[rows], None, state.stream.normalizer), steps.action[rows], noise
+        )
 
     def _step(
         self, targets: Targets, tolerance: float, problem: Surrogate, layout: FlatLayout
@@ -162,7 +164,7 @@ class MCPO(NaturalOptions):
 
 def discrepancy(kind: str, layout: FlatLayout, vector: Array, targets: Targets) -> Array:
     def of_block(block: Targets) -> Array:
-        return _between(kind, _distributions(layout.unflatten(vector), block.obs), block)
+        return _between(kind, _distributions(layout.unflatten(vector), block), block)
 
     return jax.vmap(of_block)(targets).mean()
 
@@ -173,16 +175,18 @@ def _between(kind: str, distributions: Any, block: Targets) -> Array:
     actions = expected_actions(distributions)[None]
     if kind == "sampled-mmd":
         actions = actions + jnp.exp(distributions.log_std)[None] * block.noise
-    return squared_mmd(block.obs, actions, demonstrated_actions(distributions, block.action))
+    return squared_mmd(
+        block.inputs.vector, actions, demonstrated_actions(distributions, block.action)
+    )
 
 
-def _distributions(tower: Any, obs: Array) -> Any:
-    return jax.vmap(lambda row: tower.step(None, Inputs(row, (), None))[1])(obs)
+def _distributions(tower: Any, block: Targets) -> Any:
+    return jax.vmap(lambda row: tower.step(None, row)[1])(block.inputs)
 
 
 _discrepancy = jax.jit(discrepancy, static_argnums=(0, 1))
 _with_gradient = jax.jit(jax.value_and_grad(discrepancy, 2), static_argnums=(0, 1))
-_normalized = jax.jit(lambda normalizer, obs: normalizer(obs))
+_read = jax.jit(Senses.read, static_argnums=0)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
@@ -190,7 +194,7 @@ def _of_random_actions(
     kind: str, layout: FlatLayout, spec: Spec, vector: Array, targets: Targets
 ) -> Array:
     def of_block(block: Targets) -> Array:
-        like = _distributions(layout.unflatten(vector), block.obs)
+        like = _distributions(layout.unflatten(vector), block)
         if isinstance(like, Gaussian):
             uniform = jax.scipy.special.erf(block.noise[0] / math.sqrt(2))
             return _between(kind, Gaussian(uniform, jnp.full_like(like.log_std, -jnp.inf)), block)

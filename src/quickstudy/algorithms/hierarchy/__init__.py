@@ -1,0 +1,1 @@
+"""Skills, and a manager that picks among them."""

@@ -1,0 +1,98 @@
+"""A manager of frozen skills (Florensa et al. 2017, arXiv 1704.03012).
+
+It sees the whole observation, and picks the skill that acts for the next few steps. To TRPO that
+is one step, with their discounted rewards, and γ to the power of their number.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from quickstudy.algorithms.actor_critic import stream
+from quickstudy.algorithms.hierarchy import episodic
+from quickstudy.algorithms.hierarchy.episodic import EpisodicOptions
+from quickstudy.algorithms.hierarchy.skills import skill_spec
+from quickstudy.algorithms.options import PolicyOptions
+from quickstudy.core.options import derived, option, with_default
+from quickstudy.core.protocols import Actor, Collect
+from quickstudy.core.spaces import Choices
+from quickstudy.core.types import Key, Metrics, Plan, Rollout, Spec, Task
+from quickstudy.nets.mlp import Activation
+from quickstudy.nets.skill_actors import ManagerActor, Repertoire
+
+
+class State(NamedTuple):
+    learned: stream.State
+    skills: Any  # their actor, with the arrays of the run that --skills names
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manager(EpisodicOptions):
+    """Learns which of another run's skills to use when. It does not adapt."""
+
+    period: int = option(10, "steps for which a skill acts", at_least=1, at_most=1_000_000)
+    gamma: float = with_default(EpisodicOptions, "gamma", 0.995)
+    max_kl: float = with_default(EpisodicOptions, "max_kl", 0.03)
+    # Of the skills, so that the run opens without theirs. Its own actions have no spread.
+    initial_std: float = derived(PolicyOptions.initial_std)
+    min_std: float = derived(PolicyOptions.min_std)
+    num_skills: int = derived(2)
+    skill_body: tuple[int, ...] = derived(())
+    skill_sizes: tuple[int, ...] = derived(())
+    skill_activation: Activation = derived("tanh")
+
+    def plan(self, spec: Spec) -> Plan:
+        return episodic.plan(self, spec, self._inner(spec))
+
+    def init(self, spec: Spec, key: Key) -> State:
+        inner, own = self._inner(spec), skill_spec(spec, len(self.skill_body), self.num_skills)
+        shape = replace(self, hidden_sizes=self.skill_sizes, activation=self.skill_activation)
+        blank = stream.actor(episodic.trpo(shape, own).init(own, key))
+        return State(episodic.trpo(self, inner).init(inner, key), blank)
+
+    def iterate(self, state: State, collect: Collect, key: Key) -> tuple[State, Metrics]:
+        wrapped, inner = partial(self._actor, state.skills), self._inner(collect.spec)
+        rewritten = partial(decisions, period=self.period, gamma=self.gamma)
+        learned, metrics = episodic.iterate(
+            self, state.learned, collect, key, inner, wrapped, rewritten
+        )
+        return state._replace(learned=learned), metrics
+
+    def adapt(self, state: State, collect: Collect, tasks: Sequence[Task], key: Key) -> State:
+        return state
+
+    def actor(self, state: State, deterministic: bool = False) -> Actor:
+        skills = replace(state.skills, deterministic=deterministic)
+        return self._actor(skills, stream.actor(state.learned, deterministic))
+
+    def _started_from(self, state: State, skills: Actor) -> State:
+        return state._replace(skills=skills)
+
+    def _inner(self, spec: Spec) -> Spec:
+        choice = Choices("Discrete", (), (self.num_skills,), (0,), "int64")
+        return Spec(spec.observation, choice, -(-spec.horizon // self.period))
+
+    def _actor(self, skills: Actor, manager: Actor) -> Actor:
+        repertoire = Repertoire(skills, self.skill_body, self.num_skills)
+        return ManagerActor(manager, repertoire, self.period)
+
+
+def decisions(rollout: Rollout, period: int, gamma: float) -> Rollout:
+    """From one episode in each slot, a row for each skill that was picked."""
+    starts = np.arange(0, rollout.valid.shape[-1], period)
+    lengths = np.add.reduceat(rollout.valid, starts, axis=-1, dtype=np.int64)
+    weights = np.float32(gamma) ** (np.arange(rollout.valid.shape[-1]) % period).astype("f4")
+    ends = starts + np.maximum(lengths, 1) - 1
+    picked = jax.tree.map(lambda x: x[:, :, starts], rollout._replace(memory=None))
+    return picked._replace(
+        action=picked.extras["skill"][..., None],
+        reward=np.add.reduceat(rollout.reward * weights, starts, axis=-1),
+        final_obs=np.take_along_axis(rollout.final_obs, ends[..., None], axis=2),
+        terminated=np.take_along_axis(rollout.terminated, ends, axis=2),
+        truncated=np.take_along_axis(rollout.truncated, ends, axis=2),
+        info={"discount": np.float32(gamma) ** lengths.astype("f4")},
+    )

@@ -1,0 +1,147 @@
+"""Skills from a stochastic neural network (Florensa et al. 2017, arXiv 1704.03012).
+
+One policy, conditioned on a skill z, is paid for moving in any direction, plus α log p̂(z | cell):
+a bonus for being where the other skills do not go. The environment's own reward is not used.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from quickstudy.algorithms.actor_critic import stream
+from quickstudy.algorithms.hierarchy import episodic
+from quickstudy.algorithms.hierarchy.columns import find_columns
+from quickstudy.algorithms.hierarchy.episodic import EpisodicOptions
+from quickstudy.core.errors import InputError
+from quickstudy.core.options import option, with_default
+from quickstudy.core.protocols import Actor, Collect
+from quickstudy.core.spaces import Space, vector_space
+from quickstudy.core.types import Array, Key, Metrics, Plan, Rollout, Spec, Task
+from quickstudy.nets.skill_actors import Repertoire, SkillActor, skill_inputs
+
+_CELLS_PER_DISTANCE = 3
+
+
+class State(NamedTuple):
+    learned: stream.State
+    body: tuple[int, ...]  # the columns that the skills see
+
+
+@dataclass(frozen=True, kw_only=True)
+class Skills(EpisodicOptions):
+    """Learns several ways to move, with no reward, for a `manager` to pick among."""
+
+    position: tuple[str, ...] = option(
+        (), "columns of the observation (0 1), keys of a Dict, or fields of info (x_position)"
+    )
+    body: tuple[str, ...] = option(
+        (), "columns (2:6) or keys that the skills see (default: all but the position)"
+    )
+    num_skills: int = option(6, "how many", at_least=2, at_most=256)
+    switch_every: int = option(
+        0, "steps after which training draws a new skill; 0 never", at_least=0
+    )
+    bonus_weight: float = option(1.0, "α, where the batch's mean speed earns 1", at_least=0)
+    cell_size: float | None = option(
+        None, "of the bonus's grid (default: a third of the typical distance travelled)", above=0
+    )
+    speed_window: int = option(
+        25, "steps over which speed is measured, so that shaking earns little", at_least=1
+    )
+    max_kl: float = with_default(EpisodicOptions, "max_kl", 0.03)
+
+    def plan(self, spec: Spec) -> Plan:
+        if not self.position:
+            raise InputError(
+                "skills needs to know where the body is. Name columns of the observation or fields "
+                "of info, as in --position 0 1 or --position x_position y_position."
+            )
+        fields = find_columns("--position", self.position, spec.observation)[1]
+        sizes = episodic.plan(self, spec, self._inner(spec))
+        return sizes._replace(iterations=100, info=tuple(fields), rewarded=False)
+
+    def init(self, spec: Spec, key: Key) -> State:
+        inner = self._inner(spec)
+        return State(episodic.trpo(self, inner).init(inner, key), self._body(spec.observation))
+
+    def iterate(self, state: State, collect: Collect, key: Key) -> tuple[State, Metrics]:
+        spec, report = collect.spec, {}
+
+        def rewritten(rollout: Rollout) -> Rollout:
+            reward, found = self._rewards(rollout, spec.observation)
+            report.update(found)
+            obs, final_obs = (
+                skill_inputs(x[..., list(state.body)], rollout.extras["skill"], self.num_skills, np)
+                for x in (rollout.obs, rollout.final_obs)
+            )
+            # A skill is judged as if it went on, and not by the one that happens to follow it.
+            steps = np.arange(1, spec.horizon + 1)
+            switches = (steps % (self.switch_every or spec.horizon) == 0) & rollout.valid
+            truncated = rollout.truncated | switches
+            return rollout._replace(
+                obs=obs, final_obs=final_obs, reward=reward, truncated=truncated
+            )
+
+        wrapped = partial(self._actor, state.body, self.switch_every)
+        learned, metrics = episodic.iterate(
+            self, state.learned, collect, key, self._inner(spec), wrapped, rewritten
+        )
+        return State(learned, state.body), metrics | report
+
+    def adapt(self, state: State, collect: Collect, tasks: Sequence[Task], key: Key) -> State:
+        return state
+
+    def actor(self, state: State, deterministic: bool = False) -> SkillActor:
+        return self._actor(state.body, 0, stream.actor(state.learned, deterministic))
+
+    def _travelled(self, rollout: Rollout, space: Space) -> np.ndarray:
+        """[..., T, coordinates]: the position after each step, from that after the first."""
+        columns, fields = find_columns("--position", self.position, space)
+        parts = [rollout.info[name].reshape(*rollout.valid.shape, -1) for name in fields]
+        places = np.concatenate([rollout.final_obs[..., columns], *parts], axis=-1)
+        return places - places[..., :1, :]
+
+    def _rewards(self, rollout: Rollout, space: Space) -> tuple[np.ndarray, Metrics]:
+        """Scaled by the batch, so that the defaults suit a body of any size and pace."""
+        places, valid = self._travelled(rollout, space), rollout.valid
+        steps = np.arange(valid.shape[-1])
+        speeds = np.linalg.norm(
+            places - places[..., np.maximum(steps - self.speed_window, 0), :], axis=-1
+        )
+        distance = float(np.sqrt((places[valid] ** 2).sum(axis=-1).mean()))
+        size = self.cell_size or distance / _CELLS_PER_DISTANCE or 1.0
+        bonus = information_bonus(np.round(places[valid] / size), rollout.extras["skill"][valid])
+        reward = np.zeros(valid.shape, np.float32)
+        reward[valid] = speeds[valid] / (speeds[valid].mean() or 1) + self.bonus_weight * bonus
+        return reward, {"distance": distance, "bonus": float(bonus.mean())}
+
+    def _body(self, space: Space) -> tuple[int, ...]:
+        columns, unknown = find_columns("--body", self.body, space)
+        if unknown:
+            raise InputError(f"--body {unknown[0]} is neither a column nor a key of {space}.")
+        position = find_columns("--position", self.position, space)[0]
+        return tuple(columns or (x for x in range(space.size) if x not in position))
+
+    def _inner(self, spec: Spec) -> Spec:
+        return skill_spec(spec, len(self._body(spec.observation)), self.num_skills)
+
+    def _actor(self, body: tuple[int, ...], period: int, actor: Actor) -> SkillActor:
+        return SkillActor(Repertoire(actor, body, self.num_skills), period, np.array(-1, "i4"))
+
+
+def skill_spec(spec: Spec, body: int, count: int) -> Spec:
+    return Spec(vector_space(body + count + body * count), spec.action, spec.horizon)
+
+
+def information_bonus(cells: Array, skills: Array) -> Array:
+    """log p̂(z | cell) of each step, counted over all of them. A step counts itself."""
+    cell = np.zeros(len(cells), np.int64)
+    for coordinate in cells.T:
+        cell = np.unique(
+            cell * len(cell) + np.unique(coordinate, return_inverse=True)[1], return_inverse=True
+        )[1]
+    pair = cell * (skills.max() + 1) + skills
+    return np.log(np.bincount(pair)[pair] / np.bincount(cell)[cell])

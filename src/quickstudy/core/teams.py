@@ -1,0 +1,173 @@
+"""A team as one environment to the sampler: all that its agents see is one vector, and so is all
+that they do. A row is a moment at which some of them decide.
+
+A seat is what a policy acts for: an agent, or under central control all agents together.
+The vector holds each seat's observation, then each seat's `Signals`, then each agent's `Account`.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from quickstudy.core.errors import InputError
+from quickstudy.core.spaces import (
+    ActionSpace,
+    Box,
+    Choices,
+    Group,
+    Space,
+    mask_span,
+    space_from_json,
+    space_to_json,
+    vector_space,
+    with_mask,
+)
+
+Mode = Literal["centralized", "decentralized", "concurrent"]
+Timing = Literal["together", "turns", "events"]
+
+
+class Signals(NamedTuple):
+    """Of a seat. Its last decision closes when it next acts, or when it or the episode ends."""
+
+    acts: Any
+    first: Any  # it has made no decision in this episode
+    open: Any  # its last decision was still running during the step that led here
+    terminated: Any
+    truncated: Any
+    reward: Any  # since its last decision, and discounted back to that
+    duration: Any  # since its last decision
+
+
+class Account(NamedTuple):
+    """Of an agent, in the step that led here."""
+
+    reward: Any
+    discounted: Any  # back to the start of the episode
+    steps: Any  # 1 if it acted
+
+
+@dataclass(frozen=True)
+class Member:
+    name: Any
+    observation: Space
+    action: ActionSpace
+    mask_in_info: bool = False  # `observation` is then a Dict of its own and that mask
+
+    @property
+    def action_width(self) -> int:
+        return self.action.policy_action[0][0]
+
+
+@dataclass(frozen=True)
+class Team:
+    agents: tuple[Member, ...]
+    mode: Mode
+    timing: Timing
+    discount_rate: float | None
+    solo: bool  # one agent that has no name, so its observations and actions are not in dicts
+
+    @cached_property
+    def seats(self) -> tuple[Member, ...]:
+        return (self._central_seat(),) if self.mode == "centralized" else self.agents
+
+    @cached_property
+    def starts(self) -> list[int]:
+        """Of each seat's observation, and then of the signals."""
+        return [0, *accumulate(seat.observation.size for seat in self.seats)]
+
+    @cached_property
+    def spaces(self) -> tuple[Box, Box]:
+        """The actions are in the policies' units, and discrete ones are indices."""
+        width = self.starts[-1] + len(Signals._fields) * len(self.seats)
+        width += len(Account._fields) * len(self.agents)
+        return vector_space(width), vector_space(sum(agent.action_width for agent in self.agents))
+
+    def signals(self, obs: Any) -> Signals:
+        """Each is [..., seats]."""
+        fields, count = len(Signals._fields), len(self.seats)
+        block = obs[..., self.starts[-1] : self.starts[-1] + fields * count]
+        *flags, reward, duration = (block[..., field::fields] for field in range(fields))
+        return Signals._make((*(flag > 0 for flag in flags), reward, duration))
+
+    def accounts(self, obs: Any) -> Any:
+        """[..., agents, the fields of an Account]."""
+        shape = (len(self.agents), len(Account._fields))
+        return obs[..., -shape[0] * shape[1] :].reshape(*obs.shape[:-1], *shape)
+
+    def legal(self, agent: int, joint: np.ndarray) -> Any:
+        space = self.agents[agent].action
+        own = joint[self._action_slices[agent]]
+        if isinstance(space, Box):
+            return space.legal(own.astype(np.float32, copy=False))
+        return space.legal(own.astype(np.int64)) if space.shape else int(own[0]) + space.starts[0]
+
+    def central_observation(self, flat: Sequence[np.ndarray | None]) -> np.ndarray:
+        """From each agent's flat observation. An absent one shows zeros, and has one action."""
+        pairs = list(zip(self.agents, flat, strict=True))
+        parts = [np.zeros(agent.observation.size) if x is None else x for agent, x in pairs]
+        parts.append(np.array([x is not None for x in flat]))
+        for agent, obs in pairs:
+            if isinstance(agent.action, Choices):
+                if obs is None:
+                    parts += [np.arange(count) == 0 for count in agent.action.counts]
+                else:
+                    parts.append(allowed_actions(agent, obs))
+        return np.concatenate(parts, dtype=np.float32)
+
+    @cached_property
+    def _action_slices(self) -> list[slice]:
+        starts = [0, *accumulate(agent.action_width for agent in self.agents)]
+        return [slice(*each) for each in pairwise(starts)]
+
+    def _central_seat(self) -> Member:
+        seen = Group(None, (*(x.observation for x in self.agents), vector_space(len(self.agents))))
+        boxes = [x.action for x in self.agents if isinstance(x.action, Box)]
+        if len(boxes) == len(self.agents):
+            low, high = np.concatenate([box.policy_bounds for box in boxes], axis=1).tolist()
+            return Member("team", seen, Box((len(low),), tuple(low), tuple(high), "float32"))
+        if boxes:
+            raise InputError(
+                "--multi-agent centralized needs all actions continuous or all discrete, and these "
+                "agents have both. Use concurrent."
+            )
+        counts = sum((x.action.counts for x in self.agents if isinstance(x.action, Choices)), ())
+        action = Choices("MultiDiscrete", (len(counts),), counts, (0,) * len(counts), "int64")
+        return Member("team", with_mask(seen, action), action)
+
+    def __str__(self) -> str:
+        kinds: dict[str, list[str]] = {}
+        for agent in self.agents:
+            spaces = f"observations {agent.observation} and actions {agent.action}"
+            kinds.setdefault(spaces, []).append(str(agent.name))
+        if self.solo:
+            return next(iter(kinds))
+        return "; ".join(f"{', '.join(x)} with {k}" for k, x in kinds.items()) + f" ({self.mode})"
+
+
+def allowed_actions(member: Member, obs: Any, xp: Any = np) -> Any:
+    """A flag for each choice of each part of a discrete action, from a flat observation."""
+    assert isinstance(member.action, Choices)
+    span = mask_span(member.observation)
+    return xp.ones(sum(member.action.counts), bool) if span is None else obs[slice(*span)] > 0
+
+
+def team_to_json(team: Team) -> dict[str, Any]:
+    agents = [
+        vars(x) | {"observation": space_to_json(x.observation), "action": space_to_json(x.action)}
+        for x in team.agents
+    ]
+    settings = {name: getattr(team, name) for name in ("mode", "timing", "discount_rate", "solo")}
+    return {"agents": agents, **settings}
+
+
+def team_from_json(data: Mapping[str, Any]) -> Team:
+    agents = tuple(
+        Member(**{**x, **{part: space_from_json(x[part]) for part in ("observation", "action")}})
+        for x in data["agents"]
+    )
+    return Team(**{**data, "agents": agents})

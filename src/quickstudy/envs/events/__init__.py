@@ -1,0 +1,1 @@
+"""Event-driven simulations on SimPy."""

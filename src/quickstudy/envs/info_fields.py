@@ -1,0 +1,66 @@
+"""Find out which numbers an environment reports in `info`, and their shapes."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from typing import Any
+
+import jax
+import numpy as np
+
+from quickstudy.core.errors import InputError, blamed_on, suggestion
+from quickstudy.core.protocols import BatchTasks, HostTasks, TaskFamily
+
+_PROBE_STEPS = 50
+
+
+def example_info(family: TaskFamily) -> dict[str, np.ndarray]:
+    """Zeros, for each field."""
+    (task,) = family.sample(np.random.default_rng(0), 1, "train")
+    action: Any = np.zeros(*family.spaces[1].policy_action)
+    if isinstance(family, BatchTasks):
+        return {}
+    if not isinstance(family, HostTasks):
+        key, dynamics = jax.random.key(0), family.dynamics  # type: ignore[attr-defined]
+        shapes = jax.eval_shape(
+            lambda: dynamics.step(task, dynamics.reset(task, key)[0], action, key)[-1]
+        )
+        return _steady_numbers([jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)])
+
+    infos = []
+    with blamed_on(f"{family.name} failed in a trial episode"), closing(family.open(task)) as live:
+        live.reset(0)
+        for _ in range(min(_PROBE_STEPS, family.spec.horizon)):
+            *_, terminated, truncated, info = live.step(family.spaces[1].legal(action))
+            infos.append(dict(info or {}))
+            if terminated or truncated:
+                break
+    return _steady_numbers(infos)
+
+
+def info_shapes(family: TaskFamily, names: Sequence[str]) -> dict[str, tuple[int, ...]]:
+    known = example_info(family) if names else {}
+    for name in names:
+        if name not in known:
+            raise InputError(
+                f"{name!r} is neither a part of {family.name}'s observation nor a number in its "
+                f"info.{suggestion(name, known)} Its info has: {', '.join(known) or 'none'}."
+            )
+    return {name: known[name].shape for name in names}
+
+
+def _steady_numbers(infos: list[dict[Any, Any]]) -> dict[str, np.ndarray]:
+    """The fields that are numbers, of one shape whenever they are there."""
+    found: dict[str, list[np.ndarray | None]] = {}
+    for info in infos:
+        for name, value in info.items():
+            is_numeric = isinstance(value, int | float | np.number | np.bool_ | np.ndarray)
+            if isinstance(name, str):
+                found.setdefault(name, []).append(np.asarray(value) if is_numeric else None)
+    examples = {}
+    for name, values in found.items():
+        arrays = [x for x in values if x is not None and x.dtype.kind in "biuf" and x.size <= 256]
+        if len(arrays) == len(values) and len({x.shape for x in arrays}) == 1:
+            # A field that was the int 0 in the trial may be a fraction later.
+            kind = bool if all(x.dtype == bool for x in arrays) else float
+            examples[name] = np.zeros(arrays[0].shape, kind)
+    return examples
