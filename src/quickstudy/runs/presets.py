@@ -260,6 +260,39 @@ _PEARL_CHEETAH_VEL = {
     "context_size": 32,
 }
 _SAC_CHEETAH_VEL = {**_CHEETAH_REPLAY, "num_envs": 16, "update_every": 400, "iteration_steps": 4800}
+_PPO_TEAM = {"num_envs": 32, "minibatch_size": 1024, "epochs": 5, "learning_rate": 2e-3}
+_PPO_WILDFIRE = {**_PPO_TEAM, **_annealed_over(75), "entropy_weight": 0.01}
+_PPO_BUS_LINE = {**_PPO_TEAM, **_annealed_over(100), "minibatch_size": 2048, "gae_lambda": 0.8}
+_PPO_SPREAD = {**_PPO_TEAM, **_annealed_over(40), "gamma": 0.9, "validate_every": 20}
+_PPO_PURSUIT = {
+    **_PPO_TEAM,
+    **_annealed_over(80),
+    "num_envs": 8,
+    "gamma": 0.95,
+    "gae_lambda": 0.9,
+    "entropy_weight": 0.01,
+    "validate_every": 80,
+    "validation_tasks": 4,
+}
+# Without the entropy, self-play settles on one drawn game and forgets how to punish mistakes.
+_PPO_TIC_TAC_TOE = {
+    **_PPO_TEAM,
+    **_annealed_over(75),
+    "num_envs": 64,
+    "rollout_steps": 64,
+    "learning_rate": 3e-3,
+    "entropy_weight": 0.1,
+}
+_SKILLS_SWIMMER = {
+    "iterations": 30,
+    "position": ("x_position", "y_position"),
+    "batch_episodes": 48,
+    "gamma": 0.995,
+    "speed_window": 50,
+    "max_kl": 0.05,
+}
+# Flat TRPO gets the batch, sight and step of the manager that it is compared with.
+_TRPO_ROVER = {"num_envs": 60, "rollout_steps": 400, "gamma": 0.995, "max_kl": 0.03}
 # Not tuned. These keep adaptation within the ten episodes that Meta-World's protocol allows.
 _TEN_EPISODES = {
     **{name: {"fast_batch_size": 10} for name in ("maml", "meta-sgd", "promp")},
@@ -294,6 +327,16 @@ PRESETS = (
     Preset("pearl", "navigation", _PEARL_NAVIGATION, {"actions": "scale"}),
     Preset("pearl", "cheetah-vel", _PEARL_CHEETAH_VEL, {"action_scale": 1}),
     Preset("sac", "cheetah-vel", _SAC_CHEETAH_VEL, {"action_scale": 1}),
+    Preset("ppo", "wildfire", _PPO_WILDFIRE),
+    Preset("ppo", "bus-line", _PPO_BUS_LINE),
+    Preset("ppo", "mpe2.simple_spread_*", _PPO_SPREAD),
+    Preset("ppo", "pettingzoo.sisl.pursuit_*", _PPO_PURSUIT),
+    Preset("ppo", "pettingzoo.classic.tictactoe_*", _PPO_TIC_TAC_TOE),
+    Preset("skills", "rover", {"iterations": 20, "position": ("0", "1")}),
+    Preset("skills", "Swimmer-v5", _SKILLS_SWIMMER),
+    Preset("manager", "maze", {"iterations": 15}),
+    Preset("manager", "gather", {"iterations": 60}),
+    *(Preset("trpo", name, _TRPO_ROVER) for name in ("maze", "gather")),
     Preset("maml", "cheetah-dir", _MAML_CHEETAH_DIR, {"action_scale": 1}),
     Preset("maml", "ant-dir", _MAML_ANT_DIR, {"action_scale": 1}),
     Preset("maml", "cheetah", _MAML_DYNAMICS, {"action_scale": 1}),
