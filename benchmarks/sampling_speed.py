@@ -22,7 +22,7 @@ def steps_per_second(env_id: str, num_envs: int, workers: int | None) -> dict[st
         qs.Sampler(tasks, workers=workers) as sampler,
         closing(gym.make_vec(env_id, num_envs, "sync")) as envs,
     ):
-        ours, sync = _median_rates(
+        ours, sync = median_rates(
             lambda: sampler.rows(actor, [{}], key, slots=num_envs, rows=100).valid.size,
             vector_loop(envs, actor, tasks.spec, key),
         )
@@ -31,11 +31,11 @@ def steps_per_second(env_id: str, num_envs: int, workers: int | None) -> dict[st
     asynchronous = []
     for count in (8, 32):
         with closing(gym.make_vec(env_id, count, "async", {"context": "forkserver"})) as envs:
-            asynchronous += _median_rates(vector_loop(envs, actor, tasks.spec, key), rounds=3)
+            asynchronous += median_rates(vector_loop(envs, actor, tasks.spec, key), rounds=3)
     return {"ours": ours, "sync": sync, "async": max(asynchronous)}
 
 
-def _median_rates(*loops, rounds: int = ROUNDS) -> list[float]:
+def median_rates(*loops, rounds: int = ROUNDS) -> list[float]:
     """They take turns, so that a busy spell of the machine hits them all. The first warms up."""
     rates = [[] for _ in loops]
     for _ in range(1 + rounds):

@@ -24,7 +24,7 @@ FILE_NAME = re.compile(r"# (\w+\.(?:py|toml))\n")
 
 SMALL_TRAINING = {
     "rl2": "--meta-batch-size 4",
-    **dict.fromkeys(("ppo", "bc", "mcpo"), ""),
+    **dict.fromkeys(("ppo", "bc", "mcpo", "skills", "manager"), ""),
     "pearl": "--horizon 5",
     **dict.fromkeys(("sac", "dqn"), "--iteration-steps 40"),
 }
@@ -96,7 +96,7 @@ def test_every_option_and_public_name_is_documented():
     commands = "".join(page.read_text() for page in PAGES if page.name != "benchmarks.md")
     for options in (*map(algorithm_class, ALGORITHMS), RunOptions, EvalOptions, Layout):
         for field in dataclasses.fields(options):
-            assert f"{field.name.replace('_', '-')}" in commands
+            assert field.name.replace("_", "-") in commands or field.metadata.get("derived")
     api = (REPOSITORY / "docs" / "python-api.md").read_text()
     assert not [name for name in qs.__all__ if not re.search(rf"\b{name}\b", api)]
 

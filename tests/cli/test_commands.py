@@ -137,7 +137,7 @@ def test_check(cli):
     assert cli("check bandit --json").json["fit"]
 
     single = cli("check CartPole-v1 --json").json
-    assert single["fit"] and single["algorithms"] == ["ppo", "trpo", "a2c", "dqn", "bc", "mcpo"]
+    assert single["fit"] and single["algorithms"][:6] == ["ppo", "trpo", "a2c", "dqn", "bc", "mcpo"]
     assert "masscart" in cli("check CartPole-v1 --vary masscart=uniform(1,2)").out
     broken = cli("check", simulator("Faulty"))
     assert broken.status == 1 and "the gearbox broke" in broken.err

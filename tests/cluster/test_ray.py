@@ -192,6 +192,7 @@ def test_every_algorithm_gets_the_same_rollouts(name, navigation):
     cls, calls = algorithm_class(name), navigation.calls
     sizes = SMALL | {"num_envs": 3, "rollout_steps": 4, "updates": 2, "recurrent": True}
     sizes |= {"iteration_steps": 12, "warmup_steps": 6, "batch_size": 4, "train_tasks": 4}
+    sizes |= {"position": ("0",), "batch_episodes": 4, "period": 2, "skill_body": (1,)}
     names = {field.name for field in dataclasses.fields(cls)}
     algorithm = cls(**{option: size for option, size in sizes.items() if option in names})
     state, shown = algorithm.init(navigation.spec, key()), np.eye(4, 2, dtype=np.float32)
