@@ -90,6 +90,39 @@ def test_stacked_episodes_are_read_but_not_stacked_environments():
         qs.read_episodes(npz(obs=obs[:, :-1], actions=acs, dones=np.eye(2, 4)))
 
 
+@pytest.mark.parametrize(
+    ("key", "row"),
+    [("dones", [1, 0]), ("episode_starts", [0, 1]), ("step", [3, 3]), ("env_id", [0, 1])],
+)
+def test_steps_of_two_environments_are_not_taken_for_episodes(key, row):
+    arrays = {"obs": np.zeros((4, 2, 3)), "actions": np.zeros((4, 2)), key: np.zeros((4, 2))}
+    arrays[key][2] = row
+    with pytest.raises(qs.InputError, match="two leading axes"):
+        qs.read_episodes(npz(**arrays))
+
+
+@pytest.mark.filterwarnings("error")
+def test_stacked_episodes_that_no_flag_ends_come_with_a_warning():
+    arrays = {"obs": np.zeros((4, 2, 3)), "actions": np.zeros((4, 2))}
+    assert len(qs.read_episodes(npz(**arrays, dones=[[0, 1]] * 4))) == 4
+    with pytest.warns(qs.QuickstudyWarning, match=r"\[steps, environments\]"):
+        qs.read_episodes(npz(**arrays, dones=[[0, 0]] * 3 + [[0, 1]]))
+
+
+def test_the_order_of_an_hdf5_groups_members_must_be_chosen():
+    arrays = {key: FLAT[key] for key in ("rewards", "terminals", "timeouts")}
+    for key in ("observations", "actions"):
+        arrays |= {f"{key}/z": FLAT[key][:, :1], f"{key}/a": FLAT[key][:, 1:]}
+    both = [describe_space(spaces.Box(-np.inf, np.inf, (n,))) for n in (11, 2)]
+    with pytest.raises(qs.InputError, match="--columns action=KEY,KEY"):
+        qs.read_episodes(write_hdf5("a", arrays))
+    columns = {"action": "actions/z,actions/a"}
+    with pytest.raises(qs.InputError, match="--columns obs=KEY,KEY"):
+        fitted_episodes(read_demonstrations("a", columns), *both)
+    found = read_demonstrations("a", columns | {"obs": "observations/z,observations/a"})
+    assert_episodes(fitted_episodes(found, *both), EXPECTED, last=False)
+
+
 def test_d4rl():
     arrays = {**FLAT, "metadata/algorithm": "SAC", "infos/qpos": np.zeros((9, 2))}
     assert_episodes(read(write_hdf5("a", arrays), "d4rl"), EXPECTED, endings=True)
@@ -123,6 +156,8 @@ def test_robomimic_needs_its_keys_chosen_and_ignores_dones():
     assert_episodes(fitted_episodes(chosen, *both), EXPECTED)
     with pytest.raises(qs.InputError, match="Choose them, in order"):
         fitted_episodes(read_demonstrations("a"), *both)
+    with pytest.raises(qs.InputError, match="fixes what --columns reward"):
+        qs.read_episodes("a", columns={"reward": "dones"})
     with pytest.raises(qs.InputError, match="Extract"):
         qs.read_episodes(write_hdf5("a", {k: x for k, x in arrays.items() if "obs/" not in k}))
 
@@ -148,6 +183,8 @@ def test_minari(storage, monkeypatch):
     plain = [each._replace(observations=each.observations["a/1"]) for each in found]
     assert_episodes(plain, expected, endings=True)
     np.testing.assert_allclose(found[3].observations["a/0"][1], picture, atol=2)
+    with pytest.raises(qs.InputError, match="fixes what --columns action"):
+        qs.read_episodes("root/demos-v0", columns={"action": "rewards"})
 
 
 def test_imitations_arrow_folder_and_its_size_before_unpacking(monkeypatch):
@@ -158,6 +195,8 @@ def test_imitations_arrow_folder_and_its_size_before_unpacking(monkeypatch):
     with pa.ipc.new_stream("data-00000-of-00001.arrow", table.schema, options=options) as writer:
         writer.write_table(table)
     assert_episodes(read(".", "imitation"), EXPECTED)
+    with pytest.raises(qs.InputError, match="fixes what --columns obs"):
+        qs.read_episodes(".", columns={"obs": "acts"})
     monkeypatch.setattr(guards, "LARGEST_BYTES", 100_000)
     with pytest.raises(qs.InputError, match="once unpacked"):
         qs.read_episodes(".")
@@ -205,6 +244,9 @@ NAMED = {
     "truncated or damaged HDF5": lambda: cut(lambda: write_hdf5("demos", FLAT)),
     "row 0 of rewards is NaN": lambda: npz(**FLAT | {"rewards": FLAT["rewards"] * np.nan}),
     "but 7 observations": lambda: npz(**FLAT | {"observations": np.zeros((7, 11))}),
+    r"timeouts of shape \(5,\)": lambda: write_hdf5(
+        "demos", FLAT | {"terminals": np.arange(9) < 4, "timeouts": np.ones(5)}
+    ),
     "paths of images": lambda: npz(obs=["a.png"], actions=[1], dones=[1]),
     "newer quickstudy": lambda: npz(**FLAT, quickstudy_format=2),
     "7,450.6 GiB": huge_npz,

@@ -7,10 +7,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 from demo_files import assert_episodes, episodes, json_lines, table, text_of
+from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import quickstudy as qs
+from quickstudy.core.spaces import describe_space
+from quickstudy.data.demos.fitting import fitted_steps
+from quickstudy.data.demos.reading import read_demonstrations
 
 EXPECTED = episodes()
 CLEAN = table(EXPECTED)
@@ -73,11 +77,15 @@ SAVED_AS = {
     "interleaved": text_of([CLOCKED[0], *sorted(CLOCKED[1:], key=lambda x: x[-1])]),
     "steps reversed": text_of([CLOCKED[0], *sorted(CLOCKED[:0:-1], key=lambda x: x[0])]),
     "only a clock": text_of([[*row[1:-2], row[-1]] for row in CLOCKED]),
-    "a date for time": text_of([[*NAMES, "time"], *([*x, "2026-01-02 10:00"] for x in ROWS)]),
+    "a title of usual names": "State, action log\nEpisodes, 3\n" + text_of(CLEAN),
+    "the same above semicolons": "State, action log\n" + text_of(COMMAS, ";"),
+    "a title with numbers": "State 1, state 3, action\n" + text_of(CLEAN),
+    "a fence": f"```csv\n{text_of(CLEAN)}```\n",
     "ids used twice": text_of([NAMES, *([x[0].replace("2", "1"), *x[1:]] for x in ROWS)]),
 }
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("form", SAVED_AS)
 def test_a_saved_table_reads_like_the_clean_one(form):
     assert_episodes(read(SAVED_AS[form]), EXPECTED, last=False)
@@ -119,6 +127,18 @@ REFUSED = {
     "headless": (text_of(ROWS), "no header"),
     "header only": (text_of([NAMES]), "no steps"),
     "monitor": ('#{"t_start": 1.5, "env_id": "X"}\nr,l,t\n20,20,0.1\n', "monitor log"),
+    "bracketed fraction": ("obs;action;reward\n[0,5];1;0,25\n", "line 2.*decimal mark"),
+    "padded fraction": ("obs;action\n[0,05];1\n", "line 2.*decimal mark"),
+    "open bracket": ("obs,action\n[1 2],1\n[1 2,1\n", "line 3.*brackets do not match"),
+    "wrong bracket": ("obs,action\n[1 2),1\n", "line 2.*brackets do not match"),
+    "titled own names": ("State, action log\nx,v,force\n1,2,3\n", "no observations.*'force'"),
+    "units": ("obs,action\nm,kg\n1,2\n", "line 2, column 'action' is 'kg'"),
+    "a second header": ("obs,action,t\n?,1,0\nobs,action,t\n1,1,0\n", "line 3.*not a number"),
+    "json of both kinds": (
+        json_lines([{"obs": [1, 2], "action": x, "reward": x} for x in (1, [1, 2])]),
+        "line 2 looks like a whole episode, and line 1 like one step",
+    ),
+    "json below a comment": ('# note\n{"obs": 1, "action": 1}\n{"obs"\n', "line 3.*not JSON"),
     "json cut": (json_lines([{"obs": [1], "action": 1}] * 3)[:-5], "line 3, column .* truncated"),
     "json text": (
         json_lines([{"obs": [1], "action": x} for x in (1, "2")]),
@@ -176,6 +196,83 @@ def test_json_lines_of_steps_episodes_and_rllib_batches():
         for part in (steps[:4], steps[4:])
     ]
     assert_episodes(read(json_lines(batches)), EXPECTED)
+
+
+WARNED = {
+    "blank time": ("time,obs,action\n0,1,1\n,2,1\n0,3,1\n", "line 3, column 'time'", [[1, 2, 3]]),
+    "dates": ("time,obs,action\n10:00,1,1\n10:01,2,1\n", "read as one", [[1, 2]]),
+    "only env": ("env_id,obs,action\n0,1,1\n1,2,1\n0,3,1\n", "read as one", [[1, 3], [2]]),
+    "t reorders": ("ep,t,obs,action\n0,9,1,1\n0,8,2,1\n", "'t' is taken for a clock", [[2, 1]]),
+    "t splits": ("ep,t,obs,action\n0,9,1,1\n0,8,2,1\n0,9,3,1\n", "same label", [[1], [2, 3]]),
+    "stray obs": ("obs_0,obs_speed,action\n1,2,1\n", "'obs_speed' is not read", [[1]]),
+    "stray action": ("obs,action_0,action_grip\n1,2,1\n", "'action_grip' is not read", [[1]]),
+    "json across environments": (
+        json_lines([{"obs": [1, 2], "action": [0, 0], "reward": [0, 0], "done": [0, 0]}] * 2),
+        "across environments",
+        [[1, 2], [1, 2]],
+    ),
+}
+
+
+@pytest.mark.parametrize("form", WARNED)
+def test_a_guess_comes_with_a_warning(form, recwarn):
+    text, message, observations = WARNED[form]
+    assert [each.observations.tolist() for each in read(text)] == observations
+    assert any(message in str(each.message) for each in recwarn)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_clock_that_is_named_is_trusted_and_a_last_observation_needs_no_time():
+    (episode,) = read(WARNED["t reorders"][0], step="t")
+    assert episode.observations.tolist() == [2, 1]
+    with pytest.raises(qs.InputError, match="line 3, column 'time' is blank"):
+        read(WARNED["blank time"][0], step="time")
+    found = read("step,obs,action,action_prob\n0,1,1,1\n,2,,\n0,3,1,1\n1,4,1,1\n,5,,\n")
+    assert [each.observations.tolist() for each in found] == [[1, 2], [3, 4, 5]]
+
+
+def test_interleaved_members_keep_the_files_order_or_go_by_name():
+    text = "obs_x1,obs_y1,obs_x2,obs_y2,action\n1,2,3,4,0\n"
+    assert read(text, obs="obs_*")[0].observations.tolist() == [[1, 2, 3, 4]]
+    pair, action = spaces.Box(0, 9, (2,)), describe_space(spaces.Discrete(2))
+    for space, expected in (
+        (spaces.Box(0, 9, (4,)), [1, 2, 3, 4]),
+        (spaces.Dict(x=pair, y=pair), [1, 3, 2, 4]),
+    ):
+        steps = fitted_steps(read_demonstrations("demos"), describe_space(space), action)
+        assert steps.obs.tolist() == [expected]
+
+
+def test_a_folders_columns_are_matched_by_name():
+    Path("a.csv").write_text("obs_x,obs_v,action_steer,action_gas\n1,2,3,4\n")
+    Path("b.csv").write_text("obs_v,obs_x,Action_Gas,Action_Steer\n2,1,4,3\n")
+    for each in qs.read_episodes(".", columns={"obs": "obs_*"}):
+        assert (each.observations.tolist(), each.actions.tolist()) == ([[1, 2]], [[3, 4]])
+    assert qs.read_episodes(".")[1].actions.tolist() == [[3, 4]]
+    Path("b.csv").write_text("obs_x,obs_v,action_brake,action_steer\n1,2,3,4\n")
+    with pytest.warns(qs.QuickstudyWarning, match="'action_brake'.*by position"):
+        qs.read_episodes(".")
+
+
+@pytest.mark.parametrize("names", [[], "", [3], None])
+def test_a_role_needs_names(names):
+    with pytest.raises(qs.InputError, match="--columns obs needs one or more names"):
+        read(text_of(CLEAN), obs=names)
+
+
+@pytest.mark.filterwarnings("error")
+def test_json_lines_are_judged_by_all_their_records():
+    expected = episodes((1, 3))
+    whole = [
+        {"obs": x.observations[:-1], "action": x.actions, "reward": x.rewards}
+        | {"terminated": x.terminated}
+        for x in expected
+    ]
+    for form in ("{}", "# note\n{}", "// note\r\n\r\n{}", "```json\n{}```\n"):
+        assert_episodes(read(form.format(json_lines(whole))), expected, last=False, endings=True)
+    wrapped = [{"obs": [t, 9], "action": [t], "reward": [t], "done": [t == 1]} for t in range(2)]
+    (episode,) = read(json_lines(wrapped))
+    assert episode.observations.tolist() == [[0, 9], [1, 9]] and episode.rewards.tolist() == [0, 1]
 
 
 @given(

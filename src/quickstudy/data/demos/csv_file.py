@@ -10,15 +10,16 @@ from quickstudy.core.errors import InputError
 from quickstudy.data.demos import cells
 from quickstudy.data.demos.csv_columns import CsvColumns, mask
 from quickstudy.data.demos.csv_layout import Header, find_header
-from quickstudy.data.demos.episodes import Episode
+from quickstudy.data.demos.episodes import Demonstrations
 from quickstudy.data.demos.roles import Columns
 from quickstudy.data.demos.steps import split_episodes
 
 
-def read_csv(name: str, content: bytes, columns: Columns) -> list[Episode]:
+def read_csv(name: str, content: bytes, columns: Columns) -> Demonstrations:
     """`content` is UTF-8."""
     header = find_header(name, content, columns)
-    return split_episodes(_Table(name, header, CsvColumns(name, header, content)), header.roles)
+    table = _Table(name, header, CsvColumns(name, header, content))
+    return Demonstrations(name, "csv", split_episodes(table, header.roles), roles=header.roles)
 
 
 class _Table:
@@ -103,7 +104,7 @@ class _Table:
         is_alone = [column] in (x for r in self._header.roles.vectors.values() for x in r.values())
         for number, text in enumerate(distinct.to_pylist()):
             try:
-                found = cells.cell_values(text)
+                found = cells.cell_values(text, self._has_decimal_commas())
                 if len(found) > 1 and not is_alone and text[0] not in "[(at":
                     raise ValueError("which is not one number. Use no thousands separators")
                 if (is_filled := len(found) > 1 or found[0] == found[0]) and not width:

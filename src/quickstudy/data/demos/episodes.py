@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from quickstudy.data.demos.roles import Roles
+
 # A Dict's or a Tuple's members go by their paths, such as "arm/angles" or "0".
 Observations = np.ndarray | Mapping[str, np.ndarray]
 
@@ -23,6 +25,7 @@ class Demonstrations(NamedTuple):
     format: str
     episodes: list[Episode]
     ordered: bool = True  # False if the order of the observations' members means nothing
+    roles: Roles | None = None  # where columns were found by their names
 
     def summary(self) -> dict[str, Any]:
         first, lengths = self.episodes[0], [len(each.actions) for each in self.episodes]

@@ -1,6 +1,7 @@
 """Between episodes in an environment's units and a policy's flat rows."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -15,6 +16,8 @@ from quickstudy.data.demos.episodes import (
     each_member,
     members,
 )
+from quickstudy.data.demos.roles import natural_order
+from quickstudy.data.demos.tables import flat as flat_rows
 
 _ROUNDING = 1e-3  # of a bound's range; a recording may be off by this much
 
@@ -74,6 +77,9 @@ def _parts(
     wanted, given = dict(paths_of(space)), members(obs)
     by_name = given if wanted.keys() <= given.keys() else {k.lower(): x for k, x in given.items()}
     arrays = [by_name.get(path, by_name.get(path.lower())) for path in wanted]
+    if isinstance(space, Group):
+        pairs = zip(wanted, arrays, strict=True)
+        arrays = [_gathered(given, path) if x is None else x for path, x in pairs]
     if any(each is None for each in arrays):
         if isinstance(obs, Mapping) and len(obs) > 1 and not found.ordered:
             raise InputError(
@@ -86,6 +92,13 @@ def _parts(
         single = len(wanted) == len(given) == 1
         arrays = [*given.values()] if single else [*np.split(whole, widths[:-1], axis=1)]
     return [(part, np.asarray(x)) for part, x in zip(wanted.values(), arrays, strict=True)]
+
+
+def _gathered(given: Mapping[str, np.ndarray], path: str) -> np.ndarray | None:
+    """The member x, from x1 and x2."""
+    numbered = re.compile(rf"{re.escape(path)}(?<!\d)[ _.\[(-]*\d+[\])]?", re.I)
+    keys = sorted(filter(numbered.fullmatch, given), key=natural_order)
+    return np.hstack([flat_rows(given[key]) for key in keys]) if keys else None
 
 
 def _flat(name: str, lengths: list[int], part: Box | Choices, values: np.ndarray) -> np.ndarray:

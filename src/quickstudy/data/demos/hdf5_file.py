@@ -11,8 +11,16 @@ from quickstudy.data.demos.episodes import Demonstrations, Episode, with_last
 from quickstudy.data.demos.guards import damage_reported, from_extra, require_within_limit
 from quickstudy.data.demos.minari_episodes import minari_episode
 from quickstudy.data.demos.npz_file import array_episodes
-from quickstudy.data.demos.roles import Columns, find_roles, natural_order, picked
-from quickstudy.data.demos.steps import ArrayTable, split_episodes
+from quickstudy.data.demos.roles import (
+    Columns,
+    find_roles,
+    listed,
+    natural_order,
+    picked,
+    require_only,
+)
+from quickstudy.data.demos.steps import split_episodes
+from quickstudy.data.demos.tables import ArrayTable, flat, numeric
 
 Datasets = dict[str, Any]  # by path, not yet read
 
@@ -22,6 +30,7 @@ def read_hdf5(name: str, path: Path, columns: Columns, horizon: int | None) -> D
     with damage_reported(name, "HDF5 file"), h5py.File(path, "r") as file:
         datasets = _own_datasets(h5py, name, file)
         if groups := _numbered(datasets, "episode_"):
+            require_only(name, columns, "obs")
             sizes: list[int] = []
             episodes = [
                 minari_episode(f"{name}, {key}", _read(name, group), columns, sizes)
@@ -29,21 +38,29 @@ def read_hdf5(name: str, path: Path, columns: Columns, horizon: int | None) -> D
             ]
             return Demonstrations(name, "minari", episodes, "obs" in columns)
         if groups := _numbered(datasets, "data/demo_"):
+            require_only(name, columns, "obs", "action")
             episodes = [_robomimic(f"{name}, {key}", x, columns) for key, x in groups.items()]
             return Demonstrations(name, "robomimic", episodes, "obs" in columns)
         chunks = list(_numbered(datasets, "virtual/").values()) or [datasets]
         roles = find_roles(name, list(chunks[0]), columns)
+        if len(roles.vectors["action"]) > 1:
+            raise InputError(
+                f"{name}'s actions have the parts {listed(roles.columns_of('action'))}, and HDF5 "
+                "keeps no order. Choose them, in order, with --columns action=KEY,KEY."
+            )
         read = [_read(name, {key: chunk[key] for key in roles.names}) for chunk in chunks]
     with damage_reported(name, "HDF5 file"):
         arrays = {key: np.concatenate([each[key] for each in read]) for key in roles.names}
     if roles.scalars.get("terminated") != "terminals":
-        return Demonstrations(name, "hdf5", array_episodes(name, arrays, roles), "obs" in columns)
+        episodes = array_episodes(name, arrays, roles)
+        return Demonstrations(name, "hdf5", episodes, "obs" in columns, roles)
 
     arrays["terminals"] = _true_endings(name, arrays)
     if "truncated" not in roles.scalars and horizon is None:
         warn(f"{name} does not mark time limits, so episodes may be joined. Give --env.")
     limit = None if "truncated" in roles.scalars else horizon
-    return Demonstrations(name, "d4rl", split_episodes(ArrayTable(name, arrays), roles, limit))
+    episodes = split_episodes(ArrayTable(name, arrays), roles, limit)
+    return Demonstrations(name, "d4rl", episodes, "obs" in columns, roles)
 
 
 def _own_datasets(h5py: Any, name: str, file: Any) -> Datasets:
@@ -98,13 +115,24 @@ def _robomimic(name: str, datasets: Datasets, columns: Columns) -> Episode:
     obs: Any = {key: datasets[f"obs/{key}"][()] for key in keys}
     if all(f"next_obs/{key}" in datasets for key in keys):
         obs = with_last(obs, {key: datasets[f"next_obs/{key}"][-1:] for key in keys})
-    (action,) = picked(name, list(datasets), columns.get("action", ["actions"]))
+    parts = [
+        datasets[x][()] for x in picked(name, list(datasets), columns.get("action", ["actions"]))
+    ]
+    actions = parts[0] if len(parts) == 1 else np.hstack([flat(x) for x in parts])
     rewards = datasets["rewards"][()] if "rewards" in datasets else None
-    return Episode(obs, datasets[action][()], rewards)
+    return Episode(obs, actions, rewards)
 
 
 def _true_endings(name: str, arrays: dict[str, np.ndarray]) -> np.ndarray:
     """D4RL's ant mazes flag every step near the goal, and the episode goes on."""
+    shapes = {
+        key: numeric(f"{name}'s {key}", arrays[key]).shape
+        for key in ("terminals", "timeouts")
+        if key in arrays
+    }
+    if any(arrays[key].size != len(arrays["terminals"]) for key in shapes):
+        found = " and ".join(f"{key} of shape {shape}" for key, shape in shapes.items())
+        raise InputError(f"{name} has {found}. Each step needs one value.")
     flags = arrays["terminals"].reshape(-1).astype(bool)
     repeated = flags & np.append(flags[1:], False)
     if repeated.sum() <= flags.sum() / 2 or flags.all():

@@ -2,22 +2,32 @@
 
 import io
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from quickstudy.core.errors import InputError
-from quickstudy.data.demos.episodes import Episode
+from quickstudy.core.errors import InputError, warn
+from quickstudy.data.demos.episodes import Demonstrations, Episode
 from quickstudy.data.demos.guards import PICKLE_ADVICE
 from quickstudy.data.demos.roles import Columns, Roles, find_roles
 from quickstudy.data.demos.steps import split_episodes
 
 Record = tuple[str, dict[str, Any]]  # where it is, and its values by their paths
 
+_ENDINGS = ("terminated", "truncated", "done")
+_NOTE = r"[ \t]*(?:#|//|```)[^\r\n]*"  # a comment, or the fence around pasted code
+_OPENING = re.compile(rf"(?:\s*+{_NOTE}+)*+\s*+(?:\[\s*)?\{{".encode())
 
-def read_json_lines(name: str, text: str, columns: Columns) -> tuple[str, list[Episode]]:
+
+def is_json(content: bytes) -> bool:
+    return bool(_OPENING.match(content))
+
+
+def read_json_lines(name: str, text: str, columns: Columns) -> Demonstrations:
+    text = re.sub(rf"(?m)^{_NOTE}", "", io.StringIO(text, newline=None).read())
     try:
         records = [(place, _by_path(name, place, each)) for place, each in _objects(name, text)]
     except RecursionError:
@@ -28,18 +38,15 @@ def read_json_lines(name: str, text: str, columns: Columns) -> tuple[str, list[E
         if isinstance(first.get("obs"), str):
             raise InputError(f"{name} holds RLlib's compressed pickles. {PICKLE_ADVICE}")
         steps = [step for record in records for step in _steps(name, record, roles)]
-        return "rllib", split_episodes(_Table(name, steps), roles)
-    if not _holds_episode(first, roles):
-        return "jsonl", split_episodes(_Table(name, records), roles)
-
-    episodes = []
-    for record in records:
-        listed = {
-            role: x for role, x in roles.scalars.items() if isinstance(record[1].get(x), list)
-        }
-        own = Roles(roles.vectors, {**listed, "episode": ""})
-        episodes += split_episodes(_Table(name, _steps(name, record, own)), own)
-    return "jsonl", episodes
+        return Demonstrations(
+            name, "rllib", split_episodes(_Table(name, steps), roles), roles=roles
+        )
+    if _are_episodes(name, records, roles):
+        episodes = [each for record in records for each in _episodes(name, record, roles)]
+        _warn_of_vector_steps(name, records, roles, episodes)
+    else:
+        episodes = split_episodes(_Table(name, records), roles)
+    return Demonstrations(name, "jsonl", episodes, roles=roles)
 
 
 def _objects(name: str, text: str) -> Iterator[tuple[str, Any]]:
@@ -52,7 +59,7 @@ def _objects(name: str, text: str) -> Iterator[tuple[str, Any]]:
         items = document if isinstance(document, list) else [document]
         yield from ((f"item {number}", each) for number, each in enumerate(items, 1))
         return
-    for number, line in enumerate(io.StringIO(text, newline=None), 1):
+    for number, line in enumerate(io.StringIO(text), 1):
         try:
             if line.strip():
                 yield f"line {number}", json.loads(line)
@@ -75,21 +82,57 @@ def _by_path(name: str, place: str, value: Any, path: str = "") -> dict[str, Any
     return {path[:-1]: value}
 
 
-def _holds_episode(record: dict[str, Any], roles: Roles) -> bool:
-    """A step's reward is one number, and its action at most a list of them."""
-    actions = record.get(next(iter(roles.vectors["action"].values()))[0])
-    if not isinstance(actions, list) or not actions:
+def _are_episodes(name: str, records: list[Record], roles: Roles) -> bool:
+    places = {_holds_episode(values, roles): place for place, values in reversed(records)}
+    if True in places and False in places:
+        raise InputError(
+            f"{name}, {places[True]} looks like a whole episode, and {places[False]} like one "
+            "step. Mend one of them: in an episode, the actions and the rewards are lists."
+        )
+    return True in places
+
+
+def _holds_episode(record: dict[str, Any], roles: Roles) -> bool | None:
+    """None where it could be either: a vector of one environment wraps a step's values in lists."""
+    obs, actions = (record.get(roles.columns_of(role)[0]) for role in ("obs", "action"))
+    rewards = record.get(roles.scalars.get("reward", ""))
+    if actions is None or actions == []:
+        return None
+    if not isinstance(actions, list) or not isinstance(rewards, list | None):
         return False
-    if isinstance(rewards := record.get(roles.scalars.get("reward", "")), list):
-        return len(rewards) > 1 or len(actions) == 1 == len(_observed(record, roles)) - 1
-    obs = _observed(record, roles)
-    nested = bool(obs) and isinstance(obs[0], list) and len(obs) - len(actions) in (0, 1)
-    return rewards is None and nested
+    if rewards and len(rewards) > 1:
+        return True
+    if not isinstance(obs, list) or len(obs) - len(actions) not in (0, 1):
+        return False
+    if len(actions) == 1:
+        return True if len(obs) == 2 and isinstance(obs[0], list) else None
+    return rewards is None and isinstance(obs[0], list)
 
 
-def _observed(record: dict[str, Any], roles: Roles) -> list[Any]:
-    obs = record.get(next(iter(roles.vectors["obs"].values()))[0])
-    return obs if isinstance(obs, list) else []
+def _episodes(name: str, record: Record, roles: Roles) -> list[Episode]:
+    given = {role: x for role, x in roles.scalars.items() if record[1].get(x) is not None}
+    listed = {role: x for role, x in given.items() if isinstance(record[1][x], list)}
+    steps = _steps(name, record, roles._replace(scalars=listed))
+    # One flag for the whole episode tells how it ended.
+    endings = {role: x for role, x in given.items() if role in _ENDINGS and role not in listed}
+    for _, step in steps:
+        step |= {key: step is steps[-1][1] and record[1][key] for key in endings.values()}
+    own = roles._replace(scalars={**listed, **endings, "episode": ""})
+    return split_episodes(_Table(name, steps), own)
+
+
+def _warn_of_vector_steps(
+    name: str, records: list[Record], roles: Roles, episodes: list[Episode]
+) -> None:
+    """Lists of one length, with flags that do not end them, may be across environments."""
+    lengths = {len(values[roles.columns_of("action")[0]]) for _, values in records}
+    flags = [values.get(roles.scalars.get("done", "")) for _, values in records]
+    unended = any(isinstance(each, list) and not any(each) for each in flags)
+    if len(records) > 1 and len(lengths) == 1 and (unended or len(episodes) > len(records)):
+        warn(
+            f"The lists in {name} are read as steps that follow one another, though its flags do "
+            "not end them. If they are across environments, give each its own line and an env_id."
+        )
 
 
 def _steps(name: str, record: Record, roles: Roles) -> list[Record]:

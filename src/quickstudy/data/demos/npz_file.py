@@ -8,31 +8,33 @@ from pathlib import Path
 import numpy as np
 from numpy.lib import format as npy
 
-from quickstudy.core.errors import InputError
-from quickstudy.data.demos.episodes import Episode
+from quickstudy.core.errors import InputError, warn
+from quickstudy.data.demos.episodes import Demonstrations, Episode
 from quickstudy.data.demos.guards import PICKLE_ADVICE, damage_reported, require_within_limit
 from quickstudy.data.demos.roles import Columns, Roles, find_roles
-from quickstudy.data.demos.steps import ArrayTable, split_episodes
+from quickstudy.data.demos.steps import split_episodes
+from quickstudy.data.demos.tables import ArrayTable, numeric
 
 VERSION_KEY, VERSION = "quickstudy_format", 1
 
 
-def read_npz(name: str, path: Path, columns: Columns) -> tuple[str, list[Episode]]:
+def read_npz(name: str, path: Path, columns: Columns) -> Demonstrations:
     with damage_reported(name, "npz file"), zipfile.ZipFile(path) as archive:
         require_within_limit(name, sum(member.file_size for member in archive.infolist()))
         arrays = _Arrays(name, archive)
         if VERSION_KEY in arrays and arrays[VERSION_KEY] > VERSION:
             raise InputError(f"{name} is from a newer quickstudy. Upgrade quickstudy.")
         if {"obs", "acts", "indices"} <= arrays.keys():
-            return "imitation", _imitation(name, arrays, columns)
+            return Demonstrations(name, "imitation", _imitation(name, arrays, columns))
         if len(arrays) == 1:
             arrays[next(iter(arrays))]  # often a pickled dict, which is then the thing to say
         roles = find_roles(name, list(arrays), columns)
         episodes = array_episodes(name, {key: arrays[key] for key in roles.names}, roles)
+        kind = "baselines" if "ep_rets" in arrays else "npz"
         if "episode_returns" in arrays and "episode_starts" in arrays:
             _require_returns(name, episodes, arrays["episode_returns"])
-            return "stable-baselines", episodes
-        return "baselines" if "ep_rets" in arrays else "npz", episodes
+            kind = "stable-baselines"
+        return Demonstrations(name, kind, episodes, roles=roles)
 
 
 def array_episodes(name: str, arrays: dict[str, np.ndarray], roles: Roles) -> list[Episode]:
@@ -46,17 +48,8 @@ def array_episodes(name: str, arrays: dict[str, np.ndarray], roles: Roles) -> li
     if not stacked:
         return split_episodes(ArrayTable(name, arrays), roles)
 
-    # An ending inside a row means that the first axis may be time, and the second environments.
-    flags = [arrays[x] for role, x in roles.scalars.items() if role not in ("reward", "step")]
-    if (
-        any(x.ndim < 2 or x[:, 1:-1].any() for x in flags)
-        or len(set(map(len, arrays.values()))) > 1
-    ):
-        raise InputError(
-            f"{name}'s arrays have two leading axes, and are not one whole episode in each row. "
-            "Join the episodes, without padding, into arrays of shape [steps, ...]."
-        )
-    own = Roles(roles.vectors, {**roles.scalars, "episode": ""})
+    _require_episode_in_each_row(name, arrays, roles)
+    own = roles._replace(scalars={**roles.scalars, "episode": ""})
     tables = (
         ArrayTable(
             f"{name}, episode {number}",
@@ -65,6 +58,37 @@ def array_episodes(name: str, arrays: dict[str, np.ndarray], roles: Roles) -> li
         for number in range(len(actions))
     )
     return [episode for table in tables for episode in split_episodes(table, own)]
+
+
+def _require_episode_in_each_row(name: str, arrays: dict[str, np.ndarray], roles: Roles) -> None:
+    """The first axis may instead be time, and the second a vector of environments."""
+    obs, actions = (arrays[roles.columns_of(role)[0]] for role in ("obs", "action"))
+    advice = "Join the episodes, without padding, into arrays of shape [steps, ...]."
+    refusal = InputError(
+        f"{name}'s arrays have two leading axes, and are not one whole episode in each row. "
+        + advice
+    )
+    if any(x.ndim < 2 or not x.size or len(x) != len(actions) for x in arrays.values()):
+        raise refusal
+    shown = obs.shape[1] > actions.shape[1] or roles.columns_of("action") == ["acs"]  # Baselines'
+    ended = np.zeros(len(actions), bool)
+    for role, key in roles.scalars.items():
+        values = arrays[key]
+        if role in ("episode", "env"):
+            misplaced = values != values[:, :1]
+        elif role == "step":
+            misplaced, shown = numeric(f"{name}'s {key}", values)[:, 1:] <= values[:, :-1], True
+        elif role != "reward":
+            flags = numeric(f"{name}'s {key}", values).reshape(*values.shape[:2], -1)[..., 0] != 0
+            misplaced = flags[:, 1:] if role == "first" else flags[:, :-1]
+            ended |= flags[:, 0 if role == "first" else -1]
+        if role != "reward" and misplaced.any():
+            raise refusal
+    if not shown and not ended.all():
+        warn(
+            f"{name} is read as {len(actions)} episodes of {actions.shape[1]} steps, though no "
+            f"flag ends each. That is wrong if its axes are [steps, environments]. {advice}"
+        )
 
 
 class _Arrays(Mapping[str, np.ndarray]):

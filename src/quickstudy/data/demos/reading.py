@@ -8,16 +8,24 @@ from typing import Any
 
 import numpy as np
 
-from quickstudy.core.errors import InputError
+from quickstudy.core.errors import InputError, warn
 from quickstudy.data.demos import arrow_folders
 from quickstudy.data.demos.csv_file import read_csv
 from quickstudy.data.demos.episodes import Demonstrations, Episode, each_member, members, shapes_of
 from quickstudy.data.demos.guards import PICKLE_ADVICE, damage_reported, require_within_limit
 from quickstudy.data.demos.hdf5_file import read_hdf5
-from quickstudy.data.demos.json_lines import read_json_lines
+from quickstudy.data.demos.json_lines import is_json, read_json_lines
 from quickstudy.data.demos.npz_file import read_npz
-from quickstudy.data.demos.roles import Columns, checked_columns, natural_order
-from quickstudy.data.demos.steps import numeric
+from quickstudy.data.demos.roles import (
+    Columns,
+    checked_columns,
+    listed,
+    natural_order,
+    plain_name,
+    require_only,
+    stem,
+)
+from quickstudy.data.demos.tables import numeric
 
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 _IN_FOLDERS = (".csv", ".tsv", ".jsonl", ".ndjson", ".npz", ".hdf5", ".h5")
@@ -63,6 +71,8 @@ def read_demonstrations(
         if not all(isinstance(each, Episode) for each in given):
             raise InputError("Give demonstrations as a path, or as a list of qs.Episode.")
         return _checked(Demonstrations("your list", "python", given))
+    if not str(source).strip():
+        raise InputError("The path of the demonstrations is empty. Name a file or a folder.")
     name, path, roles = str(source), Path(source).expanduser(), checked_columns(columns)
     try:
         read = _read_folder if path.is_dir() else _read_file
@@ -72,6 +82,20 @@ def read_demonstrations(
 
 
 def _read_file(name: str, path: Path, columns: Columns, horizon: int | None) -> Demonstrations:
+    found = _read_by_content(name, path, columns, horizon)
+    if found.roles and (
+        left_out := [x for x in found.roles.left_out if x not in found.roles.names]
+    ):
+        warn(
+            f"In {name}, {listed(left_out)} is not read as part of the observation or the action. "
+            "To take it or to leave it, list their columns in order, as in --columns obs=NAME,NAME."
+        )
+    return found
+
+
+def _read_by_content(
+    name: str, path: Path, columns: Columns, horizon: int | None
+) -> Demonstrations:
     require_within_limit(name, path.stat().st_size)
     if not path.is_file():
         raise InputError(f"{name} is a pipe or a device. Save its content in a file.")
@@ -83,7 +107,7 @@ def _read_file(name: str, path: Path, columns: Columns, horizon: int | None) -> 
     if any(start.startswith(_HDF5, offset) for offset in (0, 512, 1024, 2048)):
         return read_hdf5(name, path, columns, horizon)
     if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-        return Demonstrations(name, *read_npz(name, path, columns))
+        return read_npz(name, path, columns)
 
     content = path.read_bytes()
     if (encoding := json.detect_encoding(start)) != "utf-8" or not content.isascii():
@@ -94,12 +118,11 @@ def _read_file(name: str, path: Path, columns: Columns, horizon: int | None) -> 
             f"{name} is damaged, or in no format that quickstudy reads: Minari, HDF5, npz, "
             "JSON Lines, CSV or TSV."
         )
-    opening = b"".join(content[:4096].split())
-    if not opening:
+    if not content or content.isspace():
         raise InputError(f"{name} is empty. Record some episodes first.")
-    if opening.startswith((b"{", b"[{")):
-        return Demonstrations(name, *read_json_lines(name, content.decode(), columns))
-    return Demonstrations(name, "csv", read_csv(name, content, columns))
+    if is_json(content):
+        return read_json_lines(name, content.decode(), columns)
+    return read_csv(name, content, columns)
 
 
 def _read_folder(name: str, path: Path, columns: Columns, horizon: int | None) -> Demonstrations:
@@ -107,6 +130,7 @@ def _read_folder(name: str, path: Path, columns: Columns, horizon: int | None) -
         if (data / "main_data.hdf5").exists():
             found = _read_file(name, data / "main_data.hdf5", columns, horizon)
         elif (data / "metadata.json").exists() and any(data.glob("*/part-*")):
+            require_only(name, columns, "obs")
             episodes = arrow_folders.read_minari_tables(name, data, columns)
             found = Demonstrations(name, "minari", episodes, "obs" in columns)
         else:
@@ -114,6 +138,7 @@ def _read_folder(name: str, path: Path, columns: Columns, horizon: int | None) -
         _require_all_episodes(found, data / "metadata.json")
         return found
     if (path / "state.json").exists() and any(path.glob("*.arrow")):
+        require_only(name, columns)
         return Demonstrations(name, "imitation", arrow_folders.read_imitation_tables(name, path))
     if (path / "checkpoints").is_dir():
         raise InputError(f"{name} is a run. Record its episodes with `quickstudy demos record`.")
@@ -128,13 +153,37 @@ def _read_folder(name: str, path: Path, columns: Columns, horizon: int | None) -
     parts: list[Demonstrations] = []
     size = 0
     for file in sorted(files, key=natural_order):
-        parts.append(_checked(_read_file(str(Path(name, file.name)), file, columns, horizon)))
-        _require_alike(parts[-1].name, parts[-1].episodes[0], parts[0].episodes[0])
+        part = _checked(_read_file(str(Path(name, file.name)), file, columns, horizon))
+        if parts:
+            _require_alike(part.name, part.episodes[0], parts[0].episodes[0])
+            if order := _order_of_first(part, parts[0]):
+                part = _checked(_read_file(part.name, file, {**columns, **order}, horizon))
+        parts.append(part)
         size += sum(x.nbytes for e in parts[-1].episodes for x in members(e.observations).values())
         require_within_limit(name, size)
     formats = "+".join(sorted({part.format for part in parts}))
     episodes = [episode for part in parts for episode in part.episodes]
     return Demonstrations(name, formats, episodes, all(part.ordered for part in parts))
+
+
+def _order_of_first(part: Demonstrations, first: Demonstrations) -> Columns:
+    """The columns of a folder's file that must be rearranged to match those of its first."""
+    order: dict[str, list[str]] = {}
+    if part.roles is None or first.roles is None:
+        return order
+    for role in ("obs", "action"):
+        if role == "obs" and "" not in first.roles.vectors[role]:
+            continue  # members stay apart, under their names
+        own, usual = (each.columns_of(role) for each in (part.roles, first.roles))
+        spelt, wanted = {plain_name(x): x for x in own}, list(map(plain_name, usual))
+        if spelt.keys() == set(wanted):
+            order |= {role: [spelt[x] for x in wanted]} if list(spelt) != wanted else {}
+        elif any(len(set(map(stem, names))) > 1 for names in (own, usual)):
+            warn(
+                f"{part.name}'s {listed(own)} are matched by position with {first.name}'s "
+                f"{listed(usual)}. Give them the same names."
+            )
+    return order
 
 
 def _require_all_episodes(found: Demonstrations, metadata: Path) -> None:

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from itertools import groupby
+from typing import Any, NamedTuple
 
 from quickstudy.core.errors import InputError, suggestion
 
@@ -28,6 +29,7 @@ _SCALARS = {
 ROLES = (*_VECTORS, *_SCALARS)
 
 _MOST_SHOWN = 30
+_ABOUT_AN_ACTION = re.compile(r"prob|log_?p|logit|dist|mask", re.I)
 
 Columns = Mapping[str, Sequence[str]]  # the user's own names for some roles
 
@@ -35,11 +37,16 @@ Columns = Mapping[str, Sequence[str]]  # the user's own names for some roles
 class Roles(NamedTuple):
     vectors: dict[str, dict[str, list[str]]]  # the columns of each member; "" if it has only one
     scalars: dict[str, str]
+    chosen: frozenset[str]  # the roles that the user named
+    left_out: list[str]  # named like a part of the observation or the action
 
     @property
     def names(self) -> list[str]:
-        parts = (names for role in self.vectors.values() for names in role.values())
-        return list(dict.fromkeys([*(x for names in parts for x in names), *self.scalars.values()]))
+        parts = (name for role in self.vectors for name in self.columns_of(role))
+        return list(dict.fromkeys([*parts, *self.scalars.values()]))
+
+    def columns_of(self, role: str) -> list[str]:
+        return [name for names in self.vectors[role].values() for name in names]
 
 
 class MissingRole(InputError):
@@ -47,34 +54,55 @@ class MissingRole(InputError):
 
 
 def checked_columns(given: Mapping[str, str | Sequence[str]] | None) -> Columns:
-    columns = {}
+    columns: dict[str, list[Any]] = {}
     for written, names in (given or {}).items():
-        plain = _plain(written)
+        plain = plain_name(written)
         usual = (role for role, x in (_VECTORS | _SCALARS).items() if plain in x.split())
         if (role := next(usual, plain)) not in ROLES:
             raise InputError(
                 f"--columns has no role {written!r}.{suggestion(plain, ROLES)} There are: "
                 f"{', '.join(ROLES)}."
             )
-        columns[role] = [names] if isinstance(names, str) else list(names)
+        if role in columns:
+            raise InputError(f"--columns gives {role} twice. Keep one.")
+        columns[role] = list(names) if isinstance(names, list | tuple) else [names]
+        if not columns[role] or not all(isinstance(x, str) and x.strip() for x in columns[role]):
+            raise InputError(f"--columns {written} needs one or more names, not {names!r}.")
     return columns
+
+
+def require_only(file: object, columns: Columns, *roles: str) -> None:
+    """For a format that fixes the other roles itself."""
+    if others := [role for role in columns if role not in roles]:
+        raise InputError(
+            f"The format of {file} fixes what --columns {others[0]} would choose. Leave it out."
+        )
 
 
 def find_roles(file: object, names: Sequence[str], columns: Columns) -> Roles:
     chosen = {role: picked(file, names, patterns) for role, patterns in columns.items()}
     taken = {name for each in chosen.values() for name in each}
     free = [name for name in names if name not in taken]
-    roles = Roles({}, {})
+    roles = Roles({}, {}, frozenset(chosen), [])
     for role, usual in _VECTORS.items():
         if role in chosen:
             roles.vectors[role] = {"": chosen[role]}
         elif role != "next_obs" or "obs" not in chosen:
             found = (_members(file, free, prefix) for prefix in usual.split())
             if members := next(filter(None, found), None):
-                roles.vectors[role] = members
-                free = [name for name in free if name not in roles.names]
+                # Beside `action`, such a column as `action_prob` may be something else.
+                roles.vectors[role] = {"": members[""]} if "" in members else members
+                others = [x for key, each in members.items() if key for x in each if "" in members]
+                if role != "next_obs":
+                    roles.left_out.extend(
+                        x for x in others if role == "obs" or not _ABOUT_AN_ACTION.search(x)
+                    )
+                used = set(roles.names)
+                free = [name for name in free if name not in used]
     for role, usual in _SCALARS.items():
-        found_names = chosen.get(role) or [x for y in usual.split() for x in free if _plain(x) == y]
+        found_names = chosen.get(role) or [
+            x for y in usual.split() for x in free if plain_name(x) == y
+        ]
         if len(chosen.get(role, ())) > 1:
             raise InputError(f"--columns {role} takes one name, not {listed(found_names)}.")
         if found_names:
@@ -86,9 +114,9 @@ def find_roles(file: object, names: Sequence[str], columns: Columns) -> Roles:
                 f"{file} has no {what} under a known name. It has: {listed(names)}. "
                 "Say which is which, as in --columns obs=x,speed action=force reward=score."
             )
-    plain_names = [_plain(name) for name in names]
+    plain = [plain_name(name) for name in names]
     for name in roles.names:
-        if names.count(name) > 1 or (name not in taken and plain_names.count(_plain(name)) > 1):
+        if names.count(name) > 1 or (name not in taken and plain.count(plain_name(name)) > 1):
             raise InputError(f"{file} has two columns called {name!r}. Rename or delete one.")
     return roles
 
@@ -98,15 +126,20 @@ def picked(file: object, names: Sequence[str], patterns: Sequence[str]) -> list[
     found = []
     for whole in patterns:
         for pattern in [whole] if whole in names else whole.split(","):
-            wanted = _plain(pattern).replace("[", "[[]")
-            matches = [name for name in names if fnmatchcase(_plain(name), wanted)]
+            wanted = plain_name(pattern).replace("[", "[[]")
+            matches = [name for name in names if fnmatchcase(plain_name(name), wanted)]
             if not matches or not pattern.strip():
                 raise MissingRole(
                     f"--columns names {pattern!r}, which {file} lacks.{suggestion(pattern, names)} "
                     f"It has: {listed(names)}."
                 )
-            found += [pattern] if pattern in names else sorted(matches, key=natural_order)
+            found += [pattern] if pattern in names else _numbers_in_order(matches)
     return found
+
+
+def stem(name: str) -> str:
+    """What the columns of one numbered vector share."""
+    return re.sub(r"\d+", "", plain_name(name))
 
 
 def natural_order(name: object) -> list[int | str]:
@@ -120,6 +153,14 @@ def listed(names: Sequence[str]) -> str:
     return ", ".join(shown + ["..."] * (len(names) > _MOST_SHOWN)) or "nothing"
 
 
+def _numbers_in_order(names: list[str]) -> list[str]:
+    """The file's order, but for names that differ only in their numbers."""
+    by_stem: dict[str, list[str]] = {}
+    for name in sorted(names, key=natural_order, reverse=True):
+        by_stem.setdefault(stem(name), []).append(name)
+    return [by_stem[stem(name)].pop() for name in names]
+
+
 def _members(file: object, names: Sequence[str], prefix: str) -> dict[str, list[str]]:
     """obs, obs_0, obs[0], obs_speed and obs/arm_0 are all of the prefix obs."""
     spelt = prefix.replace("_", "[ _-]")
@@ -127,18 +168,22 @@ def _members(file: object, names: Sequence[str], prefix: str) -> dict[str, list[
         rf"{spelt}(?:[ _./-](.*?[^\d _.\[(-]))??[ _./\[(-]*(\d{{1,9}})?[\])]?", re.I
     )
     found: dict[str, list[tuple[int, str]]] = {}
+    keys, own_keys = [], {}
     for name in names:
         # Within an array's path, digits are part of a member's key.
         head, slash, path = name.strip().partition("/")
-        if slash and _plain(head) == prefix:
+        if slash and plain_name(head) == prefix:
             found.setdefault(path, []).append((0, name))
+            keys.append(path)
+            own_keys[name] = path
         elif match := pattern.fullmatch(name.strip()):
             found.setdefault(match[1] or "", []).append((int(match[2] or 0), name))
-    # Beside `action`, such a column as `action_prob` is something else.
-    members = {key: sorted(x) for key, x in found.items() if key == "" or "" not in found}
-    for numbered in members.values():
+            keys.append(match[1] or "")
+            own_keys[name] = name.strip()[match.start(1) :]
+    members = {key: sorted(x) for key, x in found.items()}
+    for numbered in [members[""]] if "" in members else members.values():
         numbers = [number for number, _ in numbered]
-        if len(set(numbers)) < len(numbers) and len({_plain(x) for _, x in numbered}) == 1:
+        if len(set(numbers)) < len(numbers) and len({plain_name(x) for _, x in numbered}) == 1:
             continue  # a repeated name, which has its own message
         start = min(numbers[0], 1)
         if len(numbers) > 1 and numbers != list(range(start, start + len(numbers))):
@@ -146,8 +191,12 @@ def _members(file: object, names: Sequence[str], prefix: str) -> dict[str, list[
                 f"In {file}, the numbers of {listed([x for _, x in numbered])} have a gap or a "
                 "repeat. Restore the missing column, or list the right ones with --columns."
             )
+    if "" not in members and len(list(groupby(keys))) > len(members):
+        # To gather x1, y1, x2, y2 into x and y would change their order.
+        in_file = [name for name in names if name in own_keys]
+        return {own_keys[name]: [name] for name in _numbers_in_order(in_file)}
     return {key: [name for _, name in numbered] for key, numbered in members.items()}
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().lower())

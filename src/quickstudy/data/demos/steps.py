@@ -1,53 +1,13 @@
 """From a table with a row for each step to episodes. CSV, JSON Lines, npz and D4RL share this."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Protocol
-
 import numpy as np
 
 from quickstudy.core.errors import InputError, warn
 from quickstudy.data.demos.episodes import Episode, Observations, rows_of, shapes_of, with_last
 from quickstudy.data.demos.roles import Roles
+from quickstudy.data.demos.tables import Table, flat, require_finite
 
-
-class Table(Protocol):
-    name: str
-    has_blanks: bool  # a row without an action may then hold an episode's last observation
-
-    def numbers(self, column: str) -> np.ndarray:
-        """[rows, ...], with NaN where it is blank."""
-
-    def labels(self, column: str) -> np.ndarray:
-        """Values that are equal for the rows of one episode."""
-
-    def place(self, row: int, column: str) -> str: ...
-
-
-@dataclass
-class ArrayTable:
-    name: str
-    arrays: Mapping[str, np.ndarray]
-    has_blanks: bool = False
-
-    def numbers(self, column: str) -> np.ndarray:
-        return numeric(f"{self.name}'s {column}", self.arrays[column])
-
-    def labels(self, column: str) -> np.ndarray:
-        return self.arrays[column].reshape(-1)
-
-    def place(self, row: int, column: str) -> str:
-        return f"{self.name}, row {row} of {column}"
-
-
-def numeric(what: str, array: np.ndarray) -> np.ndarray:
-    if array.dtype.kind in "SU":
-        raise InputError(
-            f"{what} holds text, such as paths of images. Save the numbers themselves."
-        )
-    if array.dtype.kind not in "biuf" or not array.ndim:
-        raise InputError(f"{what} is not an array of numbers with a row for each step.")
-    return array
+_VAGUE_CLOCKS = ("t", "time")
 
 
 def split_episodes(table: Table, roles: Roles, horizon: int | None = None) -> list[Episode]:
@@ -60,8 +20,8 @@ def split_episodes(table: Table, roles: Roles, horizon: int | None = None) -> li
     observations = _vector(table, roles.vectors["obs"])
     episodes = np.split(order, starts[1:])
     obs_rows = _observation_rows(table, roles, episodes, len(order))
-    for name in (name for names in roles.vectors["obs"].values() for name in names):
-        _require_finite(table, name)
+    for name in roles.columns_of("obs"):
+        require_finite(table, name)
     successors = _successors(table, roles, observations, len(order))
 
     found = []
@@ -80,11 +40,12 @@ class _Columns:
 
     def __init__(self, table: Table, roles: Roles, actions: np.ndarray) -> None:
         self._table, self._scalars, self._count = table, roles.scalars, len(actions)
-        action_columns = [name for names in roles.vectors["action"].values() for name in names]
+        action_columns = roles.columns_of("action")
+        self._guessed_clock = "" if "step" in roles.chosen else roles.scalars.get("step", "")
         self._action = action_columns[0]
         self._blank = np.isnan(actions.reshape(len(actions), -1)).all(axis=1) & table.has_blanks
         for name in action_columns:
-            _require_finite(table, name, self._blank)
+            require_finite(table, name, self._blank)
         self.rewards = self._scalar("reward")
         names = ("terminated", "truncated", "done", "first")
         self._flags = {role: self._flag(role) for role in names if role in self._scalars}
@@ -96,6 +57,8 @@ class _Columns:
         if clock is not None and "episode" in self._scalars:  # the rows may have been sorted
             by_time = np.lexsort((clock, groups))
             if (np.diff(clock[by_time]).astype(bool) | np.diff(groups[by_time]).astype(bool)).all():
+                if (by_time != order).any():
+                    self._warn_of_vague_clock("puts the rows of an episode in another order")
                 order = by_time
 
         none = np.zeros(self._count, bool)
@@ -110,14 +73,19 @@ class _Columns:
         starts[1:] |= ended[:-1] & ~blank[1:]
         starts[2:] |= ended[:-2] & blank[1:-1]
         if clock is not None:
-            starts[1:] |= self._restarts(clock, order, starts)
+            restarts = self._restarts(clock, order, starts)
+            if "episode" in self._scalars and (restarts & ~starts[1:]).any():
+                self._warn_of_vague_clock("begins another episode under the same label")
+            starts[1:] |= restarts
         if horizon is not None:
             began = np.maximum.accumulate(np.where(starts, np.arange(self._count), 0))
             starts |= (np.arange(self._count) - began) % horizon == 0
-        if self._count > 1 and not self._scalars.keys() - {"reward"} and horizon is None:
+        marked = self._flags or "episode" in self._scalars or clock is not None
+        if self._count > 1 and not marked and horizon is None:
+            each = " for each environment" if "env" in self._scalars else ""
             warn(
-                f"Nothing in {self._table.name} marks where episodes end, so it is read as one. "
-                "If a column does, name it, as in --columns episode=run or done=finished."
+                f"Nothing in {self._table.name} marks where episodes end, so it is read as one"
+                f"{each}. If a column does, name it, as in --columns episode=run or done=finished."
             )
         return order, np.flatnonzero(starts)
 
@@ -144,7 +112,7 @@ class _Columns:
             return None
         values = self._table.numbers(name)
         self._require_one_each(name, values)
-        _require_finite(self._table, name, self._blank)
+        require_finite(self._table, name, self._blank)
         return values.reshape(-1).astype(np.float64)
 
     def _flag(self, role: str) -> np.ndarray:
@@ -167,11 +135,20 @@ class _Columns:
     def _clock(self) -> np.ndarray | None:
         try:
             clock = self._scalar("step")
-        except InputError:
-            if self._scalars["step"].strip().lower() != "time":  # which may well hold dates
+        except InputError as error:
+            if self._guessed_clock.strip().lower() != "time":  # which may well hold dates
                 raise
+            warn(f"The rows keep their order, since the time cannot be used as a clock. {error}")
             return None
-        return None if clock is None or np.isnan(clock).any() else clock
+        # Only an episode's last observation may lack a time, and it comes after all the others.
+        return None if clock is None else np.nan_to_num(clock, nan=1e300)
+
+    def _warn_of_vague_clock(self, effect: str) -> None:
+        if (name := self._guessed_clock).strip().lower() in _VAGUE_CLOCKS:
+            warn(
+                f"In {self._table.name}, {name!r} is taken for a clock, which {effect}. If it is "
+                f"one, say so with --columns step={name}. If not, rename it."
+            )
 
     def _restarts(self, clock: np.ndarray, order: np.ndarray, starts: np.ndarray) -> np.ndarray:
         falls = np.diff(clock[order]) < 0
@@ -196,7 +173,7 @@ def _vector(table: Table, members: dict[str, list[str]], joined: bool = False) -
         if len({len(part) for part in parts}) > 1:
             raise InputError(f"In {table.name}, {', '.join(names)} differ in their number of rows.")
         # Column by column in memory, which is several times faster to fill.
-        return parts[0] if len(parts) == 1 else np.concatenate([_flat(x).T for x in parts]).T
+        return parts[0] if len(parts) == 1 else np.concatenate([flat(x).T for x in parts]).T
 
     if joined or "" in members:
         return side_by_side([name for names in members.values() for name in names])
@@ -205,10 +182,6 @@ def _vector(table: Table, members: dict[str, list[str]], joined: bool = False) -
 
 def _without_copy(rows: np.ndarray) -> slice | np.ndarray:
     return slice(rows[0], rows[-1] + 1) if (np.diff(rows) == 1).all() else rows
-
-
-def _flat(array: np.ndarray) -> np.ndarray:
-    return array.reshape(len(array), int(np.prod(array.shape[1:])))
 
 
 def _observation_rows(
@@ -242,17 +215,3 @@ def _successors(
             "or delete them."
         )
     return successors
-
-
-def _require_finite(table: Table, column: str, excused: np.ndarray | None = None) -> None:
-    values = _flat(table.numbers(column))
-    if np.isfinite(values).all():
-        return
-    bad = ~np.isfinite(values).all(axis=1)
-    if excused is not None:
-        bad &= ~(excused & np.isnan(values).all(axis=1))
-    if bad.any():
-        row = int(bad.argmax())
-        missing = "blank or NaN" if table.has_blanks else "NaN"
-        what = missing if np.isnan(values[row]).any() else "infinite"
-        raise InputError(f"{table.place(row, column)} is {what}. Mend it, or drop its episode.")
