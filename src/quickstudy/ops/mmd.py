@@ -1,26 +1,62 @@
 """Maximum mean discrepancy (Gretton et al. 2012) between two sets of (state, action) pairs."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
+
+_FEW_COLUMNS = 3  # up to here, explicit differences are also faster than a matrix product
 
 
 def squared_mmd(states: Array, actions: Array, other_actions: Array) -> Array:
     """Both sets have the states [n, S]. `actions` are [draws, n, A], and the others [n, A].
 
     The kernel is Gaussian with σ = 1. Its diagonals are kept, so with one draw the result is
-    never negative, and is zero for equal sets.
+    never negative, and is zero for equal sets. Only `actions` have a gradient.
     """
-    near = _kernel(states, states)
+    states, others = jax.lax.stop_gradient((states, other_actions))
+    centre = others.mean(axis=0, keepdims=True)
+    return _of_centred(states - states.mean(axis=0)[None], actions - centre[None], others - centre)
 
-    def mean_kernel(first: Array, second: Array) -> Array:
-        return jnp.mean(near * _kernel(first, second))
 
+@jax.custom_jvp
+def _of_centred(states: Array, actions: Array, others: Array) -> Array:
+    return _with_gradient(states, actions, others)[0]
+
+
+@_of_centred.defjvp
+def _derivative(inputs: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    value, gradient = _with_gradient(*inputs)
+    return value, jnp.sum(gradient * tangents[1])
+
+
+def _with_gradient(states: Array, actions: Array, others: Array) -> tuple[Array, Array]:
+    """Written out, as autodiff would keep an [n, n] array of differences for each column."""
+    near, draws = _kernel(states, states), len(actions)
     # Each draw meets the next, which is linear in the draws and does not penalize their spread.
-    pairs = list(zip(actions, jnp.roll(actions, 1, axis=0), strict=True))
-    own = sum(mean_kernel(a, b) - 2 * mean_kernel(a, other_actions) for a, b in pairs) / len(pairs)
-    return own + mean_kernel(other_actions, other_actions)
+    pairs = list(zip(actions, jnp.roll(actions, -1, axis=0), strict=True))
+    own = [near * _kernel(a, b) for a, b in pairs]
+    cross = [near * _kernel(a, others) for a in actions]
+    terms = sum(x - 2 * y for x, y in zip(own, cross, strict=True)) / draws
+
+    def pull(weights: Array, points: Array, towards: Array) -> Array:
+        return weights @ towards - points * weights.sum(axis=1, keepdims=True)
+
+    gradients = []
+    for i, (a, following) in enumerate(pairs):
+        ahead = pull(own[i], a, following)
+        behind = ahead if draws == 1 else pull(own[i - 1].T, a, actions[i - 1])
+        gradients.append(ahead + behind - 2 * pull(cross[i], a, others))
+    value = jnp.mean(terms + near * _kernel(others, others))
+    return value, jnp.stack(gradients) / (draws * near.size)
 
 
 def _kernel(first: Array, second: Array) -> Array:
+    if 0 < first.shape[1] <= _FEW_COLUMNS:
+        columns = zip(first.T, second.T, strict=True)
+        return jnp.exp(-0.5 * sum((x[:, None] - y[None]) ** 2 for x, y in columns))
+    # The expanded square rounds badly far from the centre. There, little but the diagonal is left
+    # of the kernel, so that is computed exactly.
     squares = (first**2).sum(axis=1)[:, None] + (second**2).sum(axis=1)[None]
-    return jnp.exp(first @ second.T - 0.5 * squares)
+    expanded = jnp.minimum(first @ second.T - 0.5 * squares, 0)
+    paired = -0.5 * ((first - second) ** 2).sum(axis=1, keepdims=True)
+    return jnp.exp(jnp.where(jnp.eye(len(first), dtype=bool), paired, expanded))
