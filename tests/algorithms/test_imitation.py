@@ -3,6 +3,7 @@ import shutil
 from pathlib import Path
 
 import gymnasium as gym
+import jax
 import numpy as np
 import pytest
 from helpers import (
@@ -21,7 +22,9 @@ import quickstudy as qs
 from quickstudy.algorithms.imitation.bc import split_by_episode
 from quickstudy.core.types import Steps
 from quickstudy.ops.constrained_step import Case
+from quickstudy.ops.mmd import squared_mmd
 
+SAMPLES = REPOSITORY / "tests" / "samples" / "format-1"
 LINE = qs.tasks(Line)
 NETWORK = {"hidden_sizes": (8,)}
 STREAM = {**NETWORK, "num_envs": 8, "rollout_steps": 16}
@@ -90,16 +93,39 @@ def test_bc_stops_early_on_noise_and_acts_with_its_best_policy():
         qs.BC(patience=2, validation_share=0.5, **NETWORK),
         shown(np.zeros_like, 2, 0.1),
     )
-    qs.train(algorithm, LINE, demos=demos, steps=10**9, out="run")
+    qs.train(algorithm, LINE, demos=demos, steps=10**9, validate_every=1, out="run")
     lines, state = read_metrics("run"), qs.load("run", checkpoint="last").state
     losses = [line["validation_loss"] for line in lines]
     assert len(lines) == np.argmin(losses) + 3 and differ(state.best, state.trainee.parameters)
+    assert_same(qs.load("run").state, state)  # whatever the returns were
     assert lines[-1]["learning_rate"] < lines[0]["learning_rate"]
     with pytest.warns(qs.QuickstudyWarning, match="stopped early"):
         qs.resume("run", LINE, iterations=99)
     decayed = dataclasses.replace(algorithm, weight_decay=100)
     weights = qs.train(decayed, LINE, demos=demos, iterations=1).state.best.head.network.weights
     assert np.abs(weights[0]).max() < 0.02
+
+
+@pytest.mark.parametrize(
+    ("width", "draws", "offset", "spread"), [(2, 3, 3000, 1), (6, 1, 3000, 0.5), (6, 1, 0, 3000)]
+)
+def test_mmd_and_its_gradient_are_precise_far_from_the_origin(width, draws, offset, spread):
+    noise = np.random.default_rng(0).standard_normal((draws + 2, 16, width))
+    states, actions = np.float32(offset + spread * noise[0]), np.float32(offset + 0.5 * noise[1:])
+
+    def exact(drawn):
+        def mean(a, b):
+            a, b = (np.hstack([states, x], dtype=float) for x in (a, b))
+            return np.exp(-0.5 * ((a[:, None] - b) ** 2).sum(axis=2)).mean()
+
+        own = [mean(a, drawn[i - 1]) - 2 * mean(a, actions[0]) for i, a in enumerate(drawn)]
+        return np.mean(own) + mean(actions[0], actions[0])
+
+    value, gradient = jax.jit(jax.value_and_grad(squared_mmd, 1))(states, actions[1:], actions[0])
+    nudge = 1e-4 * noise[:draws]
+    assert value == pytest.approx(exact(actions[1:]), rel=1e-4)
+    change = (exact(actions[1:] + nudge) - exact(actions[1:] - nudge)) / 2
+    assert np.sum(np.asarray(gradient) * nudge) == pytest.approx(change, rel=1e-3)
 
 
 @pytest.mark.parametrize("discrepancy", ["mmd", "sampled-mmd", "squared-error"])
@@ -150,9 +176,35 @@ def test_from_recording_to_a_resumed_run_without_its_inputs(cli):
     assert cli("train mcpo", line, FLAGS, inputs, "--iterations 1 --out run").status == 0
     assert cli("train --config run --out again").status == 0
     assert without_times(read_metrics("again")) == without_times(read_metrics("run"))
+    Path("new.csv").write_text(Path("shown.csv").read_text().replace(",x,", ",obs_0,"))
+    assert cli("train --config run --demos new.csv --out new").status == 0
+    assert without_times(read_metrics("new")) == without_times(read_metrics("run"))
     Path("shown.csv").unlink()
     shutil.rmtree("teacher")
     assert cli("resume run --iterations 2").status == 0 and len(read_metrics("run")) == 2
+
+
+def test_a_comparison_notices_that_its_demonstrations_changed(cli):
+    Path("shown.csv").write_text("obs,action,done\n0,0.1,0\n1,0.2,1\n")
+    command = ("compare bc", simulator("Line"), "--demos shown.csv --steps 32 --seeds 1 --out all")
+    command += ("--set bc.hidden-sizes=8 --tasks 2 --episodes 1",)
+    assert cli(*command).status == cli(*command).status == 0
+    Path("shown.csv").write_text("obs,action,done\n0,0.1,0\n1,0.3,1\n")
+    result = cli(*command)
+    assert result.status == 2 and "shown.csv has changed since all/bc/seed-0" in result.err
+
+
+def test_adapt_from_a_file(cli):
+    Path("seen.csv").write_text(
+        "x,y,action_0,action_1,score,done\n0,0,0.1,0,-1,0\n0.1,0,0,0,-2,1\n"
+    )
+    options = "--from seen.csv --columns obs=x,y reward=score --out adapted"
+    result = cli("adapt", SAMPLES / "rl2", options)
+    assert result.status == 0 and "1 episode and 2 steps" in result.out
+    agent, adapted = qs.load(SAMPLES / "rl2"), qs.load("adapted")
+    episode = qs.Episode([[0, 0], [0.1, 0]], [[0.1, 0], [0, 0]], [-1, -2])
+    assert_same(adapted.state, agent.adapt([episode]).state)
+    assert differ(arrays_of(adapted.state), arrays_of(agent.state))
 
 
 @pytest.mark.parametrize(
@@ -165,12 +217,22 @@ def test_from_recording_to_a_resumed_run_without_its_inputs(cli):
         ("train maml navigation --init {}/ppo", "cannot start from --init"),
         ("train ppo navigation --init {}/rl2", "another kind of network"),
         ("train trpo navigation --init {}/trained --initial-std 2", "--reset-std"),
+        ("train trpo navigation --init {}/trained --config init.toml", "--reset-std"),
+        (
+            "compare ppo navigation --steps 9 --set ppo.init={}/ppo --set ppo.initial-std=2",
+            "--reset-std",
+        ),
+        ("train bc Pendulum-v1 --patience 10 --validation-share 0", "needs a validation loss"),
+        ("train ppo navigation --config=", "--config is empty"),
+        ("train ppo navigation --out=", "--out is empty"),
+        ("adapt {}/rl2 --from=", "path of the demonstrations is empty"),
         ("adapt {}/trained --from {}/demos.csv", "cannot adapt from recorded"),
     ],
 )
 def test_refusals(cli, arguments, message):
-    samples = REPOSITORY / "tests" / "samples" / "format-1"
-    result = cli(*(Path(word.replace("{}", str(samples))) for word in arguments.split()), "--out x")
+    Path("init.toml").write_text("initial_std = 2")
+    command, *words = (Path(word.replace("{}", str(SAMPLES))) for word in arguments.split())
+    result = cli(command, *words, *["--out x"] * ("--out" not in arguments))
     assert result.status == 2 and message in result.err and not Path("x").exists()
 
 

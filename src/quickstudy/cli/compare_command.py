@@ -16,7 +16,7 @@ from quickstudy.cli.environment_options import (
     claimed,
     typed_recipe,
 )
-from quickstudy.cli.input_options import add_input_options, typed_inputs
+from quickstudy.cli.input_options import add_input_options, typed_inputs, typed_out
 from quickstudy.cli.parser import Parser, as_json, field_names, key_values, number, take_options
 from quickstudy.cli.progress import training_progress
 from quickstudy.core.errors import InputError, QuickstudyWarning, suggestion
@@ -37,7 +37,7 @@ from quickstudy.runs.keys import checked_seed
 from quickstudy.runs.loop import Callback
 from quickstudy.runs.materials import agent_of, with_skills
 from quickstudy.runs.presets import preset_settings
-from quickstudy.runs.warm_start import network_settings
+from quickstudy.runs.warm_start import network_settings, require_spread_used
 from quickstudy.sampling.layout import Layout
 
 _CONTROL, _ORACLE = "ppo", "oracle"
@@ -60,7 +60,7 @@ def run(arguments: Sequence[str]) -> str:
     recipe = typed_recipe(given).pinned()
     family = make_family(recipe)
     entrants = _entrants(given, recipe, family)
-    folder = RunFolder(given.get("out") or default_folder("compare", recipe.label))
+    folder = RunFolder(typed_out(given) or default_folder("compare", recipe.label))
 
     @contextlib.contextmanager
     def watch(title: str) -> Iterator[Callback]:
@@ -142,6 +142,8 @@ def _entrants(given: Mapping[str, Any], recipe: Recipe, family: TaskFamily) -> l
         imitates = algorithm.plan(Spec(*family.spaces, horizon=1)).demonstrations
         wanted = ("demos", "columns") if imitates else ("skills",) if name == "manager" else ()
         inputs = typed_inputs({**{key: given[key] for key in wanted if key in given}, **own})
+        if inputs.init is not None:
+            require_spread_used(own, inputs.reset_std)
         algorithm = with_skills(algorithm, inputs)
         entrants.append(Entrant(name, role, algorithm, reference, own_family, *options, inputs))
     if typed_inputs(given).demos is not None and not any(x.inputs.demos for x in entrants):

@@ -28,6 +28,8 @@ class ConfigFile(NamedTuple):
 
 
 def read_config_file(name: str) -> ConfigFile:
+    if not name:
+        raise InputError("--config is empty. Name a file or a run, or leave it out.")
     path = Path(name).expanduser()
     path = path / "config.json" if path.is_dir() else path
     text = read_text(path)

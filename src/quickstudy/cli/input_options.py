@@ -35,6 +35,13 @@ def typed_columns(settings: Mapping[str, Any]) -> dict[str, Any] | None:
     return {role: list(map(str, x)) if isinstance(x, list) else str(x) for role, x in given.items()}
 
 
+def typed_out(settings: Mapping[str, Any]) -> str | None:
+    """An empty one is most likely a shell variable that was never set."""
+    if settings.get("out") == "":
+        raise InputError("--out is empty. Name a folder, or leave it out.")
+    return settings.get("out")
+
+
 def typed_inputs(settings: Mapping[str, Any]) -> Inputs:
     for name in ("demos", "init", "skills"):
         if not isinstance(settings.get(name, ""), str):

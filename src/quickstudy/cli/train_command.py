@@ -19,7 +19,7 @@ from quickstudy.cli.environment_options import (
     claimed,
     typed_recipe,
 )
-from quickstudy.cli.input_options import add_input_options, typed_inputs
+from quickstudy.cli.input_options import add_input_options, typed_inputs, typed_out
 from quickstudy.cli.parser import Parser, field_names, take_options
 from quickstudy.cli.training_output import train_and_report, typed_budget
 from quickstudy.core.errors import InputError, suggestion
@@ -35,7 +35,7 @@ from quickstudy.runs.inputs import Inputs
 from quickstudy.runs.materials import agent_of, read_materials, with_skills
 from quickstudy.runs.presets import preset_settings
 from quickstudy.runs.training import prepare_run, start_run
-from quickstudy.runs.warm_start import network_settings
+from quickstudy.runs.warm_start import network_settings, require_spread_used
 from quickstudy.sampling.layout import Layout
 
 
@@ -54,13 +54,14 @@ def run(arguments: Sequence[str]) -> str:
     if typed.env is None:
         trust.require_trust(trust.environment_code(file.recipe), file.path, trusted)
     file = _with_known_settings(file, name, cls)
-    if "ray" in given and file.options:  # a run's own workers were not shards
-        file = file._replace(settings={k: x for k, x in file.settings.items() if k != "workers"})
+    if file.options:
+        file = _without_outdated(file, given)
 
     preset = preset_settings(name, recipe.env, recipe.env_args, {**file.settings, **given})
     chosen = {**file.settings, **given}
     inputs = typed_inputs(chosen)
-    settings = {**preset, **_from_init(inputs, given), **chosen}
+    # A run records every option, chosen or not.
+    settings = {**preset, **_from_init(inputs, given if file.options else chosen), **chosen}
     algorithm = make_algorithm(cls, {k: settings[k] for k in field_names(cls) if k in settings})
     algorithm = with_skills(algorithm, inputs)
     run_options = take_options(RunOptions, settings)
@@ -68,7 +69,7 @@ def run(arguments: Sequence[str]) -> str:
     budget = (
         typed_budget(given) or take_options(Budget, file.settings) or take_options(Budget, preset)
     )
-    folder = RunFolder(settings.get("out") or default_folder(name, recipe.label))
+    folder = RunFolder(typed_out(settings) or default_folder(name, recipe.label))
     folder.require_unused()
 
     family = make_family(recipe)
@@ -82,11 +83,18 @@ def run(arguments: Sequence[str]) -> str:
     return train_and_report(training, config, family, folder, "json" in given)
 
 
-def _from_init(inputs: Inputs, given: Mapping[str, Any]) -> dict[str, Any]:
+def _without_outdated(run: ConfigFile, given: Mapping[str, Any]) -> ConfigFile:
+    """Some of a run's settings were only right beside another, which a flag now replaces."""
+    outdated = {"workers"} if "ray" in given else set()  # its own workers were not shards
+    if "demos" in given and Inputs(given["demos"]).recordable().demos != run.settings.get("demos"):
+        outdated.add("columns")
+    return run._replace(settings={k: x for k, x in run.settings.items() if k not in outdated})
+
+
+def _from_init(inputs: Inputs, chosen: Mapping[str, Any]) -> dict[str, Any]:
     if inputs.init is None:
         return {}
-    if "initial_std" in given and not inputs.reset_std:
-        raise InputError("--init brings its own spread. To use --initial-std, add --reset-std.")
+    require_spread_used(chosen, inputs.reset_std)
     return network_settings(agent_of(inputs.init))
 
 

@@ -111,6 +111,7 @@ def _runs_of(entrant: Entrant, root: RunFolder, seeds: range, steps: int) -> Ite
         run = _Run(entrant, seeded, folder, materials)
         if run.folder.holds_run():
             _require_same_settings(run)
+            _require_same_demonstrations(run)
         else:
             run.folder.require_unused()
         yield run
@@ -135,6 +136,18 @@ def _require_same_settings(run: _Run) -> None:
         raise InputError(
             f"{run.folder.name} has trained for {trained} steps, so a comparison at {steps} would "
             "not be fair. Raise --steps, or give a new folder with --out."
+        )
+
+
+def _require_same_demonstrations(run: _Run) -> None:
+    """The same path may hold other steps by now. A run that never began reads them anew."""
+    now = run.materials.demonstrations
+    if now is None or "last" not in run.folder.checkpoint_names():
+        return
+    if not all(map(np.array_equal, run.folder.load_demonstrations(), now)):
+        raise InputError(
+            f"{run.config.inputs.demos} has changed since {run.folder.name} learned from it. "
+            "Restore it, or give a new folder with --out."
         )
 
 

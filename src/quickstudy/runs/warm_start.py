@@ -1,5 +1,6 @@
 """`--init`: another run's policy, with its normalizer, as the start of a new run."""
 
+from collections.abc import Collection
 from typing import Any
 
 import equinox as eqx
@@ -19,6 +20,12 @@ def network_settings(source: Agent) -> dict[str, Any]:
     """The options that shape its policy, which the new run must share."""
     settings = _shape(source.algorithm, _plain_actor(source))
     return {name: value for name, value in settings.items() if value or "normalize" in name}
+
+
+def require_spread_used(chosen: Collection[str], reset_std: bool) -> None:
+    """`chosen` names the options that the user set beside `--init`."""
+    if "initial_std" in chosen and not reset_std:
+        raise InputError("--init brings its own spread. To use --initial-std, add --reset-std.")
 
 
 def start_from(

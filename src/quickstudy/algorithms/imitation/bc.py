@@ -15,6 +15,7 @@ from quickstudy.algorithms.actor_critic.learner import memory_bytes
 from quickstudy.algorithms.imitation.demonstrated import demonstrations, errors, settled_normalizer
 from quickstudy.algorithms.options import GaussianOptions, make_policy
 from quickstudy.core.episodes import episode_metrics
+from quickstudy.core.errors import InputError, warn
 from quickstudy.core.options import option, with_default
 from quickstudy.core.protocols import Actor, Collect
 from quickstudy.core.types import Array, Key, Metrics, Plan, Spec, Steps, Task
@@ -28,6 +29,7 @@ from quickstudy.ops.descent import Trainee, annealed
 from quickstudy.ops.host_random import host_rng
 
 _SCORED_EPISODES = 4
+_PATIENCE = 10
 _MOST_MEASURED_STEPS = 32_768
 _BLOCK_BYTES = 32 << 20  # of the minibatches that are gathered for one compiled call
 
@@ -59,11 +61,21 @@ class BC(GaussianOptions):
     validation_share: float = option(
         0.1, "of the episodes, held back to choose the policy", at_least=0, at_most=0.9
     )
-    patience: int = option(10, "iterations without a lower validation loss that end it", at_least=1)
+    patience: int | None = option(
+        None,
+        f"iterations without a lower validation loss that end it (default: {_PATIENCE})",
+        at_least=1,
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.patience is not None and not self.validation_share:
+            raise InputError("--patience needs a validation loss, so --validation-share above 0.")
 
     def plan(self, spec: Spec) -> Plan:
         needed = memory_bytes(self, spec, self.batch_size + _SCORED_EPISODES * spec.horizon)
-        return Plan(_SCORED_EPISODES, 1, 0, needed, iterations=40, demonstrations=True)
+        sizes = Plan(_SCORED_EPISODES, 1, 0, needed, iterations=40)
+        return sizes._replace(demonstrations=True, rewarded=False)
 
     def init(self, spec: Spec, key: Key) -> State:
         def head(inputs: int, key: Key) -> Policy:
@@ -82,6 +94,8 @@ class BC(GaussianOptions):
         )
         split_rng = np.random.default_rng(state.split_seed)
         training, held_back = split_by_episode(steps, self.validation_share, split_rng)
+        if not state.iteration and self.patience is not None and not len(held_back):
+            warn("A single episode leaves none for validation, so --patience does nothing.")
         if not state.iteration and self.normalize_observations:
             normalizer = settled_normalizer(state.best.senses, steps.obs[training])
             state = state._replace(normalizer=normalizer)
@@ -100,7 +114,8 @@ class BC(GaussianOptions):
             state = state._replace(
                 best=best, best_loss=np.array(loss, np.float32), best_iteration=state.iteration
             )
-        metrics["stopped_early"] = float(state.iteration - state.best_iteration >= self.patience)
+        waited = state.iteration - state.best_iteration
+        metrics["stopped_early"] = float(waited >= (self.patience or _PATIENCE))
 
         tasks = collect.draw(_SCORED_EPISODES, task_key)
         rollout = collect.episodes(self.actor(state), tasks, episode_key, slots=1)
