@@ -32,14 +32,14 @@ def swimmer(folder: Path) -> None:
         )
 
 
-def print_manager(folder: Path, env: str) -> None:
+def print_manager(folder: Path, name: str, env: str) -> None:
     scores = []
     for seed in SEEDS:
         skills = trained(folder, f"rover-{seed}", f"skills rover --seed {seed}")
         own = f"{env} --seed {seed}"
-        manager = trained(folder, f"manager-{env}-{seed}", f"manager {own} --skills {skills}")
+        manager = trained(folder, f"manager-{name}-{seed}", f"manager {own} --skills {skills}")
         steps = sum(read_metrics(run)[-1]["env_steps"] for run in (skills, manager))
-        flat = trained(folder, f"trpo-{env}-{seed}", f"trpo {own} --steps {steps}")
+        flat = trained(folder, f"trpo-{name}-{seed}", f"trpo {own} --steps {steps}")
         evaluation = f"eval --episodes 200 --seed {SCORING_SEED}"
         scores.append(
             [quickstudy(evaluation, x)["curve"][0]["return"]["mean"] for x in (manager, flat)]
@@ -49,11 +49,12 @@ def print_manager(folder: Path, env: str) -> None:
 
 
 def maze(folder: Path) -> None:
-    print_manager(folder, "maze")
+    print_manager(folder, "maze", "maze")
 
 
 def gather(folder: Path) -> None:
-    print_manager(folder, "gather")
+    print_manager(folder, "gather", "gather")
+    print_manager(folder, "near", "gather --env-arg nearest=2")
 
 
 if __name__ == "__main__":

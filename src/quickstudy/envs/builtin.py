@@ -48,7 +48,9 @@ FAMILIES = {
         "quickstudy.envs.rover:Rover", None, "a body with momentum, to learn skills on"
     ),
     "maze": Builtin("quickstudy.envs.rover:Maze", None, "the rover in a U; only its far end pays"),
-    "gather": Builtin("quickstudy.envs.rover:Gather", None, "the rover among apples and bombs"),
+    "gather": Builtin(
+        "quickstudy.envs.rover:Gather", None, "the rover among apples and bombs (nearest=6)"
+    ),
     "wildfire": Builtin(
         "quickstudy.envs.events.wildfire:Wildfire",
         None,

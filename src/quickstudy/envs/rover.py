@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium import spaces
 from jax import Array
 
+from quickstudy.core.options import checked_value
 from quickstudy.core.types import Task
 from quickstudy.envs.compiled_env import CompiledEnv
 
@@ -73,14 +74,21 @@ class Maze(Rover):
 
 
 class Gather(Rover):
-    """Eight apples pay 1 each, and eight bombs cost 1. Eight sectors show the nearest of each."""
+    """Eight apples pay 1 each, and eight bombs cost 1. Eight sectors show the nearest of each.
+
+    They lie in a ring that begins `nearest` from the start. Random actions stray about 2.
+    """
 
     observation_space, horizon = _box(20), 400
-    half_width, reach, sight = 6.0, 0.5, 5.0
+    half_width, ring_width, reach, sight = 10.0, 4.0, 0.5, 5.0
+
+    def __init__(self, nearest: float = 6.0) -> None:
+        farthest = self.half_width - self.ring_width
+        self.nearest = checked_value("gather's nearest", nearest, float, above=0, at_most=farthest)
 
     def reset(self, task: Task, key: Array) -> tuple[Any, Array]:
         distance_key, angle_key = jax.random.split(key)
-        distance = jax.random.uniform(distance_key, (16, 1), minval=2, maxval=self.half_width)
+        distance = self.nearest + self.ring_width * jax.random.uniform(distance_key, (16, 1))
         angle = jax.random.uniform(angle_key, (16,), maxval=2 * np.pi)
         items = distance * jnp.stack([jnp.cos(angle), jnp.sin(angle)], axis=1)
         state = (jnp.zeros(4), items, jnp.ones(16, bool))
