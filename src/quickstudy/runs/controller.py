@@ -1,6 +1,7 @@
 """An agent in a control loop: a raw observation in, a legal action out."""
 
-from functools import partial
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 from quickstudy.core.errors import InputError
 from quickstudy.core.protocols import Actor
 from quickstudy.core.spaces import ActionSpace, Box, Space, SpaceMismatch, flat_mask
-from quickstudy.core.types import Key, Percept, Spec
+from quickstudy.core.types import Array, Key, Percept, Spec
 from quickstudy.nets.distributions import mask_grid
 from quickstudy.sampling.batched_actor import ActorForm, take_apart
 
@@ -18,9 +19,11 @@ class Controller:
     """Call `act` for each observation, and `observe` after each step."""
 
     def __init__(self, actor: Actor, spec: Spec, key: Key) -> None:
-        self._actor, self._spec, self._key = actor, spec, key
-        self._form, arrays = take_apart(actor, tasks=1)
-        self._arrays = jax.device_put(arrays)
+        self._actor, self._spec = actor, spec
+        form, arrays = take_apart(actor, tasks=1)
+        self._act = _compiled_act(form, spec.action, jax.random.key_impl(key))
+        # A key's words are cheaper to pass and to return than the key.
+        self._arrays, self._key_words = jax.device_put(arrays), jax.random.key_data(key)
         self._memory: Any
         self._first: bool
         self._reward: float
@@ -44,9 +47,9 @@ class Controller:
     def _act_on_flat(self, obs: np.ndarray, action_mask: Any) -> Any:
         space = self._spec.action
         mask = None if action_mask is None else checked_mask(space, action_mask)
-        percept = Percept(obs, np.float32(self._reward), np.bool_(self._first), mask)
-        action, self._memory, self._key = _act(
-            self._form, space, self._arrays, self._memory, percept, self._key
+        percept = (obs, np.float32(self._reward), np.bool_(self._first), mask)
+        action, self._memory, self._key_words = self._act(
+            self._arrays, self._memory, self._key_words, *percept
         )
         self._reward, self._first = 0.0, False
         legal = space.legal(np.asarray(action))
@@ -70,12 +73,23 @@ def checked_mask(space: ActionSpace, mask: Any) -> np.ndarray:
         raise InputError(f"The agent cannot act with this action_mask: {error}.") from None
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _act(
-    form: ActorForm, space: Any, arrays: list[Any], memory: Any, percept: Percept, key: Key
-) -> Any:
-    if percept.action_mask is not None:
-        percept = percept._replace(action_mask=mask_grid(percept.action_mask, space.counts))
-    key, action_key = jax.random.split(key)
-    action, memory, _ = form.with_arrays(arrays).act(memory, percept, action_key)
-    return action, memory, key
+def masked_percept(
+    space: ActionSpace, obs: Array, reward: Array, first: Array, mask: Array
+) -> Percept:
+    """`mask` is flat, or None."""
+    if mask is None or isinstance(space, Box):
+        return Percept(obs, reward, first)
+    return Percept(obs, reward, first, mask_grid(mask, space.counts))
+
+
+@lru_cache(maxsize=64)
+def _compiled_act(form: ActorForm, space: ActionSpace, generator: Any) -> Callable[..., Any]:
+    """Not static arguments, which would be hashed and compared at every call."""
+
+    def act(arrays: list[Array], memory: Any, key_words: Array, *percept: Array) -> Any:
+        key, action_key = jax.random.split(jax.random.wrap_key_data(key_words, impl=generator))
+        actor = form.with_arrays(arrays)
+        action, memory, _ = actor.act(memory, masked_percept(space, *percept), action_key)
+        return action, memory, jax.random.key_data(key)
+
+    return jax.jit(act)
