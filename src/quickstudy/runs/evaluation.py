@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from quickstudy.runs.config import recordable
 from quickstudy.runs.keys import run_key
 from quickstudy.runs.refusals import require_memory, require_same_spaces
 from quickstudy.runs.results import Estimate, Evaluation, Stage
-from quickstudy.runs.scoring import SCORED_EPISODES, StageScores, score_stages
+from quickstudy.runs.scoring import SCORED_EPISODES, OnEpisodes, StageScores, score_stages
 from quickstudy.runs.seen_tasks import any_seen
 from quickstudy.runs.skill_scores import score_skills, skill_paths
 from quickstudy.runs.tasks import recipe_of
@@ -57,6 +57,13 @@ class EvalOptions:
         check_options(self)
 
 
+class DetailedEvaluation(NamedTuple):
+    summary: Evaluation
+    tasks: list[Task]
+    returns: np.ndarray  # [stages, tasks, episodes]
+    skill_paths: list[list[np.ndarray]]
+
+
 def evaluate(
     agent: Agent,
     tasks: TaskFamily,
@@ -87,6 +94,18 @@ def run_evaluation(
     repeat: int = 0,
 ) -> Evaluation:
     """Another `repeat` plays other episodes on the same tasks."""
+    return detailed_evaluation(agent, family, options, layout, on_progress, repeat).summary
+
+
+def detailed_evaluation(
+    agent: Agent,
+    family: TaskFamily,
+    options: EvalOptions,
+    layout: Layout,
+    on_progress: Callable[[float], None] | None = None,
+    repeat: int = 0,
+    on_episodes: OnEpisodes | None = None,
+) -> DetailedEvaluation:
     config, adaptation = agent._config, agent._config.adaptation
     require_same_spaces(config.spec, family)
     plan = agent.algorithm.plan(family.spec)
@@ -108,14 +127,13 @@ def run_evaluation(
             episodes=episodes,
             deterministic=options.deterministic,
             on_progress=on_progress,
+            on_episodes=on_episodes,
         )
-        skills = None
+        paths = []
         if isinstance(agent.algorithm, Skills):
             each = max(len(tasks) * episodes // agent.algorithm.num_skills, _FEWEST_OF_A_SKILL)
             key = run_key(options.seed, "evaluate", 1 + repeat, 1)
-            skills = score_skills(
-                skill_paths(agent, sampler, tasks, key, each, options.deterministic)
-            )
+            paths = skill_paths(agent, sampler, tasks, key, each, options.deterministic)
 
     trial_return = None
     if plan.trial and not adaptation and last_stage >= plan.stages:
@@ -128,7 +146,7 @@ def run_evaluation(
         "the goals occurred in training": split == "test" and not held_out,
         f"trained on {config.env_name}": config.env_name != family.name,
     }
-    return Evaluation(
+    summary = Evaluation(
         algorithm=config.algorithm,
         env=family.name,
         split=split,
@@ -144,8 +162,9 @@ def run_evaluation(
         divergences=sampler.usage.divergences,
         metaworld=_meta_world_scores(family, tasks, departures, scores[-1], earlier_steps),
         agent_steps=int(sum(each.agents[..., 2].sum() for each in scores)) or None,
-        skills=skills,
+        skills=score_skills(paths) if paths else None,
     )
+    return DetailedEvaluation(summary, tasks, np.array([each.returns for each in scores]), paths)
 
 
 def require_room_to_score(plan: Plan, spec: Spec, tasks: int, episodes: int, stages: int) -> None:

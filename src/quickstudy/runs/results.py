@@ -124,8 +124,7 @@ class Evaluation:
     def _verdict(self) -> list[str]:
         if self.gain is None:
             return []
-        rounding = 1e-5 * abs(self.curve[0].returns.mean)
-        if self.gain.low is not None and self.gain.low > rounding:
+        if gained(self):
             return [f"Adapting gained {self.gain}."]
         if self.trial_return is not None:
             return [
@@ -136,6 +135,12 @@ class Evaluation:
             f"Adapting gave no gain beyond noise: {self.gain}. Try more training, more test "
             "tasks, or for a gradient method another --inner-lr."
         ]
+
+
+def gained(evaluation: Evaluation) -> bool:
+    """Whether adapting raised the return by more than noise and rounding."""
+    gain, rounding = evaluation.gain, 1e-5 * abs(evaluation.curve[0].returns.mean)
+    return gain is not None and gain.low is not None and gain.low > rounding
 
 
 def shown_stages(curve: Sequence[Stage]) -> list[Stage]:

@@ -20,6 +20,9 @@ from quickstudy.sampling.sampler import Sampler
 
 SCORED_EPISODES = 10
 
+# Given a stage, a batch's scored rollout, and which of each slot's episodes is that stage's.
+OnEpisodes = Callable[[int, Rollout, int], None]
+
 
 class StageScores(NamedTuple):
     env_steps: float  # mean experience on a task before this stage
@@ -45,12 +48,13 @@ def score_stages(
     episodes: int = SCORED_EPISODES,
     deterministic: bool = False,
     on_progress: Callable[[float], None] | None = None,
+    on_episodes: OnEpisodes | None = None,
 ) -> list[StageScores]:
     """Tasks go in batches of the training size, which bounds memory and reuses its programs."""
     plan, last = algorithm.plan(sampler.spec), max(stages)
     # Adapting always explores, so a trial's own episodes can score only sampled actions.
     score = _Scorer.in_one_trial if plan.trial and not deterministic else _Scorer.stage_by_stage
-    scorer = _Scorer(algorithm, state, sampler, stages, episodes, deterministic)
+    scorer = _Scorer(algorithm, state, sampler, stages, episodes, deterministic, on_episodes)
     batches: dict[int, list[StageScores]] = {stage: [] for stage in stages}
     for start in range(0, len(tasks), plan.tasks):
         batch = tasks[start : start + plan.tasks]
@@ -74,6 +78,7 @@ class _Scorer(NamedTuple):
     stages: Collection[int]
     episodes: int
     deterministic: bool
+    on_episodes: OnEpisodes | None
 
     def stage_by_stage(self, tasks: Sequence[Task], key: Key) -> Iterator[tuple[int, StageScores]]:
         algorithm, state, sampler, spent = self.algorithm, self.state, self.sampler, 0
@@ -89,6 +94,8 @@ class _Scorer(NamedTuple):
             if stage in self.stages:
                 actor = algorithm.actor(state, self.deterministic)
                 rollout = sampler.episodes(actor, tasks, scoring_key, slots=self.episodes)
+                if self.on_episodes is not None:
+                    self.on_episodes(stage, rollout, 0)
                 scores = (slot_returns(rollout), slot_successes(rollout))
                 steps = steps_to_success(rollout, 1)[..., 0]
                 agents = self._agents(rollout, 1)[:, :, 0]
@@ -105,6 +112,8 @@ class _Scorer(NamedTuple):
             self._agents(rollout, quota),
         )
         for stage in self.stages:
+            if self.on_episodes is not None:
+                self.on_episodes(stage, rollout, stage)
             spent = float(lengths[..., :stage].sum(axis=-1).mean())
             yield stage, StageScores(spent, *(each[:, :, stage] for each in scores))
 

@@ -1,0 +1,1 @@
+"""`quickstudy report`: one HTML page, with no script and no other file."""
