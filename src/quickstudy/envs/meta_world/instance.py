@@ -37,15 +37,15 @@ class MetaWorldInstance:
 
     def __init__(self, shelf: Shelf, task: Task) -> None:
         self._shelf = shelf
-        self._env: Any = None
+        self.env: Any = None
         self.assign(task)
 
     def assign(self, task: Task) -> None:
         metaworld = import_metaworld(task["name"])
         cls = metaworld.env_dict.ALL_V3_ENVIRONMENTS[task["name"]]
-        if type(self._env) is not cls:
-            earlier, self._env = self._env, self._shelf.take(cls)
-            self.step = self._env.step
+        if type(self.env) is not cls:
+            earlier, self.env = self.env, self._shelf.take(cls)
+            self.step = self.env.step
             if earlier is not None:
                 self._shelf.put(earlier)
         data = {"env_cls": cls, "rand_vec": task["positions"], "partially_observable": True}
@@ -53,8 +53,8 @@ class MetaWorldInstance:
 
     def reset(self, seed: int | None) -> Any:
         """The goal fixes the start, and nothing after it is random."""
-        self._env.set_task(self._task)
-        return self._env.reset()[0]
+        self.env.set_task(self._task)
+        return self.env.reset()[0]
 
     def close(self) -> None:
-        self._env.close()
+        self.env.close()

@@ -1,0 +1,56 @@
+"""`quickstudy play`."""
+
+from collections.abc import Sequence
+
+from quickstudy.cli.parser import Parser, key_values, number, take_options
+from quickstudy.cli.progress import _display
+from quickstudy.cli.run_options import add_run_options, open_run, run_folder
+from quickstudy.envs.distributions import parse_literal
+from quickstudy.runs.evaluation import EvalOptions
+from quickstudy.runs.play.scene import require_module
+
+
+def run(arguments: Sequence[str]) -> str:
+    parser = Parser("play", "RUN [--video FILE] [options]", prints_json=False)
+    parser.add_argument("--video", metavar="FILE", help="write a .gif or .mp4, and open no window")
+    parser.add_argument("--loop", action="store_true", help="repeat until the window is closed")
+    text = "the task's values (default: a test task, or an adapted run's own)"
+    parser.add_argument("--task", nargs="+", action="extend", metavar="KEY=VALUE", help=text)
+    text = "of adaptation (default: as trained, or none for an adapted run)"
+    parser.add_argument("--stages", type=number, metavar="N", help=text)
+    text = "show the likeliest actions; adapting still explores"
+    parser.add_argument("--deterministic", action="store_true", help=text)
+    parser.add_options("tasks", EvalOptions, skip={"tasks", "stages", "episodes", "deterministic"})
+    add_run_options(parser)
+    given = parser.parse(arguments)
+    for first, second in (("task", "split"), ("video", "loop")):
+        if first in given and second in given:
+            parser.error(f"--{second} would have no effect beside --{first}. Drop one of them.")
+    options = take_options(EvalOptions, given | {"tasks": 1})
+    texts = key_values("--task", given.get("task", ()))
+    values = {key: parse_literal(text) for key, text in texts.items()}
+    run_folder(given).read_config()
+
+    require_module("PIL", "play")  # which these import
+    from quickstudy.runs.play import episodes, montage, video, window
+
+    path = video.checked_destination(given["video"]) if "video" in given else None
+    if path is None:
+        window.require_display()
+    agent, family, layout = open_run(given)
+    in_process = given.get("workers") == 0
+    with _display("playing") as show:
+        film = episodes.record_film(
+            agent, family, layout, options, values, in_process=in_process, on_progress=show
+        )
+
+    lines = [film.title]
+    for reel in film.reels:
+        steps, total, _ = reel.frames[-1]
+        lines.append(f"{reel.label}: return {total:,.2f} in {steps:,} step{'s' * (steps > 1)}")
+    if path is None:
+        window.show(montage.Montage(film), loop="loop" in given)
+    else:
+        lines.append(f"{'Replaced' if path.exists() else 'Wrote'} {given['video']}")
+        video.write_video(montage.Montage(film), path)
+    return "\n".join(lines)
