@@ -14,7 +14,7 @@ from common import print_header, print_row, quickstudy, read_metrics
 
 SHARED = (
     "--hidden-sizes 64 64 --activation tanh --learning-rate 3e-4 --gamma 0.99 --gae-lambda 0.95 "
-    "--initial-std 1 --no-normalize-observations --anneal-iterations 1e9 --validate-every 1e9"
+    "--no-normalize-observations --anneal-iterations 1e9 --validate-every 1e9"
 )
 BASELINES = "--num-envs 8 --rollout-steps 2048 --minibatch-size 64 --epochs 10 --iterations 5"
 REJAX = (
@@ -23,7 +23,7 @@ REJAX = (
 )
 ROWS = (
     ("CartPole-v1", BASELINES, ("stable_baselines3",)),
-    ("HalfCheetah-v5", BASELINES, ("stable_baselines3", "sbx")),
+    ("HalfCheetah-v5", f"{BASELINES} --initial-std 1", ("stable_baselines3", "sbx")),
     ("gymnax/CartPole-v1", REJAX, ("rejax",)),
 )
 

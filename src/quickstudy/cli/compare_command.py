@@ -16,6 +16,7 @@ from quickstudy.cli.environment_options import (
     claimed,
     typed_recipe,
 )
+from quickstudy.cli.ignored_options import refuse_ignored
 from quickstudy.cli.input_options import add_input_options, typed_inputs, typed_out
 from quickstudy.cli.parser import Parser, as_json, field_names, key_values, number, take_options
 from quickstudy.cli.progress import training_progress
@@ -145,6 +146,7 @@ def _entrants(given: Mapping[str, Any], recipe: Recipe, family: TaskFamily) -> l
         if inputs.init is not None:
             require_spread_used(own, inputs.reset_std)
         algorithm = with_skills(algorithm, inputs)
+        refuse_ignored(own, algorithm, family)
         entrants.append(Entrant(name, role, algorithm, reference, own_family, *options, inputs))
     if typed_inputs(given).demos is not None and not any(x.inputs.demos for x in entrants):
         raise InputError("None of these algorithms learns from --demos. Add bc or mcpo.")

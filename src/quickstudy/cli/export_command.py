@@ -9,7 +9,7 @@ from typing import Any
 
 from quickstudy.cli.parser import Parser, number
 from quickstudy.cli.run_options import open_agent
-from quickstudy.core.errors import InputError, warn
+from quickstudy.core.errors import InputError, install_line, warn
 from quickstudy.nets.skill_actors import SkillActor
 from quickstudy.nets.trial_actor import TrialActor
 from quickstudy.runs.agent import Agent
@@ -38,9 +38,7 @@ def run(arguments: Sequence[str]) -> str:
     try:
         from quickstudy.runs.export.model import build_model
     except ImportError as error:
-        raise InputError(
-            f"export needs ONNX ({error}). In quickstudy's folder, run: pip install '.[onnx]'"
-        ) from error
+        raise InputError(f"export needs ONNX ({error}). {install_line('onnx')}") from error
 
     agent = open_agent(given)
     controller = agent.controller("sample" not in given, skill=given.get("skill"))

@@ -19,12 +19,12 @@ from quickstudy.cli.environment_options import (
     claimed,
     typed_recipe,
 )
+from quickstudy.cli.ignored_options import refuse_ignored
 from quickstudy.cli.input_options import add_input_options, typed_inputs, typed_out
 from quickstudy.cli.parser import Parser, field_names, take_options
 from quickstudy.cli.training_output import train_and_report, typed_budget
 from quickstudy.core.errors import InputError, suggestion
 from quickstudy.core.options import flag
-from quickstudy.core.protocols import team_of
 from quickstudy.core.user_code import pin_reference
 from quickstudy.envs.families import make_family
 from quickstudy.runs import trust
@@ -60,8 +60,8 @@ def run(arguments: Sequence[str]) -> str:
     preset = preset_settings(name, recipe.env, recipe.env_args, {**file.settings, **given})
     chosen = {**file.settings, **given}
     inputs = typed_inputs(chosen)
-    # A run records every option, chosen or not.
-    settings = {**preset, **_from_init(inputs, given if file.options else chosen), **chosen}
+    wanted = given if file.options else chosen  # a run records every option, chosen or not
+    settings = {**preset, **_from_init(inputs, wanted), **chosen}
     algorithm = make_algorithm(cls, {k: settings[k] for k in field_names(cls) if k in settings})
     algorithm = with_skills(algorithm, inputs)
     run_options = take_options(RunOptions, settings)
@@ -73,8 +73,7 @@ def run(arguments: Sequence[str]) -> str:
     folder.require_unused()
 
     family = make_family(recipe)
-    if "gamma" in given and (team := team_of(family)) and team.discount_rate is not None:
-        raise InputError(f"{family.name} is discounted by --discount-rate, so it takes no --gamma.")
+    refuse_ignored(wanted, algorithm, family)
     config = prepare_run(algorithm, family, run_options, budget, layout, folder, inputs)
     config = dataclasses.replace(config, algorithm=name, algorithm_import_path=import_path)
     trust.remember(trust.algorithm_code(name, import_path, config.options))

@@ -30,6 +30,11 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f" Did you mean {by_lower_case[close[0]]}?" if close else ""
 
 
+def install_line(extra: str) -> str:
+    """By its folder, since a package of our name in a registry would be a stranger's."""
+    return f"In quickstudy's folder, run: pip install '.[{extra}]'"
+
+
 def raised_by_user_code(where: str, error: BaseException) -> RunError:
     """Carry the traceback as text, which survives the trip out of a worker."""
     text = "".join(traceback.format_exception(error)).rstrip()

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from quickstudy.core.errors import InputError, raised_by_user_code, suggestion
+from quickstudy.core.errors import InputError, install_line, raised_by_user_code, suggestion
 
 FILE_MODULE_PREFIX = "_quickstudy_"
 _COPIES = "QUICKSTUDY_CODE_COPIES"  # in the environment, so that worker processes inherit it
@@ -82,7 +82,7 @@ def _other_module(missing: str) -> str:
     package = missing.rpartition(".")[0]
     found = pkgutil.iter_modules(getattr(sys.modules.get(package), "__path__", []), f"{package}.")
     if missing in ("pettingzoo", "mpe2", "simpy", "pygame"):
-        return " It comes with: pip install 'quickstudy[multiagent]'"
+        return f" {install_line('multiagent')}"
     return suggestion(missing, (module.name for module in found))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from quickstudy.core.errors import InputError, suggestion
+from quickstudy.core.errors import InputError, install_line, suggestion
 from quickstudy.core.spaces import describe_space, without_bounds
 from quickstudy.core.types import Array, Key, Task
 from quickstudy.envs.compiled_env import CompiledEnv
@@ -18,7 +18,7 @@ from quickstudy.envs.recipe import Recipe
 PREFIX = "gymnax/"
 
 _STEP_LIMIT = "max_steps_in_episode"
-_INSTALL = "In quickstudy's folder, run: pip install '.[gymnax]'"
+_INSTALL = install_line("gymnax")
 
 
 class _GymnaxEnv(CompiledEnv):

@@ -181,7 +181,7 @@ def _method(runs: list[_Run], options: EvalOptions) -> Method:
 
 
 @dataclass(frozen=True)
-class _RandomPlay:
+class RandomPlay:
     """As an algorithm, so that it is scored exactly as the others are."""
 
     _plays_teams = True
@@ -206,7 +206,7 @@ def _score_random_play(
     family: TaskFamily, config: Config, seeds: range, options: EvalOptions
 ) -> list[Evaluation]:
     untrained = Checkpoint(RandomActor(family.spec), Progress(), np.zeros(0, np.uint64))
-    agent = Agent(_RandomPlay(), config, untrained)
+    agent = Agent(RandomPlay(), config, untrained)
     options = dataclasses.replace(options, stages=None)
     return [run_evaluation(agent, family, options, config.layout, repeat=seed) for seed in seeds]
 

@@ -14,7 +14,7 @@ from quickstudy.runs.results import Estimate, Evaluation, Stage, aligned, shown_
 
 Role = Literal["method", "non-adapting", "oracle", "random"]
 
-_NOTES = {"non-adapting": " (does not adapt)", "oracle": " (told the task)"}
+NOTES = {"non-adapting": " (does not adapt)", "oracle": " (told the task)"}
 
 
 @dataclass(frozen=True)
@@ -112,15 +112,15 @@ class Comparison:
         titles = stage_titles([stage for method in self.methods for stage in method.curve])
         rows = [("method", "trained steps", *titles)]
         for method in self.methods:
-            labels = (method.name + _NOTES.get(method.role, ""), f"{method.trained_steps:,.0f}")
+            labels = (method.name + NOTES.get(method.role, ""), f"{method.trained_steps:,.0f}")
             for stage in shown_stages(method.curve):
                 rows.append((*labels, *stage.cells()))
                 labels = ("", "")
         width = max(len(row[0]) for row in rows)
         table = aligned([(row[0].ljust(width), *row[1:]) for row in rows])
-        return "\n".join([self._heading(), *table, *self._verdicts()])
+        return "\n".join([self.heading(), *table, *self.verdicts()])
 
-    def _heading(self) -> str:
+    def heading(self) -> str:
         tasks = f"{self.tasks} {self.split} task{'s' * (self.tasks > 1)}"
         held_out = "held out" if self.held_out else "not held out"
         if len(self.seeds) > 1:
@@ -129,7 +129,7 @@ class Comparison:
             over = f"{'tasks' if self.tasks > 1 else 'episodes'}, as there is one seed"
         return f"{self.env}: {tasks} ({held_out}), with intervals over {over}"
 
-    def _verdicts(self) -> list[str]:
+    def verdicts(self) -> list[str]:
         lines = [
             f"{m.name}'s trial total is {m.trial_return}." for m in self.methods if m.trial_return
         ]
@@ -139,9 +139,9 @@ class Comparison:
                 continue
             ours, theirs = method.curve[-1].returns, control.curve[0].returns
             verdict = "cannot be told from"
-            if _is_above(ours, theirs):
+            if is_above(ours, theirs):
                 verdict = "is clearly above"
-            elif _is_above(theirs, ours):
+            elif is_above(theirs, ours):
                 verdict = "is clearly below"
             lines.append(f"After adapting, {method.name} {verdict} {control.name}.")
         if over := [each.name for each in self.methods if each.trained_steps > 1.1 * self.steps]:
@@ -152,7 +152,7 @@ class Comparison:
         return lines
 
 
-def _is_above(first: Estimate, second: Estimate) -> bool:
+def is_above(first: Estimate, second: Estimate) -> bool:
     return first.low is not None and second.high is not None and first.low > second.high
 
 

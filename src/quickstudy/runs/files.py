@@ -20,7 +20,7 @@ def writing(path: Path) -> Iterator[None]:
     except OSError as error:
         raise RunError(
             f"Cannot write {path}: {error.strerror or error}. What was saved before is whole; "
-            "free some space or fix the folder, and then resume."
+            "free some space or fix the folder, and then resume or repeat the command."
         ) from error
 
 

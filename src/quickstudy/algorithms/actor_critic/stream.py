@@ -1,6 +1,5 @@
 """What PPO, TRPO and A2C share: environments that run on, and batches cut from their rows."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +16,7 @@ from quickstudy.algorithms.actor_critic.learner import (
     in_standard_units,
     memory_bytes,
 )
+from quickstudy.algorithms.held_tasks import task_turn, tasks_of_turn
 from quickstudy.algorithms.options import PolicyOptions
 from quickstudy.algorithms.tally import Tally
 from quickstudy.core.episodes import action_metrics
@@ -29,7 +29,6 @@ from quickstudy.nets.normalizer import Normalizer
 from quickstudy.nets.senses import Inputs, Senses
 from quickstudy.nets.tower import Tower, as_rows, unroll
 from quickstudy.ops.descent import Trainee
-from quickstudy.ops.host_random import stored_key
 from quickstudy.ops.returns import generalized_advantages
 from quickstudy.ops.surrogates import importance_ratios
 
@@ -90,10 +89,8 @@ def actor(state: State, deterministic: bool = False) -> TowerActor:
 
 
 def current_tasks(state: State, collect: Collect, plan: Plan, key: Key) -> list[Task]:
-    """A task for each environment. New ones restart it, so they are held for a whole episode."""
-    held = math.ceil(collect.spec.horizon / plan.rows)
-    task_key = stored_key(state.task_seed, like=key)
-    return collect.draw(plan.tasks, jax.random.fold_in(task_key, int(state.iteration) // held))
+    turn = task_turn(collect, plan.rows, state.iteration)
+    return tasks_of_turn(collect, plan.tasks, state.task_seed, turn, key)
 
 
 def sample(

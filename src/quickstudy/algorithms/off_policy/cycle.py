@@ -8,20 +8,21 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from quickstudy.algorithms.held_tasks import task_turn, tasks_of_turn
 from quickstudy.algorithms.off_policy import learning
 from quickstudy.algorithms.off_policy.learning import Batch, ReplayOptions, Report, Scales
 from quickstudy.algorithms.tally import Tally
 from quickstudy.core.errors import InputError, warn
 from quickstudy.core.options import option
 from quickstudy.core.protocols import Actor, Collect, Goals
-from quickstudy.core.types import Array, Key, Metrics, Plan, Rollout, Spec, Task
+from quickstudy.core.types import Array, Key, Metrics, Plan, Rollout, Spec
 from quickstudy.data import hindsight
 from quickstudy.data.replay import Replay, row_bytes
 from quickstudy.nets.actors import RandomActor
 from quickstudy.nets.exploration import SometimesRandom
 from quickstudy.nets.senses import Senses
 from quickstudy.nets.tower import as_rows
-from quickstudy.ops.host_random import host_rng, stored_key
+from quickstudy.ops.host_random import host_rng
 
 Update = Callable[[Any, Any, Batch], tuple[Any, Report]]  # of the options, a learner and a batch
 
@@ -100,12 +101,13 @@ def iterate(
     """`chance` gives that of a random action, from the steps since the warm-up."""
     (collections, rows), spec, rng = _sizes(options), collect.spec, host_rng(key)
     goals: Goals | None = collect.goals if options.her else None  # type: ignore[attr-defined]
-    held = math.ceil(spec.horizon / rows)  # new tasks restart the episodes, so wait for a whole one
+    drawn_for = None
     scores, reports, wrong_rewards, uniform = [], [], 0, RandomActor(spec)
     state = state._replace(learner=learning.working_copy(state.learner))
-    for number, rows_key in enumerate(jax.random.split(key, collections)):
-        if number == 0 or state.collections % held == 0:
-            tasks = _tasks(options, state, collect, int(state.collections) // held, key)
+    for rows_key in jax.random.split(key, collections):
+        if (turn := task_turn(collect, rows, state.collections)) != drawn_for:
+            tasks = tasks_of_turn(collect, options.num_envs, state.task_seed, turn, key)
+            drawn_for = turn
         before = _steps_past_warm_up(options, state)
         random: Array = np.float32(1 if before < 0 else chance(before))
         actor = SometimesRandom(explorer(state), uniform, random)
@@ -132,13 +134,6 @@ def _sizes(options: CycleOptions) -> tuple[int, int]:
     """The collections of an iteration, and the rows of a collection."""
     rows = math.ceil(options.update_every / options.num_envs)
     return math.ceil(options.iteration_steps / (rows * options.num_envs)), rows
-
-
-def _tasks(
-    options: CycleOptions, state: State, collect: Collect, turn: int, key: Key
-) -> list[Task]:
-    task_key = stored_key(state.task_seed, like=key)
-    return collect.draw(options.num_envs, jax.random.fold_in(task_key, turn))
 
 
 def _steps_past_warm_up(options: CycleOptions, state: State) -> int:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
-from quickstudy.core.errors import InputError
+from quickstudy.core.errors import InputError, install_line
 
 LARGEST_BYTES = 2 << 30
 
@@ -42,4 +42,4 @@ def from_extra(module: str, purpose: str) -> Any:
     try:
         return import_module(module)
     except ImportError as error:
-        raise InputError(f"{purpose} needs {module}: pip install 'quickstudy[demos]'") from error
+        raise InputError(f"{purpose} needs {module}. {install_line('demos')}") from error

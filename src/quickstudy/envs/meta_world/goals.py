@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from quickstudy.core.errors import InputError, suggestion
+from quickstudy.core.errors import InputError, install_line, suggestion
 from quickstudy.core.machine import cache_folder
 from quickstudy.core.types import Task
 
@@ -26,7 +26,7 @@ def import_metaworld(name: str) -> Any:
     except ImportError as error:
         raise InputError(
             f"{name} needs Meta-World ({error}). It pins MuJoCo 3.3, so give it a virtual "
-            "environment of its own. In quickstudy's folder, run: pip install '.[metaworld]'"
+            f"environment of its own. {install_line('metaworld')}"
         ) from error
     return metaworld
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from quickstudy.core.errors import InputError
+from quickstudy.core.errors import InputError, install_line
 from quickstudy.core.types import Split, Task
 
 
@@ -52,9 +52,7 @@ def import_mujoco(name: str) -> Any:
     try:
         import mujoco
     except ImportError as error:
-        raise InputError(
-            f"{name} needs MuJoCo ({error}). In quickstudy's folder, run: pip install '.[mujoco]'"
-        ) from error
+        raise InputError(f"{name} needs MuJoCo ({error}). {install_line('mujoco')}") from error
     return mujoco
 
 

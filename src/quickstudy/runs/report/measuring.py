@@ -13,7 +13,7 @@ from quickstudy.envs.meta_world.family import MetaWorldFamily
 from quickstudy.envs.revealed import unrevealed
 from quickstudy.nets.actors import RandomActor
 from quickstudy.runs.agent import Agent
-from quickstudy.runs.comparison import _RandomPlay
+from quickstudy.runs.comparison import RandomPlay
 from quickstudy.runs.evaluation import DetailedEvaluation, EvalOptions, detailed_evaluation
 from quickstudy.runs.report.paths import Trails
 from quickstudy.sampling.layout import Layout
@@ -45,7 +45,7 @@ def measure(
     ood = random = None
     if not main.skill_paths:  # skills ignore the reward
         untrained = agent._checkpoint._replace(state=RandomActor(family.spec))
-        player = Agent(_RandomPlay(), agent._config, untrained)
+        player = Agent(RandomPlay(), agent._config, untrained)
         unstaged = dataclasses.replace(options, tasks=len(main.tasks), stages=None)
         random = detailed_evaluation(player, family, unstaged, layout, on_progress)
         if main.summary.split in ("train", "test") and _has_ood(family):

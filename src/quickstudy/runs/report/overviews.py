@@ -5,7 +5,7 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from quickstudy.runs.comparison_results import _NOTES, Comparison, _is_above
+from quickstudy.runs.comparison_results import NOTES, Comparison, is_above
 from quickstudy.runs.report.adaptation import Curve, curve_figures, curve_table
 from quickstudy.runs.report.commands import compare_command, python_objects
 from quickstudy.runs.report.learning import duration, learning_side_by_side
@@ -28,12 +28,12 @@ def comparison_article(compared: Compared) -> Element:
         parts = [verdict_box("plain", "This comparison has not finished.", text)]
     else:
         curves = [
-            Curve(method.name + _NOTES.get(method.role, ""), colours[method.name], method.curve)
+            Curve(method.name + NOTES.get(method.role, ""), colours[method.name], method.curve)
             for method in result.methods
         ]
         figures = curve_figures(curves, True, "With 95% intervals.")
         scores = grid([*figures, curve_table(curves)], "wide with-table")
-        parts = [_verdict(result), section("Scores", tag("p", f"{result._heading()}."), scores)]
+        parts = [_verdict(result), section("Scores", tag("p", f"{result.heading()}."), scores)]
     if learning is not None:
         parts.append(section("Learning", grid([learning, _costs(compared)], "wide with-table")))
     configs = {name: own[0].config for name, own in runs.items()}
@@ -80,11 +80,11 @@ def _verdict(result: Comparison) -> Element:
         first, last = method.curve[0].returns, method.curve[-1].returns
         gain = Estimate.of(np.array([[seed[-1] - seed[0]] for seed in method.returns_by_seed]))
         # One seed has no interval of its gain, but its stages have theirs over tasks.
-        if not (_is_above(last, first) if gain.low is None else gain.low > 0):
+        if not (is_above(last, first) if gain.low is None else gain.low > 0):
             flat.append(method.name)
         change = f"from {first.mean:.2f} to {last.mean:.2f}: a change of {gain}"
         lines.append(f"As {method.name} adapts, its return goes {change}.")
-    parts = [tag("p", line) for line in (*lines, *result._verdicts())]
+    parts = [tag("p", line) for line in (*lines, *result.verdicts())]
     if not flat:
         best = max(result.methods, key=lambda x: (x.role != "oracle", x.curve[-1].returns.mean))
         headline = "Adapting helps. " * bool(adapting)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from quickstudy.runs.comparison_results import _is_above
+from quickstudy.runs.comparison_results import is_above
 from quickstudy.runs.config import Config
 from quickstudy.runs.evaluation import DetailedEvaluation
 from quickstudy.runs.folder import COMPARISON_FILE
@@ -69,7 +69,7 @@ def _headline(evaluation: Evaluation) -> str:
 def _against_random(agent: DetailedEvaluation, random: DetailedEvaluation) -> tuple[bool, str]:
     ours, theirs = agent.summary.curve[-1], random.summary.curve[0]
     if ours.discounted_return and theirs.discounted_return:  # which is what training aimed at
-        is_above = _is_above(ours.discounted_return, theirs.discounted_return)
+        is_above = is_above(ours.discounted_return, theirs.discounted_return)
         scores = (
             f": discounted by time, {ours.discounted_return} against {theirs.discounted_return}"
         )

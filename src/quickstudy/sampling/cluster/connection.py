@@ -7,7 +7,7 @@ import socket
 import threading
 from typing import Any
 
-from quickstudy.core.errors import InputError
+from quickstudy.core.errors import InputError, install_line
 
 _CONNECT_SECONDS = 5
 _ADDRESS = re.compile(r"\[?(?P<host>[\w.:-]+?)\]?:(?P<port>\d{1,5})")
@@ -26,9 +26,7 @@ def connect(address: str) -> Any:
     try:
         import ray
     except ImportError as error:
-        raise InputError(
-            f"--ray needs Ray ({error}). In quickstudy's folder, run: pip install '.[ray]'"
-        ) from error
+        raise InputError(f"--ray needs Ray ({error}). {install_line('ray')}") from error
     if ray.is_initialized():
         joined = ray.get_runtime_context().gcs_address
         if address != "auto" and address.rpartition(":")[2] != joined.rpartition(":")[2]:
