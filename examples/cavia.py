@@ -54,6 +54,8 @@ class CAVIA:
     def plan(self, spec):
         if min(vars(self).values()) <= 0 or self.fast_batch_size < 2:
             raise qs.InputError("CAVIA's options must be above 0, and --fast-batch-size above 1.")
+        if spec.action.policy_action[1] != jnp.float32:
+            raise qs.InputError("CAVIA needs continuous actions.")
         return qs.Plan(self.meta_batch_size, self.fast_batch_size, stages=1, iterations=100)
 
     def init(self, spec, key):

@@ -218,3 +218,17 @@ def test_info_of_the_wrong_shape_is_not_broadcast(name, samplers):
     sampler = qs.Sampler(samplers[name].family, info={"success": (2,)}, **BACK_ENDS[name])
     with sampler, pytest.raises(qs.InputError, match=r"shape \(\), but \(2,\)"):
         sampler.episodes(ACTOR, TASKS, key(), slots=3)
+
+
+@pytest.mark.parametrize("env", [CompiledProbe, Probe, "CartPole-v1"])
+def test_an_action_that_would_be_broadcast_or_rounded_is_refused(env):
+    class OneFloat(eqx.Module):
+        def initial_memory(self):
+            return None
+
+        def act(self, memory, percept, key):
+            return jnp.full(1, 0.7), memory, {}
+
+    refusal = pytest.raises(qs.InputError, match=r"action of shape \(1,\) and type float32")
+    with qs.Sampler(qs.tasks(env, horizon=HORIZON), workers=0) as sampler, refusal:
+        sampler.episodes(OneFloat(), sampler.draw(1, key()), key(), slots=2)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from quickstudy.cli.parser import Parser, key_values, number, take_options
-from quickstudy.cli.progress import _display
+from quickstudy.cli.progress import progress_display
 from quickstudy.cli.run_options import add_run_options, open_run, run_folder
 from quickstudy.envs.distributions import parse_literal
 from quickstudy.runs.evaluation import EvalOptions
@@ -39,7 +39,7 @@ def run(arguments: Sequence[str]) -> str:
         window.require_display()
     agent, family, layout = open_run(given)
     in_process = given.get("workers") == 0
-    with _display("playing") as show:
+    with progress_display("playing") as show:
         film = episodes.record_film(
             agent, family, layout, options, values, in_process=in_process, on_progress=show
         )

@@ -20,7 +20,7 @@ Show = Callable[[float, str], None]
 
 
 @contextlib.contextmanager
-def _display(title: str) -> Iterator[Show]:
+def progress_display(title: str) -> Iterator[Show]:
     if sys.stderr.isatty():
         columns = (BarColumn(bar_width=12), TextColumn("{task.description}", markup=False))
         console = Console(file=sys.stderr)
@@ -44,7 +44,7 @@ def _display(title: str) -> Iterator[Show]:
 def training_progress(limits: budget.Budget) -> Iterator[Callable[[Metrics], None]]:
     recent: deque[budget.Progress] = deque(maxlen=_RECENT_ITERATIONS)
 
-    with _display("starting") as show:
+    with progress_display("starting") as show:
 
         def report(metrics: Metrics) -> None:
             counts = (int(metrics["iteration"]), int(metrics["env_steps"]))
@@ -65,5 +65,5 @@ def training_progress(limits: budget.Budget) -> Iterator[Callable[[Metrics], Non
 
 @contextlib.contextmanager
 def evaluation_progress() -> Iterator[Callable[[float], None]]:
-    with _display("evaluating") as show:
+    with progress_display("evaluating") as show:
         yield lambda share: show(share, f"evaluating {share:.0%}")

@@ -35,6 +35,11 @@ def _moved(body: Array, force: Array, is_free: Any) -> Array:
     return jnp.concatenate([position, velocity])
 
 
+def _is_inside(place: Array, box: Any) -> Array:
+    low, high = np.array(box)
+    return jnp.all((low < place) & (place < high))
+
+
 class Rover(CompiledEnv):
     """Open ground with no reward, to learn skills on."""
 
@@ -57,6 +62,8 @@ class Maze(Rover):
     """A U of corridors two wide. The far end pays 1, and ends the episode."""
 
     horizon = 400
+    # Each is a box, by its lower left and upper right corners.
+    ground, wall, end = ((-1, -1), (5, 5)), ((-1, 1), (3, 3)), ((-1, 3), (1, 5))
 
     def reset(self, task: Task, key: Array) -> tuple[Any, Array]:
         position = jax.random.uniform(key, (2,), minval=-0.2, maxval=0.2)
@@ -65,11 +72,10 @@ class Maze(Rover):
 
     def step(self, task: Task, state: Any, action: Array, key: Array) -> Outcome:
         def is_free(place: Array) -> Array:
-            in_wall = (place[0] < 3) & (jnp.abs(place[1] - 2) < 1)
-            return jnp.all(jnp.abs(place - 2) < 3) & ~in_wall
+            return _is_inside(place, self.ground) & ~_is_inside(place, self.wall)
 
         body = _moved(state, action, is_free)
-        arrived = (body[0] < 1) & (body[1] > 3)
+        arrived = _is_inside(body[:2], self.end)
         return body, body, arrived.astype(jnp.float32), arrived, {"success": arrived}
 
 

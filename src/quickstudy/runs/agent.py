@@ -170,7 +170,7 @@ def _adapted(agent: Agent, config: Config, state: Any, added: Adaptation) -> Age
             f"This {config.algorithm} agent has adapted as far as it was trained to. For another "
             "task, adapt the run that it came from."
         )
-    state = jax.tree.map(_only_task, state, is_leaf=is_per_task)
+    state = jax.tree.map(only_task, state, is_leaf=is_per_task)
     require_finite(state, "Adapting")
     earlier = config.adaptation or Adaptation(None, 0, 0)
     task = None if added.task is None else dict(added.task)
@@ -207,5 +207,5 @@ def restore_algorithm(config: Config, given: Any = None) -> Algorithm[Any]:
     return algorithm
 
 
-def _only_task(node: Any) -> Any:
+def only_task(node: Any) -> Any:
     return jax.tree.map(lambda x: np.array(x[0]), node.value) if is_per_task(node) else node

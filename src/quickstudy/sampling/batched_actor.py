@@ -89,6 +89,16 @@ def initial_memory(form: ActorForm, arrays: list[Any], streams: Any) -> Any:
     return form.over_slots(lambda actor, _: actor.initial_memory())(arrays, streams)
 
 
+def require_fitting_action(action: Any, shape: tuple[int, ...], dtype: Any) -> None:
+    """`action` is of slots [k, e]. NumPy would broadcast or round a wrong one silently."""
+    is_rounded = action.dtype.kind == "f" and np.dtype(dtype).kind != "f"
+    if math.prod(action.shape[2:]) != math.prod(shape) or is_rounded:
+        raise InputError(
+            f"The actor gave an action of shape {action.shape[2:]} and type {action.dtype}. This "
+            f"environment needs {shape} and {np.dtype(dtype)}, as spec.action.policy_action says."
+        )
+
+
 def same_layout(first: Any, second: Any) -> bool:
     """Whether one actor can go on from another's memory."""
     layouts = [jax.tree.map(lambda x: (x.shape, x.dtype), tree) for tree in (first, second)]

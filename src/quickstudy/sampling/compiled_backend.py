@@ -12,7 +12,12 @@ from quickstudy.core.protocols import Dynamics
 from quickstudy.core.tasks import describe_task
 from quickstudy.core.types import InfoShapes, Percept, Rollout
 from quickstudy.pools.compiled import CompiledPool
-from quickstudy.sampling.batched_actor import ActorForm, initial_memory, take_apart
+from quickstudy.sampling.batched_actor import (
+    ActorForm,
+    initial_memory,
+    require_fitting_action,
+    take_apart,
+)
 from quickstudy.sampling.request import Request, action_key, assemble, environment_key
 from quickstudy.sampling.stops import Stop, filled, plain_arrays
 
@@ -94,6 +99,7 @@ def _run(
         slots, before, memory = carry
         percept = Percept(before.obs, before.reward, before.first)
         action, memory, extras = form.over_slots(act)(arrays, memory, percept, streams)
+        require_fitting_action(action, *pool.dynamics.spec.action.policy_action)
         slots, after = over_slots(advance)(tasks, (slots, action, streams))
         return (slots, after, memory), Rollout.of_transitions(before, action, extras, after)
 

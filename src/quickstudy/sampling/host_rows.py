@@ -12,7 +12,7 @@ from quickstudy.core.errors import RunError
 from quickstudy.core.types import Percept, Rollout
 from quickstudy.pools.bank import Job
 from quickstudy.pools.records import as_step, stack_records
-from quickstudy.sampling.batched_actor import ActorForm
+from quickstudy.sampling.batched_actor import ActorForm, require_fitting_action
 from quickstudy.sampling.request import Request, Usage, action_key, host_seed
 from quickstudy.sampling.waves import Wave
 
@@ -27,7 +27,7 @@ class RowActor:
     def __init__(
         self, form: ActorForm, arrays: list[Any], streams: Any, records: np.ndarray, usage: Usage
     ) -> None:
-        self._act = _compiled_act(form, records.dtype["obs"])
+        self._act = _compiled_act(form, records.dtype["obs"], records.dtype["action"])
         self._arrays, self._streams, self._usage = arrays, streams, usage
 
     def act(self, memory: Any, records: np.ndarray, row: int) -> tuple[np.ndarray, Any, Any]:
@@ -75,7 +75,7 @@ def _pack_percepts(records: np.ndarray, row: int) -> np.ndarray:
 
 
 @lru_cache(maxsize=64)
-def _compiled_act(form: ActorForm, obs_type: np.dtype) -> Callable[..., Any]:
+def _compiled_act(form: ActorForm, obs_type: np.dtype, action_type: np.dtype) -> Callable[..., Any]:
     """Not static arguments, which would be hashed and compared at every row."""
 
     def one_slot(actor: Any, memory: Any, packed: Any, stream: Any) -> Any:
@@ -85,6 +85,8 @@ def _compiled_act(form: ActorForm, obs_type: np.dtype) -> Callable[..., Any]:
 
     def act(arrays: list[Any], memory: Any, percepts: Any, streams: Any) -> Any:
         percepts = percepts.reshape(*streams.shape[:2], -1)
-        return form.over_slots(one_slot)(arrays, memory, percepts, streams)
+        outputs = form.over_slots(one_slot)(arrays, memory, percepts, streams)
+        require_fitting_action(outputs[0], action_type.shape, action_type.base)
+        return outputs
 
     return jax.jit(act)

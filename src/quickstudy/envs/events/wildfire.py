@@ -17,7 +17,7 @@ _CROWDING_COST = 20.0
 _NEAREST = 5
 _HOLD = _NEAREST  # the last action
 _TRIANGLE = np.array([[-0.01, 1], [0.01, 1], [0, 0.9827]]) @ np.array([1, 1j])
-_FIRES = np.concatenate([_TRIANGLE * np.exp(2j * np.pi * turn / 3) for turn in range(3)])
+FIRES = np.concatenate([_TRIANGLE * np.exp(2j * np.pi * turn / 3) for turn in range(3)])
 
 
 class Wildfire(SimPyEnv):
@@ -38,11 +38,11 @@ class Wildfire(SimPyEnv):
         self.env, count = env, len(self.possible_agents)
         self.places = self.np_random.uniform(-1, 1, (count, 2)) @ np.array([1, 1j])
         self.decided_at = [0.0] * count
-        self.work, self.worked_at = np.full(len(_FIRES), _WORK), np.zeros(len(_FIRES))
-        self.interested: list[set[int]] = [set() for _ in _FIRES]
-        self.fighting: list[set[int]] = [set() for _ in _FIRES]
-        self.burning, self.out = np.ones(len(_FIRES), bool), [env.event() for _ in _FIRES]
-        self.timers: list[Any] = [None] * len(_FIRES)
+        self.work, self.worked_at = np.full(len(FIRES), _WORK), np.zeros(len(FIRES))
+        self.interested: list[set[int]] = [set() for _ in FIRES]
+        self.fighting: list[set[int]] = [set() for _ in FIRES]
+        self.burning, self.out = np.ones(len(FIRES), bool), [env.event() for _ in FIRES]
+        self.timers: list[Any] = [None] * len(FIRES)
         for aircraft in range(count):
             env.process(self._fly(aircraft))
 
@@ -52,7 +52,7 @@ class Wildfire(SimPyEnv):
             action: Any = yield self.decide(partial(self._observe, aircraft), name)
             self.decided_at[aircraft], origin = env.now, self.places[aircraft]
             fire = self._nearest(aircraft)[0 if action == _HOLD else action]
-            distance = abs(_FIRES[fire] - origin)
+            distance = abs(FIRES[fire] - origin)
             holds = action == _HOLD or distance == 0  # flying to where it is would take no time
             duration = max(self.np_random.normal(3, 0.3), 0.1) if holds else distance / _SPEED
             done = env.timeout(self._rounded(duration))
@@ -70,7 +70,7 @@ class Wildfire(SimPyEnv):
                 share = (env.now - self.decided_at[aircraft]) / duration
                 arrived = done.processed or share >= 1
                 self.places[aircraft] = (
-                    _FIRES[fire] if arrived else origin + share * (_FIRES[fire] - origin)
+                    FIRES[fire] if arrived else origin + share * (FIRES[fire] - origin)
                 )
 
     def _set_fighters(self, fire: int, fighters: set[int]) -> None:
@@ -102,12 +102,12 @@ class Wildfire(SimPyEnv):
         return math.ceil(duration / step - 1e-9) * step if step else duration
 
     def _nearest(self, aircraft: int) -> list[int]:
-        return np.argsort(abs(_FIRES - self.places[aircraft]), kind="stable")[:_NEAREST].tolist()
+        return np.argsort(abs(FIRES - self.places[aircraft]), kind="stable")[:_NEAREST].tolist()
 
     def _observe(self, aircraft: int) -> np.ndarray:
         place = self.places[aircraft]
         values = [place.real, place.imag]
         for fire in self._nearest(aircraft):
             others, burning = len(self.interested[fire]), self.burning[fire]
-            values += abs(_FIRES[fire] - place), 1.0, others, burning, self._work_left(fire)
+            values += abs(FIRES[fire] - place), 1.0, others, burning, self._work_left(fire)
         return np.array([*values, self.now - self.decided_at[aircraft]], np.float32)

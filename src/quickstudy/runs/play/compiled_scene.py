@@ -66,8 +66,8 @@ def _rover(env: Rover, task: Task, body: np.ndarray) -> Sketch:
 
 
 def _maze(env: Maze, task: Task, body: np.ndarray) -> Sketch:
-    walls = [*_fence(-1, 5), ((-1, 1), (3, 3))]
-    return Sketch([body[:2]], [((0, 4), 1.0, "goal")], walls, ((-1, -1), (5, 5)))
+    walls = [*_fence(env.ground[0][0], env.ground[1][0]), env.wall]
+    return Sketch([body[:2]], [(np.mean(env.end, axis=0), 1.0, "goal")], walls, env.ground)
 
 
 def _gather(env: Gather, task: Task, state: Any) -> Sketch:

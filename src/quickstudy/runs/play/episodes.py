@@ -13,7 +13,7 @@ from quickstudy.core.tasks import describe_task
 from quickstudy.core.types import Task
 from quickstudy.envs.revealed import unrevealed
 from quickstudy.nets.skill_actors import SkillActor
-from quickstudy.runs.agent import Agent, _only_task
+from quickstudy.runs.agent import Agent, only_task
 from quickstudy.runs.checkpoint import require_finite
 from quickstudy.runs.controller import Controller
 from quickstudy.runs.evaluation import EvalOptions, choose_tasks, require_room_to_score
@@ -103,7 +103,7 @@ def _actors(
         name = agent._config.algorithm
         warn(f"{name} adapts no further than it was trained to: {played} of {stages}.")
     if played:
-        state = jax.tree.map(_only_task, state, is_leaf=is_per_task)
+        state = jax.tree.map(only_task, state, is_leaf=is_per_task)
         require_finite(state, "Adapting")
         label = _label(first + played, steps + sampler.usage.env_steps)
         actors[label] = method.actor(state, options.deterministic)

@@ -17,7 +17,7 @@ from quickstudy.core.global_random import seed_globals
 from quickstudy.core.tasks import describe_task
 from quickstudy.core.types import Task
 from quickstudy.envs.attributes import find_in_layers, layers, unwrapped
-from quickstudy.envs.events.wildfire import _FIRES, Wildfire
+from quickstudy.envs.events.wildfire import FIRES, Wildfire
 from quickstudy.envs.host_family import HostFamily
 from quickstudy.envs.meta_world.family import MetaWorldFamily
 from quickstudy.envs.sources import Source
@@ -132,7 +132,7 @@ def _require_mode(name: str, env: Any) -> None:
 
 def _wildfire(env: Any) -> Sketch:
     kinds = np.where(env.burning, "bad", "spent").tolist()
-    spots = [((x.real, x.imag), 0.01, kind) for x, kind in zip(_FIRES, kinds, strict=True)]
+    spots = [((x.real, x.imag), 0.01, kind) for x, kind in zip(FIRES, kinds, strict=True)]
     # A cluster's three fires are too close to tell apart, so those that burn are drawn last.
     spots.sort(key=lambda spot: spot[2] == "bad")
     return Sketch([(x.real, x.imag) for x in env.places], spots, area=((-1, -1), (1, 1)))

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from quickstudy.core.errors import InputError
+from quickstudy.core.errors import InputError, install_line
 
-INSTALL = "In quickstudy's folder, run: pip install '.[play]'"
+INSTALL = install_line("play")
 NO_FIX = "To see how it does, use quickstudy eval or quickstudy report."
 PANEL_SIDE = 400  # pixels
 USUAL_FPS = 20.0

@@ -30,8 +30,11 @@ SIDE = 200  # of a drawing
 _MOST_TASKS, _EPISODES, _MOST_POINTS, _MOST_SKILLS = 8, 3, 200, 16
 # Their observations begin with the position. A subclass's need not.
 _FLAT = (Navigation, PointGoal, Rover, Maze, Gather)
-_MAZE_WALLS = np.array([(-1, -1), (5, -1), (5, 5), (-1, 5), (-1, 3), (3, 3), (3, 1), (-1, 1)])
-_MAZE_END = np.array([(-1, 3), (1, 3), (1, 5), (-1, 5)])
+_GROUND, _WALL, _MAZE_END = (
+    np.array([(left, low), (right, low), (right, high), (left, high)])
+    for (left, low), (right, high) in (Maze.ground, Maze.wall, Maze.end)
+)
+_MAZE_WALLS = np.concatenate([_GROUND, _WALL[::-1]])
 _GATHER_WALLS = Gather.half_width * np.array([(-1, -1), (1, -1), (1, 1), (-1, 1)])
 
 

@@ -69,15 +69,15 @@ def _headline(evaluation: Evaluation) -> str:
 def _against_random(agent: DetailedEvaluation, random: DetailedEvaluation) -> tuple[bool, str]:
     ours, theirs = agent.summary.curve[-1], random.summary.curve[0]
     if ours.discounted_return and theirs.discounted_return:  # which is what training aimed at
-        is_above = is_above(ours.discounted_return, theirs.discounted_return)
+        is_ahead = is_above(ours.discounted_return, theirs.discounted_return)
         scores = (
             f": discounted by time, {ours.discounted_return} against {theirs.discounted_return}"
         )
     else:  # task by task, as the tasks may differ far more than the players do
         lead = Estimate.of(agent.returns[-1] - random.returns[0])
-        is_above = lead.low is not None and lead.low > 0
+        is_ahead = lead.low is not None and lead.low > 0
         scores = f", which scores {theirs.returns}"
-    return is_above, f"It is {'not ' * (not is_above)}clearly above random play{scores}."
+    return is_ahead, f"It is {'not ' * (not is_ahead)}clearly above random play{scores}."
 
 
 def _why_one_stage(config: Config, history: History) -> str:
