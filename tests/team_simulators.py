@@ -3,7 +3,7 @@
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
-from pettingzoo import ParallelEnv
+from pettingzoo import AECEnv, ParallelEnv
 from simulators import box
 
 import quickstudy as qs
@@ -50,6 +50,17 @@ class Echo(ParallelEnv):
         return {k: np.float32([x]) for k, x in self.bits.items()}, dict.fromkeys(self.agents, info)
 
 
+class Reserve(Echo):
+    """`cy` never plays."""
+
+    possible_agents = ("ann", "bob", "cy")
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed)
+        self.agents.remove("cy")
+        return self._shown()
+
+
 class Shifts(ParallelEnv):
     """`early` works steps 0 to 2 and quits; `late` joins at step 2, and is cut off after step 4."""
 
@@ -76,8 +87,59 @@ class Shifts(ParallelEnv):
         return {x: np.float32([self.steps]) for x in named}, rewards, quits, cut, {}
 
 
+class Relay(ParallelEnv):
+    """`a` is cut off after step 1, and stays listed as that. `b` finishes after step 3."""
+
+    possible_agents = ("a", "b")
+
+    def __init__(self, masks_at_reset=True):
+        self.first_info = {"action_mask": [1, 0]} if masks_at_reset else {}
+
+    def observation_space(self, agent):
+        return box(1)
+
+    def action_space(self, agent):
+        return spaces.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.steps = ["a", "b"], 0
+        return {x: [1] for x in self.agents}, dict.fromkeys(self.agents, self.first_info)
+
+    def step(self, actions):
+        self.steps += 1
+        self.agents = ["b"] * (self.steps < 3)
+        infos = {x: {"action_mask": [x in self.agents, 0]} for x in actions} | {"dt": 2.0}
+        endings = {"a": False, "b": self.steps == 3}, {"a": True, "b": False}
+        return {x: [1] for x in actions}, dict.fromkeys(actions, 1.0), *endings, infos
+
+
+class Lives(AECEnv):
+    """A player whose every move ends its life. It is back at once, until it has had two."""
+
+    possible_agents = ("cat",)
+
+    def observation_space(self, agent):
+        return box(1)
+
+    def action_space(self, agent):
+        return spaces.Discrete(2)
+
+    def observe(self, agent):
+        return [self.lives]
+
+    def reset(self, seed=None, options=None):
+        self.lives, self.agents, self.agent_selection = 2, ["cat"], "cat"
+        self.terminations, self.truncations, self.infos = {"cat": False}, {"cat": False}, {}
+
+    def step(self, action):
+        moved = action is not None
+        self.lives -= not moved
+        self.terminations, self.rewards = {"cat": moved}, {"cat": float(moved)}
+        self.agents = ["cat"] * (self.lives > 0)
+
+
 class Timed(gym.Env):
-    """Pays 1 at times 0, 1 and 11, and 1 more at 11 after a step that takes no time."""
+    """Pays 1 as each step begins."""
 
     observation_space, action_space = box(1), spaces.Discrete(2)
 

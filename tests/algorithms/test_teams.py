@@ -3,12 +3,13 @@ import re
 from pathlib import Path
 
 import equinox as eqx
+import gymnasium as gym
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import SMALL, assert_same, differ, key, read_metrics
-from team_simulators import Echo, OneJob, Shifts, Shop, Timed, Wages
+from team_simulators import Echo, Lives, OneJob, Relay, Reserve, Shifts, Shop, Timed, Wages
 
 import quickstudy as qs
 from quickstudy.algorithms.actor_critic import stream
@@ -93,6 +94,87 @@ def test_agents_join_and_leave():
 class TwoParts(Counter):
     def act(self, memory, percept, key):
         return jnp.zeros(2, jnp.int32), memory + 1, {"count": memory}
+
+
+def test_an_agent_that_was_cut_off_is_absent_and_does_not_decide_how_the_episode_ends():
+    (team,) = decisions(qs.tasks(Relay, multi_agent="centralized", discount_rate=0.5), TwoParts())
+    assert team.obs[:, 6:8].tolist() == [[1, 1], [0, 1], [0, 1]]  # who is present
+    assert team.terminated[-1] and not team.truncated.any()
+    np.testing.assert_allclose(team.info["discount"], np.exp([-1, -1, -1]), 1e-6)
+
+
+def test_a_player_that_comes_back_begins_an_episode_of_its_own():
+    (cat,) = decisions(qs.tasks(Lives), Counter())
+    assert cat.first.tolist() == cat.terminated.tolist() == [True, True]
+    assert cat.reward.tolist() == [1, 1]
+
+
+def test_an_idle_learner_is_left_out_of_the_metrics():
+    tasks = qs.tasks(Reserve, multi_agent="concurrent")
+    qs.train(PPO, tasks, iterations=1, workers=0, out="run")
+    assert read_metrics("run")[-1]["entropy"] == pytest.approx(math.log(2), abs=0.1)
+
+
+def test_masks_that_begin_after_reset_are_not_ignored():
+    with pytest.raises(qs.InputError, match="no agent's had one after reset"):
+        decisions(qs.tasks(Relay, env_args={"masks_at_reset": False}), Counter())
+
+
+def test_a_timed_episode_may_end_where_no_action_is_allowed():
+    class UsedUp(Timed):
+        observation_space = gym.spaces.Dict(action_mask=gym.spaces.MultiBinary(2))
+
+        def reset(self, *, seed=None, options=None):
+            return {"action_mask": [1, 1]}, {}
+
+        def step(self, action):
+            return {"action_mask": [0, 0]}, 1.0, True, False, {"dt": 1}
+
+    assert decisions(qs.tasks(UsedUp, discount_rate=0.1), Counter())[0].terminated.all()
+
+
+def test_a_simpy_decision_earns_nothing_from_before_it_and_private_names_are_the_models():
+    class Advance(OneJob):
+        def start(self, env):
+            self._env, self._waiting = env, ["a job"]
+            env.process(self._run())
+
+        def _run(self):
+            self.pay(100)
+            yield self.decide([0])
+            self.pay(1)
+
+    tasks = qs.tasks(Advance, discount_rate=0.1)
+    assert decisions(tasks, Counter())[0].reward.tolist() == [1]
+    instance = tasks.open({})
+    instance.reset(0)
+    assert instance.step(np.zeros(1))[1] == 101
+
+
+def test_a_simpy_decision_may_be_interrupted_but_not_forgotten():
+    class Interrupted(OneJob):
+        def start(self, env):
+            env.process(self.boss(env.process(self.job(env))))
+
+        def boss(self, job):
+            yield job.env.timeout(0)
+            job.interrupt()
+
+        def job(self, env):
+            with pytest.raises(Exception, match="Interrupt"):
+                yield self.decide([0])
+            yield env.timeout(1)
+            yield self.decide([1])
+
+    class Forgetful(OneJob):
+        def job(self, env):
+            yield env.timeout(2 if self.decide([0]) else 1)
+
+    assert Interrupted().reset() == {None: [1]}
+    with pytest.raises(qs.InputError, match=r"yield self\.decide"):
+        Forgetful().reset()
+    with pytest.raises(qs.InputError, match="discount_rate"):
+        qs.tasks(type("Backwards", (OneJob,), {"discount_rate": -1}))
 
 
 def test_rewards_are_discounted_back_to_their_decision():
@@ -199,7 +281,7 @@ def test_each_mode_learns_and_gives_a_controller(algorithm, mode, arguments):
         observations, rewards, _, over, _ = env.step(controller.act(observations, masks))
         controller.observe(rewards, over)
         assert rewards == {"ann": 1, "bob": 1}
-    assert controller.act({"ann": [1]}, {"ann": [1, 0, 0]}) == {"ann": 0}
+    assert controller.act({"ann": [1]}, {"ann": [1, 0, 0], "bob": [0, 0, 0]}) == {"ann": 0}
     with pytest.raises(qs.InputError, match=r"no agent 'anne'\. Did you mean ann"):
         controller.act({"anne": [1]})
 

@@ -60,6 +60,7 @@ class TeamController(Controller):
     def _act_centrally(self, flat: Mapping[Any, Any], masks: Mapping[Any, Any]) -> dict[Any, Any]:
         team, mask = self._team, None
         if masks:
+            masks = {name: masks.get(name) for name in flat}  # an absent agent's may be empty
             mask = np.concatenate([checked_mask(x.action, masks.get(x.name)) for x in team.agents])
         obs = team.central_observation([flat.get(name) for name in self._agents])
         joint = self._seats["team"]._act_on_flat(obs, mask)

@@ -60,8 +60,10 @@ class TeamMethod:
     def iterate(self, state: State, collect: Collect, key: Key) -> tuple[State, Metrics]:
         learners = state.learners[: 1 if self._is_shared else None]
         calls = [partial(self._trained.iterate, each, key=key) for each in learners]
-        results, rollouts = _together(calls, collect, self._copies)
-        learners, reports = zip(*results, strict=True)
+        results, rollouts, busy = _together(calls, collect, self._copies)
+        learners = tuple(learner for learner, _ in results)
+        # A learner with no decision to learn from reports zeros and NaN.
+        reports = [results[number][1] for number in sorted(busy) or range(len(results))]
         names = {name for report in reports for name in report} - {"episode_length"}
         metrics = {x: float(np.mean([r[x] for r in reports if x in r])) for x in sorted(names)}
 
@@ -114,11 +116,12 @@ class TeamMethod:
 
 def _together(
     calls: Sequence[Callable[..., Any]], collect: Collect, copies: int
-) -> tuple[list[Any], list[Rollout]]:
-    """What each call gives when it is handed its own seats' view, and the team's rollouts."""
+) -> tuple[list[Any], list[Rollout], set[int]]:
+    """What each call gives when it is handed its own seats' view, the team's rollouts, and the
+    numbers of the calls whose views had any rows."""
     team, rollouts = collect.spec.team, []
     assert team is not None
-    spans = groups(team, len(calls))
+    spans, busy = groups(team, len(calls)), set[int]()
 
     def serve(requests: list[tuple[Any, ...]]) -> list[Any]:
         kind, _, *arguments, sizes = requests[0]
@@ -128,6 +131,7 @@ def _together(
         actor, (tasks, key) = TeamActor(tuple(each[1] for each in requests), team), arguments
         rollouts.append(getattr(collect, kind)(actor, tasks[::copies], key, **sizes))
         views = [unfolded(team, rollouts[-1], *each) for each in enumerate(spans)]
+        busy.update(number for number, view in enumerate(views) if view.valid.any())
         if copies > 1 or len(views) > 1:  # and so each seat's episodes are counted apart
             _require_all_played(views, sizes.get("quota"))
         return jax.tree.map(lambda x: x.reshape(len(tasks), -1, *x.shape[2:]), views)
@@ -139,7 +143,7 @@ def _together(
         )
 
     learners = [partial(learner, *each) for each in zip(calls, spans, strict=True)]
-    return in_lockstep(learners, serve), rollouts
+    return in_lockstep(learners, serve), rollouts, busy
 
 
 class _SeatCollect(NamedTuple):
@@ -161,5 +165,6 @@ class _SeatCollect(NamedTuple):
 def _require_all_played(views: list[Rollout], quota: int | None) -> None:
     if quota and any((view.first.sum(axis=-1) != quota).any() for view in views):
         raise InputError(
-            "rl2 needs every agent to act in every episode of a trial, and one did not. Use maml."
+            "rl2 needs every agent to act in every episode of a trial, and not to leave and come "
+            "back. Use maml."
         )

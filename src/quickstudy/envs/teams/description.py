@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from quickstudy.core.errors import InputError
+from quickstudy.core.options import checked_value
 from quickstudy.core.spaces import (
     ActionSpace,
     Choices,
@@ -37,8 +38,8 @@ def describe_team(instance: HostInstance, recipe: Recipe) -> Team | None:
     rate = recipe.discount_rate
     if rate is None and timing is None:
         return None
-    if rate is None and timing == "events":
-        rate = env.discount_rate
+    if rate is None and timing == "events" and env.discount_rate is not None:
+        rate = checked_value(f"{name}'s discount_rate", env.discount_rate, float, at_least=0)
 
     masks_in_info = timing in ("together", "turns") and _has_masks_in_info(instance, name)
     agents = members_of(env, name, masks_in_info)

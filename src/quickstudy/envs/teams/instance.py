@@ -68,7 +68,7 @@ class _Timed(_Driver):
             )
         self.ledger.pay(None, reward, self.ledger.now)
         self.ledger.now += _duration([info])
-        self.ledger.show(None, obs, acts=True)
+        self.ledger.show(None, obs, acts=not (terminated or truncated))
         return terminated, truncated, info
 
 
@@ -85,7 +85,7 @@ class _Together(_Driver):
         observations, rewards, terminations, truncations, infos = env.step(actions)
         for agent, reward in rewards.items():
             ledger.pay(agent, reward, ledger.now)
-        ledger.now += _duration(infos.values())
+        ledger.now += _duration([infos] if "dt" in infos else infos.values())
         # Some environments leave the agents that have ended in their list.
         staying = [x for x in env.agents if not (terminations.get(x) or truncations.get(x))]
         for agent in staying:
@@ -94,7 +94,7 @@ class _Together(_Driver):
             if agent in observations:
                 ledger.show(agent, observations[agent], infos.get(agent), acts=False)
             ledger.end(agent, bool(terminations.get(agent) or not truncations.get(agent)))
-        cut = not staying and any(truncations.values())
+        cut = not staying and any(truncations.get(x) and not terminations.get(x) for x in actions)
         return not staying and not cut, cut, _success(infos.values())
 
 
@@ -132,16 +132,20 @@ class _Turns(_Driver):
 
 
 class _Events(_Driver):
-    """A SimPy model. What is paid before its first decision is reported with the first step."""
+    """A SimPy model. What is paid before its first decision is reported with the first step, but
+    that decision has not earned it."""
 
     def begin(self, observations: Mapping[Any, Any]) -> None:
-        self.ledger.now = self.host.env.now
+        self.ledger.now, self._early = self.host.env.now, self.host.env._take_payments()
         for agent, obs in observations.items():
             self.ledger.show(agent, obs, acts=True)
 
     def step(self, actions: Mapping[Any, Any]) -> Ending:
         env, ledger = self.host.env, self.ledger
         observations, payments, terminated, truncated = env.step(actions)
+        while self._early:
+            time, agent, reward = self._early.pop()
+            ledger.pay(agent, reward, time, earned=False)
         for time, agent, reward in payments:
             ledger.pay(agent, reward, time)
         ledger.now = env.now
@@ -152,7 +156,7 @@ class _Events(_Driver):
 
 def _duration(infos: Iterable[Any]) -> float:
     for info in infos:
-        if info and "dt" in info:
+        if info and isinstance(info, Mapping) and "dt" in info:
             if not 0 <= (duration := float(info["dt"])) < math.inf:
                 raise ValueError(f'info["dt"] must be finite and not negative, but is {duration}.')
             return duration
@@ -160,5 +164,11 @@ def _duration(infos: Iterable[Any]) -> float:
 
 
 def _success(infos: Iterable[Any]) -> dict[str, Any]:
-    flags = [x[key] for x in infos if x for key in ("success", "is_success") if key in x]
+    flags = [
+        info[key]
+        for info in infos
+        if info and isinstance(info, Mapping)
+        for key in ("success", "is_success")
+        if key in info
+    ]
     return {"success": all(flags)} if flags else {}

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from quickstudy.core.spaces import SpaceMismatch, flat_mask, mask_span
+from quickstudy.core.errors import InputError
+from quickstudy.core.spaces import Choices, SpaceMismatch, flat_mask, mask_span
 from quickstudy.core.teams import Account, Signals, Team
 
 _ACTS, _FIRST, _OPEN, _TERMINATED, _TRUNCATED, _REWARD, _DURATION = range(len(Signals._fields))
@@ -44,13 +45,13 @@ class Ledger:
                 signals[: _TRUNCATED + 1] = 0, 1, 0, 0, 0
         return actions
 
-    def pay(self, name: Any, reward: Any, time: float) -> None:
+    def pay(self, name: Any, reward: Any, time: float, earned: bool = True) -> None:
         place = self._place(name)
         reward = reward if isinstance(reward, float) else float(np.asarray(reward).item())
         account, signals = self._accounts[place], self._signals[place]
         account[0] += reward
         account[1] += reward * math.exp(-self._rate * time)
-        if signals[_OPEN] and time >= self._decided_at[place]:
+        if signals[_OPEN] and earned:
             signals[_REWARD] += reward * math.exp(-self._rate * (time - self._decided_at[place]))
 
     def show(self, name: Any, obs: Any, info: Any = None, *, acts: bool) -> None:
@@ -59,6 +60,8 @@ class Ledger:
         if agent.mask_in_info:
             mask = info.get("action_mask") if isinstance(info, Mapping) else None
             obs = {"observation": obs, "action_mask": flat_mask(agent.action, mask)}
+        elif info and not self._masks[place] and isinstance(agent.action, Choices):
+            _require_no_mask(name, info)
         self.seen[place] = flat = agent.observation.flatten(obs).copy()
         self._signals[place][_ACTS] = acts
         if acts and (span := self._masks[place]):
@@ -70,15 +73,16 @@ class Ledger:
     def end(self, name: Any, terminated: bool) -> None:
         signals = self._signals[self._place(name)]
         signals[_ACTS], signals[_TERMINATED], signals[_TRUNCATED] = 0, terminated, not terminated
+        signals[_FIRST] = 1  # in turn-based play it may be back before the next step
 
     def vector(self) -> np.ndarray:
         for signals, decided_at in zip(self._signals, self._decided_at, strict=True):
             signals[_DURATION] = self.now - decided_at
         seen, seats = self.seen, self._signals
         if self._team.mode == "centralized":
-            present = [
-                x if s[_ACTS] or s[_TRUNCATED] else None for x, s in zip(seen, seats, strict=True)
-            ]
+            # Those who were cut off show only at the end, for the value of what would follow.
+            shown = _ACTS if any(s[_ACTS] for s in seats) else _TRUNCATED
+            present = [x if s[shown] else None for x, s in zip(seen, seats, strict=True)]
             seen, begins = [self._team.central_observation(present)], not self._rows
             duration = self.now - self._step_began
             seats = [[1, begins, not begins, 0, 0, self.team_reward(), duration]]
@@ -92,3 +96,11 @@ class Ledger:
         if name not in self._places:
             raise ValueError(f"The agent {name!r} is not among the possible_agents.")
         return self._places[name]
+
+
+def _require_no_mask(name: Any, info: Any) -> None:
+    if isinstance(info, Mapping) and "action_mask" in info:
+        raise InputError(
+            f"{name}'s info has an action_mask now, but no agent's had one after reset. Give it "
+            "there too, even if it allows every action."
+        )
