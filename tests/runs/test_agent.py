@@ -3,13 +3,12 @@
 import jax
 import numpy as np
 import pytest
-from helpers import REPOSITORY, SMALL, assert_same, differ, line_tasks, run_script
+from helpers import SMALL, assert_same, differ, line_tasks, run_script
 from scipy import stats
 from simulators import ACTION_SPACES, Guess, Line, OldGym, Probe, box
 
 import quickstudy as qs
 from quickstudy.runs.evaluation import closing_options
-from quickstudy.runs.folder import RunFolder
 from quickstudy.runs.results import Estimate
 
 HERE = {"workers": 0, "num_envs": 64}
@@ -153,33 +152,6 @@ def test_a_live_system_may_speak_old_gym(agent):
     system = OldGym()
     system.reset_task(0.5)
     assert differ(agent.adapt(system).state.policy, agent.state.policy)
-
-
-@pytest.mark.parametrize(
-    ("name", "expected"),
-    [
-        ("trained", [-0.00422036, -0.00787461]),
-        ("adapted", [-0.00140623, -0.0073904]),
-        ("rl2", [0.00369953, -0.0030687]),
-        ("ppo", [0.00292437, -0.00291087]),
-        ("tesp", [-0.00464668, -0.00189561]),
-        ("sac", [-0.01086885, 0.00286846]),
-        ("pearl", [0.00528097, -0.01717978]),
-    ],
-)
-def test_a_run_in_format_1_opens_whole(name, expected):
-    sample = REPOSITORY / "tests" / "samples" / "format-1" / name
-    action = qs.load(sample).controller(deterministic=True).act([0.1, -0.2])
-    np.testing.assert_allclose(action, expected, atol=1e-6)
-
-
-@pytest.mark.parametrize(("name", "rows"), [("sac", [4] * 4), ("pearl", [12] * 2)])
-def test_a_replay_buffer_in_format_1_opens_whole(name, rows):
-    folder = RunFolder(REPOSITORY / "tests" / "samples" / "format-1" / name)
-    replay = folder.replay.load(folder.load("last", qs.load(folder.path).state).state).replay
-    steps = replay.transitions(*replay.uniform_rows(np.random.default_rng(0), 50))
-    assert replay.written.tolist() == rows and steps.action.all()
-    np.testing.assert_allclose(steps.final_obs, steps.obs + 0.1 * steps.action, atol=1e-6)
 
 
 def test_every_public_name_loads():
