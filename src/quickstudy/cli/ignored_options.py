@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
-from quickstudy.algorithms.registry import builtin_name
+from quickstudy.algorithms.registry import ALGORITHMS, builtin_name
 from quickstudy.core.errors import InputError
 from quickstudy.core.options import flag
 from quickstudy.core.protocols import Algorithm, TaskFamily, team_of
@@ -14,6 +14,8 @@ from quickstudy.core.types import Spec
 def refuse_ignored(chosen: Collection[str], algorithm: Algorithm[Any], family: TaskFamily) -> None:
     name, team, reasons = builtin_name(type(algorithm)), team_of(family), {}
     if name is None:  # a user's own options may mean anything
+        return
+    if ALGORITHMS[name].misfit(*family.spaces, team):  # that has a refusal of its own
         return
     if team is not None and team.discount_rate is not None:
         reasons["gamma"] = f"{family.name} is discounted by --discount-rate"

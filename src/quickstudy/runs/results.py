@@ -98,7 +98,7 @@ class Evaluation:
         if agents := self.curve[-1].agents:
             mean = ", and the discounted return their mean" * bool(self.curve[-1].discounted_return)
             total.append(f"The return is the sum of the agents'{mean}. In the last stage:")
-            total += aligned([("", name, str(own)) for name, own in agents.items()])
+            total += aligned([("", name, *str(own).split(" ", 1)) for name, own in agents.items()])
         if self.skills:
             total.append(str(self.skills))
         if self.divergences:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from quickstudy.core.errors import InputError
+from quickstudy.core.errors import InputError, install_line
 
 _MOST_EVENTS = 5_000_000  # between two decisions
 
@@ -78,7 +78,7 @@ class SimPyEnv(ABC):
         try:
             import simpy
         except ImportError as error:
-            raise InputError("SimPy is missing: pip install 'quickstudy[multiagent]'") from error
+            raise InputError(f"SimPy is missing. {install_line('multiagent')}") from error
         if not 0 < getattr(self, "until", 0) < math.inf:
             raise InputError(f"{type(self).__name__} needs `until`, the time that ends an episode.")
         if seed is not None or not hasattr(self, "np_random"):
