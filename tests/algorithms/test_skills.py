@@ -10,7 +10,7 @@ from simulators import box
 
 import quickstudy as qs
 from quickstudy.algorithms.hierarchy.manager import decisions
-from quickstudy.algorithms.hierarchy.skills import information_bonus
+from quickstudy.algorithms.hierarchy.skills import information_bonus, progress
 from quickstudy.nets.skill_actors import skill_inputs
 
 SMALL = {"hidden_sizes": (16,), "batch_episodes": 24}
@@ -48,6 +48,18 @@ def test_the_bonus_against_counting(steps):
     cells = [step[:2] for step in steps]
     expected = [np.log(steps.count(step) / cells.count(step[:2])) for step in steps]
     np.testing.assert_allclose(information_bonus(np.array(cells), np.array(steps)[:, 2]), expected)
+
+
+@pytest.mark.parametrize("window", [1, 4, 100])
+def test_steady_travel_earns_one_a_step(window):
+    places = np.arange(9.0)[:, None] * [3, -4]
+    np.testing.assert_allclose(progress(places, np.arange(9) < 7, window), [0, 1, 1, 1, 1, 1, 1])
+
+
+def test_wagging_earns_nothing_within_the_window():
+    places, valid = np.resize([0.0, 1, 2, 1, 0, -1, -2, -1], 17)[:, None], np.ones(17, bool)
+    assert progress(places, valid, 1).sum() == 16
+    assert progress(places, valid, 17).sum() == pytest.approx(0, abs=1e-9)
 
 
 def test_skills_go_far_and_apart_without_seeing_the_position(skills):

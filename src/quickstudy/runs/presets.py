@@ -284,11 +284,13 @@ _PPO_TIC_TAC_TOE = {
     "entropy_weight": 0.1,
 }
 _SKILLS_SWIMMER = {
-    "iterations": 30,
+    "iterations": 70,
     "position": ("x_position", "y_position"),
     "batch_episodes": 48,
-    "gamma": 0.995,
-    "speed_window": 50,
+    "gamma": 0.999,
+    "gae_lambda": 0.97,
+    "speed_window": 500,
+    "bonus_weight": 0.2,
     "max_kl": 0.05,
 }
 # Flat TRPO gets the batch, sight and step of the manager that it is compared with.

@@ -44,12 +44,12 @@ class Skills(EpisodicOptions):
     switch_every: int = option(
         0, "steps after which training draws a new skill; 0 never", at_least=0
     )
-    bonus_weight: float = option(1.0, "α, where the batch's mean speed earns 1", at_least=0)
+    bonus_weight: float = option(3.0, "α, where the batch's mean speed earns 1", at_least=0)
     cell_size: float | None = option(
         None, "of the bonus's grid (default: a third of the typical distance travelled)", above=0
     )
     speed_window: int = option(
-        25, "steps over which speed is measured, so that shaking earns little", at_least=1
+        25, "speed is measured away from where it was so many steps ago", at_least=1
     )
     max_kl: float = with_default(EpisodicOptions, "max_kl", 0.03)
 
@@ -107,15 +107,11 @@ class Skills(EpisodicOptions):
     def _rewards(self, rollout: Rollout, space: Space) -> tuple[np.ndarray, Metrics]:
         """Scaled by the batch, so that the defaults suit a body of any size and pace."""
         places, valid = self._travelled(rollout, space), rollout.valid
-        steps = np.arange(valid.shape[-1])
-        speeds = np.linalg.norm(
-            places - places[..., np.maximum(steps - self.speed_window, 0), :], axis=-1
-        )
         distance = float(np.sqrt((places[valid] ** 2).sum(axis=-1).mean()))
         size = self.cell_size or distance / _CELLS_PER_DISTANCE or 1.0
         bonus = information_bonus(np.round(places[valid] / size), rollout.extras["skill"][valid])
         reward = np.zeros(valid.shape, np.float32)
-        reward[valid] = speeds[valid] / (speeds[valid].mean() or 1) + self.bonus_weight * bonus
+        reward[valid] = progress(places, valid, self.speed_window) + self.bonus_weight * bonus
         return reward, {"distance": distance, "bonus": float(bonus.mean())}
 
     def _body(self, space: Space) -> tuple[int, ...]:
@@ -134,6 +130,22 @@ class Skills(EpisodicOptions):
 
 def skill_spec(spec: Spec, body: int, count: int) -> Spec:
     return Spec(vector_space(body + count + body * count), spec.action, spec.horizon)
+
+
+def progress(places: np.ndarray, valid: np.ndarray, window: int) -> np.ndarray:
+    """How far each valid step leads away from the place of `window` steps ago, over the mean pace.
+
+    With a window of 1 that is the paper's speed. With a longer one, swinging back costs what
+    swinging out earned, so a body cannot be paid for wagging on the spot.
+    """
+    steps = np.arange(valid.shape[-1])
+    earlier = np.maximum(steps - window, 0)
+    now, before = (
+        np.linalg.norm(places[..., each, :] - places[..., earlier, :], axis=-1)[valid]
+        for each in (steps, np.maximum(steps - 1, 0))
+    )
+    pace = now.sum() / max(((steps - earlier) * valid).sum(), 1)
+    return (now - before) / (pace or 1)
 
 
 def information_bonus(cells: Array, skills: Array) -> Array:
