@@ -9,6 +9,7 @@ from collections.abc import Generator, Iterator
 from contextlib import ExitStack
 from typing import Any
 
+import jax
 import numpy as np
 
 from quickstudy.core.errors import RunError, warn
@@ -106,7 +107,7 @@ class _Shard:
             action, next_memory, extras = actor.act(memory, records, len(outputs))
             self.pool.step(action.reshape(len(records), -1))
             # Off the critical path: a worker is already stepping.
-            extras = {name: np.asarray(value) for name, value in extras.items()}
+            extras = jax.tree.map(np.asarray, extras)
             yield
             try:
                 records = self.pool.result()

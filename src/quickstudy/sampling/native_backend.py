@@ -122,7 +122,7 @@ class NativeBackend:
             pool.step(action.reshape(len(steps[0]), -1), engine)
             yield
             steps.append(pool.result())
-            rows.append((action, {name: np.asarray(value) for name, value in extras.items()}))
+            rows.append((action, jax.tree.map(np.asarray, extras)))
 
         diverged = np.stack([step["diverged"] for step in steps[1:]], -1).reshape(*wave.shape, -1)
         if diverged.any() and not self._usage.divergences:
