@@ -184,7 +184,12 @@ def _read(name: str, algorithm: str, cls: type, texts: Mapping[str, str]) -> dic
             offer = suggestion(flag(key), map(flag, kinds))
             raise InputError(f"--set cannot give {name} {flag(key)}: it has no such option.{offer}")
         if typing.get_origin(kinds[key]) is tuple:
-            values[key] = [parse_literal(item) for item in re.findall(r"[^\s,\[\]()]+", text)]
+            items = re.findall(r"[^\s,\[\]()]+", text)
+            values[key] = [_value(item, typing.get_args(kinds[key])[0]) for item in items]
         else:
-            values[key] = text if kinds[key] is str else parse_literal(text)
+            values[key] = _value(text, kinds[key])
     return values
+
+
+def _value(text: str, kind: Any) -> Any:
+    return text if kind is str else parse_literal(text)
