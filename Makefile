@@ -3,9 +3,10 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 DOC_EXAMPLES = tests/test_docs.py::test_examples_run
+APART = algorithms support cluster meta_world
 METAWORLD_VENV ?= $(VENV)-metaworld
 
-.PHONY: install demo test test-docs test-ray test-metaworld lint
+.PHONY: install demo test test-learners test-docs test-support test-exhaustive test-ray test-metaworld lint
 
 install: $(VENV)/.installed
 
@@ -13,11 +14,20 @@ demo: $(VENV)/.installed
 	@$(BIN)/quickstudy train maml navigation --iterations 15 $(DEMO_FLAGS)
 
 test: $(VENV)/.installed-test
-	$(PYTEST) --deselect $(DOC_EXAMPLES) --ignore tests/cluster --ignore tests/meta_world
+	$(PYTEST) --deselect $(DOC_EXAMPLES) $(APART:%=--ignore tests/%)
+
+test-learners: $(VENV)/.installed-test
+	$(PYTEST) tests/algorithms
 
 # Apart, because each example compiles programs of its own.
 test-docs: $(VENV)/.installed-test
 	$(PYTEST) $(DOC_EXAMPLES)
+
+test-support: $(VENV)/.installed-test
+	$(PYTEST) tests/support -m 'not exhaustive'
+
+test-exhaustive: $(VENV)/.installed-test
+	$(PYTEST) tests/support
 
 # In one process, so that one cluster serves them all.
 test-ray: $(VENV)/.installed-test $(VENV)/.installed-ray

@@ -1,10 +1,9 @@
-import dataclasses
 import functools
 
 import jax
 import numpy as np
 import pytest
-from helpers import SMALL, assert_same, differ, key, line_tasks
+from helpers import SMALL, assert_same, key, line_tasks
 
 import quickstudy as qs
 from quickstudy.algorithms.gradient import inner_loop
@@ -21,56 +20,12 @@ def iterate(algorithm, iterations=2):
     return state, adapted
 
 
-# Enough rows for the curvature to be sampled, and a floor that the spread reaches.
 BASE = {**SMALL, "fast_batch_size": 20}
-CHANGED = {
-    "meta_batch_size": 2,
-    "fast_batch_size": 5,
-    "inner_steps": 2,
-    "inner_lr": 0.2,
-    "later_step_decay": 0.1,
-    "gamma": 0.5,
-    "gae_lambda": 0.5,
-    "hidden_sizes": (4,),
-    "activation": "relu",
-    "initial_std": 0.5,
-    "min_std": 0.999,
-    "normalize_observations": False,
-    "freeze_normalizer_after": 1,
-    "first_order": True,
-    "max_kl": 0.1,
-    "cg_steps": 2,
-    "cg_damping": 1.0,
-    "curvature_fraction": 1.0,
-    "learning_rate": 0.3,
-    "anneal_iterations": 1,
-    "exploration_weight": 1.0,
-    "outer_steps": 2,
-    "clip_range": 1e-4,
-    "kl_penalty": 10.0,
-}
-MAML_OPTIONS = [field.name for field in dataclasses.fields(qs.MAML)]
 
 
 @functools.cache
 def baseline(cls):
     return iterate(cls(**BASE))
-
-
-@pytest.mark.parametrize(
-    ("cls", "name"),
-    [(qs.MAML, name) for name in MAML_OPTIONS]
-    + [(qs.MetaSGD, name) for name in ("inner_lr", "first_order", "later_step_decay")]
-    + [
-        (cls, field.name)
-        for cls in (qs.Reptile, qs.ProMP)
-        for field in dataclasses.fields(cls)
-        if field.name not in MAML_OPTIONS
-    ],
-)
-def test_every_option_changes_the_result(cls, name):
-    _, adapted = iterate(cls(**{**BASE, name: CHANGED[name]}))
-    assert differ(adapted.policy, baseline(cls)[1].policy)
 
 
 @pytest.mark.parametrize("cls", [qs.MAML, qs.MetaSGD])

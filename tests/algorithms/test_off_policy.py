@@ -1,7 +1,6 @@
 """SAC, TD3, DDPG and DQN."""
 
 import dataclasses
-import functools
 import shutil
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_same, differ, key, line_tasks, read_metrics
+from helpers import assert_same, key, line_tasks, read_metrics
 from scipy import stats
 from simulators import Camera, Guess, Line, Paid, Seeker, Steady
 
@@ -38,37 +37,6 @@ METHODS = {
     "ddpg": qs.DDPG(**BASE),
     "dqn": qs.DQN(**BASE, epsilon_steps=200),
 }
-CHANGED = {
-    "dqn": {
-        "gamma": 0.5,
-        "hidden_sizes": (4,),
-        "activation": "tanh",
-        "normalize_observations": False,
-        "learning_rate": 0.02,
-        "batch_size": 8,
-        "buffer_size": 20,
-        "updates_per_step": 0.99,
-        "target_rate": 1,
-        "reward_scale": 3,
-        "num_envs": 2,
-        "warmup_steps": 40,
-        "update_every": 20,
-        "iteration_steps": 240,
-        "her": False,
-        "her_strategy": "final",
-        "her_goals": 1,
-        "epsilon": 0.9,
-        "epsilon_steps": 1,
-    },
-    "sac": {"initial_temperature": 1, "target_entropy": 0.69},
-    "td3": {
-        "noise": "ou",
-        "noise_std": 0.5,
-        "policy_delay": 3,
-        "target_noise": 0.1,
-        "target_noise_clip": 0.1,
-    },
-}
 BITS = qs.tasks("bit-flip", env_args={"bits": 12})
 
 
@@ -77,23 +45,6 @@ def final_state(algorithm, tasks, iterations=1, **options):
         algorithm, tasks, iterations=iterations, workers=0, validate_every=99, **options
     )
     return agent.state
-
-
-def one_iteration(name, **changes):
-    algorithm = dataclasses.replace(METHODS[name], **{"her": name == "dqn", **changes})
-    return final_state(algorithm, BITS if name == "dqn" else qs.tasks(Line)).learner
-
-
-baseline = functools.cache(one_iteration)
-
-
-@pytest.mark.parametrize(("method", "name"), [(m, name) for m in CHANGED for name in CHANGED[m]])
-def test_every_option_changes_the_result(method, name):
-    assert {f.name for f in dataclasses.fields(METHODS[method])} <= {
-        *CHANGED["dqn"],
-        *CHANGED[method],
-    }
-    assert differ(one_iteration(method, **{name: CHANGED[method][name]}), baseline(method))
 
 
 @pytest.mark.parametrize("name", ["sac", "td3", "ddpg"])

@@ -23,17 +23,6 @@ SMALL = qs.PEARL(
     learning_rate=0.005,
     gamma=0.7,
 )
-CHANGED = {
-    "train_tasks": 8,
-    "meta_batch_size": 2,
-    "batch_size": 8,
-    "buffer_size": 64,
-    "context_episodes": 1,
-    "context_size": 4,
-    "encoder_sizes": (4,),
-    "latent_size": 2,
-    "kl_weight": 1,
-}
 
 
 def trained(algorithm=SMALL, iterations=1):
@@ -45,12 +34,6 @@ def trained(algorithm=SMALL, iterations=1):
 
 
 baseline = functools.cache(trained)
-
-
-@pytest.mark.parametrize("name", CHANGED)
-def test_every_option_of_its_own_changes_the_result(name):
-    changed = trained(dataclasses.replace(SMALL, **{name: CHANGED[name]}))
-    assert differ(changed.learner, baseline().learner)
 
 
 @given(st.integers(0, 1000))

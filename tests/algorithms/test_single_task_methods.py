@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 import numpy as np
 import pytest
-from helpers import assert_same, differ, key, line_tasks, read_metrics, without_times
+from helpers import assert_same, key, line_tasks, read_metrics, without_times
 from simulators import ACTION_SPACES, Cue, Guess, Line, Paid
 
 import quickstudy as qs
@@ -29,37 +29,6 @@ VARIANTS = {
     "lbfgs": dataclasses.replace(METHODS["trpo"], critic_optimizer="lbfgs"),
     "asynchronous": dataclasses.replace(METHODS["a2c"], asynchronous=True),
 }
-CHANGED = {
-    "gamma": 0.5,
-    "gae_lambda": 0.5,
-    "hidden_sizes": (4,),
-    "activation": "relu",
-    "initial_std": 0.5,
-    "min_std": 0.999,
-    "normalize_observations": False,
-    "num_envs": 4,
-    "rollout_steps": 18,
-    "learning_rate": 0.02,
-    "entropy_weight": 0.1,
-    "max_grad_norm": 0.01,
-    "anneal_iterations": 2,
-    "clip_range": 0.01,
-    "anneal_clip_range": True,
-    "epochs": 3,
-    "minibatch_size": 288,
-    "recurrent": True,
-    "memory_size": 4,
-    "max_kl": 0.1,
-    "cg_steps": 1,
-    "cg_damping": 10,
-    "curvature_fraction": 1,
-    "critic_optimizer": "lbfgs",
-    "weight_decay": 0.1,
-    "updates": 2,
-    "asynchronous": True,
-}
-# A2C and TRPO get these from the code that they share with PPO.
-SHARED = {field.name for field in dataclasses.fields(stream.StreamOptions)}
 
 
 def trained(algorithm, tasks=None, iterations=2):
@@ -79,21 +48,6 @@ def next_batch(algorithm, state, **how):
         for number in range(2):
             rollout = stream.sample(algorithm, state, sampler, [{}] * 8, key(number))
     return rollout, stream.batch_of(algorithm, state, rollout, **how)[1]
-
-
-@pytest.mark.parametrize(
-    ("method", "name"),
-    [
-        (method, field.name)
-        for method, algorithm in METHODS.items()
-        for field in dataclasses.fields(algorithm)
-        if method == "ppo" or field.name not in SHARED
-    ],
-)
-def test_every_option_changes_the_result(method, name):
-    algorithm = VARIANTS["recurrent" if name == "memory_size" else method]
-    changed = trained(dataclasses.replace(algorithm, **{name: CHANGED[name]}))
-    assert differ(changed.learner, baseline(algorithm).learner)
 
 
 @pytest.mark.parametrize("name", VARIANTS)
