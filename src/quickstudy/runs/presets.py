@@ -281,7 +281,7 @@ _PPO_TIC_TAC_TOE = {
     "num_envs": 64,
     "rollout_steps": 64,
     "learning_rate": 3e-3,
-    "entropy_weight": 0.1,
+    "entropy_weight": 0.3,
 }
 _SKILLS_SWIMMER = {
     "iterations": 70,
