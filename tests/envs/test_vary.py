@@ -145,6 +145,19 @@ def test_an_engine_inside_an_environment_is_not_taken_for_its_core():
 def test_an_unknown_key_gets_a_suggestion():
     with pytest.raises(qs.InputError, match=r"neither.*Did you mean gravity"):
         qs.tasks("CartPole-v1", vary={"gravty": ANY})
+    with pytest.raises(qs.InputError, match=r"neither.*or a path such as"):
+        qs.tasks(Line, vary={"xyzzy": ANY})
+
+
+@pytest.mark.parametrize("holder", [dict, types.SimpleNamespace])
+def test_a_key_inside_an_attribute_gets_its_path_suggested(holder):
+    class Configured(Line):
+        def __init__(self):
+            super().__init__()
+            self.settings = holder(power=8.0)
+
+    with pytest.raises(qs.InputError, match=r"Did you mean settings\.power\?"):
+        qs.tasks(Configured, vary={"power": ANY})
 
 
 def test_a_stale_attribute_is_named_and_a_setter_cures_it():

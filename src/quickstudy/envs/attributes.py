@@ -3,6 +3,7 @@
 import random
 import re
 from collections.abc import Iterator, Mapping, MutableMapping
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -52,6 +53,12 @@ def read_path(env: Any, path: str) -> Any:
     for part in _parts(path):
         value = _child(value, part)
     return value
+
+
+def nested_path(env: Any, name: str) -> str | None:
+    """Such as `config.mass` for `mass`, if one of the environment's attributes holds that name."""
+    paths = (f"{owner}.{name}" for owner in getattr(unwrapped(env), "__dict__", ()))
+    return next((path for path in paths if isinstance(read_path(env, path), Real)), None)
 
 
 def write_path(env: Any, path: str, value: Any) -> None:

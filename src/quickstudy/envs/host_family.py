@@ -17,6 +17,7 @@ from quickstudy.envs import probes
 from quickstudy.envs.attributes import (
     MISSING,
     find_in_layers,
+    nested_path,
     read_path,
     unwrapped,
     write_path,
@@ -184,13 +185,15 @@ class HostFamily:
             with self._plain_instance() as instance:
                 default = read_path(instance.env, key)
                 known = [*named, *getattr(unwrapped(instance.env), "__dict__", ())]
+                nested = nested_path(instance.env, key) if default is MISSING else None
                 problem = None if default is MISSING else _try_writing(instance.env, key, value)
             if takes_any and key.isidentifier() and self._constructor_uses(key, value, default):
                 self._add_constructor_keys({key})
             elif default is MISSING or callable(default):
+                hint = f" Did you mean {nested}?" if nested else suggestion(key, known)
                 raise InputError(
-                    f"{key!r} is neither a constructor argument nor an attribute of "
-                    f"{self.name}.{suggestion(key, known)}"
+                    f"{key!r} is neither a constructor argument nor an attribute of {self.name}."
+                    + (hint or " Name one of those, or a path such as config.drag.")
                 )
             elif problem:
                 raise InputError(f"Cannot set {self.name}'s {key} to {value!r}: {problem}.")
