@@ -1,5 +1,7 @@
 """Evaluating, adapting and deploying an agent."""
 
+from types import SimpleNamespace
+
 import jax
 import numpy as np
 import pytest
@@ -60,6 +62,10 @@ def test_evaluation_repeats_and_leaves_the_agent_alone(agent):
     assert_same(agent.state, before)
     assert [(stage.stage, stage.env_steps) for stage in first.curve] == [(0, 0), (1, 160), (2, 320)]
     assert first.held_out and first.curve[0].success is None and "gained" in str(first)
+
+    notebook = []
+    first._repr_pretty_(SimpleNamespace(text=notebook.append), cycle=False)
+    assert notebook == [str(first)]
 
 
 def test_deterministic_scoring_still_explores_while_adapting(agent):

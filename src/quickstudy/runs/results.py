@@ -107,6 +107,10 @@ class Evaluation:
             total += [*aligned(self.metaworld.rows()), *self.metaworld.notes()]
         return "\n".join([self._heading(), *aligned(rows), *total, *self._verdict()])
 
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """What a notebook shows."""
+        printer.text(str(self))
+
     def _heading(self) -> str:
         if self.split == "adapted":
             tasks = "the task that it adapted to"
