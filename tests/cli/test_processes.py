@@ -129,3 +129,12 @@ run(["--help"], sys.stderr), run(["list"], sys.stderr)
 print("jax" in sys.modules)
 """)
     assert result.stdout == "False\n" and "commands:" in result.stderr
+
+
+def test_starting_a_training_imports_no_slow_library_that_it_does_not_need():
+    result = run_script("""
+import sys
+import quickstudy.cli.train_command
+print([name for name in ("scipy", "pyarrow", "mujoco", "ray", "onnx") if name in sys.modules])
+""")
+    assert result.stdout == "[]\n"

@@ -1,6 +1,7 @@
 """The `quickstudy` command. A command's module is imported only when it is run."""
 
 import contextlib
+import gc
 import os
 import signal
 import sys
@@ -51,6 +52,8 @@ def main() -> None:
     results = os.fdopen(os.dup(1), "w", errors="backslashreplace")
     os.dup2(2, 1)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Importing and tracing make many objects that last, which the default would scan over and over.
+    gc.set_threshold(20_000)
     try:
         status = run(sys.argv[1:], results)
         results.close()

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy.special import stdtrit
 
 from quickstudy.runs.meta_world_scores import MetaWorldScores
 from quickstudy.runs.skill_scores import SkillScores
@@ -31,6 +30,8 @@ class Estimate:
         cls, scores: np.ndarray, bounds: tuple[float, float] = (-math.inf, math.inf)
     ) -> "Estimate":
         """Over the tasks of `scores` [tasks, episodes], or over the episodes of a single task."""
+        from scipy.special import stdtrit  # slow to import
+
         samples = scores.mean(axis=1) if len(scores) > 1 else scores[0]
         mean, count = float(samples.mean()), len(samples)
         if count == 1:

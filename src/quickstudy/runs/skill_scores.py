@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
-from scipy.spatial import KDTree
 
 from quickstudy.core.types import Key, Task
 from quickstudy.sampling.sampler import Sampler
@@ -57,6 +56,8 @@ def score_skills(paths: list[list[np.ndarray]]) -> SkillScores:
 def told_apart(ends: np.ndarray) -> float:
     """`ends` are [skills, episodes, coordinates]. Half of each skill's episodes are classified by
     their nearest neighbours in the other half, and then the other way round."""
+    from scipy.spatial import KDTree  # slow to import
+
     skills, half = len(ends), ends.shape[1] // 2
     labels, right = np.repeat(np.arange(skills), half), []
     halves = [x.reshape(skills * half, -1) for x in (ends[:, :half], ends[:, half : 2 * half])]

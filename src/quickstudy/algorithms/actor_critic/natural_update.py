@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 import jax
 import numpy as np
-from scipy.optimize import minimize
 
 from quickstudy.algorithms.actor_critic import stream
 from quickstudy.algorithms.actor_critic.learner import Batch, critic_loss, distributions, fit_critic
@@ -105,6 +104,8 @@ def _fit_critic(
         order = minibatch_order(key, len(batch.valid), _CRITIC_MINIBATCH, options.epochs)
         rate, no_limit = np.array([options.learning_rate or _CRITIC_RATE, np.inf], np.float32)
         return fit_critic(critic, batch, order, rate, no_limit, weight_decay)
+
+    from scipy.optimize import minimize  # slow to import
 
     start, layout = flatten(critic.parameters)
 
