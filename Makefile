@@ -43,7 +43,8 @@ $(METAWORLD_VENV)/.installed-tests: pyproject.toml
 	$(METAWORLD_VENV)/bin/python -m pip install --quiet --editable '.[metaworld,robotics]' hypothesis pytest pytest-timeout
 	@touch $@
 
-lint: $(VENV)/.installed-lint
+# mypy reads the types of the extras that the tests install.
+lint: $(VENV)/.installed-test $(VENV)/.installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
