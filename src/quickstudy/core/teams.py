@@ -100,11 +100,12 @@ class Team:
         return obs[..., -shape[0] * shape[1] :].reshape(*obs.shape[:-1], *shape)
 
     def legal(self, agent: int, joint: np.ndarray) -> Any:
-        space = self.agents[agent].action
-        own = joint[self._action_slices[agent]]
+        space, own = self.agents[agent].action, self._action_slices[agent]
         if isinstance(space, Box):
-            return space.legal(own.astype(np.float32, copy=False))
-        return space.legal(own.astype(np.int64)) if space.shape else int(own[0]) + space.starts[0]
+            return space.legal(joint[own].astype(np.float32, copy=False))
+        if space.shape:
+            return space.legal(joint[own].astype(np.int64))
+        return int(joint.item(own.start)) + space.starts[0]
 
     def central_observation(self, flat: Sequence[np.ndarray | None]) -> np.ndarray:
         """From each agent's flat observation. An absent one shows zeros, and has one action."""

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from quickstudy.core.errors import InputError
-from quickstudy.core.spaces import Choices, SpaceMismatch, flat_mask, mask_span
+from quickstudy.core.spaces import Box, Choices, Space, SpaceMismatch, flat_mask, mask_span
 from quickstudy.core.teams import Account, Signals, Team
 
 _ACTS, _FIRST, _OPEN, _TERMINATED, _TRUNCATED, _REWARD, _DURATION = range(len(Signals._fields))
@@ -18,7 +19,8 @@ class Ledger:
 
     def __init__(self, team: Team) -> None:
         self._team, self._rate = team, team.discount_rate or 0.0
-        self._places = {agent.name: place for place, agent in enumerate(team.agents)}
+        self._places = _Places({agent.name: place for place, agent in enumerate(team.agents)})
+        self._vector_shapes = [_vector_shape(agent.observation) for agent in team.agents]
         self._masks = [mask_span(agent.observation) for agent in team.agents]
         self._signals = [[0.0] * len(Signals._fields) for _ in team.agents]
         self.begin(afresh=True)
@@ -46,23 +48,25 @@ class Ledger:
         return actions
 
     def pay(self, name: Any, reward: Any, time: float, earned: bool = True) -> None:
-        place = self._place(name)
+        place = self._places[name]
         reward = reward if isinstance(reward, float) else float(np.asarray(reward).item())
-        account, signals = self._accounts[place], self._signals[place]
+        account, signals, rate = self._accounts[place], self._signals[place], self._rate
         account[0] += reward
-        account[1] += reward * math.exp(-self._rate * time)
+        account[1] += reward * math.exp(-rate * time) if rate else reward
         if signals[_OPEN] and earned:
-            signals[_REWARD] += reward * math.exp(-self._rate * (time - self._decided_at[place]))
+            waited = time - self._decided_at[place]
+            signals[_REWARD] += reward * math.exp(-rate * waited) if rate else reward
 
     def show(self, name: Any, obs: Any, info: Any = None, *, acts: bool) -> None:
-        place = self._place(name)
+        place = self._places[name]
         agent = self._team.agents[place]
         if agent.mask_in_info:
             mask = info.get("action_mask") if isinstance(info, Mapping) else None
             obs = {"observation": obs, "action_mask": flat_mask(agent.action, mask)}
         elif info and not self._masks[place] and isinstance(agent.action, Choices):
             _require_no_mask(name, info)
-        self.seen[place] = flat = agent.observation.flatten(obs).copy()
+        is_flat = type(obs) is np.ndarray and (obs.shape, obs.dtype) == self._vector_shapes[place]
+        self.seen[place] = flat = (obs if is_flat else agent.observation.flatten(obs)).copy()
         self._signals[place][_ACTS] = acts
         if acts and (span := self._masks[place]):
             try:
@@ -71,7 +75,7 @@ class Ledger:
                 raise SpaceMismatch(f"{name} is to act, but {error}") from None
 
     def end(self, name: Any, terminated: bool) -> None:
-        signals = self._signals[self._place(name)]
+        signals = self._signals[self._places[name]]
         signals[_ACTS], signals[_TERMINATED], signals[_TRUNCATED] = 0, terminated, not terminated
         signals[_FIRST] = 1  # in turn-based play it may be back before the next step
 
@@ -86,16 +90,22 @@ class Ledger:
             seen, begins = [self._team.central_observation(present)], not self._rows
             duration = self.now - self._step_began
             seats = [[1, begins, not begins, 0, 0, self.team_reward(), duration]]
-        numbers = [x for each in (*seats, *self._accounts) for x in each]
-        return np.concatenate([*seen, np.array(numbers, np.float32)], dtype=np.float32)
+        numbers = np.fromiter(chain(*seats, *self._accounts), np.float32)
+        return np.concatenate([*seen, numbers], dtype=np.float32)
 
     def team_reward(self) -> float:
         return sum(account[0] for account in self._accounts)
 
-    def _place(self, name: Any) -> int:
-        if name not in self._places:
-            raise ValueError(f"The agent {name!r} is not among the possible_agents.")
-        return self._places[name]
+
+class _Places(dict[Any, int]):
+    def __missing__(self, name: Any) -> int:
+        raise ValueError(f"The agent {name!r} is not among the possible_agents.")
+
+
+def _vector_shape(space: Space) -> tuple[tuple[int], np.dtype] | None:
+    """Of an observation that needs no flattening."""
+    is_vector = isinstance(space, Box) and len(space.shape) == 1
+    return ((space.size,), np.dtype(np.float32)) if is_vector else None
 
 
 def _require_no_mask(name: Any, info: Any) -> None:
