@@ -176,6 +176,11 @@ Space = Box | Choices | Group
 ActionSpace = Box | Choices
 
 
+def vector_shape(space: Space) -> tuple[int, ...] | None:
+    """The shape of values that are flat already, so that a hot loop can skip `flatten`."""
+    return space.shape if isinstance(space, Box) and len(space.shape) == 1 else None
+
+
 def _shaped(value: Any, shape: tuple[int, ...], xp: Any, dtype: Any) -> Any:
     try:
         array = xp.asarray(value, dtype)

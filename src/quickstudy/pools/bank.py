@@ -8,7 +8,7 @@ import numpy as np
 
 from quickstudy.core.errors import InputError, RunError, raised_by_user_code
 from quickstudy.core.protocols import HostTasks, Instance
-from quickstudy.core.spaces import Box, SpaceMismatch
+from quickstudy.core.spaces import SpaceMismatch, vector_shape
 from quickstudy.core.tasks import describe_task, task_id
 from quickstudy.core.types import NO_SUCCESS_FLAG, InfoShapes, Spec, Task
 from quickstudy.pools.records import as_step
@@ -38,9 +38,7 @@ class Bank:
         self._family, self._name, self._spec, self._info_shapes = settings
         self._lane, self._where = lane, where
         self._open: list[tuple[int, Instance]] = []
-        observation = self._spec.observation
-        is_vector = isinstance(observation, Box) and len(observation.shape) == 1
-        self._vector_shape = (observation.size,) if is_vector else None
+        self._flat_shape = vector_shape(self._spec.observation)
 
     def reset(self, records: np.ndarray, jobs: Sequence[Job | None], quota: int | None) -> None:
         """Start each lane that has a job. It stops after `quota` episodes, if there is one."""
@@ -99,7 +97,7 @@ class Bank:
             self._started_at,
         )
         final_obs, rewards = out.final_obs, out.reward
-        flatten, vector_shape = self._spec.observation.flatten, self._vector_shape
+        flatten, flat_shape = self._spec.observation.flatten, self._flat_shape
         expired = self._row - self._spec.horizon
 
         # These are fresh arrays, so an environment may keep or edit the action that it is given.
@@ -108,7 +106,7 @@ class Bank:
         for lane in self._running:
             position[0] = lane
             obs, reward, terminated, truncated, info = instances[lane].step(actions[lane])
-            is_flat = type(obs) is np.ndarray and obs.shape == vector_shape
+            is_flat = type(obs) is np.ndarray and obs.shape == flat_shape
             final_obs[lane] = obs if is_flat else flatten(obs)
             rewards[lane] = reward if isinstance(reward, float) else np.asarray(reward).item()
             if terminated or truncated or started_at[lane] == expired:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from quickstudy.core.errors import InputError
-from quickstudy.core.spaces import Box, Choices, Space, SpaceMismatch, flat_mask, mask_span
+from quickstudy.core.spaces import Choices, SpaceMismatch, flat_mask, mask_span, vector_shape
 from quickstudy.core.teams import Account, Signals, Team
 
 _ACTS, _FIRST, _OPEN, _TERMINATED, _TRUNCATED, _REWARD, _DURATION = range(len(Signals._fields))
@@ -20,7 +20,7 @@ class Ledger:
     def __init__(self, team: Team) -> None:
         self._team, self._rate = team, team.discount_rate or 0.0
         self._places = _Places({agent.name: place for place, agent in enumerate(team.agents)})
-        self._vector_shapes = [_vector_shape(agent.observation) for agent in team.agents]
+        self._flat_shapes = [vector_shape(agent.observation) for agent in team.agents]
         self._masks = [mask_span(agent.observation) for agent in team.agents]
         self._signals = [[0.0] * len(Signals._fields) for _ in team.agents]
         self.begin(afresh=True)
@@ -50,12 +50,11 @@ class Ledger:
     def pay(self, name: Any, reward: Any, time: float, earned: bool = True) -> None:
         place = self._places[name]
         reward = reward if isinstance(reward, float) else float(np.asarray(reward).item())
-        account, signals, rate = self._accounts[place], self._signals[place], self._rate
+        account, signals = self._accounts[place], self._signals[place]
         account[0] += reward
-        account[1] += reward * math.exp(-rate * time) if rate else reward
+        account[1] += reward * math.exp(-self._rate * time)
         if signals[_OPEN] and earned:
-            waited = time - self._decided_at[place]
-            signals[_REWARD] += reward * math.exp(-rate * waited) if rate else reward
+            signals[_REWARD] += reward * math.exp(-self._rate * (time - self._decided_at[place]))
 
     def show(self, name: Any, obs: Any, info: Any = None, *, acts: bool) -> None:
         place = self._places[name]
@@ -65,8 +64,9 @@ class Ledger:
             obs = {"observation": obs, "action_mask": flat_mask(agent.action, mask)}
         elif info and not self._masks[place] and isinstance(agent.action, Choices):
             _require_no_mask(name, info)
-        is_flat = type(obs) is np.ndarray and (obs.shape, obs.dtype) == self._vector_shapes[place]
-        self.seen[place] = flat = (obs if is_flat else agent.observation.flatten(obs)).copy()
+        is_flat = type(obs) is np.ndarray and obs.shape == self._flat_shapes[place]
+        flat = obs if is_flat and obs.dtype == np.float32 else agent.observation.flatten(obs)
+        self.seen[place] = flat.copy()
         self._signals[place][_ACTS] = acts
         if acts and (span := self._masks[place]):
             try:
@@ -100,12 +100,6 @@ class Ledger:
 class _Places(dict[Any, int]):
     def __missing__(self, name: Any) -> int:
         raise ValueError(f"The agent {name!r} is not among the possible_agents.")
-
-
-def _vector_shape(space: Space) -> tuple[tuple[int], np.dtype] | None:
-    """Of an observation that needs no flattening."""
-    is_vector = isinstance(space, Box) and len(space.shape) == 1
-    return ((space.size,), np.dtype(np.float32)) if is_vector else None
 
 
 def _require_no_mask(name: Any, info: Any) -> None:
