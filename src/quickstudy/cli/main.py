@@ -53,7 +53,7 @@ def main() -> None:
     os.dup2(2, 1)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # Importing and tracing make many objects that last, which the default would scan over and over.
-    gc.set_threshold(20_000)
+    gc.set_threshold(20_000, 50)
     try:
         status = run(sys.argv[1:], results)
         results.close()

@@ -6,7 +6,6 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import numpy as np
-import optax
 
 from quickstudy.core.types import Array, Key
 from quickstudy.ops.host_random import host_rng
@@ -38,6 +37,8 @@ adam_step = jax.jit(Trainee.stepped)
 
 
 def _optimizer(max_grad_norm: Array) -> Any:
+    import optax  # slow to load, and every run imports this module
+
     # As one vector, an update is a few operations and not a few for each array.
     unclipped = max_grad_norm is math.inf
     clipped = optax.identity() if unclipped else optax.clip_by_global_norm(max_grad_norm)
