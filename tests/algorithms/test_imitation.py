@@ -194,6 +194,20 @@ def test_a_comparison_notices_that_its_demonstrations_changed(cli):
     assert result.status == 2 and "shown.csv has changed since all/bc/seed-0" in result.err
 
 
+def test_a_comparison_notices_that_its_start_was_trained_on(cli):
+    line, sizes = simulator("Line"), "--set ppo.num-envs=8 --set ppo.rollout-steps=16"
+    assert cli("train ppo", line, FLAGS, "--hidden-sizes 8 --iterations 1 --out first").status == 0
+    command = ("compare ppo", line, sizes, "--set ppo.init=first --steps 32 --seeds 1 --out all")
+    assert cli(*command).status == 0
+    again = cli(*command, "--tasks 5")
+    assert again.status == 0 and again.err.count("--tasks has no effect") == 1
+
+    assert cli("resume first --iterations 2").status == 0
+    Path("first/checkpoints/best.safetensors").unlink(missing_ok=True)
+    result = cli(*command)
+    assert result.status == 2 and "first has changed since all/ppo/seed-0" in result.err
+
+
 def test_adapt_from_a_file(cli):
     Path("seen.csv").write_text(
         "x,y,action_0,action_1,score,done\n0,0,0.1,0,-1,0\n0.1,0,0,0,-2,1\n"

@@ -53,6 +53,7 @@ def test_it_learns(name):
     agent = qs.train(METHODS[name], tasks, iterations=5, workers=0)
     # The best is about -1.2, and standing still gives -8.
     assert qs.evaluate(agent, tasks, episodes=20, deterministic=True).curve[0].returns.low > -2
+    assert qs.evaluate(agent, tasks, episodes=20).deterministic == (name != "sac")
 
 
 @pytest.mark.parametrize(

@@ -20,8 +20,8 @@ from quickstudy.runs.budget import Budget, Progress
 from quickstudy.runs.checkpoint import Checkpoint
 from quickstudy.runs.comparison_results import Comparison, Method, Role
 from quickstudy.runs.config import Config, RunOptions, recipe_to_json
-from quickstudy.runs.evaluation import EvalOptions, require_room_to_score, run_evaluation
-from quickstudy.runs.files import write_atomically
+from quickstudy.runs.evaluation import EvalOptions, fitted_to, require_room_to_score, run_evaluation
+from quickstudy.runs.files import read_text, write_atomically
 from quickstudy.runs.folder import COMPARISON_FILE, RunFolder
 from quickstudy.runs.inputs import Inputs
 from quickstudy.runs.loop import Callback
@@ -31,6 +31,7 @@ from quickstudy.runs.training import prepare_run, resume_run, start_run
 from quickstudy.sampling.layout import Layout
 
 CSV_FILE = "results.csv"
+_START_FILE = "start.sha256"
 
 # Given a run's title, a context that holds the callback for its training.
 Watch = Callable[[str], AbstractContextManager[Callback]]
@@ -68,6 +69,7 @@ def compare(
     """Runs that the folder already holds are kept, and trained on where they fall short."""
     _require_own_folder(folder)
     runs = [run for entrant in entrants for run in _runs_of(entrant, folder, seeds, steps)]
+    options = fitted_to(family, options)
     _require_scorable(entrants, options)
     with _claimed(folder):
         # Seed by seed, so that what an interruption leaves is a comparison too.
@@ -112,6 +114,7 @@ def _runs_of(entrant: Entrant, root: RunFolder, seeds: range, steps: int) -> Ite
         if run.folder.holds_run():
             _require_same_settings(run)
             _require_same_demonstrations(run)
+            _require_same_start(run)
         else:
             run.folder.require_unused()
         yield run
@@ -151,11 +154,23 @@ def _require_same_demonstrations(run: _Run) -> None:
         )
 
 
+def _require_same_start(run: _Run) -> None:
+    """The run that --init or --skills names may have been trained on since."""
+    file, inputs = run.folder.path.with_name(_START_FILE), run.config.inputs
+    if file.exists() and read_text(file).strip() != run.materials.start_digest():
+        raise InputError(
+            f"{inputs.init or inputs.skills} has changed since {run.folder.name} started from it. "
+            "Restore it, or give a new folder with --out."
+        )
+
+
 def _train(run: _Run, watch: Watch) -> None:
     entrant, config, folder, materials = run
     begun = folder.holds_run()
     if begun and config.budget.share_used(_progress(run)) >= 1:
         return
+    if materials.start is not None:
+        write_atomically(folder.path.with_name(_START_FILE), materials.start_digest().encode())
     with watch(f"{entrant.name}, seed {config.run.seed}") as callback:
         train = resume_run if begun else partial(start_run, materials=materials)
         train(entrant.algorithm, config, entrant.family, folder, callback)

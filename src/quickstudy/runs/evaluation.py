@@ -1,7 +1,7 @@
 """The held-out adaptation curve of an agent."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -111,6 +111,7 @@ def detailed_evaluation(
     plan = agent.algorithm.plan(family.spec)
     if options.stages and not plan.stages:
         raise InputError(f"{config.algorithm} does not adapt, so it has stage 0 alone.")
+    options = fitted_to(family, options)
     last_stage = (0 if adaptation else plan.stages) if options.stages is None else options.stages
 
     with sampler_for(family, layout, info_shapes(family, plan.info)) as sampler:
@@ -153,7 +154,7 @@ def detailed_evaluation(
         held_out=held_out,
         tasks=len(tasks),
         episodes=episodes,
-        deterministic=options.deterministic,
+        deterministic=options.deterministic or hasattr(agent.algorithm, "_never_samples"),
         curve=_curve(scores, earlier_steps, family.spec.team),
         gain=Estimate.of(scores[-1].returns - scores[0].returns) if last_stage else None,
         total_env_steps=sampler.usage.env_steps,
@@ -165,6 +166,13 @@ def detailed_evaluation(
         skills=score_skills(paths) if paths else None,
     )
     return DetailedEvaluation(summary, tasks, np.array([each.returns for each in scores]), paths)
+
+
+def fitted_to(family: TaskFamily, options: EvalOptions) -> EvalOptions:
+    if family.varies or (options.tasks or 1) == 1 or options.split == "ood":
+        return options
+    warn(f"Nothing varies in {family.name}, so --tasks has no effect. Add --vary or --episodes.")
+    return replace(options, tasks=None)
 
 
 def require_room_to_score(plan: Plan, spec: Spec, tasks: int, episodes: int, stages: int) -> None:

@@ -1,8 +1,12 @@
 """Read a run's inputs, and refuse those that its algorithm would ignore or cannot use."""
 
 import dataclasses
+import hashlib
 import os
 from typing import Any, NamedTuple
+
+import jax
+import numpy as np
 
 from quickstudy.algorithms.hierarchy.manager import Manager
 from quickstudy.core.errors import InputError
@@ -17,6 +21,10 @@ from quickstudy.runs.warm_start import start_from
 class Materials(NamedTuple):
     demonstrations: Steps | None = None
     start: Any = None  # for the algorithm's `_started_from`
+
+    def start_digest(self) -> str:
+        arrays = (np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(self.start))
+        return hashlib.sha256(b"".join(arrays)).hexdigest()
 
 
 def require_wanted(name: str, algorithm: Algorithm[Any], family: TaskFamily, given: Inputs) -> None:

@@ -38,6 +38,8 @@ class DQN(CycleOptions):
     epsilon: float = option(0.05, "the final chance of a random action", at_least=0, at_most=1)
     epsilon_steps: int = option(10_000, "steps over which it falls from 1 to that", at_least=1)
 
+    _never_samples = True
+
     def plan(self, spec: Spec) -> Plan:
         _counts(spec)
         return cycle.plan(self, spec)

@@ -28,6 +28,8 @@ class NoiseOptions(CycleOptions):
     noise: Literal["gaussian", "ou"] = option("gaussian", "in training; ou is Ornstein-Uhlenbeck")
     noise_std: float = option(0.1, "of each step's new noise; the bounds are ±1", at_least=0)
 
+    _never_samples = True
+
 
 class Learner(NamedTuple):
     policy: Trainee[FeedForward]
