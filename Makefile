@@ -8,6 +8,9 @@ METAWORLD_VENV ?= $(VENV)-metaworld
 
 .PHONY: install demo test test-learners test-docs test-support test-exhaustive test-ray test-metaworld lint
 
+# These run each program so briefly that optimizing it costs far more than it saves.
+test test-docs test-support test-exhaustive test-ray: export JAX_DISABLE_MOST_OPTIMIZATIONS ?= 1
+
 install: $(VENV)/.installed
 
 demo: $(VENV)/.installed

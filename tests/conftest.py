@@ -16,7 +16,9 @@ from quickstudy.sampling.compile_cache import use_compile_cache
 # version of XLA would abort on a flag that it does not know.
 if jaxlib.__version__.startswith("0.10."):
     os.environ.setdefault(
-        "XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=1"
+        "XLA_FLAGS",
+        "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=1 "
+        "--xla_cpu_parallel_codegen_split_count=1",
     )
 
 # Broadcasting [N] against [N, 1] is the classic silent fault of RL code.
