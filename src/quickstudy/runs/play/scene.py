@@ -52,7 +52,7 @@ def undrawable(name: str, cause: str, fix: str) -> Undrawable:
 
 def checked_picture(name: str, picture: Any) -> np.ndarray:
     """As [height, width, 3] of uint8."""
-    array = np.asarray(picture) if hasattr(picture, "__array__") else np.empty(0)
+    array = np.asarray(picture if hasattr(picture, "__array__") else ())
     if array.ndim == 2:
         array = array[..., None]
     is_image = array.ndim == 3 and array.shape[2] in (1, 3, 4) and array.dtype.kind in "uif"
