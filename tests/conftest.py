@@ -10,7 +10,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from quickstudy.cli.main import run
-from quickstudy.sampling.compile_cache import use_compile_cache
+from quickstudy.sampling.jax_setup import set_up_jax
 
 # The tests spend most of their time compiling, and these flags save a third of that. Another
 # version of XLA would abort on a flag that it does not know.
@@ -35,7 +35,7 @@ settings.register_profile(
 settings.load_profile("quick")
 
 os.environ["QUICKSTUDY_CACHE_DIR"] = str(Path(__file__).parents[1] / ".pytest_cache" / "quickstudy")
-use_compile_cache()
+set_up_jax()
 
 
 @pytest.fixture(scope="session", autouse=True)

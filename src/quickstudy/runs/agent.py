@@ -29,7 +29,7 @@ from quickstudy.runs.replay_files import without_rows
 from quickstudy.runs.tasks import recipe_of
 from quickstudy.runs.team_controller import TeamController
 from quickstudy.sampling.batched_actor import is_per_task
-from quickstudy.sampling.compile_cache import use_compile_cache
+from quickstudy.sampling.jax_setup import set_up_jax
 from quickstudy.sampling.sampler import Sampler
 
 MOST_STAGES = 1000
@@ -193,7 +193,7 @@ def load(
 
 
 def restore_algorithm(config: Config, given: Any = None) -> Algorithm[Any]:
-    use_compile_cache()
+    set_up_jax()
     if given is None and config.algorithm not in ALGORITHMS:
         raise InputError(
             f"The run was trained by {config.algorithm}, which is not built in. Open it from "

@@ -13,7 +13,7 @@ from quickstudy.envs.revealed import unrevealed
 from quickstudy.nets.actors import RandomActor
 from quickstudy.runs.keys import run_key
 from quickstudy.runs.vetting import vet
-from quickstudy.sampling.compile_cache import use_compile_cache
+from quickstudy.sampling.jax_setup import set_up_jax
 from quickstudy.sampling.layout import Layout
 from quickstudy.sampling.sampler import sampler_for
 
@@ -34,7 +34,7 @@ class Finding(NamedTuple):
 
 def check(family: TaskFamily, layout: Layout) -> dict[str, Any]:
     """The findings, as a JSON document. An environment that cannot be run at all raises."""
-    use_compile_cache()
+    set_up_jax()
     layout.require_available()
     problems = vet(family, layout)
     rollout, steps_per_second, layout = _trial(family, layout)

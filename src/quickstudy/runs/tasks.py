@@ -9,6 +9,7 @@ from quickstudy.core.teams import Mode
 from quickstudy.envs.distributions import Distribution
 from quickstudy.envs.families import make_family
 from quickstudy.envs.recipe import Recipe
+from quickstudy.sampling.jax_setup import set_up_jax
 
 
 def tasks(
@@ -30,6 +31,7 @@ def tasks(
     `setter`, the drawn values go to setter(env, values) instead. With `reveal_task`, observations
     are dicts of the environment's "observation" and the "task", whose values are vectors.
     """
+    set_up_jax()
     usual, ood = cast(Any, vary or {}), cast(Any, vary_ood or {})  # a Recipe reads the text form
     arguments = dict(env_args or {})
     settings = (horizon, reset_seed, setter, None, reveal_task, multi_agent, discount_rate)

@@ -28,8 +28,8 @@ from quickstudy.runs.materials import Materials, read_materials, require_wanted,
 from quickstudy.runs.refusals import require_memory, require_same_spaces, require_suitable
 from quickstudy.runs.tasks import recipe_of
 from quickstudy.runs.vetting import vet
-from quickstudy.sampling.compile_cache import use_compile_cache
 from quickstudy.sampling.device import Device, on_device
+from quickstudy.sampling.jax_setup import set_up_jax
 from quickstudy.sampling.layout import Layout
 from quickstudy.sampling.sampler import sampler_for
 
@@ -125,7 +125,7 @@ def prepare_run(
     name = builtin_name(type(algorithm)) or type(algorithm).__name__
     if folder is not None:
         folder.require_unused()
-    use_compile_cache()
+    set_up_jax()
     require_suitable(name, algorithm, family)
     layout.require_available()
     for _, problem in vet(family, layout):

@@ -15,7 +15,7 @@ from quickstudy.core.errors import InputError, QuickstudyWarning, RunError, blam
 from quickstudy.core.types import Rollout
 from quickstudy.sampling.backends import Backend, local_backend
 from quickstudy.sampling.cluster.shipping import Shipment
-from quickstudy.sampling.compile_cache import use_compile_cache
+from quickstudy.sampling.jax_setup import set_up_jax
 from quickstudy.sampling.request import Usage
 from quickstudy.sampling.stops import Stop
 
@@ -44,7 +44,7 @@ class Shard:
         # There is a shard for every core, and the GPU is the learner's.
         os.environ["PJRT_NPROC"] = "1"
         jax.config.update("jax_platforms", "cpu")
-        use_compile_cache()
+        set_up_jax()
         self._backend: Backend | None = None
         self._usage = Usage()
         self._code = tempfile.TemporaryDirectory(prefix="quickstudy-", ignore_cleanup_errors=True)

@@ -1,4 +1,4 @@
-"""Keep compiled programs between runs, in the user's own cache folder."""
+"""The settings of JAX that hold for the whole process."""
 
 import warnings
 from pathlib import Path
@@ -10,7 +10,14 @@ from quickstudy.core.machine import cache_folder
 _LARGEST_BYTES = 1 << 30
 
 
-def use_compile_cache() -> None:
+def set_up_jax() -> None:
+    # Our calls are short and their results are needed at once, so handing each to another thread
+    # costs more than it saves. JAX reads this only before its first computation.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    _use_compile_cache()
+
+
+def _use_compile_cache() -> None:
     """Whoever can write to the cache can run code here, so it is private and never in a run."""
     if jax.config.values["jax_compilation_cache_dir"] is not None:  # by us, or by the user
         return
