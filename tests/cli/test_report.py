@@ -128,6 +128,14 @@ def test_the_training_range_is_the_runs_own_and_ood_tasks_lie_outside(cli, repor
     assert "Adapting helps" in page.text and "12 held-out ood tasks" in page.text
 
 
+def test_nothing_between_a_few_training_values_is_marked_as_trained(cli, report):
+    choices = "--vary goal=choice(1,-1,0.5)"
+    cli("train maml", simulator("Line"), choices, SMALL_FLAGS, "--iterations 1 --out run")
+    chart = report("run", FEW, GOALS).figure("goal")
+    assert "Trained only at -1, 0.5 and 1." in chart.findtext("figcaption")
+    assert [float(shade.get("width")) for shade in chart.findall("svg/rect")] == [1, 1, 1]
+
+
 def test_users_text_stays_text_and_the_command_repeats_the_run(cli, report):
     vary = Word(f"unused=choice({MARKUP!r},'plain')")
     options = "--iterations 2 --seed 3 --env-arg offset=-1e-05 --no-normalize-observations"

@@ -141,7 +141,13 @@ def _spanning(distribution: Distribution) -> list[Any]:
 def _chart(name: str, scores: _Scores, trained: Sequence[float], kind: str | None) -> Element:
     x = np.array(scores.values, float)
     plot, groups = Plot("", "return", log_x=kind == "loguniform"), _neighbours(x)
-    if trained:
+    if len(separate := _separate_values(trained, kind)) > 1:
+        for value in separate:
+            plot.span(value, value, GREEN)
+        caption = (
+            f"Trained only at {', '.join(map(brief, separate[:-1]))} and {brief(separate[-1])}."
+        )
+    elif trained:
         plot.span(min(trained), max(trained), GREEN)
         caption = f"Trained {_place(np.array(trained))}"
         caption += ", within two standard deviations." if kind == "normal" else "."
@@ -156,6 +162,13 @@ def _chart(name: str, scores: _Scores, trained: Sequence[float], kind: str | Non
             plot.line([x[g].mean() for g in groups], [y[g].mean() for g in groups], colour, 2.5)
         caption += _findings(x, scores, groups)
     return figure(name, plot.svg(), caption=caption)
+
+
+def _separate_values(trained: Sequence[float], kind: str | None) -> list[float]:
+    """The few values that training kept to, if it did. Nothing between them was trained on."""
+    values = sorted(set(trained))
+    discrete = kind == "choice" or (kind is None and len(trained) >= 2 * len(values))
+    return values if discrete and len(values) <= _MOST_GROUPS else []
 
 
 def _findings(x: np.ndarray, scores: _Scores, groups: Sequence[np.ndarray]) -> str:
