@@ -1,5 +1,6 @@
 import itertools
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,8 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import integrate, stats
 
+from quickstudy.core.spaces import Box
+from quickstudy.core.types import Spec
 from quickstudy.nets.distributions import Categorical, Gaussian
 from quickstudy.nets.normalizer import Normalizer
+from quickstudy.nets.policy import Policy
 
 COUNTS = (2, 4)
 ACTIONS = jnp.array(list(itertools.product(*map(range, COUNTS))))
@@ -18,6 +22,16 @@ ACTIONS = jnp.array(list(itertools.product(*map(range, COUNTS))))
 
 def categorical(seed):
     return Categorical.from_logits(jax.random.normal(key(seed), (8,)), COUNTS)
+
+
+def test_a_spread_stays_on_its_floor_and_can_rise_from_it():
+    box = Box((2,), (-1.0, -1.0), (1.0, 1.0), "float32")
+    policy = Policy(Spec(box, box, 1), (3,), "tanh", min_std=0.5, key=key())
+    sunk = eqx.tree_at(lambda each: each.log_std, policy, jnp.log(jnp.array([0.1, 0.7])))
+    floored, obs = sunk.with_std_floor(), jnp.zeros(2)
+    assert np.exp(sunk(obs).log_std) == pytest.approx([0.5, 0.7])
+    assert np.exp(floored.log_std) == pytest.approx([0.5, 0.7])
+    assert jax.grad(lambda each: each(obs).log_std.sum())(floored).log_std.tolist() == [1, 1]
 
 
 def test_gaussian_density_and_kl_match_scipy():

@@ -78,15 +78,26 @@ class Goals(Host):
         return {"achieved_goal": self.place, "desired_goal": np.ones(4), "observation": self.place}
 
 
+class Still(Host):
+    """Any action costs, so the spread falls, and meets a floor."""
+
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        return obs, -float(np.square(action).sum()), *rest
+
+
+ENVIRONMENTS = {"her": Goals, "her_goals": Goals, "her_strategy": Goals, "min_std": Still}
+
+
 @functools.cache
-def outcome(algorithm, goals=False):
+def outcome(algorithm, env):
     """The state after training, and after adapting one stage further than in training."""
     name = next(x for x in ALGORITHMS if algorithm_class(x) is type(algorithm))
     arguments = {"actions": "discrete" if name == "dqn" else "box"}
-    tasks = qs.tasks(Goals if goals else Host, vary={"goal": qs.uniform(-1, 1)}, env_args=arguments)
+    tasks = qs.tasks(env, vary={"goal": qs.uniform(-1, 1)}, env_args=arguments)
     inputs, rng, lines = {}, np.random.default_rng(0), []
     if name in ("bc", "mcpo"):
-        shown = [(rng.normal(size=(5, 4)), rng.uniform(-1, 1, (4, 2))) for _ in range(3)]
+        shown = [(rng.normal(size=(5, 4)), rng.uniform(-0.3, 0.3, (4, 2))) for _ in range(3)]
         inputs["demos"] = [qs.Episode(*each) for each in shown]
     if name == "manager":
         inputs["skills"] = qs.train(
@@ -132,5 +143,5 @@ def test_it_changes_the_outcome(name, option):
     changes = {option: other_value(usual, option)}
     if option == "meta_batch_size" and name == "pearl":
         changes[option] = 1
-    changed, goals = dataclasses.replace(usual, **changes), option.startswith("her")
-    assert differ(outcome(usual, goals), outcome(changed, goals))
+    changed, env = dataclasses.replace(usual, **changes), ENVIRONMENTS.get(option, Host)
+    assert differ(outcome(usual, env), outcome(changed, env))
