@@ -2,6 +2,7 @@
 
 import pickle
 from collections import Counter
+from pathlib import Path
 
 import gymnasium as gym
 import metaworld
@@ -126,6 +127,11 @@ def test_train_eval_and_adapt(cli):
 
     other = cli("eval run --stages 0 --env-arg reward_function_version=v1 --json").json
     assert "v1 rewards" in other["metaworld"]["departures"]
+
+    assert cli("report run --tasks 4 --out page.html").status == 0
+    page = Path("page.html").read_text(encoding="utf-8")
+    assert "positions[0]" in page
+    assert "--vary-ood" not in page and "--tasks 200" not in page
 
     assert cli("adapt run --task name=reach-v3 goal=7 --out one").status == 0
     assert cli("eval one --episodes 2 --json").json["metaworld"]["goals"][0]["goal"] == 7

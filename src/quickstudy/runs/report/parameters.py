@@ -67,7 +67,8 @@ def return_by_parameter(config: Config, measured: Measured) -> Parts:
         parts.append(note(f"Not drawn, as {text}: {', '.join(left_out)}."))
     if not parts:
         return [note(_why_none(measured))]
-    if (figures or tables) and all(each.summary.split != "ood" for each in scored):
+    has_ood = any(each.summary.split == "ood" for each in scored)
+    if (figures or tables) and not has_ood and not measured.main.summary.metaworld:
         text = "These tasks have no ood split. To see beyond the training range, report again with"
         parts.append(note(text, "--vary-ood 'KEY=uniform(LOW,HIGH)'"))
     return parts

@@ -126,7 +126,7 @@ def _advice(run: str, config: Config, history: History, main: Evaluation) -> Ite
     if main.gain is None or gained(main):
         yield "See that the environment is fit for training, with", "quickstudy check"
         return
-    if 1 < main.tasks < _ENOUGH_TASKS:
+    if 1 < main.tasks < _ENOUGH_TASKS and not main.metaworld:  # which would only repeat its goals
         yield "A small gain needs more tasks to show. Report again with", "--tasks 200"
     if isinstance(rate := options.get("inner_lr"), float):
         text = f"The inner step may be too short or too long. Train with --inner-lr {rate / 3:.2g}"
