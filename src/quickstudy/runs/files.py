@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from quickstudy.core.errors import InputError, RunError
+from quickstudy.core.text_files import read_text
 
 PARTIAL_SUFFIX = ".partial"
-_LARGEST_SETTINGS_BYTES = 16 << 20
 
 
 @contextlib.contextmanager
@@ -37,23 +37,6 @@ def write_atomically(path: Path, content: bytes) -> None:
         finally:
             with contextlib.suppress(OSError):
                 partial.unlink()
-
-
-def read_text(path: Path) -> str:
-    """A settings file, in any of the encodings that editors save."""
-    try:
-        if not path.is_file():
-            raise InputError(f"There is no file {path}.")
-        if path.stat().st_size > _LARGEST_SETTINGS_BYTES:
-            raise InputError(f"{path} is over 16 MiB, so it is not a settings file.")
-        content = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    try:
-        text = content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json(path: Path) -> Any:

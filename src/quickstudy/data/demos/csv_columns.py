@@ -9,8 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from quickstudy.core.delimited import is_skipped, records, wrong_width
 from quickstudy.core.errors import InputError
-from quickstudy.data.demos.csv_layout import Header, is_skipped, records
+from quickstudy.data.demos.csv_layout import Header
 
 _BLOCK_BYTES = 4 << 20
 _TEXT_ROLES = ("episode", "env", "step")  # Arrow would take some of these for dates
@@ -86,15 +87,7 @@ class CsvColumns:
                 yield self._header.lines + line, row
 
     def _wrong_width(self, line: int, found: int) -> InputError:
-        wanted = len(self._header.names)
-        cause = (
-            "The file may be truncated: mend or delete that line."
-            if found < wanted
-            else "Put quotes around a vector, or a number with a decimal comma."
-        )
-        return InputError(
-            f"{self._name}, line {line} has {found} cells, and the header {wanted}. {cause}"
-        )
+        return wrong_width(self._name, line, found, len(self._header.names))
 
 
 def mask(flags: Any) -> np.ndarray:

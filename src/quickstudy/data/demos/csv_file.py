@@ -1,4 +1,4 @@
-"""CSV and TSV. Arrow reads plain numbers; `cells.py` reads the rest."""
+"""CSV and TSV. Arrow reads plain numbers; `core/cells.py` reads the rest."""
 
 from typing import Any
 
@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from quickstudy.core import cells
 from quickstudy.core.errors import InputError
-from quickstudy.data.demos import cells
 from quickstudy.data.demos.csv_columns import CsvColumns, mask
 from quickstudy.data.demos.csv_layout import Header, find_header
 from quickstudy.data.demos.episodes import Demonstrations

@@ -1,13 +1,12 @@
-"""Find a delimited file's header and delimiter, and the lines that its rows are on."""
+"""Find a delimited file's header and delimiter."""
 
-import csv
 import io
-from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
+from quickstudy.core.cells import is_data
+from quickstudy.core.delimited import is_skipped, records
 from quickstudy.core.errors import InputError
-from quickstudy.data.demos.cells import is_data
 from quickstudy.data.demos.roles import Columns, MissingRole, Roles, find_roles
 
 _DELIMITERS = ",;\t|"
@@ -76,21 +75,3 @@ def _refuse_monitor_log(name: str, names: list[str], columns: Columns) -> None:
             f"{name} is a Stable-Baselines monitor log. It has each episode's return, and no "
             "observations or actions. Record the steps themselves."
         )
-
-
-def records(text: str, delimiter: str) -> Iterator[tuple[int, int, list[str]]]:
-    """Each row that is not an empty line, with its first line and its last."""
-    reader, last_line = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter), 0
-    limit = csv.field_size_limit(len(text) + 1)
-    try:
-        for cells in reader:
-            first_line, last_line = last_line + 1, reader.line_num
-            if cells:
-                yield first_line, last_line, cells
-    finally:
-        csv.field_size_limit(limit)
-
-
-def is_skipped(start: str, cells: list[str]) -> bool:
-    """A comment, the fence around pasted text, or a blank row."""
-    return start.startswith(("# ", "```")) or not any(cell.strip() for cell in cells)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from quickstudy.core.errors import InputError, warn
+from quickstudy.core.text_files import SPREADSHEET
 from quickstudy.data.demos.episodes import Demonstrations, Episode
 from quickstudy.data.demos.guards import PICKLE_ADVICE, damage_reported, require_within_limit
 from quickstudy.data.demos.roles import Columns, Roles, find_roles
@@ -101,7 +102,7 @@ class _Arrays(Mapping[str, np.ndarray]):
         if any(x.endswith((".pkl", ".pth")) for x in names):
             raise InputError(f"{name} is a saved model or a PyTorch pickle. {PICKLE_ADVICE}")
         if "[Content_Types].xml" in names or "content.xml" in names:
-            raise InputError(f"{name} is a spreadsheet. Save its sheet as CSV.")
+            raise InputError(f"{name} {SPREADSHEET}")
         if not self._keys:
             raise InputError(f"{name} is a zip archive without arrays. Unpack it first.")
 

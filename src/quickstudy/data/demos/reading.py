@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from quickstudy.core.errors import InputError, warn
+from quickstudy.core.text_files import decoded, refuse_other_things
 from quickstudy.data.demos import arrow_folders
 from quickstudy.data.demos.csv_file import read_csv
 from quickstudy.data.demos.episodes import Demonstrations, Episode, each_member, members, shapes_of
@@ -29,7 +30,6 @@ from quickstudy.data.demos.tables import numeric
 
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 _IN_FOLDERS = (".csv", ".tsv", ".jsonl", ".ndjson", ".npz", ".hdf5", ".h5")
-_COMPRESSED = "is compressed. Unpack it first."
 _OTHER_THINGS = {
     (
         b"\x80\x02",
@@ -41,15 +41,11 @@ _OTHER_THINGS = {
         b"}q\x00",
         b"]q\x00",
     ): (f"is a pickle. {PICKLE_ADVICE}"),
-    (b"version https://git-lfs",): "is a Git LFS pointer, and not the data. Run: git lfs pull",
-    (b"\x1f\x8b", b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"): _COMPRESSED,
     (b"\x93NUMPY",): "is one bare array. Save named ones: numpy.savez(file, obs=..., actions=...)",
-    (b"\xd0\xcf\x11\xe0",): "is a spreadsheet. Save its sheet as CSV.",
     (
         b"PAR1",
         b"ARROW1",
     ): "is one table of a dataset. Give the dataset's folder, or save it as CSV.",
-    (b"<!DOCTYPE", b"<!doctype", b"<html"): "is a web page. Download the raw file.",
 }
 
 
@@ -101,18 +97,16 @@ def _read_by_content(
         raise InputError(f"{name} is a pipe or a device. Save its content in a file.")
     with path.open("rb") as file:
         start = file.read(4096)
+    refuse_other_things(name, start)
     for marks, verdict in _OTHER_THINGS.items():
-        if start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(marks):
+        if start.startswith(marks):
             raise InputError(f"{name} {verdict}")
     if any(start.startswith(_HDF5, offset) for offset in (0, 512, 1024, 2048)):
         return read_hdf5(name, path, columns, horizon)
     if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
         return read_npz(name, path, columns)
 
-    content = path.read_bytes()
-    if (encoding := json.detect_encoding(start)) != "utf-8" or not content.isascii():
-        # A byte that is not valid can only be in a name or a note, where it does no harm.
-        content = content.decode(encoding, "backslashreplace").encode()
+    content = decoded(path.read_bytes()).encode()
     if b"\0" in content:
         raise InputError(
             f"{name} is damaged, or in no format that quickstudy reads: Minari, HDF5, npz, "
