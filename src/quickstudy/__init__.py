@@ -47,6 +47,7 @@ if TYPE_CHECKING:
     from quickstudy.envs.distributions import normal as normal
     from quickstudy.envs.distributions import uniform as uniform
     from quickstudy.envs.events.simpy_env import SimPyEnv as SimPyEnv
+    from quickstudy.envs.fmu.fmu_env import FmuEnv as FmuEnv
     from quickstudy.envs.physics.mujoco_env import MujocoEnv as MujocoEnv
     from quickstudy.nets.actors import RandomActor as RandomActor
     from quickstudy.runs.agent import Agent as Agent
@@ -86,6 +87,7 @@ _PUBLIC = {
     "envs.compiled_env": ["CompiledEnv"],
     "envs.distributions": ["choice", "loguniform", "normal", "uniform"],
     "envs.events.simpy_env": ["SimPyEnv"],
+    "envs.fmu.fmu_env": ["FmuEnv"],
     "envs.physics.mujoco_env": ["MujocoEnv"],
     "nets.actors": ["RandomActor"],
     "runs.agent": ["Agent", "load"],

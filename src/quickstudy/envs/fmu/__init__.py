@@ -1,0 +1,1 @@
+"""Plant models that come as FMUs, run through FMPy."""

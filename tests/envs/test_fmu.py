@@ -1,0 +1,398 @@
+"""FMUs that the tests build, against the closed form of a first-order lag."""
+
+import json
+import math
+import os
+import runpy
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import cloudpickle
+import fmpy
+import gymnasium
+import numpy as np
+import pytest
+from fmpy import fmi2, fmi3
+from helpers import REPOSITORY, read_metrics
+
+import quickstudy as qs
+from quickstudy.envs.fmu import archive
+
+MODELS = Path(__file__).with_name("fmus")
+VARIABLE_STEP = 'canHandleVariableCommunicationStepSize="true"'
+ALONE = {"sound": "alone", VARIABLE_STEP: 'canBeInstantiatedOnlyOncePerProcess="true"'}
+FMI_1 = """<fmiModelDescription fmiVersion="1.0" modelIdentifier="lag" numberOfContinuousStates="0">
+<ModelVariables/><Implementation/></fmiModelDescription>"""
+DISCARD, ERROR, FATAL, ASKS_TO_END = 2, 3, 4, 5
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("QUICKSTUDY_CACHE_DIR", str(tmp_path / "a cache"))
+    return tmp_path / "a cache" / "fmus"
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("library")
+    # FMPy binds every function of the standard, used or not.
+    names = [n for n in (*dir(fmi2.FMU2Slave), *dir(fmi3.FMU3Slave)) if n[:4] in ("fmi2", "fmi3")]
+    stubs = (f"__attribute__((weak)) int {name}(void) {{ return 3; }}\n" for name in names)
+    (folder / "rest.c").write_text("".join(stubs))
+    command = ["cc", "-shared", "-fPIC", "-o", "lag", MODELS / "lag.c", "rest.c", "-lm"]
+    subprocess.run(command, cwd=folder, check=True)
+    return (folder / "lag").read_bytes()
+
+
+@pytest.fixture(params=[2, 3], ids=["fmi2", "fmi3"])
+def version(request):
+    return request.param
+
+
+@pytest.fixture
+def lag(library, version):
+    """Write the FMU, with `edits` to its description, and give a class for it."""
+
+    def make(edits=None, files=None, **attributes):
+        description = (MODELS / f"lag{version}.xml").read_text()
+        for old, new in (edits or {}).items():
+            description = description.replace(old, new)
+        platform = fmpy.platform if version == 2 else fmpy.platform_tuple
+        if files is None:
+            files = {f"binaries/{platform}/lag{fmpy.sharedLibraryExtension}": library}
+        path = Path(f"lag{len(list(Path().glob('*.fmu')))}.fmu").absolute()
+        with zipfile.ZipFile(path, "w") as file:
+            for name, content in {"modelDescription.xml": description, **files}.items():
+                file.writestr(zipfile.ZipInfo(name), content)
+        usual = {"fmu": path, "step_size": 1.0, "inputs": {"u": (-2, 2)}, "outputs": ["x"]}
+        usual["reward"] = lambda self, values: 0.0
+        return type("Lag", (qs.FmuEnv,), {**usual, **attributes})
+
+    return make
+
+
+@pytest.fixture(scope="module")
+def example(tmp_path_factory):
+    """Built by the command in its docstring."""
+    root = tmp_path_factory.mktemp("example")
+    file = root / "examples" / "outside" / "tank.py"
+    file.parent.mkdir(parents=True)
+    for name in ("tank.py", "tank_model.py"):
+        shutil.copy(REPOSITORY / "examples" / "outside" / name, file.parent)
+    (build,) = [line for line in file.read_text().splitlines() if line.startswith("pythonfmu ")]
+    subprocess.run([sys.executable, "-m", *build.split()], cwd=root, check=True)
+    return file
+
+
+@pytest.fixture
+def tank(example):
+    return runpy.run_path(str(example))["Tank"]
+
+
+def after(env, action, steps=3, **reset):
+    env.reset(**reset)
+    return [env.step(action) for _ in range(steps)][-1][0]
+
+
+def lagged(settled, tau=2.0, start=0.0, time=3.0):
+    return pytest.approx(settled + (start - settled) * math.exp(-time / tau))
+
+
+def test_the_example_follows_the_closed_form(tank, example):
+    env = tank(area=2.0)
+    for leak in (0.1, 0.02):
+        env.set_parameters({"leak": leak})
+        (start,), _ = env.reset(seed=1)
+        rows = [env.step([0.5]) for _ in range(100)]
+        levels = 0.1 / leak + (start - 0.1 / leak) * np.exp(-np.arange(1, 101) * leak / 2.0)
+        np.testing.assert_allclose([row[0][0] for row in rows], levels)
+        np.testing.assert_allclose([row[1] for row in rows], -abs(levels - 1))
+        assert [row[3] for row in rows] == [False] * 99 + [True]
+    assert env.named_parameters() == {"area": 2.0, "leak": 0.02, "inflow": 0.2, "level": 0.5}
+    assert len(example.read_text().splitlines()) <= 25
+
+
+def test_an_exception_in_a_python_model_is_quoted_and_survived(tank):
+    env = tank(leak=0.0)
+    with pytest.raises(RuntimeError, match=r"(?s)while initialising.*division by zero"):
+        env.reset()
+    assert after(env, [0], options={"leak": 0.5, "level": 1}) == lagged(0, start=1)
+    paths = list(sys.path)
+    tank().reset()
+    assert sorted(sys.path) == sorted(paths)
+
+
+def test_a_start_is_random_unless_a_key_sets_it(tank):
+    env = tank()
+    first, again, other = (env.reset(seed=seed)[0] for seed in (1, 1, 2))
+    assert first == again != other
+    env.set_parameters({"level": 3.0})
+    assert env.reset(options={"level": 4.0})[0] == 4.0
+    assert env.reset()[0] == 3.0
+
+
+def test_parameters_of_each_type_are_set_before_initialisation(lag, version):
+    k = "k[1]" if version == 2 else "k[0]"
+    env = lag(outputs=["x", "der(x)", "rate", "on"])(gain=0.5, mode="triple")
+    env.set_parameters({"lag.tau": np.float32(4), k: 5, "x": 1.0, "load": 2.0, "fault": 0.0})
+    x, slope, rate, on = after(env, [1.0])
+    assert x == lagged(0.5 * 3 * 5 + 2, tau=4, start=1)
+    assert (slope, rate, on) == pytest.approx(((9.5 - x) / 4, 0.25, 1))
+    assert after(env, [1.0], options={"on": False})[0] == lagged(2, tau=4, start=1)
+
+    named = env.named_parameters()
+    assert [named[key] for key in ("lag.tau", k, "mode", "on")] == [4.0, 5.0, 3, True]
+    assert not named.keys() & {"u", "rate", "der(x)", "calls"}
+    env.set_parameters(named)
+    assert after(env, [1.0])[0] == x
+
+
+def test_a_parameter_waits_for_the_next_reset(lag):
+    env = lag()()
+    env.reset()
+    env.set_parameters({"gain": 3})
+    assert env.step([1])[0] == lagged(1, time=1)
+    assert after(env, [1]) == lagged(3)
+
+
+@pytest.mark.parametrize("version", [3])
+def test_arrays_take_their_size_from_a_structural_parameter(lag):
+    env = lag()(**{"k[2]": 7, "k": [1, 2, 3], "n": 3, "T": 1.0})
+    assert env.action_space.shape == env.observation_space.shape == (3,)
+    assert after(env, [1, -1, 0.5]) == lagged(np.array([1, -2, 3.5]), tau=1)
+    assert env.named_parameters()["lag.tau"] == 1.0
+    for values, message in [
+        ({"n": 5}, "at least 1 up to 4"),
+        ({"n": 2}, r"k now has the shape \(2,\)"),
+        ({"k": [1, 2]}, r"an array of shape \(3,\)"),
+        ({"k[3]": 1}, "counted from 0"),
+        ({"gain": 1e39}, "Float32"),
+    ]:
+        with pytest.raises(qs.InputError, match=message):
+            env.set_parameters(values)
+    with pytest.raises(qs.InputError, match="one episode"):
+        env.reset(options={"n": 2, "k": 1})
+    env.set_parameters({"n": 2, "k": 2})
+    assert after(env, [1, -1]) == lagged(np.array([2, -2]), tau=1)
+    assert env.action_space.shape == (2,)
+
+
+def test_a_wrong_key_or_value_is_refused_and_changes_nothing(lag):
+    env = lag()()
+    for key, value, message in [
+        ("lag.tua", 1, r"Did you mean lag.tau\? Its parameters and start values are: x, lag.tau"),
+        ("rate", 1, "calculates it"),
+        ("u", 1, "the controller sets it"),
+        ("lag.tau", 0, "a number of at least 0.01 up to 100"),
+        ("lag.tau", math.nan, "not nan"),
+        ("lag.tau", "2", "not '2'"),
+        ("lag.tau", [1, 2], "one value"),
+        ("lag.tau", True, "not True"),
+        ("fault", 0.5, "a whole number"),
+        ("fault", 2**40, "a whole number"),
+        ("on", 2, "True or False"),
+        ("mode", 2, r"single \(1\), triple \(3\)"),
+    ]:
+        with pytest.raises(qs.InputError, match=message):
+            env.set_parameters({"gain": 9, key: value})
+    assert after(env, [1]) == lagged(1)
+
+
+def test_a_class_that_is_wrong_is_told_how(lag):
+    for attributes, message in [
+        ({"inputs": {"U": (0, 1)}}, "Did you mean u.* are: gain, u, load, gear, boost"),
+        ({"inputs": {"u": (1, 0)}}, r"as \(low, high\)"),
+        ({"inputs": {"u": 1}}, r"as \(low, high\)"),
+        ({"inputs": {"u": (-9, 0)}}, "at least -5"),
+        ({"inputs": ["u"]}, "needs `inputs`"),
+        ({"outputs": ["y"]}, r"variables are: x, der\(x\), lag.tau"),
+        ({"outputs": "x"}, "needs `outputs`"),
+        ({"step_size": 0}, "positive `step_size`"),
+        ({"reward": qs.FmuEnv.reward}, "needs a method reward"),
+        ({"reward": lambda self, values: values["rate"]}, "must be in `outputs`.* are: u, x"),
+    ]:
+        with pytest.raises(qs.InputError, match=message):
+            after(lag(**attributes)(), [0])
+
+
+def test_actions_fit_the_inputs_types_and_ranges(lag):
+    env = lag(inputs={"gear": (-1, 2)})()
+    assert env.action_space == gymnasium.spaces.Discrete(4, start=-1)
+    assert after(env, -1) == lagged(-1)
+    env = lag(inputs={"gear": (0, 2), "boost": (False, True)})()
+    assert env.action_space == gymnasium.spaces.MultiDiscrete([3, 2])
+    assert after(env, [2, 1]) == lagged(3)
+    env = lag(inputs={"u": (0, 1), "gear": (0, 5), "boost": (0, 1), "gain": (0, 4)})()
+    assert after(env, [7, 1.6, 0.4, 2]) == lagged(2 * (1 + 2))
+
+
+def test_a_subclass_ends_episodes_by_a_number_of_its_own(lag):
+    ends = lag(limit=0.9, terminated=lambda self, values: values["x"] > self.limit)
+    env = ends(limit=0.5)
+    env.reset()
+    assert [env.step([1])[2] for _ in range(2)] == [False, True]
+
+
+@pytest.mark.parametrize("reuse", [False, True])
+@pytest.mark.parametrize("fault", [DISCARD, ERROR, FATAL])
+def test_a_failed_step_raises_and_the_next_episode_is_sound(lag, fault, reuse):
+    env = lag(reuse_instance=reuse)()
+    with pytest.raises(RuntimeError, match=r"(?s)failed at time 2: .*residual 7") as failure:
+        after(env, [1], options={"fault": fault})
+    assert failure.type is RuntimeError
+    with pytest.raises(gymnasium.error.ResetNeeded):
+        env.step([1])
+    with pytest.raises(RuntimeError, match="while initialising"):
+        env.reset(options={"lag.tau": 13})
+    assert after(env, [1]) == lagged(1)
+
+
+def test_an_fmu_may_end_the_episode_and_its_log_is_not_printed(lag, capfd):
+    env = lag()(fault=ASKS_TO_END)
+    env.reset()
+    assert [env.step([1])[2] for _ in range(3)] == [False, False, True]
+    assert after(env, [1], options={"fault": 1}) == lagged(1)  # a warning
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize(
+    ("flaw", "reuse", "uses"),
+    [("reset keeps state", False, 1), ("reset fails", True, 1), ("sound", True, 3)],
+)
+def test_episodes_are_alike_whatever_the_fmus_reset_does(lag, flaw, reuse, uses):
+    env = lag({"sound": flaw}, outputs=["x", "uses"], reuse_instance=reuse)(gain=3)
+    ends = np.array([after(env, [1]) for _ in range(3)])
+    assert ends[:, 0] == lagged(3) and ends[-1, 1] == uses
+
+
+def test_a_fixed_communication_step_is_kept(lag):
+    fixed = lag({"sound": "fixed step", VARIABLE_STEP: ""}, outputs=["x", "calls"])
+    assert list(after(fixed(), [1])) == [lagged(1), 12]
+    with pytest.raises(qs.InputError, match=r"steps by 0\.25"):
+        fixed(step_size=0.6)
+    assert after(lag(step_size=None)(), [1]) == lagged(1, time=0.75)
+
+
+def test_one_instance_in_a_process(lag):
+    assert not lag()().one_per_process
+    alone = lag(ALONE)
+    first, second = alone(), alone(gain=2)
+    assert first.one_per_process
+    after(first, [1], steps=2)
+    with pytest.raises(qs.InputError, match="one instance in a process"):
+        second.reset()
+    second.close()
+    assert first.step([1])[0] == lagged(1)
+    first.close()
+    with pytest.raises(RuntimeError, match="fatal"):
+        after(second, [1], options={"fault": FATAL})
+    assert [after(second, [1]) for _ in range(2)] == [lagged(2)] * 2
+    del second  # never closed
+    assert after(first, [1]) == lagged(1)
+
+
+def test_an_fmu_that_cannot_run_says_why(lag, version):
+    here = fmpy.platform if version == 2 else fmpy.platform_tuple
+    binary = f"binaries/{here}/lag{fmpy.sharedLibraryExtension}"
+    windows = {"binaries/win32/lag.dll": "", "sources/lag.c": ""}
+    before = Path.cwd()
+    for edits, files, message in [
+        ({}, windows, f"no binary for this platform.*only for win32.*for {here}.*fmpy compile"),
+        ({}, {binary: "text"}, "does not load here"),
+        ({"<CoSimulation": "<ModelExchange"}, None, "model exchange only.*co-simulation"),
+        ({}, {"modelDescription.xml": FMI_1}, "an FMI 1 FMU"),
+        ({"</ModelVariables>": ""}, None, "Cannot read the modelDescription.xml"),
+        ({}, {"../../escaped": ""}, "outside its folder"),
+        ({}, {"..\\escaped": ""}, "outside its folder"),
+        ({}, {str(before / "escaped"): ""}, "outside its folder"),
+    ]:
+        with pytest.raises(qs.InputError, match=message):
+            lag(edits, files)().reset()
+    assert Path.cwd() == before and not list(before.rglob("escaped"))
+    with pytest.raises(RuntimeError, match="licence"):
+        lag({"sound": "unlicensed"})().reset()
+
+
+@pytest.mark.parametrize("version", [2])
+def test_a_file_that_is_no_fmu_says_so(lag, cache, monkeypatch):
+    broken = lag()
+    whole = broken.fmu.read_bytes()
+    for content in (b"", whole[:-100], whole[:5000] + b"flipped" + whole[5007:]):
+        broken.fmu.write_bytes(content)
+        with pytest.raises(qs.InputError, match="damaged"):
+            broken()
+    zipfile.ZipFile(broken.fmu, "w").close()
+    with pytest.raises(qs.InputError, match=r"no modelDescription\.xml"):
+        broken()
+    monkeypatch.setattr(archive, "_MOST_BYTES", 1000)
+    with pytest.raises(qs.InputError, match="unpacks to more than"):
+        lag()()
+    assert not [each for each in cache.iterdir() if each.is_dir()]
+    broken.fmu.unlink()
+    with pytest.raises(qs.InputError, match="There is no file"):
+        broken()
+    monkeypatch.setitem(sys.modules, "fmpy", None)
+    with pytest.raises(qs.InputError, match=r"pip install '\.\[fmu\]'"):
+        broken()
+
+
+@pytest.mark.parametrize("version", [2])
+def test_it_is_unpacked_once_and_leftovers_go(lag, cache):
+    for name in ("partial", "unused", "recent"):
+        (cache / name / "binaries").mkdir(parents=True)
+    os.utime(cache / "unused", (0, 0))
+    made = lag()
+    envs = [made(gain=gain) for gain in range(200)]
+    for env in envs:
+        env.reset()
+    assert [env.step([1])[0][0] for env in envs] == lagged(np.arange(200), time=1)
+    (folder,) = [each for each in cache.iterdir() if each.is_dir() and each.name != "recent"]
+    (folder / "mark").touch()
+    assert archive.unpacked(made.fmu) == folder and (folder / "mark").exists()
+    assert (cache / "recent").exists()
+
+
+def test_a_worker_needs_no_jax_nor_the_scripts_file_and_leaves_no_folder(tank):
+    Path("class").write_bytes(cloudpickle.dumps(tank))
+    Path("temp").mkdir()
+    code = (
+        "import os, pickle, sys; env = pickle.load(open('class', 'rb'))(level=2); "
+        "print(env.reset()[0], 'jax' in sys.modules, flush=True); os.kill(os.getpid(), 9)"
+    )
+    environment = {**os.environ, "TMPDIR": str(Path("temp").absolute())}
+    result = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True)
+    assert result.stdout == b"[2.] False\n", result.stderr
+    assert not list(Path("temp").iterdir())
+
+
+def test_only_the_class_names_the_fmu(tank):
+    with pytest.raises(qs.InputError, match="no parameter 'fmu'"):
+        tank(fmu="other.fmu")
+    env = tank.__new__(tank)
+    env.fmu = "other.fmu"
+    with pytest.raises(qs.InputError, match="in the body of the class"):
+        env.__init__()
+
+
+def test_workers_train_alike_and_a_strangers_run_loads_nothing(example, cli, cache, monkeypatch):
+    train = ("train rl2", Path(f"{example}:Tank"), "--vary area=uniform(0.5,2) --horizon 5")
+    for workers in (0, 2):
+        flags = f"--meta-batch-size 4 --iterations 1 --workers {workers} --out run{workers}"
+        assert cli(*train, flags).status == 0
+    here, there = (read_metrics(run)[0]["return"] for run in ("run0", "run2"))
+    assert here == pytest.approx(there, rel=1e-4)
+
+    shutil.copytree(example.parent, "run0/theirs")
+    config = Path("run0/config.json")
+    theirs = json.dumps(str(Path("run0/theirs").absolute()))[1:-1]
+    config.write_text(config.read_text().replace(str(example.parent), theirs))
+    monkeypatch.setenv("QUICKSTUDY_CACHE_DIR", "stranger")
+    for command in ("eval run0", "resume run0 --iterations 2", "play run0 --video x.gif"):
+        status, _, err = cli(command)
+        assert status == 2 and "--trust" in err
+    assert not Path("stranger/fmus").exists()
+    assert cli("eval run0 --tasks 2 --episodes 1 --workers 0 --trust").status == 0
+    assert Path("stranger/fmus").exists()
