@@ -4,6 +4,7 @@ import dataclasses
 import re
 import shlex
 import shutil
+import subprocess
 import sys
 import types
 from pathlib import Path
@@ -85,7 +86,9 @@ def test_examples_run(page, cli, small_python):
             ran += 1
         else:
             for line in source.replace("\\\n", " ").splitlines():
-                if line.startswith("quickstudy "):
+                if line.startswith("pythonfmu "):
+                    subprocess.run([sys.executable, "-m", *shlex.split(line)], check=True)
+                elif line.startswith("quickstudy "):
                     result = cli(*small_command(line))
                     assert result.status == 0 and "Tasks do not" not in result.err, (line, result)
                     ran += 1
