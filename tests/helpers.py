@@ -12,6 +12,7 @@ import psutil
 import quickstudy as qs
 from quickstudy.data.replay import Store
 from quickstudy.runs.keys import run_key
+from quickstudy.sampling.request import host_seed, slot_streams
 
 SIMULATORS = Path(__file__).with_name("simulators.py")
 REPOSITORY = Path(__file__).parents[1]
@@ -95,3 +96,26 @@ def is_running(process):
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def played(family, tasks, quota=2, **layout):
+    """One instance serves all the tasks, unless the layout has more."""
+    with qs.Sampler(family, **{"workers": 0, "num_envs": 1} | layout) as sampler:
+        return sampler.episodes(qs.RandomActor(sampler.spec), tasks, key(), slots=1, quota=quota)
+
+
+def assert_same_episodes(family, tasks, by_hand, tolerance=0, **layout):
+    """Replay the sampler's actions in a loop, on the simulator that `by_hand(task)` builds."""
+    rollout, (seen, done) = played(family, tasks, **layout), family.spaces
+    streams = slot_streams(key(), len(tasks), 1)
+    for number, task in enumerate(tasks):
+        own = jax.tree.map(lambda x: x[number, 0], rollout._replace(memory=None))  # noqa: B023
+        env, seed, expected = by_hand(task), host_seed(streams[number, 0]), []
+        for action, first in zip(own.action[own.valid], own.first[own.valid], strict=True):
+            if first:
+                env.reset(seed=seed)
+                seed = None
+            obs, reward, *_ = env.step(done.legal(action[None])[0])
+            expected.append([*seen.flatten(obs), np.float32(reward)])
+        found = np.column_stack([own.final_obs, own.reward])[own.valid]
+        np.testing.assert_allclose(found, expected, tolerance, tolerance)

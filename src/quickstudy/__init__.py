@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from quickstudy.envs.distributions import choice as choice
     from quickstudy.envs.distributions import loguniform as loguniform
     from quickstudy.envs.distributions import normal as normal
+    from quickstudy.envs.distributions import scale as scale
     from quickstudy.envs.distributions import uniform as uniform
     from quickstudy.envs.events.simpy_env import SimPyEnv as SimPyEnv
     from quickstudy.envs.fmu.fmu_env import FmuEnv as FmuEnv
@@ -85,7 +86,7 @@ _PUBLIC = {
     "data.demos.episodes": ["Episode"],
     "data.demos.reading": ["read_episodes"],
     "envs.compiled_env": ["CompiledEnv"],
-    "envs.distributions": ["choice", "loguniform", "normal", "uniform"],
+    "envs.distributions": ["choice", "loguniform", "normal", "scale", "uniform"],
     "envs.events.simpy_env": ["SimPyEnv"],
     "envs.fmu.fmu_env": ["FmuEnv"],
     "envs.physics.mujoco_env": ["MujocoEnv"],

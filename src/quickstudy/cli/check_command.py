@@ -1,7 +1,10 @@
 """`quickstudy check`."""
 
+import shlex
 import textwrap
 from collections.abc import Sequence
+
+import numpy as np
 
 from quickstudy.cli.environment_options import (
     ENV_HELP,
@@ -11,6 +14,7 @@ from quickstudy.cli.environment_options import (
 )
 from quickstudy.cli.parser import Parser, as_json, take_options
 from quickstudy.envs.families import make_family
+from quickstudy.envs.keys.parameters import listed
 from quickstudy.runs import trust
 from quickstudy.runs.check import check
 from quickstudy.sampling.layout import Layout
@@ -29,14 +33,25 @@ def run(arguments: Sequence[str]) -> str:
     trust.remember(trust.environment_code(recipe))
     if "json" in given:
         return as_json(report)
-    lines = [
-        textwrap.fill(
-            f"{'ok' if finding['ok'] else 'warning':9}{finding['topic']:12}{finding['message']}",
-            width=100,
-            subsequent_indent=" " * 21,
-            break_on_hyphens=False,
-        )
-        for finding in report["findings"]
-    ]
+    lines = []
+    for finding in report["findings"]:
+        lines.append(_line(finding["ok"], finding["topic"], finding["message"]))
+        for name, key in report["keys"].items() if finding["topic"] == "tasks" else ():
+            effect = "It has an effect." if key["effect"] else "It has no effect."
+            lines.append(_line(key["effect"], "key", f"{name}: {key['route']}. {effect}"))
+    if parameters := report["parameters"]:
+        name = next((name for name, value in parameters.items() if np.all(value)), "KEY")
+        example = shlex.quote(f"{name}=scale(0.7,1.3)")
+        lines.append(f"To vary a number by ±30%, give --vary {example}.{listed(parameters)}")
     verdict = "is fit for training" if report["fit"] else "runs, but see the warnings above"
     return "\n".join([*lines, f"{report['env']} {verdict}."])
+
+
+def _line(ok: bool, topic: str, message: str) -> str:
+    return textwrap.fill(
+        f"{'ok' if ok else 'warning':9}{topic:12}{message}",
+        width=100,
+        subsequent_indent=" " * 21,
+        break_on_hyphens=False,
+        break_long_words=False,
+    )

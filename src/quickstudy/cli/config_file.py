@@ -10,6 +10,7 @@ from quickstudy.cli.parser import key_values
 from quickstudy.core.errors import InputError
 from quickstudy.core.options import flag
 from quickstudy.core.user_code import pin_reference
+from quickstudy.envs.conditions import read_conditions
 from quickstudy.envs.distributions import is_literal, parse_literal
 from quickstudy.envs.recipe import Recipe
 from quickstudy.runs.config import config_from_json
@@ -83,6 +84,9 @@ def _from_toml(name: str, text: str) -> ConfigFile:
         reveal_task=settings.pop("reveal_task", False),
         multi_agent=settings.pop("multi_agent", None),
         discount_rate=settings.pop("discount_rate", None),
+        conditions=read_conditions(settings.pop("conditions", None)),
+        on_failure=settings.pop("on_failure", None),
+        allow_no_effect=settings.pop("allow_no_effect", False),
     )
     algorithm, import_path = pin_reference(settings.pop("algorithm", ""))
     return ConfigFile(name, algorithm or None, import_path, {}, recipe.pinned(), settings)

@@ -8,8 +8,9 @@ import jax
 from quickstudy.cli.parser import Parser, key_values, number
 from quickstudy.core.options import flag
 from quickstudy.core.teams import Mode
+from quickstudy.envs.conditions import read_conditions
 from quickstudy.envs.distributions import parse_distribution, parse_literal
-from quickstudy.envs.recipe import Recipe
+from quickstudy.envs.recipe import OnFailure, Recipe
 from quickstudy.sampling.layout import Layout
 
 ENV_HELP = "a built-in family, a Gymnasium id, metaworld/ML10, file.py:Class or module:factory"
@@ -20,12 +21,19 @@ def add_environment_options(
 ) -> None:
     group = parser.add_argument_group("environment")
     for name, metavar, text in (
-        ("--env-arg", "KEY=VALUE", "a constructor argument"),
-        ("--vary", "KEY=DIST", "a constructor argument or attribute to draw for each task, from "
-         "uniform(a,b), loguniform(a,b), normal(m,s) or choice(a,b,...)"),
+        ("--env-arg", "KEY=VALUE", "a fixed value, for any key that --vary takes"),
+        ("--vary", "KEY=DIST", "a constructor argument, an attribute, a path inside either, or "
+         "reset.KEY, to draw for each task from uniform(a,b), loguniform(a,b), normal(m,s), "
+         "choice(a,b,...) or scale(a,b), which multiplies its own value"),
         ("--vary-ood", "KEY=DIST", "the same, for the ood split"),
     ):  # fmt: skip
         group.add_argument(name, action="append", metavar=metavar, help=f"{text}; repeatable")
+    text = "measured units: a CSV file with a row for each, and a column for each key"
+    group.add_argument("--conditions", metavar="FILE", help=text)
+    text = "train although no key had an effect in trial episodes"
+    group.add_argument("--allow-no-effect", action="store_true", help=text)
+    text = "what an exception or NaN from step does: stop the run (the default), or end the episode"
+    group.add_argument("--on-failure", metavar="|".join(get_args(OnFailure)), help=text)
     group.add_argument("--horizon", type=number, metavar="N", help="most steps in an episode")
     group.add_argument(
         "--reset-seed", type=number, metavar="N", help="start every episode from the same state"
@@ -65,4 +73,7 @@ def typed_recipe(given: Mapping[str, Any]) -> Recipe:
         reveal_task="reveal_task" in given,
         multi_agent=given.get("multi_agent"),
         discount_rate=given.get("discount_rate"),
+        conditions=read_conditions(given.get("conditions")),
+        on_failure=given.get("on_failure"),
+        allow_no_effect="allow_no_effect" in given,
     )

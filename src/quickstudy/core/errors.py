@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+ON_FAILURE = "If it may fail now and then, --on-failure end ends such an episode and goes on."
+
 
 class InputError(ValueError):
     """The user's input is wrong. The message names the cause and the fix."""
@@ -35,10 +37,10 @@ def install_line(extra: str) -> str:
     return f"In quickstudy's folder, run: pip install '.[{extra}]'"
 
 
-def raised_by_user_code(where: str, error: BaseException) -> RunError:
+def raised_by_user_code(where: str, error: BaseException, advice: str = "") -> RunError:
     """Carry the traceback as text, which survives the trip out of a worker."""
     text = "".join(traceback.format_exception(error)).rstrip()
-    return RunError(f"{where}:\n{text}")
+    return RunError(f"{where}:\n{text}\n{advice}".rstrip())
 
 
 @contextmanager

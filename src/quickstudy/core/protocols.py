@@ -19,6 +19,7 @@ from quickstudy.core.types import (
     Spec,
     Split,
     Task,
+    Traits,
 )
 
 State = TypeVar("State")
@@ -107,6 +108,11 @@ class TaskFamily(Protocol):
 def team_of(family: TaskFamily) -> Team | None:
     """Unlike `spec.team`, this never costs a trial episode."""
     return getattr(family, "team", None)
+
+
+def traits_of(family: TaskFamily) -> Traits:
+    """As far as they are known. Only a host environment has any."""
+    return getattr(getattr(family, "plain", family), "traits", None) or Traits()
 
 
 class Instance(Protocol):

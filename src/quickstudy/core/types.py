@@ -6,6 +6,7 @@ work under JAX without importing it.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from quickstudy.core.spaces import ActionSpace, Space
@@ -21,6 +22,7 @@ Metrics = dict[str, float]
 InfoShapes = tuple[tuple[str, tuple[int, ...]], ...]  # the `info` fields to record
 
 NO_SUCCESS_FLAG = -1
+FAILED: Mapping[str, Any] = MappingProxyType({})  # this very `info` marks a step that has failed
 
 
 @dataclass(frozen=True)
@@ -136,3 +138,14 @@ class Cost(NamedTuple):
     step_seconds: float
     build_seconds: float
     memory_bytes: int
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What trial episodes have shown of a host environment, and how it must therefore be run."""
+
+    one_per_process: bool = False  # its instances share state
+    rebuilds: bool = False  # a task leaves a trace, so the next one needs a new instance
+    seeds_every_reset: bool = False  # a reset without a seed does not go on with the random stream
+    one_start: bool = False  # the seed changes nothing
+    worst_reward: float = 0.0  # of a step, or 0 if that is lower; a failure is charged by it

@@ -8,6 +8,8 @@ import json
 import os
 import pkgutil
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -42,6 +44,16 @@ def use_copies(folders: dict[str, str]) -> None:
     os.environ[_COPIES] = json.dumps(folders)
 
 
+@contextmanager
+def without_arguments() -> Iterator[None]:
+    """A simulator in a script may parse its own flags, and must not find ours."""
+    ours, sys.argv = sys.argv, sys.argv[:1]
+    try:
+        yield
+    finally:
+        sys.argv = ours
+
+
 def import_user_module(location: str, import_path: str | None = None) -> ModuleType:
     is_file = location.endswith(".py")
     folder = str(Path(location).parent) if is_file else import_path
@@ -54,7 +66,8 @@ def import_user_module(location: str, import_path: str | None = None) -> ModuleT
     if folder is not None and folder not in sys.path:
         sys.path.insert(0, folder)  # as for a script, so that it finds its neighbours
     try:
-        return _import_file(file, location) if is_file else importlib.import_module(location)
+        with without_arguments():
+            return _import_file(file, location) if is_file else importlib.import_module(location)
     except ModuleNotFoundError as error:
         raise InputError(
             f"Cannot import {location}: there is no module {error.name!r}. Check the name, or "
@@ -63,7 +76,12 @@ def import_user_module(location: str, import_path: str | None = None) -> ModuleT
     except SyntaxError as error:
         where = f"{error.filename}, line {error.lineno}"
         raise InputError(f"Cannot import {location}: {error.msg} ({where}).") from error
-    except (Exception, SystemExit) as error:
+    except SystemExit as error:
+        raise InputError(
+            f"{location} exits while it is imported, as a script does that lacks a required flag. "
+            "Give its flags defaults, and put what it runs under if __name__ == '__main__'."
+        ) from error
+    except Exception as error:
         raise raised_by_user_code(f"Importing {location} failed", error) from error
 
 

@@ -1,14 +1,10 @@
-"""Reach into an environment: through its wrappers, and along a dotted path."""
+"""Reach into an environment, through its wrappers."""
 
 import random
-import re
-from collections.abc import Iterator, Mapping, MutableMapping
-from numbers import Real
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-
-MISSING: Any = object()
 
 
 def layers(env: Any) -> Iterator[Any]:
@@ -45,51 +41,3 @@ def seed_own_generators(env: Any, seed: int) -> None:
                 value.bit_generator.state = type(value.bit_generator)([seed, number]).state
             elif isinstance(value, np.random.RandomState | random.Random):
                 value.seed((seed + 1 + number) % 2**32)
-
-
-def read_path(env: Any, path: str) -> Any:
-    """The value at `model.opt.gravity[2]` or `config.mass`, or MISSING."""
-    value = unwrapped(env)
-    for part in _parts(path):
-        value = _child(value, part)
-    return value
-
-
-def nested_path(env: Any, name: str) -> str | None:
-    """Such as `config.mass` for `mass`, if one of the environment's attributes holds that name."""
-    paths = (f"{owner}.{name}" for owner in getattr(unwrapped(env), "__dict__", ()))
-    return next((path for path in paths if isinstance(read_path(env, path), Real)), None)
-
-
-def write_path(env: Any, path: str, value: Any) -> None:
-    *parents, last = _parts(path)
-    owner = unwrapped(env)
-    for part in parents:
-        owner = _child(owner, part)
-    current = _child(owner, last)
-    if isinstance(current, np.ndarray) and current.ndim:
-        # The new value keeps the shape, so that one number can set a whole array.
-        floats = current.dtype.kind == "f"
-        value = np.array(np.broadcast_to(value, current.shape), current.dtype if floats else None)
-    if isinstance(owner, MutableMapping):
-        owner[last] = value
-    elif last.isdigit():
-        owner[int(last)] = value
-    else:
-        setattr(owner, last, value)
-
-
-def _parts(path: str) -> list[str]:
-    return re.split(r"[.\[]", path.replace("]", ""))
-
-
-def _child(owner: Any, part: str) -> Any:
-    # A path from a run's file must not be able to walk into the interpreter.
-    if owner is MISSING or part.startswith("__"):
-        return MISSING
-    if isinstance(owner, Mapping):
-        return owner.get(part, MISSING)
-    if part.isdigit():
-        indexable = isinstance(owner, list | np.ndarray) and int(part) < len(owner)
-        return owner[int(part)] if indexable else MISSING
-    return getattr(owner, part, MISSING)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from quickstudy.core.errors import InputError
+from quickstudy.core.rewards import not_one_number
 from quickstudy.core.spaces import describe_action_space, describe_space
 from quickstudy.core.tasks import task_id
 from quickstudy.core.types import Spec, Task
@@ -40,6 +41,8 @@ class FlatDynamics:
     ) -> tuple[Any, Array, Array, Array, dict[str, Array]]:
         legal = self.spec.action.legal(action, jnp)
         state, obs, reward, terminated, info = self.env.step(task, state, legal, key)
+        if jnp.size(reward) != 1:
+            raise not_one_number(type(self.env).__name__, f"has shape {jnp.shape(reward)}")
         return state, self.spec.observation.flatten(obs, jnp), reward, terminated, info
 
 

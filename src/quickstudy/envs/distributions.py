@@ -3,20 +3,19 @@
 import ast
 import math
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from quickstudy.core.errors import InputError, suggestion
-from quickstudy.core.types import Split
 
 _FORMS = {
     "uniform": "uniform(low, high)",
     "loguniform": "loguniform(low, high)",
     "normal": "normal(mean, std)",
     "choice": "choice(a, b, ...)",
+    "scale": "scale(low, high)",
 }
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _UNREADABLE = (SyntaxError, ValueError, TypeError, RecursionError, MemoryError)
@@ -28,6 +27,7 @@ class Distribution:
 
     kind: str
     arguments: tuple[Any, ...]
+    nominal: Any = field(default=1.0, compare=False, repr=False)  # what `scale` multiplies
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "arguments", plain(self.arguments))
@@ -48,18 +48,37 @@ class Distribution:
             raise InputError(f"{self} has a negative standard deviation.")
         if self.kind != "normal" and (first > second).any():
             raise InputError(f"{self} has its bounds reversed: write {_FORMS[self.kind]}.")
-        if self.kind == "loguniform" and (first <= 0).any():
-            raise InputError(f"{self} needs bounds above zero.")
+        if self.kind in ("loguniform", "scale") and (first <= 0).any():
+            example = " They are factors: for ±30%, write scale(0.7,1.3)." * (self.kind == "scale")
+            raise InputError(f"{self} needs bounds above zero.{example}")
 
     def sample(self, rng: np.random.Generator) -> Any:
         if self.kind == "choice":
             return task_value(self.arguments[rng.integers(len(self.arguments))])
         first, second = (np.asarray(x, float) for x in self.arguments)
-        if self.kind == "loguniform":
-            value = np.exp(rng.uniform(np.log(first), np.log(second)))
+        if self.kind in ("loguniform", "scale"):
+            value = self.nominal * np.exp(rng.uniform(np.log(first), np.log(second)))
         else:
             value = (rng.uniform if self.kind == "uniform" else rng.normal)(first, second)
         return value if np.ndim(value) else float(value)
+
+    @property
+    def is_constant(self) -> bool:
+        if self.kind == "normal":
+            return not np.any(self.arguments[1])
+        return all(value == self.arguments[0] for value in self.arguments)
+
+    def around(self, key: str, nominal: Any) -> "Distribution":
+        """A `scale`, once the simulator's own value is known."""
+        nominal = np.array(nominal, float)
+        if not (nominal.any() and np.isfinite(nominal).all()):
+            raise InputError(
+                f"{key} is {nominal.tolist()} in the simulator, which {self} would not change. "
+                "Give its range, as in uniform(0,1)."
+            )
+        if any(np.shape(bound) not in ((), nominal.shape) for bound in self.arguments):
+            raise InputError(f"{key} has shape {nominal.shape}, which {self} does not fit.")
+        return replace(self, nominal=nominal)
 
     def __str__(self) -> str:
         return f"{self.kind}({','.join(map(repr, self.arguments))})"
@@ -83,6 +102,11 @@ def normal(mean: Any, std: Any) -> Distribution:
 def choice(*values: Any) -> Distribution:
     """One of the values, each equally likely."""
     return Distribution("choice", values)
+
+
+def scale(low: Any, high: Any) -> Distribution:
+    """The simulator's own value, times a factor that is uniform in the logarithm."""
+    return Distribution("scale", (low, high))
 
 
 def parse_distribution(text: str) -> Distribution:
@@ -157,24 +181,3 @@ def task_value(value: Any) -> Any:
             return value
         return array if array.dtype.kind in "iuf" else value
     return value
-
-
-@dataclass(frozen=True)
-class Variation:
-    """What is drawn for each task. The ood split redraws the keys that it names."""
-
-    usual: Mapping[str, Distribution]
-    ood: Mapping[str, Distribution]
-
-    def of_split(self, split: Split) -> Mapping[str, Distribution]:
-        if split != "ood":
-            return self.usual
-        if not self.ood:
-            raise InputError(
-                "These tasks have no ood split. Define one, as in --vary-ood 'KEY=uniform(5,8)'."
-            )
-        return {**self.usual, **self.ood}
-
-    def sample(self, rng: np.random.Generator, split: Split) -> dict[str, Any]:
-        # Sorted, so that the order of the flags does not change the tasks.
-        return {key: each.sample(rng) for key, each in sorted(self.of_split(split).items())}

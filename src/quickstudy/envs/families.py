@@ -5,6 +5,7 @@ from typing import Any
 
 from quickstudy.core.errors import InputError, blamed_on
 from quickstudy.core.protocols import TaskFamily
+from quickstudy.core.types import Traits
 from quickstudy.envs import gymnax_env
 from quickstudy.envs.builtin import with_default_arguments
 from quickstudy.envs.compiled_env import CompiledEnv
@@ -18,7 +19,7 @@ from quickstudy.envs.physics.family import MujocoFamily
 from quickstudy.envs.physics.mujoco_env import MujocoEnv
 from quickstudy.envs.recipe import Recipe
 from quickstudy.envs.revealed import revealed, unrevealed
-from quickstudy.envs.sources import Source
+from quickstudy.envs.sources import Source, is_kept
 
 _BATCHED = (CompiledEnv, MujocoEnv)
 
@@ -30,8 +31,14 @@ def make_family(recipe: Recipe) -> TaskFamily:
             raise InputError(f"{family.name} has one agent, so it takes no --multi-agent.")
         if recipe.discount_rate is not None:
             raise InputError(f"{family.name}'s steps all take the same time. Use --gamma.")
-    elif family.team is not None and recipe.reveal_task:
-        raise InputError("--reveal-task does not work with several agents or with --discount-rate.")
+        if recipe.on_failure == "end":
+            raise InputError(
+                f"--on-failure end is for a simulator that Python steps, and {family.name} is "
+                "stepped in batches. Have it end the episode itself, with a cost."
+            )
+    elif family.team is not None and (recipe.reveal_task or recipe.on_failure == "end"):
+        option = "--reveal-task" if recipe.reveal_task else "--on-failure end"
+        raise InputError(f"{option} does not work with several agents or with --discount-rate.")
     return revealed(family) if recipe.reveal_task else family
 
 
@@ -54,16 +61,15 @@ def _plain_family(recipe: Recipe) -> HostFamily | FieldTasks | MetaWorldFamily:
     source = Source(env, recipe.label, recipe.import_path)
     if (batched := _as_batched(source, recipe)) is not None:
         return _batched_family(recipe, batched)
-    blueprint = Blueprint(
-        source, recipe.env_args, setter=recipe.setter, reset_seed=recipe.reset_seed
-    )
+    blueprint = Blueprint(source, {}, setter=recipe.setter, reset_seed=recipe.reset_seed)
     return HostFamily(recipe, blueprint, recipe.horizon or source.declared_horizon)
 
 
-def with_fallback_horizon(family: TaskFamily, horizon: int) -> TaskFamily:
-    """Where the environment declares no step limit, use a run's and do not probe for another."""
-    if isinstance(plain := unrevealed(family), HostFamily) and plain.known_horizon is None:
-        plain.known_horizon = horizon
+def with_findings(family: TaskFamily, horizon: int, traits: Traits) -> TaskFamily:
+    """What a run has found out: its step limit, if none is declared, and how it must be run."""
+    if isinstance(plain := unrevealed(family), HostFamily):
+        plain.known_horizon = plain.known_horizon or horizon
+        plain.blueprint = dataclasses.replace(plain.blueprint, traits=traits)
     return family
 
 
@@ -98,6 +104,6 @@ def _as_batched(source: Source, recipe: Recipe) -> CompiledEnv | MujocoEnv | Non
         return None  # it may need a varied argument; if not, the host family reports the error
     if isinstance(env, _BATCHED):
         return env
-    if hasattr(env, "close"):
+    if hasattr(env, "close") and not is_kept(source, env):
         env.close()
     return None

@@ -1,14 +1,17 @@
 """Tasks that are dicts of numbers, as compiled and MuJoCo families have."""
 
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from quickstudy.core.errors import InputError, blamed_on, suggestion
 from quickstudy.core.spaces import ActionSpace, Space
+from quickstudy.core.tasks import task_id
 from quickstudy.core.types import Spec, Split, Task
 from quickstudy.envs.recipe import Recipe
+from quickstudy.envs.variation import Variation, shuffled
 
 
 class FieldTasks:
@@ -18,7 +21,7 @@ class FieldTasks:
     spec: Spec
 
     def __init__(self, recipe: Recipe, env: Any, optional_fields: Mapping[str, Any]) -> None:
-        self.recipe, self.name, self.variation = recipe, recipe.label, recipe.variation
+        self.recipe, self.name = recipe, recipe.label
         if recipe.setter is not None:
             raise InputError(f"{self.name} takes no setter: vary the fields of its task.")
         rng, self._sample_task = np.random.default_rng(0), env.sample_task
@@ -33,23 +36,29 @@ class FieldTasks:
                     "same keys as sample_task gives, so define that too."
                 )
         self._example = {**optional_fields, **self.own_fields}
-        self.varies = bool(self.own_fields or recipe.vary)
-        for key, distribution in (*recipe.vary.items(), *recipe.vary_ood.items()):
+        self.variation = Variation.of(recipe, self._measured_keys(), self._nominal)
+        self.varies = bool(self.own_fields or self.variation.usual)
+        for key, distribution in (*self.variation.usual.items(), *self.variation.ood.items()):
             for _ in range(16):
                 self._field(key, distribution.sample(rng))
+
+    def parameters(self) -> dict[str, Any]:
+        """The numbers that keys can name, with their values in one task."""
+        return dict(self._example)
 
     def sample(self, rng: np.random.Generator, count: int, split: Split) -> list[Task]:
         own = self._own_tasks(rng, split)
         has_ood_set = split == "ood" and split in self._sets and not self.variation.ood
         tasks: list[Task] = []
-        for _ in range(count):
-            varied = self.variation.sample(rng, "test" if has_ood_set else split)
+        for varied in islice(self.variation.tasks(rng, "test" if has_ood_set else split), count):
             fields = {key: self._field(key, value) for key, value in varied.items()}
             tasks.append({**next(own), **fields})
         return tasks
 
     def distinct_tasks(self, split: Split) -> int | None:
         """The size of a fixed split."""
+        if not self.own_fields.keys() - self.variation.usual.keys() and self.variation.units:
+            return self.variation.distinct_tasks(split)
         fixed = not (self.variation.usual or (split == "ood" and self.variation.ood))
         return len(self._sets[split]) if fixed and self._sets.get(split) else None
 
@@ -62,12 +71,24 @@ class FieldTasks:
         return task
 
     def _own_tasks(self, rng: np.random.Generator, split: Split) -> Iterator[Task]:
-        """A fixed set is drawn without replacement, and begun again once it is used up."""
+        if fixed := self._sets.get(split):
+            yield from shuffled(fixed, rng)
         while True:
-            if fixed := self._sets.get(split):
-                yield from (fixed[index] for index in rng.permutation(len(fixed)))
-            else:
-                yield self._sample_task(rng)
+            yield self._sample_task(rng)
+
+    def _measured_keys(self) -> list[str]:
+        if (table := self.recipe.conditions) is None:
+            return []
+        return table.keys_among(self._example, self.name, self._example)
+
+    def _nominal(self, key: str) -> Any:
+        self._field(key, self._example.get(key))
+        rng = np.random.default_rng(0)
+        if len({task_id(self._sample_task(rng).get(key)) for _ in range(8)}) > 1:
+            raise InputError(
+                f"{self.name} draws its own {key}, so there is no one value to scale. Give a range."
+            )
+        return self._example[key]
 
     def _field(self, key: str, value: Any) -> np.ndarray:
         if key not in self._example:

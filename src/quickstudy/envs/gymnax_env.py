@@ -56,7 +56,7 @@ def gymnax_family(recipe: Recipe) -> CompiledFamily:
     family = CompiledFamily(recipe, _GymnaxEnv(env, params), numbers)
 
     rng = np.random.default_rng(0)
-    for key, distribution in (*recipe.vary.items(), *recipe.vary_ood.items()):
+    for key, distribution in (*family.variation.usual.items(), *family.variation.ood.items()):
         for _ in range(8):
             value = _checked(recipe.env, params, key, distribution.sample(rng))
             changed = params.replace(**{key: value})

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -10,49 +11,52 @@ import numpy as np
 from quickstudy.core.errors import InputError, RunError, raised_by_user_code, suggestion, warn
 from quickstudy.core.global_random import seeded_globals
 from quickstudy.core.spaces import ActionSpace, Space, describe_action_space, describe_space
-from quickstudy.core.tasks import describe_task, task_id
+from quickstudy.core.tasks import describe_task
 from quickstudy.core.teams import Team
-from quickstudy.core.types import Cost, Spec, Split, Task
-from quickstudy.envs import probes
-from quickstudy.envs.attributes import (
-    MISSING,
-    find_in_layers,
-    nested_path,
-    read_path,
-    unwrapped,
-    write_path,
-)
+from quickstudy.core.types import Cost, Spec, Split, Task, Traits
+from quickstudy.envs import probes, traits
+from quickstudy.envs.attributes import find_in_layers
 from quickstudy.envs.distributions import task_value
+from quickstudy.envs.failures import EndingOnFailure
 from quickstudy.envs.instance import OWN_TASK, Blueprint, HostInstance
+from quickstudy.envs.keys.paths import MISSING
+from quickstudy.envs.keys.routes import Argument, ResetOption
 from quickstudy.envs.recipe import Recipe
-from quickstudy.envs.sources import Source
+from quickstudy.envs.routing import Router
 from quickstudy.envs.teams.description import declared_rows, describe_team, members_of
 from quickstudy.envs.teams.instance import TeamInstance
+from quickstudy.envs.variation import Variation
 
 
 class HostFamily:
     """Its tasks hold the varied values and, under OWN_TASK, the environment's own task."""
 
     def __init__(self, recipe: Recipe, blueprint: Blueprint, horizon: int | None) -> None:
-        name, variation = recipe.label, recipe.variation
-        self.recipe, self.name, self.blueprint, self.variation = recipe, name, blueprint, variation
+        self.recipe, self.name, self.blueprint = recipe, recipe.label, blueprint
         self.known_horizon = horizon
         self.known_cost: Cost | None = None
         self.team: Team | None = None
+        self.is_examined = blueprint.borrowed  # the user's live plant is not ours to try out
 
         rng = np.random.default_rng(0)
-        self._examples = {key: each.sample(rng) for key, each in variation.usual.items()}
-        self._add_keys(
-            {**{key: each.sample(rng) for key, each in variation.ood.items()}, **self._examples}
+        usual, beyond = (
+            {key: MISSING if x.kind == "scale" else x.sample(rng) for key, x in varied.items()}
+            for varied in (recipe.vary, recipe.vary_ood)
         )
-        with self._plain_instance() as instance:
-            env = instance.env
-            self.team = team = describe_team(instance, recipe)
-            self.spaces = spaces_of(env, name) if team is None else team.spaces
-            own_tasks = not blueprint.borrowed and _has_own_tasks(env, name)
-            self.known_horizon = horizon or declared_horizon(env, team)
+        self._examples = {key: value for key, value in usual.items() if value is not MISSING}
+        cells = recipe.conditions.examples() if recipe.conditions else {}
+        self._examples |= cells
+        with self._router() as router:
+            router.add(recipe.env_args, beyond | usual, cells)
+            self.variation = Variation.of(recipe, self._measured_keys(router), router.nominal)
+            with router.plain() as instance:
+                env = instance.env
+                self.team = team = describe_team(instance, recipe)
+                self.spaces = spaces_of(env, self.name) if team is None else team.spaces
+                own_tasks = not blueprint.borrowed and _has_own_tasks(env, self.name)
+                self.known_horizon = horizon or declared_horizon(env, team)
         self.blueprint = dataclasses.replace(self.blueprint, own_tasks=own_tasks)
-        self.varies = own_tasks or bool(variation.usual)
+        self.varies = own_tasks or bool(self.variation.usual)
 
     @property
     def spec(self) -> Spec:
@@ -60,21 +64,42 @@ class HostFamily:
             self.known_horizon = probes.find_horizon(self).steps
         return Spec(*self.spaces, self.known_horizon, self.team)
 
+    @property
+    def traits(self) -> Traits | None:
+        return self.blueprint.traits if self.is_examined else None
+
+    def examine(self, side_by_side: bool, pulse: probes.Pulse = probes.no_pulse) -> Traits:
+        return traits.examine(self, side_by_side, traits.BRIEF, pulse).traits
+
+    def adopt(self, found: Traits) -> None:
+        self.blueprint, self.is_examined = dataclasses.replace(self.blueprint, traits=found), True
+
     def cost(self) -> Cost:
         if self.known_cost is None:
             self.known_cost = probes.measure_cost(self)
         return self.known_cost
 
-    def open(self, task: Task) -> HostInstance | TeamInstance:
-        instance = HostInstance(self.blueprint, task)
+    def parameters(self) -> dict[str, Any]:
+        """The numbers that keys can name, with their present values."""
+        with self._router() as router:
+            return router.parameters()
+
+    def open(self, task: Task) -> Any:
+        instance: Any = HostInstance(self.blueprint, task)
+        if self.recipe.on_failure == "end":
+            worst, horizon = self.blueprint.traits.worst_reward, self.known_horizon or 1
+            instance = EndingOnFailure(instance, self.name, horizon, worst)
         return instance if self.team is None else TeamInstance(instance, self.team)
 
     def sample(self, rng: np.random.Generator, count: int, split: Split) -> list[Task]:
-        tasks = [self.variation.sample(rng, split) for _ in range(count)]
+        tasks = list(islice(self.variation.tasks(rng, split), count))
         if self.blueprint.own_tasks:
             for task, own in zip(tasks, self._sample_own(rng, count), strict=True):
                 task[OWN_TASK] = own
         return list(tasks)
+
+    def distinct_tasks(self, split: Split) -> int | None:
+        return None if self.blueprint.own_tasks else self.variation.distinct_tasks(split)
 
     def task_from(self, values: Mapping[str, Any]) -> Task:
         """The task that a user has described. What it leaves out keeps its default."""
@@ -82,9 +107,10 @@ class HostFamily:
         if self.blueprint.own_tasks and task:
             task = self._gather_own(task)
         own = [OWN_TASK] if self.blueprint.own_tasks else []
-        self._add_keys({key: value for key, value in task.items() if key not in own})
+        with self._router() as router:
+            router.add({}, {key: value for key, value in task.items() if key not in own}, {})
+            router.require_arguments(task)
         self._check_unvaried_keys(task)
-        self._check_arguments(task)
         with self.blame(task), closing(self.open(task)) as instance:
             self.check_spaces(instance.env, describe_task(task))
         return task
@@ -105,18 +131,18 @@ class HostFamily:
                 )
 
     @contextmanager
-    def blame(self, task: Task, doing: str = "while starting") -> Iterator[None]:
+    def blame(self, task: Task, doing: str = "while starting", advice: str = "") -> Iterator[None]:
         """Report an exception as the environment's, with its task."""
         try:
             yield
         except (InputError, RunError):
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             unexpected = isinstance(error, TypeError) and "unexpected keyword" in str(error)
             if unexpected and any(repr(key) in str(error) for key in self.blueprint.arguments):
                 raise InputError(f"{self.name} refused an --env-arg: {error}.") from error
             where = f"{self.name} failed {doing} on {describe_task(task)}"
-            raise raised_by_user_code(where, error) from error
+            raise raised_by_user_code(where, error, advice) from error
 
     def _gather_own(self, values: dict[str, Any]) -> dict[str, Any]:
         """Turn the fields of the environment's own task, given one by one, into such a task."""
@@ -131,17 +157,32 @@ class HostFamily:
         return {**rest, OWN_TASK: build(**{field: values[field] for field in fields})}
 
     def _check_unvaried_keys(self, task: Task) -> None:
-        """A constructor with **kwargs may swallow a misspelt key, and these were never probed."""
-        source, varied = self.blueprint.build, {*self.variation.usual, *self.variation.ood}
-        named = source.parameters()[0] if isinstance(source, Source) else set()
-        for key in sorted(task.keys() & self.blueprint.constructor_keys - named - varied):
+        """**kwargs, a dict or reset's options may swallow a misspelt key that was never tried."""
+        varied = {*self.variation.usual, *self.variation.ood}
+        for key in sorted(task.keys() - varied):
+            route = self.blueprint.route(key)
+            if isinstance(route, ResetOption):
+                place = "reset"
+            elif isinstance(route, Argument) and not route.is_declared:
+                place = route.path[0] if route.path[1:] else "**kwargs"
+            else:
+                continue
             if offer := suggestion(key, varied - task.keys()):
                 raise InputError(f"{self.name} names no argument {key!r}.{offer}")
-            warn(f"{key} goes to {self.name}'s **kwargs, and may have no effect there.")
+            warn(f"{key} goes to {self.name}'s {place}, and may have no effect there.")
+
+    def _measured_keys(self, router: Router) -> list[str]:
+        if (table := self.recipe.conditions) is None:
+            return []
+        return table.keys_among(router.blueprint.routes, self.name, router.known_keys())
 
     def _sample_own(self, rng: np.random.Generator, count: int) -> list[Any]:
         seed = int(rng.integers(2**31))
-        with seeded_globals(seed), self._plain_instance("in sample_tasks") as instance:
+        with (
+            self._router() as router,
+            self.blame(router.needed, "in sample_tasks"),
+            router.opened(seed=seed) as instance,
+        ):
             sample_tasks = find_in_layers(instance.env, "sample_tasks")
             # Some environments seed their generator only in reset, which may need a task.
             find_in_layers(instance.env, "reset_task", "set_task")(next(iter(sample_tasks(1))))
@@ -157,67 +198,11 @@ class HostFamily:
         return tasks
 
     @contextmanager
-    def _plain_instance(self, doing: str = "while starting") -> Iterator[HostInstance]:
-        """An instance with no attribute set. A varied argument may be a required one."""
-        keys = self.blueprint.constructor_keys
-        task = {key: value for key, value in self._examples.items() if key in keys}
-        self._check_arguments(task)
-        with self.blame(task, doing), closing(HostInstance(self.blueprint, task)) as instance:
-            yield instance
-
-    def _check_arguments(self, task: Task) -> None:
-        if isinstance(source := self.blueprint.build, Source):
-            given = {key: task[key] for key in task if key in self.blueprint.constructor_keys}
-            source.check_arguments({**self.blueprint.arguments, **given})
-
-    def _add_keys(self, examples: Mapping[str, Any]) -> None:
-        """Find out whether each key is a constructor argument or an attribute."""
-        source = self.blueprint.build
-        if self.blueprint.setter is not None or not all(key.isidentifier() for key in examples):
-            self.blueprint = dataclasses.replace(self.blueprint, edits_arguments=True)
-        if self.blueprint.setter is not None or not isinstance(source, Source):
-            return
-        named, takes_any = source.parameters()
-        self._add_constructor_keys(named & examples.keys())
-        for key, value in examples.items():
-            if key in self.blueprint.constructor_keys:
-                continue
-            with self._plain_instance() as instance:
-                default = read_path(instance.env, key)
-                known = [*named, *getattr(unwrapped(instance.env), "__dict__", ())]
-                nested = nested_path(instance.env, key) if default is MISSING else None
-                problem = None if default is MISSING else _try_writing(instance.env, key, value)
-            if takes_any and key.isidentifier() and self._constructor_uses(key, value, default):
-                self._add_constructor_keys({key})
-            elif default is MISSING or callable(default):
-                hint = f" Did you mean {nested}?" if nested else suggestion(key, known)
-                raise InputError(
-                    f"{key!r} is neither a constructor argument nor an attribute of {self.name}."
-                    + (hint or " Name one of those, or a path such as config.drag.")
-                )
-            elif problem:
-                raise InputError(f"Cannot set {self.name}'s {key} to {value!r}: {problem}.")
-
-    def _add_constructor_keys(self, keys: set[str]) -> None:
-        keys = keys | self.blueprint.constructor_keys
-        self.blueprint = dataclasses.replace(self.blueprint, constructor_keys=frozenset(keys))
-
-    def _constructor_uses(self, key: str, value: Any, default: Any) -> bool:
-        """A constructor with **kwargs may pass a key on, reject it or swallow it."""
-        keys = self.blueprint.constructor_keys | {key}
-        task = {**{k: v for k, v in self._examples.items() if k in keys}, key: value}
-        with self.blame(task):
-            try:
-                instance = HostInstance(
-                    dataclasses.replace(self.blueprint, constructor_keys=keys), task
-                )
-            except TypeError as error:
-                if key in str(error):
-                    return False
-                raise
-            with closing(instance):
-                result = task_id(read_path(instance.env, key))
-        return default is MISSING or result != task_id(default) or result == task_id(value)
+    def _router(self) -> Iterator[Router]:
+        """The family keeps the routes that it finds."""
+        router = Router(self.name, self.blueprint, self._examples, self.blame)
+        yield router
+        self.blueprint = router.blueprint
 
 
 def spaces_of(env: Any, name: str) -> tuple[Space, ActionSpace]:
@@ -236,14 +221,6 @@ def _fields_of(task: Any) -> tuple[list[str], Callable[..., Any]]:
     if hasattr(task, "_fields"):
         return list(task._fields), type(task)
     return list(task) if isinstance(task, Mapping) else [], dict
-
-
-def _try_writing(env: Any, key: str, value: Any) -> str | None:
-    try:
-        write_path(env, key, value)
-    except (AttributeError, TypeError, ValueError) as error:
-        return str(error)
-    return None
 
 
 def _has_own_tasks(env: Any, name: str) -> bool:

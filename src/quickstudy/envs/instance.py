@@ -1,10 +1,8 @@
 """One live environment on the host. It hides the differences between Gymnasium and old Gym."""
 
-import contextlib
-import copy
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import gymnasium
@@ -12,14 +10,12 @@ import numpy as np
 
 from quickstudy.core.global_random import seeded_globals
 from quickstudy.core.tasks import task_id
-from quickstudy.core.types import Task
-from quickstudy.envs.attributes import (
-    find_in_layers,
-    layers,
-    seed_own_generators,
-    unwrapped,
-    write_path,
-)
+from quickstudy.core.types import Task, Traits
+from quickstudy.envs.attributes import find_in_layers, layers, seed_own_generators, unwrapped
+from quickstudy.envs.keys.applying import Assignment, Editors
+from quickstudy.envs.keys.paths import parse_path, private_copy
+from quickstudy.envs.keys.routes import Attribute, BySetter, Route, needs_constructor
+from quickstudy.envs.sources import is_kept
 
 # The key under which a task holds what the environment's own `sample_tasks` gave.
 OWN_TASK = "task"
@@ -33,12 +29,22 @@ class Blueprint:
 
     build: Callable[..., Any]
     arguments: Mapping[str, Any]
-    constructor_keys: frozenset[str] = frozenset()  # the other keys of a task are attributes
+    fixed: Mapping[str, Any] = field(default_factory=dict)  # --env-arg's other keys
+    routes: Mapping[str, Route] = field(default_factory=dict)
     own_tasks: bool = False
     setter: Setter | None = None
     reset_seed: int | None = None
-    edits_arguments: bool = False  # as a path like config.drag may; each instance then gets a copy
+    traits: Traits = field(default_factory=Traits)
     borrowed: bool = False  # the user's own live object, which is not ours to close
+
+    def route(self, key: str) -> Route:
+        if key in self.routes:
+            return self.routes[key]
+        name, *inside = parse_path(key)
+        return Attribute((), name, tuple(inside)) if self.setter is None else BySetter()
+
+    def with_route(self, key: str, route: Route) -> "Blueprint":
+        return replace(self, routes={**self.routes, key: route})
 
 
 class HostInstance:
@@ -49,43 +55,51 @@ class HostInstance:
         self.env: Any = None
         self.reset_info: Mapping[Any, Any] = {}
         self.step: Callable[[Any], Any] = self._first_step
-        self.assign(task)
+        try:
+            self.assign(task)
+        except BaseException:
+            self.close()
+            raise
 
     def assign(self, task: Task) -> None:
-        """Switch task. Only a changed constructor argument needs a new environment."""
-        blueprint = self._blueprint
-        task = _private_copy(task)
-        arguments = {key: task[key] for key in task if key in blueprint.constructor_keys}
+        """Switch task. Only a value that the constructor uses needs a new environment."""
+        blueprint, self._task = self._blueprint, task
+        values = {key: private_copy(x) for key, x in {**blueprint.fixed, **task}.items()}
+        own = [values.pop(OWN_TASK)] if blueprint.own_tasks and OWN_TASK in values else []
+        routes = {key: blueprint.route(key) for key in values}
+        self.assignment = Assignment(routes, values)
         # With other keys, an attribute that the last task set would linger.
-        built_for = (task_id(arguments), sorted(task))
-        if built_for != self._built_for:
-            self.close()
-            fixed = blueprint.arguments
-            fixed = _private_copy(fixed) if blueprint.edits_arguments else fixed
-            self.env = blueprint.build(**{**fixed, **arguments})
+        used = {key: values[key] for key in values if needs_constructor(routes[key])}
+        built_for = (task_id(used), sorted(task))
+        if built_for != self._built_for or blueprint.traits.rebuilds:
+            self._build()
             self._built_for = built_for
-            self._resets_with_seed: bool | None = None
-            self.step = self._first_step
 
-        rest = {key: value for key, value in task.items() if key not in arguments}
-        if blueprint.own_tasks and OWN_TASK in rest:
-            find_in_layers(self.env, "reset_task", "set_task")(rest.pop(OWN_TASK))
-        if blueprint.setter is not None and rest:
-            blueprint.setter(self.env, rest)
-        else:
-            for path, value in rest.items():
-                write_path(self.env, path, value)
+        if own:
+            find_in_layers(self.env, "reset_task", "set_task")(*own)
+        self.assignment.set_in_place(self.env, self._editors)
+        passed = {key: values[key] for key in values if isinstance(routes[key], BySetter)}
+        if blueprint.setter is not None and passed:
+            blueprint.setter(self.env, passed)
 
     def reset(self, seed: int | None) -> Any:
-        if self._blueprint.reset_seed is None:
+        blueprint = self._blueprint
+        if blueprint.reset_seed is None and not blueprint.traits.seeds_every_reset:
             return self._reset(seed)
         if seed is not None:
             self._stream = np.random.default_rng(seed)
-        with seeded_globals(self._blueprint.reset_seed):
-            obs = self._reset(self._blueprint.reset_seed)
+        if blueprint.reset_seed is None:
+            return self._reset(int(self._stream.integers(2**31)) if seed is None else seed)
+        with seeded_globals(blueprint.reset_seed):
+            obs = self._reset(blueprint.reset_seed)
         # Only the start is fixed: what happens next is still random.
         self.seed(int(self._stream.integers(2**31)))
         return obs
+
+    def rebuild(self) -> None:
+        """The same task on a new environment."""
+        self.close()
+        self.assign(self._task)
 
     def seed(self, seed: int) -> None:
         """Seed the environment's generators without a reset."""
@@ -97,20 +111,41 @@ class HostInstance:
 
     def close(self) -> None:
         env, self.env, self._built_for = self.env, None, None
-        if hasattr(env, "close") and not self._blueprint.borrowed:
+        if env is None or self._blueprint.borrowed:
+            return
+        self._undoing.set_in_place(env, self._editors)
+        if hasattr(env, "close") and not is_kept(self._blueprint.build, env):
             env.close()
+
+    def _build(self) -> None:
+        self.close()
+        blueprint = self._blueprint
+        given = blueprint.arguments
+        if blueprint.setter is not None:  # which may edit them
+            given = {key: private_copy(value) for key, value in given.items()}
+        arguments = self.assignment.arguments(given)
+        with self.assignment.constructing():
+            self.env = blueprint.build(**arguments)
+        self._undoing = self.assignment.undoing(self.env)
+        self._editors: Editors = {}
+        self._resets_with_seed: bool | None = None
+        self.step = self._first_step
 
     def _reset(self, seed: int | None) -> Any:
         if self._resets_with_seed is None:
-            self._resets_with_seed = all(map(_reset_takes_seed, layers(self.env)))
+            self._resets_with_seed = reset_takes(self.env, "seed")
+        given = {"options": options} if (options := self.assignment.reset_options()) else {}
         if self._resets_with_seed:
+            given["seed"] = seed  # type: ignore[assignment]
             if seed is not None:
                 seed_own_generators(self.env, seed)
-            result = self.env.reset(seed=seed)
+        elif seed is not None:
+            self.seed(seed)
+        if self.assignment.acts_in_reset:
+            with self.assignment.resetting(self.env, self._editors):
+                result = self.env.reset(**given)
         else:
-            if seed is not None:
-                self.seed(seed)
-            result = self.env.reset()
+            result = self.env.reset(**given)
         obs, self.reset_info = result if self._has_info(result) else (result, {})
         return obs
 
@@ -136,20 +171,14 @@ class HostInstance:
         return _from_old_step(*result)
 
 
-def _private_copy(values: Mapping[str, Any]) -> dict[str, Any]:
-    """An environment may edit what it is given, and other instances are given the same."""
-    copies = dict(values)
-    for key, value in values.items():
-        with contextlib.suppress(TypeError):  # a lock or a handle, which is meant to be shared
-            copies[key] = copy.deepcopy(value)
-    return copies
+def reset_takes(env: Any, name: str) -> bool:
+    def takes(layer: Any) -> bool:
+        parameters = inspect.signature(layer.reset).parameters
+        forwards = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        innermost_old_gym = layer is unwrapped(layer) and not isinstance(layer, gymnasium.Env)
+        return name in parameters or (forwards and not (innermost_old_gym and name == "seed"))
 
-
-def _reset_takes_seed(env: Any) -> bool:
-    parameters = inspect.signature(env.reset).parameters
-    forwards = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-    innermost_old_gym = env is unwrapped(env) and not isinstance(env, gymnasium.Env)
-    return "seed" in parameters or (forwards and not innermost_old_gym)
+    return all(map(takes, layers(env)))
 
 
 def _from_old_step(obs: Any, reward: Any, done: Any, info: Any) -> tuple[Any, ...]:

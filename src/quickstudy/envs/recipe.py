@@ -3,15 +3,18 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from quickstudy.core.errors import InputError
 from quickstudy.core.options import checked_value
 from quickstudy.core.teams import Mode
 from quickstudy.core.user_code import pin_reference
 from quickstudy.envs.builtin import ALIASES
-from quickstudy.envs.distributions import Distribution, Variation, parse_distribution
+from quickstudy.envs.conditions import Conditions
+from quickstudy.envs.distributions import Distribution, parse_distribution
 from quickstudy.envs.instance import Setter
+
+OnFailure = Literal["stop", "end"]
 
 _LONGEST_HORIZON = 1_000_000
 
@@ -31,19 +34,24 @@ class Recipe:
     reveal_task: bool = False
     multi_agent: Mode | None = None
     discount_rate: float | None = None
+    conditions: Conditions | None = None
+    on_failure: OnFailure | None = None  # None stops too, but gives way to a run's own setting
+    allow_no_effect: bool = False
 
     def __post_init__(self) -> None:
         for name in ("vary", "vary_ood"):
             given = getattr(self, name)
             object.__setattr__(self, name, {key: _distribution(key, given[key]) for key in given})
-        if clash := sorted(self.env_args.keys() & self.vary.keys()):
+        if clash := sorted(self.env_args.keys() & _replacing(self.vary)):
             raise InputError(f"{clash[0]} is both fixed by --env-arg and varied. Drop one of them.")
-        checked_value("reveal_task", self.reveal_task, bool)
+        for name in ("reveal_task", "allow_no_effect"):
+            checked_value(name, getattr(self, name), bool)
         for name, kind, bounds in (
             ("horizon", int, {"at_least": 1, "at_most": _LONGEST_HORIZON}),
             ("reset_seed", int, {"at_least": 0, "at_most": 2**31 - 1}),
             ("multi_agent", Mode, {}),
             ("discount_rate", float, {"at_least": 0}),
+            ("on_failure", OnFailure, {}),
         ):
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, checked_value(name, value, kind, **bounds))
@@ -55,17 +63,18 @@ class Recipe:
         registered = getattr(getattr(self.env, "spec", None), "id", None)
         return registered or getattr(self.env, "__name__", type(self.env).__name__)
 
-    @property
-    def variation(self) -> Variation:
-        return Variation(self.vary, self.vary_ood)
-
     def overlaid(self, top: "Recipe") -> "Recipe":
         """This recipe with whatever `top` sets, key by key. Fixing a key stops it varying."""
         named = self if top.env is None else top
+        measured = top.conditions.columns if top.conditions else {}
+        conditions = self.conditions and self.conditions.without([*top.env_args, *top.vary])
         return Recipe(
             env=named.env,
-            env_args={**_without(self.env_args, top.vary), **top.env_args},
-            vary={**_without(self.vary, top.env_args), **top.vary},
+            env_args={
+                **_without(self.env_args, {*_replacing(top.vary), *measured}),
+                **top.env_args,
+            },
+            vary={**_without(self.vary, {*top.env_args, *measured}), **top.vary},
             vary_ood={**self.vary_ood, **top.vary_ood},
             horizon=top.horizon or self.horizon,
             reset_seed=self.reset_seed if top.reset_seed is None else top.reset_seed,
@@ -73,6 +82,9 @@ class Recipe:
             reveal_task=self.reveal_task or top.reveal_task,
             multi_agent=top.multi_agent or self.multi_agent,
             discount_rate=self.discount_rate if top.discount_rate is None else top.discount_rate,
+            conditions=top.conditions or conditions,
+            on_failure=top.on_failure or self.on_failure,
+            allow_no_effect=self.allow_no_effect or top.allow_no_effect,
         )
 
     def pinned(self) -> "Recipe":
@@ -85,7 +97,12 @@ class Recipe:
         return dataclasses.replace(self, env=env, env_args=env_args, import_path=import_path)
 
 
-def _without(values: Mapping[str, Any], keys: Mapping[str, Any]) -> dict[str, Any]:
+def _replacing(vary: Mapping[str, Distribution]) -> set[str]:
+    """The others are scaled, about what --env-arg gives."""
+    return {key for key, each in vary.items() if each.kind != "scale"}
+
+
+def _without(values: Mapping[str, Any], keys: set[str]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if key not in keys}
 
 

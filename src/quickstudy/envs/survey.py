@@ -1,8 +1,7 @@
-"""Find out, before training, whether the tasks of a host family really differ."""
+"""Find out, before training, how a host family must be run and whether its tasks really differ."""
 
+import dataclasses
 import time
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,106 +10,137 @@ from quickstudy.core.errors import InputError
 from quickstudy.core.global_random import seeded_globals
 from quickstudy.core.tasks import task_id
 from quickstudy.core.types import Cost, Task
-from quickstudy.envs import probes
+from quickstudy.envs import probes, traits
+from quickstudy.envs.attributes import unwrapped
+from quickstudy.envs.effects import EffectTest
 from quickstudy.envs.host_family import HostFamily, declared_horizon
-from quickstudy.envs.instance import OWN_TASK
+from quickstudy.envs.instance import OWN_TASK, Blueprint
+from quickstudy.envs.keys.models import is_geometry
+from quickstudy.envs.keys.parameters import is_numeric, numbers_in
+from quickstudy.envs.keys.routes import Attribute, ModelField
+from quickstudy.envs.probes import Trial, alike
 
-_SEEDS = 3
-_VALUES_PER_KEY = 8
-_MOST_STEPS = 1000
-_MOST_SECONDS_PER_EPISODE = 1.0
+_DRAWS, _VALUES_PER_KEY, _BASES = 64, 8, 3
+_BUILDING_SECONDS = 1.0
+# The most steps of an episode, and the most seconds that they may take.
+_SHORT, _LONG = (100, 0.1), (1000, 1.0)
 
 
 class Survey(NamedTuple):
     horizon: probes.Horizon
     cost: Cost
-    reproducible: bool
-    inert_keys: tuple[str, ...]  # no value of these changed an observation or a reward
+    habits: traits.Examination
+    effects: dict[str, bool]  # whether some value of a key changed an observation or a reward
+    in_place: tuple[str, ...]  # keys that need no new instance, though the constructor reads them
+    steps: int  # of the longest trial episodes
+
+    def applied_to(self, family: HostFamily) -> None:
+        family.known_horizon, family.known_cost = self.horizon.steps, self.cost
+        family.adopt(self.habits.traits)
+        for key in self.in_place:
+            family.blueprint = _set_in_place(family.blueprint, key)
 
 
 def survey(family: HostFamily, side_by_side: bool, pulse: probes.Pulse = probes.no_pulse) -> Survey:
-    """`side_by_side` says that a process will hold more than one instance."""
+    """`side_by_side` says that a process may hold more than one instance."""
     if family.known_horizon is None:
         horizon = probes.find_horizon(family, pulse)
     else:
         horizon = probes.Horizon(family.known_horizon, guessed=False)
     family.known_horizon = horizon.steps
     cost = probes.measure_cost(family, pulse)
+    short, long = (
+        min(max(int(seconds / max(cost.step_seconds, 1e-7)), traits.BRIEF), most, horizon.steps)
+        for most, seconds in (_SHORT, _LONG)
+    )
 
     rng = np.random.default_rng(0)
-    base, *others = family.sample(rng, 64, "train")
-    traces = _Traces(family, pulse)
-    reproducible = not traces.differ([base, base], seeds=1)
+    drawn = family.sample(rng, _DRAWS, "train")
+    groups = {key: _groups(family, key, drawn, rng) for key in _keys(family)}
+    for key, (tasks, *_) in groups.items():
+        _require_same_shapes(family, key, tasks, pulse)
 
-    inert = []
-    varied = {**family.variation.ood, **family.variation.usual}
-    for key in [*varied, *([OWN_TASK] if family.blueprint.own_tasks else [])]:
-        values = _distinct(task[key] for task in (base, *others) if key in task)
-        if key in family.variation.ood:
-            values += _distinct(family.variation.ood[key].sample(rng) for _ in range(64))
-        tasks = [{**base, key: value} for value in values]
-        limits = set()
-        for task in tasks:
+    habits = traits.examine(family, side_by_side, short, pulse)
+    if habits.traits.one_start and long > short:  # its randomness may come late
+        episodes = (probes.trace(family, drawn[0], Trial(seed), long, pulse) for seed in (0, 1))
+        if not alike(*episodes):
+            certain = dataclasses.replace(habits.traits, one_start=False)
+            habits = habits._replace(traits=certain, reseeds=False)
+    family.adopt(habits.traits)
+
+    test = EffectTest(family, long, pulse)
+    effects = {key: test.differ(own, habits.reproducible) for key, own in groups.items()}
+    in_place = [
+        key
+        for key, (tasks, *_) in groups.items()
+        if effects[key] and _can_be_set_in_place(family, key, tasks[0], tasks[1], short, pulse)
+    ]
+    return Survey(horizon, cost, habits, effects, tuple(in_place), long)
+
+
+def _keys(family: HostFamily) -> list[str]:
+    own = [OWN_TASK] if family.blueprint.own_tasks else []
+    return [*{**family.variation.usual, **family.variation.ood}, *own]
+
+
+def _groups(
+    family: HostFamily, key: str, drawn: list[Task], rng: np.random.Generator
+) -> list[list[Task]]:
+    """A few tasks, each with several values of the key: the lowest and the highest first."""
+    values = [task[key] for task in drawn if key in task]
+    if key in family.variation.ood:
+        values += [family.variation.ood[key].sample(rng) for _ in range(_DRAWS)]
+    values = list({task_id(value): value for value in values}.values())
+    if all(map(is_numeric, values)):
+        ends = [pick(values, key=np.sum) for pick in (min, max)]
+        values = [*ends, *(value for value in values if all(value is not end for end in ends))]
+    values = values[:_VALUES_PER_KEY] if len(values) > 1 else values * 2
+    return [[{**base, key: value} for value in values] for base in drawn[:_BASES]]
+
+
+def _require_same_shapes(
+    family: HostFamily, key: str, tasks: list[Task], pulse: probes.Pulse
+) -> None:
+    limits, deadline = set(), time.monotonic() + _BUILDING_SECONDS
+    for number, task in enumerate(tasks):
+        if number < 2 or time.monotonic() < deadline:
             with probes.open_instance(family, task, pulse) as instance:
                 family.check_spaces(instance.env, f"varying {key}")
                 limits.add(declared_horizon(instance.env, family.team))
-        if len(limits) > 1 and family.recipe.horizon is None:
-            raise InputError(
-                f"Varying {key} changes {family.name}'s step limit. Give the longest with "
-                "--horizon N, and let the environment end the shorter episodes itself."
-            )
-        if not traces.differ(tasks, _SEEDS):
-            inert.append(key)
-        elif reproducible and side_by_side and traces.disturbed(tasks[0], tasks[-1]):
-            raise InputError(
-                f"Instances of {family.name} share state: setting {key} on one changed another's "
-                "episodes. Give each its own (check class attributes, default arguments and "
-                "module variables), or use --num-envs 1."
-            )
-    return Survey(horizon, cost, reproducible, tuple(inert))
+    if len(limits) > 1 and family.recipe.horizon is None:
+        raise InputError(
+            f"Varying {key} changes {family.name}'s step limit. Give the longest with "
+            "--horizon N, and let the environment end the shorter episodes itself."
+        )
 
 
-def _distinct(values: Iterable[object]) -> list[object]:
-    return list({task_id(value): value for value in values}.values())[:_VALUES_PER_KEY]
-
-
-class _Traces(NamedTuple):
-    family: HostFamily
-    pulse: probes.Pulse
-
-    def differ(self, tasks: Sequence[Task], seeds: int) -> bool:
-        """Whether the same seed and actions give other observations or rewards on some task."""
-        deadline = time.monotonic() + 5 * _MOST_SECONDS_PER_EPISODE
-        for seed in range(seeds):
-            reference = self._trace(tasks[0], seed)
-            for task in tasks[1:]:
-                if _unlike(reference, self._trace(task, seed)):
-                    return True
-                if time.monotonic() > deadline:
-                    return False
+def _can_be_set_in_place(
+    family: HostFamily, key: str, task: Task, other: Task, steps: int, pulse: probes.Pulse
+) -> bool:
+    """Whether that leaves the same numbers, and gives the same episode, as building it anew."""
+    safe = family.blueprint
+    route = safe.route(key)
+    if not isinstance(route, Attribute | ModelField) or not route.at_source:
+        return False
+    if isinstance(route, ModelField) and is_geometry(route.inside):
         return False
 
-    def disturbed(self, task: Task, other: Task) -> bool:
-        """Whether an instance acts otherwise once a second one is set to another task."""
-        return _unlike(self._trace(task, 0), self._trace(task, 0, beside=other))
+    def outcome(blueprint: Blueprint, task: Task) -> tuple[Any, list[probes.Row]]:
+        family.blueprint = blueprint
+        try:
+            with seeded_globals(0), probes.open_instance(family, task, pulse) as instance:
+                rows = list(probes.episode(family, instance, task, Trial(0), steps, pulse))
+                return task_id(numbers_in(unwrapped(instance.env), private=True)), rows
+        finally:
+            family.blueprint = safe
 
-    def _trace(self, task: Task, seed: int, beside: Task | None = None) -> list[Any]:
-        family, pulse = self
-        limit = min(family.spec.horizon, _MOST_STEPS)
-        trace: list[Any] = []
-        with seeded_globals(seed), ExitStack() as stack:
-            instance = stack.enter_context(probes.open_instance(family, task, pulse))
-            if beside is not None:
-                with seeded_globals(seed):  # leaves the first one's random numbers alone
-                    stack.enter_context(probes.open_instance(family, beside, pulse))
-            deadline = time.monotonic() + _MOST_SECONDS_PER_EPISODE
-            for row in probes.episode(family, instance, task, seed, limit, pulse):
-                trace.append((row.obs.tobytes(), *row[1:]))
-                if len(trace) > 2 and time.monotonic() > deadline:
-                    break
-        return trace
+    built = [outcome(safe, each) for each in (task, other)]
+    if alike(built[0][1], built[1][1]):  # episodes this short would not show a stale value either
+        return False
+    placed = (outcome(_set_in_place(safe, key), each) for each in (task, other))
+    return all(x[0] == y[0] and alike(x[1], y[1]) for x, y in zip(built, placed, strict=True))
 
 
-def _unlike(first: list[Any], second: list[Any]) -> bool:
-    # A slow environment's traces are cut by the clock, so their lengths may differ.
-    return any(a != b for a, b in zip(first, second, strict=False))
+def _set_in_place(blueprint: Blueprint, key: str) -> Blueprint:
+    route: Any = blueprint.route(key)
+    return blueprint.with_route(key, dataclasses.replace(route, at_source=False))

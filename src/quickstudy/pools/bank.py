@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from quickstudy.core.errors import InputError, RunError, raised_by_user_code
+from quickstudy.core.errors import ON_FAILURE, InputError, RunError, raised_by_user_code
 from quickstudy.core.protocols import HostTasks, Instance
+from quickstudy.core.rewards import one_number
 from quickstudy.core.spaces import SpaceMismatch, vector_shape
 from quickstudy.core.tasks import describe_task, task_id
-from quickstudy.core.types import NO_SUCCESS_FLAG, InfoShapes, Spec, Task
+from quickstudy.core.types import FAILED, NO_SUCCESS_FLAG, InfoShapes, Spec, Task
 from quickstudy.pools.records import as_step
 
 
@@ -49,7 +50,11 @@ class Bank:
         self._flagged: list[int] = self._running.copy()  # lanes with a flag set in the last step
 
         records.view(np.uint8)[:] = 0
-        self._out, self._actions = as_step(records), records["action"]
+        self._out, self._actions, self._failed = (
+            as_step(records),
+            records["action"],
+            records["failed"],
+        )
         self._out.active[self._running] = self._out.first[self._running] = True
         try:
             self._instances = self._assign(jobs)
@@ -64,6 +69,7 @@ class Bank:
         self._row += 1
         for lane in self._flagged:
             out.terminated[lane] = out.truncated[lane] = out.first[lane] = False
+            self._failed[lane] = False
         out.success.fill(NO_SUCCESS_FLAG)
         for field in out.info.values():
             field.fill(0)
@@ -108,10 +114,11 @@ class Bank:
             obs, reward, terminated, truncated, info = instances[lane].step(actions[lane])
             is_flat = type(obs) is np.ndarray and obs.shape == flat_shape
             final_obs[lane] = obs if is_flat else flatten(obs)
-            rewards[lane] = reward if isinstance(reward, float) else np.asarray(reward).item()
+            rewards[lane] = reward if isinstance(reward, float) else one_number(reward, self._name)
             if terminated or truncated or started_at[lane] == expired:
                 out.terminated[lane] = bool(terminated)
                 out.truncated[lane] = bool(truncated) or started_at[lane] == expired
+                self._failed[lane] = info is FAILED
                 ended.append(lane)
             if info and (self._info_shapes or "success" in info or "is_success" in info):
                 self._record_info(lane, info)
@@ -164,7 +171,7 @@ class Bank:
         finite = np.isfinite(values)
         if np.count_nonzero(finite) < finite.size:
             self._lane[0] = int(np.argwhere(~finite)[0, 0])
-            raise RunError(f"{self._place()} gave {what} with NaN or infinity.")
+            raise RunError(f"{self._place()} gave {what} with NaN or infinity. {ON_FAILURE}")
 
     def _place(self) -> str:
         lane = max(self._lane[0], 0)
@@ -180,4 +187,5 @@ class Bank:
             return RunError(
                 f"{self._place()} gave an observation that does not fit its space: {error}."
             )
-        return raised_by_user_code(f"{self._place()} failed", error)
+        in_step = self._row > self._started_at[max(self._lane[0], 0)]
+        return raised_by_user_code(f"{self._place()} failed", error, ON_FAILURE * in_step)

@@ -17,6 +17,7 @@ def record_dtype(spec: Spec, info_shapes: InfoShapes) -> np.dtype:
             ("reward", np.float32),
             ("info", [(name, np.float32, shape) for name, shape in info_shapes]),
             *((name, bool) for name in ("terminated", "truncated", "first", "active", "diverged")),
+            ("failed", bool),
             ("success", np.int8),
         ],
         align=True,

@@ -13,8 +13,8 @@ from quickstudy.algorithms.teams.team_method import method_for
 from quickstudy.core.errors import InputError, warn
 from quickstudy.core.options import checked_value
 from quickstudy.core.protocols import Algorithm
-from quickstudy.core.types import Spec
-from quickstudy.envs.families import live_family, with_fallback_horizon
+from quickstudy.core.types import Spec, Traits
+from quickstudy.envs.families import live_family, with_findings
 from quickstudy.envs.recipe import Recipe
 from quickstudy.nets.skill_actors import SkillActor
 from quickstudy.runs import trust
@@ -78,7 +78,7 @@ class Agent:
                 )
             family = live_family(env, self._config.recipe)
             with Sampler(
-                with_fallback_horizon(family, self.spec.horizon), workers=0, num_envs=1
+                with_findings(family, self.spec.horizon, Traits()), workers=0, num_envs=1
             ) as sampler:
                 return adapt_agent(self, sampler, None, stages, seed)
         recipe_of(env)

@@ -7,18 +7,21 @@ import numpy as np
 
 from quickstudy.algorithms.registry import ALGORITHMS
 from quickstudy.core.episodes import slot_returns
-from quickstudy.core.protocols import BatchTasks, HostTasks, TaskFamily
+from quickstudy.core.protocols import BatchTasks, HostTasks, TaskFamily, traits_of
 from quickstudy.core.types import Rollout
+from quickstudy.envs.distributions import plain as plain_value
 from quickstudy.envs.revealed import unrevealed
 from quickstudy.nets.actors import RandomActor
 from quickstudy.runs.keys import run_key
-from quickstudy.runs.vetting import vet
+from quickstudy.runs.vetting import ONE_START, try_out
 from quickstudy.sampling.jax_setup import set_up_jax
 from quickstudy.sampling.layout import Layout
 from quickstudy.sampling.sampler import sampler_for
 
 _TRIAL_SECONDS = 1.0
 _MOST_TRIAL_TASKS, _MOST_TRIAL_SLOTS, _MOST_TRIAL_FLOATS = 20, 20, 10_000_000
+_SEEDED = "The same seed and actions give the same episode."
+_REFUSED = "No key has an effect, so training will refuse it, unless given --allow-no-effect."
 _TASKS_DIFFER = "Two tasks give different episodes for the same seed and actions."
 _ONE_TASK = (
     "There is only one task. For a meta-learner, give --vary 'KEY=uniform(1,5)', or add "
@@ -36,9 +39,12 @@ def check(family: TaskFamily, layout: Layout) -> dict[str, Any]:
     """The findings, as a JSON document. An environment that cannot be run at all raises."""
     set_up_jax()
     layout.require_available()
-    problems = vet(family, layout)
-    rollout, steps_per_second, layout = _trial(family, layout)
-    spec = family.spec
+    problems, keys, refusal = try_out(family, layout)
+    rollout, steps_per_second, failures, layout = _trial(family, layout)
+    spec, plain = family.spec, unrevealed(family)
+    traits = traits_of(family)
+    wants_parameters = not keys or not all(key.effect for key in keys.values())
+    parameters: dict[str, Any] = getattr(plain, "parameters", dict)() if wants_parameters else {}
     hidden_tasks = family.varies and unrevealed(family) is family
     suitable = [
         name
@@ -57,16 +63,17 @@ def check(family: TaskFamily, layout: Layout) -> dict[str, Any]:
     spaces = f"Observations {spec.observation}; actions {spec.action}."
     findings = [
         Finding("spaces", True, spaces if spec.team is None else f"Agents: {spec.team}."),
-        Finding("seeding", True, "The same seed and actions give the same episode."),
-        Finding("episodes", True, _describe_episodes(rollout, spec.horizon)),
+        Finding("seeding", True, ONE_START if traits.one_start else _SEEDED),
+        Finding("episodes", True, _describe_episodes(rollout, spec.horizon, failures)),
+        *([Finding("instances", True, "")] if traits.one_per_process or traits.rebuilds else []),
         Finding("tasks", True, _TASKS_DIFFER if family.varies else _ONE_TASK),
         Finding(
             "speed", True, f"{steps_per_second:,.0f} steps per second with random actions, {where}."
         ),
         Finding("algorithms", True, ", ".join(suitable)),
     ]
-    if family.varies and any(topic == "seeding" for topic, _ in problems):
-        problems.append(("tasks", "Whether they differ cannot be told until seeding works."))
+    if refusal is not None:
+        problems.append(("tasks", _REFUSED))
     for index, (topic, _, good_news) in enumerate(findings):
         if messages := [message for about, message in problems if about == topic]:
             facts = [good_news] if topic == "episodes" else []
@@ -78,10 +85,12 @@ def check(family: TaskFamily, layout: Layout) -> dict[str, Any]:
         "horizon": spec.horizon,
         "steps_per_second": steps_per_second,
         "algorithms": suitable,
+        "keys": {name: key._asdict() for name, key in keys.items()},
+        "parameters": {name: _as_json(value) for name, value in parameters.items()},
     }
 
 
-def _trial(family: TaskFamily, layout: Layout) -> tuple[Rollout, float, Layout]:
+def _trial(family: TaskFamily, layout: Layout) -> tuple[Rollout, float, int, Layout]:
     """Random episodes through the real sampler, as many as take about a second."""
     spec = family.spec
     affordable = _MOST_TRIAL_FLOATS / (spec.horizon * spec.observation.size)
@@ -95,17 +104,28 @@ def _trial(family: TaskFamily, layout: Layout) -> tuple[Rollout, float, Layout]:
     with sampler_for(family, layout) as sampler:
         tasks = sampler.draw(count, key)
         sampler.episodes(actor, tasks, key, slots=slots)  # starts the workers, and compiles
-        start = time.perf_counter()
+        start, earlier = time.perf_counter(), sampler.usage.failures
         rollout = sampler.episodes(actor, tasks, key, slots=slots)
-        return rollout, int(rollout.valid.sum()) / (time.perf_counter() - start), layout
+        speed = int(rollout.valid.sum()) / (time.perf_counter() - start)
+        return rollout, speed, sampler.usage.failures - earlier, layout
 
 
-def _describe_episodes(rollout: Rollout, horizon: int) -> str:
+def _as_json(value: Any) -> Any:
+    """JSON has no infinity."""
+    array = np.asarray(value, object)
+    if array.ndim:
+        return [_as_json(item) for item in array]
+    number = plain_value(array.item())
+    return number if np.isfinite(number) else str(number)
+
+
+def _describe_episodes(rollout: Rollout, horizon: int, failures: int) -> str:
     lengths = rollout.valid.sum(axis=-1)
-    terminated = int(rollout.terminated.sum())
+    ended = int(rollout.terminated.sum())
+    failed = f"{failures} failed, " * bool(failures)
     span = f"{lengths.min()} to {lengths.max()}" if np.ptp(lengths) else lengths.max()
     return (
         f"{lengths.size} random episodes took {span} steps, with a limit of {horizon}: "
-        f"{terminated} terminated and {lengths.size - terminated} were truncated. Their mean "
-        f"return was {slot_returns(rollout).mean():.4g}."
+        f"{failed}{ended - failures} terminated and {lengths.size - ended} were truncated. Their "
+        f"mean return was {slot_returns(rollout).mean():.4g}."
     )

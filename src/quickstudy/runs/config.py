@@ -12,14 +12,16 @@ from quickstudy.core.errors import InputError
 from quickstudy.core.options import check_options, option
 from quickstudy.core.spaces import Group, space_from_json, space_to_json
 from quickstudy.core.teams import team_from_json, team_to_json
-from quickstudy.core.types import Plan, Spec
+from quickstudy.core.types import Plan, Spec, Traits
+from quickstudy.envs.conditions import Conditions
 from quickstudy.envs.distributions import is_literal, parse_literal, plain
 from quickstudy.envs.recipe import Recipe
 from quickstudy.runs.budget import Budget
 from quickstudy.runs.inputs import Inputs
 from quickstudy.sampling.layout import Layout
 
-FORMAT_VERSION = 1
+# Format 2 added the table of conditions, what a failure does, and the environment's traits.
+FORMAT_VERSION = 2
 
 _LIBRARIES = (
     "quickstudy",
@@ -36,6 +38,7 @@ _LIBRARIES = (
     "ray",
     "pettingzoo",
     "simpy",
+    "fmpy",
 )
 
 
@@ -90,6 +93,7 @@ class Config:
     adaptation: Adaptation | None = None
     algorithm_import_path: str | None = None
     inputs: Inputs = field(default_factory=Inputs)
+    traits: Traits = field(default_factory=Traits)
 
 
 def recordable(recipe: Recipe) -> Recipe:
@@ -125,6 +129,9 @@ def recipe_to_json(recipe: Recipe) -> dict[str, Any]:
         "multi_agent": recipe.multi_agent,
         "discount_rate": recipe.discount_rate,
         "import_path": recipe.import_path,
+        "conditions": recipe.conditions and dataclasses.asdict(recipe.conditions),
+        "on_failure": recipe.on_failure or "stop",
+        "allow_no_effect": recipe.allow_no_effect,
     }
 
 
@@ -150,6 +157,7 @@ def config_to_json(config: Config) -> dict[str, Any]:
         "budget": dataclasses.asdict(config.budget),
         "layout": dataclasses.asdict(config.layout),
         "inputs": dataclasses.asdict(config.inputs),
+        "traits": dataclasses.asdict(config.traits),
         "adaptation": adaptation,
         "spec": {
             "observation": space_to_json(config.spec.observation),
@@ -164,7 +172,7 @@ def config_to_json(config: Config) -> dict[str, Any]:
 def config_from_json(data: Any, where: str) -> Config:
     try:
         version = data["format_version"]
-        if version == FORMAT_VERSION:
+        if version in range(1, FORMAT_VERSION + 1):
             return _read_config(data)
         newer = version > FORMAT_VERSION
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
@@ -181,6 +189,8 @@ def config_from_json(data: Any, where: str) -> Config:
 def _read_config(data: Mapping[str, Any]) -> Config:
     environment = dict(data["environment"])
     environment["env_args"] = _literals_from_json(environment["env_args"])
+    if table := environment.get("conditions"):
+        environment["conditions"] = Conditions(**table)
     recipe = Recipe(**environment)
     names = (data["algorithm"], data["env_name"])
     optional_names = (recipe.env, recipe.import_path, data["algorithm_import_path"])
@@ -211,6 +221,7 @@ def _read_config(data: Mapping[str, Any]) -> Config:
         adaptation=adaptation,
         algorithm_import_path=data["algorithm_import_path"],
         inputs=Inputs(**data.get("inputs", {})),
+        traits=Traits(**data.get("traits", {})),
     )
 
 

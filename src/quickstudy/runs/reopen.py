@@ -5,7 +5,8 @@ from typing import Any
 from quickstudy.algorithms.registry import algorithm_class
 from quickstudy.core.errors import InputError, warn
 from quickstudy.core.protocols import TaskFamily
-from quickstudy.envs.families import make_family, with_fallback_horizon
+from quickstudy.core.types import Traits
+from quickstudy.envs.families import make_family, with_findings
 from quickstudy.envs.recipe import Recipe
 from quickstudy.runs import trust
 from quickstudy.runs.config import Config
@@ -33,7 +34,8 @@ def reopen_family(config: Config, run: str, given: Recipe, trusted: bool) -> Tas
         family = make_family(recorded.overlaid(given))
     else:
         family = _other_simulator(recorded, given)
-    return with_fallback_horizon(family, config.spec.horizon)
+    traits = config.traits if family.name == config.env_name else Traits()
+    return with_findings(family, config.spec.horizon, traits)
 
 
 def _other_simulator(recorded: Recipe, given: Recipe) -> TaskFamily:

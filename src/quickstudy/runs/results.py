@@ -88,6 +88,7 @@ class Evaluation:
     metaworld: MetaWorldScores | None = None
     agent_steps: int | None = None  # a team's decisions in the scored episodes
     skills: SkillScores | None = None
+    failures: int = 0  # episodes that --on-failure ended
 
     def to_dict(self) -> dict[str, Any]:
         """The document that `--json` prints."""
@@ -104,6 +105,8 @@ class Evaluation:
             total.append(str(self.skills))
         if self.divergences:
             total.append(f"{self.divergences} simulations diverged, and were run again.")
+        if self.failures:
+            total.append(failures_note(self.failures))
         if self.metaworld:
             total += [*aligned(self.metaworld.rows()), *self.metaworld.notes()]
         return "\n".join([self._heading(), *aligned(rows), *total, *self._verdict()])
@@ -140,6 +143,13 @@ class Evaluation:
             f"Adapting gave no gain beyond noise: {self.gain}. Try more training, more test "
             "tasks, or for a gradient method another --inner-lr."
         ]
+
+
+def failures_note(count: int) -> str:
+    return (
+        f"The simulator failed in {count} episode{'s' * (count > 1)}. Each ended there, and was "
+        "charged the worst reward for the steps that it had left."
+    )
 
 
 def gained(evaluation: Evaluation) -> bool:

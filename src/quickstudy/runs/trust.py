@@ -28,6 +28,9 @@ def environment_code(recipe: Recipe, task: Mapping[str, Any] | None = None) -> N
     written = recipe_to_json(recipe)
     arguments = {part: written[part] for part in ("env_args", "vary", "vary_ood")}
     arguments["task"] = literals_to_json(task or {})
+    for name, cells in recipe.conditions.columns.items() if recipe.conditions else ():
+        texts = sorted({cell for cell in cells if isinstance(cell, str)})
+        arguments.setdefault("conditions", {})[name] = " ".join(texts) or "numbers"
     # A registered environment's argument can name a module too, as `env_id="module:Id"` does.
     texts = [recipe.env, *(text for part in arguments.values() for text in part.values())]
     if recipe.env is None or not any(":" in text for text in texts):

@@ -1,7 +1,7 @@
 """A Meta-World benchmark as a task family. A task is a class with one of its goals."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from itertools import islice
 from typing import Any
 
@@ -14,6 +14,7 @@ from quickstudy.core.types import Cost, Spec, Split, Task
 from quickstudy.envs.meta_world.goals import Goals, benchmark_goals
 from quickstudy.envs.meta_world.instance import MetaWorldInstance, Shelf
 from quickstudy.envs.recipe import Recipe
+from quickstudy.envs.variation import shuffled
 
 _HORIZON = 500
 _MOST_POSITIONS = 6
@@ -46,12 +47,8 @@ class MetaWorldFamily:
     def sample(self, rng: np.random.Generator, count: int, split: Split) -> list[Task]:
         """The classes in turn, and each one's goals without replacement."""
         classes = list(self.goals(split).values())
-
-        def shuffled(goals: list[Task]) -> Iterator[Task]:
-            while True:
-                yield from (goals[index] for index in rng.permutation(len(goals)))
-
-        turns = zip(*(shuffled(classes[i]) for i in rng.permutation(len(classes))), strict=True)
+        order = rng.permutation(len(classes))
+        turns = zip(*(shuffled(classes[index], rng) for index in order), strict=True)
         return list(islice((task for turn in turns for task in turn), count))
 
     def task_from(self, values: Mapping[str, Any]) -> Task:
@@ -88,8 +85,9 @@ class MetaWorldFamily:
 
 def _checked_arguments(recipe: Recipe) -> dict[str, Any]:
     name, arguments = recipe.label, {**_DEFAULT_ARGUMENTS, **recipe.env_args}
-    if recipe.vary or recipe.vary_ood or recipe.setter:
-        raise InputError(f"{name}'s tasks are the benchmark's own. Leave out --vary.")
+    if recipe.vary or recipe.vary_ood or recipe.setter or recipe.conditions:
+        option = "--conditions" if recipe.conditions else "--vary"
+        raise InputError(f"{name}'s tasks are the benchmark's own. Leave out {option}.")
     if (recipe.horizon or 0) > _HORIZON:
         raise InputError(f"{name}'s episodes end after {_HORIZON} steps. Lower --horizon.")
     for key in arguments.keys() - _DEFAULT_ARGUMENTS.keys():

@@ -104,7 +104,7 @@ def _opened_to_render(family: HostFamily | MetaWorldFamily, task: Task) -> Any:
     if isinstance(family, MetaWorldFamily) or not isinstance(family.blueprint.build, Source):
         return family.open(task)
     _require_mode(family.name, family.blueprint.build.creator)
-    named, takes_any = family.blueprint.build.parameters()
+    named, takes_any = family.blueprint.build.signature
     if "render_mode" in named or takes_any:
         rendering, arguments = (
             copy.copy(family),

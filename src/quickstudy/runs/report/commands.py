@@ -119,9 +119,11 @@ def _environment_flags(recipe: Recipe) -> Iterator[Flag]:
     yield from _pairs("env_arg", literals_to_json(recipe.env_args))
     yield from _pairs("vary", recipe.vary)
     yield from _pairs("vary_ood", recipe.vary_ood)
+    yield from _flags({"conditions": recipe.conditions and recipe.conditions.file})
     names = ("horizon", "reset_seed", "multi_agent", "discount_rate")
     yield from _flags({name: getattr(recipe, name) for name in names})
-    yield from _flags({"reveal_task": recipe.reveal_task or None})
+    yield from _flags({"on_failure": "end" if recipe.on_failure == "end" else None})
+    yield from _flags({x: getattr(recipe, x) or None for x in ("reveal_task", "allow_no_effect")})
 
 
 def _input_flags(config: Config) -> Iterator[Flag]:

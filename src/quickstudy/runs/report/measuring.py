@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from quickstudy.core.errors import InputError
-from quickstudy.core.protocols import TaskFamily
+from quickstudy.core.protocols import TaskFamily, traits_of
 from quickstudy.core.types import Task
+from quickstudy.envs.conditions import Conditions
 from quickstudy.envs.meta_world.family import MetaWorldFamily
 from quickstudy.envs.revealed import unrevealed
 from quickstudy.nets.actors import RandomActor
@@ -16,6 +17,7 @@ from quickstudy.runs.agent import Agent
 from quickstudy.runs.comparison import RandomPlay
 from quickstudy.runs.evaluation import DetailedEvaluation, EvalOptions, detailed_evaluation
 from quickstudy.runs.report.paths import Trails
+from quickstudy.runs.tasks import recipe_of
 from quickstudy.sampling.layout import Layout
 
 _TRAINING_EXAMPLES = 1000
@@ -29,6 +31,8 @@ class Measured(NamedTuple):
     training_tasks: list[Task]  # a sample, which shows their range
     iteration: int  # of the checkpoint
     labels: frozenset[str]  # a task's keys that only number it
+    one_start: bool
+    table: Conditions | None  # of measured units
 
 
 def measure(
@@ -56,7 +60,8 @@ def measure(
         examples = trained_on.sample(np.random.default_rng(0), _TRAINING_EXAMPLES, "train")
     labels = frozenset(["goal"] if isinstance(unrevealed(family), MetaWorldFamily) else [])
     iteration = agent._checkpoint.progress.iteration
-    return Measured(main, ood, random, trails, examples, iteration, labels)
+    one_start, table = traits_of(family).one_start, recipe_of(family).conditions
+    return Measured(main, ood, random, trails, examples, iteration, labels, one_start, table)
 
 
 def _has_ood(family: TaskFamily) -> bool:

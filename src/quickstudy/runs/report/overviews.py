@@ -65,7 +65,14 @@ def side_by_side(runs: Sequence[Run]) -> list[Element]:
 
 def _unlike(runs: Sequence[Run]) -> Element | None:
     settings = [
-        (x.recipe.env_args, x.recipe.vary, x.recipe.reset_seed, x.spec.horizon, x.adaptation)
+        (
+            x.recipe.env_args,
+            x.recipe.vary,
+            x.recipe.conditions,
+            x.recipe.reset_seed,
+            x.spec.horizon,
+            x.adaptation,
+        )
         for x in (run.config for run in runs)
     ]
     if all(each == settings[0] for each in settings):

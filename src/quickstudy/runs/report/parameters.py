@@ -91,6 +91,8 @@ def _flattened(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any
     if dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     value = value._asdict() if hasattr(value, "_asdict") else value
+    if isinstance(value, np.ndarray) and value.size == 1:  # such as a MuJoCo body's mass
+        value = value.item()
     if np.size(value) > _MOST_COMPONENTS if isinstance(value, np.ndarray) else depth > 3:
         yield name, None
     elif isinstance(value, Mapping):
@@ -113,11 +115,14 @@ def _training_values(
 ) -> tuple[dict[str, list[Any]], dict[str, str]]:
     """Each parameter's values in training, and the kind of distribution where one was given."""
     values: dict[str, list[Any]] = {}
-    for task in (*examples, config.recipe.env_args):
+    fixed = {k: x for k, x in config.recipe.env_args.items() if k not in config.recipe.vary}
+    for task in (*examples, fixed):
         for name, value in _parameters(task).items():
             values.setdefault(name, []).append(value)
     kinds: dict[str, str] = {}
     for key, distribution in config.recipe.vary.items():
+        if distribution.kind == "scale":  # only the examples know what it multiplies
+            continue
         own: dict[str, list[Any]] = {}
         for value in _spanning(distribution):
             for name, part in _flattened(key, value):

@@ -13,7 +13,9 @@ from quickstudy.runs.report.measuring import Measured
 from quickstudy.runs.report.parameters import return_by_parameter
 from quickstudy.runs.report.paths import skill_trajectories, trajectories
 from quickstudy.runs.report.subjects import Run
+from quickstudy.runs.report.units import return_by_unit
 from quickstudy.runs.report.verdict import verdict, verdict_box
+from quickstudy.runs.vetting import ONE_START
 
 
 def run_title(run: Run) -> str:
@@ -32,6 +34,7 @@ def run_article(run: Run) -> Element:
     else:
         headline = "Not evaluated, so this page has no scores on new tasks."
         evaluated = [verdict_box("plain", headline, tag("p", run.measured, class_="reason"))]
+        evaluated += [note(ONE_START)] * config.traits.one_start
     return tag(
         "article",
         tag("h2", run_title(run)),
@@ -56,6 +59,7 @@ def _scored(run: Run, measured: Measured) -> Parts:
     return [
         section("Adaptation" if main.summary.gain else "Score", *adaptation_curve(measured)),
         section("Where it does well and badly", *return_by_parameter(run.config, measured)),
+        *([section("Units", *units)] if (units := return_by_unit(measured)) else []),
         section("Trajectories", *paths),
     ]
 
@@ -79,6 +83,7 @@ def _settings(run: Run) -> Element:
     config, environment = run.config, recipe_to_json(run.config.recipe)
     environment["env"] = config.recipe.env or config.env_name
     environment["horizon"] = config.spec.horizon
+    environment["conditions"] = config.recipe.conditions and config.recipe.conditions.file
     spaces = {"observation": config.spec.observation, "action": config.spec.action}
     training = {**vars(config.budget), **vars(config.run), **vars(config.layout)}
     groups = {

@@ -12,7 +12,8 @@ from quickstudy.runs.folder import COMPARISON_FILE
 from quickstudy.runs.report.history import History
 from quickstudy.runs.report.markup import counted, tag
 from quickstudy.runs.report.measuring import Measured
-from quickstudy.runs.results import Estimate, Evaluation, gained
+from quickstudy.runs.results import Estimate, Evaluation, failures_note, gained
+from quickstudy.runs.vetting import ONE_START
 
 Advice = tuple[str, str | None]  # a sentence, and the command that it ends in
 
@@ -49,6 +50,10 @@ def verdict(run: str, config: Config, history: History, measured: Measured) -> E
             headline += " But the agent is weak." * (mood == "good")
             mood = "bad"
 
+    if main.failures:
+        lines.append(failures_note(main.failures))
+    if measured.one_start:
+        lines.append(f"{ONE_START} To vary it, draw it from self.np_random in reset.")
     parts = [tag("p", line) for line in lines]
     if mood == "bad":
         advice = _advice(run, config, history, main)

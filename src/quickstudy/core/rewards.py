@@ -1,0 +1,28 @@
+"""A reward must be one number, whatever it comes wrapped in."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from quickstudy.core.errors import InputError
+
+
+def one_number(reward: Any, name: str) -> float:
+    try:
+        array = np.asarray(reward)
+    except ValueError:  # ragged
+        array = np.asarray(reward, object)
+    if array.size == 1 and array.dtype.kind not in "USc" and hasattr(array.item(), "__float__"):
+        return float(array.item())
+    if array.size != 1:
+        raise not_one_number(name, f"has shape {array.shape}")
+    if isinstance(reward, Mapping):
+        raise not_one_number(name, f"is a dict of {', '.join(map(str, reward))}")
+    raise InputError(f"{name}'s reward is {reward!r}, and must be one number. Return a float.")
+
+
+def not_one_number(name: str, found: str) -> InputError:
+    return InputError(
+        f"{name}'s reward {found}, and must be one number. Return a weighted sum of its parts."
+    )

@@ -1,0 +1,1 @@
+"""How a key such as `motor.mass` reaches the physics of a simulator."""
