@@ -3,13 +3,14 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 DOC_EXAMPLES = tests/test_docs.py::test_examples_run
-APART = algorithms support cluster meta_world
+APART = algorithms support cluster meta_world outside
 METAWORLD_VENV ?= $(VENV)-metaworld
+OUTSIDE_VENV ?= $(VENV)-outside
 
-.PHONY: install demo test test-learners test-docs test-support test-exhaustive test-ray test-metaworld lint
+.PHONY: install demo test test-learners test-docs test-support test-exhaustive test-ray test-metaworld test-outside lint
 
 # These run each program so briefly that optimizing it costs far more than it saves.
-test test-docs test-support test-exhaustive test-ray: export JAX_DISABLE_MOST_OPTIMIZATIONS ?= 1
+test test-docs test-support test-exhaustive test-ray test-outside: export JAX_DISABLE_MOST_OPTIMIZATIONS ?= 1
 
 install: $(VENV)/.installed
 
@@ -44,6 +45,18 @@ test-metaworld: $(METAWORLD_VENV)/.installed-tests
 $(METAWORLD_VENV)/.installed-tests: pyproject.toml
 	$(PYTHON) -m venv $(METAWORLD_VENV)
 	$(METAWORLD_VENV)/bin/python -m pip install --quiet --editable '.[metaworld,robotics]' hypothesis pytest pytest-timeout
+	@touch $@
+
+# Other people's simulators, on the newest Gymnasium, with quickstudy installed from its wheel.
+test-outside: $(OUTSIDE_VENV)/.installed-tests
+	$(OUTSIDE_VENV)/bin/python -m pip install --quiet --no-deps --force-reinstall .
+	$(OUTSIDE_VENV)/bin/pytest -q --disable-warnings tests/outside
+
+$(OUTSIDE_VENV)/.installed-tests: pyproject.toml examples/outside/requirements.txt
+	$(PYTHON) -m venv $(OUTSIDE_VENV)
+	$(OUTSIDE_VENV)/bin/python -m pip install --quiet '.[fmu,mujoco,onnx]' hypothesis pytest pytest-timeout \
+		--requirement examples/outside/requirements.txt
+	$(OUTSIDE_VENV)/bin/python -m pip install --quiet --no-deps 'pcgym>=0.1.8'
 	@touch $@
 
 # mypy reads the types of the extras that the tests install.

@@ -1,9 +1,4 @@
-"""Hold a tank's level, whatever its area and its leak. The plant is an FMU.
-
-pythonfmu build -f examples/outside/tank_model.py -d examples/outside/tank.fmu
-quickstudy train rl2 examples/outside/tank.py:Tank --minutes 2 --out tank \
-    --vary 'area=uniform(0.5,2)' --vary 'leak=uniform(0.02,0.1)'
-"""
+"""A tank whose model is an FMU, which tank.sh builds."""
 
 import quickstudy as qs
 

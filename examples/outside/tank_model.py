@@ -1,4 +1,4 @@
-"""A tank that a valve fills and a leak drains. pythonfmu makes an FMU of it: see tank.py."""
+"""A tank that a valve fills and a leak drains. pythonfmu makes an FMU of it: see tank.sh."""
 
 import math
 

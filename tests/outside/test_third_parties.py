@@ -1,0 +1,129 @@
+"""The commands in examples/outside, on simulators that others wrote. `make test-outside` runs it."""
+
+import runpy
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import onnxruntime
+import pytest
+from helpers import REPOSITORY, assert_same_episodes
+
+import quickstudy as qs
+from quickstudy.runs.vetting import vet
+from quickstudy.sampling.layout import Layout
+
+EXAMPLES = REPOSITORY / "examples" / "outside"
+NAMES = sorted(script.stem for script in EXAMPLES.glob("*.sh"))
+
+
+def environment_words(name):
+    """ENV and its options, from the script's `train` command. What comes before that is run."""
+    shutil.copytree(EXAMPLES, "examples/outside")
+    text = (EXAMPLES / f"{name}.sh").read_text().replace("\\\n", " ")
+    *before, train = filter(None, (shlex.split(line, comments=True) for line in text.splitlines()))
+    for command in before:
+        subprocess.run([sys.executable, "-m", *command], check=True)
+    assert train[:3] == ["quickstudy", "train", "rl2"]
+    return train[3 : train.index("--minutes")]
+
+
+def drive(r_a, l_a, b):
+    motor = {"motor_parameter": {"r_a": r_a, "l_a": l_a}}
+    load = {"load_parameter": {"a": 0.0, "b": b, "c": 0.0, "j_load": 1e-4}}
+    env = gym.make("Cont-SC-PermExDc-v0", motor=motor, load=load, disable_env_checker=True)
+    return env.unwrapped
+
+
+def lane(mass, front, rear):
+    from highway_env.envs.lane_keeping_env import LaneKeepingEnv
+    from highway_env.vehicle.dynamics import BicycleVehicle
+
+    class Car(BicycleVehicle):
+        MASS, FRICTION_FRONT, FRICTION_REAR = mass, front, rear
+        INERTIA_Z = 1 / 12 * mass * (BicycleVehicle.LENGTH**2 + BicycleVehicle.WIDTH**2)
+
+    class Lane(LaneKeepingEnv):
+        def _make_vehicles(self):
+            super()._make_vehicles()
+            self.vehicle.__class__ = Car
+
+    return Lane()
+
+
+def stock(demand):
+    config = {"type": "stationary", "base_mu": demand, "use_goodwill": False}
+    return gym.make("GymInvMgmt/Serial-v0", demand_config=config).unwrapped
+
+
+def hopper(mass, friction):
+    xml = Path(gym.make("Hopper-v5").unwrapped.fullpath).read_text()
+    for old, new in (
+        ('name="torso_geom"', f'name="torso_geom" mass="{float(mass[0])!r}"'),
+        ('friction="2.0"', f'friction="{friction!r}"'),
+    ):
+        assert xml.count(old) == 1
+        xml = xml.replace(old, new)
+    Path("edited.xml").write_text(xml)
+    return gym.make("Hopper-v5", xml_file=str(Path("edited.xml").resolve())).unwrapped
+
+
+def reactor(transfer, feed):
+    glue = runpy.run_path(EXAMPLES / "reactor.py")
+    return glue["Reactor"](glue["cstr"](UA=transfer, Caf=feed))
+
+
+def tank(area, leak):
+    """An FMU that is built from a source with these values."""
+    folder = Path(f"tank-{area}")
+    folder.mkdir()
+    source = (EXAMPLES / "tank_model.py").read_text()
+    for old, new in (("area = 1.0", f"area = {area!r}"), ("leak = 0.05", f"leak = {leak!r}")):
+        assert source.count(old) == 1
+        source = source.replace(old, new)
+    model = folder / f"tank_{str(area)[2:]}.py"  # PythonFMU imports it by this name
+    model.write_text(source)
+    build = ["pythonfmu", "build", "-f", model, "-d", folder / "tank.fmu"]
+    subprocess.run([sys.executable, "-m", *build], check=True)
+    usual = runpy.run_path(EXAMPLES / "tank.py")["Tank"]
+    return type("Edited", (usual,), {"fmu": (folder / "tank.fmu").resolve()})()
+
+
+def test_they_are_short_and_run_on_the_newest_gymnasium():
+    assert len(NAMES) == 6 and gym.__version__ >= "1.4"
+    glue = [EXAMPLES / f"{name}.py" for name in NAMES]
+    assert max(len(file.read_text().splitlines()) for file in glue if file.exists()) <= 25
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_drawn_condition_gives_the_episode_of_the_simulator_built_by_hand(name):
+    env, *words = environment_words(name)
+    vary = dict(word.split("=") for word in words if "=" in word)
+    family = qs.tasks(env, vary=vary, horizon=25)
+    tasks = family.sample(np.random.default_rng(0), 4, "test")
+    by_hand = lambda task: globals()[name](*(task[key] for key in vary))  # noqa: E731
+    assert_same_episodes(family, tasks[:2], by_hand, 1e-5, quota=1)
+    assert not vet(family, Layout(workers=0))  # which may choose cheaper routes
+    assert_same_episodes(family, tasks[2:], by_hand, 1e-5, quota=1)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_main_job_runs(name):
+    def run(*words):
+        program = Path(sys.executable).with_name("quickstudy")
+        done = subprocess.run([program, *words], capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    env = [*environment_words(name), "--horizon", "10"]
+    assert "is fit for training" in run("check", *env)
+    run("train", "rl2", *env, "--iterations", "1", "--meta-batch-size", "4", "--out", "run")
+    run("report", "run", "--tasks", "4", "--episodes", "1")
+    assert "held-out test tasks" in Path("run/report.html").read_text()
+    run("export", "run", "controller.onnx")
+    outputs = onnxruntime.InferenceSession("controller.onnx").get_outputs()
+    assert "action" in [output.name for output in outputs]
