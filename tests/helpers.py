@@ -79,7 +79,7 @@ def start_command(*parts, **options):
 
 def run_script(source, *arguments):
     Path("script.py").write_text(source)
-    environment = {**os.environ, "PYTHONPATH": str(SIMULATORS.parent)}
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, "script.py", *arguments]
     return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=200)
 

@@ -333,8 +333,7 @@ def test_real_pettingzoo_in_workers_matches_a_plain_loop():
 @pytest.mark.parametrize(
     ("arguments", "status", "message"),
     [
-        ("sac {}:Echo", 2, "single agent.*Use one of rl2, ppo, trpo, a2c"),
-        ("maml {}:Echo --vary flip=choice(0,1)", 2, "takes no action masks"),
+        ("sac {}:Echo", 2, "single agent.*Use one of maml, .*rl2, ppo, trpo, a2c"),
         ("rl2 {}:Echo --vary flip=choice(0,1) --multi-agent concurrent", 2, "all agents share"),
         (
             "ppo {}:Echo --env-arg uneven=true --multi-agent decentralized",

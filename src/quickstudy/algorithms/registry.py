@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from quickstudy.core.errors import InputError, suggestion
 from quickstudy.core.options import flag
-from quickstudy.core.spaces import ActionSpace, Box, Space, has_images, mask_span
+from quickstudy.core.spaces import ActionSpace, Box, Space, has_images
 from quickstudy.core.teams import Team
 from quickstudy.core.user_code import import_user_module, load_attribute, split_reference
 
@@ -23,7 +23,6 @@ class Entry(NamedTuple):
     aliases: Mapping[str, str] = MappingProxyType({})  # other names of options
     actions: Literal["any", "continuous", "discrete"] = "any"
     teams: Literal["none", "shared", "any"] = "none"
-    takes_masks: bool = False  # a team's
 
     def misfit(self, observation: Space, action: ActionSpace, team: Team | None) -> str | None:
         """Why it cannot take these spaces, or this team."""
@@ -43,8 +42,6 @@ class Entry(NamedTuple):
             return "controls a single agent, and this is a multi-agent environment"
         if self.teams == "shared" and team.mode != "decentralized":
             return f"needs one policy that all agents share, and not --multi-agent {team.mode}"
-        if not self.takes_masks and any(mask_span(each.observation) for each in team.seats):
-            return "takes no action masks"
         return None
 
 
@@ -90,7 +87,6 @@ ALGORITHMS = {
         "quickstudy.algorithms.actor_critic.rl2:RL2",
         "adapts in its memory, from episode to episode",
         teams="shared",
-        takes_masks=True,
         takes_images=True,
     ),
     "tesp": Entry(
@@ -107,7 +103,6 @@ ALGORITHMS = {
         "quickstudy.algorithms.actor_critic.ppo:PPO",
         "does not adapt; clipped steps on minibatches",
         teams="any",
-        takes_masks=True,
         needs_tasks=False,
         takes_images=True,
     ),
@@ -115,7 +110,6 @@ ALGORITHMS = {
         "quickstudy.algorithms.actor_critic.trpo:TRPO",
         "does not adapt; natural-gradient steps in a trust region",
         teams="any",
-        takes_masks=True,
         needs_tasks=False,
         takes_images=True,
     ),
@@ -123,7 +117,6 @@ ALGORITHMS = {
         "quickstudy.algorithms.actor_critic.a2c:A2C",
         "does not adapt; a gradient step on every few rows",
         teams="any",
-        takes_masks=True,
         needs_tasks=False,
         takes_images=True,
     ),

@@ -7,10 +7,12 @@ import jax
 import numpy as np
 
 from quickstudy.algorithms.options import PolicyOptions
+from quickstudy.core.masks import Span
 from quickstudy.core.options import option
 from quickstudy.core.types import Array, Rollout
 from quickstudy.nets.distributions import Distribution, log_prob_by_row
 from quickstudy.nets.normalizer import Normalizer
+from quickstudy.nets.policy import policy_inputs
 from quickstudy.ops.baseline import standardized_advantages
 from quickstudy.ops.masked import masked_mean
 from quickstudy.ops.surrogates import importance_ratios
@@ -29,18 +31,20 @@ class RoundOptions(PolicyOptions):
 class Batch(NamedTuple):
     """One round of one task, as rows. A leading axis of tasks is mapped away before use."""
 
-    obs: Array  # normalized
+    obs: Array  # as `policy_inputs` gives them
     action: Array
     log_prob: Array  # when it was sampled
     advantage: Array
     valid: Array
 
 
-def batch_of(options: RoundOptions, normalizer: Normalizer, rollout: Rollout) -> Batch:
+def batch_of(
+    options: RoundOptions, normalizer: Normalizer, rollout: Rollout, mask_span: Span | None = None
+) -> Batch:
     advantages = standardized_advantages(
         rollout.obs, rollout.reward, rollout.valid, options.gamma, options.gae_lambda
     )
-    obs = _normalized(normalizer, rollout.obs)
+    obs = _policy_inputs(normalizer, rollout.obs, mask_span)
     fields = (obs, rollout.action, rollout.extras["log_prob"], advantages, rollout.valid)
     return Batch(*(np.asarray(x).reshape(len(x), -1, *x.shape[3:]) for x in fields))
 
@@ -57,4 +61,4 @@ def ratios(distributions: Distribution, batch: Batch) -> Array:
     return importance_ratios(log_probs, batch.log_prob, batch.valid)
 
 
-_normalized = jax.jit(Normalizer.__call__)
+_policy_inputs = jax.jit(policy_inputs, static_argnums=2)

@@ -172,6 +172,20 @@ class Group:
         return f"Dict({', '.join(f'{key}: {member}' for key, member in pairs)})"
 
 
+class Masked(Group):
+    """An environment's own observation, and then an action mask that it gave apart from that.
+
+    Networks obey this mask but do not read it, so the same weights serve with and without one.
+    """
+
+    def flatten(self, value: Any, xp: Any = np) -> Any:
+        own = self.members[0].flatten(value["observation"], xp)
+        return xp.concatenate([own, xp.asarray(value[_MASK], own.dtype)])
+
+    def __str__(self) -> str:
+        return f"{self.members[0]} with an action mask"
+
+
 Space = Box | Choices | Group
 ActionSpace = Box | Choices
 
@@ -243,7 +257,7 @@ def has_images(space: Space) -> bool:
 
 def flat_dtype(space: Space) -> type:
     """Pixels stay uint8, unless they share a vector with other values."""
-    return np.uint8 if all(map(is_image, flat_parts(space))) else np.float32
+    return np.uint8 if all(map(is_image, flat_parts(without_mask(space)))) else np.float32
 
 
 def vector_space(size: int) -> Box:
@@ -254,8 +268,14 @@ def with_mask(observation: Space, action: Choices) -> Group:
     return Group(("observation", _MASK), (observation, vector_space(sum(action.counts))))
 
 
+def without_mask(space: Space) -> Space:
+    return space.members[0] if isinstance(space, Masked) else space
+
+
 def mask_span(space: Space) -> tuple[int, int] | None:
     """Where a Dict's action mask lies in the flat observation."""
+    if isinstance(space, Group) and space.keys == ("observation", "task"):  # a revealed task
+        return mask_span(space.members[0])
     if not isinstance(space, Group) or _MASK not in (space.keys or ()):
         return None
     place = (space.keys or ()).index(_MASK)
@@ -263,22 +283,9 @@ def mask_span(space: Space) -> tuple[int, int] | None:
     return start, start + space.members[place].size
 
 
-def flat_mask(action: ActionSpace, mask: Any, must_allow: bool = False) -> np.ndarray:
-    """A flag for each choice of each part. None allows all."""
-    if isinstance(action, Box):
-        raise SpaceMismatch("continuous actions take no action mask")
-    choices = sum(action.counts)
-    if mask is None:
-        return np.ones(choices, bool)
-    parts = np.hstack(mask) if isinstance(mask, tuple | list) and len(mask) else mask
-    flat = _shaped(parts, (choices,), np, None) > 0
-    if must_allow and not np.logical_or.reduceat(flat, np.cumsum((0, *action.counts[:-1]))).all():
-        raise SpaceMismatch("its action mask allows no action")
-    return flat
-
-
 def without_bounds(space: Space) -> Space:
-    """Only what decides how a value is flattened."""
+    """Only what decides how a value reaches a network."""
+    space = without_mask(space)
     if isinstance(space, Group):
         return Group(space.keys, tuple(map(without_bounds, space.members)))
     if isinstance(space, Box):
@@ -294,7 +301,7 @@ def _compact(bound: np.ndarray) -> tuple[float, ...]:
 def space_to_json(space: Space) -> dict[str, Any]:
     if isinstance(space, Group):
         members = [space_to_json(member) for member in space.members]
-        return {"kind": "Group", "keys": space.keys, "members": members}
+        return {"kind": type(space).__name__, "keys": space.keys, "members": members}
     common = {"shape": space.shape, "dtype": space.dtype}
     if isinstance(space, Choices):
         return {"kind": space.kind, **common, "counts": space.counts, "starts": space.starts}
@@ -304,6 +311,9 @@ def space_to_json(space: Space) -> dict[str, Any]:
 
 
 def space_from_json(data: Mapping[str, Any]) -> Space:
+    if data["kind"] == "Masked":
+        own, flags = map(space_from_json, data["members"])
+        return Masked(("observation", _MASK), (own, flags))
     if data["kind"] == "Group":
         keys = None if data["keys"] is None else tuple(data["keys"])
         return Group(keys, tuple(map(space_from_json, data["members"])))

@@ -64,7 +64,7 @@ class Percept(NamedTuple):
     obs: Array
     reward: Array  # of the slot's previous step, also across the end of an episode
     first: Array  # `obs` begins an episode
-    action_mask: Array = None  # only from a controller; an environment's is part of `obs`
+    action_mask: Array = None  # a row of flags for each part; the sampler's mask is part of `obs`
 
 
 class Step(NamedTuple):

@@ -9,12 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from quickstudy.core.errors import InputError
-from quickstudy.core.spaces import Space, flat_parts, is_image
+from quickstudy.core.spaces import Masked, Space, flat_parts, is_image, without_mask
 from quickstudy.core.types import Array, Rollout, Spec
 
 Columns = dict[str, np.ndarray]
 
-_INFO = "info/"
+_INFO, _MASK = "info/", "action_mask/"
+_OBSERVATIONS = ("obs", "final_obs")
 
 
 class Transitions(NamedTuple):
@@ -37,6 +38,7 @@ class Store:
         return Store(self.observation, self.lanes, self.capacity, self.spare)
 
     def put(self, lanes: np.ndarray, rows: np.ndarray, columns: Mapping[str, np.ndarray]) -> None:
+        columns = self._fitted(columns, len(rows))
         if not self._columns:
             size = self.lanes * (self.capacity + self.spare)
             self._columns = {k: np.zeros((size, *x.shape[1:]), x.dtype) for k, x in columns.items()}
@@ -57,6 +59,14 @@ class Store:
     @property
     def names(self) -> list[str]:
         return list(self._columns)
+
+    def _fitted(self, columns: Mapping[str, np.ndarray], rows: int) -> Columns:
+        """Saved rows may be from when the environment had no masks, or had them."""
+        fitted = {name: x for name, x in columns.items() if not name.startswith(_MASK)}
+        if isinstance(self.observation, Masked):
+            allowed = np.ones((rows, self.observation.members[1].size), bool)
+            fitted |= {_MASK + x: columns.get(_MASK + x, allowed) for x in _OBSERVATIONS}
+        return fitted
 
     def _places(self, lanes: np.ndarray, rows: np.ndarray) -> np.ndarray:
         size = self.capacity + self.spare
@@ -87,11 +97,14 @@ class Replay(NamedTuple):
         rows = self.written[lanes, None] + valid.cumsum(axis=1) - 1
         began = np.where(valid & rollout.first, rows, self._latest_began(lanes)[:, None])
         columns = {
-            "obs": _packed(self.store.observation, rollout.obs[valid]),
-            "final_obs": _packed(self.store.observation, rollout.final_obs[valid]),
             "began": np.maximum.accumulate(began, axis=1)[valid],
             **{_INFO + name: values[valid] for name, values in rollout.info.items()},
         }
+        own = without_mask(self.store.observation)
+        for name in _OBSERVATIONS:
+            obs = getattr(rollout, name)[valid]
+            columns[name] = _packed(own, obs[:, : own.size])
+            columns[_MASK + name] = obs[:, own.size :] > 0
         for name in ("action", "reward", "terminated", "truncated"):
             columns[name] = getattr(rollout, name)[valid]
         self.store.put(lanes[np.nonzero(valid)[0]], rows[valid], columns)
@@ -108,8 +121,11 @@ class Replay(NamedTuple):
 
     def transitions(self, lanes: np.ndarray, rows: np.ndarray) -> Transitions:
         taken = self.store.take(lanes, rows, *Transitions._fields)
-        for name in ("obs", "final_obs"):
-            taken[name] = _unpacked(self.store.observation, taken[name])
+        for name in _OBSERVATIONS:
+            taken[name] = _unpacked(without_mask(self.store.observation), taken[name])
+            if isinstance(self.store.observation, Masked):
+                masks = self.store.take(lanes, rows, _MASK + name)[_MASK + name]
+                taken[name] = np.concatenate([taken[name], masks], axis=-1)
         return Transitions(**taken)
 
     def info(self, lanes: np.ndarray, rows: np.ndarray) -> Columns:

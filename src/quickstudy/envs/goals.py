@@ -8,7 +8,7 @@ import numpy as np
 
 from quickstudy.core.errors import InputError, raised_by_user_code
 from quickstudy.core.protocols import TaskFamily
-from quickstudy.core.spaces import Box, Choices, Group, without_bounds
+from quickstudy.core.spaces import Box, Choices, Group, without_bounds, without_mask
 from quickstudy.envs.attributes import find_in_layers
 from quickstudy.envs.compiled_family import CompiledFamily
 from quickstudy.envs.host_family import HostFamily
@@ -92,7 +92,7 @@ def open_goals(family: TaskFamily) -> Iterator[GoalInterface]:
 def _goal_columns(family: TaskFamily) -> tuple[Box | Choices, slice, slice]:
     if unrevealed(family) is not family:
         raise InputError("--her cannot be used with --reveal-task. Leave one out.")
-    space = family.spaces[0]
+    space = without_mask(family.spaces[0])
     members = dict(zip(space.keys or (), space.members)) if isinstance(space, Group) else {}  # noqa: B905
     if missing := [key for key in _KEYS if key not in members]:
         raise InputError(

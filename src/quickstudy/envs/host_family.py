@@ -14,7 +14,7 @@ from quickstudy.core.spaces import ActionSpace, Space, describe_action_space, de
 from quickstudy.core.tasks import describe_task
 from quickstudy.core.teams import Team
 from quickstudy.core.types import Cost, Spec, Split, Task, Traits
-from quickstudy.envs import probes, traits
+from quickstudy.envs import masks, probes, traits
 from quickstudy.envs.attributes import find_in_layers
 from quickstudy.envs.distributions import task_value
 from quickstudy.envs.failures import EndingOnFailure
@@ -55,8 +55,11 @@ class HostFamily:
                 self.spaces = spaces_of(env, self.name) if team is None else team.spaces
                 own_tasks = not blueprint.borrowed and _has_own_tasks(env, self.name)
                 self.known_horizon = horizon or declared_horizon(env, team)
+                has_mask_method = masks.has_mask_method(env)
         self.blueprint = dataclasses.replace(self.blueprint, own_tasks=own_tasks)
         self.varies = own_tasks or bool(self.variation.usual)
+        self._own_spaces, self._own_team = self.spaces, self.team
+        masks.find_masks(self, has_mask_method)
 
     @property
     def spec(self) -> Spec:
@@ -89,6 +92,7 @@ class HostFamily:
         if self.recipe.on_failure == "end":
             worst, horizon = self.blueprint.traits.worst_reward, self.known_horizon or 1
             instance = EndingOnFailure(instance, self.name, horizon, worst)
+        instance = masks.with_masks(self, instance)
         return instance if self.team is None else TeamInstance(instance, self.team)
 
     def sample(self, rng: np.random.Generator, count: int, split: Split) -> list[Task]:
@@ -118,10 +122,10 @@ class HostFamily:
     def check_spaces(self, env: Any, cause: str) -> None:
         pairs: Any
         if self.team is None:
-            pairs = zip(self.spaces, spaces_of(env, self.name), strict=True)
+            pairs = zip(self._own_spaces, spaces_of(env, self.name), strict=True)
         else:
             agents = members_of(env, self.name, any(x.mask_in_info for x in self.team.agents))
-            pairs = [(self.team, dataclasses.replace(self.team, agents=agents))]
+            pairs = [(self._own_team, dataclasses.replace(self.team, agents=agents))]
         for usual, found in pairs:
             if found != usual:
                 raise InputError(

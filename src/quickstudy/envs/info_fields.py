@@ -9,6 +9,7 @@ import numpy as np
 
 from quickstudy.core.errors import InputError, blamed_on, suggestion
 from quickstudy.core.protocols import BatchTasks, HostTasks, TaskFamily
+from quickstudy.envs.masks import first_allowed
 
 _PROBE_STEPS = 50
 
@@ -28,9 +29,9 @@ def example_info(family: TaskFamily) -> dict[str, np.ndarray]:
 
     infos = []
     with blamed_on(f"{family.name} failed in a trial episode"), closing(family.open(task)) as live:
-        live.reset(0)
+        obs = live.reset(0)
         for _ in range(min(_PROBE_STEPS, family.spec.horizon)):
-            *_, terminated, truncated, info = live.step(family.spaces[1].legal(action))
+            obs, _, terminated, truncated, info = live.step(first_allowed(family.spaces, obs))
             infos.append(dict(info or {}))
             if terminated or truncated:
                 break

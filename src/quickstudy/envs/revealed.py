@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from quickstudy.core.errors import InputError
+from quickstudy.core.masks import masked
 from quickstudy.core.protocols import (
     BatchTasks,
     Dynamics,
@@ -16,7 +17,7 @@ from quickstudy.core.protocols import (
     Simulations,
     TaskFamily,
 )
-from quickstudy.core.spaces import Box, Group
+from quickstudy.core.spaces import Box, Group, Masked, without_mask
 from quickstudy.core.tasks import task_id
 from quickstudy.core.types import Array, BatchStep, Cost, Key, Spec, Task
 from quickstudy.envs.meta_world.family import MetaWorldFamily
@@ -62,27 +63,36 @@ class _Revealed:
         self.sample, self.task_from = plain.sample, plain.task_from
         shown = fields(example)
         boxes = (Box(x.shape, (-np.inf,), (np.inf,), "float32") for x in shown.values())
-        parts = (plain.spaces[0], Group(tuple(shown), tuple(boxes)))
-        self.spaces = Group(("observation", "task"), parts), plain.spaces[1]
+        own, action = plain.spaces
+        parts = (without_mask(own), Group(tuple(shown), tuple(boxes)))
+        seen = Group(("observation", "task"), parts)
+        self.spaces = masked(seen, action) if isinstance(own, Masked) else seen, action
 
     @property
     def spec(self) -> Spec:
         return Spec(*self.spaces, self.plain.spec.horizon)
+
+    def with_task(self, obs: Any, shown: dict[str, Array]) -> dict[str, Any]:
+        """From an observation of the plain family. A mask that came apart from it stays apart."""
+        if isinstance(self.spaces[0], Masked):
+            return obs | {"observation": {"observation": obs["observation"], "task": shown}}
+        return {"observation": obs, "task": shown}
 
 
 class _RevealedHost(_Revealed):
     plain: "HostFamily | MetaWorldFamily"
 
     def open(self, task: Task) -> Instance:
-        return _RevealedInstance(self.plain.open(task), self.fields, task)
+        return _RevealedInstance(self.plain.open(task), self, task)
 
     def cost(self) -> Cost:
         return self.plain.cost()
 
 
 class _RevealedInstance:
-    def __init__(self, plain: Instance, fields: Fields, task: Task) -> None:
-        self._plain, self._fields, self._task = plain, fields, fields(task)
+    def __init__(self, plain: Instance, family: _Revealed, task: Task) -> None:
+        self._plain, self._fields, self._task = plain, family.fields, family.fields(task)
+        self._with_task = family.with_task
         self.step: Any = self._step
         self.close = plain.close
 
@@ -91,11 +101,11 @@ class _RevealedInstance:
         self._task = self._fields(task)
 
     def reset(self, seed: int | None) -> Any:
-        return {"observation": self._plain.reset(seed), "task": self._task}
+        return self._with_task(self._plain.reset(seed), self._task)
 
     def _step(self, action: Any) -> tuple[Any, ...]:
         obs, *rest = self._plain.step(action)
-        return {"observation": obs, "task": self._task}, *rest
+        return self._with_task(obs, self._task), *rest
 
 
 class _RevealedBatch(_Revealed):

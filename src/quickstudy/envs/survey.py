@@ -18,6 +18,7 @@ from quickstudy.envs.instance import OWN_TASK, Blueprint
 from quickstudy.envs.keys.models import is_geometry
 from quickstudy.envs.keys.parameters import is_numeric, numbers_in
 from quickstudy.envs.keys.routes import Attribute, ModelField
+from quickstudy.envs.masks import require_no_late_masks
 from quickstudy.envs.probes import Trial, alike
 
 _DRAWS, _VALUES_PER_KEY, _BASES = 64, 8, 3
@@ -43,6 +44,7 @@ class Survey(NamedTuple):
 
 def survey(family: HostFamily, side_by_side: bool, pulse: probes.Pulse = probes.no_pulse) -> Survey:
     """`side_by_side` says that a process may hold more than one instance."""
+    require_no_late_masks(family)
     if family.known_horizon is None:
         horizon = probes.find_horizon(family, pulse)
     else:

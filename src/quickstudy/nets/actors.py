@@ -6,12 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from quickstudy.core.spaces import Box, mask_span
+from quickstudy.core.masks import flag_span
+from quickstudy.core.spaces import Box
 from quickstudy.core.teams import Member
 from quickstudy.core.types import Percept, PerTask, Spec
 from quickstudy.nets.distributions import Categorical, choose, mask_grid
 from quickstudy.nets.normalizer import Normalizer
-from quickstudy.nets.policy import Policy
+from quickstudy.nets.policy import Policy, policy_inputs
 from quickstudy.nets.tower import Tower
 
 
@@ -29,7 +30,9 @@ class PolicyActor(eqx.Module):
         self, memory: None, percept: Percept, key: Array
     ) -> tuple[Array, None, dict[str, Array]]:
         assert isinstance(self.policy, Policy), "the sampler hands each slot its own task's policy"
-        distribution = self.policy(self.normalizer(percept.obs))
+        distribution = self.policy(
+            policy_inputs(self.normalizer, percept.obs, self.policy.mask_span)
+        )
         action, log_prob = choose(distribution, key, self.deterministic, percept.action_mask)
         return action, None, {"log_prob": log_prob}
 
@@ -66,18 +69,20 @@ class RandomActor(eqx.Module):
     ) -> tuple[Array, None, dict[str, Array]]:
         spec, team = self.spec, self.spec.team
         if team is None:
-            return _random(Member(None, spec.observation, spec.action), percept.obs, key), None, {}
+            agent = Member(None, spec.observation, spec.action)
+            return _random(agent, percept.obs, key, percept.action_mask), None, {}
         keys = jax.random.split(key, len(team.seats))
         seats = zip(team.seats, team.starts, keys, strict=False)
         actions = [_random(seat, percept.obs[start:], own) for seat, start, own in seats]
         return jnp.concatenate(actions, dtype=jnp.float32), None, {}
 
 
-def _random(member: Member, obs: Array, key: Array) -> Array:
-    space, span = member.action, mask_span(member.observation)
+def _random(member: Member, obs: Array, key: Array, allowed: Array | None = None) -> Array:
+    space, span = member.action, flag_span(member.observation, member.action)
     if isinstance(space, Box):
         return jax.random.uniform(key, (space.size,), jnp.float32, -1, 1)
-    if span is None or span[1] - span[0] != sum(space.counts):
+    if allowed is None and span is not None:
+        allowed = mask_grid(obs[slice(*span)], space.counts)
+    if allowed is None:
         return jax.random.randint(key, (len(space.counts),), 0, np.array(space.counts), jnp.int32)
-    allowed = mask_grid(obs[slice(*span)], space.counts)
     return Categorical(jnp.zeros(allowed.shape)).masked(allowed).sample(key)

@@ -31,6 +31,10 @@ class _Pass(NamedTuple):
     inputs: list[Array]  # of each layer
     inputs_t: list[Array]  # all but the last, transposed once for faster sums over rows
     outputs: Array
+    masks: Array | None  # of the allowed actions
+
+    def distributions(self, outputs: Array, log_std: Array | None) -> Distribution:
+        return jax.vmap(self.policy.distribution, (0, None, 0))(outputs, log_std, self.masks)
 
     def slope(self, layer: int) -> Array:
         """The derivative of the activation that gives this layer's input."""
@@ -74,7 +78,7 @@ class Hessian(NamedTuple):
     @classmethod
     def at(cls, policy: Policy, obs: Array, loss: Callable[[Distribution], Array]) -> "Hessian":
         forward = _forward(policy, obs)
-        gradient = jax.grad(lambda head: loss(_distributions(policy, *head)))
+        gradient = jax.grad(lambda head: loss(forward.distributions(*head)))
         (delta, _), head = jax.linearize(gradient, (forward.outputs, policy.log_std))
         deltas = [delta]
         for layer, weight in reversed(list(enumerate(policy.network.weights))[1:]):
@@ -83,8 +87,9 @@ class Hessian(NamedTuple):
         network, hidden = policy.network, zip(deltas[:-1], forward.inputs[1:], strict=True)
         bends = [delta * network.bend_at(h) for delta, h in hidden]
         by_rows, coupling = dict(list(enumerate(deltas))[1:]), None
-        if len(deltas) > 2 and obs.shape[1] <= _NARROW_INPUT:
-            with_bias = jnp.pad(obs.T, ((0, 1), (0, 0)), constant_values=1)
+        features = forward.inputs[0]
+        if len(deltas) > 2 and features.shape[1] <= _NARROW_INPUT:
+            with_bias = jnp.pad(features.T, ((0, 1), (0, 0)), constant_values=1)
             slopes = network.slope_at(forward.inputs_t[1])
             coupling = (with_bias[:, None] * slopes[None]) @ by_rows.pop(1)
         return cls(forward, head, bends, by_rows, coupling)
@@ -121,10 +126,10 @@ class Fisher(NamedTuple):
     def at(cls, policy: Policy, obs: Array, row_weights: Array) -> "Fisher":
         forward = _forward(policy, obs)
         point = (forward.outputs, policy.log_std)
-        here = _distributions(policy, *point)
+        here = forward.distributions(*point)
 
         def kl(head: tuple[Array, Array | None]) -> Array:
-            return jnp.sum(row_weights * kl_by_row(here, _distributions(policy, *head)))
+            return jnp.sum(row_weights * kl_by_row(here, forward.distributions(*head)))
 
         # The KL's gradient is zero here, so the network's own curvature drops out.
         return cls(forward, jax.linearize(jax.grad(kl), point)[1])
@@ -135,17 +140,14 @@ class Fisher(NamedTuple):
 
 
 def _forward(policy: Policy, obs: Array) -> _Pass:
-    *inputs, outputs = jax.vmap(policy.network.activations)(obs)
-    return _Pass(policy, inputs, [each.T for each in inputs[:-1]], outputs)
+    features, masks = policy.split(obs)
+    *inputs, outputs = jax.vmap(policy.network.activations)(features)
+    return _Pass(policy, inputs, [each.T for each in inputs[:-1]], outputs, masks)
 
 
 def _sum_over_rows(inputs: Array, errors: Array) -> Array:
     """inputsᵀ errors. With few outputs this order is several times faster; the barrier keeps it."""
     return jax.lax.optimization_barrier(errors.T @ inputs).T
-
-
-def _distributions(policy: Policy, outputs: Array, log_std: Array | None) -> Distribution:
-    return jax.vmap(lambda row: policy.distribution(row, log_std))(outputs)
 
 
 def _like(policy: Policy, weights: list[Array], biases: list[Array], log_std: Any) -> Policy:

@@ -10,7 +10,7 @@ from jax import Array
 
 from quickstudy.core.spaces import Space
 from quickstudy.core.types import Percept
-from quickstudy.nets.distributions import SquashedGaussian
+from quickstudy.nets.distributions import SquashedGaussian, mask_grid
 from quickstudy.nets.mlp import MLP, Activation
 from quickstudy.nets.normalizer import Normalizer
 from quickstudy.nets.senses import Inputs, Senses
@@ -81,10 +81,22 @@ class GreedyActor(_Memoryless):
     def act(
         self, memory: None, percept: Percept, key: Array
     ) -> tuple[Array, None, dict[str, Array]]:
-        values = self.network.perceive(percept, self.normalizer)
+        inputs = self.network.senses.read(percept.obs, None, self.normalizer)
+        values = allowed_values(self.network(inputs), inputs.mask, self.counts)
         if percept.action_mask is not None:
-            choices = np.array(np.unravel_index(np.arange(len(values)), self.counts))
-            allowed = jnp.take_along_axis(percept.action_mask, choices, axis=1).all(axis=0)
-            values = jnp.where(allowed, values, -jnp.inf)
+            values = _within(values, percept.action_mask, self.counts)
         best = jnp.argmax(values)
         return jnp.stack(jnp.unravel_index(best, self.counts)).astype(jnp.int32), None, {}
+
+
+def allowed_values(values: Array, mask: Array | None, counts: tuple[int, ...]) -> Array:
+    """Masked combinations get −∞. An episode's last mask may be empty, and then bars none."""
+    if mask is None or len(mask) != sum(counts):
+        return values
+    grid = mask_grid(mask, counts)
+    return jnp.where(grid.any(axis=1).all(), _within(values, grid, counts), values)
+
+
+def _within(values: Array, grid: Array, counts: tuple[int, ...]) -> Array:
+    choices = np.array(np.unravel_index(np.arange(len(values)), counts))
+    return jnp.where(jnp.take_along_axis(grid, choices, axis=1).all(axis=0), values, -jnp.inf)

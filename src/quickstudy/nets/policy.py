@@ -9,16 +9,31 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from quickstudy.core.spaces import Box
+from quickstudy.core.masks import Span, flag_span
+from quickstudy.core.spaces import Box, without_mask
 from quickstudy.core.types import Metrics, Spec
 from quickstudy.nets.distributions import Categorical, Distribution, Gaussian, mask_grid
 from quickstudy.nets.mlp import MLP, Activation
+from quickstudy.nets.normalizer import Normalizer
 
 
 def layer_sizes(spec: Spec, hidden_sizes: Sequence[int]) -> tuple[int, ...]:
     action = spec.action
     outputs = action.size if isinstance(action, Box) else len(action.counts) * max(action.counts)
-    return spec.observation.size, *hidden_sizes, outputs
+    return without_mask(spec.observation).size, *hidden_sizes, outputs
+
+
+def observed(normalizer: Normalizer, obs: Array) -> Array:
+    """Flat observations [..., D], less a mask that came apart from them."""
+    return obs[..., : len(normalizer.mean)]
+
+
+def policy_inputs(normalizer: Normalizer, obs: Array, mask_span: Span | None) -> Array:
+    """What a policy is called on: normalized observations, and then any mask as it was given."""
+    inputs = normalizer(observed(normalizer, obs))
+    if mask_span is None:
+        return inputs
+    return jnp.concatenate([inputs, obs[..., slice(*mask_span)]], axis=-1)
 
 
 class Policy(eqx.Module):
@@ -28,6 +43,7 @@ class Policy(eqx.Module):
     log_std: Array | None
     counts: tuple[int, ...] | None = eqx.field(static=True)
     min_log_std: float = eqx.field(static=True)
+    mask_span: Span | None = eqx.field(static=True)  # in the flat observation
 
     def __init__(
         self,
@@ -46,31 +62,40 @@ class Policy(eqx.Module):
         sizes = [inputs or observation_size, *sizes]
         self.network = MLP(sizes, activation, output_scale=output_scale, key=key)
         self.min_log_std = math.log(min_std)
+        self.mask_span = flag_span(spec.observation, spec.action)
         if isinstance(spec.action, Box):
             self.counts = None
             self.log_std = jax.device_put(np.full(spec.action.size, math.log(initial_std), "f4"))
         else:
             self.counts, self.log_std = spec.action.counts, None
 
-    def __call__(self, obs: Array) -> Distribution:
-        return self.from_outputs(self.network(obs))
+    def __call__(self, inputs: Array) -> Distribution:
+        features, mask = self.split(inputs)
+        return self.from_outputs(self.network(features), mask)
+
+    def split(self, inputs: Array) -> tuple[Array, Array | None]:
+        """`policy_inputs` [..., D], as the network's part and the mask."""
+        if self.mask_span is None:
+            return inputs, None
+        flags = self.mask_span[1] - self.mask_span[0]
+        return inputs[..., :-flags], inputs[..., -flags:]
 
     def from_outputs(self, outputs: Array, mask: Array | None = None) -> Distribution:
-        """A `mask` that is not one flag for each choice is only another observation."""
-        found = self.distribution(outputs, self.log_std)
-        if mask is None or self.counts is None or len(mask) != sum(self.counts):
-            return found
-        assert isinstance(found, Categorical)
-        return found.masked(mask_grid(mask, self.counts))
+        return self.distribution(outputs, self.log_std, mask)
 
-    def distribution(self, outputs: Array, log_std: Array | None) -> Distribution:
+    def distribution(
+        self, outputs: Array, log_std: Array | None, mask: Array | None = None
+    ) -> Distribution:
         if log_std is not None:
             # Not `maximum`, which halves the gradient of a parameter that sits on the floor.
             return Gaussian(
                 outputs, jnp.where(log_std >= self.min_log_std, log_std, self.min_log_std)
             )
         assert self.counts is not None
-        return Categorical.from_logits(outputs, self.counts)
+        found = Categorical.from_logits(outputs, self.counts)
+        if mask is None or self.mask_span is None:
+            return found
+        return found.masked(mask_grid(mask, self.counts))
 
     def std_metrics(self) -> Metrics:
         if self.log_std is None:

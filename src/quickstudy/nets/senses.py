@@ -7,7 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from quickstudy.core.spaces import ActionSpace, Box, Space, flat_parts, is_image, mask_span
+from quickstudy.core.spaces import (
+    ActionSpace,
+    Box,
+    Space,
+    flat_parts,
+    is_image,
+    mask_span,
+    without_mask,
+)
 from quickstudy.core.types import Array
 from quickstudy.nets.normalizer import Normalizer
 
@@ -33,7 +41,7 @@ class Senses:
     @classmethod
     def of(cls, space: Space) -> "Senses":
         spans, images, start = [], [], 0
-        for part in flat_parts(space):
+        for part in flat_parts(without_mask(space)):
             if is_image(part):
                 images.append((start, part.shape))
             else:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from quickstudy.core.masks import Span
 from quickstudy.core.protocols import Actor
 from quickstudy.core.types import Array, Percept
 
@@ -20,15 +21,28 @@ def skill_inputs(body: Array, skill: Array, count: int, xp: Any = jnp) -> Array:
     )
 
 
+class Body(eqx.Module):
+    """What skills are given of a flat observation."""
+
+    columns: tuple[int, ...] = eqx.field(static=True)
+    mask_span: Span | None = eqx.field(static=True)
+
+    def inputs(self, obs: Array, skill: Array, count: int, xp: Any = jnp) -> Array:
+        inputs = skill_inputs(obs[..., np.array(self.columns, int)], skill, count, xp)
+        if self.mask_span is None:
+            return inputs
+        return xp.concatenate([inputs, obs[..., slice(*self.mask_span)]], -1)
+
+
 class Repertoire(eqx.Module):
     """One policy for all the skills. It sees only some columns of the observation."""
 
     actor: Actor
-    body: tuple[int, ...] = eqx.field(static=True)
+    body: Body
     count: int = eqx.field(static=True)
 
     def perform(self, skill: Array, percept: Percept, key: Array) -> tuple[Array, dict[str, Array]]:
-        inputs = skill_inputs(percept.obs[np.array(self.body, int)], skill, self.count)
+        inputs = self.body.inputs(percept.obs, skill, self.count)
         action, _, extras = self.actor.act(None, percept._replace(obs=inputs), key)
         return action, extras
 

@@ -11,7 +11,7 @@ from quickstudy.nets.distributions import Distribution, choose
 from quickstudy.nets.gru import GRU
 from quickstudy.nets.mlp import zeros
 from quickstudy.nets.normalizer import Normalizer
-from quickstudy.nets.policy import Policy
+from quickstudy.nets.policy import Policy, policy_inputs
 from quickstudy.ops.host_random import host_rng
 
 _COLUMN_NORM = 0.01
@@ -48,7 +48,8 @@ class TaskEncoder(eqx.Module):
 
 
 def conditioned(policy: Policy, embedding: Array, obs: Array) -> Distribution:
-    return policy(jnp.concatenate([obs, embedding]))
+    features, mask = policy.split(obs)
+    return policy.from_outputs(policy.network(jnp.concatenate([features, embedding])), mask)
 
 
 class EmbeddingActor(eqx.Module):
@@ -64,6 +65,7 @@ class EmbeddingActor(eqx.Module):
         self, memory: None, percept: Percept, key: Array
     ) -> tuple[Array, None, dict[str, Array]]:
         assert not isinstance(self.embedding, PerTask), "the sampler hands each slot its own task's"
-        distribution = conditioned(self.policy, self.embedding, self.normalizer(percept.obs))
+        inputs = policy_inputs(self.normalizer, percept.obs, self.policy.mask_span)
+        distribution = conditioned(self.policy, self.embedding, inputs)
         action, log_prob = choose(distribution, key, self.deterministic, percept.action_mask)
         return action, None, {"log_prob": log_prob}

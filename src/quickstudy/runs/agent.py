@@ -12,9 +12,11 @@ from quickstudy.algorithms.registry import ALGORITHMS, algorithm_class, make_alg
 from quickstudy.algorithms.teams.team_method import method_for
 from quickstudy.core.errors import InputError, warn
 from quickstudy.core.options import checked_value
-from quickstudy.core.protocols import Algorithm
+from quickstudy.core.protocols import Algorithm, TaskFamily, team_of
+from quickstudy.core.spaces import Masked
 from quickstudy.core.types import Spec, Traits
 from quickstudy.envs.families import live_family, with_findings
+from quickstudy.envs.masks import expect_masks
 from quickstudy.envs.recipe import Recipe
 from quickstudy.nets.skill_actors import SkillActor
 from quickstudy.runs import trust
@@ -77,6 +79,9 @@ class Agent:
                     "A live environment is one task and one copy, so it takes neither."
                 )
             family = live_family(env, self._config.recipe)
+            own = self.spec.team.agents[0] if self.spec.team else self.spec
+            if isinstance(own.observation, Masked):
+                expect_masks(family)
             with Sampler(
                 with_findings(family, self.spec.horizon, Traits()), workers=0, num_envs=1
             ) as sampler:
@@ -115,12 +120,25 @@ class Agent:
         )
 
 
+def agent_for(agent: Agent, family: TaskFamily) -> Agent:
+    """The agent as it acts on this family, which may have action masks where its own had none, or
+    the reverse. No array depends on that. Any other difference in the spaces is refused."""
+    require_same_spaces(agent.spec, family)
+    spec = dataclasses.replace(agent.spec, observation=family.spaces[0], team=team_of(family))
+    if spec.observation.size == agent.spec.observation.size:
+        return agent
+    template = method_for(agent.algorithm, spec).init(spec, run_key(0, "init"))
+    state = jax.tree.unflatten(jax.tree.structure(template), jax.tree.leaves(agent.state))
+    config = dataclasses.replace(agent._config, spec=spec)
+    return Agent(agent.algorithm, config, agent._checkpoint._replace(state=state))
+
+
 def adapt_agent(
     agent: Agent, sampler: Sampler, values: Mapping[str, Any] | None, stages: int | None, seed: int
 ) -> Agent:
     """`values` describe the task. None means the one task of a live environment."""
+    agent = agent_for(agent, sampler.family)
     config, family = agent._config, sampler.family
-    require_same_spaces(config.spec, family)
     stages = _checked_stages(agent, stages, agent.algorithm.plan(config.spec).stages)
     task = family.task_from(values or {})
 

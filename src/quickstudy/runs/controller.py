@@ -8,8 +8,9 @@ import jax
 import numpy as np
 
 from quickstudy.core.errors import InputError
+from quickstudy.core.masks import flag_span, flat_mask
 from quickstudy.core.protocols import Actor
-from quickstudy.core.spaces import ActionSpace, Box, Space, SpaceMismatch, flat_mask
+from quickstudy.core.spaces import ActionSpace, Box, Masked, Space, SpaceMismatch
 from quickstudy.core.types import Array, Key, Percept, Spec
 from quickstudy.nets.distributions import mask_grid
 from quickstudy.sampling.batched_actor import ActorForm, take_apart
@@ -20,6 +21,7 @@ class Controller:
 
     def __init__(self, actor: Actor, spec: Spec, key: Key) -> None:
         self._actor, self._spec = actor, spec
+        self._mask_span = flag_span(spec.observation, spec.action)
         form, arrays = take_apart(actor, tasks=1)
         self._act = _compiled_act(form, spec.action, jax.random.key_impl(key))
         # A key's words are cheaper to pass and to return than the key.
@@ -31,9 +33,16 @@ class Controller:
 
     def act(self, observation: Any, action_mask: Any = None) -> Any:
         """`action_mask` has a flag for each discrete choice, and only those set are taken."""
-        return self._act_on_flat(
-            checked_observation(self._spec.observation, observation), action_mask
-        )
+        space, action = self._spec.observation, self._spec.action
+        if isinstance(space, Masked):
+            given = {"observation": observation, "action_mask": checked_mask(action, action_mask)}
+            return self._act_on_flat(checked_observation(space, given), None)
+        obs = checked_observation(space, observation)
+        if self._mask_span is not None:
+            allowed = checked_mask(action, obs[slice(*self._mask_span)])
+            if action_mask is not None:
+                checked_mask(action, allowed & checked_mask(action, action_mask))
+        return self._act_on_flat(obs, action_mask)
 
     def observe(self, reward: Any, done: Any) -> None:
         """Report the result of the last action. Only an agent with memory makes use of it."""

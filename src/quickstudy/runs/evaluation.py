@@ -18,10 +18,10 @@ from quickstudy.envs.info_fields import info_shapes
 from quickstudy.envs.meta_world.family import MetaWorldFamily
 from quickstudy.envs.revealed import unrevealed
 from quickstudy.runs import meta_world_scores as protocol
-from quickstudy.runs.agent import MOST_STAGES, Agent
+from quickstudy.runs.agent import MOST_STAGES, Agent, agent_for
 from quickstudy.runs.config import recordable
 from quickstudy.runs.keys import run_key
-from quickstudy.runs.refusals import require_memory, require_same_spaces
+from quickstudy.runs.refusals import require_memory
 from quickstudy.runs.results import Estimate, Evaluation, Stage
 from quickstudy.runs.scoring import SCORED_EPISODES, OnEpisodes, StageScores, score_stages
 from quickstudy.runs.seen_tasks import any_seen
@@ -106,8 +106,8 @@ def detailed_evaluation(
     repeat: int = 0,
     on_episodes: OnEpisodes | None = None,
 ) -> DetailedEvaluation:
+    agent = agent_for(agent, family)
     config, adaptation = agent._config, agent._config.adaptation
-    require_same_spaces(config.spec, family)
     plan = agent.algorithm.plan(family.spec)
     if options.stages and not plan.stages:
         raise InputError(f"{config.algorithm} does not adapt, so it has stage 0 alone.")

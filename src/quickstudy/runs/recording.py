@@ -9,16 +9,16 @@ import jax
 import numpy as np
 
 from quickstudy.core.errors import InputError
+from quickstudy.core.masks import unmasked
 from quickstudy.core.protocols import TaskFamily
 from quickstudy.core.types import Rollout, Spec
 from quickstudy.data.demos.episodes import Demonstrations, Episode, members
 from quickstudy.data.demos.fitting import raw_observations
 from quickstudy.data.demos.guards import require_within_limit
 from quickstudy.data.demos.writing import writer_for
-from quickstudy.runs.agent import Agent
+from quickstudy.runs.agent import Agent, agent_for
 from quickstudy.runs.evaluation import EvalOptions, choose_tasks
 from quickstudy.runs.keys import run_key
-from quickstudy.runs.refusals import require_same_spaces
 from quickstudy.sampling.layout import Layout
 from quickstudy.sampling.sampler import sampler_for
 
@@ -37,15 +37,15 @@ def play_episodes(
     agent: Agent, family: TaskFamily, layout: Layout, options: EvalOptions
 ) -> Demonstrations:
     """`options.tasks` episodes, each on a task of its own as far as there are enough."""
-    require_same_spaces(agent.spec, family)
+    agent = agent_for(agent, family)
     if family.spec.team is not None:
         raise InputError(
             "Demonstrations are of one agent and of equal steps, so a multi-agent or event-driven "
             "run cannot be recorded."
         )
-    count, spec = options.tasks or 1, family.spec
+    count, spec = options.tasks or 1, unmasked(family.spec)
     batch = min(count, math.ceil(_BATCH_VALUES / (spec.horizon * spec.observation.size)), 1024)
-    actor = agent.algorithm.actor(agent.state, options.deterministic)
+    actor = agent._method.actor(agent.state, options.deterministic)
     episodes: list[Episode] = []
     size = 0
     with sampler_for(family, layout) as sampler:
@@ -66,7 +66,7 @@ def write_episodes(path: Path, episodes: list[Episode], spec: Spec) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as folder:
             partial = Path(folder, path.name)
-            writer_for(path)(partial, episodes, spec)
+            writer_for(path)(partial, episodes, unmasked(spec))
             require_within_limit("That recording", partial.stat().st_size)
             partial.rename(require_writable(str(path)))
     except OSError as error:

@@ -64,6 +64,8 @@ def require_same_spaces(trained: Spec, family: TaskFamily) -> None:
             f"The agent was trained on {then}, but {family.name} has {here}. Use an environment "
             "with the same agents, and the same --multi-agent and --discount-rate."
         )
+    if trained.team is not None:  # its seating holds the spaces
+        return
     observation, action = family.spaces
     was: Space
     now: Space

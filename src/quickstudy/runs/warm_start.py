@@ -11,9 +11,8 @@ from quickstudy.core.errors import InputError
 from quickstudy.core.options import flag
 from quickstudy.core.protocols import Algorithm, TaskFamily
 from quickstudy.nets.actors import PolicyActor, TowerActor
-from quickstudy.runs.agent import Agent
+from quickstudy.runs.agent import Agent, agent_for
 from quickstudy.runs.keys import run_key
-from quickstudy.runs.refusals import require_same_spaces
 
 
 def network_settings(source: Agent) -> dict[str, Any]:
@@ -31,7 +30,7 @@ def require_spread_used(chosen: Collection[str], reset_std: bool) -> None:
 def start_from(
     source: Agent, algorithm: Algorithm[Any], family: TaskFamily, reset_std: bool
 ) -> Start:
-    require_same_spaces(source.spec, family)
+    source = agent_for(source, family)
     actor = _plain_actor(source)
     fresh: Any = algorithm.actor(algorithm.init(family.spec, run_key(0, "init")))
     theirs, ours = _shape(source.algorithm, actor), _shape(algorithm, fresh)

@@ -10,6 +10,7 @@ from typing import Self, get_args
 import numpy as np
 
 from quickstudy.core.errors import InputError
+from quickstudy.core.masks import require_actions_allowed
 from quickstudy.core.options import checked_value
 from quickstudy.core.protocols import Actor, BatchTasks, HostTasks, TaskFamily
 from quickstudy.core.tasks import task_id
@@ -127,6 +128,8 @@ class Sampler:
 
         start, policy_seconds = time.perf_counter(), self.usage.policy_seconds
         rollout = backend.collect(request)
+        if not isinstance(self.family, HostTasks):
+            require_actions_allowed(self.family.name, self.spec, rollout)
         policy_seconds = self.usage.policy_seconds - policy_seconds
         self.usage.environment_seconds += time.perf_counter() - start - policy_seconds
         self.usage.env_steps += int(np.count_nonzero(rollout.valid))

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from quickstudy.core.spaces import ActionSpace
+from quickstudy.core.spaces import ActionSpace, without_mask
 from quickstudy.core.types import Array, Rollout, Spec
 from quickstudy.nets.normalizer import Normalizer
 from quickstudy.nets.senses import action_features
@@ -24,7 +24,7 @@ class BestEpisodes(NamedTuple):
     def empty(cls, spec: Spec, size: int) -> "BestEpisodes":
         shape, (action_shape, action_dtype) = (size, spec.horizon), spec.action.policy_action
         return cls(
-            np.zeros((*shape, spec.observation.size), np.float32),
+            np.zeros((*shape, without_mask(spec.observation).size), np.float32),
             np.zeros((*shape, *action_shape), action_dtype),
             np.zeros(shape, np.float32),
             np.zeros(shape, bool),
@@ -32,7 +32,8 @@ class BestEpisodes(NamedTuple):
 
     def merged(self, rollout: Rollout) -> "BestEpisodes":
         """Both have a leading axis of tasks."""
-        new = BestEpisodes(rollout.obs, rollout.action, rollout.reward, rollout.valid)
+        obs = rollout.obs[..., : self.obs.shape[-1]]  # less a mask that came apart
+        new = BestEpisodes(obs, rollout.action, rollout.reward, rollout.valid)
         rows = rollout.valid.shape[2]  # another simulator may have another horizon
         both = jax.tree.map(lambda a, b: np.concatenate([_with_rows(a, rows), b], 1), self, new)
         returns = np.where(both.valid[..., 0], both.reward.sum(axis=-1), -np.inf)

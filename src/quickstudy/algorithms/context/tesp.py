@@ -25,11 +25,11 @@ from quickstudy.algorithms.rounds import Batch, RoundOptions, batch_of, ratios, 
 from quickstudy.core.episodes import episode_metrics, mean_return
 from quickstudy.core.options import option, with_default
 from quickstudy.core.protocols import Actor, Collect
-from quickstudy.core.spaces import ActionSpace
+from quickstudy.core.spaces import ActionSpace, without_mask
 from quickstudy.core.types import Array, Key, Metrics, PerTask, Plan, Rollout, Spec, Task
 from quickstudy.nets.distributions import Distribution, kl_by_row
 from quickstudy.nets.normalizer import Normalizer
-from quickstudy.nets.policy import Policy, layer_sizes
+from quickstudy.nets.policy import Policy, layer_sizes, observed
 from quickstudy.nets.senses import action_feature_size
 from quickstudy.nets.task_encoder import EmbeddingActor, TaskEncoder, conditioned
 from quickstudy.ops.descent import Trainee, adam_step
@@ -98,7 +98,8 @@ class TESP(RoundOptions):
         return Plan(self.meta_batch_size, self.fast_batch_size, self.inner_steps + 1, 4 * floats)
 
     def init(self, spec: Spec, key: Key) -> State:
-        (encoder_key, policy_key), obs_size = jax.random.split(key), spec.observation.size
+        encoder_key, policy_key = jax.random.split(key)
+        obs_size = without_mask(spec.observation).size
         sizes = (obs_size + action_feature_size(spec.action) + 1, self.encoder_size)
         encoder = TaskEncoder(*sizes, self.embedding_size, spec.horizon, key=encoder_key)
         policy = make_policy(self, spec, policy_key, obs_size + self.embedding_size)
@@ -121,14 +122,14 @@ class TESP(RoundOptions):
             adapted, rollout = self._adapt(adapted, collect, tasks, round_key)
             rollouts.append(rollout)
         query = collect.episodes(self.actor(adapted), tasks, query_key, slots=self.fast_batch_size)
-        batch = batch_of(self, state.scales.observations, query)
+        batch = self._batch(state, query)
         meta, metrics = self._outer_step(state, adapted.experience.value, batch)
 
         observations, rewards = state.scales.observations, state.scales.rewards
         for each in (*rollouts, query):
             rewards = rewards.updated(each.reward, each.valid)
             if self.normalize_observations:
-                observations = observations.updated(each.obs, each.valid)
+                observations = observations.updated(observed(observations, each.obs), each.valid)
         metrics |= (
             episode_metrics(query, collect.spec.action) | meta.parameters.policy.std_metrics()
         )
@@ -156,13 +157,17 @@ class TESP(RoundOptions):
         experience, shared = state.experience.value, (state.meta.parameters, state.scales)
         if state.stage:
             # On the buffer that this round was sampled with, so before its episodes join it.
-            batch = batch_of(self, state.scales.observations, rollout)
+            batch = self._batch(state, rollout)
             sums = join_tasks(_gradient_sum(shared, _groups(experience, batch)))
             experience = experience._replace(gradient_sum=sums)
         experience = experience._replace(buffer=experience.buffer.merged(rollout))
         experience = experience._replace(embedding=join_tasks(_embed(shared, _groups(experience))))
         stage = np.asarray(state.stage + 1, np.int32)
         return state._replace(experience=PerTask(experience), stage=stage), rollout
+
+    def _batch(self, state: State, rollout: Rollout) -> Batch:
+        mask_span = state.meta.parameters.policy.mask_span
+        return batch_of(self, state.scales.observations, rollout, mask_span)
 
     def _outer_step(
         self, state: State, experience: Experience, query: Batch

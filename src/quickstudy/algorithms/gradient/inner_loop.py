@@ -15,11 +15,12 @@ from quickstudy.core.episodes import episode_metrics, mean_return
 from quickstudy.core.errors import InputError
 from quickstudy.core.options import option, with_default
 from quickstudy.core.protocols import Collect
+from quickstudy.core.spaces import without_mask
 from quickstudy.core.types import Array, Key, Metrics, PerTask, Plan, Rollout, Spec, Task
 from quickstudy.nets.actors import PolicyActor
 from quickstudy.nets.distributions import kl_by_row
 from quickstudy.nets.normalizer import Normalizer
-from quickstudy.nets.policy import Policy, layer_sizes
+from quickstudy.nets.policy import Policy, layer_sizes, observed
 from quickstudy.ops.masked import masked_mean
 from quickstudy.ops.task_groups import group_tasks, join_tasks, per_task
 
@@ -67,7 +68,7 @@ class Round(NamedTuple):
 def initial_state(options: InnerOptions, spec: Spec, key: Key) -> State:
     policy = make_policy(options, spec, key)
     zero = np.zeros((), np.int32)
-    normalizer = Normalizer.empty(spec.observation.size)
+    normalizer = Normalizer.empty(without_mask(spec.observation).size)
     return State(policy, None, normalizer, zero, zero, np.zeros((), np.float32))
 
 
@@ -93,10 +94,10 @@ def descend(policy: Policy, rates: Any, gradient: Policy) -> Policy:
 def sample_round(
     options: InnerOptions, state: State, collect: Collect, tasks: Sequence[Task], key: Key
 ) -> Round:
-    rollout = collect.episodes(
-        actor(_for_each_task(state, len(tasks))), tasks, key, slots=options.fast_batch_size
-    )
-    return Round(rollout, batch_of(options, state.normalizer, rollout), None)
+    state = _for_each_task(state, len(tasks))
+    rollout = collect.episodes(actor(state), tasks, key, slots=options.fast_batch_size)
+    batch = batch_of(options, state.normalizer, rollout, state.policy.value.mask_span)
+    return Round(rollout, batch, None)
 
 
 def adapt(
@@ -147,7 +148,8 @@ def finish_iteration(
     normalizer, frozen_at = state.normalizer, options.freeze_normalizer_after
     if options.normalize_observations and (frozen_at is None or state.iteration < frozen_at):
         for each in rounds:
-            normalizer = normalizer.updated(each.rollout.obs, each.rollout.valid)
+            obs = observed(normalizer, each.rollout.obs)
+            normalizer = normalizer.updated(obs, each.rollout.valid)
 
     metrics = episode_metrics(rounds[-1].rollout, spec.action)
     metrics["return_before"] = mean_return(rounds[0].rollout)

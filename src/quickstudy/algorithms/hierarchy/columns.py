@@ -4,12 +4,12 @@ import re
 from collections.abc import Sequence
 
 from quickstudy.core.errors import InputError
-from quickstudy.core.spaces import Group, Space
+from quickstudy.core.spaces import Group, Space, without_mask
 
 
 def find_columns(option: str, names: Sequence[str], space: Space) -> tuple[list[int], list[str]]:
     """A name is a column's number, a range such as 2:5, a Dict's key, or else a field of `info`."""
-    keys, start = {}, 0
+    keys, start, space = {}, 0, without_mask(space)
     if isinstance(space, Group):
         for key, member in zip(space.keys or (), space.members, strict=False):
             keys[str(key)], start = range(start, start + member.size), start + member.size

@@ -17,17 +17,19 @@ from quickstudy.algorithms.hierarchy import episodic
 from quickstudy.algorithms.hierarchy.episodic import EpisodicOptions
 from quickstudy.algorithms.hierarchy.skills import skill_spec
 from quickstudy.algorithms.options import PolicyOptions
+from quickstudy.core.masks import flag_span
 from quickstudy.core.options import derived, option, with_default
 from quickstudy.core.protocols import Actor, Collect
-from quickstudy.core.spaces import Choices
+from quickstudy.core.spaces import Choices, vector_space, without_mask
 from quickstudy.core.types import Key, Metrics, Plan, Rollout, Spec, Task
 from quickstudy.nets.mlp import Activation
-from quickstudy.nets.skill_actors import ManagerActor, Repertoire
+from quickstudy.nets.skill_actors import Body, ManagerActor, Repertoire
 
 
 class State(NamedTuple):
     learned: stream.State
     skills: Any  # their actor, with the arrays of the run that --skills names
+    body: Body
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,10 +54,11 @@ class Manager(EpisodicOptions):
         inner, own = self._inner(spec), skill_spec(spec, len(self.skill_body), self.num_skills)
         shape = replace(self, hidden_sizes=self.skill_sizes, activation=self.skill_activation)
         blank = stream.actor(episodic.trpo(shape, own).init(own, key))
-        return State(episodic.trpo(self, inner).init(inner, key), blank)
+        body = Body(self.skill_body, flag_span(spec.observation, spec.action))
+        return State(episodic.trpo(self, inner).init(inner, key), blank, body)
 
     def iterate(self, state: State, collect: Collect, key: Key) -> tuple[State, Metrics]:
-        wrapped, inner = partial(self._actor, state.skills), self._inner(collect.spec)
+        wrapped, inner = partial(self._actor, state.skills, state.body), self._inner(collect.spec)
         rewritten = partial(decisions, period=self.period, gamma=self.gamma)
         learned, metrics = episodic.iterate(
             self, state.learned, collect, key, inner, wrapped, rewritten
@@ -67,17 +70,20 @@ class Manager(EpisodicOptions):
 
     def actor(self, state: State, deterministic: bool = False) -> Actor:
         skills = replace(state.skills, deterministic=deterministic)
-        return self._actor(skills, stream.actor(state.learned, deterministic))
+        return self._actor(skills, state.body, stream.actor(state.learned, deterministic))
 
     def _started_from(self, state: State, skills: Actor) -> State:
-        return state._replace(skills=skills)
+        # The arrays alone, as only one of the two environments may have masks.
+        own = jax.tree.unflatten(jax.tree.structure(state.skills), jax.tree.leaves(skills))
+        return state._replace(skills=own)
 
     def _inner(self, spec: Spec) -> Spec:
         choice = Choices("Discrete", (), (self.num_skills,), (0,), "int64")
-        return Spec(spec.observation, choice, -(-spec.horizon // self.period))
+        seen = vector_space(without_mask(spec.observation).size)  # a mask bars no skill
+        return Spec(seen, choice, -(-spec.horizon // self.period))
 
-    def _actor(self, skills: Actor, manager: Actor) -> Actor:
-        repertoire = Repertoire(skills, self.skill_body, self.num_skills)
+    def _actor(self, skills: Actor, body: Body, manager: Actor) -> Actor:
+        repertoire = Repertoire(skills, body, self.num_skills)
         return ManagerActor(manager, repertoire, self.period)
 
 

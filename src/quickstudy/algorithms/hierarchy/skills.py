@@ -16,18 +16,19 @@ from quickstudy.algorithms.hierarchy import episodic
 from quickstudy.algorithms.hierarchy.columns import find_columns
 from quickstudy.algorithms.hierarchy.episodic import EpisodicOptions
 from quickstudy.core.errors import InputError
+from quickstudy.core.masks import flag_span, masked
 from quickstudy.core.options import option, with_default
 from quickstudy.core.protocols import Actor, Collect
-from quickstudy.core.spaces import Space, vector_space
+from quickstudy.core.spaces import Space, vector_space, without_mask
 from quickstudy.core.types import Array, Key, Metrics, Plan, Rollout, Spec, Task
-from quickstudy.nets.skill_actors import Repertoire, SkillActor, skill_inputs
+from quickstudy.nets.skill_actors import Body, Repertoire, SkillActor
 
 _CELLS_PER_DISTANCE = 3
 
 
 class State(NamedTuple):
     learned: stream.State
-    body: tuple[int, ...]  # the columns that the skills see
+    body: Body
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +66,8 @@ class Skills(EpisodicOptions):
 
     def init(self, spec: Spec, key: Key) -> State:
         inner = self._inner(spec)
-        return State(episodic.trpo(self, inner).init(inner, key), self._body(spec.observation))
+        body = Body(self._body(spec.observation), flag_span(spec.observation, spec.action))
+        return State(episodic.trpo(self, inner).init(inner, key), body)
 
     def iterate(self, state: State, collect: Collect, key: Key) -> tuple[State, Metrics]:
         spec, report = collect.spec, {}
@@ -74,7 +76,7 @@ class Skills(EpisodicOptions):
             reward, found = self._rewards(rollout, spec.observation)
             report.update(found)
             obs, final_obs = (
-                skill_inputs(x[..., list(state.body)], rollout.extras["skill"], self.num_skills, np)
+                state.body.inputs(x, rollout.extras["skill"], self.num_skills, np)
                 for x in (rollout.obs, rollout.final_obs)
             )
             # A skill is judged as if it went on, and not by the one that happens to follow it.
@@ -119,17 +121,19 @@ class Skills(EpisodicOptions):
         if unknown:
             raise InputError(f"--body {unknown[0]} is neither a column nor a key of {space}.")
         position = find_columns("--position", self.position, space)[0]
-        return tuple(columns or (x for x in range(space.size) if x not in position))
+        return tuple(columns or (x for x in range(without_mask(space).size) if x not in position))
 
     def _inner(self, spec: Spec) -> Spec:
         return skill_spec(spec, len(self._body(spec.observation)), self.num_skills)
 
-    def _actor(self, body: tuple[int, ...], period: int, actor: Actor) -> SkillActor:
+    def _actor(self, body: Body, period: int, actor: Actor) -> SkillActor:
         return SkillActor(Repertoire(actor, body, self.num_skills), period, np.array(-1, "i4"))
 
 
 def skill_spec(spec: Spec, body: int, count: int) -> Spec:
-    return Spec(vector_space(body + count + body * count), spec.action, spec.horizon)
+    inputs = vector_space(body + count + body * count)
+    has_masks = flag_span(spec.observation, spec.action) is not None
+    return Spec(masked(inputs, spec.action) if has_masks else inputs, spec.action, spec.horizon)
 
 
 def progress(places: np.ndarray, valid: np.ndarray, window: int) -> np.ndarray:

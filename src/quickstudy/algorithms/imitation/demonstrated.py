@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from quickstudy.core.masks import all_allowed
 from quickstudy.core.protocols import Collect
 from quickstudy.core.types import Array, Steps
 from quickstudy.nets.distributions import Distribution, Gaussian
@@ -12,7 +13,9 @@ from quickstudy.nets.senses import Senses
 
 
 def demonstrations(collect: Collect) -> Steps:
-    return collect.demonstrations  # type: ignore[attr-defined]
+    steps: Steps = collect.demonstrations  # type: ignore[attr-defined]
+    # A run may have saved them before its environment had masks.
+    return steps._replace(obs=all_allowed(collect.spec.observation, steps.obs))
 
 
 def settled_normalizer(senses: Senses, obs: np.ndarray) -> Normalizer:

@@ -27,11 +27,12 @@ from quickstudy.algorithms.imitation.demonstrated import (
     settled_normalizer,
 )
 from quickstudy.core.errors import InputError
+from quickstudy.core.masks import flag_span
 from quickstudy.core.options import option
 from quickstudy.core.protocols import Actor, Collect
 from quickstudy.core.spaces import Box
 from quickstudy.core.types import Array, Key, Metrics, Plan, Spec, Steps, Task
-from quickstudy.nets.distributions import Gaussian
+from quickstudy.nets.distributions import Gaussian, mask_grid
 from quickstudy.nets.senses import Inputs, Senses
 from quickstudy.ops.constrained_step import Case, Constraint, constrained_step
 from quickstudy.ops.descent import Trainee
@@ -200,6 +201,11 @@ def _of_random_actions(
             return _between(kind, Gaussian(uniform, jnp.full_like(like.log_std, -jnp.inf)), block)
         counts = np.array(spec.action.counts)[None]  # type: ignore[union-attr]
         chosen = (jax.scipy.special.ndtr(block.noise[0]) * counts).astype(jnp.int32)
+        if flag_span(spec.observation, spec.action):
+            # The same draw, as a rank among the allowed choices.
+            ranks = jax.vmap(mask_grid, (0, None))(block.inputs.mask, tuple(counts[0])).cumsum(-1)
+            drawn = (jax.scipy.special.ndtr(block.noise[0]) * ranks[..., -1]).astype(jnp.int32)
+            chosen = jnp.argmax(ranks > drawn[..., None], axis=-1)
         log_probs = jnp.log(jax.nn.one_hot(chosen, counts.max()))
         return _between(kind, like._replace(log_probs=log_probs), block)
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import equinox as eqx
 import jax
@@ -16,7 +17,7 @@ from quickstudy.core.options import option, with_default
 from quickstudy.core.protocols import Actor, Collect
 from quickstudy.core.spaces import Choices
 from quickstudy.core.types import Array, Key, Metrics, Plan, Spec, Task
-from quickstudy.nets.feed_forward import FeedForward, GreedyActor
+from quickstudy.nets.feed_forward import FeedForward, GreedyActor, allowed_values
 from quickstudy.ops.descent import Trainee
 
 _MOST_ACTIONS = 4096
@@ -66,7 +67,9 @@ class DQN(CycleOptions):
 
 def update(options: DQN, learner: Learner, batch: Batch) -> tuple[Learner, Report]:
     # The online network chooses and the target judges, so that one's luck is not taken for value.
-    choice = learner.network.parameters.by_row(batch.successors).argmax(axis=1)
+    values = learner.network.parameters.by_row(batch.successors)
+    allowed = jax.vmap(partial(allowed_values, counts=learner.counts))
+    choice = allowed(values, batch.successors.mask).argmax(axis=1)
     targets = batch.targets(_of_actions(learner.target.by_row(batch.successors), choice))
     action = jnp.ravel_multi_index(tuple(batch.action.T), learner.counts, mode="clip")
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from quickstudy.algorithms.mask_guard import guarded
 from quickstudy.algorithms.tally import Tally
 from quickstudy.algorithms.teams.lockstep import Ask, in_lockstep
 from quickstudy.algorithms.teams.unfolding import unfolded
@@ -30,8 +31,9 @@ class State(NamedTuple):
 
 
 def method_for(algorithm: Algorithm[Any], spec: Spec) -> Algorithm[Any]:
-    is_plain = spec.team is None or getattr(algorithm, "_plays_teams", False)
-    return algorithm if is_plain else TeamMethod(algorithm, spec)
+    if spec.team is None:
+        return guarded(algorithm, spec)
+    return algorithm if getattr(algorithm, "_plays_teams", False) else TeamMethod(algorithm, spec)
 
 
 class TeamMethod:

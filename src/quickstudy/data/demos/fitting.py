@@ -7,7 +7,17 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from quickstudy.core.errors import InputError, warn
-from quickstudy.core.spaces import ActionSpace, Box, Choices, Group, Space, flat_dtype, is_image
+from quickstudy.core.spaces import (
+    ActionSpace,
+    Box,
+    Choices,
+    Group,
+    Masked,
+    Space,
+    flat_dtype,
+    is_image,
+    without_mask,
+)
 from quickstudy.core.types import Steps
 from quickstudy.data.demos.episodes import (
     Demonstrations,
@@ -16,6 +26,7 @@ from quickstudy.data.demos.episodes import (
     each_member,
     members,
 )
+from quickstudy.data.demos.masks import split_masks, with_actions_allowed
 from quickstudy.data.demos.roles import natural_order
 from quickstudy.data.demos.tables import flat as flat_rows
 
@@ -26,7 +37,8 @@ def fitted_steps(found: Demonstrations, observation: Space, action: ActionSpace)
     episodes = fitted_episodes(found, observation, action)
     obs = np.concatenate([np.asarray(x.observations)[: len(x.actions)] for x in episodes])
     numbers = np.repeat(np.arange(len(episodes)), [len(x.actions) for x in episodes])
-    return Steps(obs, np.concatenate([x.actions for x in episodes]), numbers)
+    steps = Steps(obs, np.concatenate([x.actions for x in episodes]), numbers)
+    return with_actions_allowed(found.name, steps, observation, action)
 
 
 def fitted_episodes(
@@ -37,8 +49,11 @@ def fitted_episodes(
     seen = [len(next(iter(members(each.observations).values()))) for each in episodes]
     steps = [len(each.actions) for each in episodes]
     joined = each_member(lambda *x: np.concatenate(x), *(each.observations for each in episodes))
-    parts = _parts(found, joined, observation)
-    obs = np.concatenate([_flat(found.name, seen, *each) for each in parts], axis=1)
+    masks: list[np.ndarray] = []
+    if isinstance(observation, Masked):
+        joined, *masks = split_masks(joined, observation)
+    parts = _parts(found, joined, without_mask(observation))
+    obs = np.concatenate([*(_flat(found.name, seen, *each) for each in parts), *masks], axis=1)
     obs = obs.astype(flat_dtype(observation), copy=False)
     actions = _actions(found.name, steps, np.concatenate([x.actions for x in episodes]), action)
     pieces = (np.split(x, np.cumsum(counts)[:-1]) for x, counts in ((obs, seen), (actions, steps)))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from quickstudy.core.errors import InputError
+from quickstudy.core.masks import best_allowed
 from quickstudy.core.spaces import Box
 from quickstudy.core.teams import Team, allowed_actions
 from quickstudy.envs.instance import HostInstance
@@ -39,8 +40,8 @@ class TeamInstance:
             if isinstance(agent.action, Box):
                 parts += list(rng.uniform(-1, 1, agent.action.size))
             else:
-                scores = allowed_actions(agent, obs) + rng.random(sum(agent.action.counts))
-                parts += map(np.argmax, np.split(scores, np.cumsum(agent.action.counts)[:-1]))
+                scores = rng.random(sum(agent.action.counts))
+                parts += list(best_allowed(agent.action, allowed_actions(agent, obs), scores))
         return np.array(parts, np.float32)
 
     def _step(self, joint: np.ndarray) -> tuple[Any, ...]:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from quickstudy.core.errors import InputError
-from quickstudy.core.spaces import Choices, SpaceMismatch, flat_mask, mask_span, vector_shape
+from quickstudy.core.masks import flat_mask
+from quickstudy.core.spaces import Choices, SpaceMismatch, mask_span, vector_shape
 from quickstudy.core.teams import Account, Signals, Team
 
 _ACTS, _FIRST, _OPEN, _TERMINATED, _TRUNCATED, _REWARD, _DURATION = range(len(Signals._fields))

@@ -9,7 +9,7 @@ import numpy as np
 
 from quickstudy.core.errors import InputError, suggestion
 from quickstudy.core.protocols import Actor
-from quickstudy.core.spaces import Box, Choices, Group, Space
+from quickstudy.core.spaces import Box, Choices, Group, Masked, Space
 from quickstudy.core.teams import Member, Team, allowed_actions
 from quickstudy.core.types import Array
 from quickstudy.runs.controller import Controller
@@ -28,7 +28,7 @@ class Wiring(NamedTuple):
         ports = []
         for agent in self.agents:
             ports += observation_ports(own_observation(agent), self.path("observation", agent))
-            if isinstance(agent.action, Choices) and (self.masked or agent.mask_in_info):
+            if isinstance(agent.action, Choices) and (self.masked or _has_mask_apart(agent)):
                 choices = sum(agent.action.counts)
                 ports.append(Port(self.path("action_mask", agent), (choices,), bool))
             if self.is_central:
@@ -46,7 +46,7 @@ class Wiring(NamedTuple):
         flat, masks = [], [given.get(self.path("action_mask", x)) for x in self.agents]
         for agent, mask in zip(self.agents, masks, strict=True):
             raw = raw_observation(own_observation(agent), self.path("observation", agent), given)
-            raw = {"observation": raw, "action_mask": mask} if agent.mask_in_info else raw
+            raw = {"observation": raw, "action_mask": mask} if _has_mask_apart(agent) else raw
             flat.append(agent.observation.flatten(raw, jnp))
         if not self.is_central:
             return flat[0], masks[0]
@@ -65,11 +65,15 @@ class Wiring(NamedTuple):
 
 
 def own_observation(agent: Member) -> Space:
-    """Without the mask that was added to it from `info`."""
-    if not agent.mask_in_info:
+    """Without the mask that was added to it."""
+    if not _has_mask_apart(agent):
         return agent.observation
     assert isinstance(agent.observation, Group)
     return agent.observation.members[0]
+
+
+def _has_mask_apart(agent: Member) -> bool:
+    return agent.mask_in_info or isinstance(agent.observation, Masked)
 
 
 def wiring_of(controller: Controller, agent: str | None, masked: bool) -> Wiring:

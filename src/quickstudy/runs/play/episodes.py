@@ -9,11 +9,12 @@ import numpy as np
 
 from quickstudy.core.errors import InputError, RunError, warn
 from quickstudy.core.protocols import Actor, TaskFamily
+from quickstudy.core.spaces import Masked
 from quickstudy.core.tasks import describe_task
 from quickstudy.core.types import Task
 from quickstudy.envs.revealed import unrevealed
 from quickstudy.nets.skill_actors import SkillActor
-from quickstudy.runs.agent import Agent, only_task
+from quickstudy.runs.agent import Agent, agent_for, only_task
 from quickstudy.runs.checkpoint import require_finite
 from quickstudy.runs.controller import Controller
 from quickstudy.runs.evaluation import EvalOptions, choose_tasks, require_room_to_score
@@ -21,7 +22,6 @@ from quickstudy.runs.keys import run_key
 from quickstudy.runs.play.reel import MOST_BYTES, Reel
 from quickstudy.runs.play.scene import PANEL_SIDE, Scene
 from quickstudy.runs.play.staging import staged
-from quickstudy.runs.refusals import require_same_spaces
 from quickstudy.sampling.batched_actor import is_per_task
 from quickstudy.sampling.layout import Layout
 from quickstudy.sampling.request import numpy_rng
@@ -47,7 +47,7 @@ def record_film(
     on_progress: Callable[[float, str], None],
 ) -> Film:
     """`values` describe the task. Without any it is an adapted run's own, or one that is drawn."""
-    require_same_spaces(agent.spec, family)
+    agent = agent_for(agent, family)
     plan, spec = agent.algorithm.plan(family.spec), family.spec
     if options.stages and not plan.stages:
         raise InputError(f"{agent._config.algorithm} does not adapt. Leave out --stages.")
@@ -134,8 +134,12 @@ def _play(
     obs, total = scene.reset(int(numpy_rng(run_key(seed, "record")).integers(2**31))), 0.0
     reel.add(0, total, scene.draw())
     for step in range(1, family.spec.horizon + 1):
+        obs = obs if shown is None else family.with_task(obs, shown)
+        has_mask = isinstance(family.spaces[0], Masked)
         try:
-            action = controller.act(obs if shown is None else {"observation": obs, "task": shown})
+            action = controller.act(
+                *((obs["observation"], obs["action_mask"]) if has_mask else [obs])
+            )
         except InputError as error:
             raise RunError(f"{family.name} failed at step {step}. {error}") from None
         obs, reward, over = scene.step(action)

@@ -1,0 +1,120 @@
+"""Action masks: how they are read, and where they lie in a flat observation.
+
+A mask travels in the observation. Either it is the `action_mask` key of the environment's own Dict,
+or the environment gave it apart, and the space is then a `Masked` one.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from quickstudy.core.errors import RunError
+from quickstudy.core.spaces import (
+    ActionSpace,
+    Box,
+    Choices,
+    Masked,
+    Space,
+    SpaceMismatch,
+    mask_span,
+    with_mask,
+    without_mask,
+)
+from quickstudy.core.teams import Team
+from quickstudy.core.types import Rollout, Spec
+
+Span = tuple[int, int]
+Spaces = tuple[Space, ActionSpace]
+
+
+def flat_mask(action: ActionSpace, mask: Any, must_allow: bool = False) -> np.ndarray:
+    """A flag for each choice of each part. None allows all."""
+    if isinstance(action, Box):
+        raise SpaceMismatch("continuous actions take no action mask")
+    choices = sum(action.counts)
+    if mask is None:
+        return np.ones(choices, bool)
+    values = _raveled(mask)
+    if values.dtype.kind not in "biuf":
+        raise SpaceMismatch(f"its action mask is {mask!r}, and not flags")
+    if action.kind == "MultiBinary" and len(values) == len(action.counts):
+        # Gymnasium's numbers hold a switch at 0 or at 1, and 2 frees it. A bool lets it be set.
+        can_clear = np.ones_like(values) if values.dtype == bool else values != 1
+        values = np.stack([can_clear, values != 0], axis=1).ravel()
+    if len(values) != choices:
+        raise SpaceMismatch(
+            f"its action mask has {len(values)} flags, and {action} has {choices} choices"
+        )
+    flags = values > 0
+    if must_allow and not allows_action(action, flags):
+        raise SpaceMismatch("its action mask allows no action")
+    return flags
+
+
+def allows_action(action: Choices, flags: np.ndarray) -> Any:
+    """Whether every part has a choice left, for `flags` [..., choices]."""
+    if len(action.counts) == 1:
+        return flags.any(axis=-1)
+    starts = np.cumsum((0, *action.counts[:-1]))
+    return np.logical_or.reduceat(flags, starts, axis=-1).all(axis=-1)
+
+
+def best_allowed(action: Choices, flags: np.ndarray, scores: Any = 0) -> np.ndarray:
+    """In each part, the allowed choice with the highest of `scores`, which lie in [0, 1)."""
+    parts = np.split((flags > 0) + scores, np.cumsum(action.counts)[:-1])
+    return np.array([part.argmax() for part in parts])
+
+
+def flag_span(observation: Space, action: ActionSpace) -> Span | None:
+    """A Dict's `action_mask` that is not one flag for each choice is only another observation."""
+    span = mask_span(observation)
+    if span is None or isinstance(action, Box) or span[1] - span[0] != sum(action.counts):
+        return None
+    return span
+
+
+def masked(observation: Space, action: ActionSpace) -> Masked:
+    assert isinstance(action, Choices)
+    group = with_mask(observation, action)
+    return Masked(group.keys, group.members)
+
+
+def all_allowed(space: Space, obs: np.ndarray) -> np.ndarray:
+    """Give flat rows that were recorded without a mask one that allows everything."""
+    if not isinstance(space, Masked) or obs.shape[1] == space.size:
+        return obs
+    return np.hstack([obs, np.ones((len(obs), space.members[1].size), obs.dtype)])
+
+
+def unmasked(spec: Spec) -> Spec:
+    """A single agent's, with the environment's own observations."""
+    return replace(spec, observation=without_mask(spec.observation))
+
+
+def solo_team_with(team: Team, observation: Space) -> Team:
+    return replace(team, agents=(replace(team.agents[0], observation=observation),))
+
+
+def require_actions_allowed(name: str, spec: Spec, rollout: Rollout) -> None:
+    """For compiled environments, which cannot raise at the step itself."""
+    if (span := flag_span(spec.observation, spec.action)) is None:
+        return
+    assert isinstance(spec.action, Choices)
+    allows = allows_action(spec.action, np.asarray(rollout.obs)[..., slice(*span)] > 0)
+    if not allows[np.asarray(rollout.valid)].all():
+        raise unusable_mask(name, "its action mask allows no action")
+
+
+def unusable_mask(name: str, problem: object) -> RunError:
+    return RunError(
+        f"{name} has not ended its episode, but {problem}. Give a flag for each choice with at "
+        "least one set, or end the episode there."
+    )
+
+
+def _raveled(mask: Any) -> np.ndarray:
+    is_ragged = isinstance(mask, np.ndarray) and mask.dtype == object and mask.ndim
+    if (isinstance(mask, tuple | list) or is_ragged) and not all(map(np.isscalar, mask)):
+        return np.concatenate([_raveled(part) for part in mask])
+    return np.ravel(mask.tolist() if is_ragged else mask)
