@@ -139,6 +139,7 @@ REFUSED = {
         "line 2 looks like a whole episode, and line 1 like one step",
     ),
     "json below a comment": ('# note\n{"obs": 1, "action": 1}\n{"obs"\n', "line 3.*not JSON"),
+    "json comma": ('{"obs": 1, "action": 1,}\n', "line 1, column .* Mend that line"),
     "json cut": (json_lines([{"obs": [1], "action": 1}] * 3)[:-5], "line 3, column .* truncated"),
     "json text": (
         json_lines([{"obs": [1], "action": x} for x in (1, "2")]),
@@ -196,6 +197,13 @@ def test_json_lines_of_steps_episodes_and_rllib_batches():
         for part in (steps[:4], steps[4:])
     ]
     assert_episodes(read(json_lines(batches)), EXPECTED)
+
+
+@pytest.mark.parametrize("encoding", ["latin-1", "utf-8-sig", "utf-16", "utf-16-be"])
+def test_json_lines_in_any_encoding(encoding):
+    line = '{"obs": [1], "Größe": 2, "note": "café", "done": true}\n'
+    found = read((line * 2).encode(encoding), action="Größe")
+    assert [each.actions.tolist() for each in found] == [[2], [2]]
 
 
 WARNED = {

@@ -24,7 +24,7 @@ def read_minari_tables(name: str, data: Path, columns: Columns) -> list[Episode]
     episodes: list[Episode] = []
     image_sizes: list[int] = []
     with damage_reported(name, "Minari dataset"):
-        for file, table in zip(files, _tables(name, files), strict=True):
+        for file, table in zip(files, read_tables(name, files), strict=True):
             arrays: dict[str, np.ndarray] = {}
             for column in _MINARI_COLUMNS:
                 rows = slice(None if column == "observations" else -1)
@@ -38,7 +38,7 @@ def read_imitation_tables(name: str, folder: Path) -> list[Episode]:
     """A row for each episode. Its `infos` are pickles in JSON, and are left alone."""
     episodes = []
     with damage_reported(name, "imitation dataset"):
-        for table in _tables(name, sorted(folder.glob("*.arrow"), key=natural_order)):
+        for table in read_tables(name, sorted(folder.glob("*.arrow"), key=natural_order)):
             wanted = [x for x in ("obs", "acts", "rews") if x in table.schema.names]
             for row in table.select(wanted).to_pylist():
                 rewards = np.array(row["rews"]) if "rews" in row else None
@@ -46,7 +46,7 @@ def read_imitation_tables(name: str, folder: Path) -> list[Episode]:
     return episodes
 
 
-def _tables(name: str, files: list[Path]) -> Iterator[Any]:
+def read_tables(name: str, files: list[Path]) -> Iterator[Any]:
     total = 0.0
     for file in files:
         with file.open("rb") as stream:

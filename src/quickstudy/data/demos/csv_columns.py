@@ -14,7 +14,7 @@ from quickstudy.core.errors import InputError
 from quickstudy.data.demos.csv_layout import Header
 
 _BLOCK_BYTES = 4 << 20
-_TEXT_ROLES = ("episode", "env", "step")  # Arrow would take some of these for dates
+_TEXT_ROLES = ("episode", "env", "step", "task")  # Arrow would take some of these for dates
 
 
 class CsvColumns:

@@ -13,13 +13,17 @@ from quickstudy.data.demos.csv_layout import Header, find_header
 from quickstudy.data.demos.episodes import Demonstrations
 from quickstudy.data.demos.roles import Columns
 from quickstudy.data.demos.steps import split_episodes
+from quickstudy.data.demos.task_marks import is_unmarked_table, of_unknown_tasks
 
 
 def read_csv(name: str, content: bytes, columns: Columns) -> Demonstrations:
     """`content` is UTF-8."""
     header = find_header(name, content, columns)
     table = _Table(name, header, CsvColumns(name, header, content))
-    return Demonstrations(name, "csv", split_episodes(table, header.roles), roles=header.roles)
+    episodes = split_episodes(table, header.roles)
+    if is_unmarked_table(header.names, episodes[0]):
+        episodes = of_unknown_tasks(episodes)
+    return Demonstrations(name, "csv", episodes, roles=header.roles)
 
 
 class _Table:
@@ -50,6 +54,9 @@ class _Table:
         distinct = pc.unique(texts)
         whole = pc.replace_substring_regex(distinct, r"^(\d+)[.,]0+$", r"\1")
         return np.asarray(pc.index_in(whole, whole))[np.asarray(pc.index_in(texts, distinct))]
+
+    def cell(self, row: int, column: str) -> object:
+        return self._texts[column][row].as_py()
 
     def place(self, row: int, column: str) -> str:
         return f"{self.name}, line {self._columns.line(row)}, column {column!r}"

@@ -58,7 +58,7 @@ def find_header(name: str, content: bytes, columns: Columns) -> Header:
             is_over_steps = below is None or any(is_data(x) for x in below if x.strip())
             others.append(((fits or is_over_steps, True, words), header))
     if not others:
-        raise InputError(
+        raise MissingRole(
             f"{name} has no header with commas, semicolons or tabs between the names, and is in "
             "no other format that quickstudy reads. Add one, such as: "
             "episode,obs_0,obs_1,action,reward"

@@ -1,4 +1,4 @@
-"""HDF5: D4RL's, robomimic's and Minari's layouts."""
+"""HDF5: D4RL's, robomimic's and Minari's layouts, and plain ones."""
 
 import re
 from pathlib import Path
@@ -7,52 +7,53 @@ from typing import Any
 import numpy as np
 
 from quickstudy.core.errors import InputError, warn
+from quickstudy.data.demos import task_marks
+from quickstudy.data.demos.episode_groups import Datasets, episode_groups, hdf5_roles, read_groups
 from quickstudy.data.demos.episodes import Demonstrations, Episode, with_last
 from quickstudy.data.demos.guards import damage_reported, from_extra, require_within_limit
 from quickstudy.data.demos.minari_episodes import minari_episode
 from quickstudy.data.demos.npz_file import array_episodes
 from quickstudy.data.demos.roles import (
     Columns,
-    find_roles,
-    listed,
     natural_order,
     picked,
     require_only,
 )
 from quickstudy.data.demos.steps import split_episodes
 from quickstudy.data.demos.tables import ArrayTable, flat, numeric
+from quickstudy.data.demos.task_marks import marked_task, on_task
 
-Datasets = dict[str, Any]  # by path, not yet read
+_MINARI = {"observations", "actions", "rewards", "terminations"}
 
 
-def read_hdf5(name: str, path: Path, columns: Columns, horizon: int | None) -> Demonstrations:
+def read_hdf5(
+    name: str, path: Path, columns: Columns, horizon: int | None, alone: bool = False
+) -> Demonstrations:
     h5py = from_extra("h5py", f"{name} is HDF5, which")
     with damage_reported(name, "HDF5 file"), h5py.File(path, "r") as file:
         datasets = _own_datasets(h5py, name, file)
-        if groups := _numbered(datasets, "episode_"):
-            require_only(name, columns, "obs")
-            sizes: list[int] = []
-            episodes = [
-                minari_episode(f"{name}, {key}", _read(name, group), columns, sizes)
-                for key, group in groups.items()
-            ]
-            return Demonstrations(name, "minari", episodes, "obs" in columns)
-        if groups := _numbered(datasets, "data/demo_"):
+        groups = _numbered(datasets, "episode_")
+        if groups and all(map(_is_minari, groups.values())):
+            return _minari(name, file, groups, columns, path.with_name("metadata.json"))
+        groups = _numbered(datasets, "data/demo_")
+        if groups and any(_is_robomimic(group, columns) for group in groups.values()):
             require_only(name, columns, "obs", "action")
             episodes = [_robomimic(f"{name}, {key}", x, columns) for key, x in groups.items()]
             return Demonstrations(name, "robomimic", episodes, "obs" in columns)
-        chunks = list(_numbered(datasets, "virtual/").values()) or [datasets]
-        roles = find_roles(name, list(chunks[0]), columns)
-        if len(roles.vectors["action"]) > 1:
-            raise InputError(
-                f"{name}'s actions have the parts {listed(roles.columns_of('action'))}, and HDF5 "
-                "keeps no order. Choose them, in order, with --columns action=KEY,KEY."
-            )
+        chunks = list(_numbered(datasets, "virtual/").values())
+        if not chunks and (groups := episode_groups(name, datasets, columns)):
+            return read_groups(name, groups, columns)
+        chunks = chunks or [datasets]
+        roles = hdf5_roles(name, chunks[0], columns)
         read = [_read(name, {key: chunk[key] for key in roles.names}) for chunk in chunks]
     with damage_reported(name, "HDF5 file"):
-        arrays = {key: np.concatenate([each[key] for each in read]) for key in roles.names}
+        arrays = (
+            read[0]
+            if len(read) == 1
+            else {key: np.concatenate([each[key] for each in read]) for key in roles.names}
+        )
     if roles.scalars.get("terminated") != "terminals":
-        episodes = array_episodes(name, arrays, roles)
+        episodes = array_episodes(name, arrays, roles, alone)
         return Demonstrations(name, "hdf5", episodes, "obs" in columns, roles)
 
     arrays["terminals"] = _true_endings(name, arrays)
@@ -101,6 +102,34 @@ def _numbered(datasets: Datasets, prefix: str) -> dict[str, Datasets]:
 
 def _read(name: str, datasets: Datasets) -> dict[str, np.ndarray]:
     return {key: np.asarray(x[()]) for key, x in datasets.items() if not key.startswith("infos/")}
+
+
+def _is_minari(group: Datasets) -> bool:
+    heads = {path.partition("/")[0] for path in group}
+    return heads >= _MINARI and "next_observations" not in heads
+
+
+def _minari(
+    name: str, file: Any, groups: dict[str, Datasets], columns: Columns, metadata: Path
+) -> Demonstrations:
+    require_only(name, columns, "obs")
+    episodes: list[Episode] = []
+    sizes: list[int] = []
+    for key, group in groups.items():
+        episode = minari_episode(f"{name}, {key}", _read(name, group), columns, sizes)
+        mark = file[key].attrs.get(task_marks.KEY)
+        episodes.append(episode if mark is None else on_task(episode, marked_task(mark)))
+    if task_marks.is_own_dataset(metadata):
+        episodes = task_marks.of_unknown_tasks(episodes)
+    return Demonstrations(name, "minari", episodes, "obs" in columns)
+
+
+def _is_robomimic(group: Datasets, columns: Columns) -> bool:
+    """A raw one too, whose `states` are the simulator's."""
+    if any(path.startswith("obs/") for path in group):
+        return True
+    has_own = any(re.match(r"obs$|state$|observations?(/|$)", path) for path in group)
+    return not has_own and "obs" not in columns
 
 
 def _robomimic(name: str, datasets: Datasets, columns: Columns) -> Episode:

@@ -11,13 +11,13 @@ import numpy as np
 
 from quickstudy.core.errors import InputError, warn
 from quickstudy.data.demos.episodes import Demonstrations, Episode
-from quickstudy.data.demos.guards import PICKLE_ADVICE
-from quickstudy.data.demos.roles import Columns, Roles, find_roles
+from quickstudy.data.demos.guards import damage_reported
+from quickstudy.data.demos.rllib_packing import Unpacker, is_packed
+from quickstudy.data.demos.roles import ENDINGS, Columns, Roles, find_roles
 from quickstudy.data.demos.steps import split_episodes
 
 Record = tuple[str, dict[str, Any]]  # where it is, and its values by their paths
 
-_ENDINGS = ("terminated", "truncated", "done")
 _NOTE = r"[ \t]*(?:#|//|```)[^\r\n]*"  # a comment, or the fence around pasted code
 _OPENING = re.compile(rf"(?:\s*+{_NOTE}+)*+\s*+(?:\[\s*)?\{{".encode())
 
@@ -35,8 +35,11 @@ def read_json_lines(name: str, text: str, columns: Columns) -> Demonstrations:
     keys = list(dict.fromkeys(key for _, values in records for key in values))
     roles, first = find_roles(name, keys, columns), records[0][1]
     if first.get("type") == "SampleBatch":
-        if isinstance(first.get("obs"), str):
-            raise InputError(f"{name} holds RLlib's compressed pickles. {PICKLE_ADVICE}")
+        unpacker = Unpacker(name)
+        with damage_reported(name, "file of RLlib's batches"):
+            for _, values in records:
+                packed = [key for key in roles.names if is_packed(values.get(key))]
+                values |= {key: list(unpacker.array(values[key])) for key in packed}
         steps = [step for record in records for step in _steps(name, record, roles)]
         return Demonstrations(
             name, "rllib", split_episodes(_Table(name, steps), roles), roles=roles
@@ -64,10 +67,15 @@ def _objects(name: str, text: str) -> Iterator[tuple[str, Any]]:
             if line.strip():
                 yield f"line {number}", json.loads(line)
         except ValueError as error:
+            fix = (
+                "Mend that line"
+                if line.rstrip().endswith("}")
+                else "If the file is truncated, delete that line"
+            )
             raise InputError(
                 f"{name}, line {number}, column {getattr(error, 'pos', 0) + 1} is not JSON "
-                f"({getattr(error, 'msg', 'too long a number')}). If the file is truncated, "
-                "delete that line; each must hold one whole object."
+                f"({getattr(error, 'msg', 'too long a number')}). {fix}; each must hold one "
+                "whole object."
             ) from None
 
 
@@ -114,7 +122,7 @@ def _episodes(name: str, record: Record, roles: Roles) -> list[Episode]:
     listed = {role: x for role, x in given.items() if isinstance(record[1][x], list)}
     steps = _steps(name, record, roles._replace(scalars=listed))
     # One flag for the whole episode tells how it ended.
-    endings = {role: x for role, x in given.items() if role in _ENDINGS and role not in listed}
+    endings = {role: x for role, x in given.items() if role in ENDINGS and role not in listed}
     for _, step in steps:
         step |= {key: step is steps[-1][1] and record[1][key] for key in endings.values()}
     own = roles._replace(scalars={**listed, **endings, "episode": ""})
@@ -174,15 +182,19 @@ class _Table:
             raise InputError(f"{self.place(values.index(None), column)} is missing. Fill it in.")
         return np.array(list(map(str, values)), object)
 
+    def cell(self, row: int, column: str) -> object:
+        return self.records[row][1].get(column)
+
     def place(self, row: int, column: str) -> str:
         return f"{self.name}, {self.records[row][0]}, key {column!r}"
 
     def _odd_one(self, column: str, rows: list[int]) -> InputError:
         first = self.records[rows[0]][1][column]
         row = next((x for x in rows if _array([first, self.records[x][1][column]]) is None), 0)
+        text = json.dumps(self.cell(row, column), default=str)
         return InputError(
-            f"{self.place(row, column)} is {json.dumps(self.records[row][1].get(column))[:60]}. It "
-            "must be numbers, without quotes, and of the same width in every step."
+            f"{self.place(row, column)} is {text[:60]}. It must be numbers, without quotes, and of "
+            "the same width in every step."
         )
 
 

@@ -1,9 +1,12 @@
 """NumPy archives: imitation's, Stable-Baselines', OpenAI Baselines' and plain ones."""
 
+import contextlib
 import math
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 from numpy.lib import format as npy
@@ -12,14 +15,16 @@ from quickstudy.core.errors import InputError, warn
 from quickstudy.core.text_files import SPREADSHEET
 from quickstudy.data.demos.episodes import Demonstrations, Episode
 from quickstudy.data.demos.guards import PICKLE_ADVICE, damage_reported, require_within_limit
-from quickstudy.data.demos.roles import Columns, Roles, find_roles
+from quickstudy.data.demos.roles import ENDINGS, Columns, Roles, find_roles
 from quickstudy.data.demos.steps import split_episodes
 from quickstudy.data.demos.tables import ArrayTable, numeric
+from quickstudy.data.demos.task_marks import of_unknown_tasks
 
 VERSION_KEY, VERSION = "quickstudy_format", 1
 
 
-def read_npz(name: str, path: Path, columns: Columns) -> Demonstrations:
+def read_npz(name: str, path: Path, columns: Columns, alone: bool = False) -> Demonstrations:
+    """`alone` says that it is one episode, unless it marks more."""
     with damage_reported(name, "npz file"), zipfile.ZipFile(path) as archive:
         require_within_limit(name, sum(member.file_size for member in archive.infolist()))
         arrays = _Arrays(name, archive)
@@ -30,7 +35,9 @@ def read_npz(name: str, path: Path, columns: Columns) -> Demonstrations:
         if len(arrays) == 1:
             arrays[next(iter(arrays))]  # often a pickled dict, which is then the thing to say
         roles = find_roles(name, list(arrays), columns)
-        episodes = array_episodes(name, {key: arrays[key] for key in roles.names}, roles)
+        episodes = array_episodes(name, {key: arrays[key] for key in roles.names}, roles, alone)
+        if VERSION_KEY in arrays:
+            episodes = of_unknown_tasks(episodes)
         kind = "baselines" if "ep_rets" in arrays else "npz"
         if "episode_returns" in arrays and "episode_starts" in arrays:
             _require_returns(name, episodes, arrays["episode_returns"])
@@ -38,8 +45,46 @@ def read_npz(name: str, path: Path, columns: Columns) -> Demonstrations:
         return Demonstrations(name, kind, episodes, roles=roles)
 
 
-def array_episodes(name: str, arrays: dict[str, np.ndarray], roles: Roles) -> list[Episode]:
+def read_array_files(name: str, files: list[Path], columns: Columns) -> Demonstrations:
+    """An episode whose arrays are spread over files, such as obs.npy and actions.npy."""
+    with damage_reported(name, "array file"), contextlib.ExitStack() as stack:
+        loaders: dict[str, Callable[[], np.ndarray]] = {}
+        for file in files:
+            if file.suffix.lower() == ".npy":
+                loaders[file.stem] = partial(_array, name, file.stem, partial(file.open, "rb"))
+            else:
+                own = _Arrays(name, stack.enter_context(zipfile.ZipFile(file)))
+                for key in own:
+                    is_nameless = len(own) == 1 and key in ("arr_0", "data")
+                    if (known_as := file.stem if is_nameless else key) in loaders:
+                        known_as = f"{file.name}:{key}"
+                    loaders[known_as] = partial(own.__getitem__, key)
+        roles, arrays = find_roles(name, list(loaders), columns), {}
+        for key in roles.names:
+            arrays[key] = loaders[key]()
+            require_within_limit(name, sum(x.nbytes for x in arrays.values()))
+        return Demonstrations(name, "npz", array_episodes(name, arrays, roles, True), roles=roles)
+
+
+def for_each_step(
+    arrays: dict[str, np.ndarray], roles: Roles
+) -> tuple[dict[str, np.ndarray], Roles]:
+    """One flag for a whole episode tells how it ended. Its number, or its duration, is left out."""
+    steps = np.shape(arrays[roles.columns_of("action")[0]])[:1] or (1,)
+    arrays, scalars = dict(arrays), dict(roles.scalars)
+    for role, key in roles.scalars.items():
+        if role in ENDINGS and arrays[key].size == 1 and arrays[key].dtype.kind in "biuf":
+            arrays[key] = arrays[key].item() * (np.arange(steps[0]) == steps[0] - 1)
+        elif role in ("episode", "env", "step") and arrays[key].size == 1:
+            del scalars[role], arrays[key]
+    return arrays, roles._replace(scalars=scalars)
+
+
+def array_episodes(
+    name: str, arrays: dict[str, np.ndarray], roles: Roles, alone: bool = False
+) -> list[Episode]:
     """Of arrays [steps, ...] or [episodes, steps, ...]."""
+    arrays, roles = for_each_step(arrays, roles)
     obs, actions = (arrays[next(iter(roles.vectors[x].values()))[0]] for x in ("obs", "action"))
     scalars = [arrays[column] for column in roles.scalars.values()]
     if scalars:
@@ -47,6 +92,9 @@ def array_episodes(name: str, arrays: dict[str, np.ndarray], roles: Roles) -> li
     else:
         stacked = min(obs.ndim - 1, actions.ndim) > 1 and obs.shape[1] - actions.shape[1] in (0, 1)
     if not stacked:
+        if alone and roles.scalars.keys() <= {"reward"}:
+            arrays[""] = np.zeros(actions.shape[:1])
+            roles = roles._replace(scalars={**roles.scalars, "episode": ""})
         return split_episodes(ArrayTable(name, arrays), roles)
 
     _require_episode_in_each_row(name, arrays, roles)
@@ -75,7 +123,7 @@ def _require_episode_in_each_row(name: str, arrays: dict[str, np.ndarray], roles
     ended = np.zeros(len(actions), bool)
     for role, key in roles.scalars.items():
         values = arrays[key]
-        if role in ("episode", "env"):
+        if role in ("episode", "env", "task"):
             misplaced = values != values[:, :1]
         elif role == "step":
             misplaced, shown = numeric(f"{name}'s {key}", values)[:, 1:] <= values[:, :-1], True
@@ -107,16 +155,7 @@ class _Arrays(Mapping[str, np.ndarray]):
             raise InputError(f"{name} is a zip archive without arrays. Unpack it first.")
 
     def __getitem__(self, key: str) -> np.ndarray:
-        with self._archive.open(key + ".npy") as file:
-            old = npy.read_magic(file) == (1, 0)
-            shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(
-                file
-            )
-            if dtype.hasobject:
-                raise InputError(f"{self._name} holds {key} as a pickle. {PICKLE_ADVICE}")
-            require_within_limit(self._name, math.prod(shape) * dtype.itemsize)
-            file.seek(0)
-            return npy.read_array(file, allow_pickle=False)
+        return _array(self._name, key, partial(self._archive.open, key + ".npy"))
 
     def __contains__(self, key: object) -> bool:
         return key in self._keys
@@ -126,6 +165,17 @@ class _Arrays(Mapping[str, np.ndarray]):
 
     def __len__(self) -> int:
         return len(self._keys)
+
+
+def _array(name: str, key: str, opened: Callable[[], IO[Any]]) -> np.ndarray:
+    with opened() as file:
+        old = npy.read_magic(file) == (1, 0)
+        shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
+        if dtype.hasobject:
+            raise InputError(f"{name} holds {key} as a pickle. {PICKLE_ADVICE}")
+        require_within_limit(name, math.prod(shape) * dtype.itemsize)
+        file.seek(0)
+        return npy.read_array(file, allow_pickle=False)
 
 
 def _imitation(name: str, arrays: _Arrays, columns: Columns) -> list[Episode]:

@@ -25,8 +25,10 @@ _SCALARS = {
     "trajectory trajectory_id traj traj_id",
     "env": "env_id env_index",
     "step": "step timestep time_step step_index frame_index t time",
+    "task": "quickstudy_task",
 }
 ROLES = (*_VECTORS, *_SCALARS)
+ENDINGS = ("terminated", "truncated", "done")
 
 _MOST_SHOWN = 30
 _ABOUT_AN_ACTION = re.compile(r"prob|log_?p|logit|dist|mask", re.I)

@@ -6,6 +6,7 @@ from quickstudy.core.errors import InputError, warn
 from quickstudy.data.demos.episodes import Episode, Observations, rows_of, shapes_of, with_last
 from quickstudy.data.demos.roles import Roles
 from quickstudy.data.demos.tables import Table, flat, require_finite
+from quickstudy.data.demos.task_marks import marked_task, on_task
 
 _VAGUE_CLOCKS = ("t", "time")
 
@@ -31,7 +32,10 @@ def split_episodes(table: Table, roles: Roles, horizon: int | None = None) -> li
         if successors is not None and len(seen) == len(steps):
             obs = with_last(obs, rows_of(successors, rows[-1:]))
         rewards = None if columns.rewards is None else columns.rewards[taken]
-        found.append(Episode(obs, actions[taken], rewards, columns.terminated(rows)))
+        episode = Episode(obs, actions[taken], rewards, columns.terminated(rows))
+        if "task" in roles.scalars:
+            episode = on_task(episode, marked_task(table.cell(rows[0], roles.scalars["task"])))
+        found.append(episode)
     return found
 
 

@@ -19,6 +19,8 @@ class Table(Protocol):
     def labels(self, column: str) -> np.ndarray:
         """Values that are equal for the rows of one episode."""
 
+    def cell(self, row: int, column: str) -> object: ...
+
     def place(self, row: int, column: str) -> str: ...
 
 
@@ -33,6 +35,9 @@ class ArrayTable:
 
     def labels(self, column: str) -> np.ndarray:
         return self.arrays[column].reshape(-1)
+
+    def cell(self, row: int, column: str) -> object:
+        return np.take(self.arrays[column], row, mode="clip")
 
     def place(self, row: int, column: str) -> str:
         return f"{self.name}, row {row} of {column}"

@@ -15,6 +15,7 @@ from quickstudy.core.types import Spec
 from quickstudy.data.demos.episodes import Episode, members
 from quickstudy.data.demos.guards import from_extra
 from quickstudy.data.demos.npz_file import VERSION, VERSION_KEY
+from quickstudy.data.demos.task_marks import KEY, mark_of
 
 # The episodes are whole: each has its rewards, its ending and its last observation.
 Writer = Callable[[Path, Sequence[Episode], Spec], None]
@@ -44,6 +45,8 @@ def _write_npz(path: Path, episodes: Sequence[Episode], spec: Spec) -> None:
     parts = [(x.actions, x.rewards, *_endings(x)) for x in episodes]
     names = ("actions", "rewards", "terminations", "truncations")
     arrays |= dict(zip(names, map(np.concatenate, zip(*parts, strict=True)), strict=True))
+    marks = np.array([mark_of(x) for x in episodes], "S")
+    arrays[KEY] = np.repeat(marks, [len(x.actions) for x in episodes])
     with path.open("wb") as file:
         np.savez_compressed(file, **arrays)
 
@@ -59,9 +62,12 @@ def _write_csv(path: Path, episodes: Sequence[Episode], spec: Spec) -> None:
             if not number:
                 counts = {"obs": len(obs[0]), "action": len(rest[0]) - 3}
                 names = [f"{role}_{i}" for role, count in counts.items() for i in range(count)]
-                writer.writerow(["episode", "step", *names, "reward", "terminated", "truncated"])
+                writer.writerow(
+                    ["episode", "step", *names, "reward", "terminated", "truncated", KEY]
+                )
             rows = enumerate(zip(obs, [*rest, [""] * len(rest[0])], strict=True))
-            writer.writerows([number, step, *seen, *taken] for step, (seen, taken) in rows)
+            mark = mark_of(episode)
+            writer.writerows([number, step, *seen, *taken, mark] for step, (seen, taken) in rows)
 
 
 def _write_minari(path: Path, episodes: Sequence[Episode], spec: Spec) -> None:
@@ -84,6 +90,7 @@ def _write_minari(path: Path, episodes: Sequence[Episode], spec: Spec) -> None:
         )
         for number, each in enumerate(episodes)
     )
+    storage.update_episode_metadata([{KEY: mark_of(each)} for each in episodes])
 
 
 def _endings(episode: Episode) -> tuple[np.ndarray, np.ndarray]:
