@@ -1,7 +1,7 @@
 """`quickstudy demos inspect` and `quickstudy demos record`."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, get_args
 
 from quickstudy.cli.environment_options import add_environment_options, typed_recipe
 from quickstudy.cli.input_options import add_columns, typed_columns
@@ -12,7 +12,7 @@ from quickstudy.core.options import checked_value, flag
 from quickstudy.data.demos.fitting import fitted_episodes
 from quickstudy.data.demos.reading import read_demonstrations
 from quickstudy.envs.families import make_family
-from quickstudy.runs.evaluation import EvalOptions
+from quickstudy.runs.evaluation import EvalOptions, TestSplit
 from quickstudy.runs.recording import play_episodes, require_writable, write_episodes
 
 _USAGES = {"inspect": "FILE [--env ENV]", "record": "RUN --episodes N --out FILE"}
@@ -58,7 +58,10 @@ def _record(parser: Parser, arguments: Sequence[str]) -> str:
     text = "a new .npz, .csv or .tsv file, or without a suffix a Minari dataset's folder"
     parser.add_argument("--out", metavar="FILE", help=text)
     parser.add_argument("--deterministic", action="store_true", help="take the likeliest actions")
-    parser.add_options("tasks", EvalOptions, skip={"tasks", "stages", "episodes", "deterministic"})
+    text = "which tasks (default: train, or an adapted run's own)"
+    parser.add_argument("--split", metavar="|".join(get_args(TestSplit)), help=text)
+    skipped = {"tasks", "stages", "episodes", "deterministic", "split"}
+    parser.add_options("tasks", EvalOptions, skip=skipped)
     add_run_options(parser)
     given = parser.parse(arguments)
     if not given.get("out"):

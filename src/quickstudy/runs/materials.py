@@ -9,18 +9,22 @@ import jax
 import numpy as np
 
 from quickstudy.algorithms.hierarchy.manager import Manager
-from quickstudy.core.errors import InputError
+from quickstudy.core.errors import InputError, warn
 from quickstudy.core.protocols import Algorithm, TaskFamily
 from quickstudy.core.types import Steps
+from quickstudy.data.demos.task_marks import UNKNOWN_TASK, task_of
 from quickstudy.runs.agent import Agent, load
 from quickstudy.runs.frozen_skills import frozen_skills, skill_settings
 from quickstudy.runs.inputs import Inputs
 from quickstudy.runs.warm_start import start_from
 
+_NO_TASKS = np.zeros(0, np.uint64)
+
 
 class Materials(NamedTuple):
     demonstrations: Steps | None = None
     start: Any = None  # for the algorithm's `_started_from`
+    seen_tasks: np.ndarray = _NO_TASKS  # the ids of those that the inputs came from
 
     def start_digest(self) -> str:
         arrays = (np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(self.start))
@@ -55,11 +59,14 @@ def with_skills(algorithm: Algorithm[Any], given: Inputs) -> Algorithm[Any]:
 
 
 def read_materials(algorithm: Algorithm[Any], family: TaskFamily, given: Inputs) -> Materials:
-    steps = start = None
+    steps, start, seen = None, None, _NO_TASKS
     if given.skills is not None:
-        return Materials(None, frozen_skills(agent_of(given.skills), family))
+        source = agent_of(given.skills)
+        return Materials(None, frozen_skills(source, family), source._checkpoint.seen_tasks)
     if given.init is not None:
-        start = start_from(agent_of(given.init), algorithm, family, given.reset_std)
+        source = agent_of(given.init)
+        start = start_from(source, algorithm, family, given.reset_std)
+        seen = source._checkpoint.seen_tasks
     if given.demos is not None:
         # Only now, as the readers take a while to import.
         from quickstudy.data.demos.fitting import fitted_steps
@@ -67,7 +74,14 @@ def read_materials(algorithm: Algorithm[Any], family: TaskFamily, given: Inputs)
 
         found = read_demonstrations(given.demos, given.columns, family.spec.horizon)
         steps = fitted_steps(found, *family.spaces)
-    return Materials(steps, start)
+        shown = {task_of(each) for each in found.episodes} - {None}
+        if UNKNOWN_TASK in shown and family.varies:
+            warn(
+                f"{found.name} comes from `demos record` and does not say on which tasks, so no "
+                "result of this run counts as held out. Record it again."
+            )
+        seen = np.union1d(seen, np.array(list(shown), np.uint64))
+    return Materials(steps, start, seen)
 
 
 def agent_of(source: Any) -> Agent:

@@ -3,6 +3,7 @@
 import math
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -11,10 +12,12 @@ import numpy as np
 from quickstudy.core.errors import InputError
 from quickstudy.core.masks import unmasked
 from quickstudy.core.protocols import TaskFamily
+from quickstudy.core.tasks import task_id
 from quickstudy.core.types import Rollout, Spec
 from quickstudy.data.demos.episodes import Demonstrations, Episode, members
 from quickstudy.data.demos.fitting import raw_observations
 from quickstudy.data.demos.guards import require_within_limit
+from quickstudy.data.demos.task_marks import on_task
 from quickstudy.data.demos.writing import writer_for
 from quickstudy.runs.agent import Agent, agent_for
 from quickstudy.runs.evaluation import EvalOptions, choose_tasks
@@ -49,12 +52,14 @@ def play_episodes(
     episodes: list[Episode] = []
     size = 0
     with sampler_for(family, layout) as sampler:
-        tasks, _ = choose_tasks(agent, sampler, options, quiet=True)
+        tasks, split = choose_tasks(agent, sampler, options, quiet=True)
+        if split == "test" and options.split is None:  # those are kept for scoring a clone
+            tasks, _ = choose_tasks(agent, sampler, replace(options, split="train"))
         for start in range(0, count, batch):
             chosen = [tasks[number % len(tasks)] for number in range(start, start + batch)]
             key = run_key(options.seed, "record", start)
             played = list(_episodes(sampler.episodes(actor, chosen, key, slots=1), spec))
-            episodes += played[: count - start]
+            episodes += map(on_task, played[: count - start], map(task_id, chosen))
             size += sum(x.nbytes for each in played for x in members(each.observations).values())
             require_within_limit("That recording", 2 * size * count / (start + batch))
     return Demonstrations(family.name, "", episodes)

@@ -7,9 +7,11 @@ import numpy as np
 from quickstudy.core.protocols import Actor, Goals
 from quickstudy.core.tasks import task_id
 from quickstudy.core.types import Key, Rollout, Steps, Task
+from quickstudy.data.demos.task_marks import UNKNOWN_TASK
 from quickstudy.sampling.sampler import Sampler
 
-# With more distinct tasks than this, the first ones serve as a sample.
+# With more distinct tasks than this, the first ones serve as a sample. Tasks that repeat are
+# still noted, as a run may have begun with this many from its inputs.
 _MOST_IDS = 65_536
 
 
@@ -25,8 +27,9 @@ class TrainingCollect:
 
     def draw(self, count: int, key: Key) -> list[Task]:
         tasks = self._sampler.draw(count, key, "train")
-        if len(self.seen) < _MOST_IDS:
-            self.seen = np.union1d(self.seen, _ids(tasks))
+        ids = np.unique(_ids(tasks))
+        if len(self.seen) < _MOST_IDS or len(ids) < len(tasks):
+            self.seen = np.union1d(self.seen, ids)
         return tasks
 
     def episodes(
@@ -41,7 +44,7 @@ class TrainingCollect:
 
 
 def any_seen(tasks: Iterable[Task], seen: np.ndarray) -> bool:
-    return bool(np.isin(_ids(tasks), seen).any())
+    return bool(np.isin(_ids(tasks), seen).any() or (seen == UNKNOWN_TASK).any())
 
 
 def _ids(tasks: Iterable[Task]) -> np.ndarray:
