@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 from quickstudy.cli.parser import key_values
 from quickstudy.core.errors import InputError
 from quickstudy.core.options import flag
+from quickstudy.core.text_files import read_text
 from quickstudy.core.user_code import pin_reference
 from quickstudy.envs.conditions import read_conditions
 from quickstudy.envs.distributions import is_literal, parse_literal
 from quickstudy.envs.recipe import Recipe
 from quickstudy.runs.config import config_from_json
-from quickstudy.runs.files import read_json, read_text
+from quickstudy.runs.files import read_json
 
 
 class ConfigFile(NamedTuple):

@@ -12,6 +12,7 @@ import numpy as np
 
 from quickstudy.core.errors import InputError
 from quickstudy.core.protocols import Actor, Algorithm, Collect, TaskFamily
+from quickstudy.core.text_files import read_text
 from quickstudy.core.types import Key, Metrics, Plan, Spec, Task
 from quickstudy.nets.actors import RandomActor
 from quickstudy.runs import trust
@@ -21,7 +22,7 @@ from quickstudy.runs.checkpoint import Checkpoint
 from quickstudy.runs.comparison_results import Comparison, Method, Role
 from quickstudy.runs.config import Config, RunOptions, recipe_to_json
 from quickstudy.runs.evaluation import EvalOptions, fitted_to, require_room_to_score, run_evaluation
-from quickstudy.runs.files import read_text, write_atomically
+from quickstudy.runs.files import write_atomically
 from quickstudy.runs.folder import COMPARISON_FILE, RunFolder
 from quickstudy.runs.inputs import Inputs
 from quickstudy.runs.loop import Callback

@@ -5,8 +5,6 @@ import dataclasses
 import os
 from typing import Any
 
-import numpy as np
-
 from quickstudy.algorithms.registry import builtin_name, check_algorithm_class
 from quickstudy.algorithms.teams.team_method import method_for
 from quickstudy.core.errors import InputError, warn
@@ -279,7 +277,7 @@ def _begin(
         )
     if materials.start is not None:
         state = algorithm._started_from(state, materials.start)  # type: ignore[attr-defined]
-    return Checkpoint(state, Progress(), np.zeros(0, np.uint64))
+    return Checkpoint(state, Progress(), materials.seen_tasks)
 
 
 def _require_room(algorithm: Algorithm[Any], family: TaskFamily, layout: Layout) -> None:
