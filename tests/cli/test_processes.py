@@ -79,6 +79,7 @@ def test_a_full_disk_stops_the_run_and_loses_nothing(cli, hidden):
     result = run_script(f"""
 import resource, sys
 from quickstudy.cli.main import run
+sys.dont_write_bytecode = True  # the limit would cut it short
 resource.setrlimit({resource.RLIMIT_FSIZE}, (8000, 8000))
 sys.exit(run("resume run --iterations 999".split(), sys.stdout))
 """)

@@ -73,7 +73,7 @@ def test_the_best_checkpoint_is_the_one_that_validated_best():
     assert_same(last_state("run"), qs.load("run", checkpoint=8).state)
 
 
-def test_a_time_budget_stops_at_the_first_iteration_past_it():
+def test_a_fast_simulators_budget_of_under_a_minute_stops_at_the_first_iteration_past_it():
     qs.train(MAML, line_tasks(), minutes=0.02, out="run", **HERE)
     seconds = [0, *(line["seconds"] for line in read_metrics("run"))]
     assert seconds[-2] < 1.2 <= seconds[-1]

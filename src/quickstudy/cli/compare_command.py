@@ -5,7 +5,6 @@ import dataclasses
 import re
 import sys
 import typing
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -20,7 +19,7 @@ from quickstudy.cli.ignored_options import refuse_ignored
 from quickstudy.cli.input_options import add_input_options, typed_inputs, typed_out
 from quickstudy.cli.parser import Parser, as_json, field_names, key_values, number, take_options
 from quickstudy.cli.progress import training_progress
-from quickstudy.core.errors import InputError, QuickstudyWarning, suggestion
+from quickstudy.core.errors import InputError, suggestion
 from quickstudy.core.options import checked_value, flag, option_types
 from quickstudy.core.protocols import TaskFamily, team_of
 from quickstudy.core.types import Spec
@@ -69,8 +68,6 @@ def run(arguments: Sequence[str]) -> str:
         with training_progress(budget) as report:
             yield report
 
-    # Every method would repeat a warning about the environment.
-    warnings.simplefilter("once", QuickstudyWarning)
     try:
         assert budget.steps is not None
         result = compare(entrants, family, folder, seeds, budget.steps, options, watch)

@@ -6,12 +6,13 @@ from typing import Any, get_args
 import jax
 
 from quickstudy.cli.parser import Parser, key_values, number
+from quickstudy.core.errors import InputError
 from quickstudy.core.options import flag
 from quickstudy.core.teams import Mode
 from quickstudy.envs.conditions import read_conditions
 from quickstudy.envs.distributions import parse_distribution, parse_literal
 from quickstudy.envs.recipe import OnFailure, Recipe
-from quickstudy.sampling.layout import Layout
+from quickstudy.sampling.layout import TIMEOUT_CONFLICT, Layout
 
 ENV_HELP = "a built-in family, a Gymnasium id, metaworld/ML10, file.py:Class or module:factory"
 
@@ -51,6 +52,8 @@ def add_environment_options(
 
 def claimed(layout: Layout) -> Layout:
     """Call this before JAX computes anything: its first array takes most of a GPU's memory."""
+    if layout.conflicts:
+        raise InputError(TIMEOUT_CONFLICT)
     if layout.device == "cpu":
         jax.config.update("jax_platforms", "cpu")
     return layout

@@ -5,11 +5,13 @@ import gc
 import os
 import signal
 import sys
+import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module, metadata
 from typing import Any, TextIO
 
+from quickstudy.cli.display import displayed
 from quickstudy.core.errors import InputError, QuickstudyWarning, RunError, suggestion
 
 COMMANDS = {
@@ -47,6 +49,8 @@ _HELP = "\n".join(
 
 
 def main() -> None:
+    # The system's own start time may be that of a shell which became this process.
+    started = time.monotonic() - time.process_time()
     # Native code in a simulator may print too, so the descriptor itself is pointed at stderr.
     sys.stdout.flush()
     results = os.fdopen(os.dup(1), "w", errors="backslashreplace")
@@ -55,20 +59,20 @@ def main() -> None:
     # Importing and tracing make many objects that last, which the default would scan over and over.
     gc.set_threshold(20_000, 50)
     try:
-        status = run(sys.argv[1:], results)
+        status = run(sys.argv[1:], results, started)
         results.close()
     except BrokenPipeError:  # as in `quickstudy list | head -1`
         status = 0
     sys.exit(status)
 
 
-def run(arguments: Sequence[str], results: TextIO) -> int:
+def run(arguments: Sequence[str], results: TextIO, process_started: float | None = None) -> int:
     """Run a command and give its exit status. Only its result goes to `results`."""
     with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
         warnings.simplefilter("always", QuickstudyWarning)
-        warnings.showwarning = _show_warning
+        warnings.showwarning = _warning_printer()
         try:
-            output = _dispatch(arguments)
+            output = _dispatch(arguments, process_started)
         except (InputError, RunError) as error:
             print(f"error: {error}", file=sys.stderr)
             return 2 if isinstance(error, InputError) else 1
@@ -79,7 +83,7 @@ def run(arguments: Sequence[str], results: TextIO) -> int:
     return 0
 
 
-def _dispatch(arguments: Sequence[str]) -> str:
+def _dispatch(arguments: Sequence[str], process_started: float | None) -> str:
     if not arguments or arguments[0] in ("-h", "--help", "help"):
         return _HELP
     name, *rest = arguments
@@ -93,10 +97,23 @@ def _dispatch(arguments: Sequence[str]) -> str:
     from quickstudy.cli.parser import HelpWanted
 
     try:
-        return import_module(f"quickstudy.cli.{name}_command").run(rest)
+        with displayed(f"quickstudy {name}", process_started):
+            return import_module(f"quickstudy.cli.{name}_command").run(rest)
     except HelpWanted as wanted:
         return str(wanted)
 
 
-def _show_warning(message: Any, *details: Any, **named: Any) -> None:
-    print(f"warning: {message}", file=sys.stderr)
+def _warning_printer() -> Callable[..., None]:
+    """Each warning is shown once, however many instances and workers give it."""
+    shown: set[str] = set()
+
+    def show(message: Any, *details: Any, **named: Any) -> None:
+        from rich.text import Text  # slow to import
+
+        # Gymnasium colours its warnings, and labels them.
+        text = Text.from_ansi(str(message)).plain.strip().removeprefix("WARN: ")
+        if text not in shown:
+            shown.add(text)
+            print(f"warning: {text}", file=sys.stderr)
+
+    return show

@@ -1,19 +1,17 @@
-"""Progress on stderr: a bar on a terminal, and otherwise a line now and then."""
+"""What training and evaluation say of their progress, for `display.py` to show."""
 
 import contextlib
-import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
-
+from quickstudy.cli.display import redraw
+from quickstudy.core import activity
 from quickstudy.core.types import Metrics
 from quickstudy.runs import budget
+from quickstudy.sampling.jax_setup import compile_seconds
 
-_LINE_SECONDS = 10.0
 _RECENT_ITERATIONS = 20
 
 Show = Callable[[float, str], None]
@@ -21,43 +19,45 @@ Show = Callable[[float, str], None]
 
 @contextlib.contextmanager
 def progress_display(title: str) -> Iterator[Show]:
-    if sys.stderr.isatty():
-        columns = (BarColumn(bar_width=12), TextColumn("{task.description}", markup=False))
-        console = Console(file=sys.stderr)
-        with Progress(*columns, console=console, transient=True, refresh_per_second=4) as bar:
-            task = bar.add_task(title, total=1)
-            yield lambda share, text: bar.update(task, completed=share, description=text)
-        return
+    with activity.doing(title) as own:
 
-    due = time.monotonic() + _LINE_SECONDS
+        def show(share: float, text: str) -> None:
+            own.share, own.text = share, text
 
-    def show_line(share: float, text: str) -> None:
-        nonlocal due
-        if time.monotonic() > due:
-            due = time.monotonic() + _LINE_SECONDS
-            print(text, file=sys.stderr, flush=True)
-
-    yield show_line
+        yield show
+        redraw()
 
 
 @contextlib.contextmanager
-def training_progress(limits: budget.Budget) -> Iterator[Callable[[Metrics], None]]:
-    recent: deque[budget.Progress] = deque(maxlen=_RECENT_ITERATIONS)
+def training_progress(
+    limits: budget.Budget, seconds_left: Callable[[], float | None] = lambda: None
+) -> Iterator[Callable[[Metrics], None]]:
+    """`seconds_left` is of a limit on the whole command, if there is one."""
+    recent: deque[tuple[budget.Progress, float]] = deque(maxlen=_RECENT_ITERATIONS)
+    started = time.monotonic() - compile_seconds()
 
     with progress_display("starting") as show:
 
         def report(metrics: Metrics) -> None:
             counts = (int(metrics["iteration"]), int(metrics["env_steps"]))
-            recent.append(budget.Progress(*counts, metrics["seconds"]))
-            earlier, now = recent[0] if len(recent) > 1 else budget.Progress(), recent[-1]
-            seconds, share = now.seconds - earlier.seconds, min(limits.share_used(now), 1)
-            pace = max(share - limits.share_used(earlier), 1e-9) / seconds
-            left = timedelta(seconds=round(min((1 - share) / pace, 1e9)))
+            now = budget.Progress(*counts, metrics["seconds"])
+            recent.append((now, time.monotonic() - compile_seconds()))
+            if len(recent) > 1:
+                (earlier, since), until = recent[0], recent[-1][1]
+                iterations, steps = counts[0] - earlier.iteration, counts[1] - earlier.env_steps
+            else:  # a resumed run's earlier iterations took about as many steps
+                since, until, iterations, steps = started, recent[0][1], 1, counts[1] // counts[0]
+            seconds = max(until - since, 1e-3)
+            left = limits.seconds_left(now, iterations / seconds, steps / seconds)
+            share = min(limits.share_used(now), 1)
+            if (bound := seconds_left()) is not None:
+                left = min(left, bound)
+                share = now.seconds / (now.seconds + left + 1e-9)
             returns = (metrics[name] for name in ("return_before", "return") if name in metrics)
             show(
                 share,
                 f"iteration {now.iteration}  return {' -> '.join(f'{x:.4g}' for x in returns)}  "
-                f"{(now.env_steps - earlier.env_steps) / seconds:,.0f} steps/s  {left} left",
+                f"{steps / seconds:,.0f} steps/s  {timedelta(seconds=round(min(left, 1e9)))} left",
             )
 
         yield report

@@ -9,7 +9,7 @@ from quickstudy.cli.parser import Parser
 from quickstudy.cli.run_options import add_run_options, run_folder, typed_layout
 from quickstudy.cli.training_output import train_and_report, typed_budget
 from quickstudy.runs.agent import restore_algorithm
-from quickstudy.runs.budget import Budget
+from quickstudy.runs.budget import Budget, limits_minutes
 from quickstudy.runs.reopen import reopen_algorithm_class, reopen_family
 from quickstudy.runs.training import resume_run
 
@@ -28,4 +28,5 @@ def run(arguments: Sequence[str]) -> str:
     algorithm = restore_algorithm(config, reopen_algorithm_class(config, folder.name, trusted))
     family = reopen_family(config, folder.name, typed_recipe(given), trusted)
     training = partial(resume_run, algorithm, config, family, folder)
-    return train_and_report(training, config, family, folder, "json" in given)
+    asked = limits_minutes(config.budget, algorithm.plan(config.spec))
+    return train_and_report(training, config, family, folder, asked, "json" in given)

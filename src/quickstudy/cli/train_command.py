@@ -28,7 +28,7 @@ from quickstudy.core.options import flag
 from quickstudy.core.user_code import pin_reference
 from quickstudy.envs.families import make_family
 from quickstudy.runs import trust
-from quickstudy.runs.budget import Budget
+from quickstudy.runs.budget import Budget, limits_minutes
 from quickstudy.runs.config import RunOptions
 from quickstudy.runs.folder import RunFolder, default_folder
 from quickstudy.runs.inputs import Inputs
@@ -79,12 +79,17 @@ def run(arguments: Sequence[str]) -> str:
     trust.remember(trust.algorithm_code(name, import_path, config.options))
     materials = read_materials(algorithm, family, inputs)
     training = partial(start_run, algorithm, config, family, folder, materials=materials)
-    return train_and_report(training, config, family, folder, "json" in given)
+    asked = limits_minutes(budget, algorithm.plan(config.spec))
+    return train_and_report(training, config, family, folder, asked, "json" in given)
 
 
 def _without_outdated(run: ConfigFile, given: Mapping[str, Any]) -> ConfigFile:
     """Some of a run's settings were only right beside another, which a flag now replaces."""
     outdated = {"workers"} if "ray" in given else set()  # its own workers were not shards
+    if "worker_timeout" in given and run.settings.get("workers") == 0:
+        outdated.add("workers")
+    if given.get("workers") == 0:
+        outdated.add("worker_timeout")
     if "demos" in given and Inputs(given["demos"]).recordable().demos != run.settings.get("demos"):
         outdated.add("columns")
     return run._replace(settings={k: x for k, x in run.settings.items() if k not in outdated})

@@ -7,14 +7,16 @@ from typing import Any
 
 from quickstudy.cli.parser import as_json, take_options
 from quickstudy.cli.progress import evaluation_progress, training_progress
-from quickstudy.core.errors import InputError
+from quickstudy.core.errors import InputError, warn
 from quickstudy.core.protocols import TaskFamily
 from quickstudy.runs.agent import Agent
 from quickstudy.runs.budget import Budget, Progress
 from quickstudy.runs.config import Config
-from quickstudy.runs.evaluation import closing_options, run_evaluation
+from quickstudy.runs.evaluation import EvalOptions, closing_options, run_evaluation
 from quickstudy.runs.folder import RunFolder
 from quickstudy.runs.loop import Callback
+from quickstudy.runs.results import Evaluation
+from quickstudy.runs.timetable import Timetable
 
 
 def typed_budget(given: Mapping[str, Any]) -> Budget:
@@ -24,25 +26,31 @@ def typed_budget(given: Mapping[str, Any]) -> Budget:
 
 
 def train_and_report(
-    training: Callable[[Callback], tuple[Agent, Progress]],
+    training: Callable[[Callback, Timetable], tuple[Agent, Progress]],
     config: Config,
     family: TaskFamily,
     folder: RunFolder,
+    minutes_asked: bool,
     json: bool,
 ) -> str:
+    timetable = Timetable(asked=minutes_asked, closes=True)
+
+    def evaluate(options: EvalOptions | None) -> Evaluation:
+        options = options or closing_options(agent, family, progress.iteration)
+        with evaluation_progress() as show:
+            return run_evaluation(agent, family, options, agent._config.layout, show)
+
     print(f"Training {config.algorithm} on {family.name} in {folder.name}", file=sys.stderr)
     try:
-        with training_progress(config.budget) as report:
-            agent, progress = training(report)
+        with training_progress(config.budget, timetable.seconds_left) as report:
+            agent, progress = training(report, timetable)
         print(
             f"Trained {progress.iteration} iterations and {progress.env_steps:,} steps in "
             f"{progress.seconds:.0f} s{', and stopped early' * progress.stopped_early}. The "
             f"best checkpoint is iteration {agent._checkpoint.progress.iteration}.",
             file=sys.stderr,
         )
-        with evaluation_progress() as show:
-            options = closing_options(agent, family, progress.iteration)
-            evaluation = run_evaluation(agent, family, options, agent._config.layout, show)
+        evaluation = timetable.closing(evaluate, progress.iteration)
     except KeyboardInterrupt as interrupt:
         if folder.holds_run():
             places = {"--ray": config.layout.ray, "--device": config.layout.device}
@@ -50,6 +58,13 @@ def train_and_report(
             command = shlex.join(["quickstudy", "resume", folder.name, *flags])
             interrupt.add_note(f"The run is saved. To go on: {command}")
         raise
+    if evaluation is None:
+        command = shlex.join(["quickstudy", "eval", folder.name])
+        warn(f"--minutes ran out during the closing evaluation. To score the run: {command}")
+        evaluation = Evaluation(
+            config.algorithm, family.name, "test", False, 0, 0, False, (), None, 0
+        )
     if json:
         return as_json({**evaluation.to_dict(), "run": folder.name})
-    return f"{evaluation}\nThe run is in {folder.name}"
+    table = f"{evaluation}\n" if evaluation.curve else ""
+    return f"{table}The run is in {folder.name}"

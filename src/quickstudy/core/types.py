@@ -50,6 +50,8 @@ class Plan(NamedTuple):
     demonstrations: bool = False  # it needs some, so its `Collect` also has `demonstrations`
     info: tuple[str, ...] = ()  # fields of `info` that its rollouts must have
     rewarded: bool = True  # False if it ignores the reward, so that its last checkpoint is its best
+    rounds: int = 0  # episodes per slot and iteration, if that is not one more than its stages
+    warm_up_episodes: int = 0  # that its first iteration plays besides
 
 
 class PerTask(NamedTuple, Generic[T]):

@@ -9,6 +9,7 @@ from quickstudy.core.types import Array
 
 _CLIP = 10.0
 _SETTLED_ROWS = 1e30
+_BLOCK_VALUES = 1 << 20
 
 
 class Normalizer(NamedTuple):
@@ -39,13 +40,18 @@ class Normalizer(NamedTuple):
         """Merge in the valid rows of `obs` [..., D] (Chan et al. 1979)."""
         if not np.any(valid):
             return self
-        columns = np.asarray(obs).reshape(np.size(valid), len(self.mean)).T
-        columns = np.compress(np.ravel(valid), columns, axis=1).astype(np.float64, order="C")
+        flat, kept = np.asarray(obs).reshape(np.size(valid), len(self.mean)), np.ravel(valid)
+        count, width = np.count_nonzero(kept), max(_BLOCK_VALUES // len(flat), 16)
+        new_mean, new_variance = np.zeros((2, len(self.mean)))
+        for start in range(0, len(self.mean), width):  # all at once would take five copies
+            block = slice(start, start + width)
+            columns = np.compress(kept, flat[:, block].T, axis=1).astype(np.float64, order="C")
+            new_mean[block], new_variance[block] = columns.mean(axis=1), columns.var(axis=1)
         # In NumPy whatever holds the statistics, so that a reloaded run rounds the same way.
         mean, variance, rows = (np.asarray(each, np.float64) for each in self)
-        total = rows + columns.shape[1]
-        share = columns.shape[1] / total
-        shift = columns.mean(axis=1) - mean
-        variance = (1 - share) * (variance + share * shift**2) + share * columns.var(axis=1)
+        total = rows + count
+        share = count / total
+        shift = new_mean - mean
+        variance = (1 - share) * (variance + share * shift**2) + share * new_variance
         merged = (mean + share * shift, variance, total)
         return Normalizer(*(np.asarray(each, np.float32) for each in merged))

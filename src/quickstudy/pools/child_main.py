@@ -7,9 +7,9 @@ import pickle
 import signal
 import sys
 import threading
-from multiprocessing.connection import Connection
 
 from quickstudy.core.errors import InputError, RunError, raised_by_user_code
+from quickstudy.pools.relay import RelayingConnection
 
 
 def _end_with_parent(lifeline: int) -> None:
@@ -34,7 +34,7 @@ def main() -> None:
     # A scheduler signals every process of a job. The parent saves first, and then stops us.
     signal.signal(signal.SIGTERM, lambda number, frame: None)
 
-    connection = Connection(channel)
+    connection = RelayingConnection(channel)
     with contextlib.suppress(EOFError, ConnectionError):  # the parent has hung up
         opening = connection.recv_bytes()
         try:

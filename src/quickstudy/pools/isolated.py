@@ -5,10 +5,17 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, TypeVar
 
+from quickstudy.core.activity import advance
 from quickstudy.core.errors import InputError, RunError
 from quickstudy.core.tasks import describe_task
 from quickstudy.core.types import Task
-from quickstudy.pools.process import MOST_RESTARTS, STARTUP_SECONDS, Child, WorkerLost
+from quickstudy.pools.process import (
+    DEFAULT_TIMEOUT,
+    MOST_RESTARTS,
+    STARTUP_SECONDS,
+    Child,
+    WorkerLost,
+)
 
 T = TypeVar("T")
 
@@ -17,10 +24,12 @@ _PULSE_SECONDS = 0.1
 
 class _Pulse(NamedTuple):
     activity: str
+    steps: int  # since the last
 
 
-def call_isolated(function: Callable[..., T], *arguments: Any, timeout: float) -> T:
+def call_isolated(function: Callable[..., T], *arguments: Any, timeout: float | None) -> T:
     """function(*arguments, pulse), where it calls pulse(task, step) as a sign of life."""
+    timeout = timeout or DEFAULT_TIMEOUT
     for _ in range(1 + MOST_RESTARTS):
         child = Child(_answer, function, arguments)
         activity, patience = "while starting", max(timeout, STARTUP_SECONDS)
@@ -29,6 +38,7 @@ def call_isolated(function: Callable[..., T], *arguments: Any, timeout: float) -
                 message = child.receive()
                 if not isinstance(message, _Pulse):
                     return message
+                advance(message.steps)
                 activity, patience = message.activity, timeout + _PULSE_SECONDS
             child.stop(wait=False)
             fate = f"hung for {patience:.0f} s (see --worker-timeout)"
@@ -43,13 +53,14 @@ def call_isolated(function: Callable[..., T], *arguments: Any, timeout: float) -
 
 
 def _answer(connection: Connection, function: Callable[..., Any], arguments: Any) -> None:
-    due = 0.0
+    due, steps = 0.0, 0
 
     def pulse(task: Task, step: int) -> None:
-        nonlocal due
+        nonlocal due, steps
+        steps += step > 0
         if step == 0 or time.monotonic() > due:
-            connection.send(_Pulse(f"on {describe_task(task)}"))
-            due = time.monotonic() + _PULSE_SECONDS
+            connection.send(_Pulse(f"on {describe_task(task)}", steps))
+            due, steps = time.monotonic() + _PULSE_SECONDS, 0
 
     try:
         connection.send(function(*arguments, pulse))

@@ -11,6 +11,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -19,10 +20,12 @@ from typing import Any
 import cloudpickle
 
 from quickstudy.core.errors import InputError
+from quickstudy.pools.relay import Warned
 
 SUPPORTED = os.name == "posix"
 # Starting includes the simulator's imports, which a short step timeout must not cut off.
 STARTUP_SECONDS = 120.0
+DEFAULT_TIMEOUT = 60.0
 MOST_RESTARTS = 3
 
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
@@ -72,6 +75,7 @@ class Child:
             theirs.close()
             os.close(their_lifeline)
         self.connection = Connection(ours.detach())
+        self._asked_to_stop: float | None = None
         self.send(opening)
 
     def send(self, message: bytes) -> None:
@@ -80,12 +84,8 @@ class Child:
 
     def receive(self) -> Any:
         """The next message, None if it is empty. An error that the child sent is raised."""
-        try:
-            message = self.connection.recv_bytes()
-        except (EOFError, OSError):
-            self.stop()
-            raise WorkerLost(f"died with exit code {self._process.returncode}") from None
-        value = pickle.loads(message) if message else None
+        while isinstance(value := self._next_message(), Warned):
+            value.reissue()
         if isinstance(value, Exception):
             raise value
         return value
@@ -98,20 +98,31 @@ class Child:
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def ask_to_stop(self) -> None:
+    def ask_to_stop(self) -> float:
+        """Gives the seconds of grace left, which children that are asked together share."""
         self.connection.close()
+        self._asked_to_stop = self._asked_to_stop or time.monotonic()
+        return max(self._asked_to_stop + _GRACE_SECONDS - time.monotonic(), 0)
 
     def stop(self, *, wait: bool = True) -> None:
         """Let it close its environments if it will, then end it and all that it started."""
         if self._lifeline < 0:
             return
-        self.connection.close()
+        grace = self.ask_to_stop()
         try:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(_GRACE_SECONDS if wait else 0)
+                self._process.wait(grace if wait else 0)
         finally:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
             os.close(self._lifeline)
             self._lifeline = -1
+
+    def _next_message(self) -> Any:
+        try:
+            message = self.connection.recv_bytes()
+        except (EOFError, OSError):
+            self.stop()
+            raise WorkerLost(f"died with exit code {self._process.returncode}") from None
+        return pickle.loads(message) if message else None

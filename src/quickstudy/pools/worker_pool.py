@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from quickstudy.core import activity
 from quickstudy.core.tasks import describe_task
 from quickstudy.pools.bank import BankSettings, Job
 from quickstudy.pools.process import STARTUP_SECONDS, Child, WorkerLost, pack
@@ -140,3 +141,4 @@ def ready_pools(pools: Iterable[WorkerPool]) -> list[WorkerPool]:
         ready = [pool for fd, pool in by_descriptor.items() if fd in answered or pool.lost(now)]
         if ready:
             return ready
+        activity.advance()

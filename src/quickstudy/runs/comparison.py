@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from quickstudy.core import activity
 from quickstudy.core.errors import InputError
 from quickstudy.core.protocols import Actor, Algorithm, Collect, TaskFamily
 from quickstudy.core.text_files import read_text
@@ -28,6 +29,7 @@ from quickstudy.runs.inputs import Inputs
 from quickstudy.runs.loop import Callback
 from quickstudy.runs.materials import Materials, read_materials
 from quickstudy.runs.results import Evaluation
+from quickstudy.runs.timetable import Timetable
 from quickstudy.runs.training import prepare_run, resume_run, start_run
 from quickstudy.sampling.layout import Layout
 
@@ -174,7 +176,7 @@ def _train(run: _Run, watch: Watch) -> None:
         write_atomically(folder.path.with_name(_START_FILE), materials.start_digest().encode())
     with watch(f"{entrant.name}, seed {config.run.seed}") as callback:
         train = resume_run if begun else partial(start_run, materials=materials)
-        train(entrant.algorithm, config, entrant.family, folder, callback)
+        train(entrant.algorithm, config, entrant.family, folder, callback, Timetable())
 
 
 def _progress(run: _Run) -> Progress:
@@ -191,7 +193,8 @@ def _method(runs: list[_Run], options: EvalOptions) -> Method:
     for _, config, folder, _ in runs:
         agent = load(folder.name, algorithm=entrant.algorithm)
         layout, seed = config.layout, config.run.seed
-        evaluations.append(run_evaluation(agent, entrant.family, options, layout, repeat=seed))
+        with activity.doing(f"evaluating {entrant.name}, seed {seed}"):
+            evaluations.append(run_evaluation(agent, entrant.family, options, layout, repeat=seed))
     steps = [_progress(run).env_steps for run in runs]
     return Method.of(entrant.name, entrant.role, entrant.reference[0], evaluations, steps)
 

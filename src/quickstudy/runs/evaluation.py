@@ -1,6 +1,6 @@
 """The held-out adaptation curve of an agent."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
@@ -28,7 +28,7 @@ from quickstudy.runs.seen_tasks import any_seen
 from quickstudy.runs.skill_scores import score_skills, skill_paths
 from quickstudy.runs.tasks import recipe_of
 from quickstudy.sampling.device import Device
-from quickstudy.sampling.layout import Layout
+from quickstudy.sampling.layout import TIMEOUT_CONFLICT, Layout
 from quickstudy.sampling.sampler import Sampler, sampler_for
 
 TestSplit = Literal["train", "test", "ood"]
@@ -37,6 +37,7 @@ _TASKS = 100
 _EPISODES_ON_ONE_TASK = 100
 _FEWEST_OF_A_SKILL = 10
 _CLOSING_SHARE = 0.1
+_CLOSING_BYTES = 1 << 30
 _FEWEST_CLOSING_TASKS, _MOST_CLOSING_TASKS = 5, 400
 
 
@@ -78,11 +79,15 @@ def evaluate(
     num_envs: int | None = None,
     ray: str | None = None,
     device: Device | None = None,
+    worker_timeout: float | None = None,
 ) -> Evaluation:
     """Score the agent before and after each stage of adaptation. The agent does not change."""
     recipe_of(tasks)
     options = EvalOptions(num_tasks, stages, episodes, split, deterministic, seed)
-    return run_evaluation(agent, tasks, options, Layout(workers, num_envs, ray=ray, device=device))
+    layout = Layout(workers, num_envs, worker_timeout, ray, device)
+    if layout.conflicts:
+        warn(TIMEOUT_CONFLICT)
+    return run_evaluation(agent, tasks, options, layout)
 
 
 def run_evaluation(
@@ -176,20 +181,66 @@ def fitted_to(family: TaskFamily, options: EvalOptions) -> EvalOptions:
 
 
 def require_room_to_score(plan: Plan, spec: Spec, tasks: int, episodes: int, stages: int) -> None:
+    needed = scoring_bytes(plan, spec, tasks, episodes, stages)
+    require_memory(needed, "This evaluation", "Lower --episodes, --stages or --horizon.")
+
+
+def scoring_bytes(plan: Plan, spec: Spec, tasks: int, episodes: int, stages: int) -> float:
     batch = min(plan.tasks, tasks)
     obs_bytes = spec.observation.size * np.dtype(flat_dtype(spec.observation)).itemsize
-    row_bytes = 8 * obs_bytes + 32 * (spec.action.size + 2)
+    row_bytes = (9 if plan.trial else 6) * obs_bytes + 32 * (spec.action.size + 2)
     rows = batch * spec.horizon * (stages + 1 if plan.trial else 1)
-    scoring_bytes = episodes * (rows * row_bytes + 16 * tasks * (stages + 1))
+    rollouts = episodes * (rows * row_bytes + 16 * tasks * (stages + 1))
     adapting_bytes = plan.memory_bytes * batch / plan.tasks if stages else 0
-    advice = "Lower --episodes, --stages or --horizon."
-    require_memory(max(scoring_bytes, adapting_bytes), "This evaluation", advice)
+    return max(rollouts, adapting_bytes)
 
 
 def closing_options(agent: Agent, family: TaskFamily, iterations: int) -> EvalOptions:
     """Sized to a tenth of the training. It counts episodes, not seconds, so that it repeats."""
-    plan = agent.algorithm.plan(agent.spec)
-    per_slot = plan.rows / agent.spec.horizon if plan.rows else plan.stages + 1
+    return _usual_closing(agent.algorithm.plan(agent.spec), family, iterations)
+
+
+def closing_bytes(plan: Plan, family: TaskFamily) -> float:
+    """The most that it takes, however long the training."""
+    options = _usual_closing(plan, family, iterations=10**9)
+    tasks = options.tasks or 1
+    episodes = options.episodes or _default_episodes(family, tasks)
+    return scoring_bytes(plan, family.spec, tasks, episodes, plan.stages)
+
+
+def closing_sizes(plan: Plan, family: TaskFamily, iterations: int) -> Iterator[EvalOptions]:
+    """The usual one, and ever smaller ones for when time is short, down to two episodes."""
+    usual = _usual_closing(plan, family, iterations)
+    tasks, episodes = usual.tasks, usual.episodes or _default_episodes(family, usual.tasks or 1)
+    while True:
+        yield EvalOptions(tasks=tasks, episodes=episodes)
+        if (tasks or 1) * episodes <= 2:
+            return
+        if tasks is None or episodes > 1:  # more tasks narrow an interval more than episodes do
+            episodes = episodes * 3 // 4
+        else:
+            tasks = tasks * 3 // 4
+
+
+def fewest_closing(family: TaskFamily) -> EvalOptions:
+    """What a limit of minutes must leave time for."""
+    if family.varies:
+        return EvalOptions(tasks=_FEWEST_CLOSING_TASKS, episodes=1)
+    return EvalOptions(episodes=_FEWEST_CLOSING_TASKS)
+
+
+def _usual_closing(plan: Plan, family: TaskFamily, iterations: int) -> EvalOptions:
+    """With fewer episodes, where all of them at once would take more memory than the training."""
+    options = _tenth_of_training(plan, family, iterations)
+    tasks = options.tasks or 1
+    each = scoring_bytes(plan._replace(memory_bytes=0), family.spec, tasks, 1, plan.stages)
+    most = max(int(max(plan.memory_bytes, _CLOSING_BYTES) / each), 1 if family.varies else 2)
+    is_too_large = most < (options.episodes or _default_episodes(family, tasks))
+    return replace(options, episodes=most) if is_too_large else options
+
+
+def _tenth_of_training(plan: Plan, family: TaskFamily, iterations: int) -> EvalOptions:
+    per_slot = plan.rows / family.spec.horizon if plan.rows else plan.stages + 1
     affordable = _CLOSING_SHARE * iterations * plan.tasks * plan.episodes * per_slot
     if not family.varies:
         return EvalOptions(

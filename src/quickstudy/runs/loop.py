@@ -3,20 +3,25 @@
 import contextlib
 import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from quickstudy.core.activity import OutOfTime
 from quickstudy.core.errors import RunError
 from quickstudy.core.protocols import Algorithm, Goals
 from quickstudy.core.types import Metrics, Steps
+from quickstudy.runs.budget import Progress
 from quickstudy.runs.checkpoint import Checkpoint, require_finite
 from quickstudy.runs.config import Config
 from quickstudy.runs.folder import RunFolder
+from quickstudy.runs.forecast import Measured
 from quickstudy.runs.interrupts import Interrupts
 from quickstudy.runs.keys import run_key
 from quickstudy.runs.metrics_log import MetricsLog
-from quickstudy.runs.scoring import SCORED_EPISODES, score_stages
+from quickstudy.runs.scoring import score_stages, validation_episodes
 from quickstudy.runs.seen_tasks import TrainingCollect
+from quickstudy.runs.timetable import Timetable
+from quickstudy.sampling.jax_setup import compile_seconds
 from quickstudy.sampling.sampler import Sampler
 
 Callback = Callable[[Metrics], object]
@@ -37,8 +42,9 @@ class TrainingLoop:
         folder: RunFolder | None,
         last: Checkpoint,
         best: Checkpoint,
+        timetable: Timetable,
     ) -> None:
-        self.last, self.best = last, best
+        self.last, self.best, self._timetable = last, best, timetable
         self._algorithm, self._config, self._sampler = algorithm, config, sampler
         self._goals, self._demonstrations, self._folder = goals, demonstrations, folder
         self._clock_origin = time.monotonic() - last.progress.seconds
@@ -55,10 +61,7 @@ class TrainingLoop:
             try:
                 with interrupts.held():
                     self._save()
-                if self._config.budget.share_used(self.last.progress) < 1:
-                    self._remeasure_best()
-                while self._config.budget.share_used(self.last.progress) < 1:
-                    checkpoint, metrics = self._iterate()
+                for checkpoint, metrics in self._iterations():
                     with interrupts.held():
                         # Logged first: a resume drops a line whose checkpoint is missing.
                         if log is not None:
@@ -77,15 +80,26 @@ class TrainingLoop:
             with interrupts.held():
                 self._save()
 
+    def _iterations(self) -> Iterator[tuple[Checkpoint, Metrics]]:
+        budget = self._config.budget
+        try:
+            if budget.share_used(self.last.progress) < 1:
+                self._remeasure_best()
+            while budget.share_used(self.last.progress) < 1:
+                yield self._iterate()
+        except OutOfTime:
+            self.last = self.last._replace(progress=self._timetable.cut_short(self.last.progress))
+
     def _iterate(self) -> tuple[Checkpoint, Metrics]:
         run, usage, progress = self._config.run, self._sampler.usage, self.last.progress
         collect = TrainingCollect(
             self._sampler, self.last.seen_tasks, self._goals, self._demonstrations
         )
-        before, start = dataclasses.replace(usage), time.perf_counter()
+        before, start, compiled = dataclasses.replace(usage), time.perf_counter(), compile_seconds()
         key = run_key(run.seed, "train", progress.iteration)
         self._sampler._restore(self.last.stream)  # after a validation or a resume
-        state, learned = self._algorithm.iterate(self.last.state, collect, key)
+        with self._timetable.training(f"iteration {progress.iteration + 1}", is_iteration=True):
+            state, learned = self._algorithm.iterate(self.last.state, collect, key)
         stream = self._sampler._snapshot()
         require_finite(state, f"Iteration {progress.iteration + 1}")
 
@@ -93,29 +107,35 @@ class TrainingLoop:
         diverged = usage.divergences - before.divergences
         policy = usage.policy_seconds - before.policy_seconds
         update = time.perf_counter() - start - environment - policy
+        steps, episodes = usage.env_steps - before.env_steps, usage.episodes - before.episodes
+        seconds = max(environment + policy + update - (compile_seconds() - compiled), 0)
+        sampling = environment + policy - (usage.compile_seconds - before.compile_seconds)
+        sampling = min(max(sampling, 0), seconds)
+        self._timetable.record_iteration(Measured(seconds, sampling, steps, episodes))
         progress = dataclasses.replace(
             progress,
             iteration=progress.iteration + 1,
-            env_steps=progress.env_steps + usage.env_steps - before.env_steps,
+            env_steps=progress.env_steps + steps,
             seconds=time.monotonic() - self._clock_origin,
             stopped_early=bool(learned.get("stopped_early")),
         )
         metrics = {name: float(value) for name, value in learned.items()}
 
-        assert run.validate_every is not None
-        # At the end, a validation is of use only if there is an earlier one to compare with.
-        ends = self._config.budget.share_used(progress) >= 1 and progress.best_return is not None
-        is_due = ends or progress.iteration % run.validate_every == 0
-        if is_due and self._algorithm.plan(self._sampler.spec).rewarded:
-            trained_steps = usage.env_steps
-            metrics["validation_return"] = score = self._validate(state)
-            best = score if progress.best_return is None else max(score, progress.best_return)
+        validates, out_of_time = self._next_steps(progress)
+        if validates:
+            trained_steps, best = usage.env_steps, progress.best_return
+            try:
+                metrics["validation_return"] = score = self._validate(state)
+                best = score if best is None else max(score, best)
+            except OutOfTime:
+                out_of_time = True
             progress = dataclasses.replace(
                 progress,
                 seconds=time.monotonic() - self._clock_origin,
                 validation_steps=progress.validation_steps + usage.env_steps - trained_steps,
                 best_return=best,
             )
+        progress = self._timetable.charged(progress, ends=out_of_time)
         restarts = progress.worker_restarts + usage.worker_restarts - before.worker_restarts
         progress = dataclasses.replace(progress, worker_restarts=restarts)
         metrics = {
@@ -131,6 +151,21 @@ class TrainingLoop:
             "worker_restarts": progress.worker_restarts,
         }
         return Checkpoint(state, progress, collect.seen, stream), metrics
+
+    def _next_steps(self, progress: Progress) -> tuple[bool, bool]:
+        """Whether to validate now, and whether the minutes leave no room to go on after that."""
+        every, has_room = self._config.run.validate_every, self._timetable.has_room
+        assert every is not None
+        is_over = self._config.budget.share_used(progress) >= 1
+        is_due = (
+            progress.iteration % every == 0 and self._algorithm.plan(self._sampler.spec).rewarded
+        )
+        # A validation is of use only with another to compare it with, so a first one commits us to
+        # one at the end.
+        if progress.best_return is None:
+            return is_due and has_room(progress, 2), not (is_over or has_room(progress, 0))
+        out_of_time = not (is_over or has_room(progress, 1 + is_due))
+        return is_due or is_over or out_of_time, out_of_time
 
     def _remeasure_best(self) -> None:
         """On resuming, the environment may have changed since the best was scored."""
@@ -148,11 +183,12 @@ class TrainingLoop:
         tasks = sampler.draw(run.validation_tasks, run_key(run.seed, "validate", 0), "validation")
         key, plan = run_key(run.seed, "validate", 1), self._algorithm.plan(sampler.spec)
         stages = range(plan.stages + 1) if plan.trial else [plan.stages]
-        # These methods train on one slot per task, so ten would dwarf the training.
-        episodes = 1 if plan.episodes == 1 else SCORED_EPISODES
-        scores = score_stages(
-            self._algorithm, state, sampler, tasks, key, stages=stages, episodes=episodes
-        )
+        episodes, start = validation_episodes(plan), time.monotonic() - compile_seconds()
+        with self._timetable.training("validating"):
+            scores = score_stages(
+                self._algorithm, state, sampler, tasks, key, stages=stages, episodes=episodes
+            )
+        self._timetable.record_validation(time.monotonic() - compile_seconds() - start)
         return sum(each.aim(sampler.spec.team) for each in scores)
 
     def _accept(self, checkpoint: Checkpoint, score: float | None) -> None:

@@ -15,7 +15,7 @@ from quickstudy.core.episodes import (
 )
 from quickstudy.core.protocols import Algorithm
 from quickstudy.core.teams import Account, Team
-from quickstudy.core.types import Key, Rollout, Task
+from quickstudy.core.types import Key, Plan, Rollout, Task
 from quickstudy.sampling.sampler import Sampler
 
 SCORED_EPISODES = 10
@@ -35,6 +35,11 @@ class StageScores(NamedTuple):
         """What training tries to raise."""
         timed = team is not None and team.discount_rate is not None
         return float(self.agents[..., 1].mean() if timed else self.returns.mean())
+
+
+def validation_episodes(plan: Plan) -> int:
+    """Where a method trains on one slot per task, ten would dwarf the training."""
+    return 1 if plan.episodes == 1 else SCORED_EPISODES
 
 
 def score_stages(

@@ -7,15 +7,15 @@ from typing import Any
 
 from quickstudy.algorithms.registry import builtin_name, check_algorithm_class
 from quickstudy.algorithms.teams.team_method import method_for
+from quickstudy.core import activity
 from quickstudy.core.errors import InputError, warn
-from quickstudy.core.options import flag
 from quickstudy.core.protocols import Algorithm, HostTasks, TaskFamily
 from quickstudy.envs.goals import GoalInterface, open_goals
 from quickstudy.envs.info_fields import info_shapes
 from quickstudy.envs.revealed import unrevealed
 from quickstudy.runs import trust
 from quickstudy.runs.agent import Agent, restore_algorithm
-from quickstudy.runs.budget import Budget, Progress, default_budget
+from quickstudy.runs.budget import Budget, Progress, default_budget, limits_minutes
 from quickstudy.runs.checkpoint import Checkpoint
 from quickstudy.runs.config import Config, RunOptions, recipe_to_json, recordable
 from quickstudy.runs.folder import RunFolder
@@ -23,25 +23,15 @@ from quickstudy.runs.inputs import Inputs
 from quickstudy.runs.keys import run_key
 from quickstudy.runs.loop import Callback, TrainingLoop
 from quickstudy.runs.materials import Materials, read_materials, require_wanted, with_skills
+from quickstudy.runs.memory import require_memory_for_run
 from quickstudy.runs.refusals import require_memory, require_same_spaces, require_suitable
 from quickstudy.runs.tasks import recipe_of
+from quickstudy.runs.timetable import Timetable
 from quickstudy.runs.vetting import vet
 from quickstudy.sampling.device import Device, on_device
 from quickstudy.sampling.jax_setup import set_up_jax
-from quickstudy.sampling.layout import Layout
+from quickstudy.sampling.layout import TIMEOUT_CONFLICT, Layout
 from quickstudy.sampling.sampler import sampler_for
-
-_PROCESS_BYTES = 1 << 30  # JAX and its compiled programs
-_SIZE_OPTIONS = (
-    "meta_batch_size",
-    "fast_batch_size",
-    "trial_episodes",
-    "buffer_size",
-    "batch_size",
-    "num_envs",
-    "rollout_steps",
-    "hidden_sizes",
-)
 
 
 def train(
@@ -56,7 +46,7 @@ def train(
     callback: Callback | None = None,
     workers: int | None = None,
     num_envs: int | None = None,
-    worker_timeout: float = Layout.worker_timeout,
+    worker_timeout: float | None = None,
     validate_every: int | None = None,
     validation_tasks: int | None = None,
     keep_every: int | None = None,
@@ -72,6 +62,7 @@ def train(
     `callback` gets each iteration's metrics. With `out`, the run is saved as it goes. `demos` is a
     path or a list of episodes, and `init` and `skills` are each a run's path or an agent.
     """
+    timetable = Timetable(asked=minutes is not None)
     if isinstance(algorithm, type):
         raise InputError(f"Pass an instance of the algorithm: {algorithm.__name__}().")
     check_algorithm_class(type(algorithm))
@@ -85,7 +76,8 @@ def train(
     algorithm = with_skills(algorithm, inputs)
     config = prepare_run(algorithm, tasks, run, budget, layout, folder, inputs)
     materials = read_materials(algorithm, tasks, inputs)
-    return start_run(algorithm, config, tasks, folder, callback, materials=materials)[0]
+    given = (algorithm, config, tasks, folder, callback, timetable)
+    return start_run(*given, materials=materials)[0]
 
 
 def resume(
@@ -99,14 +91,17 @@ def resume(
     algorithm: Any = None,
     ray: str | None = None,
     device: Device | None = None,
+    worker_timeout: float | None = None,
 ) -> Agent:
     """Go on from a run's last checkpoint, to new totals or to those that it was started with."""
     folder = RunFolder(run)
     config = folder.read_config()
     budget = Budget(iterations, steps, minutes) or config.budget
-    layout = config.layout.relaunched(ray=ray, device=device)
+    layout = config.layout.relaunched(ray=ray, device=device, worker_timeout=worker_timeout)
     config = dataclasses.replace(config, budget=budget, layout=layout)
-    return resume_run(restore_algorithm(config, algorithm), config, tasks, folder, callback)[0]
+    algorithm = restore_algorithm(config, algorithm)
+    asked = minutes is not None or limits_minutes(budget, algorithm.plan(config.spec))
+    return resume_run(algorithm, config, tasks, folder, callback, Timetable(asked=asked))[0]
 
 
 def prepare_run(
@@ -126,8 +121,11 @@ def prepare_run(
     set_up_jax()
     require_suitable(name, algorithm, family)
     layout.require_available()
-    for _, problem in vet(family, layout):
-        warn(problem)
+    if layout.conflicts:
+        warn(TIMEOUT_CONFLICT)
+    with activity.doing(f"trying {family.name} out"):
+        for _, problem in vet(family, layout):
+            warn(problem)
 
     plan = algorithm.plan(family.spec)
     require_wanted(name, algorithm, family, inputs)
@@ -158,12 +156,16 @@ def start_run(
     family: TaskFamily,
     folder: RunFolder | None,
     callback: Callback | None,
+    timetable: Timetable,
     *,
     materials: Materials,
 ) -> tuple[Agent, Progress]:
+    timetable.draw_up(algorithm, config, family, Progress())
     with contextlib.nullcontext() if folder is None else folder.created(config):
         first = _begin(algorithm, config, folder, materials)
-        return _train(algorithm, config, family, folder, first, first, materials, callback)
+        return _train(
+            algorithm, config, family, folder, first, first, materials, callback, timetable
+        )
 
 
 def resume_run(
@@ -172,6 +174,7 @@ def resume_run(
     family: TaskFamily,
     folder: RunFolder,
     callback: Callback | None,
+    timetable: Timetable,
 ) -> tuple[Agent, Progress]:
     recipe = recordable(recipe_of(family))
     if config.adaptation is not None:
@@ -202,6 +205,7 @@ def resume_run(
             require_wanted(config.algorithm, algorithm, family, config.inputs)
             materials = read_materials(algorithm, family, config.inputs)
             last = best = _begin(algorithm, config, folder, materials)
+        timetable.draw_up(algorithm, config, family, last.progress)
         if config.budget.share_used(last.progress) >= 1:
             warn(
                 f"{folder.name} stopped early, as more training would not help."
@@ -225,7 +229,9 @@ def resume_run(
             )
         folder.write_config(config)
         try:
-            return _train(algorithm, config, family, folder, last, best, materials, callback)
+            return _train(
+                algorithm, config, family, folder, last, best, materials, callback, timetable
+            )
         except InputError:
             folder.write_config(recorded)  # the new settings were refused
             raise
@@ -245,16 +251,15 @@ def _train(
     best: Checkpoint,
     materials: Materials,
     callback: Callback | None,
+    timetable: Timetable,
 ) -> tuple[Agent, Progress]:
     trust.remember(trust.environment_code(config.recipe))
     with _goals_for(algorithm, family) as goals:
         info = info_shapes(family, algorithm.plan(family.spec).info)
         info |= {} if goals is None else {name: x.shape for name, x in goals.info.items()}
         with sampler_for(family, config.layout, info) as sampler:
-            given = (goals, materials.demonstrations)
-            loop = TrainingLoop(
-                method_for(algorithm, config.spec), config, sampler, *given, folder, last, best
-            )
+            given = (goals, materials.demonstrations, folder, last, best, timetable)
+            loop = TrainingLoop(method_for(algorithm, config.spec), config, sampler, *given)
             loop.run(callback)
     return Agent(algorithm, config, loop.best), loop.last.progress
 
@@ -282,11 +287,7 @@ def _begin(
 
 def _require_room(algorithm: Algorithm[Any], family: TaskFamily, layout: Layout) -> None:
     plan = algorithm.plan(family.spec)
-    sizes = [flag(name) for name in _SIZE_OPTIONS if hasattr(algorithm, name)]
-    require_memory(plan.memory_bytes, "An iteration", f"Lower {', '.join([*sizes, '--horizon'])}.")
-    if plan.replay_bytes:
-        needed = plan.replay_bytes + plan.memory_bytes + _PROCESS_BYTES
-        require_memory(needed, "A run with this replay buffer", "Lower --buffer-size.")
+    require_memory_for_run(algorithm, family)
     info_shapes(family, plan.info)
     with _goals_for(algorithm, family):  # which refuses an environment that has none
         pass

@@ -28,7 +28,7 @@ def local_backend(
     assert workers is not None and lanes is not None
     if isinstance(family, HostTasks):
         settings = BankSettings(family, name, spec, info_shapes)
-        return HostBackend(settings, workers, lanes, layout.worker_timeout, usage)
+        return HostBackend(settings, workers, lanes, layout.timeout, usage)
     if isinstance(family, BatchTasks):
         return NativeBackend(family, max(workers, 1), lanes, usage)
     return CompiledBackend(name, family.dynamics, info_shapes, lanes)  # type: ignore[attr-defined]

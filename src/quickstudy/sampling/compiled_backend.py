@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from quickstudy.core import activity
 from quickstudy.core.errors import InputError, RunError, raised_by_user_code
 from quickstudy.core.protocols import Dynamics
 from quickstudy.core.tasks import describe_task
@@ -35,6 +36,7 @@ class CompiledBackend:
         (waves,) = request.waves(1, self._lanes)
         parts = []
         for wave in waves:
+            activity.advance(wave.real_tasks * wave.real_slots * request.rows)
             wave_tasks = {key: values[wave.tasks] for key, values in tasks.items()}
             inputs = (form.for_tasks(arrays, wave.tasks), wave_tasks, wave.take(request.streams))
             start = self.stopped_at if request.resume else None

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from quickstudy.core import activity
 from quickstudy.core.errors import RunError
 from quickstudy.core.types import Percept, Rollout
 from quickstudy.pools.bank import Job
@@ -31,6 +32,7 @@ class RowActor:
         self._arrays, self._streams, self._usage = arrays, streams, usage
 
     def act(self, memory: Any, records: np.ndarray, row: int) -> tuple[np.ndarray, Any, Any]:
+        activity.advance(int(np.count_nonzero(records["active"])))
         start = time.perf_counter()
         percepts = _pack_percepts(records, row)
         action, memory, extras = self._act(self._arrays, memory, percepts, self._streams)

@@ -1,13 +1,45 @@
 """The settings of JAX that hold for the whole process."""
 
+import threading
 import warnings
 from pathlib import Path
+from typing import Any
 
 import jax
 
 from quickstudy.core.machine import cache_folder
 
 _LARGEST_BYTES = 1 << 30
+_MOST_SPANS = 10_000
+
+
+class _CompileClock:
+    """Spans nest, and two threads may compile at once, so they are merged and not summed."""
+
+    def __init__(self) -> None:
+        self.seconds, self._lock = 0.0, threading.Lock()
+        self._spans: list[tuple[float, float]] = []
+
+    def note(self, event: str, start_time: float, end_time: float, **details: Any) -> None:
+        if not event.startswith("/jax/core/compile/"):
+            return
+        with self._lock:
+            while self._spans and self._spans[-1][1] > start_time:
+                start, end = self._spans.pop()
+                self.seconds -= end - start
+                start_time, end_time = min(start, start_time), max(end, end_time)
+            self.seconds += end_time - start_time
+            self._spans.append((start_time, end_time))
+            del self._spans[:-_MOST_SPANS]
+
+
+_compile_clock = _CompileClock()
+jax.monitoring.register_event_time_span_listener(_compile_clock.note)
+
+
+def compile_seconds() -> float:
+    """The wall-clock time that this process has spent tracing and compiling."""
+    return _compile_clock.seconds
 
 
 def set_up_jax() -> None:

@@ -19,6 +19,12 @@ _MOST_HOST_LANES = 512
 # lanes takes several times that, and more lanes stop paying once a worker's row dwarfs it.
 _WORTH_WORKERS_SECONDS = 2e-3
 _AMPLE_ROW_SECONDS = 5e-3
+_UNTIMED_COST = Cost(1e-4, 0.0, 0)
+
+TIMEOUT_CONFLICT = (
+    "--worker-timeout conflicts with --workers 0: only a worker can be stopped when it hangs. "
+    "Leave one of them out."
+)
 
 
 @dataclass(frozen=True)
@@ -33,8 +39,11 @@ class Layout:
     num_envs: int | None = option(
         None, "most environments alive at once (default: by their cost)", at_least=1
     )
-    worker_timeout: float = option(
-        60.0, "seconds that one step or reset may take before its worker is replaced", above=0
+    worker_timeout: float | None = option(
+        None,
+        "seconds that one step or reset may take before its worker is replaced; giving it asks "
+        f"for a worker (default: {process.DEFAULT_TIMEOUT:g})",
+        above=0,
     )
     ray: str | None = option(None, "sample on the Ray cluster at this HOST:PORT, or auto")
     device: Device | None = option(
@@ -48,6 +57,15 @@ class Layout:
             if self.workers == 0:
                 raise InputError("With --ray, --workers counts the shards, so it cannot be 0.")
 
+    @property
+    def timeout(self) -> float:
+        return self.worker_timeout or process.DEFAULT_TIMEOUT
+
+    @property
+    def conflicts(self) -> bool:
+        """Of a layout as it was asked for. A resolved one always has a timeout."""
+        return self.workers == 0 and self.worker_timeout is not None
+
     def require_available(self) -> None:
         if self.device is not None:
             find_device(self.device)
@@ -58,50 +76,67 @@ class Layout:
         """A recorded layout with what is given now. Its cluster and device are never taken over:
         the run may have been moved, or be a stranger's."""
         same_kind = (self.ray is None) == (given.get("ray") is None)
-        kept = replace(self, ray=None, device=None, workers=self.workers if same_kind else None)
-        return replace(kept, **given)
+        workers, timeout = self.workers if same_kind else None, self.worker_timeout
+        if timeout == process.DEFAULT_TIMEOUT or given.get("workers", workers) == 0:
+            timeout = None
+        if given.get("worker_timeout") is not None:
+            workers = workers or None
+        kept = Layout(workers, self.num_envs, timeout)
+        return replace(kept, **{name: x for name, x in given.items() if x is not None})
 
     def resolved(self, family: TaskFamily, slots: int, *, at_once: bool = False) -> "Layout":
         """Fill in the defaults for collections of `slots` slots, which may all have to be live."""
         if self.ray is not None:  # the defaults depend on the cluster at each start
-            return self
+            return replace(self, worker_timeout=self.timeout)
+        workers, lanes = self._workers_and_lanes(family, slots, at_once)
+        return replace(self, workers=workers, num_envs=lanes, worker_timeout=self.timeout)
+
+    def _workers_and_lanes(self, family: TaskFamily, slots: int, at_once: bool) -> tuple[int, int]:
         if not isinstance(family, HostTasks):
             lanes = self.num_envs or max(_BATCHED_LANES, slots if at_once else 0)
             if isinstance(family, BatchTasks):
-                threads = usable_cores() if self.workers is None else self.workers
-                return replace(self, workers=threads, num_envs=lanes)
+                return usable_cores() if self.workers is None else self.workers, lanes
             if self.workers:
                 warn(f"{family.name} is compiled and runs in this process, so it needs no workers.")
-            return replace(self, workers=0, num_envs=lanes)
+            return 0, lanes
         if self.workers and not process.SUPPORTED:
             raise InputError("Worker processes need Linux or macOS. Use --workers 0.")
 
         lanes = self.num_envs or (
-            slots if at_once else _lanes(family, slots, usable_cores(), usable_memory())
+            slots
+            if at_once
+            else _lanes(family, self._cost(family), slots, usable_cores(), usable_memory())
         )
         workers = self.workers
         if workers is None:
-            pays = min(lanes, slots) * family.cost().step_seconds > _WORTH_WORKERS_SECONDS
-            workers = (
-                usable_cores() if pays and usable_cores() > 1 and can_use_workers(family) else 0
-            )
+            pays = min(lanes, slots) * self._cost(family).step_seconds > _WORTH_WORKERS_SECONDS
+            workers = usable_cores() if pays and usable_cores() > 1 else 0
+            workers = workers or int(self.worker_timeout is not None)
+            if workers and not can_use_workers(family):
+                workers = 0
+                if self.worker_timeout is not None:
+                    warn(f"{family.name} cannot go to a worker, so --worker-timeout does nothing.")
         elif self.num_envs is None:
             lanes = max(lanes, workers)
-        return replace(self, workers=min(workers, lanes), num_envs=lanes)
+        return min(workers, lanes), lanes
 
     def of_one_shard(self, family: TaskFamily, slots: int, shards: int, memory: float) -> "Layout":
         """A shard has one core. Its host environments are in a worker, whose hangs it can see."""
         if self.num_envs:
             lanes = self.num_envs // shards
         elif isinstance(family, HostTasks):
-            lanes = _lanes(family, math.ceil(slots / shards), 1, memory / shards)
+            lanes = _lanes(family, family.cost(), math.ceil(slots / shards), 1, memory / shards)
         else:
             lanes = _BATCHED_LANES
         return Layout(1, lanes, self.worker_timeout)
 
+    def _cost(self, family: Any) -> Cost:
+        """Measuring it steps the environment in this process, where no timeout could stop it."""
+        is_known = getattr(getattr(family, "plain", family), "known_cost", None) is not None
+        return family.cost() if is_known or self.worker_timeout is None else _UNTIMED_COST
 
-def _lanes(family: Any, slots: int, cores: int, memory: float) -> int:
-    cost: Cost = family.cost()
+
+def _lanes(family: Any, cost: Cost, slots: int, cores: int, memory: float) -> int:
     step_seconds = max(cost.step_seconds, 1e-7)
     collection_seconds = slots * family.spec.horizon * step_seconds
     few = 16 * cores

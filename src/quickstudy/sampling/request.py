@@ -65,6 +65,8 @@ class Usage:
     policy_seconds: float = 0.0
     worker_restarts: int = 0
     divergences: int = 0
+    episodes: int = 0  # that ended
+    compile_seconds: float = 0.0  # part of the other times
 
 
 def assemble(request: Request, parts: Sequence[tuple[Wave, Rollout]]) -> Rollout:

@@ -9,7 +9,8 @@ from typing import Self, get_args
 
 import numpy as np
 
-from quickstudy.core.errors import InputError
+from quickstudy.core import activity
+from quickstudy.core.errors import InputError, warn
 from quickstudy.core.masks import require_actions_allowed
 from quickstudy.core.options import checked_value
 from quickstudy.core.protocols import Actor, BatchTasks, HostTasks, TaskFamily
@@ -18,7 +19,8 @@ from quickstudy.core.types import Key, Rollout, Split, Task
 from quickstudy.sampling.backends import Backend, local_backend
 from quickstudy.sampling.cluster.ray_backend import RayBackend
 from quickstudy.sampling.device import on_device
-from quickstudy.sampling.layout import Layout
+from quickstudy.sampling.jax_setup import compile_seconds
+from quickstudy.sampling.layout import TIMEOUT_CONFLICT, Layout
 from quickstudy.sampling.request import Request, Usage, numpy_rng, slot_streams
 
 
@@ -26,6 +28,7 @@ class Sampler:
     """Runs actors on a family's tasks. Close it, or use it in a `with` block.
 
     `workers` and `num_envs` default to what suits the environment and the first collection.
+    A `worker_timeout` asks for at least one worker; without it, a worker gets 60 seconds.
     `info` maps the `info` fields to record to their shapes; a step without one records zeros.
     With `ray`, a cluster's address, `workers` counts the shards that share each collection.
     """
@@ -36,7 +39,7 @@ class Sampler:
         *,
         workers: int | None = None,
         num_envs: int | None = None,
-        worker_timeout: float = 60.0,
+        worker_timeout: float | None = None,
         info: Mapping[str, Sequence[int]] | None = None,
         ray: str | None = None,
     ) -> None:
@@ -44,6 +47,8 @@ class Sampler:
         self.usage = Usage()
         self.family = tasks
         self._layout = Layout(workers, num_envs, worker_timeout, ray)
+        if self._layout.conflicts:
+            warn(TIMEOUT_CONFLICT)
         if info and isinstance(tasks, BatchTasks):
             raise InputError(f"{tasks.name} has no info to record. Put it in the observation.")
         self._info_shapes = tuple((name, tuple(shape)) for name, shape in (info or {}).items())
@@ -117,6 +122,7 @@ class Sampler:
     def _collect(self, request: Request) -> Rollout:
         if self._closed:
             raise InputError("This sampler is closed. Make a new one.")
+        activity.advance()
         self._continuing = None
         slots, at_once = math.prod(request.shape), request.quota is None
         backend = self._backend or self._open(slots, at_once)
@@ -127,12 +133,15 @@ class Sampler:
             )
 
         start, policy_seconds = time.perf_counter(), self.usage.policy_seconds
+        compiled = compile_seconds()
         rollout = backend.collect(request)
         if not isinstance(self.family, HostTasks):
             require_actions_allowed(self.family.name, self.spec, rollout)
+        self.usage.compile_seconds += compile_seconds() - compiled
         policy_seconds = self.usage.policy_seconds - policy_seconds
         self.usage.environment_seconds += time.perf_counter() - start - policy_seconds
         self.usage.env_steps += int(np.count_nonzero(rollout.valid))
+        self.usage.episodes += int(np.count_nonzero(rollout.terminated | rollout.truncated))
         return rollout
 
     def _open(self, slots: int, at_once: bool) -> Backend:
@@ -151,8 +160,8 @@ def sampler_for(
     family: TaskFamily, layout: Layout, info: Mapping[str, Sequence[int]] | None = None
 ) -> Iterator[Sampler]:
     """All that is computed inside the block runs on the layout's device."""
-    settings = {name: value for name, value in vars(layout).items() if name != "device"}
-    with on_device(layout.device), Sampler(family, info=info, **settings) as sampler:
+    with on_device(layout.device), Sampler(family, info=info) as sampler:
+        sampler._layout = layout
         yield sampler
 
 

@@ -116,10 +116,13 @@ def fit_critic(
     return descend(loss, critic, batch, order, rate, max_grad_norm)
 
 
-def memory_bytes(options: NetworkOptions, spec: Spec, rows: int, memory_size: int = 0) -> int:
-    """For a batch of `rows`, with the activations of a pass over all of them."""
+def memory_bytes(
+    options: NetworkOptions, spec: Spec, rows: int, memory_size: int = 0, copies: int = 6
+) -> int:
+    """For a batch of `rows`, with the activations of a pass over all of them. `copies` of the raw
+    observations are alive at the peak, as benchmarks/memory.py measures it."""
     obs_size, *widths = layer_sizes(spec, options.hidden_sizes)
-    stored = 6 * obs_size * np.dtype(flat_dtype(spec.observation)).itemsize
+    stored = copies * obs_size * np.dtype(flat_dtype(spec.observation)).itemsize
     sizes = [obs_size + memory_size, *widths]
     parameters = sum(a * b for a, b in pairwise(sizes)) + 3 * memory_size * sizes[0]
     return rows * (stored + 8 * obs_size + 16 * (sum(widths) + memory_size + 8)) + 64 * parameters

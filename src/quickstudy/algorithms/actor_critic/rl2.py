@@ -31,6 +31,8 @@ from quickstudy.nets.trial_actor import Belief, TrialActor
 from quickstudy.nets.trial_tower import History, TrialTower
 from quickstudy.ops.returns import generalized_advantages
 
+_OBSERVATION_COPIES = 7  # each row also holds the observation before it
+
 
 class State(NamedTuple):
     learner: Learner
@@ -56,7 +58,7 @@ class RL2(ClippedOptions):
 
     def plan(self, spec: Spec) -> Plan:
         rows = self.meta_batch_size * self.trial_episodes * spec.horizon
-        needed = memory_bytes(self, spec, rows, self.memory_size)
+        needed = memory_bytes(self, spec, rows, self.memory_size, copies=_OBSERVATION_COPIES)
         stages = self.trial_episodes - 1
         return Plan(self.meta_batch_size, 1, stages, needed, trial=True, iterations=500)
 
@@ -73,12 +75,14 @@ class RL2(ClippedOptions):
         tasks = collect.draw(self.meta_batch_size, task_key)
         actor, quota = self.actor(state), self.trial_episodes
         rollout = collect.episodes(actor, tasks, sample_key, slots=1, quota=quota)
+        rollout = rollout._replace(final_obs=None, memory=None)  # unused, and as large as `obs`
 
         # The learner must see what the actor saw. Only the first policy ignores its inputs.
         updated = self._with_statistics(state, rollout)
         seen_with = state if state.iteration else updated
         decays = np.array([self.gamma, self.gae_lambda], np.float32)
-        batch = _trial_batch(seen_with, as_rows(rollout._replace(memory=None)), decays)
+        batch = _trial_batch(seen_with, as_rows(rollout), decays)
+        rollout = rollout._replace(obs=None, extras={})  # the batch has its own
         learner, batch = in_standard_units(state.learner, batch)
         learner, step_metrics = clipped_update(
             self, learner, batch, self.minibatch_trials, state.iteration, order_key

@@ -163,7 +163,7 @@ def plan(options: InnerOptions, spec: Spec, rounds: int, kept_share: float = 0.0
     sizes = layer_sizes(spec, options.hidden_sizes)
     parameters = sum((inputs + 1) * outputs for inputs, outputs in pairwise(sizes))
     task_rows = options.fast_batch_size * spec.horizon
-    stored_floats = 8 * (sizes[0] + sizes[-1]) + 16 + 4 * kept_share * sum(sizes)
+    stored_floats = 5 * (sizes[0] + sizes[-1]) + 16 + 4 * kept_share * sum(sizes)
     floats = rounds * (
         options.meta_batch_size * (task_rows * stored_floats + 8 * parameters)
         + 24 * task_rows * sum(sizes)

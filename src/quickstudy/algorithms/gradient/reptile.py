@@ -29,7 +29,7 @@ class Reptile(InnerOptions):
     )
 
     def plan(self, spec: Spec) -> Plan:
-        return inner_loop.plan(self, spec, self.inner_steps)
+        return inner_loop.plan(self, spec, self.inner_steps)._replace(rounds=self.inner_steps)
 
     def init(self, spec: Spec, key: Key) -> State:
         return inner_loop.initial_state(self, spec, key)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from quickstudy.algorithms.options import RewardOptions
+from quickstudy.core import activity
 from quickstudy.core.options import option, with_default
 from quickstudy.core.types import Array, Key, Metrics, Rollout, Spec
 from quickstudy.data.replay import Transitions
@@ -152,6 +153,7 @@ def learn(
     """
     reports = []
     for done in range(0, count, block):
+        activity.advance()
         samples, taken = gather(), np.int32(min(block, count - done))
         learner, report = _updates(update, settings, learner, shared, samples, taken)
         reports.append({"updates": taken} | {name: float(x) for name, x in report.items()})

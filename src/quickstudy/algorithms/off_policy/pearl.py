@@ -86,7 +86,7 @@ class PEARL(SoftOptions):
 
     def plan(self, spec: Spec) -> Plan:
         rows = self.meta_batch_size * (self.batch_size + self.context_size)
-        rollouts = 8 * self.meta_batch_size * self._visit_rows(spec) * row_bytes(spec)
+        rollouts = 6 * self.meta_batch_size * self._visit_rows(spec) * row_bytes(spec)
         return Plan(
             self.meta_batch_size,
             episodes=1,
@@ -94,6 +94,7 @@ class PEARL(SoftOptions):
             memory_bytes=learning.learner_bytes(self, spec, rows) + rollouts,
             iterations=100,
             replay_bytes=self.train_tasks * sum(self._ring(spec)) * row_bytes(spec),
+            warm_up_episodes=self.train_tasks,
         )
 
     def init(self, spec: Spec, key: Key) -> State:

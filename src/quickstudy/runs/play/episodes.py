@@ -59,7 +59,7 @@ def record_film(
 
     with sampler_for(family, layout) as sampler:
         task = family.task_from(values) if values else choose_tasks(agent, sampler, options)[0][0]
-        with staged(family, task, layout.worker_timeout, in_process) as scene:
+        with staged(family, task, layout.timeout, in_process) as scene:
             actors = _actors(agent, sampler, task, stages, options, on_progress)
             side = (
                 PANEL_SIDE if len(actors) <= 2 else int(1.5 * PANEL_SIDE / math.sqrt(len(actors)))

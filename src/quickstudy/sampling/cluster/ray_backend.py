@@ -10,6 +10,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+from quickstudy.core import activity
 from quickstudy.core.errors import InputError, RunError, warn
 from quickstudy.core.protocols import TaskFamily
 from quickstudy.core.types import InfoShapes, Rollout
@@ -46,7 +47,7 @@ class RayBackend:
     ) -> None:
         assert layout.ray is not None
         self._ray = ray = connect(layout.ray)
-        self._usage, self._timeout = usage, layout.worker_timeout
+        self._usage, self._timeout = usage, layout.timeout
         free, total = ray.available_resources(), ray.cluster_resources()
         wanted = layout.workers or int(free.get("CPU", 0)) or int(total.get("CPU", 0))
         if not wanted:
@@ -116,6 +117,7 @@ class RayBackend:
         for number, order in enumerate(orders):
             self._send(number, order, first=True)
         while waiting := [number for number in range(len(orders)) if number not in answers]:
+            activity.advance()
             calls, start = [self._shards[number].call for number in waiting], time.monotonic()
             done, _ = self._ray.wait(calls, num_returns=len(calls), timeout=_WATCH_SECONDS)
             # Capped, so that time spent suspended does not count as silence.

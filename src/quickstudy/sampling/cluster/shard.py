@@ -64,7 +64,7 @@ class Shard:
             return error
         used = Usage(**{name: x - getattr(before, name) for name, x in vars(self._usage).items()})
         stopped_at = None if request.quota else jax.device_get(self._backend.stopped_at)
-        messages = [str(each.message) for each in caught if each.category is QuickstudyWarning]
+        messages = [str(each.message) for each in caught]
         return Answer(rollout, stopped_at, used, messages)
 
     def ping(self) -> None:

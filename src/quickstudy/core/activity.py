@@ -1,0 +1,93 @@
+"""What is under way, for a display to show, and the time by which it must end.
+
+Work is wrapped in `doing`, and whatever steps an environment calls `advance`. Neither needs to know
+whether anyone is looking.
+"""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+
+class OutOfTime(BaseException):
+    """The deadline has passed. Like Ctrl-C, it is no error of the code that it interrupts."""
+
+
+@dataclass
+class Activity:
+    text: str
+    started: float
+    deadline: float = math.inf
+    listener: Callable[[str], None] | None = None
+    expected_steps: float = 0.0
+    steps: int = 0
+    share: float | None = None  # how far it is, if `text` already says so
+    overdue: str = ""  # why the command ends, should this not stop at its deadline
+    inner: "Activity | None" = None
+
+    def chain(self) -> list["Activity"]:
+        inner = self.inner  # read once, as the display has a thread of its own
+        return [self, *([] if inner is None else inner.chain())]
+
+
+_open: ContextVar[tuple[Activity, ...]] = ContextVar("activities", default=())
+
+
+@contextmanager
+def doing(
+    text: str,
+    *,
+    expected_steps: float = 0.0,
+    deadline: float = math.inf,
+    listener: Callable[[str], None] | None = None,
+) -> Iterator[Activity]:
+    """It keeps the deadline and the listener of the activity around it."""
+    around = _open.get()
+    outer = around[-1] if around else Activity("", 0.0)
+    deadline, listener = min(deadline, outer.deadline), listener or outer.listener
+    outer.inner = own = Activity(text, time.monotonic(), deadline, listener, expected_steps)
+    token = _open.set((*around, own))
+    try:
+        yield own
+    finally:
+        _open.reset(token)
+        outer.inner = None
+
+
+def advance(steps: int = 0) -> None:
+    """Count steps that are about to be taken. Past the deadline, raise OutOfTime instead."""
+    if around := _open.get():
+        if time.monotonic() > around[-1].deadline:
+            raise OutOfTime
+        around[-1].steps += steps
+
+
+def has_deadline() -> bool:
+    return any(each.deadline < math.inf for each in _open.get())
+
+
+def command_started() -> float:
+    """When the command began, or else now."""
+    return around[0].started if (around := _open.get()) else time.monotonic()
+
+
+def has_listener() -> bool:
+    return any(each.listener for each in _open.get())
+
+
+def tell(message: str) -> None:
+    """Say something that is no warning to whoever runs the command."""
+    if (around := _open.get()) and around[-1].listener:
+        around[-1].listener(message)
+
+
+def in_words(seconds: float) -> str:
+    for unit, size in (("days", 86_400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:,.{1 if seconds < 10 * size else 0}f} {unit}"
+    if seconds < 1:
+        return f"{float(f'{1000 * seconds:.2g}'):g} ms"
+    return f"{seconds:.{1 if seconds < 10 else 0}f} s"
