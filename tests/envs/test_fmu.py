@@ -82,7 +82,8 @@ def example(tmp_path_factory):
     file.parent.mkdir(parents=True)
     for name in ("tank.py", "tank_model.py"):
         shutil.copy(REPOSITORY / "examples" / "outside" / name, file.parent)
-    (build,) = [line for line in file.read_text().splitlines() if line.startswith("pythonfmu ")]
+    script = (REPOSITORY / "examples" / "outside" / "tank.sh").read_text()
+    (build,) = [line for line in script.splitlines() if line.startswith("pythonfmu ")]
     subprocess.run([sys.executable, "-m", *build.split()], cwd=root, check=True)
     return file
 

@@ -37,11 +37,11 @@ def test_a_path_into_an_argument_changes_one_instance_only():
     assert config == {"offset": 0} and not vet(family, Layout(workers=0))
 
 
-def test_state_that_instances_share_is_refused_unless_each_has_a_process():
+def test_a_path_into_a_default_argument_leaves_the_default_alone():
     family = qs.tasks(Configured, vary={"config.offset": qs.uniform(1, 9)})
-    with pytest.raises(qs.InputError, match="share state"):
-        vet(family, Layout(workers=0))
-    assert not vet(family, Layout(workers=0, num_envs=1))
+    obs = play(family, [{"config.offset": 3}, {"config.offset": 7}]).obs
+    assert obs[:, :, 0, 0].round().tolist() == [[3] * 3, [7] * 3]
+    assert Configured().config == {"offset": 0} and not vet(family, Layout(workers=0))
 
 
 def test_a_generator_that_the_constructor_seeds_still_differs_between_slots():

@@ -160,13 +160,13 @@ def test_a_key_inside_an_attribute_gets_its_path_suggested(holder):
         qs.tasks(Configured, vary={"power": ANY})
 
 
-def test_a_stale_attribute_is_named_and_a_setter_cures_it():
+def test_a_setter_gets_the_values_in_place_of_the_attributes():
     def setter(env, task):
         cart = env.unwrapped
         cart.total_mass = task["masscart"] + cart.masspole
 
-    ((topic, message),) = problems("CartPole-v1", vary={"masscart": ANY, "gravity": ANY})
-    assert topic == "tasks" and "masscart" in message and "gravity" not in message
+    cart = opened("CartPole-v1", {"masscart": 2}, vary={"masscart": ANY}, setter=setter).unwrapped
+    assert (cart.masscart, cart.total_mass) == (1, 2.1)
     assert not problems("CartPole-v1", vary={"masscart": ANY}, setter=setter)
 
 

@@ -1,4 +1,4 @@
-"""The commands in examples/outside, on simulators that others wrote. `make test-outside` runs it."""
+"""The commands in examples/outside, on other people's simulators. See `make test-outside`."""
 
 import runpy
 import shlex

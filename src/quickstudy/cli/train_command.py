@@ -149,7 +149,7 @@ def _with_known_settings(file: ConfigFile, name: str, cls: type) -> ConfigFile:
     groups = (cls, RunOptions, Budget, Layout, Inputs)
     known = [key for group in groups for key in field_names(group)]
     known += ["out", "env", "env_arg", "vary", "vary_ood", "horizon", "reset_seed", "reveal_task"]
-    known += ["multi_agent", "discount_rate"]
+    known += ["multi_agent", "discount_rate", "conditions", "on_failure", "allow_no_effect"]
     settings = {}
     for written, value in file.settings.items():
         key = option_aliases(name).get(written, written)

@@ -1,5 +1,6 @@
 """What `train` and `resume` share: the progress, the closing evaluation and the result."""
 
+import dataclasses
 import shlex
 import sys
 from collections.abc import Callable, Mapping
@@ -64,6 +65,7 @@ def train_and_report(
         evaluation = Evaluation(
             config.algorithm, family.name, "test", False, 0, 0, False, (), None, 0
         )
+    evaluation = dataclasses.replace(evaluation, failures=progress.failures + evaluation.failures)
     if json:
         return as_json({**evaluation.to_dict(), "run": folder.name})
     table = f"{evaluation}\n" if evaluation.curve else ""

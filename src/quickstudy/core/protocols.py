@@ -110,7 +110,7 @@ def team_of(family: TaskFamily) -> Team | None:
     return getattr(family, "team", None)
 
 
-def traits_of(family: TaskFamily) -> Traits:
+def traits_of(family: Any) -> Traits:
     """As far as they are known. Only a host environment has any."""
     return getattr(getattr(family, "plain", family), "traits", None) or Traits()
 

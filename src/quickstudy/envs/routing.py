@@ -217,6 +217,8 @@ class Router:
     def _passes_on(self, key: str, value: Any, usual: int, needs_sign: bool) -> bool:
         """A constructor with **kwargs may pass a key on, reject it or swallow it."""
         routes = {**self.blueprint.routes, key: Argument((key,))}
+        if needs_sign and isinstance(value, float):  # a measured value may be the default
+            value *= _NUDGE
         with self._blame({**self.needed, key: value}):
             try:
                 with self.opened({key: value}, routes=routes) as instance:

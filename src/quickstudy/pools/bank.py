@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from quickstudy.core.errors import ON_FAILURE, InputError, RunError, raised_by_user_code
-from quickstudy.core.protocols import HostTasks, Instance
+from quickstudy.core.protocols import HostTasks, Instance, traits_of
 from quickstudy.core.rewards import one_number
 from quickstudy.core.spaces import SpaceMismatch, vector_shape
 from quickstudy.core.tasks import describe_task, task_id
@@ -162,6 +162,11 @@ class Bank:
                 self._open[index] = (-1, instance)  # until it has succeeded
                 instance.assign(task)
                 self._open[index] = (key, instance)
+            elif self._open and traits_of(self._family).one_per_process:
+                raise InputError(
+                    f"Instances of {self._name} share state, so each needs a process, and this run "
+                    f"keeps {len(wanted)} alive in one. Leave out --workers, or lower --num-envs."
+                )
             else:
                 chosen[lane] = len(self._open)
                 self._open.append((key, self._family.open(task)))

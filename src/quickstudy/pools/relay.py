@@ -41,7 +41,13 @@ class RelayingConnection(Connection):
             super().send(self._pending.pop(0))
 
     def _note(
-        self, message: Any, category: type[Warning], filename: str, lineno: int, file: Any = None, line: Any = None
+        self,
+        message: Any,
+        category: type[Warning],
+        filename: str,
+        lineno: int,
+        file: Any = None,
+        line: Any = None,
     ) -> None:
         if (text := str(message)) not in self._seen:
             self._seen.add(text)

@@ -13,6 +13,7 @@ class Progress:
     seconds: float = 0.0
     validation_steps: int = 0
     worker_restarts: int = 0
+    failures: int = 0
     best_return: float | None = None
     stopped_early: bool = False  # the algorithm has said that more training would not help
     # What a limit of minutes counts besides: starting, closing, and a rest too short to use.

@@ -29,6 +29,7 @@ class Method:
     curve: tuple[Stage, ...]
     trial_return: Estimate | None
     returns_by_seed: tuple[tuple[float, ...], ...]
+    failures: int = 0  # scored episodes that --on-failure ended, over all seeds
 
     @classmethod
     def of(
@@ -58,6 +59,7 @@ class Method:
             curve,
             _if_any([seed.trial_return for seed in seeds]),
             tuple(tuple(stage.returns.mean for stage in seed.curve) for seed in seeds),
+            sum(seed.failures for seed in seeds),
         )
 
 

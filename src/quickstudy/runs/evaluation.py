@@ -14,6 +14,7 @@ from quickstudy.core.spaces import flat_dtype
 from quickstudy.core.teams import Team
 from quickstudy.core.types import NO_SUCCESS_FLAG, Plan, Spec, Task
 from quickstudy.envs.field_tasks import FieldTasks
+from quickstudy.envs.host_family import HostFamily
 from quickstudy.envs.info_fields import info_shapes
 from quickstudy.envs.meta_world.family import MetaWorldFamily
 from quickstudy.envs.revealed import unrevealed
@@ -166,6 +167,7 @@ def detailed_evaluation(
         trial_return=trial_return,
         task_revealed=recipe_of(family).reveal_task,
         divergences=sampler.usage.divergences,
+        failures=sampler.usage.failures,
         metaworld=_meta_world_scores(family, tasks, departures, scores[-1], earlier_steps),
         agent_steps=int(sum(each.agents[..., 2].sum() for each in scores)) or None,
         skills=score_skills(paths) if paths else None,
@@ -273,6 +275,7 @@ def choose_tasks(
     wants_others = options.split is not None or any(
         recorded.vary.get(key) != each for key, each in recipe.vary.items()
     )
+    wants_others |= recipe.conditions not in (None, recorded.conditions)
     if adaptation and not wants_others and (adaptation.task is not None or not family.varies):
         if (options.tasks or 1) > 1 and not quiet:
             warn("An adapted run is scored on its one task. For others, add --split test.")
@@ -283,7 +286,7 @@ def choose_tasks(
         return [family.task_from(values)], "adapted"
     split = options.split or "test"
     count = (options.tasks or _TASKS) if family.varies or split == "ood" else 1
-    if isinstance(plain := unrevealed(family), FieldTasks):
+    if isinstance(plain := unrevealed(family), FieldTasks | HostFamily):
         count = min(count, plain.distinct_tasks(split) or count)
     elif isinstance(plain, MetaWorldFamily):
         classes = plain.goals(split).values()

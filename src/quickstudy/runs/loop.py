@@ -137,13 +137,15 @@ class TrainingLoop:
             )
         progress = self._timetable.charged(progress, ends=out_of_time)
         restarts = progress.worker_restarts + usage.worker_restarts - before.worker_restarts
-        progress = dataclasses.replace(progress, worker_restarts=restarts)
+        failures = progress.failures + usage.failures - before.failures
+        progress = dataclasses.replace(progress, worker_restarts=restarts, failures=failures)
         metrics = {
             "iteration": progress.iteration,
             "env_steps": progress.env_steps,
             "seconds": progress.seconds,
             **metrics,
             **({"divergences": diverged} if diverged else {}),
+            **({"failures": failures} if self._config.recipe.on_failure == "end" else {}),
             "environment_seconds": environment,
             "policy_seconds": policy,
             "update_seconds": update,

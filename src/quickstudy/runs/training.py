@@ -9,7 +9,7 @@ from quickstudy.algorithms.registry import builtin_name, check_algorithm_class
 from quickstudy.algorithms.teams.team_method import method_for
 from quickstudy.core import activity
 from quickstudy.core.errors import InputError, warn
-from quickstudy.core.protocols import Algorithm, HostTasks, TaskFamily
+from quickstudy.core.protocols import Algorithm, HostTasks, TaskFamily, traits_of
 from quickstudy.envs.goals import GoalInterface, open_goals
 from quickstudy.envs.info_fields import info_shapes
 from quickstudy.envs.revealed import unrevealed
@@ -147,6 +147,7 @@ def prepare_run(
         budget=budget or default_budget(plan),
         layout=layout.resolved(family, plan.tasks * plan.episodes, at_once=plan.rows > 0),
         inputs=inputs.recordable(),
+        traits=traits_of(family),
     )
 
 
@@ -195,6 +196,7 @@ def resume_run(
         run=config.run.resolved(plan, family.spec.horizon),
         budget=config.budget or default_budget(plan),
         layout=config.layout.resolved(family, plan.tasks * plan.episodes, at_once=plan.rows > 0),
+        traits=traits_of(family),
     )
     with folder.locked():
         if "last" in folder.checkpoint_names() or folder.has_metrics():
@@ -239,7 +241,7 @@ def resume_run(
 
 def _dynamics(config: Config) -> tuple[Any, ...]:
     recipe = recipe_to_json(config.recipe)
-    return config.env_name, recipe["env_args"], recipe["vary"]
+    return config.env_name, recipe["env_args"], recipe["vary"], recipe["conditions"]
 
 
 def _train(

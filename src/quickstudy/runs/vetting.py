@@ -77,11 +77,10 @@ def try_out(family: TaskFamily, layout: Layout) -> Findings:
 
 
 def _try_host(family: HostFamily, layout: Layout) -> tuple[Problems, dict[str, Key], bool]:
-    side_by_side = layout.num_envs is None or layout.num_envs > (layout.workers or 1)
     if layout.workers != 0 and can_use_workers(family):
-        found = call_isolated(survey, family, side_by_side, timeout=layout.worker_timeout)
+        found = call_isolated(survey, family, layout.side_by_side, timeout=layout.worker_timeout)
     else:
-        found = survey(family, side_by_side)
+        found = survey(family, layout.side_by_side)
     found.applied_to(family)
     if (wrapper := found.habits.normalizer) is not None:
         raise InputError(

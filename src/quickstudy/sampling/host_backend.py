@@ -121,6 +121,7 @@ class _Shard:
             outputs.append((action, extras))
 
         self._last = (records, memory)
+        self._usage.failures += int(sum(np.count_nonzero(each["failed"]) for each in steps[1:]))
         return rollout_of(wave, steps, outputs, first_memory)
 
     def _reset(

@@ -7,9 +7,10 @@ from typing import Any
 from quickstudy.core.errors import InputError, warn
 from quickstudy.core.machine import usable_cores, usable_memory
 from quickstudy.core.options import check_options, option
-from quickstudy.core.protocols import BatchTasks, HostTasks, TaskFamily
+from quickstudy.core.protocols import BatchTasks, HostTasks, TaskFamily, traits_of
 from quickstudy.core.types import Cost
 from quickstudy.pools import process
+from quickstudy.pools.isolated import call_isolated
 from quickstudy.sampling.cluster.connection import check_address, connect
 from quickstudy.sampling.device import Device, find_device
 
@@ -62,6 +63,11 @@ class Layout:
         return self.worker_timeout or process.DEFAULT_TIMEOUT
 
     @property
+    def side_by_side(self) -> bool:
+        """Whether a process may hold more than one instance."""
+        return self.num_envs is None or self.num_envs > (self.workers or 1)
+
+    @property
     def conflicts(self) -> bool:
         """Of a layout as it was asked for. A resolved one always has a timeout."""
         return self.workers == 0 and self.worker_timeout is not None
@@ -86,6 +92,7 @@ class Layout:
 
     def resolved(self, family: TaskFamily, slots: int, *, at_once: bool = False) -> "Layout":
         """Fill in the defaults for collections of `slots` slots, which may all have to be live."""
+        self._examine(getattr(family, "plain", family))
         if self.ray is not None:  # the defaults depend on the cluster at each start
             return replace(self, worker_timeout=self.timeout)
         workers, lanes = self._workers_and_lanes(family, slots, at_once)
@@ -101,6 +108,8 @@ class Layout:
             return 0, lanes
         if self.workers and not process.SUPPORTED:
             raise InputError("Worker processes need Linux or macOS. Use --workers 0.")
+        if traits_of(family).one_per_process:
+            return self._a_process_each(family, slots, at_once)
 
         lanes = self.num_envs or (
             slots
@@ -120,9 +129,28 @@ class Layout:
             lanes = max(lanes, workers)
         return min(workers, lanes), lanes
 
+    def _a_process_each(self, family: Any, slots: int, at_once: bool) -> tuple[int, int]:
+        if self.workers == 0 or not can_use_workers(family):
+            return 0, slots if at_once else 1  # the bank refuses a second one
+        workers = slots if at_once else self.workers or usable_cores()
+        return (min(workers, self.num_envs or workers),) * 2
+
+    def _examine(self, family: Any) -> None:
+        """Unless a survey has: a host environment's traits decide how it may be run."""
+        if not hasattr(family, "examine") or family.traits is not None:
+            return
+        guarded = self.workers != 0 and (self.workers or self.worker_timeout)
+        if guarded and can_use_workers(family):
+            examine = type(family).examine
+            family.adopt(call_isolated(examine, family, self.side_by_side, timeout=self.timeout))
+        else:
+            family.adopt(family.examine(self.side_by_side))
+
     def of_one_shard(self, family: TaskFamily, slots: int, shards: int, memory: float) -> "Layout":
         """A shard has one core. Its host environments are in a worker, whose hangs it can see."""
-        if self.num_envs:
+        if traits_of(family).one_per_process:
+            lanes = 1
+        elif self.num_envs:
             lanes = self.num_envs // shards
         elif isinstance(family, HostTasks):
             lanes = _lanes(family, family.cost(), math.ceil(slots / shards), 1, memory / shards)

@@ -83,6 +83,7 @@ class RayBackend:
             self._usage.policy_seconds += answer.usage.policy_seconds / len(answers)
             self._usage.worker_restarts += answer.usage.worker_restarts
             self._usage.divergences += answer.usage.divergences
+            self._usage.failures += answer.usage.failures
             for message in set(answer.warnings) - self._warned:
                 self._warned.add(message)
                 warn(message)
