@@ -4,8 +4,6 @@ import shlex
 import textwrap
 from collections.abc import Sequence
 
-import numpy as np
-
 from quickstudy.cli.environment_options import (
     ENV_HELP,
     add_environment_options,
@@ -40,7 +38,8 @@ def run(arguments: Sequence[str]) -> str:
             effect = "It has an effect." if key["effect"] else "It has no effect."
             lines.append(_line(key["effect"], "key", f"{name}: {key['route']}. {effect}"))
     if parameters := report["parameters"]:
-        name = next((name for name, value in parameters.items() if np.all(value)), "KEY")
+        fractions = (name for name, value in parameters.items() if isinstance(value, float))
+        name = next((name for name in fractions if parameters[name]), "KEY")
         example = shlex.quote(f"{name}=scale(0.7,1.3)")
         lines.append(f"To vary a number by ±30%, give --vary {example}.{listed(parameters)}")
     verdict = "is fit for training" if report["fit"] else "runs, but see the warnings above"

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import re
 import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
@@ -31,6 +32,7 @@ from quickstudy.envs.sources import Source
 
 _NUDGE = 1.0625
 _STEPS_THAT_SHOW_STATE = 3
+_NO_PARAMETER = re.compile(r"(_IDX|_INDEX)$|screen_|^max_episode_steps$", re.IGNORECASE)
 
 Blame = Callable[[Task], AbstractContextManager[None]]
 
@@ -117,7 +119,8 @@ class Router:
     def parameters(self) -> dict[str, Any]:
         """The numbers that keys can name, with their present values. State is left out."""
         arguments = {name: self._given(name) for name in self._source.signature[0]}
-        with self.plain() as instance:
+        needed = {k: x for k, x in self.needed.items() if self._lacks_default(parse_path(k)[0])}
+        with Router(self._name, self.blueprint, needed, self._blame).plain() as instance:
             core = unwrapped(instance.env)
             if named := _named_parameters(core):
                 own = {k: x for k, x in numbers_in(core).items() if k.isidentifier()}
@@ -131,7 +134,8 @@ class Router:
                     instance.step(instance.env.action_space.sample())
             after = numbers_in(core)
         steady = {k: x for k, x in before.items() if task_id(x) == task_id(after.get(k))}
-        return _without(steady | numbers_in(arguments), "max_episode_steps")
+        found = steady | numbers_in(arguments)
+        return {key: value for key, value in found.items() if not _NO_PARAMETER.search(key)}
 
     def known_keys(self) -> dict[str, Any]:
         """The parameters, and the arguments that are not numbers."""
@@ -151,6 +155,11 @@ class Router:
         usual = self._source.signature[0].get(name) or self._source.inherited_argument(name)
         default = None if usual is None or usual.default is usual.empty else usual.default
         return self.blueprint.arguments.get(name, default)
+
+    def _lacks_default(self, name: str) -> bool:
+        """As far as can be told: **kwargs may hide one that is required."""
+        usual = self._source.signature[0].get(name)
+        return usual is None or (usual.default is usual.empty and self._given(name) is None)
 
     def _declared_argument(self, path: Path) -> Argument | None:
         """A route that the constructor's signature settles."""
@@ -283,7 +292,8 @@ class Router:
                     _holder(unwrapped(instance.env), route.path)
                 )
         except Exception as error:
-            self._refusals[key] = f" The constructor refused it inside {route.path[0]}: {error}."
+            reason = str(error).partition(" was raised from")[0]  # Gymnasium's addition
+            self._refusals[key] = f" The constructor refused it inside {route.path[0]}: {reason}."
             return False
 
     def _tried(self, key: str, route: Attribute | ModelField, value: Any) -> Route:

@@ -188,7 +188,8 @@ def _try_fields(family: FieldTasks) -> tuple[Problems, dict[str, Key], bool]:
 
 
 def _inert(name: str, key: Key, parameters: dict[str, object]) -> str:
-    offer = "" if name in parameters else suggestion(name, parameters)
+    is_known = name in parameters or key.route.startswith("an attribute")
+    offer = "" if is_known else suggestion(name, parameters)
     return (
         f"Tasks do not differ in {name} ({key.route}): varying it had no effect on any observation "
         f"or reward in trial episodes.{offer}"

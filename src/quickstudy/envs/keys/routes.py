@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from quickstudy.envs.keys.constants import derived_constants
 from quickstudy.envs.keys.models import is_geometry
 from quickstudy.envs.keys.paths import Path
 
@@ -80,7 +81,10 @@ class Attribute:
             return "an attribute, set in place on an object whose constructor cannot be watched"
         if not runs:
             return "an attribute, set in place"
-        return f"an attribute, substituted in {' and in '.join(runs)}, so derived values follow"
+        text = f"an attribute, substituted in {' and in '.join(runs)}, so derived values follow"
+        own = getattr(self.origin.cls, self.name, None)
+        constants = derived_constants(self.origin.cls, {self.name: own})
+        return f"{text}, such as {', '.join(constants)}" if constants else text
 
 
 @dataclass(frozen=True)
