@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import quickstudy as qs
-from quickstudy.runs.results import Estimate
+from quickstudy.evaluation.results import Estimate
 
 ARMS = 5
 BATCH = 4000

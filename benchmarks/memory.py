@@ -12,7 +12,7 @@ from plants import Plant
 import quickstudy as qs
 from quickstudy.algorithms.registry import algorithm_class
 from quickstudy.core.options import flag
-from quickstudy.runs.memory import peak_bytes
+from quickstudy.training.memory import peak_bytes
 
 
 class Row(NamedTuple):

@@ -10,12 +10,12 @@ from xml.etree.ElementTree import Element, tostring
 from common import REPOSITORY, SCORING_SEED
 
 from quickstudy.cli.run_options import open_run
-from quickstudy.runs.evaluation import EvalOptions
-from quickstudy.runs.report.adaptation import curve_chart, run_curves
-from quickstudy.runs.report.markup import tag
-from quickstudy.runs.report.measuring import Measured, measure
-from quickstudy.runs.report.paths import task_drawings
-from quickstudy.runs.report.plot import BLUE, GREEN, GREY, ORANGE, canvas, label
+from quickstudy.evaluation.held_out import EvalOptions
+from quickstudy.report.adaptation import curve_chart, run_curves
+from quickstudy.report.markup import tag
+from quickstudy.report.measuring import Measured, measure
+from quickstudy.report.paths import task_drawings
+from quickstudy.report.plot import BLUE, GREEN, GREY, ORANGE, canvas, label
 
 WIDTH, HEIGHT, PANEL, GAP, TOP = 860, 384, 154, 8, 30
 CHART_LEFT = 2 * PANEL + GAP + 36

@@ -22,7 +22,7 @@ from common import (
 )
 
 import quickstudy as qs
-from quickstudy.runs.agent import Agent
+from quickstudy.agents.agent import Agent
 
 COLUMNS = ("`quickstudy train ...`", "Training", "Tasks", "Before", "After", "Success")
 DYNAMICS = " ".join(

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from quickstudy.envs.events.bus_line import HOLDS
+from quickstudy.envs.builtin.bus_line import HOLDS
 
 
 def discounted_returns(env, rule, episodes: int, seed: int) -> np.ndarray:

@@ -10,7 +10,7 @@ from pathlib import Path
 from common import SCORING_SEED, main, over_seeds, print_row, quickstudy, read_metrics, trained
 
 import quickstudy as qs
-from quickstudy.runs.keys import run_key
+from quickstudy.sampling.run_keys import run_key
 
 SEEDS = range(3)
 

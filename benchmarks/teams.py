@@ -13,8 +13,8 @@ from common import SCORING_SEED, main, over_seeds, print_row, quickstudy, read_m
 from rules import against_random, discounted_returns, hold_to_headway, nearest_fire, random_returns
 
 import quickstudy as qs
-from quickstudy.envs.events.bus_line import BusLine
-from quickstudy.envs.events.wildfire import Wildfire
+from quickstudy.envs.builtin.bus_line import BusLine
+from quickstudy.envs.builtin.wildfire import Wildfire
 
 SPREAD = "mpe2.simple_spread_v4:parallel_env"
 PURSUIT = "pettingzoo.sisl.pursuit_v6:parallel_env"

@@ -11,8 +11,8 @@ import psutil
 
 import quickstudy as qs
 from quickstudy.data.replay import Store
-from quickstudy.runs.keys import run_key
 from quickstudy.sampling.request import host_seed, slot_streams
+from quickstudy.sampling.run_keys import run_key
 
 SIMULATORS = Path(__file__).with_name("simulators.py")
 REPOSITORY = Path(__file__).parents[1]

@@ -14,9 +14,9 @@ from helpers import REPOSITORY, SMALL_FLAGS
 
 import quickstudy as qs
 from quickstudy.algorithms.registry import ALGORITHMS, algorithm_class
-from quickstudy.runs.config import RunOptions
-from quickstudy.runs.evaluation import EvalOptions
+from quickstudy.evaluation.held_out import EvalOptions
 from quickstudy.sampling.layout import Layout
+from quickstudy.storage.config import RunOptions
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(bash|python|toml)\n(.*?)^```", re.MULTILINE | re.DOTALL)

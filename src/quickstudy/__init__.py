@@ -6,25 +6,29 @@ Names load on first use, so that workers and `quickstudy --help` never import JA
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from quickstudy.envs.builtin import register_with_gymnasium
+from quickstudy.envs.names import register_with_gymnasium
 
 if TYPE_CHECKING:
+    from quickstudy.actors.basic import RandomActor as RandomActor
+    from quickstudy.agents.agent import Agent as Agent
+    from quickstudy.agents.agent import load as load
+    from quickstudy.agents.controller import Controller as Controller
     from quickstudy.algorithms.actor_critic.a2c import A2C as A2C
     from quickstudy.algorithms.actor_critic.ppo import PPO as PPO
-    from quickstudy.algorithms.actor_critic.rl2 import RL2 as RL2
     from quickstudy.algorithms.actor_critic.trpo import TRPO as TRPO
-    from quickstudy.algorithms.context.tesp import TESP as TESP
-    from quickstudy.algorithms.gradient.maml import MAML as MAML
-    from quickstudy.algorithms.gradient.meta_sgd import MetaSGD as MetaSGD
-    from quickstudy.algorithms.gradient.promp import ProMP as ProMP
-    from quickstudy.algorithms.gradient.reptile import Reptile as Reptile
     from quickstudy.algorithms.hierarchy.manager import Manager as Manager
     from quickstudy.algorithms.hierarchy.skills import Skills as Skills
     from quickstudy.algorithms.imitation.bc import BC as BC
     from quickstudy.algorithms.imitation.mcpo import MCPO as MCPO
+    from quickstudy.algorithms.meta.maml import MAML as MAML
+    from quickstudy.algorithms.meta.meta_sgd import MetaSGD as MetaSGD
+    from quickstudy.algorithms.meta.pearl import PEARL as PEARL
+    from quickstudy.algorithms.meta.promp import ProMP as ProMP
+    from quickstudy.algorithms.meta.reptile import Reptile as Reptile
+    from quickstudy.algorithms.meta.rl2 import RL2 as RL2
+    from quickstudy.algorithms.meta.tesp import TESP as TESP
     from quickstudy.algorithms.off_policy.ddpg import DDPG as DDPG
     from quickstudy.algorithms.off_policy.dqn import DQN as DQN
-    from quickstudy.algorithms.off_policy.pearl import PEARL as PEARL
     from quickstudy.algorithms.off_policy.sac import SAC as SAC
     from quickstudy.algorithms.off_policy.td3 import TD3 as TD3
     from quickstudy.core.errors import InputError as InputError
@@ -41,43 +45,39 @@ if TYPE_CHECKING:
     from quickstudy.core.types import Spec as Spec
     from quickstudy.data.demos.episodes import Episode as Episode
     from quickstudy.data.demos.reading import read_episodes as read_episodes
-    from quickstudy.envs.compiled_env import CompiledEnv as CompiledEnv
-    from quickstudy.envs.distributions import choice as choice
-    from quickstudy.envs.distributions import loguniform as loguniform
-    from quickstudy.envs.distributions import normal as normal
-    from quickstudy.envs.distributions import scale as scale
-    from quickstudy.envs.distributions import uniform as uniform
-    from quickstudy.envs.events.simpy_env import SimPyEnv as SimPyEnv
-    from quickstudy.envs.fmu.fmu_env import FmuEnv as FmuEnv
-    from quickstudy.envs.physics.mujoco_env import MujocoEnv as MujocoEnv
-    from quickstudy.nets.actors import RandomActor as RandomActor
-    from quickstudy.runs.agent import Agent as Agent
-    from quickstudy.runs.agent import load as load
-    from quickstudy.runs.controller import Controller as Controller
-    from quickstudy.runs.evaluation import evaluate as evaluate
-    from quickstudy.runs.results import Evaluation as Evaluation
-    from quickstudy.runs.tasks import tasks as tasks
-    from quickstudy.runs.training import resume as resume
-    from quickstudy.runs.training import train as train
+    from quickstudy.envs.adapters.compiled.compiled_env import CompiledEnv as CompiledEnv
+    from quickstudy.envs.adapters.fmu.fmu_env import FmuEnv as FmuEnv
+    from quickstudy.envs.adapters.mujoco.mujoco_env import MujocoEnv as MujocoEnv
+    from quickstudy.envs.adapters.teams.simpy_env import SimPyEnv as SimPyEnv
+    from quickstudy.envs.tasks.distributions import choice as choice
+    from quickstudy.envs.tasks.distributions import loguniform as loguniform
+    from quickstudy.envs.tasks.distributions import normal as normal
+    from quickstudy.envs.tasks.distributions import scale as scale
+    from quickstudy.envs.tasks.distributions import uniform as uniform
+    from quickstudy.evaluation.held_out import evaluate as evaluate
+    from quickstudy.evaluation.results import Evaluation as Evaluation
+    from quickstudy.experiments.tasks import tasks as tasks
     from quickstudy.sampling.sampler import Sampler as Sampler
+    from quickstudy.training.start import resume as resume
+    from quickstudy.training.start import train as train
 
 _PUBLIC = {
     "algorithms.actor_critic.a2c": ["A2C"],
     "algorithms.actor_critic.ppo": ["PPO"],
-    "algorithms.actor_critic.rl2": ["RL2"],
+    "algorithms.meta.rl2": ["RL2"],
     "algorithms.actor_critic.trpo": ["TRPO"],
-    "algorithms.context.tesp": ["TESP"],
-    "algorithms.gradient.maml": ["MAML"],
-    "algorithms.gradient.meta_sgd": ["MetaSGD"],
-    "algorithms.gradient.promp": ["ProMP"],
-    "algorithms.gradient.reptile": ["Reptile"],
+    "algorithms.meta.tesp": ["TESP"],
+    "algorithms.meta.maml": ["MAML"],
+    "algorithms.meta.meta_sgd": ["MetaSGD"],
+    "algorithms.meta.promp": ["ProMP"],
+    "algorithms.meta.reptile": ["Reptile"],
     "algorithms.hierarchy.manager": ["Manager"],
     "algorithms.hierarchy.skills": ["Skills"],
     "algorithms.imitation.bc": ["BC"],
     "algorithms.imitation.mcpo": ["MCPO"],
     "algorithms.off_policy.ddpg": ["DDPG"],
     "algorithms.off_policy.dqn": ["DQN"],
-    "algorithms.off_policy.pearl": ["PEARL"],
+    "algorithms.meta.pearl": ["PEARL"],
     "algorithms.off_policy.sac": ["SAC"],
     "algorithms.off_policy.td3": ["TD3"],
     "core.errors": ["InputError", "QuickstudyWarning", "RunError"],
@@ -85,18 +85,18 @@ _PUBLIC = {
     "core.types": ["Percept", "PerTask", "Plan", "Rollout", "Spec"],
     "data.demos.episodes": ["Episode"],
     "data.demos.reading": ["read_episodes"],
-    "envs.compiled_env": ["CompiledEnv"],
-    "envs.distributions": ["choice", "loguniform", "normal", "scale", "uniform"],
-    "envs.events.simpy_env": ["SimPyEnv"],
-    "envs.fmu.fmu_env": ["FmuEnv"],
-    "envs.physics.mujoco_env": ["MujocoEnv"],
-    "nets.actors": ["RandomActor"],
-    "runs.agent": ["Agent", "load"],
-    "runs.controller": ["Controller"],
-    "runs.evaluation": ["evaluate"],
-    "runs.results": ["Evaluation"],
-    "runs.tasks": ["tasks"],
-    "runs.training": ["resume", "train"],
+    "envs.adapters.compiled.compiled_env": ["CompiledEnv"],
+    "envs.tasks.distributions": ["choice", "loguniform", "normal", "scale", "uniform"],
+    "envs.adapters.teams.simpy_env": ["SimPyEnv"],
+    "envs.adapters.fmu.fmu_env": ["FmuEnv"],
+    "envs.adapters.mujoco.mujoco_env": ["MujocoEnv"],
+    "actors.basic": ["RandomActor"],
+    "agents.agent": ["Agent", "load"],
+    "agents.controller": ["Controller"],
+    "evaluation.held_out": ["evaluate"],
+    "evaluation.results": ["Evaluation"],
+    "experiments.tasks": ["tasks"],
+    "training.start": ["resume", "train"],
     "sampling.sampler": ["Sampler"],
 }
 _MODULE_OF = {name: module for module, names in _PUBLIC.items() for name in names}

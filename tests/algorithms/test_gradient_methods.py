@@ -6,7 +6,7 @@ import pytest
 from helpers import SMALL, assert_same, key, line_tasks
 
 import quickstudy as qs
-from quickstudy.algorithms.gradient import inner_loop
+from quickstudy.algorithms.meta import inner_loop
 
 
 def iterate(algorithm, iterations=2):

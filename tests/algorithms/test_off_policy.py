@@ -14,12 +14,12 @@ from scipy import stats
 from simulators import Camera, Guess, Line, Paid, Seeker, Steady
 
 import quickstudy as qs
+from quickstudy.actors.exploration import Noisy, SometimesRandom
 from quickstudy.algorithms.off_policy import cycle, dqn, learning, sac, td3
+from quickstudy.checks.refusals import require_suitable
 from quickstudy.data.replay import Transitions
 from quickstudy.nets.distributions import SquashedGaussian
-from quickstudy.nets.exploration import Noisy, SometimesRandom
 from quickstudy.nets.senses import Senses
-from quickstudy.runs.refusals import require_suitable
 
 BASE = {
     "hidden_sizes": (32,),

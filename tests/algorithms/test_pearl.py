@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from simulators import Line
 
 import quickstudy as qs
-from quickstudy.algorithms.off_policy import pearl
-from quickstudy.nets.belief import Belief
+from quickstudy.actors.posterior import Belief
+from quickstudy.algorithms.meta import pearl
 
 SIZES = {"train_tasks": 16, "meta_batch_size": 4, "batch_size": 16, "context_size": 8}
 SMALL = qs.PEARL(

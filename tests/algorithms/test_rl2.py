@@ -8,8 +8,8 @@ from helpers import assert_same, differ, key, line_tasks
 from simulators import Guess, Line, Paid
 
 import quickstudy as qs
-from quickstudy.algorithms.actor_critic import rl2
 from quickstudy.algorithms.actor_critic.learner import distributions
+from quickstudy.algorithms.meta import rl2
 from quickstudy.nets.distributions import log_prob_by_row
 from quickstudy.nets.tower import as_rows
 

@@ -12,14 +12,14 @@ from helpers import SMALL, assert_same, differ, key, read_metrics
 from team_simulators import Echo, Lives, OneJob, Relay, Reserve, Shifts, Shop, Timed, Wages
 
 import quickstudy as qs
+from quickstudy.actors.team import TeamActor
 from quickstudy.algorithms.actor_critic import stream
 from quickstudy.algorithms.actor_critic.learner import distributions
 from quickstudy.algorithms.teams.lockstep import in_lockstep
 from quickstudy.algorithms.teams.unfolding import unfolded
-from quickstudy.envs.events.bus_line import BusLine
-from quickstudy.envs.events.wildfire import Wildfire
+from quickstudy.envs.builtin.bus_line import BusLine
+from quickstudy.envs.builtin.wildfire import Wildfire
 from quickstudy.nets.distributions import log_prob_by_row
-from quickstudy.nets.team_actor import TeamActor
 from quickstudy.nets.tower import as_rows
 
 TIC_TAC_TOE, SPREAD = "pettingzoo.classic.tictactoe_v3:env", "mpe2.simple_spread_v4:parallel_env"

@@ -8,7 +8,7 @@ from helpers import SMALL, assert_same, differ, key, line_tasks
 from simulators import Guess, Line
 
 import quickstudy as qs
-from quickstudy.algorithms.context import tesp
+from quickstudy.algorithms.meta import tesp
 from quickstudy.algorithms.rounds import batch_of, ratios, reinforce
 from quickstudy.ops.flat import flatten
 

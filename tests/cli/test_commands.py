@@ -8,8 +8,8 @@ from simulators import Line
 
 import quickstudy as qs
 from quickstudy.algorithms.registry import algorithm_class, make_algorithm
-from quickstudy.envs.builtin import FAMILIES
-from quickstudy.runs.presets import PRESETS
+from quickstudy.envs.names import FAMILIES
+from quickstudy.experiments.presets import PRESETS
 
 QUICK = f"{SMALL_FLAGS} --iterations 1"
 LINE = (simulator("Line"), f"{GOALS} --workers 0")

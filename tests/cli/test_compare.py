@@ -10,7 +10,7 @@ from scipy import stats
 
 import quickstudy as qs
 from quickstudy.cli import compare_command
-from quickstudy.runs import loop
+from quickstudy.training import loop
 
 LINE = (simulator("Line"), f"{GOALS} --workers 0 --tasks 32 --episodes 2")
 SETTINGS = (

@@ -10,9 +10,9 @@ from helpers import REPOSITORY
 from PIL import Image
 
 import quickstudy as qs
+from quickstudy.play import montage, opengl, reel, window
+from quickstudy.play.episodes import Film
 from quickstudy.pools import process
-from quickstudy.runs.play import montage, opengl, reel, window
-from quickstudy.runs.play.episodes import Film
 
 SAMPLES = REPOSITORY / "tests" / "samples" / "format-1"
 MAML, ADAPTED, RL2, PPO = (SAMPLES / name for name in ("trained", "adapted", "rl2", "ppo"))

@@ -15,10 +15,10 @@ from simulators import Line
 
 import quickstudy as qs
 from quickstudy.cli.run_options import open_run
-from quickstudy.runs.evaluation import EvalOptions
-from quickstudy.runs.folder import RunFolder
-from quickstudy.runs.report.commands import train_command
-from quickstudy.runs.report.measuring import measure
+from quickstudy.evaluation.held_out import EvalOptions
+from quickstudy.report.commands import train_command
+from quickstudy.report.measuring import measure
+from quickstudy.storage.folder import RunFolder
 
 SAMPLES = REPOSITORY / "tests" / "samples" / "format-1"
 FEW = "--tasks 4 --episodes 5"

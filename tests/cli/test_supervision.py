@@ -11,11 +11,12 @@ from helpers import GOALS, SMALL, SMALL_FLAGS, key, line_tasks, simulator
 from sleepers import Grumbler, Wide
 
 import quickstudy as qs
+from quickstudy.checks import refusals
 from quickstudy.core import activity
+from quickstudy.evaluation.held_out import closing_sizes, scoring_bytes
 from quickstudy.nets.normalizer import Normalizer
-from quickstudy.runs import memory, refusals
-from quickstudy.runs.evaluation import closing_sizes, scoring_bytes
 from quickstudy.sampling.layout import Layout
+from quickstudy.training import memory
 
 GRUMBLER = Path(f"{Path(__file__).parents[1] / 'sleepers.py'}:Grumbler")
 FAULTY = f"{GOALS} {SMALL_FLAGS} --env-arg fault=hang --env-arg trigger=trigger --env-arg once=true"

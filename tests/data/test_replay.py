@@ -13,8 +13,8 @@ import quickstudy as qs
 from quickstudy.core.spaces import Box
 from quickstudy.data.replay import Replay, row_bytes
 from quickstudy.nets.tower import as_rows
-from quickstudy.runs import replay_files
-from quickstudy.runs.replay_files import ReplayFiles
+from quickstudy.storage import replay_files
+from quickstudy.storage.replay_files import ReplayFiles
 
 SPACE, HORIZON, ROWS = Box((2,), (0.0,), (1.0,), "float32"), 7, 5
 

@@ -19,7 +19,7 @@ from fmpy import fmi2, fmi3
 from helpers import REPOSITORY, read_metrics
 
 import quickstudy as qs
-from quickstudy.envs.fmu import archive
+from quickstudy.envs.adapters.fmu import archive
 
 MODELS = Path(__file__).with_name("fmus")
 VARIABLE_STEP = 'canHandleVariableCommunicationStepSize="true"'

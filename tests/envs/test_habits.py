@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from plants import Compounding, OneEngine, OneLicence, OneSetting, Slider, Stiff
 
 import quickstudy as qs
+from quickstudy.checks.findings import try_out, vet
 from quickstudy.core.episodes import slot_returns
 from quickstudy.core.protocols import traits_of
 from quickstudy.core.types import Traits
-from quickstudy.runs.vetting import try_out, vet
 from quickstudy.sampling.layout import Layout
 from quickstudy.sampling.waves import plan_waves
 

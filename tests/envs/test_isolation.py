@@ -9,8 +9,8 @@ from helpers import key
 from simulators import Line, OldGym
 
 import quickstudy as qs
+from quickstudy.checks.findings import vet
 from quickstudy.core.tasks import task_id
-from quickstudy.runs.vetting import vet
 from quickstudy.sampling.layout import Layout
 
 

@@ -15,7 +15,7 @@ from plants import Slider
 from scipy import stats
 
 import quickstudy as qs
-from quickstudy.runs.vetting import try_out
+from quickstudy.checks.findings import try_out
 from quickstudy.sampling.layout import Layout
 
 SOME = qs.uniform(2, 3)

@@ -14,9 +14,9 @@ from scipy import stats
 from simulators import Line, OldGym, OwnTasks, box
 
 import quickstudy as qs
+from quickstudy.checks.findings import vet
 from quickstudy.core.tasks import task_id
-from quickstudy.envs.distributions import parse_distribution, parse_literal
-from quickstudy.runs.vetting import vet
+from quickstudy.envs.tasks.distributions import parse_distribution, parse_literal
 from quickstudy.sampling.layout import Layout
 
 ANY = qs.uniform(1, 2)

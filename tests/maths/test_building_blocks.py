@@ -12,8 +12,8 @@ from scipy import stats
 from scipy.special import expit
 
 import quickstudy as qs
-from quickstudy.algorithms.context.best_episodes import BestEpisodes
-from quickstudy.algorithms.gradient.maml import exploration_credits
+from quickstudy.algorithms.meta.best_episodes import BestEpisodes
+from quickstudy.algorithms.meta.maml import exploration_credits
 from quickstudy.algorithms.tally import Tally
 from quickstudy.core.episodes import by_episode
 from quickstudy.core.spaces import describe_space

@@ -7,8 +7,8 @@ import pytest
 from helpers import key
 
 import quickstudy as qs
-from quickstudy.algorithms.gradient.inner_loop import Batch, inner_loss
-from quickstudy.algorithms.gradient.meta_objective import Learner, MetaObjective, Trial
+from quickstudy.algorithms.meta.inner_loop import Batch, inner_loss
+from quickstudy.algorithms.meta.meta_objective import Learner, MetaObjective, Trial
 from quickstudy.algorithms.off_policy import dqn, learning
 from quickstudy.core.masks import flat_mask, masked
 from quickstudy.core.spaces import Choices, vector_space

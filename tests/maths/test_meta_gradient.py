@@ -8,9 +8,9 @@ import pytest
 from helpers import key
 from scipy.special import log_softmax
 
-from quickstudy.algorithms.gradient import promp
-from quickstudy.algorithms.gradient.inner_loop import Batch, descend, inner_loss
-from quickstudy.algorithms.gradient.meta_objective import Learner, MetaObjective, Trial
+from quickstudy.algorithms.meta import promp
+from quickstudy.algorithms.meta.inner_loop import Batch, descend, inner_loss
+from quickstudy.algorithms.meta.meta_objective import Learner, MetaObjective, Trial
 from quickstudy.core.spaces import Box, Choices
 from quickstudy.core.types import Spec
 from quickstudy.nets.policy import Policy

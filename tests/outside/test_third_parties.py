@@ -14,7 +14,7 @@ import pytest
 from helpers import REPOSITORY, assert_same_episodes
 
 import quickstudy as qs
-from quickstudy.runs.vetting import vet
+from quickstudy.checks.findings import vet
 from quickstudy.sampling.layout import Layout
 
 EXAMPLES = REPOSITORY / "examples" / "outside"

@@ -64,38 +64,38 @@ _TESP_ALIASES = {
 
 ALGORITHMS = {
     "maml": Entry(
-        "quickstudy.algorithms.gradient.maml:MAML",
+        "quickstudy.algorithms.meta.maml:MAML",
         "adapts by gradient steps; TRPO outer step",
         teams="shared",
     ),
     "meta-sgd": Entry(
-        "quickstudy.algorithms.gradient.meta_sgd:MetaSGD",
+        "quickstudy.algorithms.meta.meta_sgd:MetaSGD",
         "MAML that also learns its step sizes",
         teams="shared",
     ),
     "promp": Entry(
-        "quickstudy.algorithms.gradient.promp:ProMP",
+        "quickstudy.algorithms.meta.promp:ProMP",
         "MAML with PPO's outer step, by Adam",
         teams="shared",
     ),
     "reptile": Entry(
-        "quickstudy.algorithms.gradient.reptile:Reptile",
+        "quickstudy.algorithms.meta.reptile:Reptile",
         "moves toward the adapted policies",
         teams="shared",
     ),
     "rl2": Entry(
-        "quickstudy.algorithms.actor_critic.rl2:RL2",
+        "quickstudy.algorithms.meta.rl2:RL2",
         "adapts in its memory, from episode to episode",
         teams="shared",
         takes_images=True,
     ),
     "tesp": Entry(
-        "quickstudy.algorithms.context.tesp:TESP",
+        "quickstudy.algorithms.meta.tesp:TESP",
         "adapts a task encoder; the policy is shared",
         aliases=_TESP_ALIASES,
     ),
     "pearl": Entry(
-        "quickstudy.algorithms.off_policy.pearl:PEARL",
+        "quickstudy.algorithms.meta.pearl:PEARL",
         "adapts a belief about the task; learns from replayed steps",
         actions="continuous",
     ),

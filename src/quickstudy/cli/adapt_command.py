@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from quickstudy.agents.agent import adapt_agent, adapt_from_recorded
 from quickstudy.cli.input_options import add_columns, typed_columns
 from quickstudy.cli.parser import Parser, key_values, number
 from quickstudy.cli.run_options import add_run_options, open_agent, open_run
@@ -11,12 +12,11 @@ from quickstudy.core.errors import InputError
 from quickstudy.core.options import flag
 from quickstudy.core.protocols import HostTasks
 from quickstudy.core.tasks import describe_task
-from quickstudy.envs.distributions import parse_literal
-from quickstudy.runs import trust
-from quickstudy.runs.agent import adapt_agent, adapt_from_recorded
-from quickstudy.runs.folder import RunFolder
-from quickstudy.runs.keys import run_key
+from quickstudy.envs.tasks.distributions import parse_literal
+from quickstudy.sampling.run_keys import run_key
 from quickstudy.sampling.sampler import sampler_for
+from quickstudy.storage import trust
+from quickstudy.storage.folder import RunFolder
 
 
 def run(arguments: Sequence[str]) -> str:

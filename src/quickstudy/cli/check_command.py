@@ -4,6 +4,7 @@ import shlex
 import textwrap
 from collections.abc import Sequence
 
+from quickstudy.checks.check import check
 from quickstudy.cli.environment_options import (
     ENV_HELP,
     add_environment_options,
@@ -13,9 +14,8 @@ from quickstudy.cli.environment_options import (
 from quickstudy.cli.parser import Parser, as_json, take_options
 from quickstudy.envs.families import make_family
 from quickstudy.envs.keys.parameters import listed
-from quickstudy.runs import trust
-from quickstudy.runs.check import check
 from quickstudy.sampling.layout import Layout
+from quickstudy.storage import trust
 
 
 def run(arguments: Sequence[str]) -> str:

@@ -24,21 +24,21 @@ from quickstudy.core.options import checked_value, flag, option_types
 from quickstudy.core.protocols import TaskFamily, team_of
 from quickstudy.core.types import Spec
 from quickstudy.core.user_code import pin_reference
-from quickstudy.envs.distributions import parse_literal
 from quickstudy.envs.families import make_family
-from quickstudy.envs.recipe import Recipe
-from quickstudy.runs.budget import Budget
-from quickstudy.runs.comparison import CSV_FILE, Entrant, compare
-from quickstudy.runs.comparison_results import Role
-from quickstudy.runs.config import RunOptions
-from quickstudy.runs.evaluation import EvalOptions
-from quickstudy.runs.folder import COMPARISON_FILE, RunFolder, default_folder
-from quickstudy.runs.keys import checked_seed
-from quickstudy.runs.loop import Callback
-from quickstudy.runs.materials import agent_of, with_skills
-from quickstudy.runs.presets import preset_settings
-from quickstudy.runs.warm_start import network_settings, require_spread_used
+from quickstudy.envs.tasks.distributions import parse_literal
+from quickstudy.envs.tasks.recipe import Recipe
+from quickstudy.evaluation.held_out import EvalOptions
+from quickstudy.experiments.comparison import CSV_FILE, Entrant, compare
+from quickstudy.experiments.comparison_results import Role
+from quickstudy.experiments.presets import preset_settings
 from quickstudy.sampling.layout import Layout
+from quickstudy.sampling.run_keys import checked_seed
+from quickstudy.storage.budget import Budget
+from quickstudy.storage.config import RunOptions
+from quickstudy.storage.folder import COMPARISON_FILE, RunFolder, default_folder
+from quickstudy.training.loop import Callback
+from quickstudy.training.starting_point import agent_of, with_skills
+from quickstudy.training.warm_start import network_settings, require_spread_used
 
 _CONTROL, _ORACLE = "ppo", "oracle"
 _MOST_SEEDS = 1000

@@ -11,11 +11,11 @@ from quickstudy.core.errors import InputError
 from quickstudy.core.options import flag
 from quickstudy.core.text_files import read_text
 from quickstudy.core.user_code import pin_reference
-from quickstudy.envs.conditions import read_conditions
-from quickstudy.envs.distributions import is_literal, parse_literal
-from quickstudy.envs.recipe import Recipe
-from quickstudy.runs.config import config_from_json
-from quickstudy.runs.files import read_json
+from quickstudy.envs.tasks.conditions import read_conditions
+from quickstudy.envs.tasks.distributions import is_literal, parse_literal
+from quickstudy.envs.tasks.recipe import Recipe
+from quickstudy.storage.config import config_from_json
+from quickstudy.storage.files import read_json
 
 
 class ConfigFile(NamedTuple):

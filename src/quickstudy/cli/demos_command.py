@@ -12,8 +12,8 @@ from quickstudy.core.options import checked_value, flag
 from quickstudy.data.demos.fitting import fitted_episodes
 from quickstudy.data.demos.reading import read_demonstrations
 from quickstudy.envs.families import make_family
-from quickstudy.runs.evaluation import EvalOptions, TestSplit
-from quickstudy.runs.recording import play_episodes, require_writable, write_episodes
+from quickstudy.evaluation.held_out import EvalOptions, TestSplit
+from quickstudy.evaluation.recording import play_episodes, require_writable, write_episodes
 
 _USAGES = {"inspect": "FILE [--env ENV]", "record": "RUN --episodes N --out FILE"}
 

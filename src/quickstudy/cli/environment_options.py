@@ -9,9 +9,9 @@ from quickstudy.cli.parser import Parser, key_values, number
 from quickstudy.core.errors import InputError
 from quickstudy.core.options import flag
 from quickstudy.core.teams import Mode
-from quickstudy.envs.conditions import read_conditions
-from quickstudy.envs.distributions import parse_distribution, parse_literal
-from quickstudy.envs.recipe import OnFailure, Recipe
+from quickstudy.envs.tasks.conditions import read_conditions
+from quickstudy.envs.tasks.distributions import parse_distribution, parse_literal
+from quickstudy.envs.tasks.recipe import OnFailure, Recipe
 from quickstudy.sampling.layout import TIMEOUT_CONFLICT, Layout
 
 ENV_HELP = "a built-in family, a Gymnasium id, metaworld/ML10, file.py:Class or module:factory"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from quickstudy.cli.parser import Parser, as_json, take_options
 from quickstudy.cli.progress import evaluation_progress
 from quickstudy.cli.run_options import add_run_options, open_run
-from quickstudy.runs.evaluation import EvalOptions, run_evaluation
+from quickstudy.evaluation.held_out import EvalOptions, run_evaluation
 
 
 def run(arguments: Sequence[str]) -> str:

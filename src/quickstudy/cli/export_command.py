@@ -7,15 +7,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from quickstudy.actors.skills import SkillActor
+from quickstudy.actors.trial import TrialActor
+from quickstudy.agents.agent import Agent
 from quickstudy.cli.parser import Parser, number
 from quickstudy.cli.run_options import open_agent
 from quickstudy.core.errors import InputError, install_line, warn
-from quickstudy.nets.skill_actors import SkillActor
-from quickstudy.nets.trial_actor import TrialActor
-from quickstudy.runs.agent import Agent
-from quickstudy.runs.config import recordable_task
-from quickstudy.runs.export.wiring import Wiring, wiring_of
-from quickstudy.runs.files import write_atomically
+from quickstudy.export.wiring import Wiring, wiring_of
+from quickstudy.storage.config import recordable_task
+from quickstudy.storage.files import write_atomically
 
 
 def run(arguments: Sequence[str]) -> str:
@@ -36,7 +36,7 @@ def run(arguments: Sequence[str]) -> str:
         parser.error("Name a run and a file, as in: quickstudy export runs/crane crane.onnx.")
     path = _new_file(given["file"])
     try:
-        from quickstudy.runs.export.model import build_model
+        from quickstudy.export.model import build_model
     except ImportError as error:
         raise InputError(f"export needs ONNX ({error}). {install_line('onnx')}") from error
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from quickstudy.cli.parser import Parser, key_values
 from quickstudy.core.errors import InputError
-from quickstudy.runs.inputs import Inputs
+from quickstudy.storage.inputs import Inputs
 
 
 def add_columns(parser: Any) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 from quickstudy.algorithms.registry import ALGORITHMS
 from quickstudy.cli.parser import Parser, as_json, as_typed
 from quickstudy.core.options import flag
-from quickstudy.envs.builtin import ALIASES, FAMILIES
-from quickstudy.envs.meta_world import goals as meta_world
-from quickstudy.runs.presets import PRESETS
+from quickstudy.envs.adapters.meta_world import goals as meta_world
+from quickstudy.envs.names import ALIASES, FAMILIES
+from quickstudy.experiments.presets import PRESETS
 
 
 def run(arguments: Sequence[str]) -> str:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from quickstudy.cli.parser import Parser, key_values, number, take_options
 from quickstudy.cli.progress import progress_display
 from quickstudy.cli.run_options import add_run_options, open_run, run_folder
-from quickstudy.envs.distributions import parse_literal
-from quickstudy.runs.evaluation import EvalOptions
-from quickstudy.runs.play.scene import require_module
+from quickstudy.envs.tasks.distributions import parse_literal
+from quickstudy.evaluation.held_out import EvalOptions
+from quickstudy.play.scene import require_module
 
 
 def run(arguments: Sequence[str]) -> str:
@@ -32,7 +32,7 @@ def run(arguments: Sequence[str]) -> str:
     run_folder(given).read_config()
 
     require_module("PIL", "play")  # which these import
-    from quickstudy.runs.play import episodes, montage, video, window
+    from quickstudy.play import episodes, montage, video, window
 
     path = video.checked_destination(given["video"]) if "video" in given else None
     if path is None:

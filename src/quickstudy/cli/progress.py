@@ -9,8 +9,8 @@ from datetime import timedelta
 from quickstudy.cli.display import redraw
 from quickstudy.core import activity
 from quickstudy.core.types import Metrics
-from quickstudy.runs import budget
 from quickstudy.sampling.jax_setup import compile_seconds
+from quickstudy.storage import budget
 
 _RECENT_ITERATIONS = 20
 

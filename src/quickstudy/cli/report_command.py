@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from quickstudy.agents.reopen import reopen_family
 from quickstudy.cli.environment_options import typed_recipe
 from quickstudy.cli.parser import Parser, take_options
 from quickstudy.cli.progress import evaluation_progress
@@ -13,12 +14,11 @@ from quickstudy.cli.run_options import add_run_options, open_run
 from quickstudy.core.errors import InputError, RunError, warn
 from quickstudy.core.options import flag
 from quickstudy.core.protocols import TaskFamily
-from quickstudy.envs.recipe import Recipe
-from quickstudy.runs.evaluation import EvalOptions
-from quickstudy.runs.reopen import reopen_family
-from quickstudy.runs.report.measuring import Measured, measure
-from quickstudy.runs.report.page import page, require_writable, write_page
-from quickstudy.runs.report.subjects import Compared, Run, read_subject
+from quickstudy.envs.tasks.recipe import Recipe
+from quickstudy.evaluation.held_out import EvalOptions
+from quickstudy.report.measuring import Measured, measure
+from quickstudy.report.page import page, require_writable, write_page
+from quickstudy.report.subjects import Compared, Run, read_subject
 from quickstudy.sampling.layout import Layout
 
 _FILE = "report.html"

@@ -4,14 +4,14 @@ import dataclasses
 from collections.abc import Sequence
 from functools import partial
 
+from quickstudy.agents.agent import restore_algorithm
+from quickstudy.agents.reopen import reopen_algorithm_class, reopen_family
 from quickstudy.cli.environment_options import typed_recipe
 from quickstudy.cli.parser import Parser
 from quickstudy.cli.run_options import add_run_options, run_folder, typed_layout
 from quickstudy.cli.training_output import train_and_report, typed_budget
-from quickstudy.runs.agent import restore_algorithm
-from quickstudy.runs.budget import Budget, limits_minutes
-from quickstudy.runs.reopen import reopen_algorithm_class, reopen_family
-from quickstudy.runs.training import resume_run
+from quickstudy.storage.budget import Budget, limits_minutes
+from quickstudy.training.start import resume_run
 
 
 def run(arguments: Sequence[str]) -> str:

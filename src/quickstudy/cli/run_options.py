@@ -4,16 +4,16 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from quickstudy.agents.agent import Agent, load
+from quickstudy.agents.reopen import reopen_algorithm_class, reopen_family
 from quickstudy.cli.environment_options import add_environment_options, claimed, typed_recipe
 from quickstudy.cli.parser import Parser, field_names
 from quickstudy.core.errors import InputError
 from quickstudy.core.machine import usable_cores
 from quickstudy.core.protocols import TaskFamily
-from quickstudy.runs.agent import Agent, load
-from quickstudy.runs.config import Config
-from quickstudy.runs.folder import RunFolder
-from quickstudy.runs.reopen import reopen_algorithm_class, reopen_family
 from quickstudy.sampling.layout import Layout
+from quickstudy.storage.config import Config
+from quickstudy.storage.folder import RunFolder
 
 
 class OpenRun(NamedTuple):

@@ -27,16 +27,16 @@ from quickstudy.core.errors import InputError, suggestion
 from quickstudy.core.options import flag
 from quickstudy.core.user_code import pin_reference
 from quickstudy.envs.families import make_family
-from quickstudy.runs import trust
-from quickstudy.runs.budget import Budget, limits_minutes
-from quickstudy.runs.config import RunOptions
-from quickstudy.runs.folder import RunFolder, default_folder
-from quickstudy.runs.inputs import Inputs
-from quickstudy.runs.materials import agent_of, read_materials, with_skills
-from quickstudy.runs.presets import preset_settings
-from quickstudy.runs.training import prepare_run, start_run
-from quickstudy.runs.warm_start import network_settings, require_spread_used
+from quickstudy.experiments.presets import preset_settings
 from quickstudy.sampling.layout import Layout
+from quickstudy.storage import trust
+from quickstudy.storage.budget import Budget, limits_minutes
+from quickstudy.storage.config import RunOptions
+from quickstudy.storage.folder import RunFolder, default_folder
+from quickstudy.storage.inputs import Inputs
+from quickstudy.training.start import prepare_run, start_run
+from quickstudy.training.starting_point import agent_of, read_materials, with_skills
+from quickstudy.training.warm_start import network_settings, require_spread_used
 
 
 def run(arguments: Sequence[str]) -> str:

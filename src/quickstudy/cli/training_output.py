@@ -6,18 +6,18 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from quickstudy.agents.agent import Agent
 from quickstudy.cli.parser import as_json, take_options
 from quickstudy.cli.progress import evaluation_progress, training_progress
 from quickstudy.core.errors import InputError, warn
 from quickstudy.core.protocols import TaskFamily
-from quickstudy.runs.agent import Agent
-from quickstudy.runs.budget import Budget, Progress
-from quickstudy.runs.config import Config
-from quickstudy.runs.evaluation import EvalOptions, closing_options, run_evaluation
-from quickstudy.runs.folder import RunFolder
-from quickstudy.runs.loop import Callback
-from quickstudy.runs.results import Evaluation
-from quickstudy.runs.timetable import Timetable
+from quickstudy.evaluation.held_out import EvalOptions, closing_options, run_evaluation
+from quickstudy.evaluation.results import Evaluation
+from quickstudy.storage.budget import Budget, Progress
+from quickstudy.storage.config import Config
+from quickstudy.storage.folder import RunFolder
+from quickstudy.training.loop import Callback
+from quickstudy.training.timetable import Timetable
 
 
 def typed_budget(given: Mapping[str, Any]) -> Budget:

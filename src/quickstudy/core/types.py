@@ -4,7 +4,7 @@ Axes: K tasks, E slots per task, T rows. Named tuples are pytrees as they stand,
 work under JAX without importing it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
@@ -17,6 +17,7 @@ T = TypeVar("T")
 Array = Any  # of NumPy or of JAX
 Key = Any  # a JAX random key
 Task = Mapping[str, Any]
+Setter = Callable[[Any, Task], None]  # takes a task to an environment
 Split = Literal["train", "validation", "test", "ood"]
 Metrics = dict[str, float]
 InfoShapes = tuple[tuple[str, tuple[int, ...]], ...]  # the `info` fields to record

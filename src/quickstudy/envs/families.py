@@ -6,20 +6,20 @@ from typing import Any
 from quickstudy.core.errors import InputError, blamed_on
 from quickstudy.core.protocols import TaskFamily
 from quickstudy.core.types import Traits
-from quickstudy.envs import gymnax_env
-from quickstudy.envs.builtin import with_default_arguments
-from quickstudy.envs.compiled_env import CompiledEnv
-from quickstudy.envs.compiled_family import CompiledFamily
-from quickstudy.envs.field_tasks import FieldTasks
-from quickstudy.envs.host_family import HostFamily
-from quickstudy.envs.instance import Blueprint
-from quickstudy.envs.meta_world import goals as meta_world
-from quickstudy.envs.meta_world.family import MetaWorldFamily
-from quickstudy.envs.physics.family import MujocoFamily
-from quickstudy.envs.physics.mujoco_env import MujocoEnv
-from quickstudy.envs.recipe import Recipe
+from quickstudy.envs.adapters.compiled import gymnax_env
+from quickstudy.envs.adapters.compiled.compiled_env import CompiledEnv
+from quickstudy.envs.adapters.compiled.family import CompiledFamily
+from quickstudy.envs.adapters.host.family import HostFamily
+from quickstudy.envs.adapters.host.instance import Blueprint
+from quickstudy.envs.adapters.host.sources import Source, is_kept
+from quickstudy.envs.adapters.meta_world import goals as meta_world
+from quickstudy.envs.adapters.meta_world.family import MetaWorldFamily
+from quickstudy.envs.adapters.mujoco.family import MujocoFamily
+from quickstudy.envs.adapters.mujoco.mujoco_env import MujocoEnv
+from quickstudy.envs.names import with_default_arguments
 from quickstudy.envs.revealed import revealed, unrevealed
-from quickstudy.envs.sources import Source, is_kept
+from quickstudy.envs.tasks.field_tasks import FieldTasks
+from quickstudy.envs.tasks.recipe import Recipe
 
 _BATCHED = (CompiledEnv, MujocoEnv)
 

@@ -9,11 +9,11 @@ import numpy as np
 from quickstudy.core.errors import InputError, raised_by_user_code
 from quickstudy.core.protocols import TaskFamily
 from quickstudy.core.spaces import Box, Choices, Group, without_bounds, without_mask
-from quickstudy.envs.attributes import find_in_layers
-from quickstudy.envs.compiled_family import CompiledFamily
-from quickstudy.envs.host_family import HostFamily
+from quickstudy.envs.adapters.compiled.family import CompiledFamily
+from quickstudy.envs.adapters.host.family import HostFamily
 from quickstudy.envs.info_fields import example_info
 from quickstudy.envs.revealed import unrevealed
+from quickstudy.envs.wrappers import find_in_layers
 
 _KEYS = ("achieved_goal", "desired_goal")
 _STALE = ("success", "is_success")  # these speak of the old goal

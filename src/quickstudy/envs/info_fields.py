@@ -9,7 +9,7 @@ import numpy as np
 
 from quickstudy.core.errors import InputError, blamed_on, suggestion
 from quickstudy.core.protocols import BatchTasks, HostTasks, TaskFamily
-from quickstudy.envs.masks import first_allowed
+from quickstudy.envs.adapters.host.masks import first_allowed
 
 _PROBE_STEPS = 50
 

@@ -20,12 +20,12 @@ from quickstudy.core.protocols import (
 from quickstudy.core.spaces import Box, Group, Masked, without_mask
 from quickstudy.core.tasks import task_id
 from quickstudy.core.types import Array, BatchStep, Cost, Key, Spec, Task
-from quickstudy.envs.meta_world.family import MetaWorldFamily
+from quickstudy.envs.adapters.meta_world.family import MetaWorldFamily
 
 if TYPE_CHECKING:
-    from quickstudy.envs.compiled_family import CompiledFamily
-    from quickstudy.envs.field_tasks import FieldTasks
-    from quickstudy.envs.host_family import HostFamily
+    from quickstudy.envs.adapters.compiled.family import CompiledFamily
+    from quickstudy.envs.adapters.host.family import HostFamily
+    from quickstudy.envs.tasks.field_tasks import FieldTasks
 
     Plain = HostFamily | FieldTasks | MetaWorldFamily
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from quickstudy.actors.basic import TowerActor
 from quickstudy.algorithms.actor_critic.learner import (
     Batch,
     Learner,
@@ -23,7 +24,6 @@ from quickstudy.core.episodes import action_metrics
 from quickstudy.core.options import option
 from quickstudy.core.protocols import Collect
 from quickstudy.core.types import Array, Key, Metrics, Plan, Rollout, Spec, Task
-from quickstudy.nets.actors import TowerActor
 from quickstudy.nets.distributions import log_prob_by_row
 from quickstudy.nets.normalizer import Normalizer
 from quickstudy.nets.senses import Inputs, Senses

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from quickstudy.actors.skills import Body, ManagerActor, Repertoire
 from quickstudy.algorithms.actor_critic import stream
 from quickstudy.algorithms.hierarchy import episodic
 from quickstudy.algorithms.hierarchy.episodic import EpisodicOptions
@@ -23,7 +24,6 @@ from quickstudy.core.protocols import Actor, Collect
 from quickstudy.core.spaces import Choices, vector_space, without_mask
 from quickstudy.core.types import Key, Metrics, Plan, Rollout, Spec, Task
 from quickstudy.nets.mlp import Activation
-from quickstudy.nets.skill_actors import Body, ManagerActor, Repertoire
 
 
 class State(NamedTuple):

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from quickstudy.actors.skills import Body, Repertoire, SkillActor
 from quickstudy.algorithms.actor_critic import stream
 from quickstudy.algorithms.hierarchy import episodic
 from quickstudy.algorithms.hierarchy.columns import find_columns
@@ -21,7 +22,6 @@ from quickstudy.core.options import option, with_default
 from quickstudy.core.protocols import Actor, Collect
 from quickstudy.core.spaces import Space, vector_space, without_mask
 from quickstudy.core.types import Array, Key, Metrics, Plan, Rollout, Spec, Task
-from quickstudy.nets.skill_actors import Body, Repertoire, SkillActor
 
 _CELLS_PER_DISTANCE = 3
 

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from quickstudy.actors.basic import TowerActor
 from quickstudy.algorithms.actor_critic.learner import memory_bytes
 from quickstudy.algorithms.imitation.demonstrated import demonstrations, errors, settled_normalizer
 from quickstudy.algorithms.options import GaussianOptions, make_policy
@@ -19,7 +20,6 @@ from quickstudy.core.errors import InputError, warn
 from quickstudy.core.options import option, with_default
 from quickstudy.core.protocols import Actor, Collect
 from quickstudy.core.types import Array, Key, Metrics, Plan, Spec, Steps, Task
-from quickstudy.nets.actors import TowerActor
 from quickstudy.nets.distributions import log_prob_by_row
 from quickstudy.nets.normalizer import Normalizer
 from quickstudy.nets.policy import Policy

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from quickstudy.actors.basic import RandomActor
+from quickstudy.actors.exploration import SometimesRandom
 from quickstudy.algorithms.held_tasks import task_turn, tasks_of_turn
 from quickstudy.algorithms.off_policy import learning
 from quickstudy.algorithms.off_policy.learning import Batch, ReplayOptions, Report, Scales
@@ -18,8 +20,6 @@ from quickstudy.core.protocols import Actor, Collect, Goals
 from quickstudy.core.types import Array, Key, Metrics, Plan, Rollout, Spec
 from quickstudy.data import hindsight
 from quickstudy.data.replay import Replay, row_bytes
-from quickstudy.nets.actors import RandomActor
-from quickstudy.nets.exploration import SometimesRandom
 from quickstudy.nets.senses import Senses
 from quickstudy.nets.tower import as_rows
 from quickstudy.ops.host_random import host_rng

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from quickstudy.actors.exploration import Noisy
 from quickstudy.algorithms.off_policy import cycle
 from quickstudy.algorithms.off_policy.cycle import CycleOptions, State
 from quickstudy.algorithms.off_policy.learning import Batch, Report, followed
 from quickstudy.core.options import option
 from quickstudy.core.protocols import Actor
 from quickstudy.core.types import Array, Key, Spec
-from quickstudy.nets.exploration import Noisy
 from quickstudy.nets.feed_forward import DeterministicActor, FeedForward
 from quickstudy.ops.descent import Trainee
 

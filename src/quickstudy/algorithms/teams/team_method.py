@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from quickstudy.actors.team import TeamActor, groups
 from quickstudy.algorithms.mask_guard import guarded
 from quickstudy.algorithms.tally import Tally
 from quickstudy.algorithms.teams.lockstep import Ask, in_lockstep
@@ -20,7 +21,6 @@ from quickstudy.core.episodes import agent_totals, by_episode, score_metrics
 from quickstudy.core.errors import InputError
 from quickstudy.core.protocols import Actor, Algorithm, Collect
 from quickstudy.core.types import Array, Key, Metrics, Plan, Rollout, Spec, Task
-from quickstudy.nets.team_actor import TeamActor, groups
 from quickstudy.nets.tower import as_rows
 
 

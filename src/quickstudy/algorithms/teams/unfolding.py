@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from quickstudy.actors.team import Decision, SeatMemory, observations
 from quickstudy.core.teams import Team
 from quickstudy.core.types import NO_SUCCESS_FLAG, Rollout
-from quickstudy.nets.team_actor import Decision, SeatMemory, observations
 
 
 def unfolded(team: Team, joint: Rollout, group: int, seats: slice) -> Rollout:

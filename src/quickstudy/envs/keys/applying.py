@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from quickstudy.envs.attributes import unwrapped
 from quickstudy.envs.keys import models
 from quickstudy.envs.keys.constants import derived_constants
 from quickstudy.envs.keys.holding import Held, patched, watching
@@ -21,6 +20,7 @@ from quickstudy.envs.keys.routes import (
     ResetOption,
     Route,
 )
+from quickstudy.envs.wrappers import unwrapped
 
 R = TypeVar("R", Attribute, ModelField)
 Attributes = list[tuple[Attribute, Any]]

@@ -5,11 +5,11 @@ from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 from quickstudy.core.tasks import task_id
-from quickstudy.envs.attributes import unwrapped
 from quickstudy.envs.keys import models
 from quickstudy.envs.keys.holding import can_be_watched, watching
 from quickstudy.envs.keys.paths import MISSING, Path, along, is_immutable, is_mujoco_model, read
 from quickstudy.envs.keys.routes import Attribute, ModelField, Origin
+from quickstudy.envs.wrappers import unwrapped
 
 Open = Callable[[], AbstractContextManager[Any]]
 Start = Callable[[Any], None]

@@ -1,0 +1,1 @@
+"""What acts: each is written for one slot, and the sampler batches it."""

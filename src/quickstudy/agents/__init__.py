@@ -1,0 +1,1 @@
+"""What training gives: an agent, and its controller."""

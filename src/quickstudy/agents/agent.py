@@ -1,0 +1,230 @@
+"""A trained agent: what `train` returns and `load` reads."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from quickstudy.actors.skills import SkillActor
+from quickstudy.agents.controller import Controller
+from quickstudy.agents.team_controller import TeamController
+from quickstudy.algorithms.registry import ALGORITHMS, algorithm_class, make_algorithm
+from quickstudy.algorithms.teams.team_method import method_for
+from quickstudy.checks.refusals import require_memory, require_same_spaces
+from quickstudy.core.errors import InputError, warn
+from quickstudy.core.options import checked_value
+from quickstudy.core.protocols import Algorithm, TaskFamily, team_of
+from quickstudy.core.spaces import Masked
+from quickstudy.core.types import Spec, Traits
+from quickstudy.envs.adapters.host.masks import expect_masks
+from quickstudy.envs.families import live_family, with_findings
+from quickstudy.envs.tasks.recipe import Recipe, recipe_of
+from quickstudy.sampling.batched_actor import is_per_task
+from quickstudy.sampling.jax_setup import set_up_jax
+from quickstudy.sampling.run_keys import run_key
+from quickstudy.sampling.sampler import Sampler
+from quickstudy.storage import trust
+from quickstudy.storage.checkpoint import Checkpoint, require_finite
+from quickstudy.storage.config import Adaptation, Config, recordable, recordable_task
+from quickstudy.storage.folder import RunFolder
+from quickstudy.storage.metrics_log import MetricsLog
+from quickstudy.storage.replay_files import without_rows
+
+MOST_STAGES = 1000
+
+
+class Agent:
+    """An algorithm with what it has learned. Nothing changes an agent; `adapt` gives a new one."""
+
+    def __init__(self, algorithm: Algorithm[Any], config: Config, checkpoint: Checkpoint) -> None:
+        self.algorithm = algorithm
+        self._config, self._method = config, method_for(algorithm, config.spec)
+        self._checkpoint = checkpoint._replace(state=without_rows(checkpoint.state))
+
+    @property
+    def spec(self) -> Spec:
+        return self._config.spec
+
+    @property
+    def state(self) -> Any:
+        """The algorithm's state: a pytree of arrays."""
+        return self._checkpoint.state
+
+    def adapt(
+        self,
+        env: Any,
+        stages: int | None = None,
+        *,
+        task: Mapping[str, Any] | None = None,
+        seed: int = 0,
+        workers: int | None = None,
+        num_envs: int | None = None,
+    ) -> "Agent":
+        """Adapt to one live environment, or to one `task` of a family from `quickstudy.tasks`.
+
+        A live environment is stepped in this process, one episode after another, and left open.
+        RL² and PEARL also take recorded episodes, or the path of a file of them.
+        """
+        if isinstance(env, str | os.PathLike | list | tuple):
+            if task is not None or workers or num_envs:
+                raise InputError("Recorded episodes take no task, workers or num_envs.")
+            return adapt_from_recorded(self, env, None, stages)
+        if hasattr(env, "step"):
+            if task is not None or workers or num_envs not in (None, 1):
+                raise InputError(
+                    "A live environment is one task and one copy, so it takes neither."
+                )
+            family = live_family(env, self._config.recipe)
+            own = self.spec.team.agents[0] if self.spec.team else self.spec
+            if isinstance(own.observation, Masked):
+                expect_masks(family)
+            with Sampler(
+                with_findings(family, self.spec.horizon, Traits()), workers=0, num_envs=1
+            ) as sampler:
+                return adapt_agent(self, sampler, None, stages, seed)
+        recipe_of(env)
+        with Sampler(env, workers=workers, num_envs=num_envs) as sampler:
+            return adapt_agent(self, sampler, task or {}, stages, seed)
+
+    def controller(
+        self, deterministic: bool = False, *, seed: int = 0, skill: int | None = None
+    ) -> Controller:
+        """`skill` is for a run of skills, which otherwise draws one for each episode."""
+        actor: Any = self._method.actor(self.state, deterministic)
+        if skill is not None:
+            if not isinstance(actor, SkillActor):
+                raise InputError(f"{self._config.algorithm} has no skills to choose from.")
+            last = actor.repertoire.count - 1
+            actor = actor.using(checked_value("The skill", skill, int, at_least=0, at_most=last))
+        kind = Controller if self.spec.team is None else TeamController
+        return kind(actor, self.spec, run_key(seed, "control"))
+
+    def save(self, out: str | os.PathLike[str]) -> None:
+        """Write a new run folder."""
+        folder = RunFolder(out)
+        with folder.created(self._config):
+            for name in ("last", "best"):
+                folder.save(name, self._checkpoint)
+            MetricsLog(folder.path, 0, 0).close()
+
+    def __repr__(self) -> str:
+        config, progress = self._config, self._checkpoint.progress
+        adapted = f", adapted for {config.adaptation.stages}" if config.adaptation else ""
+        return (
+            f"<Agent: {config.algorithm} on {config.env_name}, "
+            f"iteration {progress.iteration}{adapted}>"
+        )
+
+
+def agent_for(agent: Agent, family: TaskFamily) -> Agent:
+    """The agent as it acts on this family, which may have action masks where its own had none, or
+    the reverse. No array depends on that. Any other difference in the spaces is refused."""
+    require_same_spaces(agent.spec, family)
+    spec = dataclasses.replace(agent.spec, observation=family.spaces[0], team=team_of(family))
+    if spec.observation.size == agent.spec.observation.size:
+        return agent
+    template = method_for(agent.algorithm, spec).init(spec, run_key(0, "init"))
+    state = jax.tree.unflatten(jax.tree.structure(template), jax.tree.leaves(agent.state))
+    config = dataclasses.replace(agent._config, spec=spec)
+    return Agent(agent.algorithm, config, agent._checkpoint._replace(state=state))
+
+
+def adapt_agent(
+    agent: Agent, sampler: Sampler, values: Mapping[str, Any] | None, stages: int | None, seed: int
+) -> Agent:
+    """`values` describe the task. None means the one task of a live environment."""
+    agent = agent_for(agent, sampler.family)
+    config, family = agent._config, sampler.family
+    stages = _checked_stages(agent, stages, agent.algorithm.plan(config.spec).stages)
+    task = family.task_from(values or {})
+
+    earlier = config.adaptation or Adaptation(None, 0, 0)
+    state, played = agent.state, 0
+    for stage in range(earlier.stages, earlier.stages + stages):
+        before = sampler.usage.env_steps
+        state = agent._method.adapt(state, sampler, [task], run_key(seed, "adapt", stage))
+        played += sampler.usage.env_steps > before
+    if 0 < played < stages:
+        warn(f"{config.algorithm} adapts no further than it was trained to: {played} of {stages}.")
+    recipe = recordable(recipe_of(family))
+    if values is None:
+        recipe = Recipe(None, multi_agent=recipe.multi_agent, discount_rate=recipe.discount_rate)
+    spec = dataclasses.replace(config.spec, horizon=sampler.spec.horizon)
+    config = dataclasses.replace(config, env_name=family.name, recipe=recipe, spec=spec)
+    adapted = _adapted(agent, config, state, Adaptation(values, played, sampler.usage.env_steps))
+    trust.remember(trust.environment_code(recipe, recordable_task(values)))
+    return adapted
+
+
+def adapt_from_recorded(
+    agent: Agent, source: Any, columns: Any, stages: int | None, task: Any = None
+) -> Agent:
+    """`task` only notes which one the episodes were of, for an evaluation to score it on."""
+    from quickstudy.agents.recorded_adaptation import (
+        adapted_state,  # its readers are slow to import
+    )
+
+    config, most = agent._config, _checked_stages(agent, stages, MOST_STAGES)
+    if config.spec.team is not None:
+        raise InputError("A team cannot adapt from recorded episodes. Adapt it on the environment.")
+    state, *counts = adapted_state(
+        config.algorithm, agent.algorithm, agent.state, config.spec, source, columns, most
+    )
+    return _adapted(agent, config, state, Adaptation(task, *counts))
+
+
+def _checked_stages(agent: Agent, stages: int | None, default: int) -> int:
+    if not agent.algorithm.plan(agent.spec).stages:
+        raise InputError(f"{agent._config.algorithm} does not adapt. Use the run as it is.")
+    stages = default if stages is None else stages
+    return checked_value("stages", stages, int, at_least=1, at_most=MOST_STAGES)
+
+
+def _adapted(agent: Agent, config: Config, state: Any, added: Adaptation) -> Agent:
+    if not added.stages:
+        raise InputError(
+            f"This {config.algorithm} agent has adapted as far as it was trained to. For another "
+            "task, adapt the run that it came from."
+        )
+    state = jax.tree.map(only_task, state, is_leaf=is_per_task)
+    require_finite(state, "Adapting")
+    earlier = config.adaptation or Adaptation(None, 0, 0)
+    task = None if added.task is None else dict(added.task)
+    total = Adaptation(task, earlier.stages + added.stages, earlier.env_steps + added.env_steps)
+    config = dataclasses.replace(config, adaptation=total)
+    return Agent(agent.algorithm, config, agent._checkpoint._replace(state=state))
+
+
+def load(
+    run: str | os.PathLike[str], *, checkpoint: str | int = "best", algorithm: Any = None
+) -> Agent:
+    """Read a run. This never runs code that the run names: pass your own algorithm's class."""
+    folder = RunFolder(run)
+    config = folder.read_config()
+    algorithm = restore_algorithm(config, algorithm)
+    template = method_for(algorithm, config.spec).init(
+        config.spec, run_key(config.run.seed, "init")
+    )
+    return Agent(algorithm, config, folder.load(str(checkpoint), template))
+
+
+def restore_algorithm(config: Config, given: Any = None) -> Algorithm[Any]:
+    set_up_jax()
+    if given is None and config.algorithm not in ALGORITHMS:
+        raise InputError(
+            f"The run was trained by {config.algorithm}, which is not built in. Open it from "
+            "Python, and pass that class as algorithm=..."
+        )
+    algorithm = algorithm_class(config.algorithm) if given is None else given
+    if isinstance(algorithm, type):
+        algorithm = make_algorithm(algorithm, config.options)
+    plan = algorithm.plan(config.spec)
+    require_memory(plan.memory_bytes / plan.tasks, "This run", "Check its config.json.")
+    return algorithm
+
+
+def only_task(node: Any) -> Any:
+    return jax.tree.map(lambda x: np.array(x[0]), node.value) if is_per_task(node) else node

@@ -1,1 +1,0 @@
-"""Methods that adapt by telling one shared policy which task it is on."""

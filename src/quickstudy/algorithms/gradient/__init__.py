@@ -1,1 +1,0 @@
-"""Methods that adapt by policy-gradient steps: MAML, Meta-SGD and Reptile."""

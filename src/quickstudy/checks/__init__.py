@@ -1,0 +1,1 @@
+"""Trying a user's simulator out before a run."""

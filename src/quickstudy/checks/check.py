@@ -1,0 +1,131 @@
+"""Tell a user whether their environment is fit for training."""
+
+import time
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from quickstudy.actors.basic import RandomActor
+from quickstudy.algorithms.registry import ALGORITHMS
+from quickstudy.checks.findings import ONE_START, try_out
+from quickstudy.core.episodes import slot_returns
+from quickstudy.core.protocols import BatchTasks, HostTasks, TaskFamily, traits_of
+from quickstudy.core.types import Rollout
+from quickstudy.envs.revealed import unrevealed
+from quickstudy.envs.tasks.distributions import plain as plain_value
+from quickstudy.sampling.jax_setup import set_up_jax
+from quickstudy.sampling.layout import Layout
+from quickstudy.sampling.run_keys import run_key
+from quickstudy.sampling.sampler import sampler_for
+
+_TRIAL_SECONDS = 1.0
+_MOST_TRIAL_TASKS, _MOST_TRIAL_SLOTS, _MOST_TRIAL_FLOATS = 20, 20, 10_000_000
+_SEEDED = "The same seed and actions give the same episode."
+_REFUSED = "No key has an effect, so training will refuse it, unless given --allow-no-effect."
+_TASKS_DIFFER = "Two tasks give different episodes for the same seed and actions."
+_ONE_TASK = (
+    "There is only one task. For a meta-learner, give --vary 'KEY=uniform(1,5)', or add "
+    "sample_tasks and set_task methods."
+)
+
+
+class Finding(NamedTuple):
+    topic: str
+    ok: bool
+    message: str
+
+
+def check(family: TaskFamily, layout: Layout) -> dict[str, Any]:
+    """The findings, as a JSON document. An environment that cannot be run at all raises."""
+    set_up_jax()
+    layout.require_available()
+    problems, keys, refusal = try_out(family, layout)
+    rollout, steps_per_second, failures, layout = _trial(family, layout)
+    spec, plain = family.spec, unrevealed(family)
+    traits = traits_of(family)
+    wants_parameters = not keys or not all(key.effect for key in keys.values())
+    parameters: dict[str, Any] = getattr(plain, "parameters", dict)() if wants_parameters else {}
+    hidden_tasks = family.varies and unrevealed(family) is family
+    suitable = [
+        name
+        for name, each in ALGORITHMS.items()
+        if (hidden_tasks or not each.needs_tasks) and not each.misfit(*family.spaces, spec.team)
+    ]
+    if layout.ray:
+        where = f"on the Ray cluster at {layout.ray}"
+    elif isinstance(family, BatchTasks):
+        where = f"in {max(layout.workers or 1, 1)} of MuJoCo's threads"
+    elif not isinstance(family, HostTasks):
+        where = "compiled"
+    else:
+        where = f"in {layout.workers} workers" if layout.workers else "in this process"
+
+    spaces = f"Observations {spec.observation}; actions {spec.action}."
+    findings = [
+        Finding("spaces", True, spaces if spec.team is None else f"Agents: {spec.team}."),
+        Finding("seeding", True, ONE_START if traits.one_start else _SEEDED),
+        Finding("episodes", True, _describe_episodes(rollout, spec.horizon, failures)),
+        *([Finding("instances", True, "")] if traits.one_per_process or traits.rebuilds else []),
+        Finding("tasks", True, _TASKS_DIFFER if family.varies else _ONE_TASK),
+        Finding(
+            "speed", True, f"{steps_per_second:,.0f} steps per second with random actions, {where}."
+        ),
+        Finding("algorithms", True, ", ".join(suitable)),
+    ]
+    if refusal is not None:
+        problems.append(("tasks", _REFUSED))
+    for index, (topic, _, good_news) in enumerate(findings):
+        if messages := [message for about, message in problems if about == topic]:
+            facts = [good_news] if topic == "episodes" else []
+            findings[index] = Finding(topic, False, " ".join(facts + messages))
+    return {
+        "env": family.name,
+        "fit": all(finding.ok for finding in findings),
+        "findings": [finding._asdict() for finding in findings],
+        "horizon": spec.horizon,
+        "steps_per_second": steps_per_second,
+        "algorithms": suitable,
+        "keys": {name: key._asdict() for name, key in keys.items()},
+        "parameters": {name: _as_json(value) for name, value in parameters.items()},
+    }
+
+
+def _trial(family: TaskFamily, layout: Layout) -> tuple[Rollout, float, int, Layout]:
+    """Random episodes through the real sampler, as many as take about a second."""
+    spec = family.spec
+    affordable = _MOST_TRIAL_FLOATS / (spec.horizon * spec.observation.size)
+    if isinstance(family, HostTasks):
+        affordable = min(affordable, _TRIAL_SECONDS / (spec.horizon * family.cost().step_seconds))
+    count = int(np.clip(affordable, 2, _MOST_TRIAL_TASKS))
+    slots = int(np.clip(affordable / count, 1, _MOST_TRIAL_SLOTS))
+    layout = layout.resolved(family, _MOST_TRIAL_TASKS * _MOST_TRIAL_SLOTS)  # as in training
+
+    key, actor = run_key(0, "evaluate"), RandomActor(spec)
+    with sampler_for(family, layout) as sampler:
+        tasks = sampler.draw(count, key)
+        sampler.episodes(actor, tasks, key, slots=slots)  # starts the workers, and compiles
+        start, earlier = time.perf_counter(), sampler.usage.failures
+        rollout = sampler.episodes(actor, tasks, key, slots=slots)
+        speed = int(rollout.valid.sum()) / (time.perf_counter() - start)
+        return rollout, speed, sampler.usage.failures - earlier, layout
+
+
+def _as_json(value: Any) -> Any:
+    """JSON has no infinity."""
+    array = np.asarray(value, object)
+    if array.ndim:
+        return [_as_json(item) for item in array]
+    number = plain_value(array.item())
+    return number if np.isfinite(number) else str(number)
+
+
+def _describe_episodes(rollout: Rollout, horizon: int, failures: int) -> str:
+    lengths = rollout.valid.sum(axis=-1)
+    ended = int(rollout.terminated.sum())
+    failed = f"{failures} failed, " * bool(failures)
+    span = f"{lengths.min()} to {lengths.max()}" if np.ptp(lengths) else lengths.max()
+    return (
+        f"{lengths.size} random episodes took {span} steps, with a limit of {horizon}: "
+        f"{failed}{ended - failures} terminated and {lengths.size - ended} were truncated. Their "
+        f"mean return was {slot_returns(rollout).mean():.4g}."
+    )

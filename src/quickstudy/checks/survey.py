@@ -1,0 +1,148 @@
+"""Find out, before training, how a host family must be run and whether its tasks really differ."""
+
+import dataclasses
+import time
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from quickstudy.checks.effects import EffectTest
+from quickstudy.core.errors import InputError
+from quickstudy.core.global_random import seeded_globals
+from quickstudy.core.tasks import task_id
+from quickstudy.core.types import Cost, Task
+from quickstudy.envs.adapters.host import probes, traits
+from quickstudy.envs.adapters.host.family import HostFamily, declared_horizon
+from quickstudy.envs.adapters.host.instance import OWN_TASK, Blueprint
+from quickstudy.envs.adapters.host.masks import require_no_late_masks
+from quickstudy.envs.adapters.host.probes import Trial, alike
+from quickstudy.envs.keys.models import is_geometry
+from quickstudy.envs.keys.parameters import is_numeric, numbers_in
+from quickstudy.envs.keys.routes import Attribute, ModelField
+from quickstudy.envs.wrappers import unwrapped
+
+_DRAWS, _VALUES_PER_KEY, _BASES = 64, 8, 3
+_BUILDING_SECONDS = 1.0
+# The most steps of an episode, and the most seconds that they may take.
+_SHORT, _LONG = (100, 0.1), (1000, 1.0)
+
+
+class Survey(NamedTuple):
+    horizon: probes.Horizon
+    cost: Cost
+    habits: traits.Examination
+    effects: dict[str, bool]  # whether some value of a key changed an observation or a reward
+    in_place: tuple[str, ...]  # keys that need no new instance, though the constructor reads them
+    steps: int  # of the longest trial episodes
+
+    def applied_to(self, family: HostFamily) -> None:
+        family.known_horizon, family.known_cost = self.horizon.steps, self.cost
+        family.adopt(self.habits.traits)
+        for key in self.in_place:
+            family.blueprint = _set_in_place(family.blueprint, key)
+
+
+def survey(family: HostFamily, side_by_side: bool, pulse: probes.Pulse = probes.no_pulse) -> Survey:
+    """`side_by_side` says that a process may hold more than one instance."""
+    require_no_late_masks(family)
+    if family.known_horizon is None:
+        horizon = probes.find_horizon(family, pulse)
+    else:
+        horizon = probes.Horizon(family.known_horizon, guessed=False)
+    family.known_horizon = horizon.steps
+    cost = probes.measure_cost(family, pulse)
+    short, long = (
+        min(max(int(seconds / max(cost.step_seconds, 1e-7)), traits.BRIEF), most, horizon.steps)
+        for most, seconds in (_SHORT, _LONG)
+    )
+
+    rng = np.random.default_rng(0)
+    drawn = family.sample(rng, _DRAWS, "train")
+    groups = {key: _groups(family, key, drawn, rng) for key in _keys(family)}
+    for key, (tasks, *_) in groups.items():
+        _require_same_shapes(family, key, tasks, pulse)
+
+    habits = traits.examine(family, side_by_side, short, pulse)
+    if habits.traits.one_start and long > short:  # its randomness may come late
+        episodes = (probes.trace(family, drawn[0], Trial(seed), long, pulse) for seed in (0, 1))
+        if not alike(*episodes):
+            certain = dataclasses.replace(habits.traits, one_start=False)
+            habits = habits._replace(traits=certain, reseeds=False)
+    family.adopt(habits.traits)
+
+    test = EffectTest(family, long, pulse)
+    effects = {key: test.differ(own, habits.reproducible) for key, own in groups.items()}
+    in_place = [
+        key
+        for key, (tasks, *_) in groups.items()
+        if effects[key] and _can_be_set_in_place(family, key, tasks[0], tasks[1], short, pulse)
+    ]
+    return Survey(horizon, cost, habits, effects, tuple(in_place), long)
+
+
+def _keys(family: HostFamily) -> list[str]:
+    own = [OWN_TASK] if family.blueprint.own_tasks else []
+    return [*{**family.variation.usual, **family.variation.ood}, *own]
+
+
+def _groups(
+    family: HostFamily, key: str, drawn: list[Task], rng: np.random.Generator
+) -> list[list[Task]]:
+    """A few tasks, each with several values of the key: the lowest and the highest first."""
+    values = [task[key] for task in drawn if key in task]
+    if key in family.variation.ood:
+        values += [family.variation.ood[key].sample(rng) for _ in range(_DRAWS)]
+    values = list({task_id(value): value for value in values}.values())
+    if all(map(is_numeric, values)):
+        ends = [pick(values, key=np.sum) for pick in (min, max)]
+        values = [*ends, *(value for value in values if all(value is not end for end in ends))]
+    values = values[:_VALUES_PER_KEY] if len(values) > 1 else values * 2
+    return [[{**base, key: value} for value in values] for base in drawn[:_BASES]]
+
+
+def _require_same_shapes(
+    family: HostFamily, key: str, tasks: list[Task], pulse: probes.Pulse
+) -> None:
+    limits, deadline = set(), time.monotonic() + _BUILDING_SECONDS
+    for number, task in enumerate(tasks):
+        if number < 2 or time.monotonic() < deadline:
+            with probes.open_instance(family, task, pulse) as instance:
+                family.check_spaces(instance.env, f"varying {key}")
+                limits.add(declared_horizon(instance.env, family.team))
+    if len(limits) > 1 and family.recipe.horizon is None:
+        raise InputError(
+            f"Varying {key} changes {family.name}'s step limit. Give the longest with "
+            "--horizon N, and let the environment end the shorter episodes itself."
+        )
+
+
+def _can_be_set_in_place(
+    family: HostFamily, key: str, task: Task, other: Task, steps: int, pulse: probes.Pulse
+) -> bool:
+    """Whether that leaves the same numbers, and gives the same episode, as building it anew."""
+    safe = family.blueprint
+    route = safe.route(key)
+    if not isinstance(route, Attribute | ModelField) or not route.at_source:
+        return False
+    if isinstance(route, ModelField) and is_geometry(route.inside):
+        return False
+
+    def outcome(blueprint: Blueprint, task: Task) -> tuple[Any, list[probes.Row]]:
+        family.blueprint = blueprint
+        try:
+            with seeded_globals(0), probes.open_instance(family, task, pulse) as instance:
+                rows = list(probes.episode(family, instance, task, Trial(0), steps, pulse))
+                return task_id(numbers_in(unwrapped(instance.env), private=True)), rows
+        finally:
+            family.blueprint = safe
+
+    built = [outcome(safe, each) for each in (task, other)]
+    if alike(built[0][1], built[1][1]):  # episodes this short would not show a stale value either
+        return False
+    placed = (outcome(_set_in_place(safe, key), each) for each in (task, other))
+    return all(x[0] == y[0] and alike(x[1], y[1]) for x, y in zip(built, placed, strict=True))
+
+
+def _set_in_place(blueprint: Blueprint, key: str) -> Blueprint:
+    route: Any = blueprint.route(key)
+    return blueprint.with_route(key, dataclasses.replace(route, at_source=False))

@@ -1,0 +1,1 @@
+"""Each makes a task family of one kind of simulator."""

@@ -1,0 +1,1 @@
+"""Simulators that are written in JAX."""

@@ -1,0 +1,240 @@
+"""A task family made from an ordinary Python environment."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from quickstudy.core.errors import InputError, RunError, raised_by_user_code, suggestion, warn
+from quickstudy.core.global_random import seeded_globals
+from quickstudy.core.spaces import ActionSpace, Space, describe_action_space, describe_space
+from quickstudy.core.tasks import describe_task
+from quickstudy.core.teams import Team
+from quickstudy.core.types import Cost, Spec, Split, Task, Traits
+from quickstudy.envs.adapters.host import masks, probes, traits
+from quickstudy.envs.adapters.host.failures import EndingOnFailure
+from quickstudy.envs.adapters.host.instance import OWN_TASK, Blueprint, HostInstance
+from quickstudy.envs.adapters.host.routing import Router
+from quickstudy.envs.adapters.teams.description import declared_rows, describe_team, members_of
+from quickstudy.envs.adapters.teams.instance import TeamInstance
+from quickstudy.envs.keys.paths import MISSING
+from quickstudy.envs.keys.routes import Argument, ResetOption
+from quickstudy.envs.tasks.distributions import task_value
+from quickstudy.envs.tasks.recipe import Recipe
+from quickstudy.envs.tasks.variation import Variation
+from quickstudy.envs.wrappers import find_in_layers
+
+
+class HostFamily:
+    """Its tasks hold the varied values and, under OWN_TASK, the environment's own task."""
+
+    def __init__(self, recipe: Recipe, blueprint: Blueprint, horizon: int | None) -> None:
+        self.recipe, self.name, self.blueprint = recipe, recipe.label, blueprint
+        self.known_horizon = horizon
+        self.known_cost: Cost | None = None
+        self.team: Team | None = None
+        self.is_examined = blueprint.borrowed  # the user's live plant is not ours to try out
+
+        rng = np.random.default_rng(0)
+        usual, beyond = (
+            {key: MISSING if x.kind == "scale" else x.sample(rng) for key, x in varied.items()}
+            for varied in (recipe.vary, recipe.vary_ood)
+        )
+        self._examples = {key: value for key, value in usual.items() if value is not MISSING}
+        cells = recipe.conditions.examples() if recipe.conditions else {}
+        self._examples |= cells
+        with self._router() as router:
+            router.add(recipe.env_args, beyond | usual, cells)
+            self.variation = Variation.of(recipe, self._measured_keys(router), router.nominal)
+            with router.plain() as instance:
+                env = instance.env
+                self.team = team = describe_team(instance, recipe)
+                self.spaces = spaces_of(env, self.name) if team is None else team.spaces
+                own_tasks = not blueprint.borrowed and _has_own_tasks(env, self.name)
+                self.known_horizon = horizon or declared_horizon(env, team)
+                has_mask_method = masks.has_mask_method(env)
+        self.blueprint = dataclasses.replace(self.blueprint, own_tasks=own_tasks)
+        self.varies = own_tasks or bool(self.variation.usual)
+        self._own_spaces, self._own_team = self.spaces, self.team
+        masks.find_masks(self, has_mask_method)
+
+    @property
+    def spec(self) -> Spec:
+        if self.known_horizon is None:
+            self.known_horizon = probes.find_horizon(self).steps
+        return Spec(*self.spaces, self.known_horizon, self.team)
+
+    @property
+    def traits(self) -> Traits | None:
+        return self.blueprint.traits if self.is_examined else None
+
+    def examine(self, side_by_side: bool, pulse: probes.Pulse = probes.no_pulse) -> Traits:
+        return traits.examine(self, side_by_side, traits.BRIEF, pulse).traits
+
+    def adopt(self, found: Traits) -> None:
+        self.blueprint, self.is_examined = dataclasses.replace(self.blueprint, traits=found), True
+
+    def cost(self) -> Cost:
+        if self.known_cost is None:
+            self.known_cost = probes.measure_cost(self)
+        return self.known_cost
+
+    def parameters(self) -> dict[str, Any]:
+        """The numbers that keys can name, with their present values."""
+        with self._router() as router:
+            return router.parameters()
+
+    def open(self, task: Task) -> Any:
+        instance: Any = HostInstance(self.blueprint, task)
+        if self.recipe.on_failure == "end":
+            worst, horizon = self.blueprint.traits.worst_reward, self.known_horizon or 1
+            instance = EndingOnFailure(instance, self.name, horizon, worst)
+        instance = masks.with_masks(self, instance)
+        return instance if self.team is None else TeamInstance(instance, self.team)
+
+    def sample(self, rng: np.random.Generator, count: int, split: Split) -> list[Task]:
+        tasks = list(islice(self.variation.tasks(rng, split), count))
+        if self.blueprint.own_tasks:
+            for task, own in zip(tasks, self._sample_own(rng, count), strict=True):
+                task[OWN_TASK] = own
+        return list(tasks)
+
+    def distinct_tasks(self, split: Split) -> int | None:
+        return None if self.blueprint.own_tasks else self.variation.distinct_tasks(split)
+
+    def task_from(self, values: Mapping[str, Any]) -> Task:
+        """The task that a user has described. What it leaves out keeps its default."""
+        task = {key: task_value(value) for key, value in values.items()}
+        if self.blueprint.own_tasks and task:
+            task = self._gather_own(task)
+        own = [OWN_TASK] if self.blueprint.own_tasks else []
+        with self._router() as router:
+            router.add({}, {key: value for key, value in task.items() if key not in own}, {})
+            router.require_arguments(task)
+        self._check_unvaried_keys(task)
+        with self.blame(task), closing(self.open(task)) as instance:
+            self.check_spaces(instance.env, describe_task(task))
+        return task
+
+    def check_spaces(self, env: Any, cause: str) -> None:
+        pairs: Any
+        if self.team is None:
+            pairs = zip(self._own_spaces, spaces_of(env, self.name), strict=True)
+        else:
+            agents = members_of(env, self.name, any(x.mask_in_info for x in self.team.agents))
+            pairs = [(self._own_team, dataclasses.replace(self.team, agents=agents))]
+        for usual, found in pairs:
+            if found != usual:
+                raise InputError(
+                    f"All tasks must share their spaces, but {cause} changes {self.name}'s "
+                    f"{usual} to {found}. Keep that fixed, or give the environment spaces that "
+                    "cover every task."
+                )
+
+    @contextmanager
+    def blame(self, task: Task, doing: str = "while starting", advice: str = "") -> Iterator[None]:
+        """Report an exception as the environment's, with its task."""
+        try:
+            yield
+        except (InputError, RunError):
+            raise
+        except (Exception, SystemExit) as error:
+            unexpected = isinstance(error, TypeError) and "unexpected keyword" in str(error)
+            if unexpected and any(repr(key) in str(error) for key in self.blueprint.arguments):
+                raise InputError(f"{self.name} refused an --env-arg: {error}.") from error
+            where = f"{self.name} failed {doing} on {describe_task(task)}"
+            raise raised_by_user_code(where, error, advice) from error
+
+    def _gather_own(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Turn the fields of the environment's own task, given one by one, into such a task."""
+        (example,) = self._sample_own(np.random.default_rng(0), 1)
+        fields, build = _fields_of(example)
+        if OWN_TASK in values and (not fields or isinstance(values[OWN_TASK], type(example))):
+            return values
+        if not fields or any(field not in values for field in fields):
+            wanted = " ".join(f"{field}=..." for field in fields or [OWN_TASK])
+            raise InputError(f"A task of {self.name} is given as --task {wanted}")
+        rest = {key: value for key, value in values.items() if key not in fields}
+        return {**rest, OWN_TASK: build(**{field: values[field] for field in fields})}
+
+    def _check_unvaried_keys(self, task: Task) -> None:
+        """**kwargs, a dict or reset's options may swallow a misspelt key that was never tried."""
+        varied = {*self.variation.usual, *self.variation.ood}
+        for key in sorted(task.keys() - varied):
+            route = self.blueprint.route(key)
+            if isinstance(route, ResetOption):
+                place = "reset"
+            elif isinstance(route, Argument) and not route.is_declared:
+                place = route.path[0] if route.path[1:] else "**kwargs"
+            else:
+                continue
+            if offer := suggestion(key, varied - task.keys()):
+                raise InputError(f"{self.name} names no argument {key!r}.{offer}")
+            warn(f"{key} goes to {self.name}'s {place}, and may have no effect there.")
+
+    def _measured_keys(self, router: Router) -> list[str]:
+        if (table := self.recipe.conditions) is None:
+            return []
+        return table.keys_among(router.blueprint.routes, self.name, router.known_keys())
+
+    def _sample_own(self, rng: np.random.Generator, count: int) -> list[Any]:
+        seed = int(rng.integers(2**31))
+        with (
+            self._router() as router,
+            self.blame(router.needed, "in sample_tasks"),
+            router.opened(seed=seed) as instance,
+        ):
+            sample_tasks = find_in_layers(instance.env, "sample_tasks")
+            # Some environments seed their generator only in reset, which may need a task.
+            find_in_layers(instance.env, "reset_task", "set_task")(next(iter(sample_tasks(1))))
+            instance.reset(seed)
+            instance.seed(seed)
+            with seeded_globals(seed):
+                tasks = list(sample_tasks(count))
+        if len(tasks) != count:
+            raise InputError(
+                f"{self.name}.sample_tasks({count}) gave {len(tasks)} tasks. It must give as many "
+                "as it is asked for; they may repeat."
+            )
+        return tasks
+
+    @contextmanager
+    def _router(self) -> Iterator[Router]:
+        """The family keeps the routes that it finds."""
+        router = Router(self.name, self.blueprint, self._examples, self.blame)
+        yield router
+        self.blueprint = router.blueprint
+
+
+def spaces_of(env: Any, name: str) -> tuple[Space, ActionSpace]:
+    for needed in ("reset", "step", "observation_space", "action_space"):
+        if getattr(env, needed, None) is None:
+            raise InputError(
+                f"{name} is not an environment: it has no {needed}. It needs reset, step, "
+                "observation_space and action_space, as a gymnasium.Env has."
+            )
+    return describe_space(env.observation_space), describe_action_space(env.action_space)
+
+
+def _fields_of(task: Any) -> tuple[list[str], Callable[..., Any]]:
+    if dataclasses.is_dataclass(task):
+        return [field.name for field in dataclasses.fields(task) if field.init], type(task)
+    if hasattr(task, "_fields"):
+        return list(task._fields), type(task)
+    return list(task) if isinstance(task, Mapping) else [], dict
+
+
+def _has_own_tasks(env: Any, name: str) -> bool:
+    samples = callable(find_in_layers(env, "sample_tasks"))
+    if samples and not callable(find_in_layers(env, "reset_task", "set_task")):
+        raise InputError(f"{name} has sample_tasks, so it also needs reset_task or set_task.")
+    return samples
+
+
+def declared_horizon(env: Any, team: Team | None) -> int | None:
+    limit = find_in_layers(env, "_max_episode_steps", "max_episode_steps")
+    limit = limit or (team and declared_rows(env, team))
+    return int(limit) if isinstance(limit, int | np.integer) and limit > 0 else None

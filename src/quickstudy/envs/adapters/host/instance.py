@@ -1,0 +1,184 @@
+"""One live environment on the host. It hides the differences between Gymnasium and old Gym."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from quickstudy.core.global_random import seeded_globals
+from quickstudy.core.tasks import task_id
+from quickstudy.core.types import Setter, Task, Traits
+from quickstudy.envs.adapters.host.sources import is_kept
+from quickstudy.envs.keys.applying import Assignment, Editors
+from quickstudy.envs.keys.paths import parse_path, private_copy
+from quickstudy.envs.keys.routes import Attribute, BySetter, Route, needs_constructor
+from quickstudy.envs.wrappers import find_in_layers, layers, seed_own_generators, unwrapped
+
+# The key under which a task holds what the environment's own `sample_tasks` gave.
+OWN_TASK = "task"
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """How to get an environment for a task."""
+
+    build: Callable[..., Any]
+    arguments: Mapping[str, Any]
+    fixed: Mapping[str, Any] = field(default_factory=dict)  # --env-arg's other keys
+    routes: Mapping[str, Route] = field(default_factory=dict)
+    own_tasks: bool = False
+    setter: Setter | None = None
+    reset_seed: int | None = None
+    traits: Traits = field(default_factory=Traits)
+    borrowed: bool = False  # the user's own live object, which is not ours to close
+
+    def route(self, key: str) -> Route:
+        if key in self.routes:
+            return self.routes[key]
+        name, *inside = parse_path(key)
+        return Attribute((), name, tuple(inside)) if self.setter is None else BySetter()
+
+    def with_route(self, key: str, route: Route) -> "Blueprint":
+        return replace(self, routes={**self.routes, key: route})
+
+
+class HostInstance:
+    def __init__(self, blueprint: Blueprint, task: Task) -> None:
+        self._blueprint = blueprint
+        self._built_for: Any = None
+        self._stream = np.random.default_rng(0)
+        self.env: Any = None
+        self.reset_info: Mapping[Any, Any] = {}
+        self.step: Callable[[Any], Any] = self._first_step
+        try:
+            self.assign(task)
+        except BaseException:
+            self.close()
+            raise
+
+    def assign(self, task: Task) -> None:
+        """Switch task. Only a value that the constructor uses needs a new environment."""
+        blueprint, self._task = self._blueprint, task
+        values = {key: private_copy(x) for key, x in {**blueprint.fixed, **task}.items()}
+        own = [values.pop(OWN_TASK)] if blueprint.own_tasks and OWN_TASK in values else []
+        routes = {key: blueprint.route(key) for key in values}
+        self.assignment = Assignment(routes, values)
+        # With other keys, an attribute that the last task set would linger.
+        used = {key: values[key] for key in values if needs_constructor(routes[key])}
+        built_for = (task_id(used), sorted(task))
+        if built_for != self._built_for or blueprint.traits.rebuilds:
+            self._build()
+            self._built_for = built_for
+
+        if own:
+            find_in_layers(self.env, "reset_task", "set_task")(*own)
+        self.assignment.set_in_place(self.env, self._editors)
+        passed = {key: values[key] for key in values if isinstance(routes[key], BySetter)}
+        if blueprint.setter is not None and passed:
+            blueprint.setter(self.env, passed)
+
+    def reset(self, seed: int | None) -> Any:
+        blueprint = self._blueprint
+        if blueprint.reset_seed is None and not blueprint.traits.seeds_every_reset:
+            return self._reset(seed)
+        if seed is not None:
+            self._stream = np.random.default_rng(seed)
+        if blueprint.reset_seed is None:
+            return self._reset(int(self._stream.integers(2**31)) if seed is None else seed)
+        with seeded_globals(blueprint.reset_seed):
+            obs = self._reset(blueprint.reset_seed)
+        # Only the start is fixed: what happens next is still random.
+        self.seed(int(self._stream.integers(2**31)))
+        return obs
+
+    def rebuild(self) -> None:
+        """The same task on a new environment."""
+        self.close()
+        self.assign(self._task)
+
+    def seed(self, seed: int) -> None:
+        """Seed the environment's generators without a reset."""
+        seed_own_generators(self.env, seed)
+        if callable(old_seed := find_in_layers(self.env, "seed")):
+            old_seed(seed)
+        elif isinstance(inner := unwrapped(self.env), gymnasium.Env):
+            inner.np_random = np.random.default_rng(seed)
+
+    def close(self) -> None:
+        env, self.env, self._built_for = self.env, None, None
+        if env is None or self._blueprint.borrowed:
+            return
+        self._undoing.set_in_place(env, self._editors)
+        if hasattr(env, "close") and not is_kept(self._blueprint.build, env):
+            env.close()
+
+    def _build(self) -> None:
+        self.close()
+        blueprint = self._blueprint
+        given = blueprint.arguments
+        if blueprint.setter is not None:  # which may edit them
+            given = {key: private_copy(value) for key, value in given.items()}
+        arguments = self.assignment.arguments(given)
+        with self.assignment.constructing():
+            self.env = blueprint.build(**arguments)
+        self._undoing = self.assignment.undoing(self.env)
+        self._editors: Editors = {}
+        self._resets_with_seed: bool | None = None
+        self.step = self._first_step
+
+    def _reset(self, seed: int | None) -> Any:
+        if self._resets_with_seed is None:
+            self._resets_with_seed = reset_takes(self.env, "seed")
+        given = {"options": options} if (options := self.assignment.reset_options()) else {}
+        if self._resets_with_seed:
+            given["seed"] = seed  # type: ignore[assignment]
+            if seed is not None:
+                seed_own_generators(self.env, seed)
+        elif seed is not None:
+            self.seed(seed)
+        if self.assignment.acts_in_reset:
+            with self.assignment.resetting(self.env, self._editors):
+                result = self.env.reset(**given)
+        else:
+            result = self.env.reset(**given)
+        obs, self.reset_info = result if self._has_info(result) else (result, {})
+        return obs
+
+    def _has_info(self, result: Any) -> bool:
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+            return False
+        # An old environment's Tuple observation can look the same.
+        is_tuple = type(self.env.observation_space).__name__ == "Tuple"
+        return bool(self._resets_with_seed) or not is_tuple
+
+    def _first_step(self, action: Any) -> Any:
+        """See which API it speaks. Later steps go straight to a Gymnasium environment."""
+        result = self.env.step(action)
+        if not isinstance(result, tuple | list) or len(result) not in (4, 5):
+            raise TypeError(
+                "step must return (observation, reward, terminated, truncated, info), "
+                f"not {result!r}"
+            )
+        if len(result) == 5:
+            self.step = self.env.step
+            return result
+        self.step = lambda action: _from_old_step(*self.env.step(action))
+        return _from_old_step(*result)
+
+
+def reset_takes(env: Any, name: str) -> bool:
+    def takes(layer: Any) -> bool:
+        parameters = inspect.signature(layer.reset).parameters
+        forwards = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        innermost_old_gym = layer is unwrapped(layer) and not isinstance(layer, gymnasium.Env)
+        return name in parameters or (forwards and not (innermost_old_gym and name == "seed"))
+
+    return all(map(takes, layers(env)))
+
+
+def _from_old_step(obs: Any, reward: Any, done: Any, info: Any) -> tuple[Any, ...]:
+    truncated = bool(done and info and info.get("TimeLimit.truncated"))
+    return obs, reward, bool(done) and not truncated, truncated, info

@@ -1,0 +1,168 @@
+"""Find a host environment's action masks, and put them in its observations."""
+
+from collections.abc import Callable, Mapping
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from quickstudy.core.errors import InputError, warn
+from quickstudy.core.global_random import seeded_globals
+from quickstudy.core.masks import (
+    Spaces,
+    best_allowed,
+    flag_span,
+    flat_mask,
+    masked,
+    solo_team_with,
+    unusable_mask,
+)
+from quickstudy.core.spaces import Choices, Masked, SpaceMismatch, mask_span
+from quickstudy.envs.adapters.host.instance import HostInstance
+from quickstudy.envs.wrappers import find_in_layers
+
+if TYPE_CHECKING:
+    from quickstudy.envs.adapters.host.family import HostFamily
+
+_KEY, _METHOD = "action_mask", "action_masks"
+
+
+class MaskedInstance:
+    """The last observation of an episode needs no mask, and only the sampler knows the time limit.
+    So a mask that cannot be used is an error only once an action follows it."""
+
+    def __init__(self, host: HostInstance, spaces: Spaces, name: str) -> None:
+        assert isinstance(spaces[1], Choices)
+        self._host, self._action, self._name = host, spaces[1], name
+        self._is_apart = isinstance(spaces[0], Masked)
+        self._flags = flat_mask(self._action, None)
+        self._method: Callable[[], Any] | None = None
+        self._error: Exception | None = None
+        self.step: Callable[[Any], Any] = self._step
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._host, name)
+
+    def reset(self, seed: int | None) -> Any:
+        obs = self._host.reset(seed)
+        self._method = _mask_method(self._host.env)  # a new task may have built a new environment
+        return self._shown(obs, self._host.reset_info)
+
+    def random_action(self, rng: np.random.Generator) -> Any:
+        """It draws as many numbers whatever the mask, so tasks differ only where masks do."""
+        scores = rng.random(len(self._flags))
+        return self._action.legal(best_allowed(self._action, self._flags, scores)[None])[0]
+
+    def _step(self, action: Any) -> tuple[Any, ...]:
+        if self._error is not None:
+            raise self._error
+        obs, reward, terminated, truncated, info = self._host.step(action)
+        return self._shown(obs, info), reward, terminated, truncated, info
+
+    def _shown(self, obs: Any, info: Any) -> Any:
+        self._error = None
+        try:
+            self._flags = flat_mask(self._action, self._mask(obs, info), must_allow=True)
+        except SpaceMismatch as problem:
+            self._error = unusable_mask(self._name, problem)
+        except Exception as error:  # of action_masks(), which may fail once the game is over
+            self._error = error
+        if self._error is not None:
+            self._flags = flat_mask(self._action, None)
+        return {"observation": obs, _KEY: self._flags} if self._is_apart else obs
+
+    def _mask(self, obs: Any, info: Any) -> Any:
+        if not self._is_apart:
+            return _mask_in(obs)
+        return _mask_in(info) if self._method is None else self._method()
+
+
+def with_masks(family: "HostFamily", host: HostInstance) -> Any:
+    """The instance itself, if the family has no masks."""
+    spaces = _agent_spaces(family)
+    if spaces is None or flag_span(*spaces) is None:
+        return host
+    return MaskedInstance(host, spaces, family.name)
+
+
+def find_masks(family: "HostFamily", env_has_method: bool) -> None:
+    """Make room in the family's observations for masks that come apart from them."""
+    if (spaces := _agent_spaces(family)) is None or flag_span(*spaces):
+        return
+    # A user's live environment is reset only to be played.
+    if env_has_method or (not family.blueprint.borrowed and _resets_with_mask(family)):
+        expect_masks(family)
+    elif mask_span(spaces[0]):
+        warn(
+            f"{family.name}'s action_mask does not have a flag for each of the choices of "
+            f"{spaces[1]}, so it is only observed, and any action may be played."
+        )
+
+
+def expect_masks(family: "HostFamily") -> None:
+    if (spaces := _agent_spaces(family)) is None or flag_span(*spaces):
+        return
+    if family.team is None:
+        family.spaces = masked(*spaces), spaces[1]
+    else:
+        family.team = solo_team_with(family.team, masked(*spaces))
+        family.spaces = family.team.spaces
+
+
+def has_mask_method(env: Any) -> bool:
+    return _mask_method(env) is not None
+
+
+def require_no_late_masks(family: "HostFamily") -> None:
+    """Masks that `reset` did not announce would be ignored."""
+    if (spaces := _agent_spaces(family)) is None or flag_span(*spaces):
+        return
+    (task,) = family.sample(np.random.default_rng(0), 1, "train")
+    info = None
+    # The trial episodes report a failure, with its task and its step.
+    with suppress(Exception), seeded_globals(0), closing(family.open(task)) as instance:
+        info = instance.step(first_allowed(family.spaces, instance.reset(0)))[4]
+    if _mask_in(info) is not None:
+        raise InputError(
+            f"{family.name}'s info has an action_mask after step, but none after reset. Give it "
+            "there too, even if it allows every action, or add a method action_masks()."
+        )
+
+
+def first_allowed(spaces: Spaces, obs: Any) -> Any:
+    """A legal action for a raw observation: zeros in a policy's units, unless they are masked."""
+    observation, action = spaces
+    if (span := flag_span(observation, action)) is None:
+        shape, dtype = action.policy_action
+        return action.legal(np.zeros((1, *shape), dtype))[0]
+    assert isinstance(action, Choices)
+    return action.legal(best_allowed(action, observation.flatten(obs)[slice(*span)])[None])[0]
+
+
+def _agent_spaces(family: "HostFamily") -> Spaces | None:
+    """Of a Gymnasium environment with discrete actions. Other teams see to their own masks."""
+    spaces: Spaces = family.spaces
+    if (team := family.team) is not None:
+        if not team.solo or team.timing != "together":
+            return None
+        spaces = team.agents[0].observation, team.agents[0].action
+    return spaces if isinstance(spaces[1], Choices) else None
+
+
+def _resets_with_mask(family: "HostFamily") -> bool:
+    # The trial episodes report a failure, with its task and its step.
+    with suppress(Exception), seeded_globals(0):
+        (task,) = family.sample(np.random.default_rng(0), 1, "train")
+        with closing(HostInstance(family.blueprint, task)) as instance:
+            instance.reset(0)
+            return _mask_in(instance.reset_info) is not None
+    return False
+
+
+def _mask_method(env: Any) -> Callable[[], Any] | None:
+    method = find_in_layers(env, _METHOD)
+    return method if callable(method) else None
+
+
+def _mask_in(values: Any) -> Any:
+    return values.get(_KEY) if isinstance(values, Mapping) else None

@@ -1,0 +1,215 @@
+"""Try a host environment for the habits that would silently spoil a run."""
+
+import copy
+import re
+import time
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from quickstudy.core.errors import InputError, RunError, raised_by_user_code
+from quickstudy.core.global_random import seeded_globals
+from quickstudy.core.tasks import task_id
+from quickstudy.core.types import Task, Traits
+from quickstudy.envs.adapters.host import probes
+from quickstudy.envs.adapters.host.probes import Live, Row, Trial, alike
+from quickstudy.envs.keys.parameters import numbers_in
+from quickstudy.envs.keys.routes import needs_constructor
+from quickstudy.envs.wrappers import layers, unwrapped
+
+if TYPE_CHECKING:
+    from quickstudy.envs.adapters.host.family import HostFamily
+
+BRIEF = 3  # steps of each episode, where nothing is about to be trained
+
+_SEEDS, _SEED_SECONDS = 10, 0.5
+_REWARD_EPISODES, _REWARD_SECONDS = 16, 2.0
+_STATISTIC = re.compile(r"(^|[._])(mean|var|variance|std|rms|mu|sigma|m2|min|max)($|[._])", re.I)
+
+
+class Examination(NamedTuple):
+    traits: Traits
+    reproducible: bool
+    reseeds: bool  # reset seeds itself with a constant
+    remembers: bool  # an episode depends on the ones before it
+    normalizer: str | None  # a wrapper that keeps running statistics
+
+
+def examine(
+    family: "HostFamily", side_by_side: bool, steps: int, pulse: probes.Pulse
+) -> Examination:
+    """`side_by_side` says that a process may hold more than one instance."""
+    known = family.blueprint.traits
+    first, *others = family.sample(np.random.default_rng(0), 8, "train")
+    other = next((task for task in others if task_id(task) != task_id(first)), first)
+    bench = _Bench(family, first, other, min(steps, family.spec.horizon), pulse)
+
+    with bench.open() as instance:
+        declared = bool(getattr(unwrapped(instance.env), "one_per_process", False))
+        usual, following = bench.play_two(instance, 0)
+        normalizer, repeated = bench.play_watching_wrappers(instance)
+    with bench.open() as instance:
+        reproducible, goes_on = map(alike, (usual, following), bench.play_two(instance, 0))
+        compounds = bench.compounds(instance)
+    remembers = reproducible and not alike(usual, repeated)
+
+    one_start = reseeds = seeds_every_reset = False
+    if reproducible and family.recipe.reset_seed is None:
+        with bench.open() as instance:
+            one_start, stalls = bench.ignores_seed(instance, usual, following)
+            reseeds = one_start and bench.reseeds(instance)
+        seeds_every_reset = not one_start and (stalls or not goes_on)
+    if reproducible and other is not first and not compounds:
+        compounds = not alike(usual, bench.after_other_task(play=not remembers))
+    shares = declared or known.one_per_process
+    shares = shares or (side_by_side and bench.disturbed(usual if reproducible else None))
+
+    traits = Traits(
+        one_per_process=shares,
+        rebuilds=compounds or known.rebuilds,
+        seeds_every_reset=seeds_every_reset or known.seeds_every_reset,
+        one_start=one_start,
+        worst_reward=_worst_reward(family, pulse) if family.recipe.on_failure == "end" else 0.0,
+    )
+    if normalizer and not remembers and (reproducible or "norm" not in normalizer.lower()):
+        normalizer = None  # its statistics are only a log
+    return Examination(traits, reproducible, reseeds, remembers, normalizer)
+
+
+class _Bench(NamedTuple):
+    family: "HostFamily"
+    task: Task
+    other: Task
+    steps: int
+    pulse: probes.Pulse
+
+    def open(self, task: Task | None = None) -> Any:
+        with seeded_globals(0):
+            return probes.open_instance(
+                self.family, self.task if task is None else task, self.pulse
+            )
+
+    def rows(self, instance: Live, trial: Trial, task: Task | None = None) -> Any:
+        task = self.task if task is None else task
+        return probes.episode(self.family, instance, task, trial, self.steps, self.pulse)
+
+    def play(self, instance: Live, trial: Trial, task: Task | None = None) -> list[Row]:
+        with seeded_globals(trial.seed or 0):
+            return list(self.rows(instance, trial, task))
+
+    def play_two(self, instance: Live, seed: int) -> tuple[list[Row], list[Row]]:
+        """A seeded episode, and the one after it."""
+        with seeded_globals(seed):
+            return list(self.rows(instance, Trial(seed))), list(self.rows(instance, Trial(None)))
+
+    def assign(self, instance: Live, task: Task) -> None:
+        self.pulse(task, 0)
+        with seeded_globals(0), self.family.blame(task, "while changing task"):
+            instance.seed(0)
+            instance.assign(task)
+
+    def play_watching_wrappers(self, instance: Live) -> tuple[str | None, list[Row]]:
+        wrappers = list(layers(instance.env))[:-1]
+        before = [_statistics(wrapper) for wrapper in wrappers]
+        rows = self.play(instance, Trial(0))
+        changed = (w for w, was in zip(wrappers, before, strict=True) if _statistics(w) != was)
+        return next((type(wrapper).__name__ for wrapper in changed), None), rows
+
+    def compounds(self, instance: Live) -> bool:
+        """Whether tasks A, B, A leave other numbers in it than A did. Noise cannot hide that."""
+        route = self.family.blueprint.route
+        in_place = {k: x for k, x in self.other.items() if not needs_constructor(route(k))}
+        self.assign(instance, self.task)
+        numbers = _state(instance)
+        self.assign(instance, {**self.task, **in_place})
+        self.assign(instance, self.task)
+        return bool(in_place) and _state(instance) != numbers
+
+    def after_other_task(self, play: bool) -> list[Row]:
+        with self.open(self.other) as instance:
+            if play:
+                self.play(instance, Trial(1, 1), self.other)
+            self.assign(instance, self.task)
+            return self.play(instance, Trial(0))
+
+    def ignores_seed(self, instance: Live, *usual: list[Row]) -> list[bool]:
+        """Whether a seeded episode does, and the one after it. Two seeds may agree by chance."""
+        deadline, same = time.monotonic() + _SEED_SECONDS, [True, True]
+        for seed in range(1, _SEEDS):
+            found = map(alike, usual, self.play_two(instance, seed))
+            same = [before and now for before, now in zip(same, found, strict=True)]
+            if not any(same) or time.monotonic() > deadline:
+                break
+        return same
+
+    def reseeds(self, instance: Live) -> bool:
+        """Whether a generator is in one state after a reset, whatever the seed was."""
+        states = []
+        for seed in (0, 1):
+            with seeded_globals(seed), self.family.blame(self.task, "in reset"):
+                instance.reset(seed)
+                own = vars(unwrapped(instance.env)).values()
+                kinds = (np.random.Generator, np.random.RandomState)
+                generators = [np.random, *(copy.deepcopy(x) for x in own if isinstance(x, kinds))]
+                states.append([generator.random() for generator in generators])
+        return any(first == second for first, second in zip(*states, strict=False))
+
+    def disturbed(self, alone: list[Row] | None) -> bool:
+        """Whether an instance acts otherwise while a second one runs, with other actions."""
+        with self.open() as instance:
+            try:
+                with self.open(self.other) as second, seeded_globals(0):
+                    if unwrapped(second.env) is unwrapped(instance.env):
+                        return True
+                    rows, theirs = [], self.rows(second, Trial(1, 1), self.other)
+                    for row in self.rows(instance, Trial(0)):
+                        rows.append(row)
+                        # Where episodes never repeat, only its own numbers can tell.
+                        watched = alone is None and len(rows) <= 3
+                        numbers = watched and _state(instance)
+                        with seeded_globals(len(rows)):
+                            next(theirs, None)
+                        if watched and _state(instance) != numbers:
+                            return True
+            except (InputError, RunError):  # as when a port or a licence is taken
+                rows = []
+        if not rows:  # unless the other task fails by itself too
+            with self.open(self.other) as second:
+                self.play(second, Trial(1, 1), self.other)
+            return True
+        return alone is not None and not alike(alone, rows)
+
+
+def _state(instance: Live) -> int:
+    return task_id(numbers_in(unwrapped(instance.env), private=True))
+
+
+def _statistics(wrapper: Any) -> int:
+    own = {name: x for name, x in vars(wrapper).items() if name not in ("env", "aec_env")}
+    named_so = "norm" in type(wrapper).__name__.lower()
+    numbers = numbers_in(own, private=True).items()
+    return task_id({key: value for key, value in numbers if named_so or _STATISTIC.search(key)})
+
+
+def _worst_reward(family: "HostFamily", pulse: probes.Pulse) -> float:
+    """In random episodes, some with held actions, which go farther astray."""
+    deadline = time.monotonic() + _REWARD_SECONDS
+    whole: list[float] = []
+    cut: list[float] = []
+    error = None
+    for seed, task in enumerate(family.sample(np.random.default_rng(0), _REWARD_EPISODES, "train")):
+        trial, rows = Trial(seed, seed, hold=1 + seed % 2 * 9), []
+        with seeded_globals(seed), probes.open_instance(family, task, pulse) as instance:
+            for row in probes.episode(family, instance, task, trial, family.spec.horizon, pulse):
+                rows.append(row)
+                if len(rows) > BRIEF and time.monotonic() > deadline:
+                    break
+            error = instance.error or error
+        # The rewards before a failure are often absurd already.
+        (cut if rows[-1].failed else whole).extend(row.reward for row in rows[1:] if not row.failed)
+        if (whole or cut) and time.monotonic() > deadline:
+            break
+    if not (whole or cut):
+        assert error is not None
+        raise raised_by_user_code(f"{family.name} failed at the first step of every episode", error)
+    return min(0.0, *(whole or cut))

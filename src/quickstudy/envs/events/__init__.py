@@ -1,1 +1,0 @@
-"""Event-driven simulations on SimPy."""

@@ -1,0 +1,1 @@
+"""What a task is drawn from: distributions, tables and splits."""

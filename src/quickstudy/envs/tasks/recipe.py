@@ -1,0 +1,120 @@
+"""A task family's description, as a user gives it and a run records it."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from quickstudy.core.errors import InputError
+from quickstudy.core.options import checked_value
+from quickstudy.core.teams import Mode
+from quickstudy.core.types import Setter
+from quickstudy.core.user_code import pin_reference
+from quickstudy.envs.names import ALIASES
+from quickstudy.envs.tasks.conditions import Conditions
+from quickstudy.envs.tasks.distributions import Distribution, parse_distribution
+
+OnFailure = Literal["stop", "end"]
+
+_LONGEST_HORIZON = 1_000_000
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """`env` is a name, or from Python a class, a factory or a live environment."""
+
+    env: Any
+    env_args: Mapping[str, Any] = field(default_factory=dict)
+    vary: Mapping[str, Distribution] = field(default_factory=dict)
+    vary_ood: Mapping[str, Distribution] = field(default_factory=dict)
+    horizon: int | None = None
+    reset_seed: int | None = None
+    setter: Setter | None = None
+    import_path: str | None = None
+    reveal_task: bool = False
+    multi_agent: Mode | None = None
+    discount_rate: float | None = None
+    conditions: Conditions | None = None
+    on_failure: OnFailure | None = None  # None stops too, but gives way to a run's own setting
+    allow_no_effect: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("vary", "vary_ood"):
+            given = getattr(self, name)
+            object.__setattr__(self, name, {key: _distribution(key, given[key]) for key in given})
+        if clash := sorted(self.env_args.keys() & _replacing(self.vary)):
+            raise InputError(f"{clash[0]} is both fixed by --env-arg and varied. Drop one of them.")
+        for name in ("reveal_task", "allow_no_effect"):
+            checked_value(name, getattr(self, name), bool)
+        for name, kind, bounds in (
+            ("horizon", int, {"at_least": 1, "at_most": _LONGEST_HORIZON}),
+            ("reset_seed", int, {"at_least": 0, "at_most": 2**31 - 1}),
+            ("multi_agent", Mode, {}),
+            ("discount_rate", float, {"at_least": 0}),
+            ("on_failure", OnFailure, {}),
+        ):
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, checked_value(name, value, kind, **bounds))
+
+    @property
+    def label(self) -> str:
+        if isinstance(self.env, str):
+            return self.env.rpartition("/")[2] if ".py:" in self.env else self.env
+        registered = getattr(getattr(self.env, "spec", None), "id", None)
+        return registered or getattr(self.env, "__name__", type(self.env).__name__)
+
+    def overlaid(self, top: "Recipe") -> "Recipe":
+        """This recipe with whatever `top` sets, key by key. Fixing a key stops it varying."""
+        named = self if top.env is None else top
+        measured = top.conditions.columns if top.conditions else {}
+        conditions = self.conditions and self.conditions.without([*top.env_args, *top.vary])
+        return Recipe(
+            env=named.env,
+            env_args={
+                **_without(self.env_args, {*_replacing(top.vary), *measured}),
+                **top.env_args,
+            },
+            vary={**_without(self.vary, {*top.env_args, *measured}), **top.vary},
+            vary_ood={**self.vary_ood, **top.vary_ood},
+            horizon=top.horizon or self.horizon,
+            reset_seed=self.reset_seed if top.reset_seed is None else top.reset_seed,
+            import_path=named.import_path,
+            reveal_task=self.reveal_task or top.reveal_task,
+            multi_agent=top.multi_agent or self.multi_agent,
+            discount_rate=self.discount_rate if top.discount_rate is None else top.discount_rate,
+            conditions=top.conditions or conditions,
+            on_failure=top.on_failure or self.on_failure,
+            allow_no_effect=self.allow_no_effect or top.allow_no_effect,
+        )
+
+    def pinned(self) -> "Recipe":
+        """With the name as a user gave it resolved: aliases, and paths from the current folder."""
+        if not isinstance(self.env, str):
+            return self
+        name, implied = ALIASES.get(self.env, (self.env, {}))
+        env, import_path = pin_reference(name)
+        env_args = {**implied, **self.env_args}
+        return dataclasses.replace(self, env=env, env_args=env_args, import_path=import_path)
+
+
+def recipe_of(family: Any) -> Recipe:
+    if not hasattr(family, "recipe"):
+        raise InputError(f"{family!r} is not a task family. Make one with qs.tasks(...).")
+    return family.recipe
+
+
+def _replacing(vary: Mapping[str, Distribution]) -> set[str]:
+    """The others are scaled, about what --env-arg gives."""
+    return {key for key, each in vary.items() if each.kind != "scale"}
+
+
+def _without(values: Mapping[str, Any], keys: set[str]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if key not in keys}
+
+
+def _distribution(key: str, given: Any) -> Distribution:
+    if isinstance(given, str):
+        return parse_distribution(given)
+    if not isinstance(given, Distribution):
+        raise InputError(f"To vary {key}, give a distribution such as uniform(1,2), not {given!r}.")
+    return given

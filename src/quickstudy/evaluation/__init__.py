@@ -1,0 +1,1 @@
+"""Scoring an agent on held-out tasks."""

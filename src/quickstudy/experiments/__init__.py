@@ -1,0 +1,1 @@
+"""Task families, presets and comparisons, as a user asks for them."""

@@ -1,0 +1,117 @@
+"""The adaptation curve with its controls, as a chart and as a table."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+from xml.etree.ElementTree import Element
+
+import numpy as np
+
+from quickstudy.evaluation.results import Estimate, Stage, shown_stages, stage_titles
+from quickstudy.report.markup import Parts, figure, grid, legend, table, tag
+from quickstudy.report.measuring import Measured
+from quickstudy.report.plot import BLUE, GREY, ORANGE, RED, Plot, round_ticks
+
+_MOST_DOTS = 25
+_UNADAPTED = "without adapting"
+
+
+class Curve(NamedTuple):
+    name: str
+    colour: str
+    stages: Sequence[Stage]  # one alone is drawn as a level
+
+
+def curve_chart(curves: Sequence[Curve], by_steps: bool, score: str = "returns") -> Element:
+    """`by_steps` puts methods whose stages differ on one axis. `score` is a field of a stage."""
+    y_title = "return" if score == "returns" else "share of episodes"
+    last = max(curve.stages[-1].stage for curve in curves)
+    if not last:
+        return _side_by_side(curves, y_title, score)
+    if by_steps:
+        plot = Plot("steps spent on the new task", y_title)
+    else:
+        plot = Plot("stage of adaptation", y_title, x_ticks=round_ticks(0, last, 1))
+    plot.include(y=(0, 1) if score == "success" else ())
+    for _, colour, stages in sorted(curves, key=lambda curve: len(curve.stages) > 1):
+        mean, low, high = np.array([_bounds(getattr(stage, score)) for stage in stages]).T
+        if len(stages) == 1:
+            plot.level(mean[0], low[0], high[0], colour)
+            continue
+        x = [stage.env_steps if by_steps else stage.stage for stage in stages]
+        plot.band(x, low, high, colour)
+        plot.line(x, mean, colour)
+        if len(x) <= _MOST_DOTS:
+            plot.dots(x, mean, colour)
+    return plot.svg()
+
+
+def curve_figures(curves: Sequence[Curve], by_steps: bool, caption: str) -> Parts:
+    figures = []
+    for title, score in (("Return", "returns"), ("Success", "success")):
+        if drawn := [x for x in curves if all(getattr(stage, score) for stage in x.stages)]:
+            names = legend(curve[:2] for curve in drawn)
+            chart = curve_chart(drawn, by_steps, score)
+            figures.append(figure(f"{title} in evaluation", chart, names, caption=caption))
+    return figures
+
+
+def curve_table(curves: Sequence[Curve]) -> Element:
+    titles = stage_titles([stage for curve in curves for stage in curve.stages])
+    if all(len(curve.stages) == 1 for curve in curves):
+        titles = ("", "", *titles[2:])
+    rows = [
+        (curve.name * (number == 0), *stage.cells())
+        for curve in curves
+        for number, stage in enumerate(shown_stages(curve.stages))
+    ]
+    return table(("played by", *titles), rows)
+
+
+def run_curves(measured: Measured) -> list[Curve]:
+    main = measured.main.summary
+    curves = [Curve("the agent", BLUE, main.curve)]
+    if len(main.curve) > 1:
+        curves.append(Curve(_UNADAPTED, ORANGE, main.curve[:1]))
+    if measured.random is not None:
+        curves.append(Curve("random play", GREY, measured.random.summary.curve))
+    if measured.ood is not None:
+        curves.append(Curve("the agent, on ood tasks", RED, measured.ood.summary.curve))
+    return curves
+
+
+def adaptation_curve(measured: Measured) -> Parts:
+    main, curves = measured.main.summary, run_curves(measured)
+    caption = f"With 95% intervals over {'tasks' if main.tasks > 1 else 'episodes'}."
+    figures = curve_figures(curves, False, caption)
+    parts = [
+        tag("p", f"{main._heading()}. The checkpoint is of iteration {measured.iteration:,}."),
+        grid(
+            [*figures, curve_table([x for x in curves if x.name != _UNADAPTED])], "wide with-table"
+        ),
+    ]
+    if main.trial_return:
+        parts.append(tag("p", f"The trial's total is {main.trial_return}."))
+    if agents := main.curve[-1].agents:
+        parts.append(tag("p", "The return is the sum of the agents'. In the last stage:"))
+        parts.append(table(("agent", "return"), ((name, str(x)) for name, x in agents.items())))
+    if main.divergences:
+        parts.append(tag("p", f"{main.divergences} simulations diverged, and were run again."))
+    if main.metaworld:
+        titles, *rows = main.metaworld.rows()
+        parts += [table(titles, rows), *(tag("p", text) for text in main.metaworld.notes())]
+    return parts
+
+
+def _side_by_side(curves: Sequence[Curve], y_title: str, score: str) -> Element:
+    plot = Plot("", y_title, x_ticks=())
+    plot.include((-0.5, len(curves) - 0.5), (0, 1) if score == "success" else ())
+    for place, (_, colour, stages) in enumerate(curves):
+        mean, low, high = _bounds(getattr(stages[0], score))
+        plot.band([place - 0.2, place + 0.2], [low, low], [high, high], colour)
+        plot.line([place - 0.2, place + 0.2], [mean, mean], colour, 3)
+    return plot.svg()
+
+
+def _bounds(estimate: Estimate) -> tuple[float, float, float]:
+    mean, low, high = estimate.mean, estimate.low, estimate.high
+    return mean, mean if low is None else low, mean if high is None else high

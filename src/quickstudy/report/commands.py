@@ -1,0 +1,170 @@
+"""The commands that repeat a run or a comparison, quoted for a POSIX shell."""
+
+import contextlib
+import dataclasses
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from quickstudy.algorithms.registry import ALGORITHMS, algorithm_class, make_algorithm
+from quickstudy.core.errors import InputError
+from quickstudy.core.options import flag
+from quickstudy.envs.tasks.recipe import Recipe
+from quickstudy.experiments.comparison_results import Comparison
+from quickstudy.experiments.presets import preset_settings
+from quickstudy.storage.config import Config, RunOptions, literals_to_json
+
+Flag = Sequence[str]  # with its values
+
+_LINE = 88
+
+
+def python_objects(config: Config) -> list[str]:
+    """The parts of a run that were given from Python, and that no command can name."""
+    given = {
+        "environment": config.recipe.env is None,
+        "algorithm": config.algorithm not in ALGORITHMS and ":" not in config.algorithm,
+        "inputs": "" in (config.inputs.demos, config.inputs.init, config.inputs.skills),
+    }
+    return [part for part, is_object in given.items() if is_object]
+
+
+def train_command(run: str, config: Config, iterations: int) -> str:
+    """`iterations` stands in for a limit of minutes, which would not repeat."""
+    budget = {"iterations": iterations} if config.budget.minutes and iterations else None
+    changed = _changed_options(config)
+    if all(map(_has_flag, changed.values())):
+        words = [config.algorithm, config.recipe.env]
+        settings = {**(budget or vars(config.budget)), "seed": config.run.seed, **changed}
+        flags = [*_environment_flags(config.recipe), *_flags(settings), *_input_flags(config)]
+    else:
+        words = []
+        flags = [_flag("config", str(Path(run, "config.json"))), *_flags(budget or {})]
+    if config.adaptation is None:
+        return _wrapped(["train", *words], flags)
+
+    commands = [_wrapped(["train", *words], [*flags, ("--out", "trained")])]
+    pairs = _pairs("task", literals_to_json(config.adaptation.task or {}))
+    stages = _flags({"stages": config.adaptation.stages, "out": "adapted"})
+    return "\n".join([*commands, _wrapped(["adapt", "trained"], [*pairs, *stages])])
+
+
+def compare_command(comparison: Comparison, configs: Mapping[str, Config]) -> str:
+    """`configs` has one run of each method, by its name."""
+    roles = {method.name: method.role for method in comparison.methods}
+    named = [each.algorithm for name, each in configs.items() if roles.get(name) == "method"]
+    recipe = dataclasses.replace(next(iter(configs.values())).recipe, reveal_task=False)
+    shared = {
+        "steps": comparison.steps,
+        "seeds": len(comparison.seeds),
+        "seed": comparison.seeds[0],
+        "tasks": comparison.tasks if comparison.tasks > 1 else None,
+        "episodes": comparison.episodes,
+        "split": comparison.split if comparison.split != "test" else None,
+        "deterministic": comparison.deterministic or None,
+        "no_oracle": ("non-adapting" in roles.values() and "oracle" not in roles) or None,
+    }
+    # Without --stages, methods that were trained for different numbers keep their own.
+    last = {x.curve[-1].stage for x in comparison.methods if len(x.curve) > 1}
+    flags = [*_environment_flags(recipe), *_flags(shared)]
+    flags += _flags({"stages": min(last)} if len(last) == 1 else {})
+    for name, config in configs.items():
+        changed = _changed_options(config)
+        if name == "oracle" and "ppo" in configs:  # it takes over the control's changes
+            own, theirs = _settings(config), _settings(configs["ppo"])
+            changed = {key: value for key, value in own.items() if value != theirs.get(key)}
+        changed |= {"init": config.inputs.init, "reset_std": config.inputs.reset_std or None}
+        texts = {f"{name}.{flag(key)[2:]}": _text(x) for key, x in changed.items() if x is not None}
+        flags += _pairs("set", texts)
+        inputs = (x for x in _input_flags(config) if x[0] not in ("--init", "--reset-std"))
+        flags += [each for each in inputs if each not in flags]
+    return _wrapped(["compare", ",".join(named or ["ppo"]), recipe.env], flags)
+
+
+def _settings(config: Config) -> dict[str, Any]:
+    settings = {**config.options, **vars(config.run)}
+    del settings["seed"]
+    return {key: tuple(x) if isinstance(x, list) else x for key, x in settings.items()}
+
+
+def _changed_options(config: Config) -> dict[str, Any]:
+    """Those that neither the preset nor the default gives. A user's class is not imported."""
+    settings, fields = _settings(config), dataclasses.fields(RunOptions)
+    run = RunOptions()
+    if config.algorithm in ALGORITHMS:
+        fields += dataclasses.fields(cls := algorithm_class(config.algorithm))
+        with contextlib.suppress(InputError):
+            plan = make_algorithm(cls, config.options).plan(config.spec)
+            run = run.resolved(plan, config.spec.horizon)
+    defaults = {field.name: field.default for field in fields} | vars(run)
+    refused = {field.name for field in fields if "derived" in field.metadata}
+    if config.inputs.init and not config.inputs.reset_std:
+        refused.add("initial_std")
+    if config.spec.team is not None and config.spec.team.discount_rate is not None:
+        refused.add("gamma")
+
+    changed: dict[str, Any] = {}
+    for _ in range(2):  # a changed option can select another preset
+        recipe = config.recipe
+        usual = {
+            **defaults,
+            **preset_settings(config.algorithm, recipe.env, recipe.env_args, changed),
+        }
+        changed |= {k: x for k, x in settings.items() if k not in refused and x != usual.get(k)}
+    return changed
+
+
+def _environment_flags(recipe: Recipe) -> Iterator[Flag]:
+    yield from _pairs("env_arg", literals_to_json(recipe.env_args))
+    yield from _pairs("vary", recipe.vary)
+    yield from _pairs("vary_ood", recipe.vary_ood)
+    yield from _flags({"conditions": recipe.conditions and recipe.conditions.file})
+    names = ("horizon", "reset_seed", "multi_agent", "discount_rate")
+    yield from _flags({name: getattr(recipe, name) for name in names})
+    yield from _flags({"on_failure": "end" if recipe.on_failure == "end" else None})
+    yield from _flags({x: getattr(recipe, x) or None for x in ("reveal_task", "allow_no_effect")})
+
+
+def _input_flags(config: Config) -> Iterator[Flag]:
+    inputs = config.inputs
+    yield from _flags({"demos": inputs.demos, "init": inputs.init, "skills": inputs.skills})
+    yield from _flags({"reset_std": inputs.reset_std or None})
+    columns = (inputs.columns or {}).items()
+    yield from _pairs("columns", {k: x if isinstance(x, str) else ",".join(x) for k, x in columns})
+
+
+def _has_flag(value: Any) -> bool:
+    items = value if isinstance(value, tuple) else [value]
+    return all(isinstance(item, str | int | float) for item in items)
+
+
+def _pairs(name: str, values: Mapping[str, Any]) -> list[Flag]:
+    return [_flag(name, f"{key}={value}") for key, value in values.items()]
+
+
+def _flags(settings: Mapping[str, Any]) -> list[Flag]:
+    return [_flag(name, value) for name, value in settings.items() if value is not None]
+
+
+def _flag(name: str, value: Any) -> Flag:
+    if isinstance(value, bool):
+        return (flag(name if value else f"no_{name}"),)
+    if isinstance(value, tuple):
+        return flag(name), *map(str, value)
+    # By itself, -1e-05 would be read as a flag.
+    return (f"{flag(name)}={value}",) if str(value).startswith("-") else (flag(name), str(value))
+
+
+def _text(value: Any) -> str:
+    return ",".join(map(str, value)) or "[]" if isinstance(value, tuple) else str(value)
+
+
+def _wrapped(words: Sequence[str], flags: Sequence[Flag]) -> str:
+    lines = [shlex.join(["quickstudy", *words])]
+    for text in map(shlex.join, flags):
+        if len(lines[-1]) + len(text) < _LINE:
+            lines[-1] += f" {text}"
+        else:
+            lines.append(f"  {text}")
+    return " \\\n".join(lines)

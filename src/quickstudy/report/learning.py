@@ -1,0 +1,140 @@
+"""How training went: the learning curves, and where the time was spent."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from xml.etree.ElementTree import Element
+
+import numpy as np
+
+from quickstudy.report.history import History
+from quickstudy.report.markup import Parts, counted, figure, grid, legend, note, tag
+from quickstudy.report.plot import BLUE, GREEN, GREY, ORANGE, Plot, round_ticks, series_colour
+from quickstudy.storage.config import Config
+
+_MOST_POINTS = 250
+_MOST_AGENTS = 8
+_X_TITLES = {"env_steps": "environment steps", "iteration": "iteration"}
+
+Line = tuple[str, str, str]  # a metric, its name in the legend, and its colour
+
+
+def learning_curves(config: Config, history: History) -> Parts:
+    if not history.lines:
+        return [note(_why_empty(config))]
+    # Cloning learns from a file, so its steps only count the episodes that scored it.
+    against = "iteration" if history.has("loss") else "env_steps"
+    figures = [
+        _chart(title, y_title, drawn, history, against)
+        for title, y_title, lines in _charts(config, history)
+        if (drawn := [line for line in lines if history.has(line[0])])
+    ]
+    parts = [grid(figures)]
+    if history.unreadable:
+        lines = counted(history.unreadable, "line")
+        parts.append(note(f"Left out: {lines} of metrics.jsonl, cut short or damaged."))
+    return parts
+
+
+def learning_side_by_side(
+    groups: Mapping[str, Sequence[History]], colours: Mapping[str, str]
+) -> Element | None:
+    """A line for each run, in the colour of its group."""
+    plot, names = Plot(_X_TITLES["env_steps"], "return"), {}
+    for name, histories in groups.items():
+        for history in (each for each in histories if each.has("return")):
+            x, y, _, _ = _pooled(*history.series("return"))
+            plot.line(x, y, colours[name], 1.5)
+            names[name] = colours[name]
+    if not names:
+        return None
+    caption = "A line for each run, on training tasks; after adapting, where the method adapts."
+    return figure("Return in training", plot.svg(), legend(names.items()), caption=caption)
+
+
+def time_split(config: Config, history: History) -> Parts:
+    total = history.last("seconds")
+    if total <= 0:
+        return [note(_why_empty(config))]
+    environment, policy, update = (
+        history.total(f"{part}_seconds") for part in ("environment", "policy", "update")
+    )
+    shares = [
+        # A compiled environment and its policy are one program.
+        ("environment" if policy else "environment and policy", environment, BLUE),
+        ("policy", policy, GREEN),
+        ("update", update, ORANGE),
+        ("validation and saving", total - environment - policy - update, GREY),
+    ]
+    shares = [share for share in shares if share[1] > total / 1000]
+    bar = (tag("i", style=f"flex:{x / total:.4f};background:{colour}") for _, x, colour in shares)
+    names = ((f"{name}: {duration(x)} ({x / total:.0%})", colour) for name, x, colour in shares)
+    pace = f"{duration(total)} in all, at {history.last('env_steps') / total:,.0f} steps a second."
+    text = tag("p", f"{pace} Compiling is counted in the part that needed it.")
+    return [text, tag("div", *bar, class_="bar"), legend(names)]
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def _why_empty(config: Config) -> str:
+    if config.adaptation is not None:
+        return "An adapted run keeps no record of training. Report on the run that it came from."
+    return (
+        "metrics.jsonl holds no iterations: training stopped before its first, or the run was "
+        "written by Agent.save. From Python, pass out= to qs.train to record them."
+    )
+
+
+def _charts(config: Config, history: History) -> Iterable[tuple[str, str, list[Line]]]:
+    if config.algorithm == "skills":
+        yield "How far the skills go", "distance", [("distance", "training", BLUE)]
+        yield "How distinct they are (0 is the most)", "bonus", [("bonus", "training", BLUE)]
+        return
+    adapts, team = history.has("return_before"), config.spec.team
+    after = "after adapting" if adapts else "training"
+    returns = [("return_before", "before adapting", ORANGE), ("return", after, BLUE)]
+    # Validation measures what training aims at, which need not be an episode's plain return.
+    validation = [("validation_return", "validation", GREEN)]
+    if history.has("trial_return"):
+        yield "Return", "return", returns
+        yield "A trial's total", "return", [("trial_return", "training", BLUE), *validation]
+    elif team is not None and team.discount_rate is not None:
+        yield "Return", "return", returns
+        yield "Return, discounted by elapsed time", "discounted return", validation
+    else:
+        yield "Return", "return", returns + validation
+    yield "Success", "share of episodes", [("success", after, BLUE)]
+    losses = [("loss", "training", BLUE), ("validation_loss", "held back", GREEN)]
+    yield "Loss", "loss", losses
+    if team is not None and not team.solo:
+        names = [str(agent.name) for agent in team.agents[:_MOST_AGENTS]]
+        title = (
+            "Each agent's return" if len(names) == len(team.agents) else "The first agents' returns"
+        )
+        yield title, "return", [(f"return/{x}", x, series_colour(n)) for n, x in enumerate(names)]
+
+
+def _chart(title: str, y_title: str, lines: list[Line], history: History, against: str) -> Element:
+    counts = round_ticks(1, history.last(against), 1) if against == "iteration" else None
+    plot, caption = Plot(_X_TITLES[against], y_title, x_ticks=counts), ""
+    for metric, _, colour in lines:
+        every_x, every_y = history.series(metric, against)
+        x, y, low, high = _pooled(every_x, every_y)
+        if len(x) < len(every_x):
+            plot.band(x, low, high, colour)
+            caption = "Lines are means of neighbouring iterations. Bands reach their extremes."
+        if metric == "validation_return":
+            plot.dots(x, y, colour, 3 if len(x) < 40 else 1.5)
+        else:
+            plot.line(x, y, colour)
+    return figure(title, plot.svg(), legend(line[1:] for line in lines), caption=caption)
+
+
+def _pooled(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The mean x, and the mean, least and greatest y, of at most so many runs of points."""
+    starts = np.linspace(0, len(x), min(len(x), _MOST_POINTS), endpoint=False).astype(int)
+    sizes = np.diff(starts, append=len(x))
+    means = (np.add.reduceat(each, starts) / sizes for each in (x, y))
+    return *means, np.minimum.reduceat(y, starts), np.maximum.reduceat(y, starts)

@@ -1,0 +1,72 @@
+"""All that a report learns by running the agent."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from quickstudy.actors.basic import RandomActor
+from quickstudy.agents.agent import Agent
+from quickstudy.core.errors import InputError
+from quickstudy.core.protocols import TaskFamily, traits_of
+from quickstudy.core.types import Task
+from quickstudy.envs.adapters.meta_world.family import MetaWorldFamily
+from quickstudy.envs.revealed import unrevealed
+from quickstudy.envs.tasks.conditions import Conditions
+from quickstudy.envs.tasks.recipe import recipe_of
+from quickstudy.evaluation.held_out import DetailedEvaluation, EvalOptions, detailed_evaluation
+from quickstudy.experiments.comparison import RandomPlay
+from quickstudy.report.paths import Trails
+from quickstudy.sampling.layout import Layout
+
+_TRAINING_EXAMPLES = 1000
+
+
+class Measured(NamedTuple):
+    main: DetailedEvaluation
+    ood: DetailedEvaluation | None
+    random: DetailedEvaluation | None  # on the same tasks as `main`
+    trails: Trails
+    training_tasks: list[Task]  # a sample, which shows their range
+    iteration: int  # of the checkpoint
+    labels: frozenset[str]  # a task's keys that only number it
+    one_start: bool
+    table: Conditions | None  # of measured units
+
+
+def measure(
+    agent: Agent,
+    family: TaskFamily,
+    trained_on: TaskFamily | None,
+    options: EvalOptions,
+    layout: Layout,
+    on_progress: Callable[[float], None] | None = None,
+) -> Measured:
+    """`trained_on` differs from `family` if the user has changed the environment's options."""
+    trails = Trails(family)
+    main = detailed_evaluation(agent, family, options, layout, on_progress, on_episodes=trails.keep)
+    ood = random = None
+    if not main.skill_paths:  # skills ignore the reward
+        untrained = agent._checkpoint._replace(state=RandomActor(family.spec))
+        player = Agent(RandomPlay(), agent._config, untrained)
+        unstaged = dataclasses.replace(options, tasks=len(main.tasks), stages=None)
+        random = detailed_evaluation(player, family, unstaged, layout, on_progress)
+        if main.summary.split in ("train", "test") and _has_ood(family):
+            beyond = dataclasses.replace(options, split="ood")
+            ood = detailed_evaluation(agent, family, beyond, layout, on_progress)
+    examples = []
+    if trained_on is not None and trained_on.varies:
+        examples = trained_on.sample(np.random.default_rng(0), _TRAINING_EXAMPLES, "train")
+    labels = frozenset(["goal"] if isinstance(unrevealed(family), MetaWorldFamily) else [])
+    iteration = agent._checkpoint.progress.iteration
+    one_start, table = traits_of(family).one_start, recipe_of(family).conditions
+    return Measured(main, ood, random, trails, examples, iteration, labels, one_start, table)
+
+
+def _has_ood(family: TaskFamily) -> bool:
+    try:
+        family.sample(np.random.default_rng(0), 1, "ood")
+    except InputError:
+        return False
+    return True

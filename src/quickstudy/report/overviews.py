@@ -1,0 +1,123 @@
+"""Several runs on the same axes: a comparison, or the runs that a user has named together."""
+
+from collections.abc import Sequence
+from xml.etree.ElementTree import Element
+
+import numpy as np
+
+from quickstudy.evaluation.results import Estimate
+from quickstudy.experiments.comparison_results import NOTES, Comparison, is_above
+from quickstudy.report.adaptation import Curve, curve_figures, curve_table
+from quickstudy.report.commands import compare_command, python_objects
+from quickstudy.report.learning import duration, learning_side_by_side
+from quickstudy.report.markup import counted, grid, note, section, table, tag
+from quickstudy.report.measuring import Measured
+from quickstudy.report.plot import GREY, series_colour
+from quickstudy.report.subjects import Compared, Run
+from quickstudy.report.verdict import verdict_box
+
+
+def comparison_article(compared: Compared) -> Element:
+    result, runs = compared.result, compared.runs
+    names = dict.fromkeys([*(method.name for method in (result.methods if result else ())), *runs])
+    colours = {name: series_colour(number) for number, name in enumerate(names)} | {"random": GREY}
+    histories = {name: [run.history for run in own] for name, own in runs.items()}
+    learning = learning_side_by_side(histories, colours)
+    if result is None:
+        text = tag("p", "Repeat its compare command, which goes on from where it stopped.")
+        parts = [verdict_box("plain", "This comparison has not finished.", text)]
+    else:
+        curves = [
+            Curve(method.name + NOTES.get(method.role, ""), colours[method.name], method.curve)
+            for method in result.methods
+        ]
+        figures = curve_figures(curves, True, "With 95% intervals.")
+        scores = grid([*figures, curve_table(curves)], "wide with-table")
+        parts = [_verdict(result), section("Scores", tag("p", f"{result.heading()}."), scores)]
+    if learning is not None:
+        parts.append(section("Learning", grid([learning, _costs(compared)], "wide with-table")))
+    configs = {name: own[0].config for name, own in runs.items()}
+    if result is not None and configs and not any(map(python_objects, configs.values())):
+        command = tag("pre", tag("code", compare_command(result, configs)))
+        text = note("The first seed of each method follows. For any other run, name its folder.")
+        parts.append(section("To repeat it", command, text))
+    title = f"Comparison on {result.env}" if result else "Comparison"
+    return tag("article", tag("h2", title), tag("p", compared.name, class_="facts"), *parts)
+
+
+def side_by_side(runs: Sequence[Run]) -> list[Element]:
+    """An article for each environment that several of the runs share."""
+    articles = []
+    for env in dict.fromkeys(run.config.env_name for run in runs):
+        own = [run for run in runs if run.config.env_name == env]
+        colours = {run.name: series_colour(number) for number, run in enumerate(own)}
+        scored = [(x.name, x.measured.main) for x in own if isinstance(x.measured, Measured)]
+        curves = [Curve(name, colours[name], main.summary.curve) for name, main in scored]
+        figures = curve_figures(curves, True, "With 95% intervals.")
+        learning = learning_side_by_side({run.name: [run.history] for run in own}, colours)
+        figures += [] if learning is None else [learning]
+        if len(own) > 1 and figures:
+            title = tag("h2", f"{len(own)} runs on {env}")
+            numbers = curve_table(curves) if curves else None
+            articles.append(tag("article", title, _unlike(own), grid(figures), numbers))
+    return articles
+
+
+def _unlike(runs: Sequence[Run]) -> Element | None:
+    settings = [
+        (
+            x.recipe.env_args,
+            x.recipe.vary,
+            x.recipe.conditions,
+            x.recipe.reset_seed,
+            x.spec.horizon,
+            x.adaptation,
+        )
+        for x in (run.config for run in runs)
+    ]
+    if all(each == settings[0] for each in settings):
+        return None
+    headline = "These runs differ in their tasks or horizon, so their returns may not compare."
+    return verdict_box("plain", headline)
+
+
+def _verdict(result: Comparison) -> Element:
+    lines, flat, adapting = [], [], [x for x in result.methods if len(x.curve) > 1]
+    for method in adapting:
+        first, last = method.curve[0].returns, method.curve[-1].returns
+        gain = Estimate.of(np.array([[seed[-1] - seed[0]] for seed in method.returns_by_seed]))
+        # One seed has no interval of its gain, but its stages have theirs over tasks.
+        if not (is_above(last, first) if gain.low is None else gain.low > 0):
+            flat.append(method.name)
+        change = f"from {first.mean:.2f} to {last.mean:.2f}: a change of {gain}"
+        lines.append(f"As {method.name} adapts, its return goes {change}.")
+    parts = [tag("p", line) for line in (*lines, *result.verdicts())]
+    if not flat:
+        best = max(result.methods, key=lambda x: (x.role != "oracle", x.curve[-1].returns.mean))
+        headline = "Adapting helps. " * bool(adapting)
+        told = ", of those not told the task" * any(x.role == "oracle" for x in result.methods)
+        headline += f"{best.name} has the highest mean{told}: {best.curve[-1].returns}."
+        return verdict_box(
+            "good" if adapting and len(best.curve) > 1 else "plain", headline, *parts
+        )
+    advice = (
+        "Repeat the command with more --steps or --seeds. The runs go on from where they are.",
+        "For a gradient method, try another inner step, as in --set maml.inner-lr=0.03.",
+        "A method with a memory may adapt within its first episode. Judge it against ppo.",
+        "If the oracle scores no more than ppo, the tasks may be too alike. Vary them more.",
+    )
+    parts += [tag("p", tag("strong", "What to try")), tag("ul", *(tag("li", x) for x in advice))]
+    return verdict_box("bad", f"Adapting gave no gain beyond noise for {', '.join(flat)}.", *parts)
+
+
+def _costs(compared: Compared) -> Element:
+    rows = []
+    for name, runs in compared.runs.items():
+        steps, seconds = (
+            float(np.mean([run.history.last(total) for run in runs]))
+            for total in ("env_steps", "seconds")
+        )
+        update = float(np.mean([run.history.total("update_seconds") for run in runs]))
+        share = f"{update / seconds:.0%}" if seconds else ""
+        rows.append((name, counted(len(runs), "seed"), f"{steps:,.0f}", duration(seconds), share))
+    return table(("method", "mean of", "steps", "time", "in updates"), rows)

@@ -1,0 +1,113 @@
+"""What a report is about: runs and comparisons, read from their folders."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from quickstudy.core.errors import InputError
+from quickstudy.evaluation.results import Estimate, Stage
+from quickstudy.experiments.comparison_results import Comparison, Method
+from quickstudy.report.history import History, is_drawable, read_history
+from quickstudy.report.measuring import Measured
+from quickstudy.storage.config import Config
+from quickstudy.storage.files import read_json
+from quickstudy.storage.folder import COMPARISON_FILE, RunFolder
+
+
+class Run(NamedTuple):
+    name: str  # its folder, as the user wrote it
+    config: Config
+    versions: Mapping[str, Any]
+    history: History
+    measured: Measured | str = ""  # or why it was not
+
+
+class Compared(NamedTuple):
+    name: str
+    result: Comparison | None  # None until it has finished
+    runs: dict[str, list[Run]]  # each method's, by seed
+
+    def featured(self) -> list[Run]:
+        """The first seed of each method that is not a control."""
+        roles = {x.name: x.role for x in self.result.methods} if self.result else {}
+        chosen = [x[0] for name, x in self.runs.items() if roles.get(name, "method") == "method"]
+        return chosen or [runs[0] for runs in self.runs.values()][:1]
+
+
+def read_subject(name: str) -> Run | Compared:
+    folder = RunFolder(name)
+    if folder.holds_run() or not (folder.path / COMPARISON_FILE).exists():
+        return _read_run(folder)
+    result = _read_comparison(folder)
+    runs: dict[str, list[Run]] = {method.name: [] for method in (result.methods if result else ())}
+    for file in sorted(folder.path.glob("*/seed-*/config.json")):
+        method, seed = file.parts[-3:-1]
+        run = _read_run(RunFolder(f"{name.rstrip('/')}/{method}/{seed}"))
+        # The folder may also hold the runs of an earlier, larger comparison.
+        if result is None or (method in runs and run.config.run.seed in result.seeds):
+            runs.setdefault(method, []).append(run)
+    by_seed = {
+        k: sorted(own, key=lambda run: run.config.run.seed) for k, own in runs.items() if own
+    }
+    return Compared(name, result, by_seed)
+
+
+def _read_run(folder: RunFolder) -> Run:
+    config, versions = folder.read_config(), read_json(folder.path / "config.json").get("versions")
+    versions = versions if isinstance(versions, dict) else {}
+    return Run(folder.name, config, versions, read_history(folder))
+
+
+def _read_comparison(folder: RunFolder) -> Comparison | None:
+    document = read_json(folder.path / COMPARISON_FILE)
+    try:
+        if not document["methods"]:
+            return None
+        fields = {field.name: document[field.name] for field in dataclasses.fields(Comparison)}
+        fields |= {name: int(fields[name]) for name in ("tasks", "episodes", "steps")}
+        fields["seeds"] = tuple(map(int, fields["seeds"]))
+        fields["methods"] = tuple(map(_method, fields["methods"]))
+        if not (fields["seeds"] and all(method.curve for method in fields["methods"])):
+            raise ValueError("it has no scores")
+        return Comparison(**fields)
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        problem = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise InputError(
+            f"{folder.name}'s {COMPARISON_FILE} is damaged: {problem}. Repeat the compare "
+            "command, which keeps the runs and writes it anew."
+        ) from error
+
+
+def _method(written: Mapping[str, Any]) -> Method:
+    curve = tuple(
+        Stage(
+            int(stage["stage"]),
+            _number(stage["env_steps"]),
+            _estimate(stage["return"]),
+            _estimate(stage["success"]) if stage["success"] else None,
+            _estimate(stage["discounted_return"]) if stage.get("discounted_return") else None,
+        )
+        for stage in written["curve"]
+    )
+    return Method(
+        str(written["name"]),
+        written["role"],
+        str(written["algorithm"]),
+        _number(written["trained_steps"]),
+        bool(written["held_out"]),
+        curve,
+        written["trial_return"] and _estimate(written["trial_return"]),
+        tuple(tuple(map(_number, seed)) for seed in written["returns_by_seed"]),
+    )
+
+
+def _estimate(written: Mapping[str, Any]) -> Estimate:
+    low, high = (None if written["low"] is None else _number(written[x]) for x in ("low", "high"))
+    mean, *spread = (_number(written[name]) for name in ("mean", "std", "min", "max"))
+    return Estimate(mean, low, high, *spread)
+
+
+def _number(value: Any) -> float:
+    if not is_drawable(value):
+        raise ValueError(f"{value!r} is not a finite number")
+    return value

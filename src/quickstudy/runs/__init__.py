@@ -1,1 +1,0 @@
-"""Training, evaluation, agents and run folders."""

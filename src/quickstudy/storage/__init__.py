@@ -1,0 +1,1 @@
+"""Run folders, checkpoints, their formats, and trust."""

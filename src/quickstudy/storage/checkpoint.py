@@ -1,0 +1,84 @@
+"""A checkpoint: one safetensors file, with the counters as JSON in its header."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from quickstudy.core.errors import InputError, RunError
+from quickstudy.storage.array_files import read_arrays, write_arrays
+from quickstudy.storage.budget import Progress
+
+_SEEN_TASKS = "seen_tasks"
+_STREAM = "stream/"
+
+
+class Checkpoint(NamedTuple):
+    state: Any
+    progress: Progress
+    seen_tasks: np.ndarray  # the ids of training tasks
+    stream: Mapping[str, np.ndarray] = MappingProxyType({})  # the sampler's snapshot
+
+
+def require_finite(state: Any, doing: str) -> None:
+    for name, array in _named_arrays(state).items():
+        if not np.isfinite(array).all():
+            raise RunError(
+                f"{doing} put NaN or infinity in {name}, so that step was dropped. Lower the "
+                "learning rates, or scale the environment's rewards and observations down."
+            )
+
+
+def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+    arrays = {**_named_arrays(checkpoint.state), _SEEN_TASKS: checkpoint.seen_tasks}
+    arrays |= {_STREAM + name: x for name, x in checkpoint.stream.items()}
+    write_arrays(path, arrays, json.dumps(dataclasses.asdict(checkpoint.progress)))
+
+
+def load_checkpoint(path: Path, template: Any) -> Checkpoint:
+    """`template` is a fresh state, which gives the structure."""
+
+    def damaged(problem: object) -> InputError:
+        return InputError(
+            f"{path} is damaged: {problem}. Restore it from a copy, or choose another with "
+            "--checkpoint."
+        )
+
+    try:
+        arrays, text = read_arrays(path)
+        progress = Progress(**json.loads(text))
+        seen_tasks = arrays.pop(_SEEN_TASKS)
+    except KeyError as error:
+        raise damaged(f"it lacks {error}") from error
+    except (TypeError, ValueError) as error:
+        raise damaged(error) from error
+
+    streamed = [name for name in arrays if name.startswith(_STREAM)]
+    stream = {name.removeprefix(_STREAM): arrays.pop(name) for name in streamed}
+    expected = {name: x.shape for name, x in _named_arrays(template).items()}
+    found = {name: x.shape for name, x in arrays.items()}
+    if found != expected:
+        name = min(name for name, _ in found.items() ^ expected.items())
+        raise InputError(
+            f"{path} does not fit the run's config.json: {name} has shape {found.get(name)}, and "
+            f"the options give {expected.get(name)}. Undo any edit to config.json."
+        )
+    state = jax.tree.map_with_path(
+        lambda place, leaf: arrays[_name(place)] if eqx.is_array(leaf) else leaf, template
+    )
+    return Checkpoint(state, progress, seen_tasks, stream)
+
+
+def _named_arrays(state: Any) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(state)
+    return {_name(place): leaf for place, leaf in leaves if eqx.is_array(leaf)}
+
+
+def _name(place: Any) -> str:
+    return "state/" + jax.tree_util.keystr(place, simple=True, separator="/")

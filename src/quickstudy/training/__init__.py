@@ -1,0 +1,1 @@
+"""Starting a run, and the loop that takes it to its budget."""

@@ -1,0 +1,185 @@
+"""How long a run's parts will take: from a few timed steps, and then from the run itself."""
+
+import time
+from functools import lru_cache
+from typing import NamedTuple
+
+from quickstudy.checks.timing import Timing
+from quickstudy.core.machine import usable_cores
+from quickstudy.core.types import Plan
+from quickstudy.sampling.waves import plan_waves
+
+_ROW_SECONDS = 3e-4  # to call the policy and wake a worker
+# Rough rates on a laptop. They stand in for the update only until one has been timed.
+_UPDATE_BYTES_PER_SECOND = 1e8
+_REPLAY_UPDATE_SECONDS = 4e-3
+_SPIN_SECONDS = 0.15
+
+
+class Measured(NamedTuple):
+    """One iteration. Its times leave out compiling."""
+
+    seconds: float
+    sampling_seconds: float
+    steps: int
+    episodes: int  # that ended
+
+
+class _Share(NamedTuple):
+    """The busiest shard's part of a collection."""
+
+    slots: int
+    lanes: int
+    waves: int
+    task_blocks: int
+    shards: int
+
+
+class Forecast:
+    """Without a timing, as for a compiled family, it knows only how the parts compare until an
+    iteration has been recorded."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        horizon: int,
+        timing: Timing | None,
+        workers: int,
+        lanes: int,
+        updates_per_step: float = 0.0,
+    ) -> None:
+        self.plan, self.horizon, self.timing = plan, horizon, timing or Timing(step=1e-9)
+        self.length = self.timing.length or float(horizon)
+        self._shards, self._lanes = max(workers, 1), lanes
+        self._cores = usable_cores()
+        self._row_seconds = _ROW_SECONDS if timing else 0.0
+        self._updates_per_step = updates_per_step
+        self._correction, self._update_seconds = 1.0, 0.0
+        self._recorded, self._longest = 0, 0.0
+        self._steps = self._episodes = 0  # since the length was last worked out
+
+    @property
+    def has_grown(self) -> bool:
+        """Whether episodes have become clearly longer than random ones."""
+        return self.length > 1.5 * (self.timing.length or self.horizon)
+
+    def steps(self, warm_up: bool = False) -> float:
+        """Of an iteration."""
+        plan = self.plan
+        each = plan.rows or (plan.rounds or plan.stages + 1) * self.length
+        return plan.tasks * plan.episodes * each + warm_up * plan.warm_up_episodes * self.length
+
+    def sampling(self, warm_up: bool = False, growth: float = 1) -> float:
+        """The simulator's part of an iteration."""
+        plan, timing, rounds = self.plan, self.timing, self.plan.rounds or self.plan.stages + 1
+        if plan.rows:
+            share = self._share(plan.tasks, plan.episodes, at_once=True)
+            each = (
+                timing.step
+                + timing.reset / self.length
+                + timing.assign / max(self.horizon, plan.rows)
+            )
+            seconds = plan.rows * (share.slots * each * self._crowding(share) + self._row_seconds)
+            return self._correction * seconds
+        seconds = self._collections(plan.tasks, plan.episodes, rounds, growth * self.length)
+        if warm_up:
+            seconds += self._collections(plan.warm_up_episodes, 1, 1, growth * self.length)
+        return self._correction * seconds
+
+    def opening(self, tasks: int | None = None, slots: int | None = None) -> float:
+        """To build the environments of a collection, by default one of training's."""
+        timing, is_stream = self.timing, tasks is None and self.plan.rows > 0
+        share = self._share(tasks or self.plan.tasks, slots or self.plan.episodes, is_stream)
+        each = timing.build + timing.reset if is_stream else max(timing.build - timing.assign, 0)
+        return share.lanes * each * self._crowding(share)
+
+    def update(self, warm_up: bool = False) -> float:
+        if self._recorded:
+            return self._update_seconds
+        replayed = self._updates_per_step * self.steps(warm_up) * _REPLAY_UPDATE_SECONDS
+        return replayed + self.plan.memory_bytes / _UPDATE_BYTES_PER_SECOND / max(
+            self._cores / 4, 1
+        )
+
+    def iteration(self) -> float:
+        return self.sampling() + self.update()
+
+    def scoring(self, tasks: int, episodes: int, *, every_stage: bool, growth: float = 1) -> float:
+        """As `score_stages` does it, if episodes were to grow by this factor."""
+        plan, length = self.plan, min(growth * self.length, self.horizon)
+
+        def batch(size: int) -> float:
+            scored = plan.stages + 1 if plan.trial or every_stage else 1
+            adapting = 0 if plan.trial else plan.stages
+            return self._collections(size, episodes, scored, length) + self._collections(
+                size, plan.episodes, adapting, length
+            )
+
+        whole, rest = divmod(tasks, plan.tasks)
+        seconds = self._correction * (whole * batch(plan.tasks) + batch(rest))
+        if self._recorded and plan.episodes > 1:  # its inner steps are a good part of its update
+            seconds += self._update_seconds * tasks / plan.tasks / 2
+        return seconds
+
+    def record(self, measured: Measured, warm_up: bool) -> None:
+        self._note_lengths(measured)
+        self._correction = 1.0
+        # This iteration's episodes may have been shorter than the longest.
+        reckoned = self.sampling(warm_up, growth=measured.steps / self.steps(warm_up))
+        reckoned += 0 if self._recorded else self.opening()
+        self._correction = measured.sampling_seconds / max(reckoned, 1e-12)
+        self._update_seconds = measured.seconds - measured.sampling_seconds
+        self._recorded += 1
+
+    def record_scoring(self, tasks: int, episodes: int, steps: int) -> None:
+        adapting = 0 if self.plan.trial else self.plan.stages * self.plan.episodes
+        played = tasks * ((self.plan.stages + 1) * episodes + adapting)
+        self.length = min(max(self.length, steps / played), self.horizon)
+
+    def _note_lengths(self, measured: Measured) -> None:
+        """The longest mean so far, because any checkpoint may be the one that is evaluated.
+        Episodes that outlast an iteration count for as long as they have run."""
+        self._steps += measured.steps
+        self._episodes += measured.episodes
+        slots = self.plan.tasks * self.plan.episodes
+        mean = min(self._steps / max(self._episodes, slots), self.horizon)
+        if self._episodes >= slots:
+            self.length = self._longest = max(self._longest, mean, 1)
+            self._steps = self._episodes = 0
+        else:
+            self.length = max(self.length, mean)
+
+    def _collections(self, tasks: int, slots: int, episodes: int, length: float) -> float:
+        if not tasks or not episodes:
+            return 0.0
+        timing, share = self.timing, self._share(tasks, slots)
+        # Lanes keep their tasks from one round to the next, unless they take turns on them.
+        turns = share.task_blocks * (
+            episodes if share.task_blocks > 1 and not self.plan.trial else 1
+        )
+        playing = share.slots * episodes * (length * timing.step + timing.reset)
+        simulator = (playing + share.lanes * turns * timing.assign) * self._crowding(share)
+        return simulator + share.waves * episodes * length * self._row_seconds
+
+    def _share(self, tasks: int, slots: int, at_once: bool = False) -> _Share:
+        lanes = tasks * slots * self._shards if at_once else self._lanes
+        return _busiest(tasks, slots, self._shards, lanes)
+
+    def _crowding(self, share: _Share) -> float:
+        return max(share.shards * self.timing.busy_share / self._cores, 1)
+
+
+def contention() -> float:
+    """How many times longer computing takes just now than on a core of its own."""
+    start, busy = time.monotonic(), time.thread_time()
+    while time.thread_time() - busy < _SPIN_SECONDS:
+        pass
+    return max((time.monotonic() - start) / _SPIN_SECONDS, 1)
+
+
+@lru_cache(maxsize=256)
+def _busiest(tasks: int, slots: int, shards: int, lanes: int) -> _Share:
+    plan = plan_waves(tasks, slots, shards, lanes)
+    sizes = [wave.real_tasks * wave.real_slots for wave in plan[0]]
+    blocks = len({int(wave.tasks[0]) for wave in plan[0]})
+    return _Share(sum(sizes), max(sizes), len(sizes), blocks, len(plan))

@@ -1,0 +1,48 @@
+"""The memory that a whole run takes at its peak."""
+
+from typing import Any
+
+from quickstudy.checks.refusals import require_memory
+from quickstudy.core import activity
+from quickstudy.core.options import flag
+from quickstudy.core.protocols import Algorithm, TaskFamily
+from quickstudy.core.types import Plan
+from quickstudy.evaluation.held_out import closing_bytes, scoring_bytes
+from quickstudy.evaluation.scoring import validation_episodes
+
+_PROCESS_BYTES = 700 << 20  # JAX and its compiled programs
+_LARGE_BYTES = 2 << 30
+_SIZE_OPTIONS = (
+    "meta_batch_size",
+    "fast_batch_size",
+    "trial_episodes",
+    "buffer_size",
+    "batch_size",
+    "num_envs",
+    "rollout_steps",
+    "hidden_sizes",
+)
+
+
+def peak_bytes(plan: Plan, family: TaskFamily) -> float:
+    """Of the main process. Validating and evaluating take whole episodes, which for a method that
+    trains on a few rows at a time can be the largest part."""
+    spec, episodes = family.spec, validation_episodes(plan)
+    validating = scoring_bytes(plan, spec, plan.tasks, episodes, plan.stages) * plan.rewarded
+    working = max(plan.memory_bytes, validating, closing_bytes(plan, family))
+    return _PROCESS_BYTES + plan.replay_bytes + working
+
+
+def require_memory_for_run(algorithm: Algorithm[Any], family: TaskFamily) -> None:
+    """Refuse more than the machine has, and announce a large need."""
+    plan = algorithm.plan(family.spec)
+    sizes = [flag(name) for name in _SIZE_OPTIONS if hasattr(algorithm, name)]
+    advice = f"Lower {', '.join([*sizes, '--horizon'])}."
+    require_memory(plan.memory_bytes, "An iteration", advice)
+    needed = peak_bytes(plan, family)
+    if plan.replay_bytes > needed / 2:
+        require_memory(needed, "A run with this replay buffer", "Lower --buffer-size.")
+    require_memory(needed, "This run", advice)
+    if needed >= _LARGE_BYTES:
+        buffer = ", once its replay buffer is full" * (plan.replay_bytes > needed / 10)
+        activity.tell(f"This run will need up to {needed / 2**30:.1f} GiB of memory{buffer}.")
