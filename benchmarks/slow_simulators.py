@@ -73,7 +73,8 @@ def attempt(row: Row, minutes: float) -> tuple[bool, float | None]:
     print_row(
         f"`{row.arguments} --minutes {minutes:g}`", f"{seconds:.0f} s", f"{silence:.0f} s", outcome
     )
-    is_kept = bool(least) or (process.returncode == 0 and seconds <= 66 * minutes)
+    is_whole = process.returncode == 0 and "ran out during" not in text
+    is_kept = bool(least) or (is_whole and seconds <= 66 * minutes)
     return is_kept and silence <= LONGEST_SILENCE_SECONDS, float(least[1]) if least else None
 
 

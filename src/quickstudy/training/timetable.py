@@ -30,10 +30,11 @@ _SHORTEST_KEPT_SECONDS = 60.0  # under this, starting and compiling alone could 
 _HOPELESS_SECONDS = 10.0
 _SLOW_STEP_SECONDS = 5e-4  # with its share of resets and builds
 _COMPILE_SECONDS = 10.0
-_EXIT_SECONDS = 2.0  # to stop busy workers, and as long again to save and leave
+_CLOSING_START_SECONDS = 3.0
+_STOP_SECONDS, _EXIT_SECONDS = 2.0, 1.0  # to stop busy workers, and to save and leave
 _SLIGHT_SECONDS = 1.0
 _MARGIN = 1.1  # on the next iteration, which is wasted if it has to be stopped
-_CLOSING_SHARE, _MOST_CLOSING_SHARE = 0.12, 0.4
+_CLOSING_SHARE, _MOST_CLOSING_SHARE = 0.1, 0.4
 _PATIENCE_SECONDS, _MOST_PATIENCE_SECONDS = 2.0, 10.0
 _SIZE_OPTIONS = (
     "meta_batch_size",
@@ -127,7 +128,10 @@ class Timetable:
         closing = self._least_closing()
         if self._closes:
             usual = self._closing(next(self._closing_sizes(progress.iteration)))
-            closing = max(closing, min(usual, _CLOSING_SHARE * (self._end - self._started)))
+            closing = max(
+                closing,
+                min(usual, self._closing_start() + _CLOSING_SHARE * (self._end - self._started)),
+            )
         needed = _MARGIN * self._known.iteration() + validations * self._validation() + closing
         return time.monotonic() + needed <= self._end
 
@@ -204,7 +208,7 @@ class Timetable:
         is_kept = 60 * minutes >= _SHORTEST_KEPT_SECONDS
         if is_kept or (timed and self._is_slow()):
             span = max(left, _SHORTEST_KEPT_SECONDS)
-            slack = span / 10 - _EXIT_SECONDS * (1 + self._contention)
+            slack = span / 10 - _STOP_SECONDS - self._contention * _EXIT_SECONDS
             self._limit = self._started + left + slack
             self._end = min(self._started + left, self._limit - _SLIGHT_SECONDS)
             self._last_moment = self._started + span + slack if is_kept else math.inf
@@ -270,8 +274,9 @@ class Timetable:
         return closing_sizes(self._known.plan, self._family, iterations)
 
     def _affordable(self, iterations: int, growth: float) -> EvalOptions:
-        left = (self._end + self._limit) / 2 - time.monotonic()
-        left = max(left, self._closing_start() + _SLIGHT_SECONDS)
+        """Its episodes take at most two thirds of their time, since an overrun loses them all."""
+        start = self._closing_start()
+        left = start + max((self._limit - time.monotonic() - start) * 2 / 3, _SLIGHT_SECONDS)
         sizes = list(self._closing_sizes(iterations))
         return next((each for each in sizes if self._closing(each, growth) <= left), sizes[-1])
 
@@ -299,7 +304,7 @@ class Timetable:
     def _closing_start(self) -> float:
         """It has workers of its own, and compiles for its own shapes."""
         compiled = compile_seconds() - self._compiled_before
-        return self._worker_seconds + _SLIGHT_SECONDS + max(compiled / 3, _SLIGHT_SECONDS)
+        return self._worker_seconds + max(compiled / 3, self._contention * _CLOSING_START_SECONDS)
 
     def _too_short(self) -> str:
         minutes = self._config.budget.minutes or 0
