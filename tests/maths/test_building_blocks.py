@@ -21,7 +21,7 @@ from quickstudy.nets.distributions import Categorical, Gaussian
 from quickstudy.nets.gru import GRU
 from quickstudy.nets.senses import action_feature_size, action_features
 from quickstudy.nets.task_encoder import TaskEncoder
-from quickstudy.ops.descent import Trainee, adam_step, annealed, minibatch_order
+from quickstudy.ops.descent import TrainState, adam_step, annealed, minibatch_order
 from quickstudy.ops.returns import generalized_advantages
 from quickstudy.ops.surrogates import clipped_surrogate
 
@@ -69,7 +69,7 @@ def test_entropies():
 
 
 def test_adam_clips_by_the_norm_of_all_parameters_together():
-    trainee, expected = Trainee.of((np.zeros(2, "f4"), np.zeros(1, "f4"))), np.zeros(3)
+    trainee, expected = TrainState.of((np.zeros(2, "f4"), np.zeros(1, "f4"))), np.zeros(3)
     first = second = 0
     for count, gradient in enumerate(np.float32([[3, 0, 4], [0.1, -0.2, 0], [-6, 8, 0]]), 1):
         trainee = adam_step(trainee, (gradient[:2], gradient[2:]), 0.1, 0.5)

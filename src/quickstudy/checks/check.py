@@ -1,6 +1,8 @@
 """Tell a user whether their environment is fit for training."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +13,7 @@ from quickstudy.checks.findings import ONE_START, try_out
 from quickstudy.core.episodes import slot_returns
 from quickstudy.core.protocols import BatchTasks, HostTasks, TaskFamily, traits_of
 from quickstudy.core.types import Rollout
+from quickstudy.envs.adapters.host.family import HostFamily
 from quickstudy.envs.revealed import unrevealed
 from quickstudy.envs.tasks.distributions import plain as plain_value
 from quickstudy.sampling.jax_setup import set_up_jax
@@ -18,7 +21,7 @@ from quickstudy.sampling.layout import Layout
 from quickstudy.sampling.run_keys import run_key
 from quickstudy.sampling.sampler import sampler_for
 
-_TRIAL_SECONDS = 1.0
+_TRIAL_SECONDS, _LONGEST_EPISODE_SECONDS = 1.0, 2.0
 _MOST_TRIAL_TASKS, _MOST_TRIAL_SLOTS, _MOST_TRIAL_FLOATS = 20, 20, 10_000_000
 _SEEDED = "The same seed and actions give the same episode."
 _REFUSED = "No key has an effect, so training will refuse it, unless given --allow-no-effect."
@@ -40,8 +43,9 @@ def check(family: TaskFamily, layout: Layout) -> dict[str, Any]:
     set_up_jax()
     layout.require_available()
     problems, keys, refusal = try_out(family, layout)
-    rollout, steps_per_second, failures, layout = _trial(family, layout)
     spec, plain = family.spec, unrevealed(family)
+    with _cut_short(plain):
+        rollout, steps_per_second, failures, layout = _trial(family, layout)
     traits = traits_of(family)
     wants_parameters = not keys or not all(key.effect for key in keys.values())
     parameters: dict[str, Any] = getattr(plain, "parameters", dict)() if wants_parameters else {}
@@ -90,6 +94,21 @@ def check(family: TaskFamily, layout: Layout) -> dict[str, Any]:
     }
 
 
+@contextmanager
+def _cut_short(family: TaskFamily) -> Iterator[None]:
+    """One whole episode of a slow simulator can take minutes."""
+    if not isinstance(family, HostFamily):
+        yield
+        return
+    horizon = family.spec.horizon
+    affordable = int(_LONGEST_EPISODE_SECONDS / max(family.cost().step_seconds, 1e-7))
+    family.known_horizon = min(horizon, max(affordable, 1))
+    try:
+        yield
+    finally:
+        family.known_horizon = horizon
+
+
 def _trial(family: TaskFamily, layout: Layout) -> tuple[Rollout, float, int, Layout]:
     """Random episodes through the real sampler, as many as take about a second."""
     spec = family.spec
@@ -122,10 +141,13 @@ def _as_json(value: Any) -> Any:
 def _describe_episodes(rollout: Rollout, horizon: int, failures: int) -> str:
     lengths = rollout.valid.sum(axis=-1)
     ended = int(rollout.terminated.sum())
+    limit = f"a limit of {horizon}"
+    if (rows := rollout.valid.shape[-1]) < horizon:
+        limit += f", cut to {rows} here to save time"
     failed = f"{failures} failed, " * bool(failures)
     span = f"{lengths.min()} to {lengths.max()}" if np.ptp(lengths) else lengths.max()
     return (
-        f"{lengths.size} random episodes took {span} steps, with a limit of {horizon}: "
+        f"{lengths.size} random episodes took {span} steps, with {limit}: "
         f"{failed}{ended - failures} terminated and {lengths.size - ended} were truncated. Their "
         f"mean return was {slot_returns(rollout).mean():.4g}."
     )

@@ -15,6 +15,7 @@ from quickstudy.core.teams import Team
 T = TypeVar("T")
 
 Array = Any  # of NumPy or of JAX
+AnyArray = Any  # of NumPy or of JAX, inside a shape: Float[AnyArray, "K E T"]
 Key = Any  # a JAX random key
 Task = Mapping[str, Any]
 Setter = Callable[[Any, Task], None]  # takes a task to an environment

@@ -15,25 +15,25 @@ Parameters = TypeVar("Parameters")
 _LOWEST_SHARE = 0.05
 
 
-class Trainee(NamedTuple, Generic[Parameters]):
+class TrainState(NamedTuple, Generic[Parameters]):
     """Parameters with Adam's state for them."""
 
     parameters: Parameters
     adam: Any
 
     @staticmethod
-    def of(parameters: Parameters) -> "Trainee[Parameters]":
+    def of(parameters: Parameters) -> "TrainState[Parameters]":
         shapes = jax.eval_shape(_optimizer(math.inf).init, parameters)
-        return Trainee(parameters, jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes))
+        return TrainState(parameters, jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes))
 
     def stepped(
         self, gradient: Parameters, rate: Array, max_grad_norm: Array = math.inf
-    ) -> "Trainee[Parameters]":
+    ) -> "TrainState[Parameters]":
         direction, adam = _optimizer(max_grad_norm).update(gradient, self.adam)
-        return Trainee(jax.tree.map(lambda x, d: x - rate * d, self.parameters, direction), adam)
+        return TrainState(jax.tree.map(lambda x, d: x - rate * d, self.parameters, direction), adam)
 
 
-adam_step = jax.jit(Trainee.stepped)
+adam_step = jax.jit(TrainState.stepped)
 
 
 def _optimizer(max_grad_norm: Array) -> Any:
@@ -60,15 +60,15 @@ def minibatch_order(key: Key, items: int, size: int, epochs: int) -> np.ndarray:
 
 def descend(
     loss: Callable[[Parameters, Any], tuple[Array, dict[str, Array]]],
-    trainee: Trainee[Parameters],
+    trainee: TrainState[Parameters],
     batch: Any,
     order: Array,
     rate: Array,
     max_grad_norm: Array,
-) -> tuple[Trainee[Parameters], dict[str, Array]]:
+) -> tuple[TrainState[Parameters], dict[str, Array]]:
     """One step on each minibatch of `order`. Also gives the means of what `loss` reports."""
 
-    def step(trainee: Trainee[Parameters], indices: Array) -> Any:
+    def step(trainee: TrainState[Parameters], indices: Array) -> Any:
         minibatch = jax.tree.map(lambda x: x[indices], batch)
         gradient, report = jax.grad(loss, has_aux=True)(trainee.parameters, minibatch)
         return trainee.stepped(gradient, rate, max_grad_norm), report

@@ -12,7 +12,7 @@ from quickstudy.algorithms.options import AdamOptions, PolicyOptions
 from quickstudy.core.options import option
 from quickstudy.core.types import Array, Key, Metrics
 from quickstudy.nets.distributions import entropy_by_row, log_prob_by_row
-from quickstudy.ops.descent import Trainee, annealed, descend, minibatch_order
+from quickstudy.ops.descent import TrainState, annealed, descend, minibatch_order
 from quickstudy.ops.masked import masked_mean
 from quickstudy.ops.surrogates import clipped_surrogate, importance_ratios
 from quickstudy.ops.task_groups import in_background
@@ -47,14 +47,14 @@ def clipped_update(
 
 @jax.jit
 def _fit_policy(
-    policy: Trainee[Any],
+    policy: TrainState[Any],
     batch: Batch,
     order: Array,
     rate: Array,
     max_grad_norm: Array,
     clip_range: Array,
     entropy_weight: Array,
-) -> tuple[Trainee[Any], dict[str, Array]]:
+) -> tuple[TrainState[Any], dict[str, Array]]:
     def loss(tower: Any, minibatch: Batch) -> tuple[Array, dict[str, Array]]:
         current, rows = distributions(tower, minibatch), minibatch.rows()
         ratios = importance_ratios(log_prob_by_row(current, rows.action), rows.log_prob, rows.valid)

@@ -22,15 +22,15 @@ from quickstudy.nets.normalizer import Normalizer
 from quickstudy.nets.policy import layer_sizes
 from quickstudy.nets.senses import Inputs
 from quickstudy.nets.tower import Critic, as_rows, unroll
-from quickstudy.ops.descent import Trainee, descend
+from quickstudy.ops.descent import TrainState, descend
 from quickstudy.ops.masked import masked_mean, standardize
 
 _FLOAT32_RESOLUTION = 1e-6
 
 
 class Learner(NamedTuple):
-    policy: Trainee[Any]  # each a Tower or a TrialTower
-    critic: Trainee[Any]
+    policy: TrainState[Any]  # each a Tower or a TrialTower
+    critic: TrainState[Any]
     returns: Normalizer  # the critic's units
 
     @classmethod
@@ -48,7 +48,7 @@ class Learner(NamedTuple):
             return Critic(inputs, options.hidden_sizes, options.activation, key=key)
 
         pairs = zip((policy_head, critic_head), jax.random.split(key), strict=True)
-        policy, critic = (Trainee.of(make_tower(head, key=key)) for head, key in pairs)
+        policy, critic = (TrainState.of(make_tower(head, key=key)) for head, key in pairs)
         return cls(policy, critic, Normalizer.empty(1))
 
     def in_reward_units(self, values: Array) -> Array:
@@ -105,13 +105,13 @@ def critic_loss(critic: Any, batch: Batch, weight_decay: Array | None = None) ->
 
 @jax.jit
 def fit_critic(
-    critic: Trainee[Any],
+    critic: TrainState[Any],
     batch: Batch,
     order: Array,
     rate: Array,
     max_grad_norm: Array,
     weight_decay: Array | None = None,
-) -> tuple[Trainee[Any], dict[str, Array]]:
+) -> tuple[TrainState[Any], dict[str, Array]]:
     loss = partial(critic_loss, weight_decay=weight_decay)
     return descend(loss, critic, batch, order, rate, max_grad_norm)
 

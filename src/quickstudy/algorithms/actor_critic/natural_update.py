@@ -18,7 +18,7 @@ from quickstudy.core.options import option, with_default
 from quickstudy.core.protocols import Collect
 from quickstudy.core.types import Array, Key, Metrics
 from quickstudy.nets.distributions import Distribution, kl_by_row, log_prob_by_row
-from quickstudy.ops.descent import Trainee, minibatch_order
+from quickstudy.ops.descent import TrainState, minibatch_order
 from quickstudy.ops.flat import FlatLayout, flatten
 from quickstudy.ops.masked import masked_mean
 from quickstudy.ops.surrogates import importance_ratios, surrogate
@@ -97,8 +97,8 @@ def surrogate_at(
 
 
 def _fit_critic(
-    options: NaturalOptions, critic: Trainee[Any], batch: Batch, key: Key
-) -> tuple[Trainee[Any], Any]:
+    options: NaturalOptions, critic: TrainState[Any], batch: Batch, key: Key
+) -> tuple[TrainState[Any], Any]:
     weight_decay = np.float32(options.weight_decay)
     if options.critic_optimizer == "adam":
         order = minibatch_order(key, len(batch.valid), _CRITIC_MINIBATCH, options.epochs)

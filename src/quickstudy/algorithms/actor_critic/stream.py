@@ -28,7 +28,7 @@ from quickstudy.nets.distributions import log_prob_by_row
 from quickstudy.nets.normalizer import Normalizer
 from quickstudy.nets.senses import Inputs, Senses
 from quickstudy.nets.tower import Tower, as_rows, unroll
-from quickstudy.ops.descent import Trainee
+from quickstudy.ops.descent import TrainState
 from quickstudy.ops.returns import generalized_advantages
 from quickstudy.ops.surrogates import importance_ratios
 
@@ -78,9 +78,9 @@ def initial_state(options: StreamOptions, spec: Spec, key: Key, memory_size: int
 
 
 def started_from(state: State, start: Start) -> State:
-    learner = state.learner._replace(policy=Trainee.of(start.policy))
+    learner = state.learner._replace(policy=TrainState.of(start.policy))
     if start.critic is not None:
-        learner = learner._replace(critic=Trainee.of(start.critic[0]), returns=start.critic[1])
+        learner = learner._replace(critic=TrainState.of(start.critic[0]), returns=start.critic[1])
     return state._replace(learner=learner, normalizer=start.normalizer)
 
 

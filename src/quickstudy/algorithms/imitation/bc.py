@@ -25,7 +25,7 @@ from quickstudy.nets.normalizer import Normalizer
 from quickstudy.nets.policy import Policy
 from quickstudy.nets.senses import Senses
 from quickstudy.nets.tower import Tower
-from quickstudy.ops.descent import Trainee, annealed
+from quickstudy.ops.descent import TrainState, annealed
 from quickstudy.ops.host_random import host_rng
 
 _SCORED_EPISODES = 4
@@ -35,7 +35,7 @@ _BLOCK_BYTES = 32 << 20  # of the minibatches that are gathered for one compiled
 
 
 class State(NamedTuple):
-    trainee: Trainee[Tower[Policy]]
+    trainee: TrainState[Tower[Policy]]
     best: Tower[Policy]  # on the validation episodes; this is the one that acts
     best_loss: Array
     best_iteration: Array
@@ -85,7 +85,7 @@ class BC(GaussianOptions):
         tower: Tower[Policy] = Tower(senses, spec.observation.size, head, None, 1, key=tower_key)
         zero, seed = np.zeros((), np.int32), np.asarray(jax.random.key_data(split_key))
         normalizer = Normalizer.empty(senses.vector_size)
-        return State(Trainee.of(tower), tower, np.zeros((), "f4"), zero, normalizer, seed, zero)
+        return State(TrainState.of(tower), tower, np.zeros((), "f4"), zero, normalizer, seed, zero)
 
     def iterate(self, state: State, collect: Collect, key: Key) -> tuple[State, Metrics]:
         steps, (order_key, task_key, episode_key) = (
@@ -130,7 +130,7 @@ class BC(GaussianOptions):
 
     def _trained(
         self, state: State, steps: Steps, rows: np.ndarray, rate: float, rng: np.random.Generator
-    ) -> Trainee[Any]:
+    ) -> TrainState[Any]:
         order, trainee = rng.choice(rows, (self.updates, self.batch_size)), state.trainee
         rates = np.array([rate, rate * self.weight_decay], np.float32)
         block = max(_BLOCK_BYTES // (self.batch_size * steps.obs[0].nbytes), 1)
@@ -184,9 +184,9 @@ _measure = jax.jit(cloning_loss, static_argnums=0)
 
 @partial(jax.jit, static_argnums=0)
 def _descend(
-    kind: str, trainee: Trainee[Any], normalizer: Normalizer, minibatches: Any, rates: Array
-) -> Trainee[Any]:
-    def step(trainee: Trainee[Any], minibatch: Any) -> tuple[Trainee[Any], None]:
+    kind: str, trainee: TrainState[Any], normalizer: Normalizer, minibatches: Any, rates: Array
+) -> TrainState[Any]:
+    def step(trainee: TrainState[Any], minibatch: Any) -> tuple[TrainState[Any], None]:
         gradient, _ = jax.grad(cloning_loss, 1, has_aux=True)(
             kind, trainee.parameters, normalizer, *minibatch
         )

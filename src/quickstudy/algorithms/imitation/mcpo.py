@@ -35,7 +35,7 @@ from quickstudy.core.types import Array, Key, Metrics, Plan, Spec, Steps, Task
 from quickstudy.nets.distributions import Gaussian, mask_grid
 from quickstudy.nets.senses import Inputs, Senses
 from quickstudy.ops.constrained_step import Case, Constraint, constrained_step
-from quickstudy.ops.descent import Trainee
+from quickstudy.ops.descent import TrainState
 from quickstudy.ops.flat import FlatLayout, flatten
 from quickstudy.ops.mmd import squared_mmd
 from quickstudy.ops.trust_region import Surrogate
@@ -227,4 +227,4 @@ def _clone(
     def goes_on(carry: Any) -> Array:
         return (carry[0] <= steps) & (carry[3] >= tolerance)
 
-    return jax.lax.while_loop(goes_on, step, (0, Trainee.of(start), start, jnp.inf))[2]
+    return jax.lax.while_loop(goes_on, step, (0, TrainState.of(start), start, jnp.inf))[2]

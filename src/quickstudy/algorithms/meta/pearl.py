@@ -28,7 +28,7 @@ from quickstudy.data.replay import Replay, Transitions, row_bytes
 from quickstudy.nets.mlp import MLP
 from quickstudy.nets.normalizer import Normalizer
 from quickstudy.nets.tower import as_rows
-from quickstudy.ops.descent import Trainee
+from quickstudy.ops.descent import TrainState
 from quickstudy.ops.host_random import host_rng, stored_key
 
 # With one visit alone to draw contexts from, the encoder learns it by heart.
@@ -37,7 +37,7 @@ _RECENT_VISITS = 5
 
 class Learner(NamedTuple):
     soft: sac.Learner
-    encoder: Trainee[MLP]
+    encoder: TrainState[MLP]
 
 
 class State(NamedTuple):
@@ -103,7 +103,9 @@ class PEARL(SoftOptions):
         sizes = [features, *self.encoder_sizes, 2 * self.latent_size]
         encoder = MLP(sizes, self.activation, output_scale=1, key=encoder_key)
         return State(
-            Learner(sac.Learner.new(self, spec, soft_key, self.latent_size), Trainee.of(encoder)),
+            Learner(
+                sac.Learner.new(self, spec, soft_key, self.latent_size), TrainState.of(encoder)
+            ),
             Scales.empty(spec),
             Normalizer.empty(features),
             Belief.prior(self.latent_size),

@@ -23,7 +23,7 @@ from quickstudy.core.protocols import Actor, Collect
 from quickstudy.core.types import Array, Key, Metrics, Plan, Spec, Task
 from quickstudy.nets.distributions import Distribution, kl_by_row
 from quickstudy.nets.policy import Policy
-from quickstudy.ops.descent import Trainee, adam_step
+from quickstudy.ops.descent import TrainState, adam_step
 from quickstudy.ops.masked import masked_mean
 from quickstudy.ops.surrogates import clipped_surrogate, surrogate
 from quickstudy.ops.task_groups import group_tasks, mean_over_tasks, per_task
@@ -49,7 +49,7 @@ class ProMP(InnerOptions):
 
     def init(self, spec: Spec, key: Key) -> State:
         state = inner_loop.initial_state(self, spec, key)
-        return state._replace(adam=Trainee.of(state.policy).adam)
+        return state._replace(adam=TrainState.of(state.policy).adam)
 
     def iterate(self, state: State, collect: Collect, key: Key) -> tuple[State, Metrics]:
         _, rounds = inner_loop.trial(self, state, collect, key, with_query=True)
@@ -58,7 +58,7 @@ class ProMP(InnerOptions):
         weights = Weights(*np.array([self.inner_lr, self.clip_range, self.kl_penalty], np.float32))
         old = _before_adapting((state.policy, weights), groups)
 
-        trainee, tasks = Trainee(state.policy, state.adam), list(zip(groups, old, strict=True))
+        trainee, tasks = TrainState(state.policy, state.adam), list(zip(groups, old, strict=True))
         for _ in range(self.outer_steps):
             gradient, kl = mean_over_tasks(_gradient((trainee.parameters, weights), tasks))
             trainee = adam_step(trainee, gradient, np.float32(self.learning_rate))

@@ -32,7 +32,7 @@ from quickstudy.nets.normalizer import Normalizer
 from quickstudy.nets.policy import Policy, layer_sizes, observed
 from quickstudy.nets.senses import action_feature_size
 from quickstudy.nets.task_encoder import EmbeddingActor, TaskEncoder, conditioned
-from quickstudy.ops.descent import Trainee, adam_step
+from quickstudy.ops.descent import TrainState, adam_step
 from quickstudy.ops.masked import masked_mean
 from quickstudy.ops.surrogates import clipped_surrogate
 from quickstudy.ops.task_groups import group_tasks, join_tasks, mean_over_tasks, per_task
@@ -66,7 +66,7 @@ class Scales(eqx.Module):
 
 
 class State(NamedTuple):
-    meta: Trainee[Meta]
+    meta: TrainState[Meta]
     scales: Scales
     experience: Any  # during adaptation, a PerTask of them
     stage: Array  # rounds sampled
@@ -109,7 +109,7 @@ class TESP(RoundOptions):
 
         buffer = BestEpisodes.empty(spec, self.buffer_size)
         return State(
-            Trainee.of(Meta(encoder, filled(self.inner_lr), policy)),
+            TrainState.of(Meta(encoder, filled(self.inner_lr), policy)),
             Scales(Normalizer.empty(obs_size), Normalizer.empty(1), spec.action),
             Experience(buffer, filled(0), np.zeros(self.embedding_size, np.float32)),
             np.zeros((), np.int32),
@@ -171,7 +171,7 @@ class TESP(RoundOptions):
 
     def _outer_step(
         self, state: State, experience: Experience, query: Batch
-    ) -> tuple[Trainee[Meta], Metrics]:
+    ) -> tuple[TrainState[Meta], Metrics]:
         trainee, weights = (
             state.meta,
             np.array([self.clip_range, self.embedding_penalty], np.float32),
@@ -197,12 +197,12 @@ class TESP(RoundOptions):
                 break
             else:  # or else a rate that is too high would never train at all
                 rate /= 4
-        return Trainee(kept.parameters, trainee.adam), metrics
+        return TrainState(kept.parameters, trainee.adam), metrics
 
-    def _bounded(self, trainee: Trainee[Meta]) -> Trainee[Meta]:
+    def _bounded(self, trainee: TrainState[Meta]) -> TrainState[Meta]:
         (encoder, rates, policy), bound = trainee.parameters, max(_LARGEST_RATE, self.inner_lr)
         rates = jax.tree.map(lambda x: np.clip(np.asarray(x), -bound, bound), rates)
-        return Trainee(Meta(encoder, rates, policy.with_std_floor()), trainee.adam)
+        return TrainState(Meta(encoder, rates, policy.with_std_floor()), trainee.adam)
 
 
 def adapted_encoder(meta: Meta, experience: Experience) -> TaskEncoder:

@@ -18,13 +18,13 @@ from quickstudy.core.protocols import Actor, Collect
 from quickstudy.core.spaces import Choices
 from quickstudy.core.types import Array, Key, Metrics, Plan, Spec, Task
 from quickstudy.nets.feed_forward import FeedForward, GreedyActor, allowed_values
-from quickstudy.ops.descent import Trainee
+from quickstudy.ops.descent import TrainState
 
 _MOST_ACTIONS = 4096
 
 
 class Learner(eqx.Module):
-    network: Trainee[FeedForward]
+    network: TrainState[FeedForward]
     target: FeedForward
     counts: tuple[int, ...] = eqx.field(static=True)  # of the values of each part of an action
 
@@ -48,7 +48,7 @@ class DQN(CycleOptions):
     def init(self, spec: Spec, key: Key) -> State:
         (network_key, task_key), counts = jax.random.split(key), _counts(spec)
         network = self.network(spec, 0, math.prod(counts), network_key)
-        learner = Learner(Trainee.of(network), network, counts)
+        learner = Learner(TrainState.of(network), network, counts)
         return cycle.initial_state(self, spec, learner, task_key)
 
     def iterate(self, state: State, collect: Collect, key: Key) -> tuple[State, Metrics]:

@@ -15,7 +15,7 @@ from quickstudy.core.options import option
 from quickstudy.core.protocols import Actor
 from quickstudy.core.types import Array, Key, Spec
 from quickstudy.nets.feed_forward import DeterministicActor, FeedForward
-from quickstudy.ops.descent import Trainee
+from quickstudy.ops.descent import TrainState
 
 Critics = tuple[FeedForward, ...]
 
@@ -32,8 +32,8 @@ class NoiseOptions(CycleOptions):
 
 
 class Learner(NamedTuple):
-    policy: Trainee[FeedForward]
-    critics: Trainee[Critics]
+    policy: TrainState[FeedForward]
+    critics: TrainState[Critics]
     target_policy: FeedForward
     target_critics: Critics
     updates: Array
@@ -43,7 +43,9 @@ def initial_state(options: NoiseOptions, spec: Spec, key: Key, critic_count: int
     task_key, policy_key, *critic_keys = jax.random.split(key, 2 + critic_count)
     critics = tuple(options.network(spec, spec.action.size, 1, each) for each in critic_keys)
     policy = options.network(spec, 0, spec.action.size, policy_key)
-    learner = Learner(Trainee.of(policy), Trainee.of(critics), policy, critics, np.zeros((), "i4"))
+    learner = Learner(
+        TrainState.of(policy), TrainState.of(critics), policy, critics, np.zeros((), "i4")
+    )
     return cycle.initial_state(options, spec, learner, task_key)
 
 

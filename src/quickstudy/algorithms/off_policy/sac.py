@@ -21,7 +21,7 @@ from quickstudy.core.types import Array, Key, Metrics, Plan, Spec, Task
 from quickstudy.nets.distributions import SquashedGaussian
 from quickstudy.nets.feed_forward import FeedForward, SquashedActor
 from quickstudy.nets.senses import Inputs
-from quickstudy.ops.descent import Trainee
+from quickstudy.ops.descent import TrainState
 
 Critics = tuple[FeedForward, ...]
 
@@ -35,10 +35,10 @@ class SoftOptions(ReplayOptions):
 
 
 class Learner(NamedTuple):
-    policy: Trainee[FeedForward]
-    critics: Trainee[Critics]
+    policy: TrainState[FeedForward]
+    critics: TrainState[Critics]
     target_critics: Critics
-    log_temperature: Trainee[Array]
+    log_temperature: TrainState[Array]
 
     @classmethod
     def new(cls, options: SoftOptions, spec: Spec, key: Key, extra: int = 0) -> "Learner":
@@ -46,7 +46,9 @@ class Learner(NamedTuple):
         critics = tuple(options.network(spec, size + extra, 1, each) for each in critic_keys)
         policy = options.network(spec, extra, 2 * size, policy_key)
         log_temperature = np.array(math.log(options.initial_temperature), np.float32)
-        return cls(Trainee.of(policy), Trainee.of(critics), critics, Trainee.of(log_temperature))
+        return cls(
+            TrainState.of(policy), TrainState.of(critics), critics, TrainState.of(log_temperature)
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
