@@ -14,7 +14,10 @@ from quickstudy.envs.tasks.distributions import parse_distribution, parse_litera
 from quickstudy.envs.tasks.recipe import OnFailure, Recipe
 from quickstudy.sampling.layout import TIMEOUT_CONFLICT, Layout
 
-ENV_HELP = "a built-in family, a Gymnasium id, metaworld/ML10, file.py:Class or module:factory"
+ENV_HELP = (
+    "a built-in family, a Gymnasium or PettingZoo id, metaworld/ML10, file.py:Class or "
+    "module:factory"
+)
 
 
 def add_environment_options(

@@ -17,6 +17,7 @@ from quickstudy.core.user_code import (
     split_reference,
     without_arguments,
 )
+from quickstudy.envs.adapters.teams.registry import pettingzoo_factory, pettingzoo_ids
 from quickstudy.envs.names import ALIASES, FAMILIES, builtin_class
 from quickstudy.envs.wrappers import unwrapped
 
@@ -110,20 +111,26 @@ def _find(name: str, import_path: str | None) -> Any:
         return _registered(name)
     location, attribute = split_reference(name)
     module = import_user_module(location, import_path)
-    if not hasattr(module, attribute) and (attribute in gymnasium.registry or "-v" in attribute):
-        return _registered(attribute)
+    if not hasattr(module, attribute):  # then importing it may have registered an id
+        if attribute in gymnasium.registry or "-v" in attribute:
+            return _registered(attribute)
+        if factory := pettingzoo_factory(attribute):
+            return factory
     return load_attribute(module, location, attribute)
 
 
-def _registered(name: str) -> registration.EnvSpec:
+def _registered(name: str) -> Any:
+    """Gymnasium's record of an id, or else PettingZoo's factory."""
     namespace, _, bare = name.rpartition("/")
     if (newest := registration.find_highest_version(namespace or None, bare)) is not None:
         name = f"{name}-v{newest}"
     if name not in gymnasium.registry:
-        known = [*FAMILIES, *ALIASES, *gymnasium.registry]
+        if factory := pettingzoo_factory(name):
+            return factory
+        known = [*FAMILIES, *ALIASES, *gymnasium.registry, *pettingzoo_ids()]
         raise InputError(
             f"There is no environment {name!r}.{suggestion(name, known)} Give a built-in family "
-            "(see `quickstudy list`), a Gymnasium id, or file.py:Class."
+            "(see `quickstudy list`), a Gymnasium or PettingZoo id, or file.py:Class."
         )
     spec = gymnasium.registry[name]
     creator: Any = spec.entry_point
