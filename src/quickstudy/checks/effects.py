@@ -2,16 +2,14 @@
 
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from quickstudy.core.types import Task
 from quickstudy.envs.adapters.host import probes
+from quickstudy.envs.adapters.host.family import HostFamily
 from quickstudy.envs.adapters.host.probes import Row, Trial, alike, first_difference
-
-if TYPE_CHECKING:
-    from quickstudy.envs.adapters.host.family import HostFamily
 
 # Held actions reach speeds and limits that jittering ones never do.
 _TRIALS = (Trial(0, 0), Trial(1, 1, hold=10), Trial(2, 2, hold=100))
@@ -24,7 +22,7 @@ _CHANCE = 0.001  # of seeing an effect where there is none, at each look
 
 
 class EffectTest(NamedTuple):
-    family: "HostFamily"
+    family: HostFamily
     steps: int  # of the longest episodes that it can afford
     pulse: probes.Pulse
 

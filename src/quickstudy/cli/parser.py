@@ -8,7 +8,7 @@ import typing
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal, NoReturn, TypeVar
 
-from quickstudy.cli.main import COMMANDS
+from quickstudy.cli.commands import COMMANDS
 from quickstudy.core.errors import InputError, suggestion
 from quickstudy.core.options import flag, option_types
 

@@ -1,16 +1,14 @@
 """What a run of skills is scored by: how far they go, and how well their ends tell them apart."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
 
+from quickstudy.agents.agent import Agent
 from quickstudy.core.types import Key, Task
 from quickstudy.sampling.sampler import Sampler
-
-if TYPE_CHECKING:
-    from quickstudy.agents.agent import Agent
 
 _NEIGHBOURS = 5
 
@@ -29,7 +27,7 @@ class SkillScores:
 
 
 def skill_paths(
-    agent: "Agent",
+    agent: Agent,
     sampler: Sampler,
     tasks: list[Task],
     key: Key,

@@ -11,8 +11,8 @@ from quickstudy.core.protocols import BatchTasks, HostTasks, TaskFamily, traits_
 from quickstudy.core.types import Cost
 from quickstudy.pools import process
 from quickstudy.pools.isolated import call_isolated
-from quickstudy.sampling.cluster.connection import check_address, connect
 from quickstudy.sampling.device import Device, find_device
+from quickstudy.sampling.ray_connection import check_address, connect
 
 _BATCHED_LANES = 4096
 _MOST_HOST_LANES = 512

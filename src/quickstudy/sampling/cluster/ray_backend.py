@@ -17,9 +17,9 @@ from quickstudy.core.types import InfoShapes, Rollout
 from quickstudy.pools.process import MOST_RESTARTS, STARTUP_SECONDS, pack
 from quickstudy.sampling.batched_actor import of_tasks, take_apart
 from quickstudy.sampling.cluster import shipping
-from quickstudy.sampling.cluster.connection import connect
 from quickstudy.sampling.cluster.shard import Answer, Opening, Shard, versions
 from quickstudy.sampling.layout import Layout
+from quickstudy.sampling.ray_connection import connect
 from quickstudy.sampling.request import Request, Usage, assemble
 from quickstudy.sampling.stops import Stop
 from quickstudy.sampling.waves import Wave, plan_shares

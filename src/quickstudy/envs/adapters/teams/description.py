@@ -15,8 +15,8 @@ from quickstudy.core.spaces import (
     with_mask,
 )
 from quickstudy.core.teams import Member, Team, Timing
-from quickstudy.envs.adapters.host.instance import HostInstance
 from quickstudy.envs.adapters.teams.simpy_env import SimPyEnv
+from quickstudy.envs.adapters.teams.simulator import Simulator
 from quickstudy.envs.tasks.recipe import Recipe
 from quickstudy.envs.wrappers import find_in_layers, unwrapped
 
@@ -30,7 +30,7 @@ def timing_of(env: Any) -> Timing | None:
     return "turns" if hasattr(env, "last") else "together"
 
 
-def describe_team(instance: HostInstance, recipe: Recipe) -> Team | None:
+def describe_team(instance: Simulator, recipe: Recipe) -> Team | None:
     env, name, timing = instance.env, recipe.label, timing_of(instance.env)
     solo = timing is None or (timing == "events" and env.possible_agents is None)
     if solo and recipe.multi_agent:
@@ -106,7 +106,7 @@ def _member(name: str, agent: Any, seen: Space, action: ActionSpace, in_info: bo
     return Member(agent, seen, action)
 
 
-def _has_masks_in_info(instance: HostInstance, name: str) -> bool:
+def _has_masks_in_info(instance: Simulator, name: str) -> bool:
     _agent_names(instance.env, name)
     instance.reset(0)
     infos = instance.env.infos if hasattr(instance.env, "last") else instance.reset_info

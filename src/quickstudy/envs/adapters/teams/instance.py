@@ -10,14 +10,14 @@ from quickstudy.core.errors import InputError
 from quickstudy.core.masks import best_allowed
 from quickstudy.core.spaces import Box
 from quickstudy.core.teams import Team, allowed_actions
-from quickstudy.envs.adapters.host.instance import HostInstance
 from quickstudy.envs.adapters.teams.ledger import Ledger
+from quickstudy.envs.adapters.teams.simulator import Simulator
 
 Ending = tuple[bool, bool, dict[str, Any]]  # terminated, truncated and the info
 
 
 class TeamInstance:
-    def __init__(self, host: HostInstance, team: Team) -> None:
+    def __init__(self, host: Simulator, team: Team) -> None:
         self._host, self._team, self._ledger = host, team, Ledger(team)
         self.assign, self.close, self.seed = host.assign, host.close, host.seed
         kinds: dict[str, Any] = {"together": _Together, "turns": _Turns, "events": _Events}
@@ -50,7 +50,7 @@ class TeamInstance:
 
 
 class _Driver:
-    def __init__(self, host: HostInstance, ledger: Ledger) -> None:
+    def __init__(self, host: Simulator, ledger: Ledger) -> None:
         self.host, self.ledger = host, ledger
 
 
