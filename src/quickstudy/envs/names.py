@@ -15,7 +15,7 @@ class Builtin(NamedTuple):
 
 
 def _on_mujoco(path: str, summary: str) -> Builtin:
-    return Builtin(f"quickstudy.envs.adapters.mujoco.{path}", None, f"MuJoCo: {summary}")
+    return Builtin(f"quickstudy.envs.builtin.{path}", None, f"MuJoCo: {summary}")
 
 
 FAMILIES = {
