@@ -13,9 +13,8 @@ from hypothesis import strategies as st
 from plants import Compounding, OneEngine, OneLicence, OneSetting, Slider, Stiff
 
 import quickstudy as qs
-from quickstudy.checks.findings import try_out, vet
+from quickstudy.checks.findings import require_trainable, try_out
 from quickstudy.core.episodes import slot_returns
-from quickstudy.core.protocols import traits_of
 from quickstudy.core.types import Traits
 from quickstudy.sampling.layout import Layout
 from quickstudy.sampling.waves import plan_waves
@@ -43,7 +42,7 @@ def unseeded(base):
 
 def test_a_sound_simulator_has_no_traits():
     family = qs.tasks(Slider, vary=MASS)
-    assert not vet(family, HERE) and traits_of(family) == Traits()
+    assert not require_trainable(family, HERE) and family.traits == Traits()
 
 
 @pytest.mark.parametrize("env", [OneEngine, OneSetting, OneLicence, plants.singleton])
@@ -51,12 +50,14 @@ def test_instances_that_share_state_never_share_a_process(env):
     family = qs.tasks(env, vary=MASS)
     by_hand = lambda task: Slider(task["mass"])  # noqa: E731
     assert_same_episodes(family, drawn(family), by_hand, num_envs=None)
-    assert any("share state" in message for _, message in vet(qs.tasks(env, vary=MASS), HERE))
+    assert any(
+        "share state" in message for _, message in require_trainable(qs.tasks(env, vary=MASS), HERE)
+    )
 
 
 def test_shared_state_shows_through_noise():
-    assert "instances" in dict(vet(qs.tasks(unseeded(OneEngine), vary=MASS), HERE))
-    assert "instances" not in dict(vet(qs.tasks(unseeded(Slider), vary=MASS), HERE))
+    assert "instances" in dict(require_trainable(qs.tasks(unseeded(OneEngine), vary=MASS), HERE))
+    assert "instances" not in dict(require_trainable(qs.tasks(unseeded(Slider), vary=MASS), HERE))
 
 
 def test_trying_a_shared_object_out_leaves_it_as_it_was():
@@ -88,7 +89,7 @@ def test_a_task_that_compounds_gets_a_new_instance():
     family = qs.tasks(Compounding)
     assert_same_episodes(family, drawn(family), lambda task: Slider(task["task"]["scale"]))
     for env in (Compounding, unseeded(Compounding)):
-        assert "rebuilt for each task" in dict(vet(qs.tasks(env), HERE))["instances"]
+        assert "rebuilt for each task" in dict(require_trainable(qs.tasks(env), HERE))["instances"]
 
     def doubling(env, task):
         env.mass *= task["factor"]
@@ -121,7 +122,7 @@ def test_a_simulator_without_randomness_is_fit_and_has_one_start():
             return self.state.copy(), {}
 
     family = qs.tasks(Still, vary=MASS)
-    assert not vet(family, HERE) and traits_of(family).one_start
+    assert not require_trainable(family, HERE) and family.traits.one_start
 
 
 @pytest.mark.parametrize("fallback", [lambda: 42, lambda: np.random.SeedSequence().entropy])
@@ -152,7 +153,7 @@ class Whitening(gym.ObservationWrapper):
 def test_running_statistics_are_refused(wrapper):
     family = qs.tasks(lambda mass: gym.Wrapper(wrapper(Slider(mass))), vary=MASS)
     with pytest.raises(qs.InputError, match=rf"{wrapper.__name__}.*normalizes .* by itself"):
-        vet(family, HERE)
+        require_trainable(family, HERE)
 
 
 def test_frozen_or_logged_statistics_are_fine():
@@ -167,7 +168,7 @@ def test_frozen_or_logged_statistics_are_fine():
         return wrapper
 
     for wrapper in (frozen, Logging, gym.wrappers.RecordEpisodeStatistics):
-        assert not vet(qs.tasks(lambda mass: wrapper(Slider(mass)), vary=MASS), HERE)  # noqa: B023
+        assert not require_trainable(qs.tasks(lambda mass: wrapper(Slider(mass)), vary=MASS), HERE)  # noqa: B023
 
 
 def test_state_that_outlives_a_reset_draws_a_warning():
@@ -176,7 +177,7 @@ def test_state_that_outlives_a_reset_draws_a_warning():
             self.drag += 0.01
             return super().step(action)
 
-    ((_, message),) = vet(qs.tasks(Wearing, vary=MASS), HERE)
+    ((_, message),) = require_trainable(qs.tasks(Wearing, vary=MASS), HERE)
     assert "depends on the ones before" in message
 
 
@@ -217,7 +218,10 @@ def test_a_reward_must_be_one_number(reward, words, on_failure):
             self.steps = getattr(self, "steps", 0) + 1
             return obs, reward if self.steps > 12 else np.array([[usual]]), *rest
 
-    for use in (lambda family: vet(family, HERE), lambda family: played(family, [{}])):
+    for use in (
+        lambda family: require_trainable(family, HERE),
+        lambda family: played(family, [{}]),
+    ):
         with pytest.raises(qs.InputError, match=f"reward {words}, and must be one number"):
             use(qs.tasks(Odd, on_failure=on_failure))
 

@@ -14,7 +14,7 @@ from scipy import stats
 from simulators import Line, OldGym, OwnTasks, box
 
 import quickstudy as qs
-from quickstudy.checks.findings import vet
+from quickstudy.checks.findings import require_trainable
 from quickstudy.core.tasks import task_id
 from quickstudy.envs.tasks.distributions import parse_distribution, parse_literal
 from quickstudy.sampling.layout import Layout
@@ -23,7 +23,7 @@ ANY = qs.uniform(1, 2)
 
 
 def problems(env, **options):
-    return vet(qs.tasks(env, **options), Layout(workers=0))
+    return require_trainable(qs.tasks(env, **options), Layout(workers=0))
 
 
 def opened(env, task, **options):

@@ -2,6 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from quickstudy.core.family import Family
 from quickstudy.core.types import Cost, Spec
 from quickstudy.sampling import layout
 from quickstudy.sampling.waves import plan_waves
@@ -31,8 +32,8 @@ def test_every_worker_gets_an_equal_share():
         assert shares == [tasks * slots // 4] * 4
 
 
-class Priced:
-    name, spec = "priced", Spec(None, None, 100)
+class Priced(Family):
+    name, backend, spec = "priced", "host", Spec(None, None, 100)
 
     def __init__(self, *cost):
         self.cost = lambda: Cost(*cost)

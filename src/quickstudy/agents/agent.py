@@ -15,12 +15,13 @@ from quickstudy.algorithms.registry import ALGORITHMS, algorithm_class, make_alg
 from quickstudy.algorithms.teams.team_method import method_for
 from quickstudy.checks.refusals import require_memory, require_same_spaces
 from quickstudy.core.errors import InputError, warn
+from quickstudy.core.family import Family
 from quickstudy.core.options import checked_value
-from quickstudy.core.protocols import Algorithm, TaskFamily, team_of
+from quickstudy.core.protocols import Algorithm
 from quickstudy.core.spaces import Masked
 from quickstudy.core.types import Spec, Traits
 from quickstudy.envs.adapters.host.masks import expect_masks
-from quickstudy.envs.families import live_family, with_findings
+from quickstudy.envs.families import live_family
 from quickstudy.envs.tasks.recipe import Recipe, recipe_of
 from quickstudy.sampling.batched_actor import is_per_task
 from quickstudy.sampling.jax_setup import set_up_jax
@@ -81,9 +82,8 @@ class Agent:
             own = self.spec.team.agents[0] if self.spec.team else self.spec
             if isinstance(own.observation, Masked):
                 expect_masks(family)
-            with Sampler(
-                with_findings(family, self.spec.horizon, Traits()), workers=0, num_envs=1
-            ) as sampler:
+            family.recall(self.spec.horizon, Traits())
+            with Sampler(family, workers=0, num_envs=1) as sampler:
                 return adapt_agent(self, sampler, None, stages, seed)
         recipe_of(env)
         with Sampler(env, workers=workers, num_envs=num_envs) as sampler:
@@ -119,11 +119,11 @@ class Agent:
         )
 
 
-def agent_for(agent: Agent, family: TaskFamily) -> Agent:
+def agent_for(agent: Agent, family: Family) -> Agent:
     """The agent as it acts on this family, which may have action masks where its own had none, or
     the reverse. No array depends on that. Any other difference in the spaces is refused."""
     require_same_spaces(agent.spec, family)
-    spec = dataclasses.replace(agent.spec, observation=family.spaces[0], team=team_of(family))
+    spec = dataclasses.replace(agent.spec, observation=family.spaces[0], team=family.team)
     if spec.observation.size == agent.spec.observation.size:
         return agent
     template = method_for(agent.algorithm, spec).init(spec, run_key(0, "init"))

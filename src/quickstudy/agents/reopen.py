@@ -4,9 +4,9 @@ from typing import Any
 
 from quickstudy.algorithms.registry import algorithm_class
 from quickstudy.core.errors import InputError, warn
-from quickstudy.core.protocols import TaskFamily
+from quickstudy.core.family import Family
 from quickstudy.core.types import Traits
-from quickstudy.envs.families import make_family, with_findings
+from quickstudy.envs.families import make_family
 from quickstudy.envs.tasks.recipe import Recipe
 from quickstudy.storage import trust
 from quickstudy.storage.config import Config
@@ -19,10 +19,9 @@ def reopen_algorithm_class(config: Config, run: str, trusted: bool) -> Any:
     return None if code is None else algorithm_class(code.name, code.import_path)
 
 
-def reopen_family(config: Config, run: str, given: Recipe, trusted: bool) -> TaskFamily:
+def reopen_family(config: Config, run: str, given: Recipe, trusted: bool) -> Family:
     """The run's environment, with the options in `given` laid over the recorded ones."""
     recorded, given = config.recipe, given.pinned()
-    family: TaskFamily
     if given.env is None:
         if recorded.env is None:
             raise InputError(
@@ -34,11 +33,12 @@ def reopen_family(config: Config, run: str, given: Recipe, trusted: bool) -> Tas
         family = make_family(recorded.overlaid(given))
     else:
         family = _other_simulator(recorded, given)
-    traits = config.traits if family.name == config.env_name else Traits()
-    return with_findings(family, config.spec.horizon, traits)
+    is_same = family.name == config.env_name
+    family.recall(config.spec.horizon, config.traits if is_same else Traits())
+    return family
 
 
-def _other_simulator(recorded: Recipe, given: Recipe) -> TaskFamily:
+def _other_simulator(recorded: Recipe, given: Recipe) -> Family:
     try:
         return make_family(recorded.overlaid(given))
     except InputError as refusal:

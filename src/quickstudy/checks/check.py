@@ -1,8 +1,6 @@
 """Tell a user whether their environment is fit for training."""
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,10 +9,8 @@ from quickstudy.actors.basic import RandomActor
 from quickstudy.algorithms.registry import ALGORITHMS
 from quickstudy.checks.findings import ONE_START, try_out
 from quickstudy.core.episodes import slot_returns
-from quickstudy.core.protocols import BatchTasks, HostTasks, TaskFamily, traits_of
+from quickstudy.core.family import Family
 from quickstudy.core.types import Rollout
-from quickstudy.envs.adapters.host.family import HostFamily
-from quickstudy.envs.revealed import unrevealed
 from quickstudy.envs.tasks.distributions import plain as plain_value
 from quickstudy.sampling.jax_setup import set_up_jax
 from quickstudy.sampling.layout import Layout
@@ -38,18 +34,18 @@ class Finding(NamedTuple):
     message: str
 
 
-def check(family: TaskFamily, layout: Layout) -> dict[str, Any]:
+def check(family: Family, layout: Layout) -> dict[str, Any]:
     """The findings, as a JSON document. An environment that cannot be run at all raises."""
     set_up_jax()
     layout.require_available()
     problems, keys, refusal = try_out(family, layout)
-    spec, plain = family.spec, unrevealed(family)
-    with _cut_short(plain):
+    spec = family.spec
+    with family.cut_short(_LONGEST_EPISODE_SECONDS):
         rollout, steps_per_second, failures, layout = _trial(family, layout)
-    traits = traits_of(family)
+    traits = family.traits
     wants_parameters = not keys or not all(key.effect for key in keys.values())
-    parameters: dict[str, Any] = getattr(plain, "parameters", dict)() if wants_parameters else {}
-    hidden_tasks = family.varies and unrevealed(family) is family
+    parameters = family.parameters() if wants_parameters else {}
+    hidden_tasks = family.varies and not family.reveals_task
     suitable = [
         name
         for name, each in ALGORITHMS.items()
@@ -57,9 +53,9 @@ def check(family: TaskFamily, layout: Layout) -> dict[str, Any]:
     ]
     if layout.ray:
         where = f"on the Ray cluster at {layout.ray}"
-    elif isinstance(family, BatchTasks):
+    elif family.backend == "native":
         where = f"in {max(layout.workers or 1, 1)} of MuJoCo's threads"
-    elif not isinstance(family, HostTasks):
+    elif family.backend == "compiled":
         where = "compiled"
     else:
         where = f"in {layout.workers} workers" if layout.workers else "in this process"
@@ -94,26 +90,11 @@ def check(family: TaskFamily, layout: Layout) -> dict[str, Any]:
     }
 
 
-@contextmanager
-def _cut_short(family: TaskFamily) -> Iterator[None]:
-    """One whole episode of a slow simulator can take minutes."""
-    if not isinstance(family, HostFamily):
-        yield
-        return
-    horizon = family.spec.horizon
-    affordable = int(_LONGEST_EPISODE_SECONDS / max(family.cost().step_seconds, 1e-7))
-    family.known_horizon = min(horizon, max(affordable, 1))
-    try:
-        yield
-    finally:
-        family.known_horizon = horizon
-
-
-def _trial(family: TaskFamily, layout: Layout) -> tuple[Rollout, float, int, Layout]:
+def _trial(family: Family, layout: Layout) -> tuple[Rollout, float, int, Layout]:
     """Random episodes through the real sampler, as many as take about a second."""
     spec = family.spec
     affordable = _MOST_TRIAL_FLOATS / (spec.horizon * spec.observation.size)
-    if isinstance(family, HostTasks):
+    if family.backend == "host":
         affordable = min(affordable, _TRIAL_SECONDS / (spec.horizon * family.cost().step_seconds))
     count = int(np.clip(affordable, 2, _MOST_TRIAL_TASKS))
     slots = int(np.clip(affordable / count, 1, _MOST_TRIAL_SLOTS))

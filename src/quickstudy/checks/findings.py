@@ -7,15 +7,13 @@ import numpy as np
 from quickstudy.actors.basic import RandomActor
 from quickstudy.checks.survey import Survey, survey
 from quickstudy.core.errors import InputError, suggestion
-from quickstudy.core.protocols import TaskFamily
+from quickstudy.core.family import Family
 from quickstudy.core.tasks import task_id
 from quickstudy.core.types import Task
 from quickstudy.envs.adapters.host.family import HostFamily
 from quickstudy.envs.adapters.host.instance import OWN_TASK
 from quickstudy.envs.keys.parameters import listed
 from quickstudy.envs.keys.routes import Attribute
-from quickstudy.envs.names import FAMILIES
-from quickstudy.envs.revealed import unrevealed
 from quickstudy.envs.tasks.field_tasks import FieldTasks
 from quickstudy.pools.isolated import call_isolated
 from quickstudy.sampling.layout import Layout, can_use_workers
@@ -42,7 +40,7 @@ class Findings(NamedTuple):
     refusal: str | None = None  # why it cannot be trained on
 
 
-def vet(family: TaskFamily, layout: Layout) -> Problems:
+def require_trainable(family: Family, layout: Layout) -> Problems:
     """Warnings, by topic. A family that cannot be trained on raises."""
     found = try_out(family, layout)
     if found.refusal is not None:
@@ -50,21 +48,19 @@ def vet(family: TaskFamily, layout: Layout) -> Problems:
     return found.problems
 
 
-def try_out(family: TaskFamily, layout: Layout) -> Findings:
+def try_out(family: Family, layout: Layout) -> Findings:
     """An environment that cannot be run at all raises."""
-    family = unrevealed(family)
-    if isinstance(family, FieldTasks):
-        problems, keys, own_differ = _try_fields(family)
-    elif isinstance(family, HostFamily):
-        problems, keys, own_differ = _try_host(family, layout)
-    else:  # Meta-World, which our tests cover
+    if not family.has_keys:  # a benchmark, which our tests cover
         return Findings([], {})
+    plain = family.plain
+    on_host = family.backend == "host"
+    problems, keys, own_differ = _try_host(plain, layout) if on_host else _try_fields(plain)
 
     inert = [name for name, key in keys.items() if not key.effect]
     parameters = family.parameters() if inert else {}
     problems += [("tasks", _inert(name, keys[name], parameters)) for name in inert]
     # A key with one value is not meant to make tasks differ.
-    varied = [name for name, each in family.variation.usual.items() if not each.is_constant]
+    varied = [name for name, each in plain.variation.usual.items() if not each.is_constant]
     if not varied or own_differ or family.recipe.allow_no_effect or set(varied) - set(inert):
         return Findings(problems, keys)
     reasons = " ".join(_inert(name, keys[name], parameters) for name in varied)
@@ -158,7 +154,7 @@ def _try_fields(family: FieldTasks) -> tuple[Problems, dict[str, Key], bool]:
     if family.varies and len(drawn) == 1 and not family.variation.units:
         problem = f"The tasks of {family.name} do not differ: 64 draws all gave the same one."
         problems.append(("tasks", problem))
-    if not varied and (problems or family.name in FAMILIES):  # which saves a compilation
+    if not varied and (problems or family.is_builtin):  # which saves a compilation
         return problems, {}, not problems
 
     key, actor = run_key(0, "evaluate"), RandomActor(family.spec)

@@ -6,16 +6,16 @@ import numpy as np
 
 from quickstudy.algorithms.registry import ALGORITHMS, Entry
 from quickstudy.core.errors import InputError, warn
+from quickstudy.core.family import Family
 from quickstudy.core.machine import usable_memory
-from quickstudy.core.protocols import Algorithm, TaskFamily, team_of
+from quickstudy.core.protocols import Algorithm
 from quickstudy.core.spaces import Box, Space, without_bounds
 from quickstudy.core.teams import Team
 from quickstudy.core.types import Spec
-from quickstudy.envs.revealed import unrevealed
 
 
-def require_suitable(name: str, algorithm: Algorithm[Any], family: TaskFamily) -> None:
-    team = team_of(family)
+def require_suitable(name: str, algorithm: Algorithm[Any], family: Family) -> None:
+    team = family.team
     entry = ALGORITHMS.get(name, Entry(name, "a user's own", takes_images=True))
     if misfit := entry.misfit(*family.spaces, team):
         others = [other for other, x in ALGORITHMS.items() if not x.misfit(*family.spaces, team)]
@@ -41,7 +41,7 @@ def require_suitable(name: str, algorithm: Algorithm[Any], family: TaskFamily) -
             "varies, as in --vary 'KEY=uniform(1,5)' for a constructor argument or an attribute, "
             "or give the environment sample_tasks and set_task methods. For one task, use ppo."
         )
-    if adapts and unrevealed(family) is not family:
+    if adapts and family.reveals_task:
         raise InputError(
             f"{name} learns to find out the task, so --reveal-task would defeat it. Use that with "
             "a method that does not adapt, such as ppo."
@@ -56,8 +56,8 @@ def require_memory(needed_bytes: float, what: str, advice: str) -> None:
         )
 
 
-def require_same_spaces(trained: Spec, family: TaskFamily) -> None:
-    teams = (trained.team, team_of(family))
+def require_same_spaces(trained: Spec, family: Family) -> None:
+    teams = (trained.team, family.team)
     if len({_seating(team) for team in teams}) > 1:
         then, here = (_described(team) for team in teams)
         raise InputError(

@@ -36,7 +36,7 @@ class Survey(NamedTuple):
     steps: int  # of the longest trial episodes
 
     def applied_to(self, family: HostFamily) -> None:
-        family.known_horizon, family.known_cost = self.horizon.steps, self.cost
+        family.known_horizon, family.measured_cost = self.horizon.steps, self.cost
         family.adopt(self.habits.traits)
         for key in self.in_place:
             family.blueprint = _set_in_place(family.blueprint, key)

@@ -10,7 +10,6 @@ from quickstudy.cli.parser import Parser, key_values, number
 from quickstudy.cli.run_options import add_run_options, open_agent, open_run
 from quickstudy.core.errors import InputError
 from quickstudy.core.options import flag
-from quickstudy.core.protocols import HostTasks
 from quickstudy.core.tasks import describe_task
 from quickstudy.envs.tasks.distributions import parse_literal
 from quickstudy.sampling.run_keys import run_key
@@ -47,7 +46,7 @@ def run(arguments: Sequence[str]) -> str:
     with sampler_for(family, layout) as sampler:
         if not task and earlier is not None:
             task = earlier.task or {}
-        if not task and not isinstance(family, HostTasks):  # no other kind has a default task
+        if not task and family.backend != "host":  # no other kind has a default task
             (task,) = sampler.draw(1, run_key(seed, "evaluate", 0), "test")
         adapted = adapt_agent(agent, sampler, task, given.get("stages"), seed)
     adapted.save(given["out"])

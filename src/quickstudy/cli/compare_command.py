@@ -20,8 +20,8 @@ from quickstudy.cli.input_options import add_input_options, typed_inputs, typed_
 from quickstudy.cli.parser import Parser, as_json, field_names, key_values, number, take_options
 from quickstudy.cli.progress import training_progress
 from quickstudy.core.errors import InputError, suggestion
+from quickstudy.core.family import Family
 from quickstudy.core.options import checked_value, flag, option_types
-from quickstudy.core.protocols import TaskFamily, team_of
 from quickstudy.core.types import Spec
 from quickstudy.core.user_code import pin_reference
 from quickstudy.envs.families import make_family
@@ -102,7 +102,7 @@ def _parser() -> Parser:
     return parser
 
 
-def _entrants(given: Mapping[str, Any], recipe: Recipe, family: TaskFamily) -> list[Entrant]:
+def _entrants(given: Mapping[str, Any], recipe: Recipe, family: Family) -> list[Entrant]:
     typed = [word.strip() for word in given["algorithms"].split(",") if word.strip()]
     references = {_folder_name(word): pin_reference(word) for word in typed}
     # Each needs a folder of its own, also where letter case does not count.
@@ -116,7 +116,7 @@ def _entrants(given: Mapping[str, Any], recipe: Recipe, family: TaskFamily) -> l
     if family.varies:
         references.setdefault(_CONTROL, (_CONTROL, None))
         roles[_CONTROL] = "non-adapting"
-        if "no_oracle" not in given and team_of(family) is None:
+        if "no_oracle" not in given and family.team is None:
             references[_ORACLE], roles[_ORACLE] = (_CONTROL, None), "oracle"
 
     changes, entrants = _changes(given.get("set", ()), list(references)), []

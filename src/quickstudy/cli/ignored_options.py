@@ -5,14 +5,15 @@ from typing import Any
 
 from quickstudy.algorithms.registry import ALGORITHMS, builtin_name
 from quickstudy.core.errors import InputError
+from quickstudy.core.family import Family
 from quickstudy.core.options import flag
-from quickstudy.core.protocols import Algorithm, TaskFamily, team_of
+from quickstudy.core.protocols import Algorithm
 from quickstudy.core.spaces import Box
 from quickstudy.core.types import Spec
 
 
-def refuse_ignored(chosen: Collection[str], algorithm: Algorithm[Any], family: TaskFamily) -> None:
-    name, team, reasons = builtin_name(type(algorithm)), team_of(family), {}
+def refuse_ignored(chosen: Collection[str], algorithm: Algorithm[Any], family: Family) -> None:
+    name, team, reasons = builtin_name(type(algorithm)), family.team, {}
     if name is None:  # a user's own options may mean anything
         return
     if ALGORITHMS[name].misfit(*family.spaces, team):  # that has a refusal of its own

@@ -12,8 +12,8 @@ from quickstudy.cli.parser import Parser, take_options
 from quickstudy.cli.progress import evaluation_progress
 from quickstudy.cli.run_options import add_run_options, open_run
 from quickstudy.core.errors import InputError, RunError, warn
+from quickstudy.core.family import Family
 from quickstudy.core.options import flag
-from quickstudy.core.protocols import TaskFamily
 from quickstudy.envs.tasks.recipe import Recipe
 from quickstudy.evaluation.held_out import EvalOptions
 from quickstudy.report.measuring import Measured, measure
@@ -91,7 +91,7 @@ def _measured(run: Run, given: Mapping[str, Any], alone: bool) -> Measured:
     options = take_options(EvalOptions, given)
     if not alone and not agent.algorithm.plan(agent.spec).stages:  # --stages is for the others
         options = dataclasses.replace(options, stages=None)
-    trained_on: TaskFamily | None = family
+    trained_on: Family | None = family
     if typed_recipe(given) != Recipe(None):
         trained_on = None
         with contextlib.suppress(InputError, RunError):

@@ -9,8 +9,8 @@ from quickstudy.agents.reopen import reopen_algorithm_class, reopen_family
 from quickstudy.cli.environment_options import add_environment_options, claimed, typed_recipe
 from quickstudy.cli.parser import Parser, field_names
 from quickstudy.core.errors import InputError
+from quickstudy.core.family import Family
 from quickstudy.core.machine import usable_cores
-from quickstudy.core.protocols import TaskFamily
 from quickstudy.sampling.layout import Layout
 from quickstudy.storage.config import Config
 from quickstudy.storage.folder import RunFolder
@@ -18,7 +18,7 @@ from quickstudy.storage.folder import RunFolder
 
 class OpenRun(NamedTuple):
     agent: Agent
-    family: TaskFamily
+    family: Family
     layout: Layout
 
 

@@ -10,7 +10,7 @@ from quickstudy.agents.agent import Agent
 from quickstudy.cli.parser import as_json, take_options
 from quickstudy.cli.progress import evaluation_progress, training_progress
 from quickstudy.core.errors import InputError, warn
-from quickstudy.core.protocols import TaskFamily
+from quickstudy.core.family import Family
 from quickstudy.evaluation.held_out import EvalOptions, closing_options, run_evaluation
 from quickstudy.evaluation.results import Evaluation
 from quickstudy.storage.budget import Budget, Progress
@@ -29,7 +29,7 @@ def typed_budget(given: Mapping[str, Any]) -> Budget:
 def train_and_report(
     training: Callable[[Callback, Timetable], tuple[Agent, Progress]],
     config: Config,
-    family: TaskFamily,
+    family: Family,
     folder: RunFolder,
     minutes_asked: bool,
     json: bool,

@@ -1,16 +1,14 @@
 """The seams: what an actor, an algorithm and a task family must provide."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from quickstudy.core.spaces import ActionSpace, Space
-from quickstudy.core.teams import Team
 from quickstudy.core.types import (
     Array,
     BatchStep,
-    Cost,
     Key,
     Metrics,
     Percept,
@@ -19,7 +17,6 @@ from quickstudy.core.types import (
     Spec,
     Split,
     Task,
-    Traits,
 )
 
 State = TypeVar("State")
@@ -105,16 +102,6 @@ class TaskFamily(Protocol):
         """The task that a user has described."""
 
 
-def team_of(family: TaskFamily) -> Team | None:
-    """Unlike `spec.team`, this never costs a trial episode."""
-    return getattr(family, "team", None)
-
-
-def traits_of(family: Any) -> Traits:
-    """As far as they are known. Only a host environment has any."""
-    return getattr(getattr(family, "plain", family), "traits", None) or Traits()
-
-
 class Instance(Protocol):
     """One live environment on the host, with Gymnasium's five-value step."""
 
@@ -126,15 +113,6 @@ class Instance(Protocol):
         """The first observation. Without a seed the random stream goes on."""
 
     def close(self) -> None: ...
-
-
-@runtime_checkable
-class HostTasks(Protocol):
-    """What the host back ends need of a family."""
-
-    def open(self, task: Task) -> Instance: ...
-
-    def cost(self) -> Cost: ...
 
 
 class Simulations(Protocol):
@@ -151,13 +129,6 @@ class Simulations(Protocol):
         """The engine's part of a step. It runs no code of the user's, so any thread may call it."""
 
     def outcome(self) -> BatchStep: ...
-
-
-@runtime_checkable
-class BatchTasks(Protocol):
-    """What the native back end needs of a family."""
-
-    def open_batch(self, lanes: int, threads: int) -> Simulations: ...
 
 
 class Dynamics(Protocol):

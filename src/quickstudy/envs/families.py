@@ -4,8 +4,7 @@ import dataclasses
 from typing import Any
 
 from quickstudy.core.errors import InputError, blamed_on
-from quickstudy.core.protocols import TaskFamily
-from quickstudy.core.types import Traits
+from quickstudy.core.family import Family
 from quickstudy.envs.adapters.compiled import gymnax_env
 from quickstudy.envs.adapters.compiled.compiled_env import CompiledEnv
 from quickstudy.envs.adapters.compiled.family import CompiledFamily
@@ -17,14 +16,14 @@ from quickstudy.envs.adapters.meta_world.family import MetaWorldFamily
 from quickstudy.envs.adapters.mujoco.family import MujocoFamily
 from quickstudy.envs.adapters.mujoco.mujoco_env import MujocoEnv
 from quickstudy.envs.names import with_default_arguments
-from quickstudy.envs.revealed import revealed, unrevealed
+from quickstudy.envs.revealed import revealed
 from quickstudy.envs.tasks.field_tasks import FieldTasks
 from quickstudy.envs.tasks.recipe import Recipe
 
 _BATCHED = (CompiledEnv, MujocoEnv)
 
 
-def make_family(recipe: Recipe) -> TaskFamily:
+def make_family(recipe: Recipe) -> Family:
     family = _plain_family(recipe)
     if not isinstance(family, HostFamily):
         if recipe.multi_agent:
@@ -63,14 +62,6 @@ def _plain_family(recipe: Recipe) -> HostFamily | FieldTasks | MetaWorldFamily:
         return _batched_family(recipe, batched)
     blueprint = Blueprint(source, {}, setter=recipe.setter, reset_seed=recipe.reset_seed)
     return HostFamily(recipe, blueprint, recipe.horizon or source.declared_horizon)
-
-
-def with_findings(family: TaskFamily, horizon: int, traits: Traits) -> TaskFamily:
-    """What a run has found out: its step limit, if none is declared, and how it must be run."""
-    if isinstance(plain := unrevealed(family), HostFamily):
-        plain.known_horizon = plain.known_horizon or horizon
-        plain.blueprint = dataclasses.replace(plain.blueprint, traits=traits)
-    return family
 
 
 def live_family(env: Any, trained: Recipe) -> HostFamily:

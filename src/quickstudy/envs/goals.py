@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from quickstudy.core.errors import InputError, raised_by_user_code
-from quickstudy.core.protocols import TaskFamily
+from quickstudy.core.family import Family
 from quickstudy.core.spaces import Box, Choices, Group, without_bounds, without_mask
 from quickstudy.envs.adapters.compiled.family import CompiledFamily
 from quickstudy.envs.adapters.host.family import HostFamily
 from quickstudy.envs.info_fields import example_info
-from quickstudy.envs.revealed import unrevealed
 from quickstudy.envs.wrappers import find_in_layers
 
 _KEYS = ("achieved_goal", "desired_goal")
@@ -24,7 +23,7 @@ Info = Mapping[str, np.ndarray]
 class GoalInterface:
     """`info` has an example of each field of `info` that must be recorded for it."""
 
-    def __init__(self, family: TaskFamily, env: Any, info: Info) -> None:
+    def __init__(self, family: Family, env: Any, info: Info) -> None:
         self._name, self.info = family.name, info
         self._space, self.achieved, self.desired = _goal_columns(family)
         self._functions = {
@@ -71,7 +70,7 @@ class GoalInterface:
 
 
 @contextmanager
-def open_goals(family: TaskFamily) -> Iterator[GoalInterface]:
+def open_goals(family: Family) -> Iterator[GoalInterface]:
     """A host environment answers from an extra instance, in this process."""
     _goal_columns(family)
     info = {name: x for name, x in example_info(family).items() if name not in _STALE}
@@ -89,8 +88,8 @@ def open_goals(family: TaskFamily) -> Iterator[GoalInterface]:
         yield GoalInterface(family, instance.env, info)
 
 
-def _goal_columns(family: TaskFamily) -> tuple[Box | Choices, slice, slice]:
-    if unrevealed(family) is not family:
+def _goal_columns(family: Family) -> tuple[Box | Choices, slice, slice]:
+    if family.reveals_task:
         raise InputError("--her cannot be used with --reveal-task. Leave one out.")
     space = without_mask(family.spaces[0])
     members = dict(zip(space.keys or (), space.members)) if isinstance(space, Group) else {}  # noqa: B905

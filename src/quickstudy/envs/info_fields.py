@@ -8,20 +8,20 @@ import jax
 import numpy as np
 
 from quickstudy.core.errors import InputError, blamed_on, suggestion
-from quickstudy.core.protocols import BatchTasks, HostTasks, TaskFamily
+from quickstudy.core.family import Family
 from quickstudy.envs.adapters.host.masks import first_allowed
 
 _PROBE_STEPS = 50
 
 
-def example_info(family: TaskFamily) -> dict[str, np.ndarray]:
+def example_info(family: Family) -> dict[str, np.ndarray]:
     """Zeros, for each field."""
     (task,) = family.sample(np.random.default_rng(0), 1, "train")
     action: Any = np.zeros(*family.spaces[1].policy_action)
-    if isinstance(family, BatchTasks):
+    if family.backend == "native":
         return {}
-    if not isinstance(family, HostTasks):
-        key, dynamics = jax.random.key(0), family.dynamics  # type: ignore[attr-defined]
+    if family.backend == "compiled":
+        key, dynamics = jax.random.key(0), family.dynamics
         shapes = jax.eval_shape(
             lambda: dynamics.step(task, dynamics.reset(task, key)[0], action, key)[-1]
         )
@@ -38,7 +38,7 @@ def example_info(family: TaskFamily) -> dict[str, np.ndarray]:
     return _steady_numbers(infos)
 
 
-def info_shapes(family: TaskFamily, names: Sequence[str]) -> dict[str, tuple[int, ...]]:
+def info_shapes(family: Family, names: Sequence[str]) -> dict[str, tuple[int, ...]]:
     known = example_info(family) if names else {}
     for name in names:
         if name not in known:

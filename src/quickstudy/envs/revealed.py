@@ -3,35 +3,34 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from quickstudy.core.errors import InputError
+from quickstudy.core.family import Family
 from quickstudy.core.masks import masked
 from quickstudy.core.protocols import (
-    BatchTasks,
     Dynamics,
-    HostTasks,
     Instance,
     Simulations,
-    TaskFamily,
 )
 from quickstudy.core.spaces import Box, Group, Masked, without_mask
 from quickstudy.core.tasks import task_id
-from quickstudy.core.types import Array, BatchStep, Cost, Key, Spec, Task
+from quickstudy.core.types import BatchStep, Cost, Spec, Task, Traits
+from quickstudy.envs.adapters.host.family import HostFamily
 from quickstudy.envs.adapters.meta_world.family import MetaWorldFamily
-
-if TYPE_CHECKING:
-    from quickstudy.envs.adapters.compiled.family import CompiledFamily
-    from quickstudy.envs.adapters.host.family import HostFamily
-    from quickstudy.envs.tasks.field_tasks import FieldTasks
-
-    Plain = HostFamily | FieldTasks | MetaWorldFamily
+from quickstudy.envs.tasks.field_tasks import FieldTasks
 
 _EXAMPLES = 64
+_FORWARDED = (
+    *("name", "recipe", "varies", "variation", "backend", "is_builtin", "has_keys"),
+    *("sample", "task_from", "parameters", "distinct_tasks"),
+    *("scored_tasks", "scored_episodes", "departures", "label_keys"),
+    *("cost", "examine", "adopt", "recall", "cut_short"),
+)
 
-Fields = Callable[..., dict[str, Array]]
+Fields = Callable[..., dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ class _Fields:
     # For each key, the names and ids of its values if they are not numbers.
     choices: tuple[tuple[str, tuple[tuple[str, int], ...]], ...]
 
-    def __call__(self, task: Task, xp: Any = np) -> dict[str, Array]:
+    def __call__(self, task: Task, xp: Any = np) -> dict[str, Any]:
         fields = {}
         for key, values in self.choices:
             if key not in task:
@@ -56,42 +55,68 @@ class _Fields:
         return fields
 
 
-class _Revealed:
-    def __init__(self, plain: "Plain", fields: Fields, example: Task):
-        self.plain, self.fields = plain, fields
-        self.name, self.recipe, self.varies = plain.name, plain.recipe, plain.varies
-        self.sample, self.task_from = plain.sample, plain.task_from
+class _Revealed(Family):
+    """All but the observations is the plain family's."""
+
+    reveals_task = True
+
+    def __init__(self, plain: Family, fields: Fields, example: Task):
+        self._plain, self._fields = plain, fields
+        for name in _FORWARDED:
+            if hasattr(plain, name):
+                setattr(self, name, getattr(plain, name))
         shown = fields(example)
         boxes = (Box(x.shape, (-np.inf,), (np.inf,), "float32") for x in shown.values())
         own, action = plain.spaces
         parts = (without_mask(own), Group(tuple(shown), tuple(boxes)))
         seen = Group(("observation", "task"), parts)
         self.spaces = masked(seen, action) if isinstance(own, Masked) else seen, action
+        if plain.backend == "compiled":
+            self.dynamics = _RevealedDynamics(plain.dynamics, fields, self.spec)
+
+    @property
+    def plain(self) -> Family:
+        return self._plain
 
     @property
     def spec(self) -> Spec:
-        return Spec(*self.spaces, self.plain.spec.horizon)
+        return Spec(*self.spaces, self._plain.spec.horizon)
 
-    def with_task(self, obs: Any, shown: dict[str, Array]) -> dict[str, Any]:
-        """From an observation of the plain family. A mask that came apart from it stays apart."""
+    @property
+    def env_class(self) -> Any:
+        return self._plain.env_class
+
+    @property
+    def known_cost(self) -> Cost | None:
+        return self._plain.known_cost
+
+    @property
+    def traits(self) -> Traits:
+        return self._plain.traits
+
+    @property
+    def is_examined(self) -> bool:
+        return self._plain.is_examined
+
+    def observed(self, obs: Any, task: Task) -> dict[str, Any]:
+        return self.with_task(obs, self._fields(task))
+
+    def with_task(self, obs: Any, shown: dict[str, Any]) -> dict[str, Any]:
+        """A mask that came apart from the observation stays apart."""
         if isinstance(self.spaces[0], Masked):
             return obs | {"observation": {"observation": obs["observation"], "task": shown}}
         return {"observation": obs, "task": shown}
 
-
-class _RevealedHost(_Revealed):
-    plain: "HostFamily | MetaWorldFamily"
-
     def open(self, task: Task) -> Instance:
-        return _RevealedInstance(self.plain.open(task), self, task)
+        return _RevealedInstance(self._plain.open(task), self, task)
 
-    def cost(self) -> Cost:
-        return self.plain.cost()
+    def open_batch(self, lanes: int, threads: int) -> Simulations:
+        return _RevealedSimulations(self._plain.open_batch(lanes, threads), self._fields)
 
 
 class _RevealedInstance:
     def __init__(self, plain: Instance, family: _Revealed, task: Task) -> None:
-        self._plain, self._fields, self._task = plain, family.fields, family.fields(task)
+        self._plain, self._fields, self._task = plain, family._fields, family._fields(task)
         self._with_task = family.with_task
         self.step: Any = self._step
         self.close = plain.close
@@ -106,12 +131,6 @@ class _RevealedInstance:
     def _step(self, action: Any) -> tuple[Any, ...]:
         obs, *rest = self._plain.step(action)
         return self._with_task(obs, self._task), *rest
-
-
-class _RevealedBatch(_Revealed):
-    def open_batch(self, lanes: int, threads: int) -> Simulations:
-        assert isinstance(self.plain, BatchTasks)
-        return _RevealedSimulations(self.plain.open_batch(lanes, threads), self.fields)
 
 
 class _RevealedSimulations:
@@ -133,34 +152,26 @@ class _RevealedSimulations:
         return result._replace(obs=np.hstack([result.obs, self._tasks]))
 
 
-class _RevealedCompiled(_Revealed):
-    plain: "CompiledFamily"
-
-    @property
-    def dynamics(self) -> Dynamics:
-        return _RevealedDynamics(self.plain.dynamics, self.fields, self.spec)
-
-
 @dataclass(frozen=True)
 class _RevealedDynamics:
     plain: Dynamics
     fields: Fields
     spec: Spec
 
-    def reset(self, task: Task, key: Key) -> tuple[Any, Array]:
+    def reset(self, task: Task, key: Any) -> tuple[Any, Any]:
         state, obs = self.plain.reset(task, key)
         return state, self._with_task(obs, task)
 
-    def step(self, task: Task, state: Any, action: Array, key: Key) -> Any:
+    def step(self, task: Task, state: Any, action: Any, key: Any) -> Any:
         state, obs, *rest = self.plain.step(task, state, action, key)
         return state, self._with_task(obs, task), *rest
 
-    def _with_task(self, obs: Array, task: Task) -> Array:
+    def _with_task(self, obs: Any, task: Task) -> Any:
         xp = obs.__array_namespace__()  # JAX, which a worker that reads this file must not import
         return xp.concatenate([obs, *self.fields(task, xp).values()])
 
 
-def revealed(family: "Plain") -> TaskFamily:
+def revealed(family: HostFamily | FieldTasks | MetaWorldFamily) -> Family:
     if not family.varies:
         raise InputError(
             f"{family.name} has only one task, so there is nothing to reveal. Say what varies, as "
@@ -168,20 +179,13 @@ def revealed(family: "Plain") -> TaskFamily:
         )
     examples = family.sample(np.random.default_rng(0), _EXAMPLES, "train")
     if isinstance(family, MetaWorldFamily):
-        return _RevealedHost(family, family.task_fields, examples[0])
+        return _Revealed(family, family.task_fields, examples[0])
     fields = _Fields(tuple((key, _choices(family, key, examples)) for key in sorted(examples[0])))
-    if isinstance(family, BatchTasks):
-        return _RevealedBatch(family, fields, examples[0])
-    kind = _RevealedHost if isinstance(family, HostTasks) else _RevealedCompiled
-    return kind(family, fields, examples[0])
-
-
-def unrevealed(family: TaskFamily) -> TaskFamily:
-    return family.plain if isinstance(family, _Revealed) else family
+    return _Revealed(family, fields, examples[0])
 
 
 def _choices(
-    family: "HostFamily | FieldTasks", key: str, examples: list[Task]
+    family: HostFamily | FieldTasks, key: str, examples: list[Task]
 ) -> tuple[tuple[str, int], ...]:
     drawn = [each[key] for each in (family.variation.usual, family.variation.ood) if key in each]
     listed = [value for each in drawn if each.kind == "choice" for value in each.arguments]
@@ -200,7 +204,7 @@ def _choices(
     return tuple(sorted({(str(value), task_id(value)) for value in listed}))
 
 
-def _numbers(value: Any, xp: Any) -> list[Array]:
+def _numbers(value: Any, xp: Any) -> list[Any]:
     if dataclasses.is_dataclass(value):
         value = [getattr(value, field.name) for field in dataclasses.fields(value)]
     if isinstance(value, Mapping):

@@ -10,16 +10,13 @@ from quickstudy.agents.agent import MOST_STAGES, Agent, agent_for
 from quickstudy.algorithms.hierarchy.skills import Skills
 from quickstudy.checks.refusals import require_memory
 from quickstudy.core.errors import InputError, warn
+from quickstudy.core.family import Family, as_family
 from quickstudy.core.options import check_options, option
 from quickstudy.core.protocols import TaskFamily
 from quickstudy.core.spaces import flat_dtype
 from quickstudy.core.teams import Team
 from quickstudy.core.types import NO_SUCCESS_FLAG, Plan, Spec, Task
-from quickstudy.envs.adapters.host.family import HostFamily
-from quickstudy.envs.adapters.meta_world.family import MetaWorldFamily
 from quickstudy.envs.info_fields import info_shapes
-from quickstudy.envs.revealed import unrevealed
-from quickstudy.envs.tasks.field_tasks import FieldTasks
 from quickstudy.envs.tasks.recipe import recipe_of
 from quickstudy.evaluation import meta_world_scores as protocol
 from quickstudy.evaluation.results import Estimate, Evaluation, Stage
@@ -88,12 +85,12 @@ def evaluate(
     layout = Layout(workers, num_envs, worker_timeout, ray, device)
     if layout.conflicts:
         warn(TIMEOUT_CONFLICT)
-    return run_evaluation(agent, tasks, options, layout)
+    return run_evaluation(agent, as_family(tasks), options, layout)
 
 
 def run_evaluation(
     agent: Agent,
-    family: TaskFamily,
+    family: Family,
     options: EvalOptions,
     layout: Layout,
     on_progress: Callable[[float], None] | None = None,
@@ -105,7 +102,7 @@ def run_evaluation(
 
 def detailed_evaluation(
     agent: Agent,
-    family: TaskFamily,
+    family: Family,
     options: EvalOptions,
     layout: Layout,
     on_progress: Callable[[float], None] | None = None,
@@ -165,7 +162,7 @@ def detailed_evaluation(
         gain=Estimate.of(scores[-1].returns - scores[0].returns) if last_stage else None,
         total_env_steps=sampler.usage.env_steps,
         trial_return=trial_return,
-        task_revealed=recipe_of(family).reveal_task,
+        task_revealed=family.reveals_task,
         divergences=sampler.usage.divergences,
         failures=sampler.usage.failures,
         metaworld=_meta_world_scores(family, tasks, departures, scores[-1], earlier_steps),
@@ -175,7 +172,7 @@ def detailed_evaluation(
     return DetailedEvaluation(summary, tasks, np.array([each.returns for each in scores]), paths)
 
 
-def fitted_to(family: TaskFamily, options: EvalOptions) -> EvalOptions:
+def fitted_to(family: Family, options: EvalOptions) -> EvalOptions:
     if family.varies or (options.tasks or 1) == 1 or options.split == "ood":
         return options
     warn(f"Nothing varies in {family.name}, so --tasks has no effect. Add --vary or --episodes.")
@@ -197,12 +194,12 @@ def scoring_bytes(plan: Plan, spec: Spec, tasks: int, episodes: int, stages: int
     return max(rollouts, adapting_bytes)
 
 
-def closing_options(agent: Agent, family: TaskFamily, iterations: int) -> EvalOptions:
+def closing_options(agent: Agent, family: Family, iterations: int) -> EvalOptions:
     """Sized to a tenth of the training. It counts episodes, not seconds, so that it repeats."""
     return _usual_closing(agent.algorithm.plan(agent.spec), family, iterations)
 
 
-def closing_bytes(plan: Plan, family: TaskFamily) -> float:
+def closing_bytes(plan: Plan, family: Family) -> float:
     """The most that it takes, however long the training."""
     options = _usual_closing(plan, family, iterations=10**9)
     tasks = options.tasks or 1
@@ -210,7 +207,7 @@ def closing_bytes(plan: Plan, family: TaskFamily) -> float:
     return scoring_bytes(plan, family.spec, tasks, episodes, plan.stages)
 
 
-def closing_sizes(plan: Plan, family: TaskFamily, iterations: int) -> Iterator[EvalOptions]:
+def closing_sizes(plan: Plan, family: Family, iterations: int) -> Iterator[EvalOptions]:
     """The usual one, and ever smaller ones for when time is short, down to two episodes."""
     usual = _usual_closing(plan, family, iterations)
     tasks, episodes = usual.tasks, usual.episodes or _default_episodes(family, usual.tasks or 1)
@@ -224,14 +221,14 @@ def closing_sizes(plan: Plan, family: TaskFamily, iterations: int) -> Iterator[E
             tasks = tasks * 3 // 4
 
 
-def fewest_closing(family: TaskFamily) -> EvalOptions:
+def fewest_closing(family: Family) -> EvalOptions:
     """What a limit of minutes must leave time for."""
     if family.varies:
         return EvalOptions(tasks=_FEWEST_CLOSING_TASKS, episodes=1)
     return EvalOptions(episodes=_FEWEST_CLOSING_TASKS)
 
 
-def _usual_closing(plan: Plan, family: TaskFamily, iterations: int) -> EvalOptions:
+def _usual_closing(plan: Plan, family: Family, iterations: int) -> EvalOptions:
     """With fewer episodes, where all of them at once would take more memory than the training."""
     options = _tenth_of_training(plan, family, iterations)
     tasks = options.tasks or 1
@@ -241,7 +238,7 @@ def _usual_closing(plan: Plan, family: TaskFamily, iterations: int) -> EvalOptio
     return replace(options, episodes=most) if is_too_large else options
 
 
-def _tenth_of_training(plan: Plan, family: TaskFamily, iterations: int) -> EvalOptions:
+def _tenth_of_training(plan: Plan, family: Family, iterations: int) -> EvalOptions:
     per_slot = plan.rows / family.spec.horizon if plan.rows else plan.stages + 1
     affordable = _CLOSING_SHARE * iterations * plan.tasks * plan.episodes * per_slot
     if not family.varies:
@@ -254,16 +251,12 @@ def _tenth_of_training(plan: Plan, family: TaskFamily, iterations: int) -> EvalO
     tasks = min(int(affordable / per_task), _MOST_CLOSING_TASKS)
     if tasks > plan.tasks:
         tasks -= tasks % plan.tasks  # a partial batch would need another compilation
-    if isinstance(plain := unrevealed(family), MetaWorldFamily):
-        tasks = min(tasks, protocol.GOALS_PER_CLASS * len(plain.goals("test")))
+    tasks = min(tasks, family.scored_tasks("test") or tasks)
     return EvalOptions(tasks=max(tasks, _FEWEST_CLOSING_TASKS))
 
 
-def _default_episodes(family: TaskFamily, tasks: int) -> int:
-    if tasks == 1:
-        return _EPISODES_ON_ONE_TASK
-    on_meta_world = isinstance(unrevealed(family), MetaWorldFamily)
-    return protocol.SCORED_EPISODES if on_meta_world else SCORED_EPISODES
+def _default_episodes(family: Family, tasks: int) -> int:
+    return _EPISODES_ON_ONE_TASK if tasks == 1 else family.scored_episodes or SCORED_EPISODES
 
 
 def choose_tasks(
@@ -285,13 +278,9 @@ def choose_tasks(
         values = {key: x for key, x in (adaptation.task or {}).items() if key not in refixed}
         return [family.task_from(values)], "adapted"
     split = options.split or "test"
-    count = (options.tasks or _TASKS) if family.varies or split == "ood" else 1
-    if isinstance(plain := unrevealed(family), FieldTasks | HostFamily):
-        count = min(count, plain.distinct_tasks(split) or count)
-    elif isinstance(plain, MetaWorldFamily):
-        classes = plain.goals(split).values()
-        count = options.tasks or protocol.GOALS_PER_CLASS * len(classes)
-        count = min(count, sum(map(len, classes)))
+    count = options.tasks or family.scored_tasks(split) or _TASKS
+    count = count if family.varies or split == "ood" else 1
+    count = min(count, family.distinct_tasks(split) or count)
     return sampler.draw(count, run_key(options.seed, "evaluate", 0), split), split
 
 
@@ -313,25 +302,19 @@ def _curve(scores: list[StageScores], earlier_steps: int, team: Team | None) -> 
 
 
 def _meta_world_scores(
-    family: TaskFamily,
+    family: Family,
     tasks: list[Task],
     departures: dict[str, bool],
     last: StageScores,
     earlier_steps: int,
 ) -> protocol.MetaWorldScores | None:
-    if not isinstance(plain := unrevealed(family), MetaWorldFamily):
+    if (own := family.departures()) is None:
         return None
-    horizon = family.spec.horizon
-    departures = departures | {
-        "the task is revealed": plain is not family,
-        "v1 rewards": plain.recipe.env_args["reward_function_version"] == "v1",
-        f"episodes cut at {horizon} steps": not plain.is_standard,
-    }
     return protocol.meta_world_scores(
         tasks,
         last.returns,
         last.successes == 1,
         last.steps_to_success,
-        (earlier_steps + last.env_steps) / horizon,
-        [text for text, holds in departures.items() if holds],
+        (earlier_steps + last.env_steps) / family.spec.horizon,
+        [text for text, holds in departures.items() if holds] + own,
     )

@@ -7,10 +7,13 @@ from typing import Any
 import numpy as np
 
 from quickstudy.core.types import Task
+from quickstudy.envs.adapters.meta_world.family import (
+    ADAPTATION_EPISODES,
+    GOALS_PER_CLASS,
+    SCORED_EPISODES,
+)
 
-# From docs/evaluation/evaluation.md in Meta-World 3.1.
-GOALS_PER_CLASS, ADAPTATION_EPISODES, SCORED_EPISODES = 40, 10, 3
-_ENVIRONMENTS = 20
+_ENVIRONMENTS = 20  # that Meta-World's own evaluator runs
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ import numpy as np
 
 from quickstudy.agents.agent import Agent, agent_for
 from quickstudy.core.errors import InputError
+from quickstudy.core.family import Family
 from quickstudy.core.masks import unmasked
-from quickstudy.core.protocols import TaskFamily
 from quickstudy.core.tasks import task_id
 from quickstudy.core.types import Rollout, Spec
 from quickstudy.data.demos.episodes import Demonstrations, Episode, members
@@ -37,7 +37,7 @@ def require_writable(name: str) -> Path:
 
 
 def play_episodes(
-    agent: Agent, family: TaskFamily, layout: Layout, options: EvalOptions
+    agent: Agent, family: Family, layout: Layout, options: EvalOptions
 ) -> Demonstrations:
     """`options.tasks` episodes, each on a task of its own as far as there are enough."""
     agent = agent_for(agent, family)

@@ -14,7 +14,8 @@ from quickstudy.actors.basic import RandomActor
 from quickstudy.agents.agent import Agent, load
 from quickstudy.core import activity
 from quickstudy.core.errors import InputError
-from quickstudy.core.protocols import Actor, Algorithm, Collect, TaskFamily
+from quickstudy.core.family import Family
+from quickstudy.core.protocols import Actor, Algorithm, Collect
 from quickstudy.core.text_files import read_text
 from quickstudy.core.types import Key, Metrics, Plan, Spec, Task
 from quickstudy.evaluation.held_out import (
@@ -52,7 +53,7 @@ class Entrant(NamedTuple):
     role: Role
     algorithm: Algorithm[Any]
     reference: tuple[str, str | None]  # the algorithm's name, and the path to import it from
-    family: TaskFamily
+    family: Family
     run: RunOptions
     layout: Layout
     inputs: Inputs
@@ -67,7 +68,7 @@ class _Run(NamedTuple):
 
 def compare(
     entrants: Sequence[Entrant],
-    family: TaskFamily,
+    family: Family,
     folder: RunFolder,
     seeds: range,
     steps: int,
@@ -227,7 +228,7 @@ class RandomPlay:
 
 
 def _score_random_play(
-    family: TaskFamily, config: Config, seeds: range, options: EvalOptions
+    family: Family, config: Config, seeds: range, options: EvalOptions
 ) -> list[Evaluation]:
     untrained = Checkpoint(RandomActor(family.spec), Progress(), np.zeros(0, np.uint64))
     agent = Agent(RandomPlay(), config, untrained)

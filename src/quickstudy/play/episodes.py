@@ -11,11 +11,11 @@ from quickstudy.actors.skills import SkillActor
 from quickstudy.agents.agent import Agent, agent_for, only_task
 from quickstudy.agents.controller import Controller
 from quickstudy.core.errors import InputError, RunError, warn
-from quickstudy.core.protocols import Actor, TaskFamily
+from quickstudy.core.family import Family
+from quickstudy.core.protocols import Actor
 from quickstudy.core.spaces import Masked
 from quickstudy.core.tasks import describe_task
 from quickstudy.core.types import Task
-from quickstudy.envs.revealed import unrevealed
 from quickstudy.evaluation.held_out import EvalOptions, choose_tasks, require_room_to_score
 from quickstudy.play.reel import MOST_BYTES, Reel
 from quickstudy.play.scene import PANEL_SIDE, Scene
@@ -38,7 +38,7 @@ class Film(NamedTuple):
 
 def record_film(
     agent: Agent,
-    family: TaskFamily,
+    family: Family,
     layout: Layout,
     options: EvalOptions,
     values: Mapping[str, Any],
@@ -127,14 +127,13 @@ def _described(task: Task) -> str:
 
 
 def _play(
-    scene: Scene, controller: Controller, family: Any, task: Task, seed: int, reel: Reel
+    scene: Scene, controller: Controller, family: Family, task: Task, seed: int, reel: Reel
 ) -> Iterator[int]:
     """Fill the reel, and yield after each step. Every panel gets the same random numbers."""
-    shown = None if unrevealed(family) is family else family.fields(task)
     obs, total = scene.reset(int(numpy_rng(run_key(seed, "record")).integers(2**31))), 0.0
     reel.add(0, total, scene.draw())
     for step in range(1, family.spec.horizon + 1):
-        obs = obs if shown is None else family.with_task(obs, shown)
+        obs = family.observed(obs, task)
         has_mask = isinstance(family.spaces[0], Masked)
         try:
             action = controller.act(

@@ -1,7 +1,5 @@
 """An ordinary Python environment, drawn by its own `render`."""
 
-import copy
-import dataclasses
 import inspect
 import math
 import numbers
@@ -13,12 +11,10 @@ import gymnasium
 import numpy as np
 
 from quickstudy.core.errors import InputError, blamed_on
+from quickstudy.core.family import Family
 from quickstudy.core.global_random import seed_globals
 from quickstudy.core.tasks import describe_task
 from quickstudy.core.types import Task
-from quickstudy.envs.adapters.host.family import HostFamily
-from quickstudy.envs.adapters.host.sources import Source
-from quickstudy.envs.adapters.meta_world.family import MetaWorldFamily
 from quickstudy.envs.builtin.wildfire import FIRES, Wildfire
 from quickstudy.envs.wrappers import find_in_layers, layers, unwrapped
 from quickstudy.play.scene import (
@@ -35,17 +31,16 @@ _FIX = f'Give it a render method that returns an RGB array when render_mode is "
 
 
 class HostScene:
-    def __init__(self, family: HostFamily | MetaWorldFamily, task: Task) -> None:
+    def __init__(self, family: Family, task: Task) -> None:
         self._name, self._where = family.name, f"on {describe_task(task)}"
         with blamed_on(f"{self._name} failed while starting {self._where}"):
-            self._instance = _opened_to_render(family, task)
+            _require_mode(self._name, family.env_class)
+            self._instance = family.open_to_render(task)
         self._env = env = self._instance.env
         for layer in layers(env):  # a factory may have had no way to pass the mode on
             if getattr(layer, "render_mode", _MODE) != _MODE:
                 with suppress(AttributeError):  # a wrapper's is that of what it wraps
                     layer.render_mode = _MODE
-        if isinstance(family, MetaWorldFamily):
-            env.mujoco_renderer.default_cam_config = _META_WORLD_CAMERA
 
     def reset(self, seed: int) -> Any:
         seed_globals(seed)
@@ -100,25 +95,6 @@ class HostScene:
             ) from None
 
 
-def _opened_to_render(family: HostFamily | MetaWorldFamily, task: Task) -> Any:
-    if isinstance(family, MetaWorldFamily) or not isinstance(family.blueprint.build, Source):
-        return family.open(task)
-    _require_mode(family.name, family.blueprint.build.creator)
-    named, takes_any = family.blueprint.build.signature
-    if "render_mode" in named or takes_any:
-        rendering, arguments = (
-            copy.copy(family),
-            {**family.blueprint.arguments, "render_mode": _MODE},
-        )
-        rendering.blueprint = dataclasses.replace(family.blueprint, arguments=arguments)
-        try:
-            return rendering.open(task)
-        except TypeError as error:  # its **kwargs went on to something that has no such mode
-            if "render_mode" not in str(error):
-                raise
-    return family.open(task)
-
-
 def _metadata(env: Any) -> Mapping[str, Any]:
     found = find_in_layers(env, "metadata")
     return found if isinstance(found, Mapping) else {}
@@ -136,12 +112,3 @@ def _wildfire(env: Any) -> Sketch:
     # A cluster's three fires are too close to tell apart, so those that burn are drawn last.
     spots.sort(key=lambda spot: spot[2] == "bad")
     return Sketch([(x.real, x.imag) for x in env.places], spots, area=((-1, -1), (1, 1)))
-
-
-# Its default view is from so far off that the table is a few pixels.
-_META_WORLD_CAMERA = {
-    "lookat": np.array([0, 0.6, 0.1]),
-    "distance": 1.3,
-    "azimuth": 215,
-    "elevation": -25,
-}

@@ -9,10 +9,9 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from quickstudy.core.errors import InputError, RunError, blamed_on
-from quickstudy.core.protocols import BatchTasks, HostTasks, TaskFamily
+from quickstudy.core.family import Family
 from quickstudy.core.types import Task
 from quickstudy.envs.adapters.host.sources import Source
-from quickstudy.envs.revealed import unrevealed
 from quickstudy.play import opengl
 from quickstudy.play.host_scene import HostScene
 from quickstudy.play.mujoco_scene import MujocoScene
@@ -21,12 +20,12 @@ from quickstudy.pools import process
 
 
 @contextmanager
-def staged(family: TaskFamily, task: Task, timeout: float, in_process: bool) -> Iterator[Scene]:
+def staged(family: Family, task: Task, timeout: float, in_process: bool) -> Iterator[Scene]:
     """A scene that has already drawn a frame, so what cannot be drawn is refused here."""
-    plain: Any = unrevealed(family)
+    plain = family.plain
     with ExitStack() as stack:
         scene: Any
-        if not isinstance(plain, HostTasks | BatchTasks):
+        if family.backend == "compiled":
             from quickstudy.play.compiled_scene import CompiledScene  # a child needs no JAX
 
             scene, lacks_opengl = CompiledScene(plain, task), False
@@ -47,13 +46,13 @@ def staged(family: TaskFamily, task: Task, timeout: float, in_process: bool) -> 
 
 
 def _scene(family: Any, task: Task) -> Scene:
-    kind: Any = HostScene if isinstance(family, HostTasks) else MujocoScene
+    kind: Any = HostScene if family.backend == "host" else MujocoScene
     return kind(family, task)
 
 
 def _in_child(family: Any, task: Task, timeout: float, stack: ExitStack) -> tuple[Scene, bool]:
     """The scene, and whether it uses a MuJoCo that has no OpenGL."""
-    if not isinstance(family, BatchTasks):
+    if family.backend == "host":
         scene = stack.enter_context(closing(_ChildScene(family, task, timeout, {})))
         if not scene.imported_mujoco():
             return scene, False
@@ -74,7 +73,7 @@ class _ChildScene:
         self._name, self._timeout = family.name, timeout
         self._begun: set[str] = set()
         # A Source, once unpacked, has imported the file that a MuJoCo family's class is in.
-        recipe, is_host = family.recipe, isinstance(family, HostTasks)
+        recipe, is_host = family.recipe, family.backend == "host"
         code = None if is_host else Source(recipe.env, recipe.label, recipe.import_path)
         # Packed apart, since unpacking imports the simulator, which must see the settings.
         self._child = process.Child(_serve, process.pack((code, family, task)), settings, quiet)

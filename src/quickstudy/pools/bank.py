@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from quickstudy.core.errors import ON_FAILURE, InputError, RunError, raised_by_user_code
-from quickstudy.core.protocols import HostTasks, Instance, traits_of
+from quickstudy.core.family import Family
+from quickstudy.core.protocols import Instance
 from quickstudy.core.rewards import one_number
 from quickstudy.core.spaces import SpaceMismatch, vector_shape
 from quickstudy.core.tasks import describe_task, task_id
@@ -23,7 +24,7 @@ class Job(NamedTuple):
 
 
 class BankSettings(NamedTuple):
-    family: HostTasks
+    family: Family
     name: str
     spec: Spec
     info_shapes: InfoShapes
@@ -162,7 +163,7 @@ class Bank:
                 self._open[index] = (-1, instance)  # until it has succeeded
                 instance.assign(task)
                 self._open[index] = (key, instance)
-            elif self._open and traits_of(self._family).one_per_process:
+            elif self._open and self._family.traits.one_per_process:
                 raise InputError(
                     f"Instances of {self._name} share state, so each needs a process, and this run "
                     f"keeps {len(wanted)} alive in one. Leave out --workers, or lower --num-envs."

@@ -6,8 +6,9 @@ from concurrent.futures import Executor, Future
 import numpy as np
 
 from quickstudy.core.errors import RunError
+from quickstudy.core.family import Family
 from quickstudy.core.keyed_noise import keyed_bits
-from quickstudy.core.protocols import BatchTasks, Simulations
+from quickstudy.core.protocols import Simulations
 from quickstudy.core.tasks import describe_task
 from quickstudy.core.types import NO_SUCCESS_FLAG, Spec
 from quickstudy.pools.bank import Job
@@ -19,7 +20,7 @@ _KEPT_BATCHES = 3  # for training, validation, and a last partial batch
 class NativePool:
     """Like `InProcessPool`. A lane that diverges ends its episode, and says so."""
 
-    def __init__(self, family: BatchTasks, name: str, spec: Spec, threads: int) -> None:
+    def __init__(self, family: Family, name: str, spec: Spec, threads: int) -> None:
         self._family, self._name, self._spec, self._threads = family, name, spec, threads
         self._dtype = record_dtype(spec, ())
         self._batches: dict[int, Simulations] = {}

@@ -9,10 +9,8 @@ import numpy as np
 from quickstudy.actors.basic import RandomActor
 from quickstudy.agents.agent import Agent
 from quickstudy.core.errors import InputError
-from quickstudy.core.protocols import TaskFamily, traits_of
+from quickstudy.core.family import Family
 from quickstudy.core.types import Task
-from quickstudy.envs.adapters.meta_world.family import MetaWorldFamily
-from quickstudy.envs.revealed import unrevealed
 from quickstudy.envs.tasks.conditions import Conditions
 from quickstudy.envs.tasks.recipe import recipe_of
 from quickstudy.evaluation.held_out import DetailedEvaluation, EvalOptions, detailed_evaluation
@@ -37,8 +35,8 @@ class Measured(NamedTuple):
 
 def measure(
     agent: Agent,
-    family: TaskFamily,
-    trained_on: TaskFamily | None,
+    family: Family,
+    trained_on: Family | None,
     options: EvalOptions,
     layout: Layout,
     on_progress: Callable[[float], None] | None = None,
@@ -58,13 +56,12 @@ def measure(
     examples = []
     if trained_on is not None and trained_on.varies:
         examples = trained_on.sample(np.random.default_rng(0), _TRAINING_EXAMPLES, "train")
-    labels = frozenset(["goal"] if isinstance(unrevealed(family), MetaWorldFamily) else [])
-    iteration = agent._checkpoint.progress.iteration
-    one_start, table = traits_of(family).one_start, recipe_of(family).conditions
+    iteration, labels = agent._checkpoint.progress.iteration, family.label_keys
+    one_start, table = family.traits.one_start, recipe_of(family).conditions
     return Measured(main, ood, random, trails, examples, iteration, labels, one_start, table)
 
 
-def _has_ood(family: TaskFamily) -> bool:
+def _has_ood(family: Family) -> bool:
     try:
         family.sample(np.random.default_rng(0), 1, "ood")
     except InputError:

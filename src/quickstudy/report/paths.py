@@ -6,12 +6,11 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from quickstudy.core.protocols import TaskFamily
+from quickstudy.core.family import Family
 from quickstudy.core.types import Rollout, Task
 from quickstudy.envs.builtin.navigation import Navigation
 from quickstudy.envs.builtin.point_goal import PointGoal
 from quickstudy.envs.builtin.rover import Gather, Maze, Rover
-from quickstudy.envs.revealed import unrevealed
 from quickstudy.report.markup import Parts, brief, figure, grid, legend, tag
 from quickstudy.report.plot import (
     BLUE,
@@ -46,8 +45,8 @@ class Trail(NamedTuple):
 class Trails:
     """Keeps a few of the scored episodes, by stage and then by task."""
 
-    def __init__(self, family: TaskFamily) -> None:
-        self.kind: Any = type(getattr(unrevealed(family), "env", None))
+    def __init__(self, family: Family) -> None:
+        self.kind: Any = family.env_class
         self.stages: dict[int, list[list[Trail]]] = {}
         self._episodes = _EPISODES if family.varies else _MOST_TASKS
 

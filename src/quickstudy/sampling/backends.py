@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from quickstudy.core.protocols import BatchTasks, HostTasks, TaskFamily
+from quickstudy.core.family import Family
 from quickstudy.core.types import InfoShapes, Rollout
 from quickstudy.pools.bank import BankSettings
 from quickstudy.sampling.compiled_backend import CompiledBackend
@@ -21,14 +21,12 @@ class Backend(Protocol):
     def close(self) -> None: ...
 
 
-def local_backend(
-    family: TaskFamily, layout: Layout, info_shapes: InfoShapes, usage: Usage
-) -> Backend:
+def local_backend(family: Family, layout: Layout, info_shapes: InfoShapes, usage: Usage) -> Backend:
     name, spec, workers, lanes = family.name, family.spec, layout.workers, layout.num_envs
     assert workers is not None and lanes is not None
-    if isinstance(family, HostTasks):
+    if family.backend == "host":
         settings = BankSettings(family, name, spec, info_shapes)
         return HostBackend(settings, workers, lanes, layout.timeout, usage)
-    if isinstance(family, BatchTasks):
+    if family.backend == "native":
         return NativeBackend(family, max(workers, 1), lanes, usage)
-    return CompiledBackend(name, family.dynamics, info_shapes, lanes)  # type: ignore[attr-defined]
+    return CompiledBackend(name, family.dynamics, info_shapes, lanes)

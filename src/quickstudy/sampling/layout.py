@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from quickstudy.core.errors import InputError, warn
+from quickstudy.core.family import Family
 from quickstudy.core.machine import usable_cores, usable_memory
 from quickstudy.core.options import check_options, option
-from quickstudy.core.protocols import BatchTasks, HostTasks, TaskFamily, traits_of
 from quickstudy.core.types import Cost
 from quickstudy.pools import process
 from quickstudy.pools.isolated import call_isolated
@@ -90,25 +90,25 @@ class Layout:
         kept = Layout(workers, self.num_envs, timeout)
         return replace(kept, **{name: x for name, x in given.items() if x is not None})
 
-    def resolved(self, family: TaskFamily, slots: int, *, at_once: bool = False) -> "Layout":
+    def resolved(self, family: Family, slots: int, *, at_once: bool = False) -> "Layout":
         """Fill in the defaults for collections of `slots` slots, which may all have to be live."""
-        self._examine(getattr(family, "plain", family))
+        self._examine(family.plain)
         if self.ray is not None:  # the defaults depend on the cluster at each start
             return replace(self, worker_timeout=self.timeout)
         workers, lanes = self._workers_and_lanes(family, slots, at_once)
         return replace(self, workers=workers, num_envs=lanes, worker_timeout=self.timeout)
 
-    def _workers_and_lanes(self, family: TaskFamily, slots: int, at_once: bool) -> tuple[int, int]:
-        if not isinstance(family, HostTasks):
+    def _workers_and_lanes(self, family: Family, slots: int, at_once: bool) -> tuple[int, int]:
+        if family.backend != "host":
             lanes = self.num_envs or max(_BATCHED_LANES, slots if at_once else 0)
-            if isinstance(family, BatchTasks):
+            if family.backend == "native":
                 return usable_cores() if self.workers is None else self.workers, lanes
             if self.workers:
                 warn(f"{family.name} is compiled and runs in this process, so it needs no workers.")
             return 0, lanes
         if self.workers and not process.SUPPORTED:
             raise InputError("Worker processes need Linux or macOS. Use --workers 0.")
-        if traits_of(family).one_per_process:
+        if family.traits.one_per_process:
             return self._a_process_each(family, slots, at_once)
 
         lanes = self.num_envs or (
@@ -129,42 +129,42 @@ class Layout:
             lanes = max(lanes, workers)
         return min(workers, lanes), lanes
 
-    def _a_process_each(self, family: Any, slots: int, at_once: bool) -> tuple[int, int]:
+    def _a_process_each(self, family: Family, slots: int, at_once: bool) -> tuple[int, int]:
         if self.workers == 0 or not can_use_workers(family):
             return 0, slots if at_once else 1  # the bank refuses a second one
         workers = slots if at_once else self.workers or usable_cores()
         return (min(workers, self.num_envs or workers),) * 2
 
-    def _examine(self, family: Any) -> None:
+    def _examine(self, family: Family) -> None:
         """Unless a survey has: a host environment's traits decide how it may be run."""
-        if not hasattr(family, "examine") or family.traits is not None:
+        if family.is_examined:
             return
         guarded = self.workers != 0 and (self.workers or self.worker_timeout)
         if guarded and can_use_workers(family):
             examine = type(family).examine
             family.adopt(call_isolated(examine, family, self.side_by_side, timeout=self.timeout))
         else:
-            family.adopt(family.examine(self.side_by_side))
+            family.adopt(family.examine(self.side_by_side, lambda task, step: None))
 
-    def of_one_shard(self, family: TaskFamily, slots: int, shards: int, memory: float) -> "Layout":
+    def of_one_shard(self, family: Family, slots: int, shards: int, memory: float) -> "Layout":
         """A shard has one core. Its host environments are in a worker, whose hangs it can see."""
-        if traits_of(family).one_per_process:
+        if family.traits.one_per_process:
             lanes = 1
         elif self.num_envs:
             lanes = self.num_envs // shards
-        elif isinstance(family, HostTasks):
+        elif family.backend == "host":
             lanes = _lanes(family, family.cost(), math.ceil(slots / shards), 1, memory / shards)
         else:
             lanes = _BATCHED_LANES
         return Layout(1, lanes, self.worker_timeout)
 
-    def _cost(self, family: Any) -> Cost:
+    def _cost(self, family: Family) -> Cost:
         """Measuring it steps the environment in this process, where no timeout could stop it."""
-        is_known = getattr(getattr(family, "plain", family), "known_cost", None) is not None
+        is_known = family.known_cost is not None
         return family.cost() if is_known or self.worker_timeout is None else _UNTIMED_COST
 
 
-def _lanes(family: Any, cost: Cost, slots: int, cores: int, memory: float) -> int:
+def _lanes(family: Family, cost: Cost, slots: int, cores: int, memory: float) -> int:
     step_seconds = max(cost.step_seconds, 1e-7)
     collection_seconds = slots * family.spec.horizon * step_seconds
     few = 16 * cores
@@ -179,7 +179,7 @@ def _lanes(family: Any, cost: Cost, slots: int, cores: int, memory: float) -> in
     return 2 ** math.floor(math.log2(limit))
 
 
-def can_use_workers(family: TaskFamily) -> bool:
+def can_use_workers(family: Family) -> bool:
     if not process.SUPPORTED:
         return False
     try:

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from quickstudy.core.errors import RunError, warn
+from quickstudy.core.family import Family
 from quickstudy.core.tasks import describe_task
 from quickstudy.core.types import Rollout
 from quickstudy.pools.native import NativePool
@@ -31,7 +32,7 @@ class NativeBackend:
     """A large collection runs as two halves that take turns. While the engine steps one, Python
     works out the other's rewards and actions, so no core waits for it."""
 
-    def __init__(self, family: Any, threads: int, lanes: int, usage: Usage) -> None:
+    def __init__(self, family: Family, threads: int, lanes: int, usage: Usage) -> None:
         self._name, self._threads, self._lanes, self._usage = family.name, threads, lanes, usage
         self._pools = [NativePool(family, family.name, family.spec, threads) for _ in range(2)]
         self.stopped_at: Stop | None = None

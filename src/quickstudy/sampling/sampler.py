@@ -11,9 +11,10 @@ import numpy as np
 
 from quickstudy.core import activity
 from quickstudy.core.errors import InputError, warn
+from quickstudy.core.family import Family, as_family
 from quickstudy.core.masks import require_actions_allowed
 from quickstudy.core.options import checked_value
-from quickstudy.core.protocols import Actor, BatchTasks, HostTasks, TaskFamily
+from quickstudy.core.protocols import Actor, TaskFamily
 from quickstudy.core.tasks import task_id
 from quickstudy.core.types import Key, Rollout, Split, Task
 from quickstudy.sampling.backends import Backend, local_backend
@@ -43,14 +44,14 @@ class Sampler:
         info: Mapping[str, Sequence[int]] | None = None,
         ray: str | None = None,
     ) -> None:
-        self.spec = tasks.spec
+        self.family = family = as_family(tasks)
+        self.spec = family.spec
         self.usage = Usage()
-        self.family = tasks
         self._layout = Layout(workers, num_envs, worker_timeout, ray)
         if self._layout.conflicts:
             warn(TIMEOUT_CONFLICT)
-        if info and isinstance(tasks, BatchTasks):
-            raise InputError(f"{tasks.name} has no info to record. Put it in the observation.")
+        if info and family.backend == "native":
+            raise InputError(f"{family.name} has no info to record. Put it in the observation.")
         self._info_shapes = tuple((name, tuple(shape)) for name, shape in (info or {}).items())
         self._backend: Backend | None = None
         self._continuing: list[int] | None = None  # the slots per task, and the tasks' ids
@@ -100,7 +101,7 @@ class Sampler:
 
     def _restore(self, snapshot: Mapping[str, np.ndarray]) -> None:
         """Let the next collection by rows go on from a snapshot, whatever ran in between."""
-        if "running" not in snapshot or isinstance(self.family, HostTasks):
+        if "running" not in snapshot or self.family.backend == "host":
             return
         running = snapshot["running"].tolist()
         backend = self._backend or self._open(running[0] * len(running[1:]), at_once=True)
@@ -135,7 +136,7 @@ class Sampler:
         start, policy_seconds = time.perf_counter(), self.usage.policy_seconds
         compiled = compile_seconds()
         rollout = backend.collect(request)
-        if not isinstance(self.family, HostTasks):
+        if self.family.backend != "host":
             require_actions_allowed(self.family.name, self.spec, rollout)
         self.usage.compile_seconds += compile_seconds() - compiled
         policy_seconds = self.usage.policy_seconds - policy_seconds
@@ -157,7 +158,7 @@ class Sampler:
 
 @contextmanager
 def sampler_for(
-    family: TaskFamily, layout: Layout, info: Mapping[str, Sequence[int]] | None = None
+    family: Family, layout: Layout, info: Mapping[str, Sequence[int]] | None = None
 ) -> Iterator[Sampler]:
     """All that is computed inside the block runs on the layout's device."""
     with on_device(layout.device), Sampler(family, info=info) as sampler:

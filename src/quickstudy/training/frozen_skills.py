@@ -6,7 +6,8 @@ from quickstudy.agents.agent import Agent
 from quickstudy.algorithms.actor_critic import stream
 from quickstudy.algorithms.hierarchy.skills import Skills
 from quickstudy.core.errors import InputError
-from quickstudy.core.protocols import Actor, TaskFamily
+from quickstudy.core.family import Family
+from quickstudy.core.protocols import Actor
 from quickstudy.core.spaces import without_mask
 
 
@@ -21,7 +22,7 @@ def skill_settings(source: Agent) -> dict[str, Any]:
     return {**shared, **network, "skill_body": source.state.body.columns}
 
 
-def frozen_skills(source: Agent, family: TaskFamily) -> Actor:
+def frozen_skills(source: Agent, family: Family) -> Actor:
     """The task may add to the observation, after the columns that the skills were trained on."""
     (observation, action), trained = family.spaces, source.spec
     if action != trained.action or without_mask(observation).size <= max(

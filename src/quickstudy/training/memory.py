@@ -4,8 +4,9 @@ from typing import Any
 
 from quickstudy.checks.refusals import require_memory
 from quickstudy.core import activity
+from quickstudy.core.family import Family
 from quickstudy.core.options import flag
-from quickstudy.core.protocols import Algorithm, TaskFamily
+from quickstudy.core.protocols import Algorithm
 from quickstudy.core.types import Plan
 from quickstudy.evaluation.held_out import closing_bytes, scoring_bytes
 from quickstudy.evaluation.scoring import validation_episodes
@@ -24,7 +25,7 @@ _SIZE_OPTIONS = (
 )
 
 
-def peak_bytes(plan: Plan, family: TaskFamily) -> float:
+def peak_bytes(plan: Plan, family: Family) -> float:
     """Of the main process. Validating and evaluating take whole episodes, which for a method that
     trains on a few rows at a time can be the largest part."""
     spec, episodes = family.spec, validation_episodes(plan)
@@ -33,7 +34,7 @@ def peak_bytes(plan: Plan, family: TaskFamily) -> float:
     return _PROCESS_BYTES + plan.replay_bytes + working
 
 
-def require_memory_for_run(algorithm: Algorithm[Any], family: TaskFamily) -> None:
+def require_memory_for_run(algorithm: Algorithm[Any], family: Family) -> None:
     """Refuse more than the machine has, and announce a large need."""
     plan = algorithm.plan(family.spec)
     sizes = [flag(name) for name in _SIZE_OPTIONS if hasattr(algorithm, name)]

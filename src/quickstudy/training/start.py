@@ -8,14 +8,14 @@ from typing import Any
 from quickstudy.agents.agent import Agent, restore_algorithm
 from quickstudy.algorithms.registry import builtin_name, check_algorithm_class
 from quickstudy.algorithms.teams.team_method import method_for
-from quickstudy.checks.findings import vet
+from quickstudy.checks.findings import require_trainable
 from quickstudy.checks.refusals import require_memory, require_same_spaces, require_suitable
 from quickstudy.core import activity
 from quickstudy.core.errors import InputError, warn
-from quickstudy.core.protocols import Algorithm, HostTasks, TaskFamily, traits_of
+from quickstudy.core.family import Family, as_family
+from quickstudy.core.protocols import Algorithm, TaskFamily
 from quickstudy.envs.goals import GoalInterface, open_goals
 from quickstudy.envs.info_fields import info_shapes
-from quickstudy.envs.revealed import unrevealed
 from quickstudy.envs.tasks.recipe import recipe_of
 from quickstudy.sampling.device import Device, on_device
 from quickstudy.sampling.jax_setup import set_up_jax
@@ -79,6 +79,7 @@ def train(
     layout = Layout(workers, num_envs, worker_timeout, ray, device)
     inputs = Inputs(demos, None, init, reset_std, skills)
     algorithm = with_skills(algorithm, inputs)
+    tasks = as_family(tasks)
     config = prepare_run(algorithm, tasks, run, budget, layout, folder, inputs)
     materials = read_materials(algorithm, tasks, inputs)
     given = (algorithm, config, tasks, folder, callback, timetable)
@@ -106,12 +107,14 @@ def resume(
     config = dataclasses.replace(config, budget=budget, layout=layout)
     algorithm = restore_algorithm(config, algorithm)
     asked = minutes is not None or limits_minutes(budget, algorithm.plan(config.spec))
-    return resume_run(algorithm, config, tasks, folder, callback, Timetable(asked=asked))[0]
+    return resume_run(
+        algorithm, config, as_family(tasks), folder, callback, Timetable(asked=asked)
+    )[0]
 
 
 def prepare_run(
     algorithm: Algorithm[Any],
-    family: TaskFamily,
+    family: Family,
     run: RunOptions,
     budget: Budget,
     layout: Layout,
@@ -129,7 +132,7 @@ def prepare_run(
     if layout.conflicts:
         warn(TIMEOUT_CONFLICT)
     with activity.doing(f"trying {family.name} out"):
-        for _, problem in vet(family, layout):
+        for _, problem in require_trainable(family, layout):
             warn(problem)
 
     plan = algorithm.plan(family.spec)
@@ -137,7 +140,7 @@ def prepare_run(
     _require_room(algorithm, family, layout)
     run = run.resolved(plan, family.spec.horizon)
     between_validations = plan.rows * (run.validate_every or 0)
-    if isinstance(family, HostTasks) and 0 < between_validations < family.spec.horizon:
+    if family.backend == "host" and 0 < between_validations < family.spec.horizon:
         warn(
             f"Each validation restarts the episodes, so training will never get past step "
             f"{between_validations} of {family.spec.horizon}. Raise --validate-every."
@@ -152,14 +155,14 @@ def prepare_run(
         budget=budget or default_budget(plan),
         layout=layout.resolved(family, plan.tasks * plan.episodes, at_once=plan.rows > 0),
         inputs=inputs.recordable(),
-        traits=traits_of(family),
+        traits=family.traits,
     )
 
 
 def start_run(
     algorithm: Algorithm[Any],
     config: Config,
-    family: TaskFamily,
+    family: Family,
     folder: RunFolder | None,
     callback: Callback | None,
     timetable: Timetable,
@@ -177,7 +180,7 @@ def start_run(
 def resume_run(
     algorithm: Algorithm[Any],
     config: Config,
-    family: TaskFamily,
+    family: Family,
     folder: RunFolder,
     callback: Callback | None,
     timetable: Timetable,
@@ -201,7 +204,7 @@ def resume_run(
         run=config.run.resolved(plan, family.spec.horizon),
         budget=config.budget or default_budget(plan),
         layout=config.layout.resolved(family, plan.tasks * plan.episodes, at_once=plan.rows > 0),
-        traits=traits_of(family),
+        traits=family.traits,
     )
     with folder.locked():
         if "last" in folder.checkpoint_names() or folder.has_metrics():
@@ -252,7 +255,7 @@ def _dynamics(config: Config) -> tuple[Any, ...]:
 def _train(
     algorithm: Algorithm[Any],
     config: Config,
-    family: TaskFamily,
+    family: Family,
     folder: RunFolder | None,
     last: Checkpoint,
     best: Checkpoint,
@@ -272,7 +275,7 @@ def _train(
 
 
 def _goals_for(
-    algorithm: Algorithm[Any], family: TaskFamily
+    algorithm: Algorithm[Any], family: Family
 ) -> contextlib.AbstractContextManager[GoalInterface | None]:
     wanted = algorithm.plan(family.spec).hindsight
     return open_goals(family) if wanted else contextlib.nullcontext()
@@ -292,7 +295,7 @@ def _begin(
     return Checkpoint(state, Progress(), materials.seen_tasks)
 
 
-def _require_room(algorithm: Algorithm[Any], family: TaskFamily, layout: Layout) -> None:
+def _require_room(algorithm: Algorithm[Any], family: Family, layout: Layout) -> None:
     plan = algorithm.plan(family.spec)
     require_memory_for_run(algorithm, family)
     info_shapes(family, plan.info)
@@ -304,6 +307,6 @@ def _require_room(algorithm: Algorithm[Any], family: TaskFamily, layout: Layout)
             f"This run keeps {slots} environments alive, so --num-envs cannot be {layout.num_envs}."
         )
     live = min(layout.num_envs or (slots if plan.rows else 0), slots)
-    if layout.ray is None and (cost := getattr(unrevealed(family), "known_cost", None)):
+    if layout.ray is None and (cost := family.known_cost):
         needed = live * cost.memory_bytes
         require_memory(needed, f"{live} copies of {family.name}", "Lower --num-envs.")

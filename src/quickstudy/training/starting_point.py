@@ -11,7 +11,8 @@ import numpy as np
 from quickstudy.agents.agent import Agent, load
 from quickstudy.algorithms.hierarchy.manager import Manager
 from quickstudy.core.errors import InputError, warn
-from quickstudy.core.protocols import Algorithm, TaskFamily
+from quickstudy.core.family import Family
+from quickstudy.core.protocols import Algorithm
 from quickstudy.core.types import Steps
 from quickstudy.data.demos.task_marks import UNKNOWN_TASK, task_of
 from quickstudy.storage.inputs import Inputs
@@ -31,7 +32,7 @@ class Materials(NamedTuple):
         return hashlib.sha256(b"".join(arrays)).hexdigest()
 
 
-def require_wanted(name: str, algorithm: Algorithm[Any], family: TaskFamily, given: Inputs) -> None:
+def require_wanted(name: str, algorithm: Algorithm[Any], family: Family, given: Inputs) -> None:
     if algorithm.plan(family.spec).demonstrations:
         if not given.demos:
             raise InputError(f"{name} learns from demonstrations. Give them with --demos FILE.")
@@ -58,7 +59,7 @@ def with_skills(algorithm: Algorithm[Any], given: Inputs) -> Algorithm[Any]:
     return dataclasses.replace(algorithm, **skill_settings(agent_of(given.skills)))
 
 
-def read_materials(algorithm: Algorithm[Any], family: TaskFamily, given: Inputs) -> Materials:
+def read_materials(algorithm: Algorithm[Any], family: Family, given: Inputs) -> Materials:
     steps, start, seen = None, None, _NO_TASKS
     if given.skills is not None:
         source = agent_of(given.skills)

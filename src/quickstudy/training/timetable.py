@@ -15,8 +15,9 @@ from quickstudy.checks.timing import Timing, time_episodes
 from quickstudy.core import activity
 from quickstudy.core.activity import OutOfTime, in_words
 from quickstudy.core.errors import InputError, RunError
+from quickstudy.core.family import Family
 from quickstudy.core.options import flag
-from quickstudy.core.protocols import Algorithm, HostTasks, TaskFamily
+from quickstudy.core.protocols import Algorithm
 from quickstudy.evaluation.held_out import EvalOptions, closing_sizes, fewest_closing
 from quickstudy.evaluation.results import Evaluation
 from quickstudy.evaluation.scoring import validation_episodes
@@ -63,7 +64,7 @@ class Timetable:
         self._end = self._limit = self._last_moment = math.inf
 
     def draw_up(
-        self, algorithm: Algorithm[Any], config: Config, family: TaskFamily, progress: Progress
+        self, algorithm: Algorithm[Any], config: Config, family: Family, progress: Progress
     ) -> None:
         """Say what an iteration will cost, and refuse minutes that cannot hold one."""
         minutes = config.budget.minutes if self._asked else None
@@ -184,7 +185,7 @@ class Timetable:
 
     def _time(self, patience: float) -> Timing | None:
         family, layout, timing = self._family, self._config.layout, None
-        if isinstance(family, HostTasks) and layout.ray is None:
+        if family.backend == "host" and layout.ray is None:
             with activity.doing(f"timing {family.name}") as own:
                 if layout.workers:
                     timing = call_isolated(time_episodes, family, patience, timeout=layout.timeout)

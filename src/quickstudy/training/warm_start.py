@@ -10,8 +10,9 @@ from quickstudy.actors.basic import PolicyActor, TowerActor
 from quickstudy.agents.agent import Agent, agent_for
 from quickstudy.algorithms.actor_critic.stream import Start
 from quickstudy.core.errors import InputError
+from quickstudy.core.family import Family
 from quickstudy.core.options import flag
-from quickstudy.core.protocols import Algorithm, TaskFamily
+from quickstudy.core.protocols import Algorithm
 from quickstudy.sampling.run_keys import run_key
 
 
@@ -27,9 +28,7 @@ def require_spread_used(chosen: Collection[str], reset_std: bool) -> None:
         raise InputError("--init brings its own spread. To use --initial-std, add --reset-std.")
 
 
-def start_from(
-    source: Agent, algorithm: Algorithm[Any], family: TaskFamily, reset_std: bool
-) -> Start:
+def start_from(source: Agent, algorithm: Algorithm[Any], family: Family, reset_std: bool) -> Start:
     source = agent_for(source, family)
     actor = _plain_actor(source)
     fresh: Any = algorithm.actor(algorithm.init(family.spec, run_key(0, "init")))

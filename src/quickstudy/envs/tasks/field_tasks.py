@@ -7,21 +7,24 @@ from typing import Any
 import numpy as np
 
 from quickstudy.core.errors import InputError, blamed_on, suggestion
-from quickstudy.core.spaces import ActionSpace, Space
+from quickstudy.core.family import Family
 from quickstudy.core.tasks import task_id
-from quickstudy.core.types import Spec, Split, Task
+from quickstudy.core.types import Split, Task
+from quickstudy.envs.names import FAMILIES
 from quickstudy.envs.tasks.recipe import Recipe
 from quickstudy.envs.tasks.variation import Variation, shuffled
 
 
-class FieldTasks:
+class FieldTasks(Family):
     """A varied key replaces that field of the environment's own task, or adds an optional one."""
 
-    spaces: tuple[Space, ActionSpace]
-    spec: Spec
+    has_keys = True
+    recipe: Recipe
+    env: Any
 
     def __init__(self, recipe: Recipe, env: Any, optional_fields: Mapping[str, Any]) -> None:
         self.recipe, self.name = recipe, recipe.label
+        self.is_builtin = self.name in FAMILIES
         if recipe.setter is not None:
             raise InputError(f"{self.name} takes no setter: vary the fields of its task.")
         rng, self._sample_task = np.random.default_rng(0), env.sample_task
@@ -42,8 +45,11 @@ class FieldTasks:
             for _ in range(16):
                 self._field(key, distribution.sample(rng))
 
+    @property
+    def env_class(self) -> Any:
+        return type(self.env)
+
     def parameters(self) -> dict[str, Any]:
-        """The numbers that keys can name, with their values in one task."""
         return dict(self._example)
 
     def sample(self, rng: np.random.Generator, count: int, split: Split) -> list[Task]:
@@ -56,14 +62,12 @@ class FieldTasks:
         return tasks
 
     def distinct_tasks(self, split: Split) -> int | None:
-        """The size of a fixed split."""
         if not self.own_fields.keys() - self.variation.usual.keys() and self.variation.units:
             return self.variation.distinct_tasks(split)
         fixed = not (self.variation.usual or (split == "ood" and self.variation.ood))
         return len(self._sets[split]) if fixed and self._sets.get(split) else None
 
     def task_from(self, values: Mapping[str, Any]) -> Task:
-        """The task that a user has described."""
         task = {key: self._field(key, value) for key, value in values.items()}
         if missing := [key for key in self.own_fields if key not in task]:
             wanted = " ".join(f"{key}=..." for key in missing)

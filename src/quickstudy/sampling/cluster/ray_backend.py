@@ -12,7 +12,7 @@ from typing import Any
 
 from quickstudy.core import activity
 from quickstudy.core.errors import InputError, RunError, warn
-from quickstudy.core.protocols import TaskFamily
+from quickstudy.core.family import Family
 from quickstudy.core.types import InfoShapes, Rollout
 from quickstudy.pools.process import MOST_RESTARTS, STARTUP_SECONDS, pack
 from quickstudy.sampling.batched_actor import of_tasks, take_apart
@@ -43,7 +43,7 @@ class _Remote:
 
 class RayBackend:
     def __init__(
-        self, family: TaskFamily, layout: Layout, info_shapes: InfoShapes, slots: int, usage: Usage
+        self, family: Family, layout: Layout, info_shapes: InfoShapes, slots: int, usage: Usage
     ) -> None:
         assert layout.ray is not None
         self._ray = ray = connect(layout.ray)

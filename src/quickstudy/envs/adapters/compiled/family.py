@@ -47,6 +47,9 @@ class FlatDynamics:
 
 
 class CompiledFamily(FieldTasks):
+    backend = "compiled"
+    env: CompiledEnv
+
     def __init__(
         self, recipe: Recipe, env: CompiledEnv, optional_fields: Mapping[str, Any] | None = None
     ) -> None:
@@ -55,7 +58,7 @@ class CompiledFamily(FieldTasks):
                 raise InputError(f"{recipe.label} needs a {needed} attribute.")
         self.env = env
         self.spaces = describe_space(env.observation_space), describe_action_space(env.action_space)
-        self.spec = Spec(*self.spaces, recipe.horizon or int(env.horizon))
+        self.known_horizon = recipe.horizon or int(env.horizon)
         if min(self.spec.horizon, *(space.size for space in self.spaces)) < 1:
             raise InputError(f"{recipe.label} has an empty space or no steps. Check its arguments.")
         settings = (type(env), task_id(vars(env)))

@@ -1,5 +1,6 @@
 """A task family made from an ordinary Python environment."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -8,16 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from quickstudy.core.errors import InputError, RunError, raised_by_user_code, suggestion, warn
+from quickstudy.core.errors import InputError, suggestion, warn
 from quickstudy.core.global_random import seeded_globals
 from quickstudy.core.spaces import ActionSpace, Space, describe_action_space, describe_space
 from quickstudy.core.tasks import describe_task
 from quickstudy.core.teams import Team
 from quickstudy.core.types import Cost, Spec, Split, Task, Traits
 from quickstudy.envs.adapters.host import masks, probes, traits
+from quickstudy.envs.adapters.host.base import BlueprintFamily
 from quickstudy.envs.adapters.host.failures import EndingOnFailure
 from quickstudy.envs.adapters.host.instance import OWN_TASK, Blueprint, HostInstance
 from quickstudy.envs.adapters.host.routing import Router
+from quickstudy.envs.adapters.host.sources import Source
 from quickstudy.envs.adapters.teams.description import declared_rows, describe_team, members_of
 from quickstudy.envs.adapters.teams.instance import TeamInstance
 from quickstudy.envs.keys.paths import MISSING
@@ -28,15 +31,16 @@ from quickstudy.envs.tasks.variation import Variation
 from quickstudy.envs.wrappers import find_in_layers
 
 
-class HostFamily:
+class HostFamily(BlueprintFamily):
     """Its tasks hold the varied values and, under OWN_TASK, the environment's own task."""
+
+    has_keys = True
 
     def __init__(self, recipe: Recipe, blueprint: Blueprint, horizon: int | None) -> None:
         self.recipe, self.name, self.blueprint = recipe, recipe.label, blueprint
         self.known_horizon = horizon
-        self.known_cost: Cost | None = None
-        self.team: Team | None = None
-        self.is_examined = blueprint.borrowed  # the user's live plant is not ours to try out
+        self.measured_cost: Cost | None = None
+        self._is_examined = blueprint.borrowed  # the user's live plant is not ours to try out
 
         rng = np.random.default_rng(0)
         usual, beyond = (
@@ -65,25 +69,50 @@ class HostFamily:
     def spec(self) -> Spec:
         if self.known_horizon is None:
             self.known_horizon = probes.find_horizon(self).steps
-        return Spec(*self.spaces, self.known_horizon, self.team)
+        return super().spec
 
     @property
-    def traits(self) -> Traits | None:
-        return self.blueprint.traits if self.is_examined else None
+    def env_class(self) -> Any:
+        return getattr(self.blueprint.build, "creator", None)
 
-    def examine(self, side_by_side: bool, pulse: probes.Pulse = probes.no_pulse) -> Traits:
+    @property
+    def known_cost(self) -> Cost | None:
+        return self.measured_cost
+
+    def cost(self) -> Cost:
+        if self.measured_cost is None:
+            self.measured_cost = probes.measure_cost(self)
+        return self.measured_cost
+
+    @property
+    def traits(self) -> Traits:
+        return self.blueprint.traits if self._is_examined else Traits()
+
+    @property
+    def is_examined(self) -> bool:
+        return self._is_examined
+
+    def examine(self, side_by_side: bool, pulse: probes.Pulse) -> Traits:
         return traits.examine(self, side_by_side, traits.BRIEF, pulse).traits
 
     def adopt(self, found: Traits) -> None:
-        self.blueprint, self.is_examined = dataclasses.replace(self.blueprint, traits=found), True
+        self.blueprint, self._is_examined = dataclasses.replace(self.blueprint, traits=found), True
 
-    def cost(self) -> Cost:
-        if self.known_cost is None:
-            self.known_cost = probes.measure_cost(self)
-        return self.known_cost
+    def recall(self, horizon: int, traits: Traits) -> None:
+        self.known_horizon = self.known_horizon or horizon
+        self.blueprint = dataclasses.replace(self.blueprint, traits=traits)
+
+    @contextmanager
+    def cut_short(self, seconds: float) -> Iterator[None]:
+        horizon = self.spec.horizon
+        affordable = int(seconds / max(self.cost().step_seconds, 1e-7))
+        self.known_horizon = min(horizon, max(affordable, 1))
+        try:
+            yield
+        finally:
+            self.known_horizon = horizon
 
     def parameters(self) -> dict[str, Any]:
-        """The numbers that keys can name, with their present values."""
         with self._router() as router:
             return router.parameters()
 
@@ -94,6 +123,19 @@ class HostFamily:
             instance = EndingOnFailure(instance, self.name, horizon, worst)
         instance = masks.with_masks(self, instance)
         return instance if self.team is None else TeamInstance(instance, self.team)
+
+    def open_to_render(self, task: Task) -> Any:
+        source, rendering = self.blueprint.build, copy.copy(self)
+        named, takes_any = source.signature if isinstance(source, Source) else ({}, False)
+        if "render_mode" in named or takes_any:
+            arguments = {**self.blueprint.arguments, "render_mode": "rgb_array"}
+            rendering.blueprint = dataclasses.replace(self.blueprint, arguments=arguments)
+            try:
+                return rendering.open(task)
+            except TypeError as error:  # its **kwargs went on to something that has no such mode
+                if "render_mode" not in str(error):
+                    raise
+        return self.open(task)
 
     def sample(self, rng: np.random.Generator, count: int, split: Split) -> list[Task]:
         tasks = list(islice(self.variation.tasks(rng, split), count))
@@ -106,7 +148,7 @@ class HostFamily:
         return None if self.blueprint.own_tasks else self.variation.distinct_tasks(split)
 
     def task_from(self, values: Mapping[str, Any]) -> Task:
-        """The task that a user has described. What it leaves out keeps its default."""
+        """What the values leave out keeps its default."""
         task = {key: task_value(value) for key, value in values.items()}
         if self.blueprint.own_tasks and task:
             task = self._gather_own(task)
@@ -133,20 +175,6 @@ class HostFamily:
                     f"{usual} to {found}. Keep that fixed, or give the environment spaces that "
                     "cover every task."
                 )
-
-    @contextmanager
-    def blame(self, task: Task, doing: str = "while starting", advice: str = "") -> Iterator[None]:
-        """Report an exception as the environment's, with its task."""
-        try:
-            yield
-        except (InputError, RunError):
-            raise
-        except (Exception, SystemExit) as error:
-            unexpected = isinstance(error, TypeError) and "unexpected keyword" in str(error)
-            if unexpected and any(repr(key) in str(error) for key in self.blueprint.arguments):
-                raise InputError(f"{self.name} refused an --env-arg: {error}.") from error
-            where = f"{self.name} failed {doing} on {describe_task(task)}"
-            raise raised_by_user_code(where, error, advice) from error
 
     def _gather_own(self, values: dict[str, Any]) -> dict[str, Any]:
         """Turn the fields of the environment's own task, given one by one, into such a task."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -18,11 +18,9 @@ from quickstudy.core.masks import (
     unusable_mask,
 )
 from quickstudy.core.spaces import Choices, Masked, SpaceMismatch, mask_span
+from quickstudy.envs.adapters.host.base import BlueprintFamily
 from quickstudy.envs.adapters.host.instance import HostInstance
 from quickstudy.envs.wrappers import find_in_layers
-
-if TYPE_CHECKING:
-    from quickstudy.envs.adapters.host.family import HostFamily
 
 _KEY, _METHOD = "action_mask", "action_masks"
 
@@ -77,7 +75,7 @@ class MaskedInstance:
         return _mask_in(info) if self._method is None else self._method()
 
 
-def with_masks(family: "HostFamily", host: HostInstance) -> Any:
+def with_masks(family: BlueprintFamily, host: HostInstance) -> Any:
     """The instance itself, if the family has no masks."""
     spaces = _agent_spaces(family)
     if spaces is None or flag_span(*spaces) is None:
@@ -85,7 +83,7 @@ def with_masks(family: "HostFamily", host: HostInstance) -> Any:
     return MaskedInstance(host, spaces, family.name)
 
 
-def find_masks(family: "HostFamily", env_has_method: bool) -> None:
+def find_masks(family: BlueprintFamily, env_has_method: bool) -> None:
     """Make room in the family's observations for masks that come apart from them."""
     if (spaces := _agent_spaces(family)) is None or flag_span(*spaces):
         return
@@ -99,7 +97,7 @@ def find_masks(family: "HostFamily", env_has_method: bool) -> None:
         )
 
 
-def expect_masks(family: "HostFamily") -> None:
+def expect_masks(family: BlueprintFamily) -> None:
     if (spaces := _agent_spaces(family)) is None or flag_span(*spaces):
         return
     if family.team is None:
@@ -113,7 +111,7 @@ def has_mask_method(env: Any) -> bool:
     return _mask_method(env) is not None
 
 
-def require_no_late_masks(family: "HostFamily") -> None:
+def require_no_late_masks(family: BlueprintFamily) -> None:
     """Masks that `reset` did not announce would be ignored."""
     if (spaces := _agent_spaces(family)) is None or flag_span(*spaces):
         return
@@ -139,7 +137,7 @@ def first_allowed(spaces: Spaces, obs: Any) -> Any:
     return action.legal(best_allowed(action, observation.flatten(obs)[slice(*span)])[None])[0]
 
 
-def _agent_spaces(family: "HostFamily") -> Spaces | None:
+def _agent_spaces(family: BlueprintFamily) -> Spaces | None:
     """Of a Gymnasium environment with discrete actions. Other teams see to their own masks."""
     spaces: Spaces = family.spaces
     if (team := family.team) is not None:
@@ -149,7 +147,7 @@ def _agent_spaces(family: "HostFamily") -> Spaces | None:
     return spaces if isinstance(spaces[1], Choices) else None
 
 
-def _resets_with_mask(family: "HostFamily") -> bool:
+def _resets_with_mask(family: BlueprintFamily) -> bool:
     # The trial episodes report a failure, with its task and its step.
     with suppress(Exception), seeded_globals(0):
         (task,) = family.sample(np.random.default_rng(0), 1, "train")

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from itertools import chain, repeat
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
@@ -15,9 +15,7 @@ from quickstudy.core.rewards import one_number
 from quickstudy.core.spaces import ActionSpace, Box, SpaceMismatch
 from quickstudy.core.tasks import describe_task
 from quickstudy.core.types import FAILED, Cost, Task
-
-if TYPE_CHECKING:
-    from quickstudy.envs.adapters.host.family import HostFamily
+from quickstudy.envs.adapters.host.base import BlueprintFamily
 
 HORIZON_CAP = 10_000
 _HORIZON_CAP_SECONDS = 30
@@ -63,7 +61,7 @@ def random_actions(space: ActionSpace, seed: int) -> Iterator[Any]:
 
 
 def episode(
-    family: "HostFamily", instance: Live, task: Task, trial: Trial, limit: int, pulse: Pulse
+    family: BlueprintFamily, instance: Live, task: Task, trial: Trial, limit: int, pulse: Pulse
 ) -> Iterator[Row]:
     """The first observation, then a row for each step."""
     observation_space, action_space = family.spaces
@@ -98,7 +96,7 @@ def episode(
             return
 
 
-def trace(family: "HostFamily", task: Task, trial: Trial, limit: int, pulse: Pulse) -> list[Row]:
+def trace(family: BlueprintFamily, task: Task, trial: Trial, limit: int, pulse: Pulse) -> list[Row]:
     """An episode on a new instance."""
     with seeded_globals(trial.seed or 0), open_instance(family, task, pulse) as instance:
         return list(episode(family, instance, task, trial, limit, pulse))
@@ -116,13 +114,13 @@ def alike(first: Sequence[Row], second: Sequence[Row]) -> bool:
     return first_difference(first, second) is None
 
 
-def open_instance(family: "HostFamily", task: Task, pulse: Pulse) -> closing[Live]:
+def open_instance(family: BlueprintFamily, task: Task, pulse: Pulse) -> closing[Live]:
     pulse(task, 0)
     with family.blame(task):
         return closing(family.open(task))
 
 
-def find_horizon(family: "HostFamily", pulse: Pulse = no_pulse) -> Horizon:
+def find_horizon(family: BlueprintFamily, pulse: Pulse = no_pulse) -> Horizon:
     """The length of random episodes, or twice the longest where they differ."""
     deadline = time.monotonic() + _HORIZON_CAP_SECONDS
     lengths: list[int] = []
@@ -147,7 +145,7 @@ def find_horizon(family: "HostFamily", pulse: Pulse = no_pulse) -> Horizon:
     return Horizon(2 * max(lengths), guessed=True)
 
 
-def measure_cost(family: "HostFamily", pulse: Pulse = no_pulse) -> Cost:
+def measure_cost(family: BlueprintFamily, pulse: Pulse = no_pulse) -> Cost:
     (task,) = family.sample(np.random.default_rng(0), 1, "train")
     process = psutil.Process()
     memory, start = process.memory_info().rss, time.perf_counter()

@@ -3,7 +3,7 @@
 import copy
 import re
 import time
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,13 +12,11 @@ from quickstudy.core.global_random import seeded_globals
 from quickstudy.core.tasks import task_id
 from quickstudy.core.types import Task, Traits
 from quickstudy.envs.adapters.host import probes
+from quickstudy.envs.adapters.host.base import BlueprintFamily
 from quickstudy.envs.adapters.host.probes import Live, Row, Trial, alike
 from quickstudy.envs.keys.parameters import numbers_in
 from quickstudy.envs.keys.routes import needs_constructor
 from quickstudy.envs.wrappers import layers, unwrapped
-
-if TYPE_CHECKING:
-    from quickstudy.envs.adapters.host.family import HostFamily
 
 BRIEF = 3  # steps of each episode, where nothing is about to be trained
 
@@ -36,7 +34,7 @@ class Examination(NamedTuple):
 
 
 def examine(
-    family: "HostFamily", side_by_side: bool, steps: int, pulse: probes.Pulse
+    family: BlueprintFamily, side_by_side: bool, steps: int, pulse: probes.Pulse
 ) -> Examination:
     """`side_by_side` says that a process may hold more than one instance."""
     known = family.blueprint.traits
@@ -77,7 +75,7 @@ def examine(
 
 
 class _Bench(NamedTuple):
-    family: "HostFamily"
+    family: BlueprintFamily
     task: Task
     other: Task
     steps: int
@@ -191,7 +189,7 @@ def _statistics(wrapper: Any) -> int:
     return task_id({key: value for key, value in numbers if named_so or _STATISTIC.search(key)})
 
 
-def _worst_reward(family: "HostFamily", pulse: probes.Pulse) -> float:
+def _worst_reward(family: BlueprintFamily, pulse: probes.Pulse) -> float:
     """In random episodes, some with held actions, which go farther astray."""
     deadline = time.monotonic() + _REWARD_SECONDS
     whole: list[float] = []

@@ -8,35 +8,38 @@ from typing import Any
 import numpy as np
 
 from quickstudy.core.errors import InputError, suggestion
+from quickstudy.core.family import Family
 from quickstudy.core.options import checked_value
 from quickstudy.core.spaces import Box
-from quickstudy.core.types import Cost, Spec, Split, Task
+from quickstudy.core.types import Cost, Split, Task
 from quickstudy.envs.adapters.meta_world.goals import Goals, benchmark_goals
 from quickstudy.envs.adapters.meta_world.instance import MetaWorldInstance, Shelf
 from quickstudy.envs.tasks.recipe import Recipe
 from quickstudy.envs.tasks.variation import shuffled
 
+# From docs/evaluation/evaluation.md in Meta-World 3.1.
+GOALS_PER_CLASS, ADAPTATION_EPISODES, SCORED_EPISODES = 40, 10, 3
 _HORIZON = 500
 _MOST_POSITIONS = 6
 _DEFAULT_ARGUMENTS = {"seed": 0, "reward_function_version": "v2"}
+# Typical of its classes. Only the order of magnitude matters, to the number of lanes.
+_COST = Cost(step_seconds=7e-4, build_seconds=0.2, memory_bytes=60_000_000)
+# Its default view is from so far off that the table is a few pixels.
+_CAMERA = {"lookat": np.array([0, 0.6, 0.1]), "distance": 1.3, "azimuth": 215, "elevation": -25}
 
 
-class MetaWorldFamily:
-    varies = True
+class MetaWorldFamily(Family):
+    backend = "host"
+    varies = is_builtin = True
     spaces = Box((39,), (-np.inf,), (np.inf,), "float64"), Box((4,), (-1.0,), (1.0,), "float32")
-    # Typical of its classes. Only the order of magnitude matters, to the number of lanes.
-    known_cost = Cost(step_seconds=7e-4, build_seconds=0.2, memory_bytes=60_000_000)
+    scored_episodes, label_keys = SCORED_EPISODES, frozenset(["goal"])
 
     def __init__(self, recipe: Recipe) -> None:
         self.name, arguments = recipe.label, _checked_arguments(recipe)
         self.recipe = dataclasses.replace(recipe, env_args=arguments)
-        self.spec = Spec(*self.spaces, recipe.horizon or _HORIZON)
+        self.known_horizon = recipe.horizon or _HORIZON
         self._goals = benchmark_goals(self.name, arguments["seed"])
         self._shelf = Shelf(arguments["reward_function_version"])
-
-    @property
-    def is_standard(self) -> bool:
-        return self.spec.horizon == _HORIZON
 
     def goals(self, split: Split) -> Goals:
         """The benchmark sets no goals aside for validation, so that uses the training ones."""
@@ -68,6 +71,20 @@ class MetaWorldFamily:
         goal = checked_value("The goal", values.get("goal", 0), int, at_least=0, at_most=last)
         return classes[name][goal]
 
+    def distinct_tasks(self, split: Split) -> int:
+        return sum(map(len, self.goals(split).values()))
+
+    def scored_tasks(self, split: Split) -> int:
+        return GOALS_PER_CLASS * len(self.goals(split))
+
+    def departures(self) -> list[str]:
+        candidates = {
+            "the task is revealed": self.recipe.reveal_task,
+            "v1 rewards": self.recipe.env_args["reward_function_version"] == "v1",
+            f"episodes cut at {self.known_horizon} steps": self.known_horizon != _HORIZON,
+        }
+        return [text for text, holds in candidates.items() if holds]
+
     def task_fields(self, task: Task) -> dict[str, np.ndarray]:
         """What `--reveal-task` shows."""
         classes, positions = self._goals["train"] | self._goals["test"], task["positions"]
@@ -79,8 +96,17 @@ class MetaWorldFamily:
     def open(self, task: Task) -> MetaWorldInstance:
         return MetaWorldInstance(self._shelf, task)
 
+    def open_to_render(self, task: Task) -> MetaWorldInstance:
+        instance = self.open(task)
+        instance.env.mujoco_renderer.default_cam_config = _CAMERA
+        return instance
+
+    @property
+    def known_cost(self) -> Cost:
+        return _COST
+
     def cost(self) -> Cost:
-        return self.known_cost
+        return _COST
 
 
 def _checked_arguments(recipe: Recipe) -> dict[str, Any]:

@@ -11,7 +11,6 @@ import numpy as np
 from quickstudy.core.errors import InputError, blamed_on
 from quickstudy.core.options import checked_value
 from quickstudy.core.spaces import Box
-from quickstudy.core.types import Spec
 from quickstudy.envs.adapters.mujoco.mujoco_env import MujocoEnv, import_mujoco
 from quickstudy.envs.adapters.mujoco.simulations import FACTORS, MujocoSimulations
 from quickstudy.envs.tasks.field_tasks import FieldTasks
@@ -20,6 +19,9 @@ from quickstudy.envs.tasks.recipe import Recipe
 
 class MujocoFamily(FieldTasks):
     """Beside the environment's own fields, a task may hold factors on the model's dynamics."""
+
+    backend = "native"
+    env: MujocoEnv
 
     def __init__(self, recipe: Recipe, env: MujocoEnv) -> None:
         self.env, self.model = env, _load_model(recipe.label, env)
@@ -33,7 +35,7 @@ class MujocoFamily(FieldTasks):
         size = probe.reset(np.arange(2), np.zeros(2, np.uint64)).shape[1]
         observation = Box((size,), (-np.inf,), (np.inf,), "float32")
         self.spaces = observation, _action_space(self.model, env.action_scale)
-        self.spec = Spec(*self.spaces, horizon)
+        self.known_horizon = horizon
 
     def open_batch(self, lanes: int, threads: int) -> MujocoSimulations:
         reset_seed = self.recipe.reset_seed
