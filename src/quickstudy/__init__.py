@@ -56,6 +56,7 @@ if TYPE_CHECKING:
     from quickstudy.envs.tasks.distributions import uniform as uniform
     from quickstudy.evaluation.held_out import evaluate as evaluate
     from quickstudy.evaluation.results import Evaluation as Evaluation
+    from quickstudy.experiments.configure import preset as preset
     from quickstudy.experiments.tasks import tasks as tasks
     from quickstudy.sampling.sampler import Sampler as Sampler
     from quickstudy.training.start import resume as resume
@@ -95,6 +96,7 @@ _PUBLIC = {
     "agents.controller": ["Controller"],
     "evaluation.held_out": ["evaluate"],
     "evaluation.results": ["Evaluation"],
+    "experiments.configure": ["preset"],
     "experiments.tasks": ["tasks"],
     "training.start": ["resume", "train"],
     "sampling.sampler": ["Sampler"],

@@ -119,4 +119,4 @@ def test_a_folder_that_holds_something_else_is_left_alone(cli):
 def test_a_cap_on_environments_keeps_a_presets_batch_if_it_fits(cap, width):
     family, given = qs.tasks("cheetah-vel"), {"algorithms": "ppo", "num_envs": cap}
     entrants = compare_command._entrants(given, family.recipe, family)
-    assert [each.algorithm.num_envs for each in entrants] == [width, width]
+    assert [each.settings.algorithm.num_envs for each in entrants] == [width, width]

@@ -154,7 +154,7 @@ def test_users_text_stays_text_and_the_command_repeats_the_run(cli, report):
 def test_the_command_gives_back_every_option(name, cli, monkeypatch):
     made, config = [], RunFolder(SAMPLES / name).read_config()
     monkeypatch.setattr(
-        "quickstudy.cli.train_command.train_and_report", lambda _, new, *rest: made.append(new)
+        "quickstudy.cli.train_command.train_and_report", lambda run, _: made.append(run.config)
     )
     (command,) = command_words(train_command("run", config, 2))
     assert cli(*map(Word, command)).status == 0

@@ -48,7 +48,7 @@ def test_defaults_follow_the_cost(monkeypatch):
 
     def chosen(slots, *cost):
         found = layout.Layout().resolved(Priced(*cost), slots)
-        return found.workers, found.num_envs
+        return found.workers, found.max_envs
 
     assert chosen(8, 5e-6, 1e-4, 0)[0] == 0  # too cheap to wake a process for
     assert chosen(400, 5e-5, 1e-4, 0) == (4, 256)

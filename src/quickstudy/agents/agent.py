@@ -126,7 +126,7 @@ def agent_for(agent: Agent, family: Family) -> Agent:
     spec = dataclasses.replace(agent.spec, observation=family.spaces[0], team=family.team)
     if spec.observation.size == agent.spec.observation.size:
         return agent
-    template = method_for(agent.algorithm, spec).init(spec, run_key(0, "init"))
+    template = initial_state(agent.algorithm, spec, 0)
     state = jax.tree.unflatten(jax.tree.structure(template), jax.tree.leaves(agent.state))
     config = dataclasses.replace(agent._config, spec=spec)
     return Agent(agent.algorithm, config, agent._checkpoint._replace(state=state))
@@ -205,10 +205,12 @@ def load(
     folder = RunFolder(run)
     config = folder.read_config()
     algorithm = restore_algorithm(config, algorithm)
-    template = method_for(algorithm, config.spec).init(
-        config.spec, run_key(config.run.seed, "init")
-    )
+    template = initial_state(algorithm, config.spec, config.run.seed)
     return Agent(algorithm, config, folder.load(str(checkpoint), template))
+
+
+def initial_state(algorithm: Algorithm[Any], spec: Spec, seed: int) -> Any:
+    return method_for(algorithm, spec).init(spec, run_key(seed, "init"))
 
 
 def restore_algorithm(config: Config, given: Any = None) -> Algorithm[Any]:

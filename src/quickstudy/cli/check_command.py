@@ -11,7 +11,7 @@ from quickstudy.cli.environment_options import (
     claimed,
     typed_recipe,
 )
-from quickstudy.cli.parser import Parser, as_json, take_options
+from quickstudy.cli.parser import Parser, as_json
 from quickstudy.envs.families import make_family
 from quickstudy.envs.keys.parameters import listed
 from quickstudy.sampling.layout import Layout
@@ -26,7 +26,7 @@ def run(arguments: Sequence[str]) -> str:
     if "env" not in given:
         parser.error("Name an environment, as in: check sim.py:Crane.")
 
-    recipe, layout = typed_recipe(given).pinned(), claimed(take_options(Layout, given))
+    recipe, layout = typed_recipe(given).pinned(), claimed(Layout.of(given))
     report = check(make_family(recipe), layout)
     trust.remember(trust.environment_code(recipe))
     if "json" in given:

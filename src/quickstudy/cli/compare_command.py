@@ -1,46 +1,39 @@
 """`quickstudy compare`."""
 
 import contextlib
-import dataclasses
 import re
-import sys
 import typing
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from quickstudy.algorithms.registry import algorithm_class, make_algorithm, option_aliases
+from quickstudy.algorithms.registry import algorithm_class, option_aliases
 from quickstudy.cli.environment_options import (
     ENV_HELP,
     add_environment_options,
     claimed,
     typed_recipe,
 )
-from quickstudy.cli.ignored_options import refuse_ignored
 from quickstudy.cli.input_options import add_input_options, typed_inputs, typed_out
-from quickstudy.cli.parser import Parser, as_json, field_names, key_values, number, take_options
+from quickstudy.cli.parser import Parser, as_json, key_values, number
 from quickstudy.cli.progress import training_progress
+from quickstudy.cli.training_output import announce
 from quickstudy.core.errors import InputError, suggestion
 from quickstudy.core.family import Family
 from quickstudy.core.options import checked_value, flag, option_types
-from quickstudy.core.types import Spec
-from quickstudy.core.user_code import pin_reference
+from quickstudy.core.settings import field_names, take_options
 from quickstudy.envs.families import make_family
 from quickstudy.envs.tasks.distributions import parse_literal
 from quickstudy.envs.tasks.recipe import Recipe
 from quickstudy.evaluation.held_out import EvalOptions
-from quickstudy.experiments.comparison import CSV_FILE, Entrant, compare
-from quickstudy.experiments.comparison_results import Role
-from quickstudy.experiments.presets import preset_settings
-from quickstudy.sampling.layout import Layout
+from quickstudy.experiments.comparison import CSV_FILE, compare
+from quickstudy.experiments.entrants import Entrant, Reference, entrants_of, folder_name, line_up
+from quickstudy.sampling.layout import LAYOUT_SETTINGS, Layout
 from quickstudy.sampling.run_keys import checked_seed
 from quickstudy.storage.budget import Budget
 from quickstudy.storage.config import RunOptions
 from quickstudy.storage.folder import COMPARISON_FILE, RunFolder, default_folder
 from quickstudy.training.loop import Callback
-from quickstudy.training.starting_point import agent_of, with_skills
-from quickstudy.training.warm_start import network_settings, require_spread_used
 
-_CONTROL, _ORACLE = "ppo", "oracle"
 _MOST_SEEDS = 1000
 
 
@@ -56,15 +49,15 @@ def run(arguments: Sequence[str]) -> str:
     count = checked_value("seeds", given.get("seeds", 3), int, at_least=1, at_most=_MOST_SEEDS)
     seeds = range(checked_seed(options.seed), options.seed + count)
 
-    claimed(take_options(Layout, given))
+    claimed(Layout.of(given))
     recipe = typed_recipe(given).pinned()
     family = make_family(recipe)
     entrants = _entrants(given, recipe, family)
     folder = RunFolder(typed_out(given) or default_folder("compare", recipe.label))
 
     @contextlib.contextmanager
-    def watch(title: str) -> Iterator[Callback]:
-        print(f"Training {title}", file=sys.stderr)
+    def watch(title: str, preset: str | None) -> Iterator[Callback]:
+        announce(title, preset)
         with training_progress(budget) as report:
             yield report
 
@@ -103,64 +96,17 @@ def _parser() -> Parser:
 
 
 def _entrants(given: Mapping[str, Any], recipe: Recipe, family: Family) -> list[Entrant]:
-    typed = [word.strip() for word in given["algorithms"].split(",") if word.strip()]
-    references = {_folder_name(word): pin_reference(word) for word in typed}
-    # Each needs a folder of its own, also where letter case does not count.
-    folders = {name.lower() for name in references if name.lower() != _CONTROL or name in typed}
-    if not typed or len(folders - {_ORACLE, "random"}) < len(typed):
-        raise InputError(
-            f"Name each algorithm once, as in maml,rl2, not {given['algorithms']!r}. The controls "
-            f"are added for you, so no class may be called random, {_CONTROL} or {_ORACLE}."
-        )
-    roles: dict[str, Role] = {}
-    if family.varies:
-        references.setdefault(_CONTROL, (_CONTROL, None))
-        roles[_CONTROL] = "non-adapting"
-        if "no_oracle" not in given and family.team is None:
-            references[_ORACLE], roles[_ORACLE] = (_CONTROL, None), "oracle"
-
-    changes, entrants = _changes(given.get("set", ()), list(references)), []
-    if _ORACLE in changes:  # it is the same control, apart from what it is told
-        changes[_ORACLE] = changes[_CONTROL] | changes[_ORACLE]
-    for name, reference in references.items():
-        cls = algorithm_class(*reference)
-        chosen = {key: given[key] for key in field_names(Layout) if key in given}
-        own = _read(name, reference[0], cls, changes[name])
-        preset = preset_settings(reference[0], recipe.env, recipe.env_args, chosen | own)
-        if "num_envs" in chosen and hasattr(cls, "num_envs"):  # a cap must not widen its batch
-            usual = preset.get("num_envs", cls.num_envs)
-            chosen["num_envs"] = min(take_options(Layout, given).num_envs or 1, usual)
-        shape = network_settings(agent_of(own["init"])) if "init" in own else {}
-        settings = {**preset, **shape, **chosen, **own}
-        algorithm = make_algorithm(cls, {k: settings[k] for k in field_names(cls) if k in settings})
-        told = name == _ORACLE
-        own_family = make_family(dataclasses.replace(recipe, reveal_task=True)) if told else family
-        options = (take_options(RunOptions, settings), take_options(Layout, settings))
-        role = roles.get(name, "method")
-        imitates = algorithm.plan(Spec(*family.spaces, horizon=1)).demonstrations
-        wanted = ("demos", "columns") if imitates else ("skills",) if name == "manager" else ()
-        inputs = typed_inputs({**{key: given[key] for key in wanted if key in given}, **own})
-        if inputs.init is not None:
-            require_spread_used(own, inputs.reset_std)
-        algorithm = with_skills(algorithm, inputs)
-        refuse_ignored(own, algorithm, family)
-        entrants.append(Entrant(name, role, algorithm, reference, own_family, *options, inputs))
-    if typed_inputs(given).demos is not None and not any(x.inputs.demos for x in entrants):
-        raise InputError("None of these algorithms learns from --demos. Add bc or mcpo.")
-    if "skills" in given and "manager" not in references:
-        raise InputError("None of these algorithms takes --skills. Add manager.")
-    return sorted(entrants, key=lambda entrant: entrant.role != "method")
-
-
-def _folder_name(algorithm: str) -> str:
-    return re.sub(r"[^\w-]+", "-", algorithm.rpartition(":")[2])
+    lineup = line_up(given["algorithms"], family, oracle="no_oracle" not in given)
+    texts = _changes(given.get("set", ()), list(lineup))
+    changes = {name: _read(name, each.reference, texts[name]) for name, each in lineup.items()}
+    return entrants_of(lineup, changes, recipe, family, Layout.of(given), typed_inputs(given))
 
 
 def _changes(pairs: Sequence[str], names: list[str]) -> dict[str, dict[str, str]]:
     changes: dict[str, dict[str, str]] = {name: {} for name in names}
     for key, text in key_values("--set", pairs).items():
         owner, _, setting = key.rpartition(".")
-        if (name := _folder_name(owner)) not in names:
+        if (name := folder_name(owner)) not in names:
             raise InputError(
                 f"--set {key} must begin with one of {', '.join(names)} and a dot, as in "
                 f"{names[0]}.gamma=0.9.{suggestion(owner, names)}"
@@ -169,12 +115,13 @@ def _changes(pairs: Sequence[str], names: list[str]) -> dict[str, dict[str, str]
     return changes
 
 
-def _read(name: str, algorithm: str, cls: type, texts: Mapping[str, str]) -> dict[str, Any]:
-    kinds = option_types(cls) | option_types(RunOptions) | option_types(Layout)
+def _read(name: str, reference: Reference, texts: Mapping[str, str]) -> dict[str, Any]:
+    kinds = option_types(algorithm_class(*reference)) | option_types(RunOptions)
+    kinds |= dict(zip(LAYOUT_SETTINGS, option_types(Layout).values(), strict=True))
     kinds |= {"init": str, "reset_std": bool}
     values: dict[str, Any] = {}
     for written, text in texts.items():
-        key = option_aliases(algorithm).get(written, written)
+        key = option_aliases(reference[0]).get(written, written)
         if key in (*field_names(Budget), "seed", "out"):
             raise InputError(f"--set cannot give {flag(key)}. All share --steps, --seed and --out.")
         if key not in kinds:

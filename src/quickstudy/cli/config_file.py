@@ -22,11 +22,10 @@ class ConfigFile(NamedTuple):
     path: str = ""
     algorithm: str | None = None
     algorithm_import_path: str | None = None
-    options: Mapping[str, Any] = MappingProxyType(
-        {}
-    )  # a run's algorithm options, as its trust was recorded
+    options: Mapping[str, Any] = MappingProxyType({})  # a run's, as its trust was recorded
     recipe: Recipe = Recipe(None)
     settings: Mapping[str, Any] = MappingProxyType({})
+    preset: str | None = None  # that a run's settings came from
 
 
 def read_config_file(name: str) -> ConfigFile:
@@ -43,9 +42,9 @@ def read_config_file(name: str) -> ConfigFile:
     groups: tuple[dict[str, Any], ...] = (
         vars(config.run),
         vars(config.budget),
-        vars(config.layout.relaunched()),
+        config.layout.relaunched().settings(),
+        vars(config.inputs),
     )
-    groups += (vars(config.inputs),)
     settings = {key: value for group in groups for key, value in group.items() if value is not None}
     options = dict(config.options)
     return ConfigFile(
@@ -55,6 +54,7 @@ def read_config_file(name: str) -> ConfigFile:
         options,
         config.recipe,
         settings | options,
+        config.preset,
     )
 
 

@@ -5,10 +5,11 @@ from typing import Any, get_args
 
 from quickstudy.cli.environment_options import add_environment_options, typed_recipe
 from quickstudy.cli.input_options import add_columns, typed_columns
-from quickstudy.cli.parser import HelpWanted, Parser, as_json, number, take_options
+from quickstudy.cli.parser import HelpWanted, Parser, as_json, number
 from quickstudy.cli.run_options import add_run_options, open_run
 from quickstudy.core.errors import InputError, suggestion
 from quickstudy.core.options import checked_value, flag
+from quickstudy.core.settings import take_options
 from quickstudy.data.demos.fitting import fitted_episodes
 from quickstudy.data.demos.reading import read_demonstrations
 from quickstudy.envs.families import make_family

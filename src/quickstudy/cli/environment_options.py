@@ -50,7 +50,10 @@ def add_environment_options(
     text = "discount by exp(-R × elapsed time), in place of --gamma"
     group.add_argument("--discount-rate", type=number, metavar="R", help=text)
     if sampling:
-        parser.add_options("sampling", Layout, skip)
+        group = parser.add_options("sampling", Layout)
+        if "num_envs" not in skip:
+            text = "most environments alive at once (default: by their cost)"
+            group.add_argument("--num-envs", type=number, metavar="N", help=text)
 
 
 def claimed(layout: Layout) -> Layout:

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from quickstudy.cli.parser import Parser, as_json, take_options
+from quickstudy.cli.parser import Parser, as_json
 from quickstudy.cli.progress import evaluation_progress
 from quickstudy.cli.run_options import add_run_options, open_run
+from quickstudy.core.settings import take_options
 from quickstudy.evaluation.held_out import EvalOptions, run_evaluation
 
 

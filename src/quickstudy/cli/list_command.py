@@ -31,9 +31,8 @@ def run(arguments: Sequence[str]) -> str:
         lines += [f"  {'':12}also {', '.join(aliases[name])}"] * bool(aliases[name])
     lines += [f"  With extras: {', '.join(meta_world.NAMES)}, gymnax/ID", "", "Presets"]
     for preset in PRESETS:
-        env_args = "".join(f" --env-arg {key}={value}" for key, value in preset.env_args.items())
         lines += [
-            f"  {preset.algorithm} {preset.env}{env_args} {_flags(preset.when)}".rstrip(),
+            f"  {preset.name}",
             textwrap.fill(
                 _flags(preset.settings),
                 100,

@@ -6,13 +6,11 @@ import dataclasses
 import json
 import typing
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, Literal, NoReturn, TypeVar
+from typing import Any, Literal, NoReturn
 
 from quickstudy.cli.commands import COMMANDS
 from quickstudy.core.errors import InputError, suggestion
 from quickstudy.core.options import flag, option_types
-
-T = TypeVar("T")
 
 
 class HelpWanted(Exception):
@@ -35,8 +33,8 @@ class Parser(argparse.ArgumentParser):
         if prints_json:
             self.add_argument("--json", action="store_true", help="print one JSON document")
 
-    def add_options(self, title: str, options: type, skip: Collection[str] = ()) -> None:
-        """A flag for each field of a dataclass."""
+    def add_options(self, title: str, options: type, skip: Collection[str] = ()) -> Any:
+        """A group with a flag for each field of a dataclass."""
         group, kinds = self.add_argument_group(title), option_types(options)
         for field in dataclasses.fields(options):
             if field.name in skip or "derived" in field.metadata:
@@ -48,6 +46,7 @@ class Parser(argparse.ArgumentParser):
                 text += f" (default: {as_typed(field.default)})"
             details = _reading(kinds[field.name])
             group.add_argument(flag(field.name), help=text.replace("%", "%%"), **details)
+        return group
 
     def add_aliases(self, aliases: Mapping[str, str]) -> None:
         group = self.add_argument_group("other names")
@@ -73,15 +72,6 @@ class Parser(argparse.ArgumentParser):
 
     def print_help(self, file: Any = None) -> NoReturn:
         raise HelpWanted(self.format_help().rstrip())
-
-
-def take_options(options: type[T], settings: Mapping[str, Any]) -> T:
-    names = field_names(options)
-    return options(**{name: value for name, value in settings.items() if name in names})
-
-
-def field_names(options: Any) -> list[str]:
-    return [field.name for field in dataclasses.fields(options)]
 
 
 def key_values(option: str, pairs: Iterable[Any]) -> dict[str, str]:

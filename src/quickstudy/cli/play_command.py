@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from quickstudy.cli.parser import Parser, key_values, number, take_options
+from quickstudy.cli.parser import Parser, key_values, number
 from quickstudy.cli.progress import progress_display
 from quickstudy.cli.run_options import add_run_options, open_run, run_folder
+from quickstudy.core.settings import take_options
 from quickstudy.envs.tasks.distributions import parse_literal
 from quickstudy.evaluation.held_out import EvalOptions
 from quickstudy.play.scene import require_module

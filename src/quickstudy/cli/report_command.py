@@ -8,12 +8,13 @@ from typing import Any
 
 from quickstudy.agents.reopen import reopen_family
 from quickstudy.cli.environment_options import typed_recipe
-from quickstudy.cli.parser import Parser, take_options
+from quickstudy.cli.parser import Parser
 from quickstudy.cli.progress import evaluation_progress
 from quickstudy.cli.run_options import add_run_options, open_run
 from quickstudy.core.errors import InputError, RunError, warn
 from quickstudy.core.family import Family
 from quickstudy.core.options import flag
+from quickstudy.core.settings import take_options
 from quickstudy.envs.tasks.recipe import Recipe
 from quickstudy.evaluation.held_out import EvalOptions
 from quickstudy.report.measuring import Measured, measure
@@ -34,7 +35,7 @@ def run(arguments: Sequence[str]) -> str:
         raise InputError(f"--no-eval plays no episodes, so it takes no {flag(min(ignored))}.")
     # A wrong value is refused here. Later it would pass for a run that cannot be evaluated.
     take_options(EvalOptions, given)
-    take_options(Layout, given).require_available()
+    Layout.of(given).require_available()
 
     subjects = [read_subject(name) for name in names]
     out = Path(given.get("out", Path(names[0], _FILE) if len(names) == 1 else _FILE)).expanduser()

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from quickstudy.agents.agent import Agent, load
 from quickstudy.agents.reopen import reopen_algorithm_class, reopen_family
 from quickstudy.cli.environment_options import add_environment_options, claimed, typed_recipe
-from quickstudy.cli.parser import Parser, field_names
+from quickstudy.cli.parser import Parser
 from quickstudy.core.errors import InputError
 from quickstudy.core.family import Family
 from quickstudy.core.machine import usable_cores
-from quickstudy.sampling.layout import Layout
+from quickstudy.sampling.layout import LAYOUT_SETTINGS, Layout
 from quickstudy.storage.config import Config
 from quickstudy.storage.folder import RunFolder
 
@@ -55,5 +55,5 @@ def open_agent(given: Mapping[str, Any]) -> Agent:
 
 
 def typed_layout(config: Config, given: Mapping[str, Any]) -> Layout:
-    typed = {name: given[name] for name in field_names(Layout) if name in given}
+    typed = {name: given[name] for name in LAYOUT_SETTINGS if name in given}
     return claimed(config.layout.relaunched(**typed))

@@ -1,17 +1,15 @@
 """`quickstudy train`. A flag beats `--config`, which beats the preset, which beats the default."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
-from functools import partial
 from itertools import pairwise
 from typing import Any
 
 from quickstudy.algorithms.registry import (
     ALGORITHMS,
     algorithm_class,
-    make_algorithm,
     option_aliases,
 )
+from quickstudy.checks.ignored_options import refuse_ignored
 from quickstudy.cli.config_file import ConfigFile, read_config_file
 from quickstudy.cli.environment_options import (
     ENV_HELP,
@@ -19,24 +17,24 @@ from quickstudy.cli.environment_options import (
     claimed,
     typed_recipe,
 )
-from quickstudy.cli.ignored_options import refuse_ignored
 from quickstudy.cli.input_options import add_input_options, typed_inputs, typed_out
-from quickstudy.cli.parser import Parser, field_names, take_options
-from quickstudy.cli.training_output import train_and_report, typed_budget
+from quickstudy.cli.parser import Parser
+from quickstudy.cli.training_output import require_one_budget, train_and_report
 from quickstudy.core.errors import InputError, suggestion
 from quickstudy.core.options import flag
+from quickstudy.core.settings import field_names
 from quickstudy.core.user_code import pin_reference
 from quickstudy.envs.families import make_family
-from quickstudy.experiments.presets import preset_settings
-from quickstudy.sampling.layout import Layout
+from quickstudy.experiments.configure import configure
+from quickstudy.sampling.layout import LAYOUT_SETTINGS
 from quickstudy.storage import trust
-from quickstudy.storage.budget import Budget, limits_minutes
+from quickstudy.storage.budget import Budget
 from quickstudy.storage.config import RunOptions
 from quickstudy.storage.folder import RunFolder, default_folder
 from quickstudy.storage.inputs import Inputs
-from quickstudy.training.start import prepare_run, start_run
-from quickstudy.training.starting_point import agent_of, read_materials, with_skills
-from quickstudy.training.warm_start import network_settings, require_spread_used
+from quickstudy.training.run import prepare_run
+from quickstudy.training.settings import layered
+from quickstudy.training.warm_start import require_spread_used
 
 
 def run(arguments: Sequence[str]) -> str:
@@ -57,30 +55,21 @@ def run(arguments: Sequence[str]) -> str:
     if file.options:
         file = _without_outdated(file, given)
 
-    preset = preset_settings(name, recipe.env, recipe.env_args, {**file.settings, **given})
-    chosen = {**file.settings, **given}
-    inputs = typed_inputs(chosen)
+    require_one_budget(given)
+    chosen = layered(file.settings, given)
     wanted = given if file.options else chosen  # a run records every option, chosen or not
-    settings = {**preset, **_from_init(inputs, wanted), **chosen}
-    algorithm = make_algorithm(cls, {k: settings[k] for k in field_names(cls) if k in settings})
-    algorithm = with_skills(algorithm, inputs)
-    run_options = take_options(RunOptions, settings)
-    layout = claimed(take_options(Layout, settings))
-    budget = (
-        typed_budget(given) or take_options(Budget, file.settings) or take_options(Budget, preset)
-    )
-    folder = RunFolder(typed_out(settings) or default_folder(name, recipe.label))
+    inputs = typed_inputs(chosen)
+    require_spread_used(wanted, inputs)
+    settings = configure((name, import_path), recipe, chosen, inputs)
+    if file.options and file.algorithm == name:  # they leave a preset nothing to set
+        settings = settings._replace(preset=file.preset)
+    claimed(settings.layout)
+    folder = RunFolder(typed_out(chosen) or default_folder(name, recipe.label))
     folder.require_unused()
 
     family = make_family(recipe)
-    refuse_ignored(wanted, algorithm, family)
-    config = prepare_run(algorithm, family, run_options, budget, layout, folder, inputs)
-    config = dataclasses.replace(config, algorithm=name, algorithm_import_path=import_path)
-    trust.remember(trust.algorithm_code(name, import_path, config.options))
-    materials = read_materials(algorithm, family, inputs)
-    training = partial(start_run, algorithm, config, family, folder, materials=materials)
-    asked = limits_minutes(budget, algorithm.plan(config.spec))
-    return train_and_report(training, config, family, folder, asked, "json" in given)
+    refuse_ignored(wanted, settings.algorithm, family)
+    return train_and_report(prepare_run(settings, family, folder), "json" in given)
 
 
 def _without_outdated(run: ConfigFile, given: Mapping[str, Any]) -> ConfigFile:
@@ -93,13 +82,6 @@ def _without_outdated(run: ConfigFile, given: Mapping[str, Any]) -> ConfigFile:
     if "demos" in given and Inputs(given["demos"]).recordable().demos != run.settings.get("demos"):
         outdated.add("columns")
     return run._replace(settings={k: x for k, x in run.settings.items() if k not in outdated})
-
-
-def _from_init(inputs: Inputs, chosen: Mapping[str, Any]) -> dict[str, Any]:
-    if inputs.init is None:
-        return {}
-    require_spread_used(chosen, inputs.reset_std)
-    return network_settings(agent_of(inputs.init))
 
 
 def _parser(name: str, cls: type | None) -> Parser:
@@ -146,8 +128,8 @@ def _algorithm_name(
 
 
 def _with_known_settings(file: ConfigFile, name: str, cls: type) -> ConfigFile:
-    groups = (cls, RunOptions, Budget, Layout, Inputs)
-    known = [key for group in groups for key in field_names(group)]
+    groups = (cls, RunOptions, Budget, Inputs)
+    known = [*(key for group in groups for key in field_names(group)), *LAYOUT_SETTINGS]
     known += ["out", "env", "env_arg", "vary", "vary_ood", "horizon", "reset_seed", "reveal_task"]
     known += ["multi_agent", "discount_rate", "conditions", "on_failure", "allow_no_effect"]
     settings = {}

@@ -3,48 +3,40 @@
 import dataclasses
 import shlex
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from quickstudy.agents.agent import Agent
-from quickstudy.cli.parser import as_json, take_options
+from quickstudy.cli.parser import as_json
 from quickstudy.cli.progress import evaluation_progress, training_progress
 from quickstudy.core.errors import InputError, warn
-from quickstudy.core.family import Family
 from quickstudy.evaluation.held_out import EvalOptions, closing_options, run_evaluation
 from quickstudy.evaluation.results import Evaluation
-from quickstudy.storage.budget import Budget, Progress
-from quickstudy.storage.config import Config
-from quickstudy.storage.folder import RunFolder
-from quickstudy.training.loop import Callback
+from quickstudy.training.run import Run
 from quickstudy.training.timetable import Timetable
 
 
-def typed_budget(given: Mapping[str, Any]) -> Budget:
+def require_one_budget(given: Mapping[str, Any]) -> None:
     if len(given.keys() & {"iterations", "steps", "minutes"}) > 1:
         raise InputError("Give only one of --iterations, --steps and --minutes.")
-    return take_options(Budget, given)
 
 
-def train_and_report(
-    training: Callable[[Callback, Timetable], tuple[Agent, Progress]],
-    config: Config,
-    family: Family,
-    folder: RunFolder,
-    minutes_asked: bool,
-    json: bool,
-) -> str:
-    timetable = Timetable(asked=minutes_asked, closes=True)
+def announce(title: str, preset: str | None) -> None:
+    print(f"Training {title}{f' with the preset {preset}' if preset else ''}", file=sys.stderr)
+
+
+def train_and_report(run: Run, json: bool) -> str:
+    config, family, folder, timetable = run.config, run.family, run.folder, Timetable(closes=True)
+    assert folder is not None
 
     def evaluate(options: EvalOptions | None) -> Evaluation:
         options = options or closing_options(agent, family, progress.iteration)
         with evaluation_progress() as show:
             return run_evaluation(agent, family, options, agent._config.layout, show)
 
-    print(f"Training {config.algorithm} on {family.name} in {folder.name}", file=sys.stderr)
+    announce(f"{config.algorithm} on {family.name} in {folder.name}", config.preset)
     try:
         with training_progress(config.budget, timetable.seconds_left) as report:
-            agent, progress = training(report, timetable)
+            agent, progress = run.train(report, timetable)
         print(
             f"Trained {progress.iteration} iterations and {progress.env_steps:,} steps in "
             f"{progress.seconds:.0f} s{', and stopped early' * progress.stopped_early}. The "

@@ -64,6 +64,12 @@ def _plain_family(recipe: Recipe) -> HostFamily | FieldTasks | MetaWorldFamily:
     return HostFamily(recipe, blueprint, recipe.horizon or source.declared_horizon)
 
 
+def require_known(recipe: Recipe) -> None:
+    """Refuse a name that leads to no environment, without building one."""
+    if not recipe.env.startswith((meta_world.PREFIX, gymnax_env.PREFIX)):
+        Source(recipe.env, recipe.label, recipe.import_path)
+
+
 def live_family(env: Any, trained: Recipe) -> HostFamily:
     """A family of one: the user's own live environment, as it stands."""
     recipe = Recipe(env, multi_agent=trained.multi_agent, discount_rate=trained.discount_rate)

@@ -5,7 +5,6 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +14,7 @@ from quickstudy.agents.agent import Agent, load
 from quickstudy.core import activity
 from quickstudy.core.errors import InputError
 from quickstudy.core.family import Family
-from quickstudy.core.protocols import Actor, Algorithm, Collect
+from quickstudy.core.protocols import Actor, Collect
 from quickstudy.core.text_files import read_text
 from quickstudy.core.types import Key, Metrics, Plan, Spec, Task
 from quickstudy.evaluation.held_out import (
@@ -25,45 +24,32 @@ from quickstudy.evaluation.held_out import (
     run_evaluation,
 )
 from quickstudy.evaluation.results import Evaluation
-from quickstudy.experiments.comparison_results import Comparison, Method, Role
-from quickstudy.sampling.layout import Layout
-from quickstudy.storage import trust
+from quickstudy.experiments.comparison_results import Comparison, Method
+from quickstudy.experiments.entrants import Entrant
 from quickstudy.storage.budget import Budget, Progress
 from quickstudy.storage.checkpoint import Checkpoint
-from quickstudy.storage.config import Config, RunOptions, recipe_to_json
+from quickstudy.storage.config import Config, recipe_to_json
 from quickstudy.storage.files import write_atomically
 from quickstudy.storage.folder import COMPARISON_FILE, RunFolder
-from quickstudy.storage.inputs import Inputs
 from quickstudy.training.loop import Callback
-from quickstudy.training.start import prepare_run, resume_run, start_run
-from quickstudy.training.starting_point import Materials, read_materials
+from quickstudy.training.run import Run, prepare_run
+from quickstudy.training.starting_point import StartingPoint
 from quickstudy.training.timetable import Timetable
 
 CSV_FILE = "results.csv"
 _START_FILE = "start.sha256"
 
-# Given a run's title, a context that holds the callback for its training.
-Watch = Callable[[str], AbstractContextManager[Callback]]
+# Given a run's title and its preset, a context that holds the callback for its training.
+Watch = Callable[[str, str | None], AbstractContextManager[Callback]]
 
 
-class Entrant(NamedTuple):
-    """One method, to be trained once for each seed."""
+class _Seed(NamedTuple):
+    """An entrant's run with one seed."""
 
-    name: str  # also its folder's
-    role: Role
-    algorithm: Algorithm[Any]
-    reference: tuple[str, str | None]  # the algorithm's name, and the path to import it from
-    family: Family
-    run: RunOptions
-    layout: Layout
-    inputs: Inputs
-
-
-class _Run(NamedTuple):
     entrant: Entrant
     config: Config
     folder: RunFolder
-    materials: Materials
+    start: StartingPoint
 
 
 def compare(
@@ -100,7 +86,9 @@ def _require_scorable(entrants: Sequence[Entrant], options: EvalOptions) -> None
     """Now, and not once all the training is done."""
     entrants[0].family.sample(np.random.default_rng(0), 1, options.split or "test")
     specs = [entrant.family.spec for entrant in entrants]
-    plans = [entrant.algorithm.plan(spec) for entrant, spec in zip(entrants, specs, strict=True)]
+    plans = [
+        entrant.settings.algorithm.plan(spec) for entrant, spec in zip(entrants, specs, strict=True)
+    ]
     if options.stages and not any(plan.stages for plan in plans):
         raise InputError("None of these algorithms adapts, so there are no --stages.")
     for plan, spec in zip(plans, specs, strict=True):
@@ -108,18 +96,15 @@ def _require_scorable(entrants: Sequence[Entrant], options: EvalOptions) -> None
         require_room_to_score(plan, spec, options.tasks or 1, options.episodes or 1, stages)
 
 
-def _runs_of(entrant: Entrant, root: RunFolder, seeds: range, steps: int) -> Iterator[_Run]:
-    budget, (name, import_path) = Budget(steps=steps), entrant.reference
-    config = prepare_run(
-        entrant.algorithm, entrant.family, entrant.run, budget, entrant.layout, None, entrant.inputs
-    )
-    materials = read_materials(entrant.algorithm, entrant.family, entrant.inputs)
-    config = dataclasses.replace(config, algorithm=name, algorithm_import_path=import_path)
-    trust.remember(trust.algorithm_code(name, import_path, config.options))
+def _runs_of(entrant: Entrant, root: RunFolder, seeds: range, steps: int) -> Iterator[_Seed]:
+    settings = entrant.settings._replace(budget=Budget(steps=steps))
+    prepared = prepare_run(settings, entrant.family, None)
+    config, start = prepared.config, prepared.start
+    assert start is not None
     for seed in seeds:
         seeded = dataclasses.replace(config, run=dataclasses.replace(config.run, seed=seed))
         folder = RunFolder(f"{root.name.rstrip('/')}/{entrant.name}/seed-{seed}")
-        run = _Run(entrant, seeded, folder, materials)
+        run = _Seed(entrant, seeded, folder, start)
         if run.folder.holds_run():
             _require_same_settings(run)
             _require_same_demonstrations(run)
@@ -129,7 +114,7 @@ def _runs_of(entrant: Entrant, root: RunFolder, seeds: range, steps: int) -> Ite
         yield run
 
 
-def _require_same_settings(run: _Run) -> None:
+def _require_same_settings(run: _Seed) -> None:
     def settings(config: Config) -> dict[str, Any]:
         named = {"algorithm": config.algorithm, **recipe_to_json(config.recipe), **config.options}
         del named["import_path"]
@@ -151,9 +136,9 @@ def _require_same_settings(run: _Run) -> None:
         )
 
 
-def _require_same_demonstrations(run: _Run) -> None:
+def _require_same_demonstrations(run: _Seed) -> None:
     """The same path may hold other steps by now. A run that never began reads them anew."""
-    now = run.materials.demonstrations
+    now = run.start.demonstrations
     if now is None or "last" not in run.folder.checkpoint_names():
         return
     if not all(map(np.array_equal, run.folder.load_demonstrations(), now)):
@@ -163,46 +148,48 @@ def _require_same_demonstrations(run: _Run) -> None:
         )
 
 
-def _require_same_start(run: _Run) -> None:
+def _require_same_start(run: _Seed) -> None:
     """The run that --init or --skills names may have been trained on since."""
     file, inputs = run.folder.path.with_name(_START_FILE), run.config.inputs
-    if file.exists() and read_text(file).strip() != run.materials.start_digest():
+    if file.exists() and read_text(file).strip() != run.start.policy_digest():
         raise InputError(
             f"{inputs.init or inputs.skills} has changed since {run.folder.name} started from it. "
             "Restore it, or give a new folder with --out."
         )
 
 
-def _train(run: _Run, watch: Watch) -> None:
-    entrant, config, folder, materials = run
+def _train(run: _Seed, watch: Watch) -> None:
+    entrant, config, folder, start = run
     begun = folder.holds_run()
     if begun and config.budget.share_used(_progress(run)) >= 1:
         return
-    if materials.start is not None:
-        write_atomically(folder.path.with_name(_START_FILE), materials.start_digest().encode())
-    with watch(f"{entrant.name}, seed {config.run.seed}") as callback:
-        train = resume_run if begun else partial(start_run, materials=materials)
-        train(entrant.algorithm, config, entrant.family, folder, callback, Timetable())
+    if start.policy is not None:
+        write_atomically(folder.path.with_name(_START_FILE), start.policy_digest().encode())
+    with watch(f"{entrant.name}, seed {config.run.seed}", config.preset) as callback:
+        algorithm, family = entrant.settings.algorithm, entrant.family
+        Run(algorithm, family, config, folder, None if begun else start).train(
+            callback, Timetable()
+        )
 
 
-def _progress(run: _Run) -> Progress:
+def _progress(run: _Seed) -> Progress:
     if "last" not in run.folder.checkpoint_names():
         return Progress()
-    last = load(run.folder.name, checkpoint="last", algorithm=run.entrant.algorithm)
+    last = load(run.folder.name, checkpoint="last", algorithm=run.entrant.settings.algorithm)
     return last._checkpoint.progress
 
 
-def _method(runs: list[_Run], options: EvalOptions) -> Method:
+def _method(runs: list[_Seed], options: EvalOptions) -> Method:
     entrant, evaluations = runs[0].entrant, []
-    if not entrant.algorithm.plan(entrant.family.spec).stages:
+    if not entrant.settings.algorithm.plan(entrant.family.spec).stages:
         options = dataclasses.replace(options, stages=None)
     for _, config, folder, _ in runs:
-        agent = load(folder.name, algorithm=entrant.algorithm)
+        agent = load(folder.name, algorithm=entrant.settings.algorithm)
         layout, seed = config.layout, config.run.seed
         with activity.doing(f"evaluating {entrant.name}, seed {seed}"):
             evaluations.append(run_evaluation(agent, entrant.family, options, layout, repeat=seed))
     steps = [_progress(run).env_steps for run in runs]
-    return Method.of(entrant.name, entrant.role, entrant.reference[0], evaluations, steps)
+    return Method.of(entrant.name, entrant.role, entrant.settings.name, evaluations, steps)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
+from quickstudy.core.options import flag
 from quickstudy.envs.names import with_default_arguments
 
 
@@ -13,6 +14,13 @@ class Preset(NamedTuple):
     settings: Mapping[str, Any]
     env_args: Mapping[str, Any] = {}  # it applies only with these, given or by default
     when: Mapping[str, Any] = {}  # and only if these options are given
+
+    @property
+    def name(self) -> str:
+        """As the words of a command that would get it."""
+        env_args = (f"--env-arg {key}={value}" for key, value in self.env_args.items())
+        options = (f"{flag(name)} {value}" for name, value in self.when.items())
+        return " ".join([self.algorithm, self.env, *env_args, *options])
 
 
 # Goals lie within ±0.5, which already suits a network. Standardized, they make the step too large.
@@ -355,14 +363,15 @@ PRESETS = (
 )
 
 
-def preset_settings(
-    algorithm: str, env: str, env_args: Mapping[str, Any], given: Mapping[str, Any]
-) -> Mapping[str, Any]:
+def find_preset(
+    algorithm: str, env: Any, env_args: Mapping[str, Any], given: Mapping[str, Any]
+) -> Preset | None:
+    """Only an environment that is given by name has any."""
     env_args = with_default_arguments(env, env_args)
-    for preset in PRESETS:
+    for preset in PRESETS if isinstance(env, str) else ():
         applies = (
             preset.env_args.items() <= env_args.items() and preset.when.items() <= given.items()
         )
         if preset.algorithm == algorithm and fnmatchcase(env, preset.env) and applies:
-            return preset.settings
-    return {}
+            return preset
+    return None

@@ -12,7 +12,7 @@ from quickstudy.core.errors import InputError
 from quickstudy.core.options import flag
 from quickstudy.envs.tasks.recipe import Recipe
 from quickstudy.experiments.comparison_results import Comparison
-from quickstudy.experiments.presets import preset_settings
+from quickstudy.experiments.presets import find_preset
 from quickstudy.storage.config import Config, RunOptions, literals_to_json
 
 Flag = Sequence[str]  # with its values
@@ -106,11 +106,8 @@ def _changed_options(config: Config) -> dict[str, Any]:
 
     changed: dict[str, Any] = {}
     for _ in range(2):  # a changed option can select another preset
-        recipe = config.recipe
-        usual = {
-            **defaults,
-            **preset_settings(config.algorithm, recipe.env, recipe.env_args, changed),
-        }
+        preset = find_preset(config.algorithm, config.recipe.env, config.recipe.env_args, changed)
+        usual = {**defaults, **(preset.settings if preset else {})}
         changed |= {k: x for k, x in settings.items() if k not in refused and x != usual.get(k)}
     return changed
 

@@ -26,6 +26,7 @@ def run_title(run: Run) -> str:
 def run_article(run: Run) -> Element:
     config, history = run.config, run.history
     facts = [run.name, f"seed {config.run.seed}"]
+    facts += [f"preset {config.preset}"] if config.preset else []
     if history.lines:
         facts.append(counted(history.last("iteration"), "iteration"))
         facts += [counted(history.last("env_steps"), "step"), duration(history.last("seconds"))]
@@ -85,9 +86,9 @@ def _settings(run: Run) -> Element:
     environment["horizon"] = config.spec.horizon
     environment["conditions"] = config.recipe.conditions and config.recipe.conditions.file
     spaces = {"observation": config.spec.observation, "action": config.spec.action}
-    training = {**vars(config.budget), **vars(config.run), **vars(config.layout)}
+    training = {**vars(config.budget), **vars(config.run), **config.layout.settings()}
     groups = {
-        "Algorithm": {"algorithm": config.algorithm, **config.options},
+        "Algorithm": {"algorithm": config.algorithm, "preset": config.preset, **config.options},
         "Environment": environment | (spaces if config.spec.team is None else {}),
         "Training": training | vars(config.inputs),
         "Versions": run.versions,

@@ -22,7 +22,7 @@ class Backend(Protocol):
 
 
 def local_backend(family: Family, layout: Layout, info_shapes: InfoShapes, usage: Usage) -> Backend:
-    name, spec, workers, lanes = family.name, family.spec, layout.workers, layout.num_envs
+    name, spec, workers, lanes = family.name, family.spec, layout.workers, layout.max_envs
     assert workers is not None and lanes is not None
     if family.backend == "host":
         settings = BankSettings(family, name, spec, info_shapes)

@@ -1,13 +1,14 @@
 """Where a run works: its workers, live environments, cluster and device."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 from quickstudy.core.errors import InputError, warn
 from quickstudy.core.family import Family
 from quickstudy.core.machine import usable_cores, usable_memory
-from quickstudy.core.options import check_options, option
+from quickstudy.core.options import check_options, checked_value, derived, option
 from quickstudy.core.types import Cost
 from quickstudy.pools import process
 from quickstudy.pools.isolated import call_isolated
@@ -22,6 +23,8 @@ _WORTH_WORKERS_SECONDS = 2e-3
 _AMPLE_ROW_SECONDS = 5e-3
 _UNTIMED_COST = Cost(1e-4, 0.0, 0)
 
+# The names of its fields in flags, keywords and config.json.
+LAYOUT_SETTINGS = ("workers", "num_envs", "worker_timeout", "ray", "device")
 TIMEOUT_CONFLICT = (
     "--worker-timeout conflicts with --workers 0: only a worker can be stopped when it hangs. "
     "Leave one of them out."
@@ -37,9 +40,9 @@ class Layout:
         at_least=0,
         at_most=1024,
     )
-    num_envs: int | None = option(
-        None, "most environments alive at once (default: by their cost)", at_least=1
-    )
+    # A cap on those alive at once. Users give it as `num_envs`, which in an algorithm that has
+    # that option is also the size of its batch.
+    max_envs: int | None = derived(None)
     worker_timeout: float | None = option(
         None,
         "seconds that one step or reset may take before its worker is replaced; giving it asks "
@@ -52,11 +55,20 @@ class Layout:
     )
 
     def __post_init__(self) -> None:
+        if self.max_envs is not None:
+            checked_value("num_envs", self.max_envs, int, at_least=1)
         check_options(self)
         if self.ray is not None:
             check_address(self.ray)
             if self.workers == 0:
                 raise InputError("With --ray, --workers counts the shards, so it cannot be 0.")
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any]) -> "Layout":
+        return cls(*map(settings.get, LAYOUT_SETTINGS))
+
+    def settings(self) -> dict[str, Any]:
+        return dict(zip(LAYOUT_SETTINGS, astuple(self), strict=True))
 
     @property
     def timeout(self) -> float:
@@ -65,7 +77,7 @@ class Layout:
     @property
     def side_by_side(self) -> bool:
         """Whether a process may hold more than one instance."""
-        return self.num_envs is None or self.num_envs > (self.workers or 1)
+        return self.max_envs is None or self.max_envs > (self.workers or 1)
 
     @property
     def conflicts(self) -> bool:
@@ -87,8 +99,8 @@ class Layout:
             timeout = None
         if given.get("worker_timeout") is not None:
             workers = workers or None
-        kept = Layout(workers, self.num_envs, timeout)
-        return replace(kept, **{name: x for name, x in given.items() if x is not None})
+        kept = {"workers": workers, "num_envs": self.max_envs, "worker_timeout": timeout}
+        return Layout.of(kept | {name: x for name, x in given.items() if x is not None})
 
     def resolved(self, family: Family, slots: int, *, at_once: bool = False) -> "Layout":
         """Fill in the defaults for collections of `slots` slots, which may all have to be live."""
@@ -96,11 +108,11 @@ class Layout:
         if self.ray is not None:  # the defaults depend on the cluster at each start
             return replace(self, worker_timeout=self.timeout)
         workers, lanes = self._workers_and_lanes(family, slots, at_once)
-        return replace(self, workers=workers, num_envs=lanes, worker_timeout=self.timeout)
+        return replace(self, workers=workers, max_envs=lanes, worker_timeout=self.timeout)
 
     def _workers_and_lanes(self, family: Family, slots: int, at_once: bool) -> tuple[int, int]:
         if family.backend != "host":
-            lanes = self.num_envs or max(_BATCHED_LANES, slots if at_once else 0)
+            lanes = self.max_envs or max(_BATCHED_LANES, slots if at_once else 0)
             if family.backend == "native":
                 return usable_cores() if self.workers is None else self.workers, lanes
             if self.workers:
@@ -111,7 +123,7 @@ class Layout:
         if family.traits.one_per_process:
             return self._a_process_each(family, slots, at_once)
 
-        lanes = self.num_envs or (
+        lanes = self.max_envs or (
             slots
             if at_once
             else _lanes(family, self._cost(family), slots, usable_cores(), usable_memory())
@@ -125,7 +137,7 @@ class Layout:
                 workers = 0
                 if self.worker_timeout is not None:
                     warn(f"{family.name} cannot go to a worker, so --worker-timeout does nothing.")
-        elif self.num_envs is None:
+        elif self.max_envs is None:
             lanes = max(lanes, workers)
         return min(workers, lanes), lanes
 
@@ -133,7 +145,7 @@ class Layout:
         if self.workers == 0 or not can_use_workers(family):
             return 0, slots if at_once else 1  # the bank refuses a second one
         workers = slots if at_once else self.workers or usable_cores()
-        return (min(workers, self.num_envs or workers),) * 2
+        return (min(workers, self.max_envs or workers),) * 2
 
     def _examine(self, family: Family) -> None:
         """Unless a survey has: a host environment's traits decide how it may be run."""
@@ -150,8 +162,8 @@ class Layout:
         """A shard has one core. Its host environments are in a worker, whose hangs it can see."""
         if family.traits.one_per_process:
             lanes = 1
-        elif self.num_envs:
-            lanes = self.num_envs // shards
+        elif self.max_envs:
+            lanes = self.max_envs // shards
         elif family.backend == "host":
             lanes = _lanes(family, family.cost(), math.ceil(slots / shards), 1, memory / shards)
         else:

@@ -127,10 +127,10 @@ class Sampler:
         self._continuing = None
         slots, at_once = math.prod(request.shape), request.quota is None
         backend = self._backend or self._open(slots, at_once)
-        if at_once and slots > (self._layout.num_envs or slots):
+        if at_once and slots > (self._layout.max_envs or slots):
             raise InputError(
                 f"A collection by rows keeps all its {slots} slots alive, but this sampler holds "
-                f"{self._layout.num_envs}. Raise num_envs."
+                f"{self._layout.max_envs}. Raise num_envs."
             )
 
         start, policy_seconds = time.perf_counter(), self.usage.policy_seconds

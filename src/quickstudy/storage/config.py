@@ -20,7 +20,7 @@ from quickstudy.sampling.layout import Layout
 from quickstudy.storage.budget import Budget
 from quickstudy.storage.inputs import Inputs
 
-# Format 2 added the table of conditions, what a failure does, and the environment's traits.
+# Format 1 lacks the table of conditions, what a failure does, the traits and the preset.
 FORMAT_VERSION = 2
 
 _LIBRARIES = (
@@ -94,6 +94,7 @@ class Config:
     algorithm_import_path: str | None = None
     inputs: Inputs = field(default_factory=Inputs)
     traits: Traits = field(default_factory=Traits)
+    preset: str | None = None  # its name
 
 
 def recordable(recipe: Recipe) -> Recipe:
@@ -150,12 +151,13 @@ def config_to_json(config: Config) -> dict[str, Any]:
         "format_version": FORMAT_VERSION,
         "algorithm": config.algorithm,
         "algorithm_import_path": config.algorithm_import_path,
+        "preset": config.preset,
         "options": dict(config.options),
         "env_name": config.env_name,
         "environment": recipe_to_json(config.recipe),
         "run": dataclasses.asdict(config.run),
         "budget": dataclasses.asdict(config.budget),
-        "layout": dataclasses.asdict(config.layout),
+        "layout": config.layout.settings(),
         "inputs": dataclasses.asdict(config.inputs),
         "traits": dataclasses.asdict(config.traits),
         "adaptation": adaptation,
@@ -192,8 +194,8 @@ def _read_config(data: Mapping[str, Any]) -> Config:
     if table := environment.get("conditions"):
         environment["conditions"] = Conditions(**table)
     recipe = Recipe(**environment)
-    names = (data["algorithm"], data["env_name"])
-    optional_names = (recipe.env, recipe.import_path, data["algorithm_import_path"])
+    names, preset = (data["algorithm"], data["env_name"]), data.get("preset")
+    optional_names = (recipe.env, recipe.import_path, data["algorithm_import_path"], preset)
     if not all(isinstance(name, str) for name in (*names, *(x or "" for x in optional_names))):
         raise TypeError("a name is not text")
 
@@ -217,11 +219,12 @@ def _read_config(data: Mapping[str, Any]) -> Config:
         spec=Spec(observation, action, int(data["spec"]["horizon"]), team),
         run=RunOptions(**data["run"]),
         budget=Budget(**data["budget"]),
-        layout=Layout(**data["layout"]),
+        layout=Layout.of(data["layout"]),
         adaptation=adaptation,
         algorithm_import_path=data["algorithm_import_path"],
         inputs=Inputs(**data.get("inputs", {})),
         traits=Traits(**data.get("traits", {})),
+        preset=preset,
     )
 
 

@@ -4,12 +4,14 @@ from typing import Any
 
 from quickstudy.checks.refusals import require_memory
 from quickstudy.core import activity
+from quickstudy.core.errors import InputError
 from quickstudy.core.family import Family
 from quickstudy.core.options import flag
 from quickstudy.core.protocols import Algorithm
 from quickstudy.core.types import Plan
 from quickstudy.evaluation.held_out import closing_bytes, scoring_bytes
 from quickstudy.evaluation.scoring import validation_episodes
+from quickstudy.sampling.layout import Layout
 
 _PROCESS_BYTES = 700 << 20  # JAX and its compiled programs
 _LARGE_BYTES = 2 << 30
@@ -47,3 +49,15 @@ def require_memory_for_run(algorithm: Algorithm[Any], family: Family) -> None:
     if needed >= _LARGE_BYTES:
         buffer = ", once its replay buffer is full" * (plan.replay_bytes > needed / 10)
         activity.tell(f"This run will need up to {needed / 2**30:.1f} GiB of memory{buffer}.")
+
+
+def require_room_for_envs(plan: Plan, family: Family, layout: Layout) -> None:
+    slots, cap = plan.tasks * plan.episodes, layout.max_envs
+    if plan.rows and (cap or slots) < slots:
+        raise InputError(
+            f"This run keeps {slots} environments alive, so --num-envs cannot be {cap}."
+        )
+    live = min(cap or (slots if plan.rows else 0), slots)
+    if layout.ray is None and (cost := family.known_cost):
+        needed = live * cost.memory_bytes
+        require_memory(needed, f"{live} copies of {family.name}", "Lower --num-envs.")

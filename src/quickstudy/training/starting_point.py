@@ -22,13 +22,13 @@ from quickstudy.training.warm_start import start_from
 _NO_TASKS = np.zeros(0, np.uint64)
 
 
-class Materials(NamedTuple):
+class StartingPoint(NamedTuple):
     demonstrations: Steps | None = None
-    start: Any = None  # for the algorithm's `_started_from`
+    policy: Any = None  # or skills, for the algorithm's `_started_from`
     seen_tasks: np.ndarray = _NO_TASKS  # the ids of those that the inputs came from
 
-    def start_digest(self) -> str:
-        arrays = (np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(self.start))
+    def policy_digest(self) -> str:
+        arrays = (np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(self.policy))
         return hashlib.sha256(b"".join(arrays)).hexdigest()
 
 
@@ -59,11 +59,11 @@ def with_skills(algorithm: Algorithm[Any], given: Inputs) -> Algorithm[Any]:
     return dataclasses.replace(algorithm, **skill_settings(agent_of(given.skills)))
 
 
-def read_materials(algorithm: Algorithm[Any], family: Family, given: Inputs) -> Materials:
+def read_inputs(algorithm: Algorithm[Any], family: Family, given: Inputs) -> StartingPoint:
     steps, start, seen = None, None, _NO_TASKS
     if given.skills is not None:
         source = agent_of(given.skills)
-        return Materials(None, frozen_skills(source, family), source._checkpoint.seen_tasks)
+        return StartingPoint(None, frozen_skills(source, family), source._checkpoint.seen_tasks)
     if given.init is not None:
         source = agent_of(given.init)
         start = start_from(source, algorithm, family, given.reset_std)
@@ -82,7 +82,7 @@ def read_materials(algorithm: Algorithm[Any], family: Family, given: Inputs) -> 
                 "result of this run counts as held out. Record it again."
             )
         seen = np.union1d(seen, np.array(list(shown), np.uint64))
-    return Materials(steps, start, seen)
+    return StartingPoint(steps, start, seen)
 
 
 def agent_of(source: Any) -> Agent:

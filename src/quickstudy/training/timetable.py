@@ -23,7 +23,7 @@ from quickstudy.evaluation.results import Evaluation
 from quickstudy.evaluation.scoring import validation_episodes
 from quickstudy.pools.isolated import call_isolated
 from quickstudy.sampling.jax_setup import compile_seconds
-from quickstudy.storage.budget import Progress
+from quickstudy.storage.budget import Progress, limits_minutes
 from quickstudy.storage.config import Config
 from quickstudy.training.forecast import Forecast, Measured, contention
 
@@ -51,7 +51,8 @@ _SIZE_OPTIONS = (
 class Timetable:
     """Make it as the command begins. Until it is drawn up, it allows everything.
 
-    `asked` says that a limit of minutes is the user's own, and `closes` that an evaluation follows.
+    `asked` says that a limit of minutes is the user's own even if the budget equals the default,
+    and `closes` that an evaluation follows.
     """
 
     def __init__(self, *, asked: bool = False, closes: bool = False) -> None:
@@ -67,7 +68,8 @@ class Timetable:
         self, algorithm: Algorithm[Any], config: Config, family: Family, progress: Progress
     ) -> None:
         """Say what an iteration will cost, and refuse minutes that cannot hold one."""
-        minutes = config.budget.minutes if self._asked else None
+        asked = self._asked or limits_minutes(config.budget, algorithm.plan(config.spec))
+        minutes = config.budget.minutes if asked else None
         if minutes is None and not activity.has_listener():
             return
         self._algorithm, self._config, self._family = algorithm, config, family
@@ -194,7 +196,7 @@ class Timetable:
                 if timing and layout.workers:
                     self._worker_seconds = max(time.monotonic() - own.started - timing.seconds, 0)
         plan, progress = self._algorithm.plan(family.spec), self._progress
-        workers, lanes = (layout.workers or 0, layout.num_envs or 1) if timing else (0, 2**30)
+        workers, lanes = (layout.workers or 0, layout.max_envs or 1) if timing else (0, 2**30)
         updates = getattr(self._algorithm, "updates_per_step", 0.0)
         self._forecast = forecast = Forecast(
             plan, family.spec.horizon, timing, workers, lanes, updates

@@ -14,6 +14,7 @@ from quickstudy.core.family import Family
 from quickstudy.core.options import flag
 from quickstudy.core.protocols import Algorithm
 from quickstudy.sampling.run_keys import run_key
+from quickstudy.storage.inputs import Inputs
 
 
 def network_settings(source: Agent) -> dict[str, Any]:
@@ -22,9 +23,9 @@ def network_settings(source: Agent) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if value or "normalize" in name}
 
 
-def require_spread_used(chosen: Collection[str], reset_std: bool) -> None:
-    """`chosen` names the options that the user set beside `--init`."""
-    if "initial_std" in chosen and not reset_std:
+def require_spread_used(chosen: Collection[str], inputs: Inputs) -> None:
+    """`chosen` names the options that the user set."""
+    if inputs.init is not None and "initial_std" in chosen and not inputs.reset_std:
         raise InputError("--init brings its own spread. To use --initial-std, add --reset-std.")
 
 

@@ -52,7 +52,7 @@ class RayBackend:
         wanted = layout.workers or int(free.get("CPU", 0)) or int(total.get("CPU", 0))
         if not wanted:
             raise InputError(f"The cluster at {layout.ray} has no CPU. Add a node to it.")
-        self._count = count = min(wanted, layout.num_envs or wanted)
+        self._count = count = min(wanted, layout.max_envs or wanted)
         if count < min(wanted, slots):
             warn(f"--num-envs is {count}, so only {count} of {wanted} shards are used.")
         self._free_cpus = free.get("CPU", 0)

@@ -1,0 +1,106 @@
+"""Who takes part in a comparison, and with which settings: the named methods, and the controls."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from quickstudy.checks.ignored_options import refuse_ignored
+from quickstudy.core.errors import InputError
+from quickstudy.core.family import Family
+from quickstudy.core.types import Spec
+from quickstudy.core.user_code import pin_reference
+from quickstudy.envs.families import make_family
+from quickstudy.envs.tasks.recipe import Recipe
+from quickstudy.experiments.comparison_results import Role
+from quickstudy.experiments.configure import configure, usual_option
+from quickstudy.sampling.layout import Layout
+from quickstudy.storage.inputs import Inputs
+from quickstudy.training.settings import Settings
+from quickstudy.training.warm_start import require_spread_used
+
+Reference = tuple[str, str | None]  # an algorithm's name, and the path to import it from
+
+_CONTROL, _ORACLE = "ppo", "oracle"
+
+
+class Entry(NamedTuple):
+    reference: Reference
+    role: Role
+
+
+class Entrant(NamedTuple):
+    """One method, to be trained once for each seed."""
+
+    name: str  # also its folder's
+    role: Role
+    settings: Settings
+    family: Family
+
+
+def line_up(algorithms: str, family: Family, *, oracle: bool) -> dict[str, Entry]:
+    """By their folders' names. `algorithms` has commas between them."""
+    named = [word.strip() for word in algorithms.split(",") if word.strip()]
+    entries = {folder_name(word): Entry(pin_reference(word), "method") for word in named}
+    # Each needs a folder of its own, also where letter case does not count.
+    folders = {name.lower() for name in entries if name.lower() != _CONTROL or name in named}
+    if not named or len(folders - {_ORACLE, "random"}) < len(named):
+        raise InputError(
+            f"Name each algorithm once, as in maml,rl2, not {algorithms!r}. The controls "
+            f"are added for you, so no class may be called random, {_CONTROL} or {_ORACLE}."
+        )
+    if family.varies:
+        entries[_CONTROL] = Entry((_CONTROL, None), "non-adapting")
+        if oracle and family.team is None:
+            entries[_ORACLE] = Entry((_CONTROL, None), "oracle")
+    return entries
+
+
+def folder_name(algorithm: str) -> str:
+    return re.sub(r"[^\w-]+", "-", algorithm.rpartition(":")[2])
+
+
+def entrants_of(
+    entries: Mapping[str, Entry],
+    changes: Mapping[str, Mapping[str, Any]],
+    recipe: Recipe,
+    family: Family,
+    layout: Layout,
+    inputs: Inputs,
+) -> list[Entrant]:
+    """`changes` has each one's own settings. The layout and the inputs are for all."""
+    entrants = []
+    for name, (reference, role) in entries.items():
+        own, own_family = changes[name], family
+        if role == "oracle":  # it is the same control, apart from what it is told
+            own = {**changes[_CONTROL], **own}
+            own_family = make_family(dataclasses.replace(recipe, reveal_task=True))
+        settings = _settings(reference, own, recipe, family, layout, inputs)
+        entrants.append(Entrant(name, role, settings, own_family))
+    if inputs.demos is not None and not any(x.settings.inputs.demos for x in entrants):
+        raise InputError("None of these algorithms learns from --demos. Add bc or mcpo.")
+    if inputs.skills is not None and "manager" not in entries:
+        raise InputError("None of these algorithms takes --skills. Add manager.")
+    return sorted(entrants, key=lambda entrant: entrant.role != "method")
+
+
+def _settings(
+    reference: Reference,
+    own: Mapping[str, Any],
+    recipe: Recipe,
+    family: Family,
+    layout: Layout,
+    shared: Inputs,
+) -> Settings:
+    skills = shared.skills if reference[0] == "manager" else None
+    inputs = Inputs(None, None, own.get("init"), own.get("reset_std", False), skills)
+    require_spread_used(own, inputs)
+    chosen = {name: x for name, x in layout.settings().items() if x is not None}
+    if layout.max_envs is not None:  # a cap narrows a batch, and never widens one
+        batch = usual_option(reference, recipe, own, "num_envs")
+        chosen["num_envs"] = min(layout.max_envs, batch or layout.max_envs)
+    settings = configure(reference, recipe, {**chosen, **own}, inputs)
+    refuse_ignored(own, settings.algorithm, family)
+    if settings.algorithm.plan(Spec(*family.spaces, horizon=1)).demonstrations:
+        inputs = dataclasses.replace(inputs, demos=shared.demos, columns=shared.columns)
+    return settings._replace(inputs=inputs)

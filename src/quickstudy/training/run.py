@@ -1,0 +1,224 @@
+"""The one way to start training: `prepare_run` checks and resolves, and `Run.train` trains."""
+
+import contextlib
+import dataclasses
+from typing import Any
+
+from quickstudy.agents.agent import Agent, initial_state, restore_algorithm
+from quickstudy.algorithms.teams.team_method import method_for
+from quickstudy.checks.findings import require_trainable
+from quickstudy.checks.refusals import require_same_spaces, require_suitable
+from quickstudy.core import activity
+from quickstudy.core.errors import InputError, warn
+from quickstudy.core.family import Family
+from quickstudy.core.protocols import Algorithm
+from quickstudy.core.types import Plan, Steps
+from quickstudy.envs.goals import GoalInterface, open_goals
+from quickstudy.envs.info_fields import info_shapes
+from quickstudy.envs.tasks.recipe import recipe_of
+from quickstudy.sampling.device import on_device
+from quickstudy.sampling.jax_setup import set_up_jax
+from quickstudy.sampling.layout import TIMEOUT_CONFLICT, Layout
+from quickstudy.sampling.sampler import sampler_for
+from quickstudy.storage import trust
+from quickstudy.storage.budget import Budget, Progress, default_budget
+from quickstudy.storage.checkpoint import Checkpoint
+from quickstudy.storage.config import Config, recipe_to_json, recordable
+from quickstudy.storage.folder import RunFolder
+from quickstudy.training.loop import Callback, TrainingLoop
+from quickstudy.training.memory import require_memory_for_run, require_room_for_envs
+from quickstudy.training.settings import Settings, name_of
+from quickstudy.training.starting_point import StartingPoint, read_inputs, require_wanted
+from quickstudy.training.timetable import Timetable
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """Checked, and ready to train."""
+
+    algorithm: Algorithm[Any]
+    family: Family
+    config: Config
+    folder: RunFolder | None
+    start: StartingPoint | None  # None goes on from what the folder holds
+
+    def train(self, callback: Callback | None, timetable: Timetable) -> tuple[Agent, Progress]:
+        """The agent that validated best, and how far training came."""
+        if self.start is None:
+            assert self.folder is not None
+            with self.folder.locked():
+                return self._resume(self.folder, callback, timetable)
+        timetable.draw_up(self.algorithm, self.config, self.family, Progress())
+        with self.folder.created(self.config) if self.folder else contextlib.nullcontext():
+            first = self._first_checkpoint(self.start)
+            return self._loop(first, first, self.start.demonstrations, callback, timetable)
+
+    @property
+    def _plan(self) -> Plan:
+        return self.algorithm.plan(self.config.spec)
+
+    def _resume(
+        self, folder: RunFolder, callback: Callback | None, timetable: Timetable
+    ) -> tuple[Agent, Progress]:
+        config, recorded = self.config, folder.read_config()
+        last, best, demonstrations = self._saved(folder)
+        progress = last.progress
+        timetable.draw_up(self.algorithm, config, self.family, progress)
+        if config.budget.share_used(progress) >= 1:
+            warn(
+                f"{folder.name} stopped early, as more training would not help."
+                if progress.stopped_early
+                else f"{folder.name} has already used this budget, with {progress.iteration} "
+                "iterations. Budgets are totals: give a larger one to train on."
+            )
+            trust.remember(trust.environment_code(config.recipe))
+            return Agent(self.algorithm, config, best), progress
+
+        last = last._replace(state=folder.replay.load(last.state))
+        has_replay = self._plan.replay_bytes and progress.iteration
+        if has_replay and _dynamics(recorded) != _dynamics(config):
+            warn(
+                "The environment has changed, and the replay buffer still holds the old one's "
+                "steps. To drop them, delete the run's checkpoints/replay folder."
+            )
+        folder.write_config(config)
+        try:
+            return self._loop(last, best, demonstrations, callback, timetable)
+        except InputError:
+            folder.write_config(recorded)  # the new settings were refused
+            raise
+
+    def _saved(self, folder: RunFolder) -> tuple[Checkpoint, Checkpoint, Steps | None]:
+        """The last checkpoint, the best, and the demonstrations."""
+        if "last" in folder.checkpoint_names() or folder.has_metrics():
+            template = self._first_checkpoint(StartingPoint()).state
+            last, best = (folder.load(name, template) for name in ("last", "best"))
+            return last, best, folder.load_demonstrations() if self._plan.demonstrations else None
+        # It was killed as it began.
+        require_wanted(self.config.algorithm, self.algorithm, self.family, self.config.inputs)
+        start = read_inputs(self.algorithm, self.family, self.config.inputs)
+        first = self._first_checkpoint(start)
+        return first, first, start.demonstrations
+
+    def _first_checkpoint(self, start: StartingPoint) -> Checkpoint:
+        algorithm, config = self.algorithm, self.config
+        if self.folder is not None and start.demonstrations is not None:
+            self.folder.save_demonstrations(start.demonstrations)
+        with on_device(config.layout.device):
+            state = initial_state(algorithm, config.spec, config.run.seed)
+        if start.policy is not None:
+            state = algorithm._started_from(state, start.policy)  # type: ignore[attr-defined]
+        return Checkpoint(state, Progress(), start.seen_tasks)
+
+    def _loop(
+        self,
+        last: Checkpoint,
+        best: Checkpoint,
+        demonstrations: Steps | None,
+        callback: Callback | None,
+        timetable: Timetable,
+    ) -> tuple[Agent, Progress]:
+        config, method = self.config, method_for(self.algorithm, self.config.spec)
+        trust.remember(trust.environment_code(config.recipe))
+        with _goals_for(self._plan, self.family) as goals:
+            info = info_shapes(self.family, self._plan.info)
+            info |= {} if goals is None else {name: x.shape for name, x in goals.info.items()}
+            with sampler_for(self.family, config.layout, info) as sampler:
+                given = (goals, demonstrations, self.folder, last, best, timetable)
+                loop = TrainingLoop(method, config, sampler, *given)
+                loop.run(callback)
+        return Agent(self.algorithm, config, loop.best), loop.last.progress
+
+
+def prepare_run(
+    settings: Settings, family: Family, folder: RunFolder | None, *, resumes: bool = False
+) -> Run:
+    """Make every check that can be made before training, and resolve every default."""
+    algorithm, layout, inputs = settings.algorithm, settings.layout, settings.inputs
+    name, recipe = name_of(algorithm), recordable(recipe_of(family))
+    if folder is not None and not resumes:
+        folder.require_unused()
+    set_up_jax()
+    require_suitable(name, algorithm, family)
+    layout.require_available()
+    if not resumes:
+        _try_out(family, layout)
+        require_wanted(name, algorithm, family, inputs)
+
+    spec = family.spec
+    plan = algorithm.plan(spec)
+    require_memory_for_run(algorithm, family)
+    info_shapes(family, plan.info)  # which refuses a field that the environment lacks
+    with _goals_for(plan, family):  # which refuses an environment that has none
+        pass
+    require_room_for_envs(plan, family, layout)
+    config = Config(
+        algorithm=settings.name,
+        algorithm_import_path=settings.import_path,
+        preset=settings.preset,
+        options=dataclasses.asdict(algorithm),  # type: ignore[call-overload]
+        env_name=family.name,
+        recipe=recipe,
+        spec=spec,
+        run=settings.run.resolved(plan, spec.horizon),
+        budget=settings.budget or default_budget(plan),
+        layout=layout.resolved(family, plan.tasks * plan.episodes, at_once=plan.rows > 0),
+        inputs=inputs.recordable(),
+        traits=family.traits,
+    )
+    if resumes:
+        return Run(algorithm, family, config, folder, None)
+    between_validations = plan.rows * (config.run.validate_every or 0)
+    if family.backend == "host" and 0 < between_validations < spec.horizon:
+        warn(
+            f"Each validation restarts the episodes, so training will never get past step "
+            f"{between_validations} of {spec.horizon}. Raise --validate-every."
+        )
+    trust.remember(trust.algorithm_code(settings.name, settings.import_path, config.options))
+    return Run(algorithm, family, config, folder, read_inputs(algorithm, family, inputs))
+
+
+def prepare_to_resume(
+    folder: RunFolder, family: Family, algorithm: Any, budget: Budget, layout: Layout
+) -> Run:
+    """With the recorded settings, apart from these. `algorithm` is None for a built-in one."""
+    recorded = folder.read_config()
+    if recorded.adaptation is not None:
+        raise InputError(
+            f"{folder.name} is an adapted run. Resume the run that it came from, or take it "
+            "further with `quickstudy adapt`."
+        )
+    require_same_spaces(recorded.spec, family)
+    settings = Settings(
+        restore_algorithm(recorded, algorithm),
+        recorded.algorithm,
+        recorded.algorithm_import_path,
+        recorded.run,
+        budget or recorded.budget,
+        layout,
+        recorded.inputs,
+        recorded.preset,
+    )
+    run = prepare_run(settings, family, folder, resumes=True)
+    # The trust in a user's class is tied to its options as they were recorded.
+    config = dataclasses.replace(run.config, options=recorded.options)
+    return dataclasses.replace(run, config=config)
+
+
+def _try_out(family: Family, layout: Layout) -> None:
+    if layout.conflicts:
+        warn(TIMEOUT_CONFLICT)
+    with activity.doing(f"trying {family.name} out"):
+        for _, problem in require_trainable(family, layout):
+            warn(problem)
+
+
+def _goals_for(
+    plan: Plan, family: Family
+) -> contextlib.AbstractContextManager[GoalInterface | None]:
+    return open_goals(family) if plan.hindsight else contextlib.nullcontext()
+
+
+def _dynamics(config: Config) -> tuple[Any, ...]:
+    recipe = recipe_to_json(config.recipe)
+    return config.env_name, recipe["env_args"], recipe["vary"], recipe["conditions"]
