@@ -112,6 +112,20 @@ def test_the_default_folder_names_the_slurm_job(cli, monkeypatch):
     assert run.parent == Path("runs") and "987654321" in run.name and (run / "config.json").exists()
 
 
+WITHOUT_A_GOAL = """
+from simulators import Line
+
+class Still:
+    observation_space, action_space = Line.observation_space, Line.action_space
+
+    def reset(self, seed=None):
+        return [0.0], {}
+
+    def step(self, action):
+        return [0.0], 0.0, False, False, {}
+"""
+
+
 def test_a_run_from_python_or_a_moved_file_takes_env(cli):
     tasks = qs.tasks(lambda goal=0: Line(goal), vary={"goal": qs.uniform(-1, 1)})
     qs.train(qs.MAML(**SMALL), tasks, iterations=1, out="run", workers=0)
@@ -119,7 +133,8 @@ def test_a_run_from_python_or_a_moved_file_takes_env(cli):
     assert cli("eval run --tasks 4 --json --env", simulator("Line")).json["tasks"] == 4
     assert cli("resume run --iterations 2 --env", simulator("Line")).status == 0
     assert cli("eval run --tasks 4").status == 0
-    other = cli("eval run --tasks 4 --env", simulator("OldGym"))
+    Path("still.py").write_text(WITHOUT_A_GOAL)
+    other = cli("eval run --episodes 4 --env still.py:Still")
     assert other.status == 0 and "left out" in other.err
     assert "same spaces" in cli("eval run --env Pendulum-v1").err
 

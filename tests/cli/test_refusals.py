@@ -72,7 +72,7 @@ def assert_refused(result, words):
         (f"{PENDULUM} --vary gravity=uniform(1,2)", "neither"),
         (f"{PENDULUM} --vary g=uniform(1,2) --vary g=uniform(2,3)", "twice"),
         (f"{PENDULUM} --vary g=uniform(1,2) --env-arg g=3", "both fixed"),
-        (f"{PENDULUM} --env-arg mass=3", "takes no argument 'mass'"),
+        (f"{PENDULUM} --env-arg mass=3", "neither a constructor argument nor"),
         ("check", "Name an environment"),
         ("check absent.py:Crane", "no file"),
         ("check sim.py", "sim.py:MyEnv"),
@@ -111,7 +111,7 @@ def test_bad_command(cli, command, words):
 @pytest.mark.parametrize(
     ("edit", "words"),
     [
-        (lambda c: c.update(format_version=2), "Upgrade"),
+        (lambda c: c.update(format_version=3), "Upgrade"),
         (lambda c: c.update(format_version="one"), "damaged"),
         (lambda c: c.pop("spec"), "lacks 'spec'"),
         (lambda c: c.update(environment=3), "damaged"),

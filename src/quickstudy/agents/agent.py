@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -19,7 +19,7 @@ from quickstudy.core.family import Family
 from quickstudy.core.options import checked_value
 from quickstudy.core.protocols import Algorithm
 from quickstudy.core.spaces import Masked
-from quickstudy.core.types import Spec, Traits
+from quickstudy.core.types import Spec, Task, Traits
 from quickstudy.envs.adapters.host.masks import expect_masks
 from quickstudy.envs.families import live_family
 from quickstudy.envs.tasks.recipe import Recipe, recipe_of
@@ -141,12 +141,7 @@ def adapt_agent(
     stages = _checked_stages(agent, stages, agent.algorithm.plan(config.spec).stages)
     task = family.task_from(values or {})
 
-    earlier = config.adaptation or Adaptation(None, 0, 0)
-    state, played = agent.state, 0
-    for stage in range(earlier.stages, earlier.stages + stages):
-        before = sampler.usage.env_steps
-        state = agent._method.adapt(state, sampler, [task], run_key(seed, "adapt", stage))
-        played += sampler.usage.env_steps > before
+    state, played = play_stages(agent, sampler, task, stages, seed)
     if 0 < played < stages:
         warn(f"{config.algorithm} adapts no further than it was trained to: {played} of {stages}.")
     recipe = recordable(recipe_of(family))
@@ -157,6 +152,24 @@ def adapt_agent(
     adapted = _adapted(agent, config, state, Adaptation(values, played, sampler.usage.env_steps))
     trust.remember(trust.environment_code(recipe, recordable_task(values)))
     return adapted
+
+
+def play_stages(
+    agent: Agent,
+    sampler: Sampler,
+    task: Task,
+    stages: int,
+    seed: int,
+    on_stage: Callable[[int], None] = lambda stage: None,
+) -> tuple[Any, int]:
+    """The state after so many more stages on one task, and how many of them played episodes."""
+    earlier, state, played = agent._config.adaptation, agent.state, 0
+    for stage in range(stages):
+        on_stage(stage)
+        before, number = sampler.usage.env_steps, stage + (earlier.stages if earlier else 0)
+        state = agent._method.adapt(state, sampler, [task], run_key(seed, "adapt", number))
+        played += sampler.usage.env_steps > before
+    return state, played
 
 
 def adapt_from_recorded(

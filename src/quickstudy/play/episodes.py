@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from quickstudy.actors.skills import SkillActor
-from quickstudy.agents.agent import Agent, agent_for, only_task
+from quickstudy.agents.agent import Agent, agent_for, only_task, play_stages
 from quickstudy.agents.controller import Controller
 from quickstudy.core.errors import InputError, RunError, warn
 from quickstudy.core.family import Family
@@ -93,12 +93,12 @@ def _actors(
         return {agent._config.algorithm.rpartition(":")[2]: actor}
 
     first, steps = (earlier.stages, earlier.env_steps) if earlier else (0, 0)
-    actors, state, played = {_label(first, steps): actor}, agent.state, 0
-    for stage in range(stages):
+    actors = {_label(first, steps): actor}
+
+    def show(stage: int) -> None:
         on_progress(stage / stages, f"adapting: stage {stage + 1} of {stages}")
-        before = sampler.usage.env_steps
-        state = method.adapt(state, sampler, [task], run_key(options.seed, "adapt", first + stage))
-        played += sampler.usage.env_steps > before
+
+    state, played = play_stages(agent, sampler, task, stages, options.seed, show)
     if played < stages:
         name = agent._config.algorithm
         warn(f"{name} adapts no further than it was trained to: {played} of {stages}.")
