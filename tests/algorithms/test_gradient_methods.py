@@ -6,7 +6,8 @@ import pytest
 from helpers import SMALL, assert_same, key, line_tasks
 
 import quickstudy as qs
-from quickstudy.algorithms.meta import inner_loop
+from quickstudy.algorithms.meta import maml
+from quickstudy.algorithms.rounds import Batch
 
 
 def iterate(algorithm, iterations=2):
@@ -33,16 +34,29 @@ def test_each_round_is_sampled_by_that_tasks_adapted_policy(cls):
     state, _ = baseline(cls)
     algorithm = cls(**BASE)
     with qs.Sampler(line_tasks(), workers=0, num_envs=64) as sampler:
-        _, (support, query) = inner_loop.trial(algorithm, state, sampler, key(), with_query=True)
+        _, (support, query) = maml.sample_trial(algorithm, state, sampler, key())
     assert (abs(query.batch.action) > 1).any()  # stored as sampled, not as clipped
     for task in range(4):
-        rounds = [inner_loop.Batch(*(x[task] for x in each.batch)) for each in (support, query)]
-        gradient = jax.grad(inner_loop.inner_loss)(state.policy, rounds[0])
+        rounds = [Batch(*(x[task] for x in each.batch)) for each in (support, query)]
         rates = algorithm.inner_lr if state.rates is None else state.rates
-        policies = (state.policy, inner_loop.descend(state.policy, rates, gradient))
+        policies = (state.policy, maml.inner_step(state.policy, rates, rounds[0]).policy)
         for policy, batch in zip(policies, rounds, strict=True):
             found = jax.vmap(lambda o, a, p=policy: p(o).log_prob(a))(batch.obs, batch.action)
             np.testing.assert_allclose(found, batch.log_prob, atol=2e-5)
+
+
+def test_a_round_holds_the_policies_and_gradients_that_the_curvature_is_taken_at():
+    algorithm, (state, _) = qs.MAML(**BASE, inner_steps=2), baseline(qs.MAML)
+    with qs.Sampler(line_tasks(), workers=0, num_envs=64) as sampler:
+        _, rounds = maml.sample_trial(algorithm, state, sampler, key())
+    last_task = [each._replace(rollout=None) for each in rounds]
+    *supports, query = jax.tree.map(lambda x: x[-1], last_task)
+    policy = state.policy
+    for support in supports:
+        assert_same(support.policy, policy, atol=1e-6)
+        policy, gradient, _ = maml.inner_step(policy, algorithm.inner_lr, support.batch)
+        assert_same(support.gradient, gradient, atol=1e-5)
+    assert_same(query.policy, policy, atol=1e-6)
 
 
 def test_meta_sgd_learns_its_rates():
@@ -55,7 +69,7 @@ def test_reptile_moves_toward_the_mean_of_the_adapted_policies():
     with qs.Sampler(line_tasks(), workers=0, num_envs=64) as sampler:
         for iteration, rate in ((0, 0.5), (2, 0.275), (4, 0.05), (900, 0.05)):
             state = algorithm.init(sampler.spec, key())._replace(iteration=np.int32(iteration))
-            adapted, _ = inner_loop.trial(algorithm, state, sampler, key(), with_query=False)
+            adapted, _ = maml.sample_trial(algorithm, state, sampler, key(), query=False)
             expected = jax.tree.map(
                 lambda a, b, r=rate: (1 - r) * a + r * b.mean(0), state.policy, adapted.policy.value
             )

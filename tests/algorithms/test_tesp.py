@@ -9,7 +9,7 @@ from simulators import Guess, Line
 
 import quickstudy as qs
 from quickstudy.algorithms.meta import tesp
-from quickstudy.algorithms.rounds import batch_of, ratios, reinforce
+from quickstudy.algorithms.rounds import ratios, reinforce
 from quickstudy.ops.flat import flatten
 
 ALGORITHM = qs.TESP(
@@ -74,12 +74,12 @@ def test_the_warm_up_takes_no_step_and_later_rounds_step_before_they_merge(sampl
     assert not start.experience.embedding.any() and not flatten(before.gradient_sum)[0].any()
     assert_same(stepped.meta, start.meta)
 
-    batch = first_task(batch_of(ALGORITHM, start.scales.observations, rollouts[1]))
+    batch = first_task(ALGORITHM._batch(start, rollouts[1]))
     vector, layout = flatten(meta.encoder)
 
     @jax.jit
     def loss(vector):
-        h = tesp.embedding(layout.unflatten(vector), start.scales, before.buffer)
+        h = tesp.embed(layout.unflatten(vector), start.scales, before.buffer)
         return reinforce(tesp.distributions(meta.policy, h, batch.obs), batch)
 
     gradient = flatten(first_task(stepped.experience.value.gradient_sum))[0]
@@ -92,13 +92,13 @@ def test_the_outer_loss_starts_at_the_policy_that_sampled_the_query(sampler):
     tasks = sampler.draw(8, key())
     state = stages(sampler, tasks)[0][-1]
     rollout = sampler.episodes(ALGORITHM.actor(state), tasks, key(), slots=5)
-    query = first_task(batch_of(ALGORITHM, state.scales.observations, rollout))
+    query = first_task(ALGORITHM._batch(state, rollout))
     meta, experience = state.meta.parameters, first_task(state.experience.value)
     old = tesp.distributions(meta.policy, experience.embedding, query.obs)
     np.testing.assert_allclose(ratios(old, query), 1, atol=1e-4)
 
     (total, (loss, kl)), gradient = jax.jit(jax.value_and_grad(tesp.outer_loss, has_aux=True))(
-        meta, state.scales, np.float32([0.2, 3]), experience, query, old
+        meta, state.scales, 0.2, 3.0, experience, query, old
     )
     assert (loss, kl) == pytest.approx((0, 0), abs=1e-5)
     assert total == pytest.approx(3 * np.mean(experience.embedding**2), abs=1e-4)

@@ -12,11 +12,11 @@ from scipy import stats
 from scipy.special import expit
 
 import quickstudy as qs
-from quickstudy.algorithms.meta.best_episodes import BestEpisodes
 from quickstudy.algorithms.meta.maml import exploration_credits
 from quickstudy.algorithms.tally import Tally
 from quickstudy.core.episodes import by_episode
 from quickstudy.core.spaces import describe_space
+from quickstudy.data.best_episodes import BestEpisodes
 from quickstudy.nets.distributions import Categorical, Gaussian
 from quickstudy.nets.gru import GRU
 from quickstudy.nets.senses import action_feature_size, action_features

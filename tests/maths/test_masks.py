@@ -7,9 +7,9 @@ import pytest
 from helpers import key
 
 import quickstudy as qs
-from quickstudy.algorithms.meta.inner_loop import Batch, inner_loss
-from quickstudy.algorithms.meta.meta_objective import Learner, MetaObjective, Trial
+from quickstudy.algorithms.meta.maml import Learner, inner_step, meta_objective
 from quickstudy.algorithms.off_policy import dqn, learning
+from quickstudy.algorithms.rounds import Batch, Round
 from quickstudy.core.masks import flat_mask, masked
 from quickstudy.core.spaces import Choices, vector_space
 from quickstudy.core.types import Spec
@@ -19,6 +19,7 @@ from quickstudy.nets.policy import Policy
 from quickstudy.nets.senses import Senses
 from quickstudy.nets.task_encoder import conditioned
 from quickstudy.ops.flat import flatten
+from quickstudy.ops.task_groups import copy_for_tasks
 
 SEEN, ROWS = vector_space(2), 12
 THREE, FOUR = (Choices("Discrete", (), (n,), (0,), "int64") for n in (3, 4))
@@ -55,10 +56,10 @@ def batch_with(rng, masks):
 
 
 def objective_of(policy, support, query):
-    gradient = jax.vmap(jax.grad(inner_loss), (None, 0))(policy, support)
-    vector, layout = flatten((policy, None))
-    trial = Trial((support,), (gradient,), query)
-    return MetaObjective(Learner(vector, layout, 0.3, False), trial, 1.0), vector, layout
+    policies = copy_for_tasks(policy, 1)
+    step = jax.device_get(jax.vmap(inner_step, (0, None, 0))(policies, 0.3, support))
+    rounds = [Round(policies, None, support, step.gradient), Round(step.policy, None, query)]
+    return meta_objective(Learner(policy, None, 0.3, False), rounds, None, 1.0), *flatten(policy)
 
 
 def test_a_masked_distribution_is_that_of_the_other_actions(float64):
@@ -86,7 +87,7 @@ def test_mamls_step_is_that_of_the_problem_without_the_masked_action(float64):
     expected, *_ = objective_of(without_last_action(policy), *plain)
 
     def reduced(vector):
-        return flatten(without_last_action(layout.unflatten(vector)[0]))[0]
+        return flatten(without_last_action(layout.unflatten(vector)))[0]
 
     change = flatten(direction)[0]
     assert found.loss == pytest.approx(expected.loss)

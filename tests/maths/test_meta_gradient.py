@@ -1,7 +1,5 @@
 """The meta-gradient and the curvature, against float64 finite differences of a NumPy oracle."""
 
-from functools import partial
-
 import jax
 import numpy as np
 import pytest
@@ -9,12 +7,13 @@ from helpers import key
 from scipy.special import log_softmax
 
 from quickstudy.algorithms.meta import promp
-from quickstudy.algorithms.meta.inner_loop import Batch, descend, inner_loss
-from quickstudy.algorithms.meta.meta_objective import Learner, MetaObjective, Trial
+from quickstudy.algorithms.meta.maml import Learner, inner_step, meta_objective
+from quickstudy.algorithms.rounds import Batch, Round
 from quickstudy.core.spaces import Box, Choices
 from quickstudy.core.types import Spec
 from quickstudy.nets.policy import Policy
 from quickstudy.ops.flat import flatten
+from quickstudy.ops.task_groups import copy_for_tasks
 
 TASKS, INNER_LR = 2, 0.3
 BOX = Box((2,), (-1.0,), (1.0,), "float32")
@@ -37,8 +36,8 @@ class Case:
         policy = Policy(Spec(seen, space, 1), hidden, activation, key=key())
         policy = jax.tree.map(lambda x: np.float64(x) + 0.2 * rng.normal(size=x.shape), policy)
         rates = jax.tree.map(lambda x: rng.normal(INNER_LR, 0.2, x.shape), policy)
-        self.vector, layout = flatten((policy, rates if learned_rates else None))
-        self.learner = Learner(self.vector, layout, INNER_LR, first_order)
+        self.learner = Learner(policy, rates if learned_rates else None, INNER_LR, first_order)
+        self.vector = flatten(self.learner)[0]
         self.policy, self.policy_layout = policy, flatten(policy)[1]
 
         def batch():
@@ -50,15 +49,16 @@ class Case:
             obs, log_prob = rng.normal(size=(*shape, inputs)), rng.normal(-2, 0.1, shape)
             return Batch(obs, action, log_prob, rng.normal(size=shape), valid)
 
-        supports, gradients = tuple(batch() for _ in range(steps)), []
-        policies = jax.tree.map(lambda x: np.stack([x] * TASKS), policy)
-        for support in supports:
-            gradients.append(jax.vmap(jax.grad(inner_loss))(policies, support))
-            step = partial(descend, rates=rates if learned_rates else INNER_LR)
-            policies = jax.vmap(lambda p, g, step=step: step(p, gradient=g))(
-                policies, gradients[-1]
-            )
-        self.trials = Trial(supports, tuple(gradients), batch())
+        self.batches = [batch() for _ in range(steps + 1)]  # the supports, then the query
+
+    def objective(self, curvature_fraction=1.0, credits=None):
+        policies, rounds = copy_for_tasks(self.policy, TASKS), []
+        for support in self.batches[:-1]:
+            step = jax.vmap(inner_step, (0, None, 0))(policies, self.learner.rates, support)
+            rounds.append(Round(policies, None, support, step.gradient))
+            policies = step.policy
+        rounds.append(Round(policies, None, self.batches[-1]))
+        return meta_objective(self.learner, rounds, credits, curvature_fraction)
 
     def distribution(self, theta, obs):
         """Written for complex numbers too, whose imaginary part carries an exact derivative."""
@@ -79,8 +79,7 @@ class Case:
         return np.log(chosen / odds.sum(axis=2)).sum(axis=1)
 
     def task_batches(self, task):
-        batches = (*self.trials.supports, self.trials.query)
-        return [Batch(*(x[task][batch.valid[task]] for x in batch)) for batch in batches]
+        return [Batch(*(x[task][batch.valid[task]] for x in batch)) for batch in self.batches]
 
     def adapted(self, vector, task, gradients_at=None):
         size = sum(np.prod(shape) for shape in self.policy_layout.shapes)
@@ -133,7 +132,7 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_gradient_and_curvature_match_finite_differences(name):
     case = Case(**CASES[name])
-    objective = MetaObjective(case.learner, case.trials, 1.0)
+    objective = case.objective()
     theta, rng = case.vector, np.random.default_rng(1)
     frozen = {"gradients_at": theta} if case.learner.first_order else {}
     assert objective.loss == pytest.approx(case.loss(theta), rel=1e-9)
@@ -159,40 +158,38 @@ def test_gradient_and_curvature_match_finite_differences(name):
 
 def test_first_order_gradient_differs_from_the_true_one():
     cases = [Case(BOX, first_order=flag) for flag in (False, True)]
-    exact, rough = (MetaObjective(case.learner, case.trials, 1.0).gradient for case in cases)
+    exact, rough = (case.objective().gradient for case in cases)
     assert np.linalg.norm(exact - rough) > 0.05 * np.linalg.norm(exact)
 
 
 def test_padding_reaches_neither_gradient_nor_curvature():
     case = Case(BOX)
-    clean = MetaObjective(case.learner, case.trials, 1.0)
+    clean = case.objective()
     expected = clean.gradient, clean.curvature_product(case.vector)
-    for batch in (*case.trials.supports, case.trials.query):
+    for batch in case.batches:
         for field in batch[:-1]:
             field[~batch.valid] = 1e6
-    dirty = MetaObjective(case.learner, case.trials, 1.0)
+    dirty = case.objective()
     np.testing.assert_allclose((dirty.gradient, dirty.curvature_product(case.vector)), expected)
 
 
 def test_sampled_curvature_estimates_the_exact_one():
     case = Case(BOX, rows=4000)
-    (support,) = case.trials.supports
+    support = case.batches[0]
     # A signal in the advantages, so that the inner step goes somewhere.
-    support = support._replace(advantage=support.advantage * 0.2 + support.action[..., 0])
-    gradients = jax.vmap(jax.grad(inner_loss), in_axes=(None, 0))(case.policy, support)
-    trials = Trial((support,), (gradients,), case.trials.query)
-    exact, sampled = (MetaObjective(case.learner, trials, share) for share in (1.0, 0.25))
+    case.batches[0] = support._replace(advantage=support.advantage * 0.2 + support.action[..., 0])
+    exact, sampled = (case.objective(share) for share in (1.0, 0.25))
 
     np.testing.assert_array_equal(sampled.gradient, exact.gradient)
     expected, found = (each.curvature_product(case.vector) for each in (exact, sampled))
     assert 0 < np.linalg.norm(found - expected) < 0.2 * np.linalg.norm(expected)
 
 
-def test_descend_takes_one_rate_or_one_for_each_parameter():
-    policy = Case(BOX).policy
-    vector = flatten(policy)[0]
-    np.testing.assert_allclose(flatten(descend(policy, 0.25, policy))[0], 0.75 * vector)
-    np.testing.assert_allclose(flatten(descend(policy, policy, policy))[0], vector - vector**2)
+@pytest.mark.parametrize("learned_rates", [False, True])
+def test_the_inner_step_takes_one_rate_or_one_for_each_parameter(learned_rates):
+    case = Case(BOX, learned_rates=learned_rates)
+    step = inner_step(case.policy, case.learner.rates, case.task_batches(1)[0])
+    np.testing.assert_allclose(flatten(step.policy)[0], case.adapted(case.vector, 1))
 
 
 def slope(function, vector, direction, step=1e-6):
@@ -207,7 +204,7 @@ def test_e_maml_adds_the_credit_for_the_supports():
         means = [case.log_probs(vector, support).mean() for support in supports]
         return case.loss(vector) - np.mean(credits * means)
 
-    objective = MetaObjective(case.learner, case.trials._replace(credit=credits), 1.0)
+    objective = case.objective(credits=credits)
     direction = np.random.default_rng(1).normal(size=case.vector.shape)
     assert objective.gradient @ direction == pytest.approx(slope(loss, case.vector, direction))
     moved = case.vector + 0.01 * direction
@@ -215,7 +212,7 @@ def test_e_maml_adds_the_credit_for_the_supports():
 
 
 def test_promp_differentiates_through_an_importance_weighted_inner_step():
-    case, weights = Case(BOX), promp.Weights(INNER_LR, 0.3, 0.5)
+    case, coefficients = Case(BOX), promp.Coefficients(INNER_LR, 0.3, 0.5)
     support, query = case.task_batches(1)
 
     def loss(theta):
@@ -231,12 +228,12 @@ def test_promp_differentiates_through_an_importance_weighted_inner_step():
         kl = log_std - old_log_std + spread / (2 * np.exp(2 * log_std)) - 0.5
         return -gain.mean() + 0.5 * kl.sum(axis=1).mean()
 
-    padded = jax.tree.map(lambda x: x[1], [*case.trials.supports, case.trials.query])
+    padded = jax.tree.map(lambda x: x[1], case.batches)
     old = [jax.vmap(case.policy)(padded[0].obs)]
     direction, offset = np.random.default_rng(1).normal(size=(2, len(case.vector)))
     moved = case.vector + 0.05 * offset  # as in the later steps of an iteration
     (value, _), gradient = jax.jit(jax.value_and_grad(promp.outer_loss, has_aux=True))(
-        case.policy_layout.unflatten(moved), weights, padded, old
+        case.policy_layout.unflatten(moved), coefficients, padded[:1], padded[1], old
     )
     assert value == pytest.approx(loss(moved))
     assert flatten(gradient)[0] @ direction == pytest.approx(slope(loss, moved, direction))

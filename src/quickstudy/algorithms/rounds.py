@@ -1,64 +1,99 @@
-"""A round is some episodes on each of some tasks. Methods that adapt by rounds share this."""
+"""A round is some episodes on each of some tasks: its rows, and policy-gradient losses on them."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Array, Bool, Float, Shaped
 
-from quickstudy.algorithms.options import PolicyOptions
-from quickstudy.core.masks import Span
-from quickstudy.core.options import option
-from quickstudy.core.types import Array, Rollout
-from quickstudy.nets.distributions import Distribution, log_prob_by_row
+from quickstudy.core.episodes import episode_metrics, mean_return
+from quickstudy.core.types import AnyArray, Metrics, Rollout, Spec
+from quickstudy.nets.distributions import Distribution, kl_by_row, log_prob_by_row
 from quickstudy.nets.normalizer import Normalizer
-from quickstudy.nets.policy import policy_inputs
+from quickstudy.nets.policy import Policy, observed, policy_inputs
 from quickstudy.ops.baseline import standardized_advantages
 from quickstudy.ops.masked import masked_mean
-from quickstudy.ops.surrogates import importance_ratios
-
-
-@dataclass(frozen=True, kw_only=True)
-class RoundOptions(PolicyOptions):
-    meta_batch_size: int = option(20, "tasks in each iteration", at_least=1)
-    fast_batch_size: int = option(20, "episodes on each task for each gradient step", at_least=1)
-    inner_steps: int = option(
-        1, "gradient steps of adaptation in training", at_least=1, at_most=100
-    )
-    inner_lr: float = option(0.1, "size of an adaptation step", at_least=0)
+from quickstudy.ops.surrogates import importance_ratios, surrogate
 
 
 class Batch(NamedTuple):
-    """One round of one task, as rows. A leading axis of tasks is mapped away before use."""
+    """A round's steps, one episode after another. A loss takes one task's."""
 
-    obs: Array  # as `policy_inputs` gives them
-    action: Array
-    log_prob: Array  # when it was sampled
-    advantage: Array
-    valid: Array
+    obs: Float[AnyArray, "*tasks rows inputs"]  # as `policy_inputs` gives them
+    action: Shaped[AnyArray, "*tasks rows action"]
+    log_prob: Float[AnyArray, "*tasks rows"]  # when it was sampled
+    advantage: Float[AnyArray, "*tasks rows"]
+    valid: Bool[AnyArray, "*tasks rows"]
+
+    @property
+    def rows(self) -> int:
+        return self.valid.shape[-1]
+
+
+class Round(NamedTuple):
+    """All arrays have a leading axis of tasks."""
+
+    policy: Policy  # that sampled it
+    rollout: Rollout
+    batch: Batch
+    gradient: Policy | None = None  # of the inner loss, if a step was taken on it
+
+
+_policy_inputs = jax.jit(policy_inputs, static_argnums=2)
 
 
 def batch_of(
-    options: RoundOptions, normalizer: Normalizer, rollout: Rollout, mask_span: Span | None = None
+    rollout: Rollout, policy: Policy, normalizer: Normalizer, gamma: float, gae_lambda: float
 ) -> Batch:
+    """The advantages are GAE's on a linear baseline, standardized within each task."""
     advantages = standardized_advantages(
-        rollout.obs, rollout.reward, rollout.valid, options.gamma, options.gae_lambda
+        rollout.obs, rollout.reward, rollout.valid, gamma, gae_lambda
     )
-    obs = _policy_inputs(normalizer, rollout.obs, mask_span)
+    obs = _policy_inputs(normalizer, rollout.obs, policy.mask_span)
     fields = (obs, rollout.action, rollout.extras["log_prob"], advantages, rollout.valid)
     return Batch(*(np.asarray(x).reshape(len(x), -1, *x.shape[3:]) for x in fields))
 
 
-def reinforce(distributions: Distribution, batch: Batch) -> Array:
-    """A mean over steps, so that the horizon does not scale the gradient."""
+def reinforce(distributions: Distribution, batch: Batch) -> Float[Array, ""]:
+    """−mean log π(a | s) A. A mean over steps, so that the horizon does not scale the gradient."""
     log_probs = log_prob_by_row(distributions, batch.action)
     return -masked_mean(log_probs * batch.advantage, batch.valid)
 
 
-def ratios(distributions: Distribution, batch: Batch) -> Array:
+def ratios(distributions: Distribution, batch: Batch) -> Float[Array, " rows"]:
     """Of each action's probability now to its probability when it was sampled."""
     log_probs = log_prob_by_row(distributions, batch.action)
     return importance_ratios(log_probs, batch.log_prob, batch.valid)
 
 
-_policy_inputs = jax.jit(policy_inputs, static_argnums=2)
+def importance_weighted(distributions: Distribution, batch: Batch) -> Float[Array, ""]:
+    """−mean π(a | s) / π_old(a | s) A. At π = π_old it has REINFORCE's gradient."""
+    return surrogate(ratios(distributions, batch), batch.advantage, batch.valid)
+
+
+def mean_kl(old: Distribution, new: Distribution, batch: Batch) -> Float[Array, ""]:
+    return masked_mean(kl_by_row(old, new), batch.valid)
+
+
+def updated_normalizer(normalizer: Normalizer, rollouts: Sequence[Rollout]) -> Normalizer:
+    for rollout in rollouts:
+        normalizer = normalizer.updated(observed(normalizer, rollout.obs), rollout.valid)
+    return normalizer
+
+
+def trial_metrics(rollouts: Sequence[Rollout], spec: Spec) -> Metrics:
+    """Of the last round, with the first one's return."""
+    return episode_metrics(rollouts[-1], spec.action) | {"return_before": mean_return(rollouts[0])}
+
+
+def trial_bytes(sizes: Sequence[int], rounds: int, tasks: int, rows: int, kept_share: float) -> int:
+    """The memory to learn from rounds, for a network with layers of these `sizes`.
+
+    `kept_share` of each task's `rows` also keep their activations, for Fisher-vector products.
+    """
+    parameters = sum((inputs + 1) * outputs for inputs, outputs in pairwise(sizes))
+    row_floats = 5 * (sizes[0] + sizes[-1]) + 16 + 4 * kept_share * sum(sizes)
+    round_floats = tasks * (rows * row_floats + 8 * parameters) + 24 * rows * sum(sizes)
+    return int(4 * rounds * round_floats)

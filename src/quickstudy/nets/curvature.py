@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jaxtyping import Array, Float
 
 from quickstudy.nets.distributions import Distribution, kl_by_row
 from quickstudy.nets.policy import Policy
@@ -25,22 +25,24 @@ _NARROW_INPUT = 16
 
 
 class _Pass(NamedTuple):
-    """A forward pass over rows [N, D]."""
+    """A forward pass over rows."""
 
     policy: Policy
-    inputs: list[Array]  # of each layer
-    inputs_t: list[Array]  # all but the last, transposed once for faster sums over rows
-    outputs: Array
-    masks: Array | None  # of the allowed actions
+    inputs: list[Float[Array, "rows _width"]]  # of each layer
+    inputs_t: list[Float[Array, "_width rows"]]  # all but the last, for faster sums over rows
+    outputs: Float[Array, "rows outputs"]
+    masks: Float[Array, "rows flags"] | None  # of the allowed actions
 
-    def distributions(self, outputs: Array, log_std: Array | None) -> Distribution:
+    def distributions(
+        self, outputs: Float[Array, "rows outputs"], log_std: Float[Array, " action"] | None
+    ) -> Distribution:
         return jax.vmap(self.policy.distribution, (0, None, 0))(outputs, log_std, self.masks)
 
-    def slope(self, layer: int) -> Array:
+    def slope(self, layer: int) -> Float[Array, "rows _width"]:
         """The derivative of the activation that gives this layer's input."""
         return self.policy.network.slope_at(self.inputs[layer])
 
-    def push(self, change: Policy) -> list[Array]:
+    def push(self, change: Policy) -> list[Float[Array, "rows _width"]]:
         """dz of every layer."""
         dz: list[Array] = []
         for layer, weight in enumerate(self.policy.network.weights):
@@ -50,7 +52,7 @@ class _Pass(NamedTuple):
         return dz
 
     def pull(
-        self, error: Array, extra: Callable[[int], Any] = lambda layer: 0
+        self, error: Float[Array, "rows outputs"], extra: Callable[[int], Any] = lambda layer: 0
     ) -> tuple[list[Array], list[Array]]:
         """The weights' and biases' gradients. `extra(l)` joins the error at layer l's output."""
         weights: list[Array] = []
@@ -71,12 +73,17 @@ class Hessian(NamedTuple):
 
     forward: _Pass
     head: Any  # the Hessian of the loss in the network's outputs and the spread
-    bends: list[Array]  # δ⊙(f″/f′) of each hidden layer
-    deltas: dict[int, Array]  # of the layers whose ⟨δ, dh V⟩ is summed anew for each vector
-    coupling: Array | None  # [inputs + 1, first width, second width]
+    bends: list[Float[Array, "rows _width"]]  # δ⊙(f″/f′) of each hidden layer
+    deltas: dict[int, Float[Array, "rows _width"]]  # where ⟨δ, dh V⟩ is summed anew for each vector
+    coupling: Float[Array, "inputs+1 first_width second_width"] | None
 
     @classmethod
-    def at(cls, policy: Policy, obs: Array, loss: Callable[[Distribution], Array]) -> "Hessian":
+    def at(
+        cls,
+        policy: Policy,
+        obs: Float[Array, "rows inputs"],
+        loss: Callable[[Distribution], Float[Array, ""]],
+    ) -> "Hessian":
         forward = _forward(policy, obs)
         gradient = jax.grad(lambda head: loss(forward.distributions(*head)))
         (delta, _), head = jax.linearize(gradient, (forward.outputs, policy.log_std))
@@ -99,7 +106,7 @@ class Hessian(NamedTuple):
         dz = forward.push(change)
         error, log_std = self.head((dz[-1], change.log_std))
 
-        def second_order(layer: int) -> Array:
+        def second_order(layer: int) -> Float[Array, "rows _width"]:
             term = self.bends[layer] * dz[layer]
             if layer + 1 in self.deltas:
                 term += (self.deltas[layer + 1] @ changed[layer + 1].T) * forward.slope(layer + 1)
@@ -123,7 +130,9 @@ class Fisher(NamedTuple):
     head: Any
 
     @classmethod
-    def at(cls, policy: Policy, obs: Array, row_weights: Array) -> "Fisher":
+    def at(
+        cls, policy: Policy, obs: Float[Array, "rows inputs"], row_weights: Float[Array, " rows"]
+    ) -> "Fisher":
         forward = _forward(policy, obs)
         point = (forward.outputs, policy.log_std)
         here = forward.distributions(*point)
@@ -139,13 +148,15 @@ class Fisher(NamedTuple):
         return _like(change, *self.forward.pull(error), log_std)
 
 
-def _forward(policy: Policy, obs: Array) -> _Pass:
+def _forward(policy: Policy, obs: Float[Array, "rows inputs"]) -> _Pass:
     features, masks = policy.split(obs)
     *inputs, outputs = jax.vmap(policy.network.activations)(features)
     return _Pass(policy, inputs, [each.T for each in inputs[:-1]], outputs, masks)
 
 
-def _sum_over_rows(inputs: Array, errors: Array) -> Array:
+def _sum_over_rows(
+    inputs: Float[Array, "rows inputs"], errors: Float[Array, "rows outputs"]
+) -> Float[Array, "inputs outputs"]:
     """inputsᵀ errors. With few outputs this order is several times faster; the barrier keeps it."""
     return jax.lax.optimization_barrier(errors.T @ inputs).T
 

@@ -7,7 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from quickstudy.core.masks import Span, flag_span
 from quickstudy.core.spaces import Box, without_mask
@@ -23,12 +23,16 @@ def layer_sizes(spec: Spec, hidden_sizes: Sequence[int]) -> tuple[int, ...]:
     return without_mask(spec.observation).size, *hidden_sizes, outputs
 
 
-def observed(normalizer: Normalizer, obs: Array) -> Array:
-    """Flat observations [..., D], less a mask that came apart from them."""
+def observed(
+    normalizer: Normalizer, obs: Float[Array, "*batch obs"]
+) -> Float[Array, "*batch features"]:
+    """Flat observations, less a mask that came apart from them."""
     return obs[..., : len(normalizer.mean)]
 
 
-def policy_inputs(normalizer: Normalizer, obs: Array, mask_span: Span | None) -> Array:
+def policy_inputs(
+    normalizer: Normalizer, obs: Float[Array, "*batch obs"], mask_span: Span | None
+) -> Float[Array, "*batch inputs"]:
     """What a policy is called on: normalized observations, and then any mask as it was given."""
     inputs = normalizer(observed(normalizer, obs))
     if mask_span is None:
@@ -40,7 +44,7 @@ class Policy(eqx.Module):
     """Gaussian with a state-independent spread for a Box, and otherwise categorical."""
 
     network: MLP
-    log_std: Array | None
+    log_std: Float[Array, " action"] | None
     counts: tuple[int, ...] | None = eqx.field(static=True)
     min_log_std: float = eqx.field(static=True)
     mask_span: Span | None = eqx.field(static=True)  # in the flat observation
@@ -55,7 +59,7 @@ class Policy(eqx.Module):
         min_std: float = 1e-6,
         inputs: int | None = None,
         output_scale: float = 0.1,
-        key: Array,
+        key: PRNGKeyArray,
     ) -> None:
         """`inputs` is the width of what it is given, if that is not the observation."""
         observation_size, *sizes = layer_sizes(spec, hidden_sizes)
@@ -69,22 +73,29 @@ class Policy(eqx.Module):
         else:
             self.counts, self.log_std = spec.action.counts, None
 
-    def __call__(self, inputs: Array) -> Distribution:
+    def __call__(self, inputs: Float[Array, " inputs"]) -> Distribution:
         features, mask = self.split(inputs)
         return self.from_outputs(self.network(features), mask)
 
-    def split(self, inputs: Array) -> tuple[Array, Array | None]:
-        """`policy_inputs` [..., D], as the network's part and the mask."""
+    def split(
+        self, inputs: Float[Array, "*batch inputs"]
+    ) -> tuple[Float[Array, "*batch features"], Float[Array, "*batch flags"] | None]:
+        """`policy_inputs`, as the network's part and the mask."""
         if self.mask_span is None:
             return inputs, None
         flags = self.mask_span[1] - self.mask_span[0]
         return inputs[..., :-flags], inputs[..., -flags:]
 
-    def from_outputs(self, outputs: Array, mask: Array | None = None) -> Distribution:
+    def from_outputs(
+        self, outputs: Float[Array, " outputs"], mask: Float[Array, " flags"] | None = None
+    ) -> Distribution:
         return self.distribution(outputs, self.log_std, mask)
 
     def distribution(
-        self, outputs: Array, log_std: Array | None, mask: Array | None = None
+        self,
+        outputs: Float[Array, " outputs"],
+        log_std: Float[Array, " action"] | None,
+        mask: Float[Array, " flags"] | None = None,
     ) -> Distribution:
         if log_std is not None:
             # Not `maximum`, which halves the gradient of a parameter that sits on the floor.

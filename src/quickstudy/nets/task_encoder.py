@@ -1,17 +1,15 @@
-"""TESP's networks: an encoder from episodes to a task's embedding, and an actor that takes it."""
+"""An encoder from episodes to a task's embedding, and a policy that reads the embedding."""
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from quickstudy.core.types import Percept, PerTask
-from quickstudy.nets.distributions import Distribution, choose
+from quickstudy.nets.distributions import Distribution
 from quickstudy.nets.gru import GRU
 from quickstudy.nets.mlp import zeros
-from quickstudy.nets.normalizer import Normalizer
-from quickstudy.nets.policy import Policy, policy_inputs
+from quickstudy.nets.policy import Policy
 from quickstudy.ops.host_random import host_rng
 
 _COLUMN_NORM = 0.01
@@ -21,18 +19,22 @@ class TaskEncoder(eqx.Module):
     """A GRU reads each episode. The embedding is the mean of their projected last states."""
 
     gru: GRU
-    projection: Array
-    bias: Array
+    projection: Float[Array, "hidden embedding"]
+    bias: Float[Array, " embedding"]
 
-    def __init__(self, inputs: int, size: int, outputs: int, span: int, *, key: Array) -> None:
+    def __init__(
+        self, inputs: int, size: int, outputs: int, span: int, *, key: PRNGKeyArray
+    ) -> None:
         gru_key, projection_key = jax.random.split(key)
         self.gru = GRU(inputs, size, span, key=gru_key)
         weights = host_rng(projection_key).normal(size=(size, outputs))
         weights *= _COLUMN_NORM / np.linalg.norm(weights, axis=0)
         self.projection, self.bias = jax.device_put(weights.astype(np.float32)), zeros(outputs)
 
-    def __call__(self, steps: Array, valid: Array) -> Array:
-        """`steps` are [episodes, T, D]. With no valid episode the embedding is zero."""
+    def __call__(
+        self, steps: Float[Array, "episodes time inputs"], valid: Bool[Array, "episodes time"]
+    ) -> Float[Array, " embedding"]:
+        """With no valid episode the embedding is zero."""
 
         def read(hidden: Array, row: tuple[Array, Array]) -> tuple[Array, None]:
             return jnp.where(row[1], self.gru(hidden, row[0]), hidden), None
@@ -47,25 +49,8 @@ class TaskEncoder(eqx.Module):
         return total / jnp.maximum(present.sum(), 1)
 
 
-def conditioned(policy: Policy, embedding: Array, obs: Array) -> Distribution:
+def conditioned(
+    policy: Policy, embedding: Float[Array, " embedding"], obs: Float[Array, " inputs"]
+) -> Distribution:
     features, mask = policy.split(obs)
     return policy.from_outputs(policy.network(jnp.concatenate([features, embedding])), mask)
-
-
-class EmbeddingActor(eqx.Module):
-    policy: Policy
-    normalizer: Normalizer
-    embedding: Array | PerTask[Array]
-    deterministic: bool = eqx.field(static=True, default=False)
-
-    def initial_memory(self) -> None:
-        return None
-
-    def act(
-        self, memory: None, percept: Percept, key: Array
-    ) -> tuple[Array, None, dict[str, Array]]:
-        assert not isinstance(self.embedding, PerTask), "the sampler hands each slot its own task's"
-        inputs = policy_inputs(self.normalizer, percept.obs, self.policy.mask_span)
-        distribution = conditioned(self.policy, self.embedding, inputs)
-        action, log_prob = choose(distribution, key, self.deterministic, percept.action_mask)
-        return action, None, {"log_prob": log_prob}

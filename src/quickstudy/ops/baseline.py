@@ -2,7 +2,7 @@
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jaxtyping import Array, Bool, Float
 
 from quickstudy.ops.masked import masked_mean, standardize
 from quickstudy.ops.returns import discounted_sums, generalized_advantages
@@ -11,8 +11,12 @@ _RIDGE = 1e-5
 _FLOAT32_RESOLUTION = 1e-7
 
 
-def linear_baseline(obs: Array, returns: Array, valid: Array) -> Array:
-    """Least-squares fit of `returns` [E, T] on [o, o², t, t², t³, 1], for `obs` [E, T, D]."""
+def linear_baseline(
+    obs: Float[Array, "episodes time obs"],
+    returns: Float[Array, "episodes time"],
+    valid: Bool[Array, "episodes time"],
+) -> Float[Array, "episodes time"]:
+    """Least-squares fit of `returns` on [o, o², t, t², t³, 1]."""
     time = jnp.broadcast_to(jnp.arange(valid.shape[1], dtype=obs.dtype), valid.shape)[..., None]
     mask = valid.reshape(-1)
     columns = jax.vmap(standardize, in_axes=(1, None), out_axes=1)
@@ -29,9 +33,13 @@ def linear_baseline(obs: Array, returns: Array, valid: Array) -> Array:
 
 
 def standardized_advantages(
-    obs: Array, rewards: Array, valid: Array, gamma: float, gae_lambda: float
-) -> Array:
-    """Advantages [K, E, T] for one episode in each slot, standardized within each task.
+    obs: Float[Array, "tasks episodes time obs"],
+    rewards: Float[Array, "tasks episodes time"],
+    valid: Bool[Array, "tasks episodes time"],
+    gamma: float,
+    gae_lambda: float,
+) -> Float[Array, "tasks episodes time"]:
+    """GAE for one episode in each slot, standardized within each task.
 
     The features are often collinear (a one-hot equals its square), so this works in float64.
     """
@@ -41,9 +49,13 @@ def standardized_advantages(
 
 @jax.jit
 def _for_each_task(
-    obs: Array, rewards: Array, valid: Array, gamma: Array, gae_lambda: Array
-) -> Array:
-    def one_task(task: tuple[Array, Array, Array]) -> Array:
+    obs: Float[Array, "tasks episodes time obs"],
+    rewards: Float[Array, "tasks episodes time"],
+    valid: Bool[Array, "tasks episodes time"],
+    gamma: float,
+    gae_lambda: float,
+) -> Float[Array, "tasks episodes time"]:
+    def one_task(task: tuple[Array, Array, Array]) -> Float[Array, "episodes time"]:
         obs, rewards, valid = task
         rewards = jnp.where(valid, rewards, 0).astype(jnp.float64)
         returns = jax.vmap(discounted_sums)(rewards, jnp.full_like(rewards, gamma))

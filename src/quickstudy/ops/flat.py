@@ -5,15 +5,16 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Float
 
-from quickstudy.core.types import Array
+from quickstudy.core.types import AnyArray
 
 
 class FlatLayout(NamedTuple):
     structure: Any
     shapes: tuple[tuple[int, ...], ...]
 
-    def unflatten(self, vector: Array) -> Any:
+    def unflatten(self, vector: Float[AnyArray, " parameters"]) -> Any:
         leaves, start = [], 0
         for shape in self.shapes:
             leaves.append(vector[start : start + math.prod(shape)].reshape(shape))

@@ -2,18 +2,22 @@
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jaxtyping import Array, Bool, Float
 
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
-def masked_mean(values: Array, valid: Array) -> Array:
+def masked_mean(values: Float[Array, "*rows"], valid: Bool[Array, "*rows"]) -> Float[Array, ""]:
     return jnp.sum(jnp.where(valid, values, 0)) / jnp.maximum(jnp.sum(valid), 1).astype(
         values.dtype
     )
 
 
-def standardize(values: Array, valid: Array, noise_floor: Array | float = 0.0) -> Array:
+def standardize(
+    values: Float[Array, "*rows"],
+    valid: Bool[Array, "*rows"],
+    noise_floor: Float[Array, ""] | float = 0.0,
+) -> Float[Array, "*rows"]:
     """Zero mean and unit spread over the valid entries, and zero elsewhere.
 
     A spread within `noise_floor` is rounding residue. Scaling it up would invent a signal, so the

@@ -2,13 +2,17 @@
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jaxtyping import Array, Float
 
 _FEW_COLUMNS = 3  # up to here, explicit differences are also faster than a matrix product
 
 
-def squared_mmd(states: Array, actions: Array, other_actions: Array) -> Array:
-    """Both sets have the states [n, S]. `actions` are [draws, n, A], and the others [n, A].
+def squared_mmd(
+    states: Float[Array, "n state"],
+    actions: Float[Array, "draws n action"],
+    other_actions: Float[Array, "n action"],
+) -> Float[Array, ""]:
+    """Both sets have the same states.
 
     The kernel is Gaussian with σ = 1. Its diagonals are kept, so with one draw the result is
     never negative, and is zero for equal sets. Only `actions` have a gradient.
@@ -19,7 +23,11 @@ def squared_mmd(states: Array, actions: Array, other_actions: Array) -> Array:
 
 
 @jax.custom_jvp
-def _of_centred(states: Array, actions: Array, others: Array) -> Array:
+def _of_centred(
+    states: Float[Array, "n state"],
+    actions: Float[Array, "draws n action"],
+    others: Float[Array, "n action"],
+) -> Float[Array, ""]:
     return _with_gradient(states, actions, others)[0]
 
 
@@ -29,7 +37,11 @@ def _derivative(inputs: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple
     return value, jnp.sum(gradient * tangents[1])
 
 
-def _with_gradient(states: Array, actions: Array, others: Array) -> tuple[Array, Array]:
+def _with_gradient(
+    states: Float[Array, "n state"],
+    actions: Float[Array, "draws n action"],
+    others: Float[Array, "n action"],
+) -> tuple[Float[Array, ""], Float[Array, "draws n action"]]:
     """Written out, as autodiff would keep an [n, n] array of differences for each column."""
     near, draws = _kernel(states, states), len(actions)
     # Each draw meets the next, which is linear in the draws and does not penalize their spread.
@@ -50,7 +62,9 @@ def _with_gradient(states: Array, actions: Array, others: Array) -> tuple[Array,
     return value, jnp.stack(gradients) / (draws * near.size)
 
 
-def _kernel(first: Array, second: Array) -> Array:
+def _kernel(
+    first: Float[Array, "n columns"], second: Float[Array, "n columns"]
+) -> Float[Array, "n n"]:
     if 0 < first.shape[1] <= _FEW_COLUMNS:
         columns = zip(first.T, second.T, strict=True)
         return jnp.exp(-0.5 * sum((x[:, None] - y[None]) ** 2 for x, y in columns))

@@ -1,11 +1,13 @@
-"""Returns and advantages for one sequence of rows, [T]. Callers apply `vmap`."""
+"""Returns and advantages for one sequence of rows. Callers apply `vmap`."""
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jaxtyping import Array, Bool, Float
 
 
-def discounted_sums(values: Array, discounts: Array) -> Array:
+def discounted_sums(
+    values: Float[Array, " time"], discounts: Float[Array, " time"]
+) -> Float[Array, " time"]:
     """y[t] = values[t] + discounts[t] * y[t + 1], with nothing after the last row."""
 
     def step(later: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -16,16 +18,16 @@ def discounted_sums(values: Array, discounts: Array) -> Array:
 
 
 def generalized_advantages(
-    rewards: Array,
-    values: Array,
-    final_values: Array,
-    terminated: Array,
-    truncated: Array,
-    valid: Array,
-    discount: Array | float,
-    gae_lambda: Array | float,
-    weights: Array | float = 1.0,
-) -> Array:
+    rewards: Float[Array, " time"],
+    values: Float[Array, " time"],
+    final_values: Float[Array, " time"],
+    terminated: Bool[Array, " time"],
+    truncated: Bool[Array, " time"],
+    valid: Bool[Array, " time"],
+    discount: Float[Array, "*#time"] | float,
+    gae_lambda: Float[Array, "*#time"] | float,
+    weights: Float[Array, "*#time"] | float = 1.0,
+) -> Float[Array, " time"]:
     """GAE (Schulman et al. 2016, eq. 16). `discount` and `gae_lambda` may differ by row.
 
     `final_values` are those of each row's true successor. Only termination zeroes that bootstrap;

@@ -5,8 +5,9 @@ the cache. So tasks go in small groups, each one compiled call, and threads shar
 Results keep their order, so timing never changes them.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
 from typing import Any, TypeVar
 
 import jax
@@ -26,6 +27,29 @@ def in_background(function: Callable[..., T], *arguments: Any) -> Future[T]:
     return _threads.submit(lambda: jax.block_until_ready(function(*arguments)))
 
 
+def map_tasks(
+    function: Callable[..., Any], shared: tuple[Any, ...], tasks: tuple[Any, ...], rows: int
+) -> Any:
+    """A compiled `vmap` of function(*shared, *task) over the leading axis of `tasks`.
+
+    `rows` is how many each task has. What is compiled is kept, so `function` must not be made anew.
+    """
+    return join_tasks(_compiled(function)(shared, group_tasks(tasks, rows)))
+
+
+def task_mean(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x.mean(axis=0, dtype=np.float64), tree)
+
+
+def copy_for_tasks(tree: Any, tasks: int) -> Any:
+    return jax.tree.map(lambda x: np.broadcast_to(x, (tasks, *x.shape)), tree)
+
+
+@cache
+def _compiled(function: Callable[..., Any]) -> Callable[[Any, list[Any]], list[Any]]:
+    return per_task(lambda shared, task: function(*shared, *task))
+
+
 def group_tasks(tree: Any, rows_per_task: int) -> list[Any]:
     """Split the leading axis into equal groups, so that one compilation serves them all."""
     leaves, structure = jax.tree.flatten(tree)
@@ -41,10 +65,6 @@ def group_tasks(tree: Any, rows_per_task: int) -> list[Any]:
 
 def join_tasks(groups: list[Any]) -> Any:
     return jax.tree.map(lambda *leaves: np.concatenate(leaves), *groups)
-
-
-def mean_over_tasks(groups: Sequence[Any]) -> Any:
-    return jax.tree.map(lambda *xs: np.concatenate(xs).mean(axis=0, dtype=np.float64), *groups)
 
 
 def per_task(function: Callable[[Any, Any], Any]) -> Callable[[Any, list[Any]], list[Any]]:

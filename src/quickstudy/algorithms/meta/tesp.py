@@ -18,34 +18,73 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from quickstudy.algorithms.meta.best_episodes import BestEpisodes
-from quickstudy.algorithms.options import make_policy
-from quickstudy.algorithms.rounds import Batch, RoundOptions, batch_of, ratios, reinforce
-from quickstudy.core.episodes import episode_metrics, mean_return
-from quickstudy.core.options import option, with_default
+from quickstudy.actors.embedding import EmbeddingActor
+from quickstudy.algorithms.rounds import (
+    Batch,
+    batch_of,
+    mean_kl,
+    ratios,
+    reinforce,
+    trial_metrics,
+    updated_normalizer,
+)
+from quickstudy.core.errors import InputError
+from quickstudy.core.options import check_options, option
 from quickstudy.core.protocols import Actor, Collect
 from quickstudy.core.spaces import ActionSpace, without_mask
-from quickstudy.core.types import Array, Key, Metrics, PerTask, Plan, Rollout, Spec, Task
-from quickstudy.nets.distributions import Distribution, kl_by_row
+from quickstudy.core.types import AnyArray, Metrics, PerTask, Plan, Rollout, Spec, Task
+from quickstudy.data.best_episodes import BestEpisodes
+from quickstudy.nets.distributions import Distribution
+from quickstudy.nets.mlp import Activation
 from quickstudy.nets.normalizer import Normalizer
-from quickstudy.nets.policy import Policy, layer_sizes, observed
-from quickstudy.nets.senses import action_feature_size
-from quickstudy.nets.task_encoder import EmbeddingActor, TaskEncoder, conditioned
+from quickstudy.nets.policy import Policy, layer_sizes
+from quickstudy.nets.senses import action_feature_size, action_features
+from quickstudy.nets.task_encoder import TaskEncoder, conditioned
 from quickstudy.ops.descent import TrainState, adam_step
-from quickstudy.ops.masked import masked_mean
 from quickstudy.ops.surrogates import clipped_surrogate
-from quickstudy.ops.task_groups import group_tasks, join_tasks, mean_over_tasks, per_task
+from quickstudy.ops.task_groups import copy_for_tasks, map_tasks, task_mean
 
 _LONGEST_INNER_GRADIENT = 60.0
 _LARGEST_RATE = 0.1
 
 
-class Meta(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    hidden_sizes: tuple[int, ...] = option((64, 64), "widths of the hidden layers", at_least=1)
+    activation: Activation = option("tanh", "of the hidden layers")
+    normalize_observations: bool = option(True, "standardize them by running statistics")
+    gamma: float = option(0.99, "discount", at_least=0, at_most=1)
+    initial_std: float = option(1.0, "spread of continuous actions; the bounds are ±1", above=0)
+    min_std: float = option(0.01, "floor of that spread", above=0)
+    gae_lambda: float = option(0.95, "GAE's λ", at_least=0, at_most=1)
+    meta_batch_size: int = option(20, "tasks in each iteration", at_least=1)
+    fast_batch_size: int = option(10, "episodes on each task for each gradient step", at_least=1)
+    inner_steps: int = option(
+        3, "gradient steps of adaptation in training", at_least=1, at_most=100
+    )
+    inner_lr: float = option(1e-3, "the first value of each learned inner rate", at_least=0)
+    buffer_size: int = option(16, "best episodes that the encoder reads", at_least=1)
+    encoder_size: int = option(32, "units of the encoder's GRU", at_least=1)
+    embedding_size: int = option(8, "numbers in a task's embedding", at_least=1)
+    embedding_penalty: float = option(0.01, "on their mean square", at_least=0)
+    learning_rate: float = option(2e-3, "Adam's, in the outer step", above=0)
+    outer_steps: int = option(5, "most Adam steps in each iteration", at_least=1, at_most=1000)
+    clip_range: float = option(0.15, "how far from 1 a probability ratio may gain", above=0)
+    max_kl: float = option(0.02, "the largest mean KL of an iteration's steps", above=0)
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        if self.min_std >= self.initial_std:
+            raise InputError(f"--initial-std must be above --min-std, which is {self.min_std}.")
+
+
+class MetaParameters(NamedTuple):
     """What the outer step trains."""
 
-    encoder: TaskEncoder
-    rates: TaskEncoder
+    encoder: TaskEncoder  # φ
+    rates: TaskEncoder  # α
     policy: Policy
 
 
@@ -53,8 +92,8 @@ class Experience(NamedTuple):
     """All that adaptation has gathered on one task."""
 
     buffer: BestEpisodes
-    gradient_sum: TaskEncoder
-    embedding: Array
+    gradient_sum: TaskEncoder  # G
+    embedding: Float[AnyArray, " embedding"]  # h
 
 
 class Scales(eqx.Module):
@@ -66,27 +105,109 @@ class Scales(eqx.Module):
 
 
 class State(NamedTuple):
-    meta: TrainState[Meta]
+    meta: TrainState[MetaParameters]
     scales: Scales
     experience: Any  # during adaptation, a PerTask of them
-    stage: Array  # rounds sampled
+    stage: Int[AnyArray, ""]  # rounds sampled
+
+
+def embed(encoder: TaskEncoder, scales: Scales, buffer: BestEpisodes) -> Float[Array, " embedding"]:
+    """h = f(the best episodes), whose steps are (s, a, r)."""
+    obs, reward = scales.observations(buffer.obs), scales.rewards(buffer.reward[..., None])
+    action = action_features(scales.action_space, buffer.action)
+    return encoder(jnp.concatenate([obs, action, reward], axis=-1), buffer.valid)
+
+
+def distributions(
+    policy: Policy, h: Float[Array, " embedding"], obs: Float[Array, "rows inputs"]
+) -> Distribution:
+    """π(a | s, h)."""
+    return jax.vmap(conditioned, in_axes=(None, None, 0))(policy, h, obs)
+
+
+def adapted_encoder(meta: MetaParameters, experience: Experience) -> TaskEncoder:
+    """φ′ = φ − α ⊙ G."""
+    parts = (meta.encoder, meta.rates, experience.gradient_sum)
+    return jax.tree.map(lambda phi, alpha, g: phi - alpha * g, *parts)
+
+
+def adapted_embedding(
+    meta: MetaParameters, scales: Scales, experience: Experience
+) -> Float[Array, " embedding"]:
+    return embed(adapted_encoder(meta, experience), scales, experience.buffer)
+
+
+def inner_step(
+    meta: MetaParameters, scales: Scales, experience: Experience, support: Batch
+) -> TaskEncoder:
+    """G, with this round's gradient at φ′ added. The policy does not adapt."""
+
+    def inner_loss(encoder: TaskEncoder) -> Float[Array, ""]:
+        h = embed(encoder, scales, experience.buffer)
+        return reinforce(distributions(meta.policy, h, support.obs), support)
+
+    gradient = jax.grad(inner_loss)(adapted_encoder(meta, experience))
+    clipped, _ = optax.clip_by_global_norm(_LONGEST_INNER_GRADIENT).update(gradient, None)
+    return jax.tree.map(jnp.add, experience.gradient_sum, clipped)
+
+
+def outer_loss(
+    meta: MetaParameters,
+    scales: Scales,
+    clip_range: float,
+    embedding_penalty: float,
+    experience: Experience,
+    query: Batch,
+    old: Distribution,
+) -> tuple[Float[Array, ""], tuple[Float[Array, ""], Float[Array, ""]]]:
+    """Of one task, with its PPO part and the KL from `old`, which sampled the query."""
+    h = adapted_embedding(meta, scales, experience)
+    current = distributions(meta.policy, h, query.obs)
+    loss = clipped_surrogate(ratios(current, query), query.advantage, query.valid, clip_range)
+    return loss + embedding_penalty * jnp.mean(h**2), (loss, mean_kl(old, current, query))
+
+
+meta_gradient = jax.grad(outer_loss, has_aux=True)
+
+
+def update(
+    options: Options, state: State, experience: Experience, query: Batch
+) -> tuple[TrainState[MetaParameters], Metrics]:
+    """Adam steps until one leaves the KL limit. Of those within it, the lowest loss wins."""
+    current, rows = state.meta, experience.buffer.rows
+    policy = current.parameters.policy
+    old = map_tasks(distributions, (policy,), (experience.embedding, query.obs), query.rows)
+
+    def gradient_at(meta: MetaParameters) -> tuple[MetaParameters, tuple[float, float]]:
+        shared = (meta, state.scales, options.clip_range, options.embedding_penalty)
+        return task_mean(map_tasks(meta_gradient, shared, (experience, query, old), rows))
+
+    gradient, (lowest_loss, _) = gradient_at(current.parameters)
+    best, metrics = current.parameters, {"kl": 0.0, "outer_steps": 0.0}
+    rate, steps = options.learning_rate, 0
+    for _ in range(options.outer_steps):
+        candidate, adam = adam_step(current, gradient, np.float32(rate))
+        candidate = _bounded(candidate, max(_LARGEST_RATE, options.inner_lr))
+        next_gradient, (loss, kl) = gradient_at(candidate)
+        if kl < options.max_kl:
+            current, gradient, steps = TrainState(candidate, adam), next_gradient, steps + 1
+            if loss < lowest_loss:
+                best, lowest_loss, metrics = candidate, loss, {"kl": kl, "outer_steps": steps}
+        elif steps:
+            break
+        else:  # or else a rate that is too high would never train at all
+            rate /= 4
+    return TrainState(best, current.adam), metrics
+
+
+def _bounded(meta: MetaParameters, largest_rate: float) -> MetaParameters:
+    rates = jax.tree.map(lambda x: np.clip(np.asarray(x), -largest_rate, largest_rate), meta.rates)
+    return MetaParameters(meta.encoder, rates, meta.policy.with_std_floor())
 
 
 @dataclass(frozen=True, kw_only=True)
-class TESP(RoundOptions):
+class TESP(Options):
     """Learns a task encoder that adapts by gradient steps, and one policy that reads it."""
-
-    fast_batch_size: int = with_default(RoundOptions, "fast_batch_size", 10)
-    inner_steps: int = with_default(RoundOptions, "inner_steps", 3)
-    inner_lr: float = option(1e-3, "the first value of each learned inner rate", at_least=0)
-    buffer_size: int = option(16, "best episodes that the encoder reads", at_least=1)
-    encoder_size: int = option(32, "units of the encoder's GRU", at_least=1)
-    embedding_size: int = option(8, "numbers in a task's embedding", at_least=1)
-    embedding_penalty: float = option(0.01, "on their mean square", at_least=0)
-    learning_rate: float = option(2e-3, "Adam's, in the outer step", above=0)
-    outer_steps: int = option(5, "most Adam steps in each iteration", at_least=1, at_most=1000)
-    clip_range: float = option(0.15, "how far from 1 a probability ratio may gain", above=0)
-    max_kl: float = option(0.02, "the largest mean KL of an iteration's steps", above=0)
 
     def plan(self, spec: Spec) -> Plan:
         sizes = layer_sizes(spec, self.hidden_sizes)
@@ -97,48 +218,56 @@ class TESP(RoundOptions):
         floats += 16 * spec.horizon * widths + 8 * self.meta_batch_size * largest**2
         return Plan(self.meta_batch_size, self.fast_batch_size, self.inner_steps + 1, 4 * floats)
 
-    def init(self, spec: Spec, key: Key) -> State:
+    def init(self, spec: Spec, key: PRNGKeyArray) -> State:
         encoder_key, policy_key = jax.random.split(key)
         obs_size = without_mask(spec.observation).size
         sizes = (obs_size + action_feature_size(spec.action) + 1, self.encoder_size)
         encoder = TaskEncoder(*sizes, self.embedding_size, spec.horizon, key=encoder_key)
-        policy = make_policy(self, spec, policy_key, obs_size + self.embedding_size)
+        policy = Policy(
+            spec,
+            self.hidden_sizes,
+            self.activation,
+            initial_std=self.initial_std,
+            min_std=self.min_std,
+            inputs=obs_size + self.embedding_size,
+            key=policy_key,
+        )
 
         def filled(value: float) -> TaskEncoder:
             return jax.tree.map(lambda x: np.full(x.shape, value, x.dtype), encoder)
 
         buffer = BestEpisodes.empty(spec, self.buffer_size)
         return State(
-            TrainState.of(Meta(encoder, filled(self.inner_lr), policy)),
+            TrainState.of(MetaParameters(encoder, filled(self.inner_lr), policy)),
             Scales(Normalizer.empty(obs_size), Normalizer.empty(1), spec.action),
             Experience(buffer, filled(0), np.zeros(self.embedding_size, np.float32)),
             np.zeros((), np.int32),
         )
 
-    def iterate(self, state: State, collect: Collect, key: Key) -> tuple[State, Metrics]:
+    def iterate(self, state: State, collect: Collect, key: PRNGKeyArray) -> tuple[State, Metrics]:
         task_key, query_key, *round_keys = jax.random.split(key, 3 + self.inner_steps)
         tasks, adapted, rollouts = collect.draw(self.meta_batch_size, task_key), state, []
         for round_key in round_keys:
             adapted, rollout = self._adapt(adapted, collect, tasks, round_key)
             rollouts.append(rollout)
         query = collect.episodes(self.actor(adapted), tasks, query_key, slots=self.fast_batch_size)
-        batch = self._batch(state, query)
-        meta, metrics = self._outer_step(state, adapted.experience.value, batch)
+        experience, rollouts = adapted.experience.value, [*rollouts, query]
+        meta, metrics = update(self, state, experience, self._batch(state, query))
 
         observations, rewards = state.scales.observations, state.scales.rewards
-        for each in (*rollouts, query):
-            rewards = rewards.updated(each.reward, each.valid)
-            if self.normalize_observations:
-                observations = observations.updated(observed(observations, each.obs), each.valid)
-        metrics |= (
-            episode_metrics(query, collect.spec.action) | meta.parameters.policy.std_metrics()
-        )
-        metrics["return_before"] = mean_return(rollouts[0])
-        metrics["embedding_rms"] = float(np.sqrt(np.mean(adapted.experience.value.embedding**2)))
+        if self.normalize_observations:
+            observations = updated_normalizer(observations, rollouts)
+        for rollout in rollouts:
+            rewards = rewards.updated(rollout.reward, rollout.valid)
         scales = Scales(observations, rewards, state.scales.action_space)
+
+        metrics |= trial_metrics(rollouts, collect.spec) | meta.parameters.policy.std_metrics()
+        metrics["embedding_rms"] = float(np.sqrt(np.mean(experience.embedding**2)))
         return state._replace(meta=meta, scales=scales), metrics
 
-    def adapt(self, state: State, collect: Collect, tasks: Sequence[Task], key: Key) -> State:
+    def adapt(
+        self, state: State, collect: Collect, tasks: Sequence[Task], key: PRNGKeyArray
+    ) -> State:
         return self._adapt(state, collect, tasks, key)[0]
 
     def actor(self, state: State, deterministic: bool = False) -> Actor:
@@ -148,113 +277,23 @@ class TESP(RoundOptions):
         return EmbeddingActor(policy, state.scales.observations, embedding, deterministic)
 
     def _adapt(
-        self, state: State, collect: Collect, tasks: Sequence[Task], key: Key
+        self, state: State, collect: Collect, tasks: Sequence[Task], key: PRNGKeyArray
     ) -> tuple[State, Rollout]:
+        """Sample a round on each task, step the encoder, keep the best episodes, and embed them."""
         if not isinstance(state.experience, PerTask):
-            each = jax.tree.map(lambda x: np.stack([x] * len(tasks)), state.experience)
-            state = state._replace(experience=PerTask(each))
+            state = state._replace(experience=PerTask(copy_for_tasks(state.experience, len(tasks))))
         rollout = collect.episodes(self.actor(state), tasks, key, slots=self.fast_batch_size)
         experience, shared = state.experience.value, (state.meta.parameters, state.scales)
         if state.stage:
             # On the buffer that this round was sampled with, so before its episodes join it.
-            batch = self._batch(state, rollout)
-            sums = join_tasks(_gradient_sum(shared, _groups(experience, batch)))
+            support = self._batch(state, rollout)
+            sums = map_tasks(inner_step, shared, (experience, support), experience.buffer.rows)
             experience = experience._replace(gradient_sum=sums)
         experience = experience._replace(buffer=experience.buffer.merged(rollout))
-        experience = experience._replace(embedding=join_tasks(_embed(shared, _groups(experience))))
-        stage = np.asarray(state.stage + 1, np.int32)
+        h = map_tasks(adapted_embedding, shared, (experience,), experience.buffer.rows)
+        experience, stage = experience._replace(embedding=h), np.asarray(state.stage + 1, np.int32)
         return state._replace(experience=PerTask(experience), stage=stage), rollout
 
     def _batch(self, state: State, rollout: Rollout) -> Batch:
-        mask_span = state.meta.parameters.policy.mask_span
-        return batch_of(self, state.scales.observations, rollout, mask_span)
-
-    def _outer_step(
-        self, state: State, experience: Experience, query: Batch
-    ) -> tuple[TrainState[Meta], Metrics]:
-        trainee, weights = (
-            state.meta,
-            np.array([self.clip_range, self.embedding_penalty], np.float32),
-        )
-        old = jax.device_get(
-            _for_all_tasks(trainee.parameters.policy, experience.embedding, query.obs)
-        )
-        groups = _groups(experience, query, old)
-
-        def measured(meta: Meta) -> Any:
-            return mean_over_tasks(_outer_gradient((meta, state.scales, weights), groups))
-
-        gradient, (lowest, _) = measured(trainee.parameters)
-        kept, rate, steps, metrics = trainee, self.learning_rate, 0, {"kl": 0.0, "outer_steps": 0.0}
-        for _ in range(self.outer_steps):
-            candidate = self._bounded(adam_step(trainee, gradient, np.float32(rate)))
-            next_gradient, (loss, kl) = measured(candidate.parameters)
-            if kl < self.max_kl:
-                trainee, gradient, steps = candidate, next_gradient, steps + 1
-                if loss < lowest:
-                    kept, lowest, metrics = trainee, loss, {"kl": kl, "outer_steps": steps}
-            elif steps:
-                break
-            else:  # or else a rate that is too high would never train at all
-                rate /= 4
-        return TrainState(kept.parameters, trainee.adam), metrics
-
-    def _bounded(self, trainee: TrainState[Meta]) -> TrainState[Meta]:
-        (encoder, rates, policy), bound = trainee.parameters, max(_LARGEST_RATE, self.inner_lr)
-        rates = jax.tree.map(lambda x: np.clip(np.asarray(x), -bound, bound), rates)
-        return TrainState(Meta(encoder, rates, policy.with_std_floor()), trainee.adam)
-
-
-def adapted_encoder(meta: Meta, experience: Experience) -> TaskEncoder:
-    parts = (meta.encoder, meta.rates, experience.gradient_sum)
-    return jax.tree.map(lambda start, rate, gradient: start - rate * gradient, *parts)
-
-
-def embedding(encoder: TaskEncoder, scales: Scales, buffer: BestEpisodes) -> Array:
-    return encoder(*buffer.encoder_inputs(scales.action_space, scales.observations, scales.rewards))
-
-
-def distributions(policy: Policy, embedding: Array, obs: Array) -> Distribution:
-    return jax.vmap(conditioned, in_axes=(None, None, 0))(policy, embedding, obs)
-
-
-def outer_loss(
-    meta: Meta, scales: Scales, weights: Array, experience: Experience, query: Batch, old: Any
-) -> tuple[Array, tuple[Array, Array]]:
-    """Of one task, with its policy's part and the KL."""
-    h = embedding(adapted_encoder(meta, experience), scales, experience.buffer)
-    current, (clip_range, penalty) = distributions(meta.policy, h, query.obs), weights
-    loss = clipped_surrogate(ratios(current, query), query.advantage, query.valid, clip_range)
-    kl = masked_mean(kl_by_row(old, current), query.valid)
-    return loss + penalty * jnp.mean(h**2), (loss, kl)
-
-
-def _groups(experience: Experience, *others: Any) -> list[Any]:
-    return group_tasks((experience, *others), experience.buffer.valid[0].size)
-
-
-_for_all_tasks = jax.jit(jax.vmap(distributions, in_axes=(None, 0, 0)))
-
-
-@per_task
-def _embed(shared: tuple[Meta, Scales], task: tuple[Experience]) -> Array:
-    (meta, scales), (experience,) = shared, task
-    return embedding(adapted_encoder(meta, experience), scales, experience.buffer)
-
-
-@per_task
-def _gradient_sum(shared: tuple[Meta, Scales], task: tuple[Experience, Batch]) -> TaskEncoder:
-    (meta, scales), (experience, batch) = shared, task
-
-    def inner_loss(encoder: TaskEncoder) -> Array:
-        h = embedding(encoder, scales, experience.buffer)
-        return reinforce(distributions(meta.policy, h, batch.obs), batch)
-
-    gradient = jax.grad(inner_loss)(adapted_encoder(meta, experience))
-    clipped, _ = optax.clip_by_global_norm(_LONGEST_INNER_GRADIENT).update(gradient, None)
-    return jax.tree.map(jnp.add, experience.gradient_sum, clipped)
-
-
-@per_task
-def _outer_gradient(shared: tuple[Meta, Scales, Array], task: tuple[Any, ...]) -> Any:
-    return jax.grad(outer_loss, has_aux=True)(*shared, *task)
+        policy, normalizer = state.meta.parameters.policy, state.scales.observations
+        return batch_of(rollout, policy, normalizer, self.gamma, self.gae_lambda)

@@ -1,24 +1,27 @@
-"""TESP's buffer: the episodes with the highest returns so far on a task."""
+"""A buffer of the episodes with the highest returns so far on a task."""
 
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, Float, Shaped
 
-from quickstudy.core.spaces import ActionSpace, without_mask
-from quickstudy.core.types import Array, Rollout, Spec
-from quickstudy.nets.normalizer import Normalizer
-from quickstudy.nets.senses import action_features
+from quickstudy.core.spaces import without_mask
+from quickstudy.core.types import AnyArray, Rollout, Spec
 
 
 class BestEpisodes(NamedTuple):
-    """[episodes, T, ...] for one task, in raw units. A place with no valid row is empty."""
+    """In raw units. A place with no valid row is empty."""
 
-    obs: Array
-    action: Array
-    reward: Array
-    valid: Array
+    obs: Float[AnyArray, "*tasks episodes time obs"]
+    action: Shaped[AnyArray, "*tasks episodes time action"]
+    reward: Float[AnyArray, "*tasks episodes time"]
+    valid: Bool[AnyArray, "*tasks episodes time"]
+
+    @property
+    def rows(self) -> int:
+        """Of one task."""
+        return self.valid.shape[-2] * self.valid.shape[-1]
 
     @classmethod
     def empty(cls, spec: Spec, size: int) -> "BestEpisodes":
@@ -39,12 +42,6 @@ class BestEpisodes(NamedTuple):
         returns = np.where(both.valid[..., 0], both.reward.sum(axis=-1), -np.inf)
         best = np.argsort(-returns, axis=1, kind="stable")[:, : self.valid.shape[1]]
         return jax.tree.map(lambda x: x[np.arange(len(best))[:, None], best], both)
-
-    def encoder_inputs(
-        self, space: ActionSpace, observations: Normalizer, rewards: Normalizer
-    ) -> tuple[Array, Array]:
-        obs, reward = observations(self.obs), rewards(self.reward[..., None])
-        return jnp.concatenate([obs, action_features(space, self.action), reward], -1), self.valid
 
 
 def _with_rows(array: np.ndarray, rows: int) -> np.ndarray:
