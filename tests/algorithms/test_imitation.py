@@ -96,7 +96,7 @@ def test_bc_stops_early_on_noise_and_acts_with_its_best_policy():
     qs.train(algorithm, LINE, demos=demos, steps=10**9, validate_every=1, out="run")
     lines, state = read_metrics("run"), qs.load("run", checkpoint="last").state
     losses = [line["validation_loss"] for line in lines]
-    assert len(lines) == np.argmin(losses) + 3 and differ(state.best, state.trainee.parameters)
+    assert len(lines) == np.argmin(losses) + 3 and differ(state.best, state.policy.parameters)
     assert_same(qs.load("run").state, state)  # whatever the returns were
     assert lines[-1]["learning_rate"] < lines[0]["learning_rate"]
     with pytest.warns(qs.QuickstudyWarning, match="stopped early"):
@@ -144,7 +144,7 @@ def test_init_keeps_the_policy_and_then_a_slack_mcpo_is_trpo():
     start = {"init": clone, "iterations": 3}
     trpo = qs.train(qs.TRPO(**STREAM), LINE, **start)
     mcpo = qs.train(qs.MCPO(tolerance=9, **STREAM), LINE, demos=shown(timid), **start)
-    assert_same(mcpo.state.stream, trpo.state)
+    assert_same(mcpo.state.trpo, trpo.state)
     assert_same(trpo.state.normalizer, clone.state.normalizer)
     assert differ(trpo.state.learner.policy.parameters, clone.state.best)
 

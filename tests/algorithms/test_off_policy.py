@@ -15,11 +15,11 @@ from simulators import Camera, Guess, Line, Paid, Seeker, Steady
 
 import quickstudy as qs
 from quickstudy.actors.exploration import Noisy, SometimesRandom
-from quickstudy.algorithms.off_policy import cycle, dqn, learning, sac, td3
+from quickstudy.algorithms.off_policy import dqn, learning, loop, sac, td3
 from quickstudy.checks.refusals import require_suitable
 from quickstudy.data.replay import Transitions
 from quickstudy.nets.distributions import SquashedGaussian
-from quickstudy.nets.senses import Senses
+from quickstudy.nets.features import ObservationLayout
 
 BASE = {
     "hidden_sizes": (32,),
@@ -98,8 +98,8 @@ def test_hindsight_works_with_continuous_actions(name):
 def test_values_run_on_past_a_time_limit_but_not_past_the_end(name, terminates):
     tasks = qs.tasks(Steady, env_args={"discrete": name == "dqn", "terminates": terminates})
     state = final_state(METHODS[name], tasks, 5)
-    inputs = Senses.of(tasks.spec.observation).read(
-        np.float32([[2]]), None, state.scales.observations
+    inputs = ObservationLayout.of(tasks.spec.observation).read(
+        np.float32([[2]]), state.scales.observations
     )
     if name == "dqn":
         value = state.learner.network.parameters.by_row(inputs).mean()
@@ -121,8 +121,11 @@ def made_up_batch(name, spec):
         rng.integers(2, size=(6, 1)) if name == "dqn" else rng.uniform(-1, 1, (6, 1)).astype("f4")
     )
     steps = Transitions(obs, action, rng.normal(size=6), final_obs, np.arange(6) % 3 == 0)
-    noise, senses = rng.normal(0, 2, size=(6, 2, 1)).astype("f4"), Senses.of(spec.observation)
-    batch = learning.batch_of(algorithm, senses, state.scales, steps, noise)
+    noise, layout = (
+        rng.normal(0, 2, size=(6, 2, 1)).astype("f4"),
+        ObservationLayout.of(spec.observation),
+    )
+    batch = learning.batch_of(algorithm, layout, state.scales, steps, noise)
     return algorithm, jax.tree.map(jostled, state.learner), steps, batch
 
 
@@ -243,7 +246,7 @@ def test_large_rewards_are_scaled_down():
 def test_a_resumed_run_equals_an_unbroken_one_though_the_ring_wraps(monkeypatch):
     algorithm = dataclasses.replace(METHODS["dqn"], her=True, buffer_size=300)
     qs.train(algorithm, BITS, iterations=6, out="whole")
-    learned, calls = cycle._learned, iter(range(99))
+    learned, calls = loop._learned, iter(range(99))
 
     def interrupted(*arguments):
         if next(calls) == 19:  # the fourth iteration has by then written all its rows
@@ -251,7 +254,7 @@ def test_a_resumed_run_equals_an_unbroken_one_though_the_ring_wraps(monkeypatch)
         return learned(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(cycle, "_learned", interrupted)
+        patch.setattr(loop, "_learned", interrupted)
         qs.train(algorithm, BITS, iterations=6, out="parts", validate_every=2)
     shutil.copytree("parts", "bare", ignore=shutil.ignore_patterns("replay"))
     qs.resume("parts", BITS)

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from simulators import Line
 
 import quickstudy as qs
-from quickstudy.actors.posterior import Belief
 from quickstudy.algorithms.meta import pearl
+from quickstudy.algorithms.meta.pearl import Belief
 
 SIZES = {"train_tasks": 16, "meta_batch_size": 4, "batch_size": 16, "context_size": 8}
 SMALL = qs.PEARL(
@@ -56,7 +56,7 @@ def test_the_belief_is_the_product_of_the_prior_and_the_factors(seed):
 def test_context_and_batch_are_of_one_task_and_context_is_recent_and_from_the_prior():
     algorithm = dataclasses.replace(SMALL, train_tasks=4)
     state = trained(algorithm, 6)
-    sample = algorithm._samples(state, 200, np.random.default_rng(0))
+    sample = pearl.draw_samples(algorithm, state, 200, np.random.default_rng(0))
     for lane in range(4):
         # A random episode, and then six visits of three.
         episodes = state.replay.transitions(lane, np.arange(19 * 8)).reward.reshape(19, 8)
@@ -70,13 +70,15 @@ def test_context_and_batch_are_of_one_task_and_context_is_recent_and_from_the_pr
 def test_a_small_buffer_still_gives_whole_contexts():
     algorithm = dataclasses.replace(SMALL, train_tasks=4, buffer_size=1)
     state = trained(algorithm, 2)
-    rewards = algorithm._samples(state, 50, np.random.default_rng(0)).context[..., 2]
+    rewards = pearl.draw_samples(algorithm, state, 50, np.random.default_rng(0)).context[..., 2]
     assert (np.ptp(rewards, axis=-1) > 0).all()
 
 
 def test_the_encoder_learns_from_the_critics_and_not_from_the_policy():
     options, state = dataclasses.replace(SMALL, kl_weight=0), baseline()
-    sample = jax.tree.map(lambda x: x[0], SMALL._samples(state, 1, np.random.default_rng(0)))
+    sample = jax.tree.map(
+        lambda x: x[0], pearl.draw_samples(SMALL, state, 1, np.random.default_rng(0))
+    )
     update = jax.jit(pearl.update, static_argnums=0)
 
     def with_other_noise(in_losses):
@@ -84,8 +86,24 @@ def test_the_encoder_learns_from_the_critics_and_not_from_the_policy():
         return update(options, state.learner, (state.scales, state.context_normalizer), changed)[0]
 
     usual, critics, policy = map(with_other_noise, ([0, 0], [1, 0], [0, 1]))
-    assert differ(usual.encoder, critics.encoder) and differ(usual.soft.policy, policy.soft.policy)
+    assert differ(usual.encoder, critics.encoder) and differ(usual.sac.policy, policy.sac.policy)
     assert_same(usual.encoder, policy.encoder)
+
+
+def test_the_kl_still_counts_when_every_reward_is_the_same():
+    class Flat(Line):
+        def step(self, action):
+            obs, _, *rest = super().step(action)
+            return obs, -0.3, *rest
+
+    def kl(weight):
+        algorithm = dataclasses.replace(SMALL, kl_weight=weight)
+        with qs.Sampler(qs.tasks(Flat, vary={"goal": qs.uniform(-1, 1)}), workers=0) as sampler:
+            return algorithm.iterate(algorithm.init(sampler.spec, key()), sampler, key())[1][
+                "latent_kl"
+            ]
+
+    assert kl(1) < kl(0) / 2
 
 
 def test_adapting_reads_no_replay_buffer():

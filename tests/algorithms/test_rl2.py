@@ -1,17 +1,19 @@
 import dataclasses
 import functools
+import json
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
-from helpers import assert_same, differ, key, line_tasks
+from helpers import GOALS, assert_same, differ, key, line_tasks, simulator
 from simulators import Guess, Line, Paid
 
 import quickstudy as qs
 from quickstudy.algorithms.actor_critic.learner import distributions
 from quickstudy.algorithms.meta import rl2
 from quickstudy.nets.distributions import log_prob_by_row
-from quickstudy.nets.tower import as_rows
+from quickstudy.ops.batches import as_rows
 
 ALGORITHM = qs.RL2(trial_episodes=3, meta_batch_size=32, memory_size=16, hidden_sizes=(16,))
 
@@ -33,7 +35,7 @@ def trials(sampler, actor, quota=3):
 
 
 def batch_of(rollout, gae_lambda=1):
-    return rl2._trial_batch(agent().state, rollout, np.float32([0.9, gae_lambda]))
+    return rl2.trial_batch(agent().state, rollout, 0.9, gae_lambda)
 
 
 def test_later_episodes_use_what_the_first_found():
@@ -52,6 +54,35 @@ def test_it_learns_to_beat_thompson_sampling_on_a_bandit():
     result = qs.evaluate(trained, qs.tasks("bandit"), num_tasks=2560, episodes=1)
     assert 6.2 < result.trial_return.mean < 6.8  # Thompson scores 5.7, and the optimum 6.66
     assert result.curve[0].returns.low < 0.5 < result.curve[0].returns.high  # nothing leaks
+
+
+def test_the_papers_gru_learns_a_small_bandit():
+    algorithm = dataclasses.replace(
+        ALGORITHM,
+        memory="gru",
+        trial_episodes=5,
+        meta_batch_size=256,
+        minibatch_trials=128,
+        learning_rate=0.02,
+    )
+    tasks = qs.tasks("bandit", env_args={"arms": 2})
+    result = qs.evaluate(
+        qs.train(algorithm, tasks, iterations=50), tasks, num_tasks=2560, episodes=1
+    )
+    # A pull pays 1/2 to a policy that does not adapt, and 2/3 to one that knows the better arm.
+    assert result.curve[0].returns.low < 0.5 and result.curve[-1].returns.low > 0.56
+
+
+def test_a_comparison_from_before_the_choice_of_memory_goes_on(cli):
+    options = "--steps 32 --seeds 1 --tasks 2 --episodes 1 --workers 0 --no-oracle --out both"
+    command = ("compare rl2", simulator("Line"), GOALS, "--set rl2.meta_batch_size=2", options)
+    assert cli(*command).status == 0
+    file = Path("both/rl2/seed-0/config.json")
+    config = json.loads(file.read_text())
+    del config["options"]["memory"]
+    file.write_text(json.dumps(config))
+    assert cli(*command).status == 0
+    assert cli(*command, "--set rl2.memory=gru").status != 0
 
 
 def test_actions_with_several_parts_are_learned():
@@ -88,7 +119,7 @@ def test_credit_runs_through_the_whole_trial_and_stops_at_its_end(sampler):
 
 
 def test_past_the_trained_trial_each_episode_starts_as_the_last_trained_one(sampler):
-    actor = dataclasses.replace(ALGORITHM.actor(agent().state), records_belief=True)
+    actor = dataclasses.replace(ALGORITHM.actor(agent().state), records_state=True)
     beliefs = trials(sampler, actor, quota=5).extras
     assert beliefs["episode"][0, ::8].tolist() == [0, 1, 2, 2, 2]
     np.testing.assert_array_equal(beliefs["reward"][:, 32], beliefs["reward"][:, 16])

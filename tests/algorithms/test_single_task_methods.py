@@ -12,7 +12,7 @@ from helpers import assert_same, key, line_tasks, read_metrics, without_times
 from simulators import ACTION_SPACES, Cue, Guess, Line, Paid
 
 import quickstudy as qs
-from quickstudy.algorithms.actor_critic import a2c, natural_update, stream
+from quickstudy.algorithms.actor_critic import a2c, on_policy, trpo
 from quickstudy.algorithms.actor_critic.learner import distributions
 from quickstudy.nets.distributions import kl_by_row, log_prob_by_row
 from quickstudy.ops.flat import flatten
@@ -46,8 +46,8 @@ def next_batch(algorithm, state, **how):
     """From the middle of a stream, so that episodes and memories are under way."""
     with qs.Sampler(qs.tasks(Line), workers=0) as sampler:
         for number in range(2):
-            rollout = stream.sample(algorithm, state, sampler, [{}] * 8, key(number))
-    return rollout, stream.batch_of(algorithm, state, rollout, **how)[1]
+            rollout = on_policy.sample(algorithm, state, sampler, [{}] * 8, key(number))
+    return rollout, on_policy.batch_of(algorithm, state, rollout, **how)[1]
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -92,7 +92,7 @@ def test_a_time_limit_bootstraps_from_the_true_last_observation(terminated, trun
     flags = (last & terminated, last & truncated, obs[..., 0] == 0, last | True)
     rollout = qs.Rollout(obs, obs, reward, obs + 1, *flags, None, {"log_prob": reward}, {}, None)
     normalizer, decays = learner.returns, np.float32([0.9, 0.95])
-    batch, _ = stream._advantages(learner, normalizer, None, rollout, decays, False)
+    batch, _ = on_policy._advantages(learner, normalizer, None, rollout, decays, False)
     assert batch.target[0, 2] == pytest.approx(target, abs=1e-5)
 
 
@@ -119,11 +119,9 @@ def test_the_scale_of_the_rewards_changes_nothing():
 def test_trpo_curvature_is_the_second_derivative_of_the_kl():
     state = baseline(METHODS["trpo"])
     _, batch = next_batch(METHODS["trpo"], state)
-    batch, (vector, layout) = stream.single_rows(batch), flatten(state.learner.policy.parameters)
+    batch, (vector, layout) = on_policy.single_rows(batch), flatten(state.learner.policy.parameters)
     direction = np.random.default_rng(0).normal(size=len(vector)).astype(np.float32)
-    product = natural_update._fisher_product(
-        layout, vector, direction, batch, np.arange(len(batch.valid))
-    )
+    product = trpo._fisher_product(layout, vector, direction, batch, np.arange(len(batch.valid)))
     old, *moved = (
         distributions(layout.unflatten(vector + step * direction), batch)
         for step in (0, 0.01, -0.01)
@@ -134,7 +132,7 @@ def test_trpo_curvature_is_the_second_derivative_of_the_kl():
 
 def test_asynchronous_a2c_samples_during_the_update_and_one_update_behind(monkeypatch):
     algorithm, used, made = VARIANTS["asynchronous"], [], []
-    sampling, sample, step = threading.Semaphore(0), stream.sample, a2c._step
+    sampling, sample, step = threading.Semaphore(0), on_policy.sample, a2c._step
 
     def noted_sample(options, state, *rest):
         used.append(state.learner.policy)
@@ -147,7 +145,7 @@ def test_asynchronous_a2c_samples_during_the_update_and_one_update_behind(monkey
         made.append(step(*arguments))
         return made[-1]
 
-    monkeypatch.setattr(stream, "sample", noted_sample)
+    monkeypatch.setattr(on_policy, "sample", noted_sample)
     monkeypatch.setattr(a2c, "_step", waiting_step)
     trained(algorithm, iterations=1)
     assert_same(used[1], used[0])
@@ -162,7 +160,7 @@ def test_lagged_rows_are_weighted_by_truncated_ratios():
     older = rollout._replace(extras={"log_prob": rollout.extras["log_prob"] + shift})
     learner, decays = state.learner, np.float32([0.9, 0])
     plain, weighted = (
-        stream._advantages(learner, state.normalizer, None, older, decays, lagged)[0].advantage
+        on_policy._advantages(learner, state.normalizer, None, older, decays, lagged)[0].advantage
         for lagged in (False, True)
     )
     np.testing.assert_allclose(weighted, plain * np.minimum(np.exp(-shift), 1), atol=1e-3)
@@ -184,7 +182,9 @@ def test_tasks_are_held_for_a_whole_episode_and_then_redrawn():
     with qs.Sampler(qs.tasks("navigation")) as sampler:
         state, plan = algorithm.init(sampler.spec, key()), algorithm.plan(sampler.spec)
         goals = [
-            stream.current_tasks(state._replace(iteration=i), sampler, plan, key(i))[0]["goal"][0]
+            on_policy.current_tasks(state._replace(iteration=i), sampler, plan, key(i))[0]["goal"][
+                0
+            ]
             for i in range(7)
         ]
     assert np.flatnonzero(np.diff(goals)).tolist() == [2, 5]  # 3 × 36 rows cover 100 steps

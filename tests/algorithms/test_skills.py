@@ -98,7 +98,7 @@ def test_a_manager_solves_the_maze_and_needs_its_skills_run_no_more(skills, cli)
     assert cli(f"train manager maze --skills skills {FLAGS} --iterations 2 --out run").status == 0
     shutil.rmtree("skills")
     assert cli("resume run --iterations 25 --json").json["curve"][0]["success"]["mean"] > 0.8
-    assert_same(qs.load("run").state.skills.policy, skills.state.learned.learner.policy.parameters)
+    assert_same(qs.load("run").state.skills.policy, skills.state.trpo.learner.policy.parameters)
 
 
 @pytest.mark.parametrize(

@@ -13,14 +13,14 @@ from team_simulators import Echo, Lives, OneJob, Relay, Reserve, Shifts, Shop, T
 
 import quickstudy as qs
 from quickstudy.actors.team import TeamActor
-from quickstudy.algorithms.actor_critic import stream
+from quickstudy.algorithms.actor_critic import on_policy
 from quickstudy.algorithms.actor_critic.learner import distributions
 from quickstudy.algorithms.teams.lockstep import in_lockstep
 from quickstudy.algorithms.teams.unfolding import unfolded
 from quickstudy.envs.builtin.bus_line import BusLine
 from quickstudy.envs.builtin.wildfire import Wildfire
 from quickstudy.nets.distributions import log_prob_by_row
-from quickstudy.nets.tower import as_rows
+from quickstudy.ops.batches import as_rows
 
 TIC_TAC_TOE, SPREAD = "pettingzoo.classic.tictactoe_v3:env", "mpe2.simple_spread_v4:parallel_env"
 TEAMS = Path(__file__).parents[1] / "team_simulators.py"
@@ -209,13 +209,13 @@ def test_steps_are_discounted_by_elapsed_time(durations, expected):
     algorithm = qs.PPO(gae_lambda=1, gamma=0.5, num_envs=1, hidden_sizes=(8,))
     rollout = jax.tree.map(lambda x: x[None], seat._replace(extras={"log_prob": 0 * seat.reward}))
     state = algorithm.init(qs.tasks(Timed).spec, key())
-    returns = stream.batch_of(algorithm, state, rollout)[0].learner.returns
+    returns = on_policy.batch_of(algorithm, state, rollout)[0].learner.returns
     later = 1 + 0.9 ** durations[1]
     assert returns.mean[0] == pytest.approx((expected + later + 1) / 3, abs=1e-4)
     if durations == (1, 1, 1):  # ordinary GAE, at any λ
         timed, plain = qs.PPO(gamma=0.1, gae_lambda=0.7), qs.PPO(gamma=0.9, gae_lambda=0.7)
-        expected_batch = stream.batch_of(plain, state, rollout._replace(info={}))[1]
-        assert_same(stream.batch_of(timed, state, rollout)[1], expected_batch, atol=1e-5)
+        expected_batch = on_policy.batch_of(plain, state, rollout._replace(info={}))[1]
+        assert_same(on_policy.batch_of(timed, state, rollout)[1], expected_batch, atol=1e-5)
 
 
 def test_discounting_by_time_changes_what_is_learned():
@@ -243,7 +243,7 @@ def test_the_learner_sees_the_masks_and_memories_that_the_actor_did(env):
             joint = sampler.rows(
                 TeamActor((algorithm.actor(state),), team), [{}], key(number), slots=1, rows=11
             )
-    batch = stream.batch_of(algorithm, state, as_rows(unfolded(team, joint, 0, slice(0, 2))))[1]
+    batch = on_policy.batch_of(algorithm, state, as_rows(unfolded(team, joint, 0, slice(0, 2))))[1]
     rows, current = batch.rows(), distributions(noisy, batch)
     valid = np.asarray(rows.valid)
     np.testing.assert_allclose(

@@ -20,7 +20,7 @@ from helpers import REPOSITORY
 from jax import lax
 
 import quickstudy as qs
-from quickstudy.actors.posterior import Belief
+from quickstudy.algorithms.meta.pearl import Belief
 from quickstudy.algorithms.registry import algorithm_class
 from quickstudy.algorithms.teams.team_method import method_for
 from quickstudy.cli.main import run
@@ -85,6 +85,7 @@ CASES = {
     "rl2": Case("rl2", options=TRIAL),
     "rl2 adapted": Case("rl2", options=TRIAL, adapted=True),
     "rl2 sampled, discrete": Case("rl2", action=THREE, options=TRIAL, flags="--sample"),
+    "rl2, the plain GRU": Case("rl2", options={**TRIAL, "memory": "gru"}),
     "tesp": Case("tesp"),
     "pearl": Case("pearl", options=REPLAY),
     "pearl sampled": Case("pearl", options=REPLAY, flags="--sample"),

@@ -4,16 +4,20 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jaxtyping import Array, Bool, PRNGKeyArray, Shaped
 
 from quickstudy.core.masks import flag_span
 from quickstudy.core.spaces import Box
 from quickstudy.core.teams import Member
-from quickstudy.core.types import Percept, PerTask, Spec
+from quickstudy.core.types import AnyArray, Percept, PerTask, Spec
 from quickstudy.nets.distributions import Categorical, choose, mask_grid
+from quickstudy.nets.gru import Hidden
+from quickstudy.nets.network import Network
 from quickstudy.nets.normalizer import Normalizer
 from quickstudy.nets.policy import Policy, policy_inputs
-from quickstudy.nets.tower import Tower
+
+Action = Shaped[Array, " action"]
+Extras = dict[str, Array]  # to record in the rollout
 
 
 class PolicyActor(eqx.Module):
@@ -26,9 +30,7 @@ class PolicyActor(eqx.Module):
     def initial_memory(self) -> None:
         return None
 
-    def act(
-        self, memory: None, percept: Percept, key: Array
-    ) -> tuple[Array, None, dict[str, Array]]:
+    def act(self, memory: None, percept: Percept, key: PRNGKeyArray) -> tuple[Action, None, Extras]:
         assert isinstance(self.policy, Policy), "the sampler hands each slot its own task's policy"
         distribution = self.policy(
             policy_inputs(self.normalizer, percept.obs, self.policy.mask_span)
@@ -37,20 +39,20 @@ class PolicyActor(eqx.Module):
         return action, None, {"log_prob": log_prob}
 
 
-class TowerActor(eqx.Module):
-    """The same for a tower. If that has a memory, each episode begins with it cleared."""
+class NetworkActor(eqx.Module):
+    """The same for a `Network`. If that has a memory, each episode begins with it cleared."""
 
-    policy: Tower[Policy]
+    policy: Network[Policy]
     normalizer: Normalizer
     deterministic: bool = eqx.field(static=True, default=False)
 
-    def initial_memory(self) -> Array | None:
+    def initial_memory(self) -> Hidden | None:
         return self.policy.initial_hidden()
 
     def act(
-        self, memory: Array | None, percept: Percept, key: Array
-    ) -> tuple[Array, Array | None, dict[str, Array]]:
-        inputs = self.policy.senses.read(percept.obs, percept.first, self.normalizer)
+        self, memory: Hidden | None, percept: Percept, key: PRNGKeyArray
+    ) -> tuple[Action, Hidden | None, Extras]:
+        inputs = self.policy.layout.read(percept.obs, self.normalizer, percept.first)
         memory, distribution = self.policy.step(memory, inputs)
         action, log_prob = choose(distribution, key, self.deterministic, percept.action_mask)
         return action, memory, {"log_prob": log_prob}
@@ -64,9 +66,7 @@ class RandomActor(eqx.Module):
     def initial_memory(self) -> None:
         return None
 
-    def act(
-        self, memory: None, percept: Percept, key: Array
-    ) -> tuple[Array, None, dict[str, Array]]:
+    def act(self, memory: None, percept: Percept, key: PRNGKeyArray) -> tuple[Action, None, Extras]:
         spec, team = self.spec, self.spec.team
         if team is None:
             agent = Member(None, spec.observation, spec.action)
@@ -77,7 +77,12 @@ class RandomActor(eqx.Module):
         return jnp.concatenate(actions, dtype=jnp.float32), None, {}
 
 
-def _random(member: Member, obs: Array, key: Array, allowed: Array | None = None) -> Array:
+def _random(
+    member: Member,
+    obs: Shaped[AnyArray, "*rows obs"],
+    key: PRNGKeyArray,
+    allowed: Bool[AnyArray, "parts choices"] | None = None,
+) -> Shaped[Array, " action"]:
     space, span = member.action, flag_span(member.observation, member.action)
     if isinstance(space, Box):
         return jax.random.uniform(key, (space.size,), jnp.float32, -1, 1)

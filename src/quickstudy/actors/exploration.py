@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from quickstudy.actors.basic import RandomActor
+from quickstudy.actors.basic import Action, Extras, RandomActor
 from quickstudy.core.protocols import Actor
-from quickstudy.core.types import Percept
+from quickstudy.core.types import AnyArray, Percept
 
 
 class SometimesRandom(NamedTuple):
@@ -19,12 +19,12 @@ class SometimesRandom(NamedTuple):
 
     actor: Actor
     random: RandomActor
-    chance: Array
+    chance: Float[AnyArray, ""]
 
     def initial_memory(self) -> Any:
         return self.actor.initial_memory()
 
-    def act(self, memory: Any, percept: Percept, key: Array) -> tuple[Array, Any, dict[str, Array]]:
+    def act(self, memory: Any, percept: Percept, key: PRNGKeyArray) -> tuple[Action, Any, Extras]:
         own_key, random_key, coin_key = jax.random.split(key, 3)
         action, memory, extras = self.actor.act(memory, percept, own_key)
         random, *_ = self.random.act(None, percept, random_key)
@@ -39,12 +39,12 @@ class Noisy(NamedTuple):
     std: float
     pull: float  # the share of the noise that fades in a step
 
-    def initial_memory(self) -> Array:
+    def initial_memory(self) -> Float[Array, " action"]:
         return jnp.zeros(self.size)
 
     def act(
-        self, noise: Array, percept: Percept, key: Array
-    ) -> tuple[Array, Array, dict[str, Array]]:
+        self, noise: Float[Array, " action"], percept: Percept, key: PRNGKeyArray
+    ) -> tuple[Action, Float[Array, " action"], Extras]:
         own_key, noise_key = jax.random.split(key)
         action, _, extras = self.actor.act(None, percept, own_key)
         kept = jnp.where(percept.first, 0, (1 - self.pull) * noise)

@@ -1,39 +1,15 @@
-"""PEARL's belief about a task, and the actor that acts on draws from it."""
-
-from typing import NamedTuple
+"""PEARL's actor: posterior sampling."""
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from quickstudy.core.types import Array, Percept, PerTask
+from quickstudy.actors.basic import Action, Extras
+from quickstudy.core.types import Percept, PerTask
 from quickstudy.nets.distributions import Gaussian, SquashedGaussian
 from quickstudy.nets.feed_forward import FeedForward
 from quickstudy.nets.normalizer import Normalizer
-
-
-class Belief(NamedTuple):
-    """A Gaussian over the latent, in the form in which a product of Gaussians is a sum."""
-
-    precision: Array
-    weighted_mean: Array  # the mean times the precision
-
-    @classmethod
-    def prior(cls, size: int) -> "Belief":
-        return cls(np.ones(size, np.float32), np.zeros(size, np.float32))
-
-    def given(self, factors: Array, valid: Array) -> "Belief":
-        """Times a Gaussian for each valid row of `factors`, the encoder's [rows, 2 × size]."""
-        means, raw = jnp.split(factors, 2, axis=-1)
-        precisions = jnp.where(valid[:, None], jax.nn.softplus(raw), 0)
-        return Belief(
-            self.precision + precisions.sum(axis=0),
-            self.weighted_mean + (precisions * means).sum(axis=0),
-        )
-
-    def gaussian(self) -> Gaussian:
-        return Gaussian(self.weighted_mean / self.precision, -0.5 * jnp.log(self.precision))
 
 
 class PosteriorActor(eqx.Module):
@@ -41,18 +17,18 @@ class PosteriorActor(eqx.Module):
 
     policy: FeedForward
     normalizer: Normalizer
-    belief: Belief | PerTask[Belief]
+    posterior: Gaussian | PerTask[Gaussian]
     deterministic: bool = eqx.field(static=True)
 
-    def initial_memory(self) -> Array:
-        assert isinstance(self.belief, Belief), "the sampler hands each slot its own task's belief"
-        return jnp.zeros_like(self.belief.precision)
+    def initial_memory(self) -> Float[Array, " latent"]:
+        assert isinstance(self.posterior, Gaussian), "the sampler hands each slot its own task's"
+        return jnp.zeros_like(self.posterior.mean)
 
     def act(
-        self, latent: Array, percept: Percept, key: Array
-    ) -> tuple[Array, Array, dict[str, Array]]:
-        assert isinstance(self.belief, Belief)
-        (latent_key, action_key), posterior = jax.random.split(key), self.belief.gaussian()
+        self, latent: Float[Array, " latent"], percept: Percept, key: PRNGKeyArray
+    ) -> tuple[Action, Float[Array, " latent"], Extras]:
+        assert isinstance(self.posterior, Gaussian)
+        (latent_key, action_key), posterior = jax.random.split(key), self.posterior
         drawn = posterior.mode() if self.deterministic else posterior.sample(latent_key)
         latent = jnp.where(percept.first, drawn, latent)
         actions = SquashedGaussian.of(self.policy.perceive(percept, self.normalizer, latent))

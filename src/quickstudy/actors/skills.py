@@ -6,13 +6,17 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped
 
+from quickstudy.actors.basic import Action, Extras
 from quickstudy.core.masks import Span
 from quickstudy.core.protocols import Actor
-from quickstudy.core.types import Array, Percept
+from quickstudy.core.types import AnyArray, Percept
 
 
-def skill_inputs(body: Array, skill: Array, count: int, xp: Any = jnp) -> Array:
+def skill_inputs(
+    body: Float[AnyArray, "*rows body"], skill: Int[AnyArray, "*rows"], count: int, xp: Any = jnp
+) -> Float[AnyArray, "*rows inputs"]:
     """Bilinear integration, [o, z, o ⊗ z]: each skill gets first-layer weights of its own."""
     one_hot = (skill[..., None] == xp.arange(count).reshape(*[1] * skill.ndim, -1)).astype("f4")
     product = body[..., None, :] * one_hot[..., None]
@@ -27,7 +31,13 @@ class Body(eqx.Module):
     columns: tuple[int, ...] = eqx.field(static=True)
     mask_span: Span | None = eqx.field(static=True)
 
-    def inputs(self, obs: Array, skill: Array, count: int, xp: Any = jnp) -> Array:
+    def inputs(
+        self,
+        obs: Shaped[AnyArray, "*rows obs"],
+        skill: Int[AnyArray, "*rows"],
+        count: int,
+        xp: Any = jnp,
+    ) -> Float[AnyArray, "*rows inputs"]:
         inputs = skill_inputs(obs[..., np.array(self.columns, int)], skill, count, xp)
         if self.mask_span is None:
             return inputs
@@ -41,7 +51,9 @@ class Repertoire(eqx.Module):
     body: Body
     count: int = eqx.field(static=True)
 
-    def perform(self, skill: Array, percept: Percept, key: Array) -> tuple[Array, dict[str, Array]]:
+    def perform(
+        self, skill: Int[AnyArray, "*rows"], percept: Percept, key: PRNGKeyArray
+    ) -> tuple[Action, Extras]:
         inputs = self.body.inputs(percept.obs, skill, self.count)
         action, _, extras = self.actor.act(None, percept._replace(obs=inputs), key)
         return action, extras
@@ -52,17 +64,17 @@ class SkillActor(eqx.Module):
 
     repertoire: Repertoire
     period: int = eqx.field(static=True)
-    fixed: Array  # the one skill to use, if it is not negative
+    fixed: Int[AnyArray, ""]  # the one skill to use, if it is not negative
 
     def using(self, skill: int) -> "SkillActor":
         return SkillActor(self.repertoire, self.period, np.array(skill, np.int32))
 
-    def initial_memory(self) -> Array:
+    def initial_memory(self) -> Int[Array, " 2"]:
         return jnp.zeros(2, jnp.int32)  # the skill, and the steps that it has run
 
     def act(
-        self, memory: Array, percept: Percept, key: Array
-    ) -> tuple[Array, Array, dict[str, Array]]:
+        self, memory: Int[Array, " 2"], percept: Percept, key: PRNGKeyArray
+    ) -> tuple[Action, Int[Array, " 2"], Extras]:
         skill_key, action_key = jax.random.split(key)
         drawn = jax.random.randint(skill_key, (), 0, self.repertoire.count, jnp.int32)
         drawn = jnp.where(self.fixed < 0, drawn, self.fixed)
@@ -78,12 +90,12 @@ class ManagerActor(eqx.Module):
     repertoire: Repertoire
     period: int = eqx.field(static=True)
 
-    def initial_memory(self) -> Array:
+    def initial_memory(self) -> Int[Array, " 2"]:
         return jnp.zeros(2, jnp.int32)
 
     def act(
-        self, memory: Array, percept: Percept, key: Array
-    ) -> tuple[Array, Array, dict[str, Array]]:
+        self, memory: Int[Array, " 2"], percept: Percept, key: PRNGKeyArray
+    ) -> tuple[Action, Int[Array, " 2"], Extras]:
         skill_key, action_key = jax.random.split(key)
         picked, _, extras = self.manager.act(None, Percept(*percept[:3]), skill_key)
         skill, steps = _held(memory, picked[0], percept, self.period)
@@ -91,6 +103,8 @@ class ManagerActor(eqx.Module):
         return action, jnp.stack([skill, steps + 1]), {**extras, "skill": skill}
 
 
-def _held(memory: Array, new: Array, percept: Percept, period: int) -> tuple[Array, Array]:
+def _held(
+    memory: Int[Array, " 2"], new: Int[Array, ""], percept: Percept, period: int
+) -> tuple[Int[Array, ""], Int[Array, ""]]:
     changes = percept.first | ((memory[1] == period) & (period > 0))
     return jnp.where(changes, new, memory[0]), jnp.where(changes, 0, memory[1])

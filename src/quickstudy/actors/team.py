@@ -5,18 +5,20 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, Shaped
 
+from quickstudy.actors.basic import Action, Extras
 from quickstudy.core.protocols import Actor
 from quickstudy.core.spaces import flat_dtype
 from quickstudy.core.teams import Member, Team
-from quickstudy.core.types import Array, Percept
+from quickstudy.core.types import AnyArray, Percept
 
 
 class Decision(NamedTuple):
-    obs: Array
-    first: Array
-    action: Array
-    extras: dict[str, Array]
+    obs: Shaped[AnyArray, "*rows obs"]
+    first: Bool[AnyArray, "*rows"]
+    action: Shaped[AnyArray, "*rows action"]
+    extras: dict[str, Shaped[AnyArray, "..."]]
 
 
 class SeatMemory(NamedTuple):
@@ -42,8 +44,8 @@ class TeamActor(eqx.Module):
         return memories
 
     def act(
-        self, memories: list[SeatMemory], percept: Percept, key: Array
-    ) -> tuple[Array, list[SeatMemory], dict[str, Array]]:
+        self, memories: list[SeatMemory], percept: Percept, key: PRNGKeyArray
+    ) -> tuple[Action, list[SeatMemory], Extras]:
         team, signals = self.team, self.team.signals(percept.obs)
         keys, after = jax.random.split(key, len(team.seats)), []
         spans = groups(team, len(self.actors))
@@ -65,14 +67,18 @@ def groups(team: Team, actors: int) -> list[slice]:
     return [slice(0, count)] if actors == 1 else [slice(n, n + 1) for n in range(count)]
 
 
-def observations(team: Team, joint: Array, seats: slice) -> Array:
+def observations(
+    team: Team, joint: Float[AnyArray, "*rows joint"], seats: slice
+) -> Shaped[AnyArray, "*rows seats width"]:
     """[..., seats, width] of a group."""
     block = joint[..., team.starts[seats.start] : team.starts[seats.stop]]
     block = block.reshape(*joint.shape[:-1], seats.stop - seats.start, -1)
     return block.astype(flat_dtype(team.seats[seats.start].observation), copy=False)
 
 
-def _decide(actor: Actor, memory: SeatMemory, percept: Percept, acts: Array, key: Array) -> Any:
+def _decide(
+    actor: Actor, memory: SeatMemory, percept: Percept, acts: Bool[Array, ""], key: PRNGKeyArray
+) -> Any:
     action, now, extras = actor.act(memory.now, percept, key)
     decided = SeatMemory(now, Decision(percept.obs, percept.first, action, extras), memory.now)
     return jax.tree.map(lambda new, old: jnp.where(acts, new, old), decided, memory)

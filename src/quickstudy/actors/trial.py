@@ -5,44 +5,41 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
-from quickstudy.core.types import Array, Percept, PerTask, Spec
+from quickstudy.actors.basic import Action, Extras
+from quickstudy.core.types import AnyArray, Percept, PerTask
 from quickstudy.nets.distributions import choose
+from quickstudy.nets.features import action_features
 from quickstudy.nets.normalizer import Normalizer
-from quickstudy.nets.policy import Policy
-from quickstudy.nets.senses import Senses, action_feature_size, action_features
-from quickstudy.nets.trial_tower import History, TrialTower
 
 
-class Belief(NamedTuple):
+class History(NamedTuple):
+    """The last step, also across the end of an episode, and the clock."""
+
+    obs: Float[AnyArray, "*rows vector"]
+    action: Float[AnyArray, "*rows action"]  # as features
+    reward: Float[AnyArray, "*rows 1"]
+    clock: Float[AnyArray, "*rows 2"]  # the shares of the trial and of the horizon that have passed
+
+
+class TrialState(NamedTuple):
     """All that the actor carries from one step to the next."""
 
-    hidden: Array
-    obs: Array
-    action: Array
-    reward: Array
-    episode: Array  # of the trial, from 0
-    step: Array  # of the episode
+    hidden: Float[AnyArray, " memory"]
+    obs: Float[AnyArray, " vector"]
+    action: Float[AnyArray, " action"]
+    reward: Float[AnyArray, " 1"]
+    episode: Int[AnyArray, ""]  # of the trial, from 0
+    step: Int[AnyArray, ""]  # of the episode
 
-    @classmethod
-    def empty(cls, spec: Spec, memory_size: int) -> "Belief":
-        return cls(
-            hidden=np.zeros(memory_size, np.float32),
-            obs=np.zeros(Senses.of(spec.observation).vector_size, np.float32),
-            action=np.zeros(action_feature_size(spec.action), np.float32),
-            reward=np.zeros(1, np.float32),
-            episode=np.zeros((), np.int32),
-            step=np.zeros((), np.int32),
-        )
-
-    def at_next_episode(self) -> "Belief":
+    def at_next_episode(self) -> "TrialState":
         return self._replace(episode=self.episode + 1, step=0 * self.step)
 
 
-class Memory(NamedTuple):
-    now: Belief
-    episode_start: Belief
+class Carry(NamedTuple):
+    now: TrialState
+    episode_start: TrialState
 
 
 class TrialActor(eqx.Module):
@@ -51,25 +48,29 @@ class TrialActor(eqx.Module):
     The network has never seen a longer trial, and would drift.
     """
 
-    policy: TrialTower[Policy]
+    policy: Any  # RL²'s `TrialNetwork`
     observations: Normalizer
     rewards: Normalizer
-    start: Belief | PerTask[Belief]
-    horizon: Array
+    start: TrialState | PerTask[TrialState]
+    horizon: Int[AnyArray, ""]
     trial_episodes: int = eqx.field(static=True)
     deterministic: bool = eqx.field(static=True, default=False)
-    records_belief: bool = eqx.field(static=True, default=False)
+    records_state: bool = eqx.field(static=True, default=False)
 
-    def initial_memory(self) -> Memory:
-        assert isinstance(self.start, Belief), "the sampler hands each slot its own task's"
-        return Memory(self.start, self.start)
+    def initial_memory(self) -> Carry:
+        assert isinstance(self.start, TrialState), "the sampler hands each slot its own task's"
+        return Carry(self.start, self.start)
 
     def act(
-        self, memory: Memory, percept: Percept, key: Array, taken: Array | None = None
-    ) -> tuple[Array, Memory, dict[str, Array]]:
+        self,
+        memory: Carry,
+        percept: Percept,
+        key: PRNGKeyArray,
+        taken: Shaped[Array, " action"] | None = None,
+    ) -> tuple[Action, Carry, Extras]:
         """`taken` is a recorded action, to remember in place of its own."""
         now, episode_start = memory
-        has_acted = now.step > 0  # until then the belief holds the last reward itself
+        has_acted = now.step > 0  # until then the state holds the last reward itself
         now = now._replace(reward=jnp.where(has_acted, percept.reward[None], now.reward))
         begins = percept.first & has_acted
         is_trained = now.episode + 1 < self.trial_episodes
@@ -78,17 +79,17 @@ class TrialActor(eqx.Module):
 
         clock = [now.episode / self.trial_episodes, jnp.minimum(now.step / self.horizon, 1)]
         history = History(now.obs, now.action, now.reward, jnp.stack(clock))
-        inputs = self.policy.senses.read(percept.obs, percept.first, self.observations)
-        inputs = inputs._replace(history=history.normalized(self.observations, self.rewards))
+        normalizers = (self.observations, self.rewards)
+        inputs = self.policy.read(percept.obs, percept.first, history, *normalizers)
         hidden, distribution = self.policy.step(now.hidden, inputs)
         action, log_prob = choose(distribution, key, self.deterministic, percept.action_mask)
 
-        obs = self.policy.senses.vector(percept.obs)
+        obs = self.policy.layout.vector(percept.obs)
         features = action_features(self.policy.action_space, action if taken is None else taken)
         now = now._replace(hidden=hidden, obs=obs, action=features, step=now.step + 1)
-        extras = now._asdict() if self.records_belief else history._asdict()
-        return action, Memory(now, episode_start), {"log_prob": log_prob, **extras}
+        extras = now._asdict() if self.records_state else history._asdict()
+        return action, Carry(now, episode_start), {"log_prob": log_prob, **extras}
 
 
-def _where(condition: Array, chosen: Any, other: Any) -> Any:
+def _where(condition: Bool[Array, ""], chosen: Any, other: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool, Float, Shaped
 
 from quickstudy.core.errors import InputError
-from quickstudy.core.types import Array
 
 _HALF = np.int32(1 << 16)  # float32 holds each half of an int32 exactly
 
@@ -27,7 +27,7 @@ class PackedMemory:
                 )
         self.size = 1 + sum(map(_width, self._initial))
 
-    def pack(self, memory: Any) -> Array:
+    def pack(self, memory: Any) -> Float[Array, " packed"]:
         parts = [jnp.ones(1, np.float32)]
         for leaf, like in zip(jax.tree.leaves(memory), self._initial, strict=True):
             flat = jnp.asarray(leaf, like.dtype).reshape(math.prod(like.shape))
@@ -35,7 +35,7 @@ class PackedMemory:
             parts += [jax.lax.div(flat, _HALF), jax.lax.rem(flat, _HALF)] if is_whole else [flat]
         return jnp.concatenate(parts, dtype=np.float32)
 
-    def unpack(self, packed: Array) -> tuple[Any, Array]:
+    def unpack(self, packed: Float[Array, " packed"]) -> tuple[Any, Bool[Array, ""]]:
         """The memory, and whether it is the initial one."""
         is_new, leaves, start = packed[0] == 0, [], 1
         for like in self._initial:
@@ -47,5 +47,5 @@ class PackedMemory:
         return jax.tree.unflatten(self._structure, leaves), is_new
 
 
-def _width(leaf: Array) -> int:
+def _width(leaf: Shaped[Array, "..."]) -> int:
     return leaf.size * (2 if leaf.dtype == np.int32 else 1)

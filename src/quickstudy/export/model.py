@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import onnxruntime  # type: ignore[import-untyped]
+from jaxtyping import Array, Float, PRNGKeyArray, Shaped
 from onnx import ModelProto, helper
 
 from quickstudy.agents.controller import masked_percept
 from quickstudy.core.errors import InputError
 from quickstudy.core.spaces import space_to_json
-from quickstudy.core.types import Array, Key
 from quickstudy.export.graph import IR_VERSION, OPSET, Graph, Tensor, onnx_type
 from quickstudy.export.memory import PackedMemory
 from quickstudy.export.noise import Entropy, feed_draws
@@ -39,7 +39,9 @@ def build_model(wiring: Wiring, about: Mapping[str, Any]) -> ModelProto:
         outputs.append(Port(("next_memory",), (memory.size,), np.float32))
     names = port_names([*(port.path for port in (*inputs, *outputs)), ("noise",)])
 
-    def step(values: list[Array], key: Key) -> tuple[Array, Array]:
+    def step(
+        values: list[Array], key: PRNGKeyArray
+    ) -> tuple[Shaped[Array, " action"], Float[Array, " packed"]]:
         given = {port.path: value for port, value in zip(inputs, values, strict=True)}
         return _step(wiring, memory, given, key)
 
@@ -79,8 +81,8 @@ def build_model(wiring: Wiring, about: Mapping[str, Any]) -> ModelProto:
 
 
 def _step(
-    wiring: Wiring, packing: PackedMemory, given: Mapping[Path, Array], key: Key
-) -> tuple[Array, Array]:
+    wiring: Wiring, packing: PackedMemory, given: Mapping[Path, Array], key: PRNGKeyArray
+) -> tuple[Shaped[Array, " action"], Float[Array, " packed"]]:
     memory, first = wiring.actor.initial_memory(), given[_FIRST.path]
     if ("memory",) in given:
         memory, is_new = packing.unpack(given["memory",])

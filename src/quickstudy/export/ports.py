@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Array
 
 from quickstudy.core.spaces import Choices, Group, Space, is_image
-from quickstudy.core.types import Array
 
 Path = tuple[Any, ...]  # a role, and then the agent, keys and places that lead to a part of it
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool, Shaped
 
 from quickstudy.agents.controller import Controller
 from quickstudy.agents.team_controller import TeamController
@@ -13,7 +14,7 @@ from quickstudy.core.errors import InputError, suggestion
 from quickstudy.core.protocols import Actor
 from quickstudy.core.spaces import Box, Choices, Group, Masked, Space
 from quickstudy.core.teams import Member, Team, allowed_actions
-from quickstudy.core.types import Array
+from quickstudy.core.types import AnyArray
 from quickstudy.export.ports import Path, Port, observation_ports, raw_observation
 
 
@@ -41,9 +42,12 @@ class Wiring(NamedTuple):
     def path(self, role: str, agent: Member) -> Path:
         return (role, agent.name) if self.is_central else (role,)
 
-    def perceive(self, given: Mapping[Path, Array]) -> tuple[Array, Array | None]:
+    def perceive(
+        self, given: Mapping[Path, Array]
+    ) -> tuple[Shaped[Array, " obs"], Bool[Array, " flags"] | None]:
         """The flat observation and the flat mask."""
-        flat, masks = [], [given.get(self.path("action_mask", x)) for x in self.agents]
+        flat = []
+        masks: list[Any] = [given.get(self.path("action_mask", x)) for x in self.agents]
         for agent, mask in zip(self.agents, masks, strict=True):
             raw = raw_observation(own_observation(agent), self.path("observation", agent), given)
             raw = {"observation": raw, "action_mask": mask} if _has_mask_apart(agent) else raw
@@ -56,7 +60,7 @@ class Wiring(NamedTuple):
             return obs, None
         return obs, jnp.concatenate([x | ~here for x, here in zip(masks, present, strict=True)])
 
-    def legal(self, action: Array) -> list[Array]:
+    def legal(self, action: Shaped[AnyArray, " action"]) -> list[Array]:
         if not self.is_central:
             return [self.seat.action.legal(action, jnp)]
         joint = self.seat.action.legal(action, jnp)

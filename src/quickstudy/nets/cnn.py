@@ -5,7 +5,7 @@ import math
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jaxtyping import Array, Float, PRNGKeyArray, Shaped
 
 from quickstudy.nets.mlp import xavier, zeros
 from quickstudy.ops.host_random import host_rng
@@ -21,11 +21,11 @@ class CNN(eqx.Module):
     """Strided convolutions until the map is small, and then one dense layer."""
 
     kernels: tuple[Array, ...]
-    dense: Array
+    dense: Float[Array, "map features"]
     biases: tuple[Array, ...]
     strides: tuple[int, ...] = eqx.field(static=True)
 
-    def __init__(self, shape: tuple[int, int, int], *, key: Array) -> None:
+    def __init__(self, shape: tuple[int, int, int], *, key: PRNGKeyArray) -> None:
         rng, (*sides, channels) = host_rng(key), shape
         kernels: list[Array] = []
         strides = []
@@ -40,7 +40,7 @@ class CNN(eqx.Module):
         self.dense = xavier(rng, math.prod(sides) * channels, FEATURES, _RELU_GAIN)
         self.biases = tuple(zeros(weights.shape[-1]) for weights in (*kernels, self.dense))
 
-    def __call__(self, pixels: Array) -> Array:
+    def __call__(self, pixels: Shaped[Array, "height width channels"]) -> Float[Array, " features"]:
         """`pixels` are [height, width, channels], from 0 to 255."""
         x = pixels[None].astype(jnp.float32) / 255
         for kernel, bias, stride in zip(self.kernels, self.biases[:-1], self.strides, strict=True):

@@ -1,28 +1,26 @@
-"""The network that off-policy methods use for policies and critics, and its actors."""
+"""The network that off-policy methods use for policies and critics."""
 
 from collections.abc import Sequence
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import Array
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from quickstudy.core.spaces import Space
 from quickstudy.core.types import Percept
-from quickstudy.nets.distributions import SquashedGaussian, mask_grid
+from quickstudy.nets.features import Observation, ObservationLayout
 from quickstudy.nets.mlp import MLP, Activation
+from quickstudy.nets.network import Encoder
 from quickstudy.nets.normalizer import Normalizer
-from quickstudy.nets.senses import Inputs, Senses
-from quickstudy.nets.tower import Eyes
 
 
 class FeedForward(eqx.Module):
     """From an observation and some `extra` inputs, such as an action."""
 
-    eyes: Eyes
+    encoder: Encoder
     mlp: MLP
-    senses: Senses = eqx.field(static=True)
+    layout: ObservationLayout = eqx.field(static=True)
 
     def __init__(
         self,
@@ -31,72 +29,24 @@ class FeedForward(eqx.Module):
         sizes: Sequence[int],
         activation: Activation,
         *,
-        key: Array,
+        key: PRNGKeyArray,
     ) -> None:
-        eyes_key, mlp_key = jax.random.split(key)
-        self.senses = Senses.of(observation)
-        self.eyes = Eyes(self.senses, observation.size, key=eyes_key)
-        self.mlp = MLP([self.eyes.size + extra, *sizes], activation, output_scale=0.1, key=mlp_key)
+        encoder_key, mlp_key = jax.random.split(key)
+        self.layout = ObservationLayout.of(observation)
+        self.encoder = Encoder(observation, key=encoder_key)
+        self.mlp = MLP(
+            [self.encoder.size + extra, *sizes], activation, output_scale=0.1, key=mlp_key
+        )
 
-    def __call__(self, inputs: Inputs, *extra: Array) -> Array:
-        return self.mlp(jnp.concatenate([self.eyes(inputs), *extra]))
+    def __call__(self, inputs: Observation, *extra: Float[Array, " _"]) -> Float[Array, " outputs"]:
+        return self.mlp(jnp.concatenate([self.encoder(inputs), *extra]))
 
-    def by_row(self, inputs: Inputs, *extra: Array) -> Array:
+    def by_row(
+        self, inputs: Observation, *extra: Float[Array, "rows _"]
+    ) -> Float[Array, "rows outputs"]:
         return jax.vmap(self)(inputs, *extra)
 
-    def perceive(self, percept: Percept, normalizer: Normalizer, *extra: Array) -> Array:
-        return self(self.senses.read(percept.obs, None, normalizer), *extra)
-
-
-class _Memoryless(eqx.Module):
-    network: FeedForward
-    normalizer: Normalizer
-
-    def initial_memory(self) -> None:
-        return None
-
-
-class SquashedActor(_Memoryless):
-    deterministic: bool = eqx.field(static=True)
-
-    def act(
-        self, memory: None, percept: Percept, key: Array
-    ) -> tuple[Array, None, dict[str, Array]]:
-        distribution = SquashedGaussian.of(self.network.perceive(percept, self.normalizer))
-        return distribution.mode() if self.deterministic else distribution.sample(key), None, {}
-
-
-class DeterministicActor(_Memoryless):
-    def act(
-        self, memory: None, percept: Percept, key: Array
-    ) -> tuple[Array, None, dict[str, Array]]:
-        return jnp.tanh(self.network.perceive(percept, self.normalizer)), None, {}
-
-
-class GreedyActor(_Memoryless):
-    """The network gives a value for each combination of the action's parts."""
-
-    counts: tuple[int, ...] = eqx.field(static=True)
-
-    def act(
-        self, memory: None, percept: Percept, key: Array
-    ) -> tuple[Array, None, dict[str, Array]]:
-        inputs = self.network.senses.read(percept.obs, None, self.normalizer)
-        values = allowed_values(self.network(inputs), inputs.mask, self.counts)
-        if percept.action_mask is not None:
-            values = _within(values, percept.action_mask, self.counts)
-        best = jnp.argmax(values)
-        return jnp.stack(jnp.unravel_index(best, self.counts)).astype(jnp.int32), None, {}
-
-
-def allowed_values(values: Array, mask: Array | None, counts: tuple[int, ...]) -> Array:
-    """Masked combinations get −∞. An episode's last mask may be empty, and then bars none."""
-    if mask is None or len(mask) != sum(counts):
-        return values
-    grid = mask_grid(mask, counts)
-    return jnp.where(grid.any(axis=1).all(), _within(values, grid, counts), values)
-
-
-def _within(values: Array, grid: Array, counts: tuple[int, ...]) -> Array:
-    choices = np.array(np.unravel_index(np.arange(len(values)), counts))
-    return jnp.where(jnp.take_along_axis(grid, choices, axis=1).all(axis=0), values, -jnp.inf)
+    def perceive(
+        self, percept: Percept, normalizer: Normalizer, *extra: Float[Array, " _"]
+    ) -> Float[Array, " outputs"]:
+        return self(self.layout.read(percept.obs, normalizer), *extra)

@@ -1,28 +1,30 @@
 """A gated recurrent unit (Cho et al. 2014)."""
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from quickstudy.nets.mlp import xavier
+from quickstudy.nets.memory import Memory
+from quickstudy.nets.mlp import xavier, zeros
 from quickstudy.ops.host_random import host_rng
+
+Hidden = Float[Array, " memory"]
 
 _INPUT_SCALE = 0.25
 
 
-class GRU(eqx.Module):
+class GRU(Memory[Hidden]):
     """Its units start with memories that last from one step to `span` (Tallec and Ollivier 2018).
 
     With the usual zero bias all of them halve at each step, and a long memory is slow to learn.
     """
 
-    input_weights: Array
-    hidden_weights: Array
-    bias: Array
+    input_weights: Float[Array, "inputs 3*memory"]
+    hidden_weights: Float[Array, "memory 3*memory"]
+    bias: Float[Array, " 3*memory"]
 
-    def __init__(self, inputs: int, size: int, span: int, *, key: Array) -> None:
+    def __init__(self, inputs: int, size: int, span: int, *, key: PRNGKeyArray) -> None:
         rng = host_rng(key)
         self.input_weights = xavier(rng, inputs, 3 * size, _INPUT_SCALE)
         self.hidden_weights = xavier(rng, size, 3 * size)
@@ -33,7 +35,16 @@ class GRU(eqx.Module):
     def size(self) -> int:
         return len(self.hidden_weights)
 
-    def __call__(self, hidden: Array, x: Array, extra: Array | float = 0.0) -> Array:
+    def initial_state(self) -> Hidden:
+        return zeros(self.size)
+
+    def step(self, state: Hidden, x: Float[Array, " inputs"]) -> tuple[Hidden, Hidden]:
+        state = self(state, x)
+        return state, state
+
+    def __call__(
+        self, hidden: Hidden, x: Float[Array, " inputs"], extra: Hidden | float = 0.0
+    ) -> Hidden:
         """`extra` is a further input to the candidate state."""
         update_x, reset_x, candidate_x = jnp.split(x @ self.input_weights + self.bias, 3)
         update_h, reset_h, candidate_h = jnp.split(hidden @ self.hidden_weights, 3)

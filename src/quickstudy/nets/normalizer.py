@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float, Shaped
 
-from quickstudy.core.types import Array
+from quickstudy.core.types import AnyArray
 
 _CLIP = 10.0
 _SETTLED_ROWS = 1e30
@@ -15,20 +16,20 @@ _BLOCK_VALUES = 1 << 20
 class Normalizer(NamedTuple):
     """Immutable: acting never changes it, and to freeze it is to stop calling `updated`."""
 
-    mean: Array
-    variance: Array
-    rows: Array  # seen so far; with none, observations pass through unchanged
+    mean: Float[AnyArray, " size"]
+    variance: Float[AnyArray, " size"]
+    rows: Float[AnyArray, ""]  # seen so far; with none, observations pass through unchanged
 
     @classmethod
     def empty(cls, size: int) -> "Normalizer":
         return cls(np.zeros(size, np.float32), np.ones(size, np.float32), np.zeros((), np.float32))
 
-    def __call__(self, obs: Array) -> Array:
+    def __call__(self, obs: Shaped[AnyArray, "*rows size"]) -> Float[AnyArray, "*rows size"]:
         """Standardize `obs` [..., D]."""
         mean, std = (jnp.broadcast_to(each, obs.shape) for each in (self.mean, self.std()))
         return jnp.where(self.rows > 0, jnp.clip((obs - mean) / std, -_CLIP, _CLIP), obs)
 
-    def std(self) -> Array:
+    def std(self) -> Float[AnyArray, " size"]:
         # The floor is float32's resolution at the mean, so a constant input stays at zero.
         return jnp.maximum(jnp.sqrt(self.variance), 1e-6 * jnp.abs(self.mean) + 1e-8)
 
@@ -36,7 +37,9 @@ class Normalizer(NamedTuple):
         """New rows no longer move it, so a policy that was fitted to it stays as it is."""
         return self._replace(rows=np.array(_SETTLED_ROWS if self.rows else 0, np.float32))
 
-    def updated(self, obs: Array, valid: Array) -> "Normalizer":
+    def updated(
+        self, obs: Shaped[AnyArray, "*rows size"], valid: Shaped[AnyArray, "*rows"]
+    ) -> "Normalizer":
         """Merge in the valid rows of `obs` [..., D] (Chan et al. 1979)."""
         if not np.any(valid):
             return self

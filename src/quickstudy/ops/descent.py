@@ -6,13 +6,17 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from quickstudy.core.types import Array, Key
+from quickstudy.core.types import AnyArray
 from quickstudy.ops.host_random import host_rng
 
 Parameters = TypeVar("Parameters")
 
 _LOWEST_SHARE = 0.05
+# Adam's β₂. The usual 0.999 averages squared gradients over about 1,000 steps, which is longer
+# than some whole runs, and in RL their size drifts as the policy changes. This takes about 100.
+_BETA_2 = 0.99
 
 
 class TrainState(NamedTuple, Generic[Parameters]):
@@ -27,7 +31,10 @@ class TrainState(NamedTuple, Generic[Parameters]):
         return TrainState(parameters, jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes))
 
     def stepped(
-        self, gradient: Parameters, rate: Array, max_grad_norm: Array = math.inf
+        self,
+        gradient: Parameters,
+        rate: Float[AnyArray, ""],
+        max_grad_norm: Float[AnyArray, ""] = math.inf,
     ) -> "TrainState[Parameters]":
         direction, adam = _optimizer(max_grad_norm).update(gradient, self.adam)
         return TrainState(jax.tree.map(lambda x, d: x - rate * d, self.parameters, direction), adam)
@@ -36,21 +43,21 @@ class TrainState(NamedTuple, Generic[Parameters]):
 adam_step = jax.jit(TrainState.stepped)
 
 
-def _optimizer(max_grad_norm: Array) -> Any:
+def _optimizer(max_grad_norm: Float[AnyArray, ""]) -> Any:
     import optax  # slow to load, and every run imports this module
 
     # As one vector, an update is a few operations and not a few for each array.
     unclipped = max_grad_norm is math.inf
     clipped = optax.identity() if unclipped else optax.clip_by_global_norm(max_grad_norm)
-    return optax.flatten(optax.chain(clipped, optax.scale_by_adam(b2=0.99)))
+    return optax.flatten(optax.chain(clipped, optax.scale_by_adam(b2=_BETA_2)))
 
 
-def annealed(iteration: Array, length: int) -> float:
+def annealed(iteration: Int[AnyArray, ""], length: int) -> float:
     """The share of its first value that a schedule has left. The floor lets a run be extended."""
     return max(1 - int(iteration) / length, _LOWEST_SHARE)
 
 
-def minibatch_order(key: Key, items: int, size: int, epochs: int) -> np.ndarray:
+def minibatch_order(key: PRNGKeyArray, items: int, size: int, epochs: int) -> np.ndarray:
     """Indices [steps, about `size`]. The few items left over differ from epoch to epoch."""
     rng = host_rng(key)
     count = max(items // size, 1)
@@ -59,19 +66,19 @@ def minibatch_order(key: Key, items: int, size: int, epochs: int) -> np.ndarray:
 
 
 def descend(
-    loss: Callable[[Parameters, Any], tuple[Array, dict[str, Array]]],
-    trainee: TrainState[Parameters],
+    loss: Callable[[Parameters, Any], tuple[Float[Array, ""], dict[str, Array]]],
+    train_state: TrainState[Parameters],
     batch: Any,
-    order: Array,
-    rate: Array,
-    max_grad_norm: Array,
+    order: Int[AnyArray, "steps minibatch"],
+    rate: Float[AnyArray, ""],
+    max_grad_norm: Float[AnyArray, ""],
 ) -> tuple[TrainState[Parameters], dict[str, Array]]:
     """One step on each minibatch of `order`. Also gives the means of what `loss` reports."""
 
-    def step(trainee: TrainState[Parameters], indices: Array) -> Any:
+    def step(train_state: TrainState[Parameters], indices: Int[AnyArray, " minibatch"]) -> Any:
         minibatch = jax.tree.map(lambda x: x[indices], batch)
-        gradient, report = jax.grad(loss, has_aux=True)(trainee.parameters, minibatch)
-        return trainee.stepped(gradient, rate, max_grad_norm), report
+        gradient, report = jax.grad(loss, has_aux=True)(train_state.parameters, minibatch)
+        return train_state.stepped(gradient, rate, max_grad_norm), report
 
-    trainee, reports = jax.lax.scan(step, trainee, order)
-    return trainee, {name: values.mean() for name, values in reports.items()}
+    train_state, reports = jax.lax.scan(step, train_state, order)
+    return train_state, {name: values.mean() for name, values in reports.items()}

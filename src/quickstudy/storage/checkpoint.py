@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -17,6 +17,21 @@ from quickstudy.storage.budget import Progress
 
 _SEEN_TASKS = "seen_tasks"
 _STREAM = "stream/"
+
+# Parts of an array's path in format 1, and what format 2 calls them.
+_RENAMED = {
+    "/eyes/": "/encoder/",
+    "/tally/": "/statistics/",
+    "/tallies/": "/statistics/",
+    "/trainee/": "/policy/",
+    "/stream/": "/trpo/",
+    "/learned/": "/trpo/",
+    "/soft/": "/sac/",
+    "/parameters/gru/": "/parameters/memory/gru/",
+    "/parameters/write_": "/parameters/memory/write_",
+    "/parameters/query": "/parameters/memory/query",
+    "/parameters/read": "/parameters/memory/read",
+}
 
 
 class Checkpoint(NamedTuple):
@@ -62,6 +77,7 @@ def load_checkpoint(path: Path, template: Any) -> Checkpoint:
     streamed = [name for name in arrays if name.startswith(_STREAM)]
     stream = {name.removeprefix(_STREAM): arrays.pop(name) for name in streamed}
     expected = {name: x.shape for name, x in _named_arrays(template).items()}
+    arrays = {_migrated(name, expected): x for name, x in arrays.items()}
     found = {name: x.shape for name, x in arrays.items()}
     if found != expected:
         name = min(name for name, _ in found.items() ^ expected.items())
@@ -73,6 +89,17 @@ def load_checkpoint(path: Path, template: Any) -> Checkpoint:
         lambda place, leaf: arrays[_name(place)] if eqx.is_array(leaf) else leaf, template
     )
     return Checkpoint(state, progress, seen_tasks, stream)
+
+
+def _migrated(name: str, expected: Container[str]) -> str:
+    """The state decides which renamings apply, as a user's own fields may have the old names.
+
+    The run's format version could not: a resumed run has checkpoints of both formats.
+    """
+    names = [name]
+    for old, new in _RENAMED.items():
+        names += [each.replace(old, new) for each in names if old in each]
+    return next((each for each in names if each in expected), name)
 
 
 def _named_arrays(state: Any) -> dict[str, Any]:

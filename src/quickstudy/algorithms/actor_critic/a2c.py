@@ -10,15 +10,16 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from quickstudy.algorithms.actor_critic import stream
+from quickstudy.algorithms.actor_critic import on_policy
 from quickstudy.algorithms.actor_critic.learner import Batch, Learner, critic_loss, distributions
-from quickstudy.algorithms.actor_critic.stream import Start, State, StreamOptions
-from quickstudy.algorithms.options import AdamOptions
+from quickstudy.algorithms.actor_critic.on_policy import Start, State
+from quickstudy.algorithms.options import PolicyOptions
 from quickstudy.core.errors import InputError
-from quickstudy.core.options import option, with_default
+from quickstudy.core.options import option
 from quickstudy.core.protocols import Actor, Collect
-from quickstudy.core.types import Array, Key, Metrics, Plan, Rollout, Spec, Task
+from quickstudy.core.types import Metrics, Plan, Rollout, Spec, Task
 from quickstudy.nets.distributions import entropy_by_row, log_prob_by_row
 from quickstudy.ops.descent import annealed
 from quickstudy.ops.masked import masked_mean
@@ -26,11 +27,17 @@ from quickstudy.ops.task_groups import in_background
 
 
 @dataclass(frozen=True, kw_only=True)
-class A2C(AdamOptions, StreamOptions):
+class A2C(PolicyOptions):
     """Takes one gradient step on every few rows of all environments. It does not adapt."""
 
-    rollout_steps: int = with_default(StreamOptions, "rollout_steps", 8)
-    learning_rate: float = with_default(AdamOptions, "learning_rate", 2e-3)
+    num_envs: int = option(16, "environments that run side by side", at_least=1, at_most=100_000)
+    rollout_steps: int = option(8, "steps of each environment in a batch", at_least=1)
+    learning_rate: float = option(2e-3, "Adam's, at the start", above=0)
+    entropy_weight: float = option(0.0, "bonus for random actions, at the start", at_least=0)
+    max_grad_norm: float = option(0.5, "a longer gradient is scaled down to this", above=0)
+    anneal_iterations: int = option(
+        500, "iterations over which the rate and the bonus fall to a twentieth", at_least=1
+    )
     updates: int = option(16, "batches, and so updates, in an iteration", at_least=1, at_most=1000)
     asynchronous: bool = option(False, "go on sampling while the learner updates")
 
@@ -40,43 +47,45 @@ class A2C(AdamOptions, StreamOptions):
             raise InputError("--asynchronous needs --updates of at least 2, to overlap them.")
 
     def plan(self, spec: Spec) -> Plan:
-        return stream.plan(self, spec, self.updates)
+        return on_policy.plan(self, spec, self.updates)
 
-    def init(self, spec: Spec, key: Key) -> State:
-        return stream.initial_state(self, spec, key)
+    def init(self, spec: Spec, key: PRNGKeyArray) -> State:
+        return on_policy.initial_state(self, spec, key)
 
-    def iterate(self, state: State, collect: Collect, key: Key) -> tuple[State, Metrics]:
-        tasks = stream.current_tasks(state, collect, self.plan(collect.spec), key)
+    def iterate(self, state: State, collect: Collect, key: PRNGKeyArray) -> tuple[State, Metrics]:
+        tasks = on_policy.current_tasks(state, collect, self.plan(collect.spec), key)
         first_key, *keys = jax.random.split(key, self.updates)
-        learned, rollouts = state, [stream.sample(self, state, collect, tasks, first_key)]
+        learned, rollouts = state, [on_policy.sample(self, state, collect, tasks, first_key)]
         for sample_key in keys:
             if self.asynchronous:
                 updating = in_background(self._update, learned, rollouts[-1])
-                rollouts.append(stream.sample(self, learned, collect, tasks, sample_key))
+                rollouts.append(on_policy.sample(self, learned, collect, tasks, sample_key))
                 learned, _ = updating.result()
             else:
                 learned, _ = self._update(learned, rollouts[-1])
-                rollouts.append(stream.sample(self, learned, collect, tasks, sample_key))
+                rollouts.append(on_policy.sample(self, learned, collect, tasks, sample_key))
         # The last update overlaps nothing, so that a checkpoint has no batch waiting.
         learned, step_metrics = self._update(learned, rollouts[-1])
 
         learned = learned._replace(learner=learned.learner.with_std_floor())
         rows = jax.tree.map(lambda *parts: np.concatenate(parts, axis=1), *rollouts)
-        state, metrics = stream.finish_iteration(self, state, learned, rows, collect.spec)
+        state, metrics = on_policy.finish_iteration(self, state, learned, rows, collect.spec)
         return state, metrics | {name: float(value) for name, value in step_metrics.items()}
 
-    def adapt(self, state: State, collect: Collect, tasks: Sequence[Task], key: Key) -> State:
+    def adapt(
+        self, state: State, collect: Collect, tasks: Sequence[Task], key: PRNGKeyArray
+    ) -> State:
         return state
 
     def actor(self, state: State, deterministic: bool = False) -> Actor:
-        return stream.actor(state, deterministic)
+        return on_policy.actor(state, deterministic)
 
     def _started_from(self, state: State, start: Start) -> State:
-        return stream.started_from(state, start)
+        return on_policy.started_from(state, start)
 
     def _update(self, state: State, rollout: Rollout) -> tuple[State, dict[str, Any]]:
         # The mean of so few advantages is mostly signal, so it is not taken off.
-        state, batch = stream.batch_of(
+        state, batch = on_policy.batch_of(
             self, state, rollout, centred=False, lagged=self.asynchronous
         )
         share = annealed(state.iteration, self.anneal_iterations)
@@ -86,17 +95,24 @@ class A2C(AdamOptions, StreamOptions):
         return state._replace(learner=learner), report | {"learning_rate": rate}
 
 
+def policy_loss(
+    policy: Any, batch: Batch, entropy_weight: Float[Array, ""]
+) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    """The loss, and the entropy."""
+    current, rows = distributions(policy, batch), batch.rows()
+    gain = masked_mean(log_prob_by_row(current, rows.action) * rows.advantage, rows.valid)
+    entropy = masked_mean(entropy_by_row(current), rows.valid)
+    return -gain - entropy_weight * entropy, entropy
+
+
 @jax.jit
-def _step(learner: Learner, batch: Batch, weights: Array) -> tuple[Learner, dict[str, Array]]:
-    (rate, entropy_weight, max_grad_norm), rows = weights, batch.rows()
-
-    def policy_loss(tower: Any) -> tuple[Array, Array]:
-        current = distributions(tower, batch)
-        gain = masked_mean(log_prob_by_row(current, rows.action) * rows.advantage, rows.valid)
-        entropy = masked_mean(entropy_by_row(current), rows.valid)
-        return -gain - entropy_weight * entropy, entropy
-
-    gradient, entropy = jax.grad(policy_loss, has_aux=True)(learner.policy.parameters)
+def _step(
+    learner: Learner, batch: Batch, weights: Float[Array, " 3"]
+) -> tuple[Learner, dict[str, Array]]:
+    rate, entropy_weight, max_grad_norm = weights
+    gradient, entropy = jax.grad(policy_loss, has_aux=True)(
+        learner.policy.parameters, batch, entropy_weight
+    )
     critic_gradient, report = jax.grad(critic_loss, has_aux=True)(learner.critic.parameters, batch)
     policy = learner.policy.stepped(gradient, rate, max_grad_norm)
     critic = learner.critic.stepped(critic_gradient, rate, max_grad_norm)

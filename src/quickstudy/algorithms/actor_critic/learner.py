@@ -13,69 +13,71 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
-from quickstudy.algorithms.options import NetworkOptions, PolicyOptions, make_policy
+from quickstudy.algorithms.options import PolicyShape, make_policy
 from quickstudy.core.spaces import flat_dtype
-from quickstudy.core.types import Array, Key, Spec
+from quickstudy.core.types import AnyArray, Metrics, Spec
 from quickstudy.nets.distributions import Distribution
+from quickstudy.nets.network import ValueHead
 from quickstudy.nets.normalizer import Normalizer
 from quickstudy.nets.policy import layer_sizes
-from quickstudy.nets.senses import Inputs
-from quickstudy.nets.tower import Critic, as_rows, unroll
+from quickstudy.ops.batches import as_rows, unroll
 from quickstudy.ops.descent import TrainState, descend
 from quickstudy.ops.masked import masked_mean, standardize
+from quickstudy.ops.task_groups import in_background
 
 _FLOAT32_RESOLUTION = 1e-6
 
 
 class Learner(NamedTuple):
-    policy: TrainState[Any]  # each a Tower or a TrialTower
+    policy: TrainState[Any]  # each a Network or a TrialNetwork
     critic: TrainState[Any]
     returns: Normalizer  # the critic's units
 
     @classmethod
     def new(
-        cls, options: PolicyOptions, spec: Spec, make_tower: Callable[..., Any], key: Key
+        cls, options: PolicyShape, spec: Spec, make_network: Callable[..., Any], key: PRNGKeyArray
     ) -> "Learner":
-        """`make_tower(make_head, key=...)` puts a tower under a head."""
+        """`make_network(make_head, key=...)` puts a network under a head."""
 
-        def policy_head(inputs: int, key: Key) -> Any:
+        def policy_head(inputs: int, key: PRNGKeyArray) -> Any:
             # With a last layer of zeros the first policy ignores its inputs. So they can be
             # normalized afterwards, by the statistics of the batch that it sampled.
             return make_policy(options, spec, key, inputs, scale=0)
 
-        def critic_head(inputs: int, key: Key) -> Any:
-            return Critic(inputs, options.hidden_sizes, options.activation, key=key)
+        def critic_head(inputs: int, key: PRNGKeyArray) -> Any:
+            return ValueHead(inputs, options.hidden_sizes, options.activation, key=key)
 
         pairs = zip((policy_head, critic_head), jax.random.split(key), strict=True)
-        policy, critic = (TrainState.of(make_tower(head, key=key)) for head, key in pairs)
+        policy, critic = (TrainState.of(make_network(head, key=key)) for head, key in pairs)
         return cls(policy, critic, Normalizer.empty(1))
 
-    def in_reward_units(self, values: Array) -> Array:
+    def in_reward_units(self, values: Float[AnyArray, " rows"]) -> Float[AnyArray, " rows"]:
         return self.returns.mean[0] + self.returns.std()[0] * values
 
     def with_std_floor(self) -> "Learner":
-        tower = self.policy.parameters
-        if tower.head.log_std is None:
+        network = self.policy.parameters
+        if network.head.log_std is None:
             return self
-        tower = eqx.tree_at(lambda each: each.head, tower, tower.head.with_std_floor())
-        return self._replace(policy=self.policy._replace(parameters=tower))
+        network = eqx.tree_at(lambda each: each.head, network, network.head.with_std_floor())
+        return self._replace(policy=self.policy._replace(parameters=network))
 
 
 class Batch(NamedTuple):
     """N sequences of T rows."""
 
-    inputs: Inputs
-    policy_hidden: Array | None  # [N], before each one's first row
-    critic_hidden: Array | None
-    action: Array
-    log_prob: Array  # when it was sampled
-    valid: Array
-    advantage: Array
-    target: Array  # of the critic
+    inputs: Any  # as the networks' `step` takes them
+    policy_hidden: Float[AnyArray, "N memory"] | None  # [N], before each one's first row
+    critic_hidden: Float[AnyArray, "N memory"] | None
+    action: Shaped[AnyArray, "N T action"]
+    log_prob: Float[AnyArray, "N T"]  # when it was sampled
+    valid: Bool[AnyArray, "N T"]
+    advantage: Float[AnyArray, "N T"]
+    target: Float[AnyArray, "N T"]  # of the critic
 
     def rows(self) -> "Batch":
-        """As [N × T], the shape that a tower's outputs have."""
+        """As [N × T], the shape that a network's outputs have."""
         return as_rows(self._replace(policy_hidden=None, critic_hidden=None))
 
 
@@ -95,7 +97,9 @@ def distributions(policy: Any, batch: Batch) -> Distribution:
     return unroll(policy.step, batch.policy_hidden, batch.inputs)[1]
 
 
-def critic_loss(critic: Any, batch: Batch, weight_decay: Array | None = None) -> tuple[Array, Any]:
+def critic_loss(
+    critic: Any, batch: Batch, weight_decay: Float[AnyArray, ""] | None = None
+) -> tuple[Float[Array, ""], Any]:
     values, rows = unroll(critic.step, batch.critic_hidden, batch.inputs)[1], batch.rows()
     loss = error = masked_mean((values - rows.target) ** 2, rows.valid)
     if weight_decay is not None:
@@ -107,17 +111,41 @@ def critic_loss(critic: Any, batch: Batch, weight_decay: Array | None = None) ->
 def fit_critic(
     critic: TrainState[Any],
     batch: Batch,
-    order: Array,
-    rate: Array,
-    max_grad_norm: Array,
-    weight_decay: Array | None = None,
+    order: Int[AnyArray, "steps minibatch"],
+    rate: Float[AnyArray, ""],
+    max_grad_norm: Float[AnyArray, ""],
+    weight_decay: Float[AnyArray, ""] | None = None,
 ) -> tuple[TrainState[Any], dict[str, Array]]:
     loss = partial(critic_loss, weight_decay=weight_decay)
     return descend(loss, critic, batch, order, rate, max_grad_norm)
 
 
+def fit(
+    policy_loss: Callable[..., Any],
+    weights: tuple[float, ...],
+    learner: Learner,
+    batch: Batch,
+    order: Int[AnyArray, "steps minibatch"],
+    rate: float,
+    max_grad_norm: float,
+) -> tuple[Learner, Metrics]:
+    """On each minibatch of `order`, a step of the critic and one on `policy_loss(policy,
+    minibatch, *weights)`."""
+    steps = (batch, order, np.float32(rate), np.float32(max_grad_norm))
+    fitting = in_background(fit_critic, learner.critic, *steps)
+    policy, report = _fit_policy(policy_loss, np.array(weights, np.float32), learner.policy, *steps)
+    critic, critic_report = fitting.result()
+    metrics = {name: float(value) for name, value in (report | critic_report).items()}
+    return learner._replace(policy=policy, critic=critic).with_std_floor(), metrics
+
+
+@partial(jax.jit, static_argnums=0)
+def _fit_policy(loss: Callable[..., Any], weights: Float[Array, " _"], *steps: Any) -> Any:
+    return descend(lambda policy, minibatch: loss(policy, minibatch, *weights), *steps)
+
+
 def memory_bytes(
-    options: NetworkOptions, spec: Spec, rows: int, memory_size: int = 0, copies: int = 6
+    options: PolicyShape, spec: Spec, rows: int, memory_size: int = 0, copies: int = 6
 ) -> int:
     """For a batch of `rows`, with the activations of a pass over all of them. `copies` of the raw
     observations are alive at the peak, as benchmarks/memory.py measures it."""
@@ -130,8 +158,12 @@ def memory_bytes(
 
 @partial(jax.jit, static_argnums=4)
 def _rescaled(
-    returns: Normalizer, advantage: Array, target: Array, valid: Array, centred: bool
-) -> tuple[Array, Array]:
+    returns: Normalizer,
+    advantage: Float[AnyArray, "N T"],
+    target: Float[AnyArray, "N T"],
+    valid: Bool[AnyArray, "N T"],
+    centred: bool,
+) -> tuple[Float[Array, "N T"], Float[Array, "N T"]]:
     mean, std = returns.mean[0], returns.std()[0]
     noise_floor = _FLOAT32_RESOLUTION * masked_mean(jnp.abs(target), valid)
     advantage = standardize(advantage, valid, noise_floor) if centred else advantage / std

@@ -10,31 +10,33 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float, Int, PRNGKeyArray
 
 from quickstudy.actors.skills import Body, Repertoire, SkillActor
-from quickstudy.algorithms.actor_critic import stream
+from quickstudy.algorithms.actor_critic import on_policy
+from quickstudy.algorithms.actor_critic.trpo import TRPO, TRPOOptions, trpo_of
 from quickstudy.algorithms.hierarchy import episodic
 from quickstudy.algorithms.hierarchy.columns import find_columns
-from quickstudy.algorithms.hierarchy.episodic import EpisodicOptions
 from quickstudy.core.errors import InputError
 from quickstudy.core.masks import flag_span, masked
 from quickstudy.core.options import option, with_default
 from quickstudy.core.protocols import Actor, Collect
 from quickstudy.core.spaces import Space, vector_space, without_mask
-from quickstudy.core.types import Array, Key, Metrics, Plan, Rollout, Spec, Task
+from quickstudy.core.types import Metrics, Plan, Rollout, Spec, Task
 
 _CELLS_PER_DISTANCE = 3
 
 
 class State(NamedTuple):
-    learned: stream.State
+    trpo: on_policy.State
     body: Body
 
 
 @dataclass(frozen=True, kw_only=True)
-class Skills(EpisodicOptions):
+class Skills(TRPOOptions):
     """Learns several ways to move, with no reward, for a `manager` to pick among."""
 
+    batch_episodes: int = option(60, "episodes in an iteration", at_least=1, at_most=100_000)
     position: tuple[str, ...] = option(
         (), "columns of the observation (0 1), keys of a Dict, or fields of info (x_position)"
     )
@@ -52,7 +54,7 @@ class Skills(EpisodicOptions):
     speed_window: int = option(
         25, "speed is measured away from where it was so many steps ago", at_least=1
     )
-    max_kl: float = with_default(EpisodicOptions, "max_kl", 0.03)
+    max_kl: float = with_default(TRPOOptions, "max_kl", 0.03)
 
     def plan(self, spec: Spec) -> Plan:
         if not self.position:
@@ -61,16 +63,16 @@ class Skills(EpisodicOptions):
                 "of info, as in --position 0 1 or --position x_position y_position."
             )
         fields = find_columns("--position", self.position, spec.observation)[1]
-        sizes = episodic.plan(self, spec, self._inner(spec))
+        sizes = episodic.plan(self._trpo(self._inner(spec)), spec, self._inner(spec))
         return sizes._replace(iterations=100, info=tuple(fields), rewarded=False)
 
-    def init(self, spec: Spec, key: Key) -> State:
+    def init(self, spec: Spec, key: PRNGKeyArray) -> State:
         inner = self._inner(spec)
         body = Body(self._body(spec.observation), flag_span(spec.observation, spec.action))
-        return State(episodic.trpo(self, inner).init(inner, key), body)
+        return State(self._trpo(inner).init(inner, key), body)
 
-    def iterate(self, state: State, collect: Collect, key: Key) -> tuple[State, Metrics]:
-        spec, report = collect.spec, {}
+    def iterate(self, state: State, collect: Collect, key: PRNGKeyArray) -> tuple[State, Metrics]:
+        spec, inner, report = collect.spec, self._inner(collect.spec), {}
 
         def rewritten(rollout: Rollout) -> Rollout:
             reward, found = self._rewards(rollout, spec.observation)
@@ -89,15 +91,17 @@ class Skills(EpisodicOptions):
 
         wrapped = partial(self._actor, state.body, self.switch_every)
         learned, metrics = episodic.iterate(
-            self, state.learned, collect, key, self._inner(spec), wrapped, rewritten
+            self._trpo(inner), state.trpo, collect, key, inner, wrapped, rewritten
         )
         return State(learned, state.body), metrics | report
 
-    def adapt(self, state: State, collect: Collect, tasks: Sequence[Task], key: Key) -> State:
+    def adapt(
+        self, state: State, collect: Collect, tasks: Sequence[Task], key: PRNGKeyArray
+    ) -> State:
         return state
 
     def actor(self, state: State, deterministic: bool = False) -> SkillActor:
-        return self._actor(state.body, 0, stream.actor(state.learned, deterministic))
+        return self._actor(state.body, 0, on_policy.actor(state.trpo, deterministic))
 
     def _travelled(self, rollout: Rollout, space: Space) -> np.ndarray:
         """[..., T, coordinates]: the position after each step, from that after the first."""
@@ -122,6 +126,9 @@ class Skills(EpisodicOptions):
             raise InputError(f"--body {unknown[0]} is neither a column nor a key of {space}.")
         position = find_columns("--position", self.position, space)[0]
         return tuple(columns or (x for x in range(without_mask(space).size) if x not in position))
+
+    def _trpo(self, inner: Spec) -> TRPO:
+        return trpo_of(self, self.batch_episodes, inner.horizon)
 
     def _inner(self, spec: Spec) -> Spec:
         return skill_spec(spec, len(self._body(spec.observation)), self.num_skills)
@@ -152,7 +159,9 @@ def progress(places: np.ndarray, valid: np.ndarray, window: int) -> np.ndarray:
     return (now - before) / (pace or 1)
 
 
-def information_bonus(cells: Array, skills: Array) -> Array:
+def information_bonus(
+    cells: Float[np.ndarray, "steps coordinates"], skills: Int[np.ndarray, " steps"]
+) -> Float[np.ndarray, " steps"]:
     """log p̂(z | cell) of each step, counted over all of them. A step counts itself."""
     cell = np.zeros(len(cells), np.int64)
     for coordinate in cells.T:

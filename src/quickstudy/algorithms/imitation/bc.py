@@ -10,21 +10,22 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped, UInt
 
-from quickstudy.actors.basic import TowerActor
+from quickstudy.actors.basic import NetworkActor
 from quickstudy.algorithms.actor_critic.learner import memory_bytes
 from quickstudy.algorithms.imitation.demonstrated import demonstrations, errors, settled_normalizer
-from quickstudy.algorithms.options import GaussianOptions, make_policy
+from quickstudy.algorithms.options import check_policy_options, make_policy
 from quickstudy.core.episodes import episode_metrics
 from quickstudy.core.errors import InputError, warn
-from quickstudy.core.options import option, with_default
+from quickstudy.core.options import option
 from quickstudy.core.protocols import Actor, Collect
-from quickstudy.core.types import Array, Key, Metrics, Plan, Spec, Steps, Task
+from quickstudy.core.types import AnyArray, Metrics, Plan, Spec, Steps, Task
 from quickstudy.nets.distributions import log_prob_by_row
+from quickstudy.nets.mlp import Activation
+from quickstudy.nets.network import Network
 from quickstudy.nets.normalizer import Normalizer
 from quickstudy.nets.policy import Policy
-from quickstudy.nets.senses import Senses
-from quickstudy.nets.tower import Tower
 from quickstudy.ops.descent import TrainState, annealed
 from quickstudy.ops.host_random import host_rng
 
@@ -35,22 +36,25 @@ _BLOCK_BYTES = 32 << 20  # of the minibatches that are gathered for one compiled
 
 
 class State(NamedTuple):
-    trainee: TrainState[Tower[Policy]]
-    best: Tower[Policy]  # on the validation episodes; this is the one that acts
-    best_loss: Array
-    best_iteration: Array
+    policy: TrainState[Network[Policy]]
+    best: Network[Policy]  # on the validation episodes; this is the one that acts
+    best_loss: Float[AnyArray, ""]
+    best_iteration: Int[AnyArray, ""]
     normalizer: Normalizer
-    split_seed: Array
-    iteration: Array
+    split_seed: UInt[AnyArray, " words"]
+    iteration: Int[AnyArray, ""]
 
 
 @dataclass(frozen=True, kw_only=True)
-class BC(GaussianOptions):
+class BC:
     """Copies the demonstrations. It plays a few episodes only to report a return."""
 
+    hidden_sizes: tuple[int, ...] = option((64, 64), "widths of the hidden layers", at_least=1)
+    activation: Activation = option("tanh", "of the hidden layers")
+    normalize_observations: bool = option(True, "standardize them by running statistics")
+    initial_std: float = option(0.5, "spread of continuous actions; the bounds are ±1", above=0)
+    min_std: float = option(0.05, "floor of that spread", above=0)
     loss: Literal["likelihood", "squared-error"] = option("likelihood", "what is minimized")
-    initial_std: float = with_default(GaussianOptions, "initial_std", 0.5)
-    min_std: float = with_default(GaussianOptions, "min_std", 0.05)
     learning_rate: float = option(3e-3, "Adam's, at the start", above=0)
     anneal_iterations: int = option(
         40, "iterations over which the rate falls to a twentieth", at_least=1
@@ -68,7 +72,7 @@ class BC(GaussianOptions):
     )
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        check_policy_options(self)
         if self.patience is not None and not self.validation_share:
             raise InputError("--patience needs a validation loss, so --validation-share above 0.")
 
@@ -77,40 +81,42 @@ class BC(GaussianOptions):
         sizes = Plan(_SCORED_EPISODES, 1, 0, needed, iterations=40)
         return sizes._replace(demonstrations=True, rewarded=False)
 
-    def init(self, spec: Spec, key: Key) -> State:
-        def head(inputs: int, key: Key) -> Policy:
+    def init(self, spec: Spec, key: PRNGKeyArray) -> State:
+        def head(inputs: int, key: PRNGKeyArray) -> Policy:
             return make_policy(self, spec, key, inputs)
 
-        senses, (tower_key, split_key) = Senses.of(spec.observation), jax.random.split(key)
-        tower: Tower[Policy] = Tower(senses, spec.observation.size, head, None, 1, key=tower_key)
+        network_key, split_key = jax.random.split(key)
+        network: Network[Policy] = Network(spec.observation, head, None, 1, key=network_key)
         zero, seed = np.zeros((), np.int32), np.asarray(jax.random.key_data(split_key))
-        normalizer = Normalizer.empty(senses.vector_size)
-        return State(TrainState.of(tower), tower, np.zeros((), "f4"), zero, normalizer, seed, zero)
-
-    def iterate(self, state: State, collect: Collect, key: Key) -> tuple[State, Metrics]:
-        steps, (order_key, task_key, episode_key) = (
-            demonstrations(collect),
-            jax.random.split(key, 3),
+        normalizer = Normalizer.empty(network.layout.vector_size)
+        return State(
+            TrainState.of(network), network, np.zeros((), "f4"), zero, normalizer, seed, zero
         )
+
+    def iterate(self, state: State, collect: Collect, key: PRNGKeyArray) -> tuple[State, Metrics]:
+        steps = demonstrations(collect)
+        order_key, task_key, episode_key = jax.random.split(key, 3)
         split_rng = np.random.default_rng(state.split_seed)
         training, held_back = split_by_episode(steps, self.validation_share, split_rng)
         if not state.iteration and self.patience is not None and not len(held_back):
             warn("A single episode leaves none for validation, so --patience does nothing.")
         if not state.iteration and self.normalize_observations:
-            normalizer = settled_normalizer(state.best.senses, steps.obs[training])
+            normalizer = settled_normalizer(state.best.layout, steps.obs[training])
             state = state._replace(normalizer=normalizer)
 
         rate = self.learning_rate * annealed(state.iteration, self.anneal_iterations)
-        trainee = self._trained(state, steps, training, rate, host_rng(order_key))
-        loss, squared_errors = self._measured(trainee.parameters, state, steps, training)
+        train_state = self._trained(state, steps, training, rate, host_rng(order_key))
+        loss, squared_errors = self._measured(train_state.parameters, state, steps, training)
         metrics = {"loss": loss, "learning_rate": rate}
         if len(held_back):
-            loss, squared_errors = self._measured(trainee.parameters, state, steps, held_back)
+            loss, squared_errors = self._measured(train_state.parameters, state, steps, held_back)
             metrics["validation_loss"] = loss
 
-        state = state._replace(trainee=trainee, iteration=np.asarray(state.iteration + 1, np.int32))
+        state = state._replace(
+            policy=train_state, iteration=np.asarray(state.iteration + 1, np.int32)
+        )
         if state.iteration == 1 or not len(held_back) or loss < state.best_loss:
-            best = self._with_spread(trainee.parameters, squared_errors)
+            best = self._with_spread(train_state.parameters, squared_errors)
             state = state._replace(
                 best=best, best_loss=np.array(loss, np.float32), best_iteration=state.iteration
             )
@@ -122,40 +128,42 @@ class BC(GaussianOptions):
         scores = episode_metrics(rollout, collect.spec.action)
         return state, scores | state.best.head.std_metrics() | metrics
 
-    def adapt(self, state: State, collect: Collect, tasks: Sequence[Task], key: Key) -> State:
+    def adapt(
+        self, state: State, collect: Collect, tasks: Sequence[Task], key: PRNGKeyArray
+    ) -> State:
         return state
 
     def actor(self, state: State, deterministic: bool = False) -> Actor:
-        return TowerActor(state.best, state.normalizer, deterministic)
+        return NetworkActor(state.best, state.normalizer, deterministic)
 
     def _trained(
         self, state: State, steps: Steps, rows: np.ndarray, rate: float, rng: np.random.Generator
     ) -> TrainState[Any]:
-        order, trainee = rng.choice(rows, (self.updates, self.batch_size)), state.trainee
+        order, train_state = rng.choice(rows, (self.updates, self.batch_size)), state.policy
         rates = np.array([rate, rate * self.weight_decay], np.float32)
         block = max(_BLOCK_BYTES // (self.batch_size * steps.obs[0].nbytes), 1)
         for taken in np.split(order, range(block, len(order), block)):
             minibatches = (steps.obs[taken], steps.action[taken])
-            trainee = _descend(self.loss, trainee, state.normalizer, minibatches, rates)
-        return trainee
+            train_state = _descend(self.loss, train_state, state.normalizer, minibatches, rates)
+        return train_state
 
     def _measured(
-        self, tower: Any, state: State, steps: Steps, rows: np.ndarray
+        self, network: Any, state: State, steps: Steps, rows: np.ndarray
     ) -> tuple[float, np.ndarray]:
         """The loss, and the mean squared error of each component."""
         most = min(_MOST_MEASURED_STEPS, max(_BLOCK_BYTES // steps.obs[0].nbytes, 1))
         rows = rows[:: math.ceil(len(rows) / most)]
         loss, squared = _measure(
-            self.loss, tower, state.normalizer, steps.obs[rows], steps.action[rows]
+            self.loss, network, state.normalizer, steps.obs[rows], steps.action[rows]
         )
         return float(loss), np.asarray(squared)
 
-    def _with_spread(self, tower: Any, squared_errors: np.ndarray) -> Any:
+    def _with_spread(self, network: Any, squared_errors: np.ndarray) -> Any:
         """Squared error teaches no spread, so it gets that of its errors."""
-        if self.loss == "squared-error" and tower.head.log_std is not None:
+        if self.loss == "squared-error" and network.head.log_std is not None:
             log_std = 0.5 * np.log(np.maximum(squared_errors, np.float32(self.min_std**2)))
-            tower = eqx.tree_at(lambda each: each.head.log_std, tower, log_std)
-        return eqx.tree_at(lambda each: each.head, tower, tower.head.with_std_floor())
+            network = eqx.tree_at(lambda each: each.head.log_std, network, log_std)
+        return eqx.tree_at(lambda each: each.head, network, network.head.with_std_floor())
 
 
 def split_by_episode(
@@ -169,10 +177,14 @@ def split_by_episode(
 
 
 def cloning_loss(
-    kind: str, tower: Any, normalizer: Normalizer, obs: Array, action: Array
-) -> tuple[Array, Array]:
-    inputs = tower.senses.read(obs, None, normalizer)
-    distributions = jax.vmap(lambda row: tower.step(None, row)[1])(inputs)
+    kind: str,
+    network: Any,
+    normalizer: Normalizer,
+    obs: Shaped[AnyArray, "*rows obs"],
+    action: Shaped[AnyArray, "*rows action"],
+) -> tuple[Float[Array, ""], Float[Array, " width"]]:
+    """The loss, and the mean squared error of each component."""
+    distributions = network.by_row(network.layout.read(obs, normalizer))
     squared = jnp.mean(errors(distributions, action) ** 2, axis=0)
     if kind == "squared-error":
         return squared.mean(), squared
@@ -184,13 +196,19 @@ _measure = jax.jit(cloning_loss, static_argnums=0)
 
 @partial(jax.jit, static_argnums=0)
 def _descend(
-    kind: str, trainee: TrainState[Any], normalizer: Normalizer, minibatches: Any, rates: Array
+    kind: str,
+    train_state: TrainState[Any],
+    normalizer: Normalizer,
+    minibatches: Any,
+    rates: Float[Array, " 2"],
 ) -> TrainState[Any]:
-    def step(trainee: TrainState[Any], minibatch: Any) -> tuple[TrainState[Any], None]:
+    def step(train_state: TrainState[Any], minibatch: Any) -> tuple[TrainState[Any], None]:
         gradient, _ = jax.grad(cloning_loss, 1, has_aux=True)(
-            kind, trainee.parameters, normalizer, *minibatch
+            kind, train_state.parameters, normalizer, *minibatch
         )
-        tower = jax.tree.map(lambda x: x * (1 - rates[1]) if x.ndim > 1 else x, trainee.parameters)
-        return trainee._replace(parameters=tower).stepped(gradient, rates[0]), None
+        network = jax.tree.map(
+            lambda x: x * (1 - rates[1]) if x.ndim > 1 else x, train_state.parameters
+        )
+        return train_state._replace(parameters=network).stepped(gradient, rates[0]), None
 
-    return jax.lax.scan(step, trainee, minibatches)[0]
+    return jax.lax.scan(step, train_state, minibatches)[0]

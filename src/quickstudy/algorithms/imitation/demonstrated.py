@@ -3,13 +3,14 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float, Shaped
 
 from quickstudy.core.masks import all_allowed
 from quickstudy.core.protocols import Collect
-from quickstudy.core.types import Array, Steps
+from quickstudy.core.types import AnyArray, Steps
 from quickstudy.nets.distributions import Distribution, Gaussian
+from quickstudy.nets.features import ObservationLayout
 from quickstudy.nets.normalizer import Normalizer
-from quickstudy.nets.senses import Senses
 
 
 def demonstrations(collect: Collect) -> Steps:
@@ -18,26 +19,30 @@ def demonstrations(collect: Collect) -> Steps:
     return steps._replace(obs=all_allowed(collect.spec.observation, steps.obs))
 
 
-def settled_normalizer(senses: Senses, obs: np.ndarray) -> Normalizer:
+def settled_normalizer(layout: ObservationLayout, obs: np.ndarray) -> Normalizer:
     """An input that the demonstrations never moved is not scaled: any move would swamp the rest."""
-    found = Normalizer.empty(senses.vector_size).updated(senses.vector(obs, np), np.ones(len(obs)))
+    found = Normalizer.empty(layout.vector_size).updated(layout.vector(obs, np), np.ones(len(obs)))
     constant = np.sqrt(found.variance) <= 1e-6 * np.abs(found.mean)
     return found._replace(variance=np.where(constant, np.float32(1), found.variance)).settled()
 
 
-def expected_actions(distributions: Distribution) -> Array:
-    """[rows, width]: the means, or for discrete actions the probabilities."""
+def expected_actions(distributions: Distribution) -> Float[Array, "rows width"]:
+    """The means, or for discrete actions the probabilities."""
     if isinstance(distributions, Gaussian):
         return distributions.mean
     return jnp.exp(distributions.log_probs).reshape(len(distributions.log_probs), -1)
 
 
-def demonstrated_actions(distributions: Distribution, actions: Array) -> Array:
+def demonstrated_actions(
+    distributions: Distribution, actions: Shaped[AnyArray, "rows action"]
+) -> Float[Array, "rows width"]:
     """In the form of `expected_actions`."""
     if isinstance(distributions, Gaussian):
         return actions
     return jax.nn.one_hot(actions, distributions.log_probs.shape[-1]).reshape(len(actions), -1)
 
 
-def errors(distributions: Distribution, actions: Array) -> Array:
+def errors(
+    distributions: Distribution, actions: Shaped[AnyArray, "rows action"]
+) -> Float[Array, "rows width"]:
     return expected_actions(distributions) - demonstrated_actions(distributions, actions)

@@ -15,10 +15,11 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
-from quickstudy.algorithms.actor_critic import natural_update, stream
-from quickstudy.algorithms.actor_critic.natural_update import NaturalStreamOptions
-from quickstudy.algorithms.actor_critic.stream import Start
+from quickstudy.algorithms.actor_critic import on_policy, trpo
+from quickstudy.algorithms.actor_critic.on_policy import Start
+from quickstudy.algorithms.actor_critic.trpo import TRPOOptions, trpo_of
 from quickstudy.algorithms.imitation.demonstrated import (
     demonstrated_actions,
     demonstrations,
@@ -31,9 +32,9 @@ from quickstudy.core.masks import flag_span
 from quickstudy.core.options import option
 from quickstudy.core.protocols import Actor, Collect
 from quickstudy.core.spaces import Box
-from quickstudy.core.types import Array, Key, Metrics, Plan, Spec, Steps, Task
+from quickstudy.core.types import AnyArray, Metrics, Plan, Spec, Steps, Task
 from quickstudy.nets.distributions import Gaussian, mask_grid
-from quickstudy.nets.senses import Inputs, Senses
+from quickstudy.nets.features import Observation, ObservationLayout
 from quickstudy.ops.constrained_step import Case, Constraint, constrained_step
 from quickstudy.ops.descent import TrainState
 from quickstudy.ops.flat import FlatLayout, flatten
@@ -47,24 +48,28 @@ _RECOVERY_RATE = 1e-3
 
 
 class State(NamedTuple):
-    stream: stream.State
-    first_discrepancy: Array  # of the policy that training began with
-    range: Array  # from there to the discrepancy of random actions
-    is_warm: Array  # it began with another run's policy, and not with a clone
+    trpo: on_policy.State
+    first_discrepancy: Float[AnyArray, ""]  # of the policy that training began with
+    range: Float[AnyArray, ""]  # from there to the discrepancy of random actions
+    is_warm: Bool[AnyArray, ""]  # it began with another run's policy, and not with a clone
 
 
 class Targets(NamedTuple):
     """The demonstrated steps that D is measured on, [blocks, steps, ...]."""
 
-    inputs: Inputs
-    action: Array
-    noise: Array  # for sampled actions; fixed, so that D is a function of θ alone
+    inputs: Observation
+    action: Shaped[AnyArray, "blocks steps action"]
+    noise: Float[
+        AnyArray, "blocks draws steps action"
+    ]  # for sampled actions; fixed, so that D is a function of θ alone
 
 
 @dataclass(frozen=True, kw_only=True)
-class MCPO(NaturalStreamOptions):
+class MCPO(TRPOOptions):
     """Starts near the demonstrations, and may stray as it learns. It does not adapt."""
 
+    num_envs: int = option(16, "environments that run side by side", at_least=1, at_most=100_000)
+    rollout_steps: int = option(128, "steps of each environment in a batch", at_least=1)
     discrepancy: Literal["mmd", "sampled-mmd", "squared-error"] = option(
         "mmd", "D: MMD on mean actions or on sampled ones, or their squared error"
     )
@@ -82,42 +87,45 @@ class MCPO(NaturalStreamOptions):
                 "--discrepancy sampled-mmd needs continuous actions. Use mmd, which compares the "
                 "probabilities of discrete ones."
             )
-        return stream.plan(self, spec)._replace(demonstrations=True)
+        return on_policy.plan(self, spec)._replace(demonstrations=True)
 
-    def init(self, spec: Spec, key: Key) -> State:
+    def init(self, spec: Spec, key: PRNGKeyArray) -> State:
         zero = np.zeros((), np.float32)
-        return State(stream.initial_state(self, spec, key), zero, zero, np.zeros((), bool))
+        return State(on_policy.initial_state(self, spec, key), zero, zero, np.zeros((), bool))
 
-    def iterate(self, state: State, collect: Collect, key: Key) -> tuple[State, Metrics]:
+    def iterate(self, state: State, collect: Collect, key: PRNGKeyArray) -> tuple[State, Metrics]:
         steps = demonstrations(collect)
-        if not state.stream.iteration:
+        if not state.trpo.iteration:
             state = self._began(state, steps, collect.spec)
         step = partial(self._step, self._targets(state, steps), self.tolerance_at(state))
-        learned, metrics = natural_update.iterate(self, state.stream, collect, key, step)
-        return state._replace(stream=learned), metrics
+        options = trpo_of(self, self.num_envs, self.rollout_steps)
+        learned, metrics = trpo.iterate(options, state.trpo, collect, key, step)
+        return state._replace(trpo=learned), metrics
 
-    def adapt(self, state: State, collect: Collect, tasks: Sequence[Task], key: Key) -> State:
+    def adapt(
+        self, state: State, collect: Collect, tasks: Sequence[Task], key: PRNGKeyArray
+    ) -> State:
         return state
 
     def actor(self, state: State, deterministic: bool = False) -> Actor:
-        return stream.actor(state.stream, deterministic)
+        return on_policy.actor(state.trpo, deterministic)
 
     def tolerance_at(self, state: State) -> float:
         """dₖ = d₀ + (f k)², with the growth in units that suit any environment and any D."""
         first = state.first_discrepancy if self.tolerance is None else self.tolerance
-        growth = float(state.range) * (self.tolerance_growth * int(state.stream.iteration + 1)) ** 2
+        growth = float(state.range) * (self.tolerance_growth * int(state.trpo.iteration + 1)) ** 2
         return min(float(first) + growth, self.max_tolerance or math.inf)
 
     def _started_from(self, state: State, start: Start) -> State:
-        warm = stream.started_from(state.stream, start)
-        return state._replace(stream=warm, is_warm=np.ones((), bool))
+        warm = on_policy.started_from(state.trpo, start)
+        return state._replace(trpo=warm, is_warm=np.ones((), bool))
 
     def _began(self, state: State, steps: Steps, spec: Spec) -> State:
         """Clone first. Noisy demonstrations keep D above zero, and this finds how far."""
-        own, tower = state.stream, state.stream.learner.policy.parameters
+        own, network = state.trpo, state.trpo.learner.policy.parameters
         if not state.is_warm and self.normalize_observations:
-            own = own._replace(normalizer=settled_normalizer(tower.senses, steps.obs))
-        targets, (vector, layout) = self._targets(state._replace(stream=own), steps), flatten(tower)
+            own = own._replace(normalizer=settled_normalizer(network.layout, steps.obs))
+        targets, (vector, layout) = self._targets(state._replace(trpo=own), steps), flatten(network)
         if not state.is_warm:
             vector = self._recovered(layout, vector, targets, self.tolerance or -math.inf)
             policy = own.learner.policy._replace(parameters=layout.unflatten(vector))
@@ -128,14 +136,14 @@ class MCPO(NaturalStreamOptions):
         return State(own, np.array(first, "f4"), np.array(span, "f4"), state.is_warm)
 
     def _targets(self, state: State, steps: Steps) -> Targets:
-        rng, count = np.random.default_rng(state.stream.task_seed), len(steps.obs)
+        rng, count = np.random.default_rng(state.trpo.task_seed), len(steps.obs)
         rows = rng.choice(count, min(count, self.demo_steps), replace=False)
         blocks = math.ceil(len(rows) / _BLOCK)
         rows = rows[: len(rows) - len(rows) % blocks].reshape(blocks, -1)
         noise = rng.standard_normal((blocks, _DRAWS, *steps.action[rows[0]].shape), np.float32)
-        senses = state.stream.learner.policy.parameters.senses
+        obs_layout = state.trpo.learner.policy.parameters.layout
         return Targets(
-            _read(senses, steps.obs[rows], None, state.stream.normalizer), steps.action[rows], noise
+            _read(obs_layout, steps.obs[rows], state.trpo.normalizer), steps.action[rows], noise
         )
 
     def _step(
@@ -163,14 +171,16 @@ class MCPO(NaturalStreamOptions):
         return np.asarray(_clone(self.discrepancy, layout, vector, targets, *limits))
 
 
-def discrepancy(kind: str, layout: FlatLayout, vector: Array, targets: Targets) -> Array:
-    def of_block(block: Targets) -> Array:
-        return _between(kind, _distributions(layout.unflatten(vector), block), block)
+def discrepancy(
+    kind: str, layout: FlatLayout, vector: Float[AnyArray, " parameters"], targets: Targets
+) -> Float[Array, ""]:
+    def of_block(block: Targets) -> Float[Array, ""]:
+        return _between(kind, layout.unflatten(vector).by_row(block.inputs), block)
 
     return jax.vmap(of_block)(targets).mean()
 
 
-def _between(kind: str, distributions: Any, block: Targets) -> Array:
+def _between(kind: str, distributions: Any, block: Targets) -> Float[Array, ""]:
     if kind == "squared-error":
         return jnp.mean(errors(distributions, block.action) ** 2)
     actions = expected_actions(distributions)[None]
@@ -181,21 +191,21 @@ def _between(kind: str, distributions: Any, block: Targets) -> Array:
     )
 
 
-def _distributions(tower: Any, block: Targets) -> Any:
-    return jax.vmap(lambda row: tower.step(None, row)[1])(block.inputs)
-
-
 _discrepancy = jax.jit(discrepancy, static_argnums=(0, 1))
 _with_gradient = jax.jit(jax.value_and_grad(discrepancy, 2), static_argnums=(0, 1))
-_read = jax.jit(Senses.read, static_argnums=0)
+_read = jax.jit(ObservationLayout.read, static_argnums=0)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
 def _of_random_actions(
-    kind: str, layout: FlatLayout, spec: Spec, vector: Array, targets: Targets
-) -> Array:
-    def of_block(block: Targets) -> Array:
-        like = _distributions(layout.unflatten(vector), block)
+    kind: str,
+    layout: FlatLayout,
+    spec: Spec,
+    vector: Float[AnyArray, " parameters"],
+    targets: Targets,
+) -> Float[Array, ""]:
+    def of_block(block: Targets) -> Float[Array, ""]:
+        like = layout.unflatten(vector).by_row(block.inputs)
         if isinstance(like, Gaussian):
             uniform = jax.scipy.special.erf(block.noise[0] / math.sqrt(2))
             return _between(kind, Gaussian(uniform, jnp.full_like(like.log_std, -jnp.inf)), block)
@@ -214,17 +224,27 @@ def _of_random_actions(
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _clone(
-    kind: str, layout: FlatLayout, start: Array, targets: Targets, tolerance: Array, steps: Array
-) -> Array:
+    kind: str,
+    layout: FlatLayout,
+    start: Float[AnyArray, " parameters"],
+    targets: Targets,
+    tolerance: Float[AnyArray, ""],
+    steps: Int[AnyArray, ""],
+) -> Float[Array, " parameters"]:
     """Ignore the reward and descend D, until it is tolerated. Gives the best that it met."""
 
     def step(carry: Any) -> Any:
-        number, trainee, best, lowest = carry
-        value, gradient = _with_gradient(kind, layout, trainee.parameters, targets)
-        best = jnp.where(value < lowest, trainee.parameters, best)
-        return number + 1, trainee.stepped(gradient, _RECOVERY_RATE), best, jnp.fmin(value, lowest)
+        number, train_state, best, lowest = carry
+        value, gradient = _with_gradient(kind, layout, train_state.parameters, targets)
+        best = jnp.where(value < lowest, train_state.parameters, best)
+        return (
+            number + 1,
+            train_state.stepped(gradient, _RECOVERY_RATE),
+            best,
+            jnp.fmin(value, lowest),
+        )
 
-    def goes_on(carry: Any) -> Array:
+    def goes_on(carry: Any) -> Float[Array, ""]:
         return (carry[0] <= steps) & (carry[3] >= tolerance)
 
     return jax.lax.while_loop(goes_on, step, (0, TrainState.of(start), start, jnp.inf))[2]

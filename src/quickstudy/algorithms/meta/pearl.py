@@ -1,33 +1,41 @@
-"""PEARL (Rakelly et al. 2019, arXiv 1903.08254): SAC, conditioned on a belief about the task.
+"""PEARL (Rakelly et al. 2019, arXiv 1903.08254).
 
-It trains on a fixed set of tasks, each with its own lane of the replay buffer. A visit to a task
-plays some episodes from the prior, and then one from the belief that they gave.
+An encoder turns each step of a task into a Gaussian over a latent z, and their product is the
+belief about that task. SAC's policy and critics are conditioned on a draw from it. The encoder is
+trained by the critics' loss and a KL from the prior. To adapt is to multiply in more steps.
+
+Where we differ: SAC's temperature is tuned, and it has no value network. The prior is a factor of
+the product, the encoder reads the observation's change, and the KL's weight is in units of the
+rewards' variance. An update multiplies `context_size` steps, but adapting multiplies every step
+that it played, unscaled: with more steps than that, the belief is narrower than any in training.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt
 
 from quickstudy.actors.basic import RandomActor
-from quickstudy.actors.posterior import Belief, PosteriorActor
+from quickstudy.actors.posterior import PosteriorActor
 from quickstudy.algorithms.off_policy import learning, sac
-from quickstudy.algorithms.off_policy.learning import Report, Scales
-from quickstudy.algorithms.off_policy.sac import Critics, SoftOptions
+from quickstudy.algorithms.off_policy.learning import Critics, Report, Scales
+from quickstudy.algorithms.off_policy.sac import SAC
 from quickstudy.core.episodes import by_episode, score_metrics, slot_returns, slot_successes
 from quickstudy.core.errors import InputError
-from quickstudy.core.options import option, with_default
+from quickstudy.core.options import check_options, option
 from quickstudy.core.protocols import Actor, Collect
 from quickstudy.core.tasks import task_id
-from quickstudy.core.types import Array, Key, Metrics, PerTask, Plan, Rollout, Spec, Task
+from quickstudy.core.types import AnyArray, Metrics, PerTask, Plan, Rollout, Spec, Task
 from quickstudy.data.replay import Replay, Transitions, row_bytes
-from quickstudy.nets.mlp import MLP
+from quickstudy.nets.distributions import Gaussian
+from quickstudy.nets.mlp import MLP, Activation
 from quickstudy.nets.normalizer import Normalizer
-from quickstudy.nets.tower import as_rows
+from quickstudy.ops.batches import as_rows
 from quickstudy.ops.descent import TrainState
 from quickstudy.ops.host_random import host_rng, stored_key
 
@@ -35,42 +43,30 @@ from quickstudy.ops.host_random import host_rng, stored_key
 _RECENT_VISITS = 5
 
 
-class Learner(NamedTuple):
-    soft: sac.Learner
-    encoder: TrainState[MLP]
-
-
-class State(NamedTuple):
-    learner: Learner
-    scales: Scales
-    context_normalizer: Normalizer  # of all tasks together, or it would hide their differences
-    belief: Belief | PerTask[Belief]  # the prior, until it adapts
-    replay: Replay
-    contexts: (
-        Array  # for each task, the first and the stop row of its recent episodes from the prior
-    )
-    task_seed: Array
-    task_ids: Array
-    visits: Array
-
-
-class Sample(NamedTuple):
-    """For one update. The leading axis is of tasks."""
-
-    context: Array  # raw features
-    steps: Transitions
-    latent_noise: Array
-    action_noise: Array
-
-
 @dataclass(frozen=True, kw_only=True)
-class PEARL(SoftOptions):
+class PEARL:
     """Infers the task from a few episodes, and learns off-policy, from few environment steps."""
 
-    hidden_sizes: tuple[int, ...] = with_default(SoftOptions, "hidden_sizes", (128, 128))
-    updates_per_step: float = with_default(SoftOptions, "updates_per_step", 0.1)
-    target_rate: float = with_default(SoftOptions, "target_rate", 0.02)
+    hidden_sizes: tuple[int, ...] = option((128, 128), "widths of the hidden layers", at_least=1)
+    activation: Activation = option("relu", "of the hidden layers")
+    normalize_observations: bool = option(True, "standardize them by running statistics")
+    gamma: float = option(0.99, "discount", at_least=0, at_most=1)
+    learning_rate: float = option(1e-3, "Adam's", above=0)
     batch_size: int = option(16, "replayed steps of each task in an update", at_least=1)
+    buffer_size: int = option(1_000_000, "the most steps that are kept for replay", at_least=1)
+    updates_per_step: float = option(
+        0.1, "updates for each environment step", above=0, at_most=1000
+    )
+    target_rate: float = option(
+        0.02, "share of the way that a target network moves in an update", above=0, at_most=1
+    )
+    reward_scale: float | None = option(
+        None, "factor on rewards (default: what brings the warm-up's down to about 1)", above=0
+    )
+    initial_temperature: float = option(0.1, "the first weight of entropy against reward", above=0)
+    target_entropy: float = option(
+        -1.0, "for each component of the action; the temperature is tuned to keep it", at_most=0.69
+    )
     train_tasks: int = option(64, "tasks that it trains on", at_least=1, at_most=10_000)
     meta_batch_size: int = option(16, "tasks visited in an iteration, and in an update", at_least=1)
     context_episodes: int = option(2, "episodes that it adapts on", at_least=1, at_most=100)
@@ -80,188 +76,125 @@ class PEARL(SoftOptions):
     kl_weight: float = option(0.001, "on the belief's KL from the prior", at_least=0)
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        check_options(self)
         if self.meta_batch_size > self.train_tasks:
             raise InputError(f"--meta-batch-size can be at most --train-tasks, {self.train_tasks}.")
 
     def plan(self, spec: Spec) -> Plan:
         rows = self.meta_batch_size * (self.batch_size + self.context_size)
-        rollouts = 6 * self.meta_batch_size * self._visit_rows(spec) * row_bytes(spec)
+        rollouts = 6 * self.meta_batch_size * _visit_rows(self, spec) * row_bytes(spec)
         return Plan(
             self.meta_batch_size,
             episodes=1,
             stages=self.context_episodes,
-            memory_bytes=learning.learner_bytes(self, spec, rows) + rollouts,
+            memory_bytes=learning.learner_bytes(self._sac, spec, rows) + rollouts,
             iterations=100,
-            replay_bytes=self.train_tasks * sum(self._ring(spec)) * row_bytes(spec),
+            replay_bytes=self.train_tasks * sum(_ring(self, spec)) * row_bytes(spec),
             warm_up_episodes=self.train_tasks,
         )
 
-    def init(self, spec: Spec, key: Key) -> State:
-        soft_key, encoder_key, task_key = jax.random.split(key, 3)
-        features, tasks = 2 * spec.observation.size + spec.action.size + 1, self.train_tasks
-        sizes = [features, *self.encoder_sizes, 2 * self.latent_size]
-        encoder = MLP(sizes, self.activation, output_scale=1, key=encoder_key)
-        return State(
-            Learner(
-                sac.Learner.new(self, spec, soft_key, self.latent_size), TrainState.of(encoder)
-            ),
-            Scales.empty(spec),
-            Normalizer.empty(features),
-            Belief.prior(self.latent_size),
-            Replay.empty(spec.observation, tasks, *self._ring(spec)),
-            np.zeros((tasks, _RECENT_VISITS * self.context_episodes, 2), np.int64),
-            np.asarray(jax.random.key_data(task_key)),
-            np.zeros(tasks, np.uint64),
-            np.zeros((), np.int64),
+    def init(self, spec: Spec, key: PRNGKeyArray) -> "State":
+        return initial_state(self, spec, key)
+
+    def iterate(
+        self, state: "State", collect: Collect, key: PRNGKeyArray
+    ) -> tuple["State", Metrics]:
+        return iterate(self, state, collect, key)
+
+    def adapt(
+        self, state: "State", collect: Collect, tasks: Sequence[Task], key: PRNGKeyArray
+    ) -> "State":
+        """Play one episode on a draw from the belief, and multiply its steps in."""
+        return adapt(state, as_rows(collect.episodes(self.actor(state), tasks, key, slots=1)))
+
+    def actor(self, state: "State", deterministic: bool = False) -> Actor:
+        belief, policy = state.belief, state.learner.sac.policy.parameters
+        posterior = (
+            belief.gaussian(np)
+            if isinstance(belief, Belief)
+            else PerTask(belief.value.gaussian(np))
         )
+        return PosteriorActor(policy, state.scales.observations, posterior, deterministic)
 
-    def iterate(self, state: State, collect: Collect, key: Key) -> tuple[State, Metrics]:
-        warm_up_key, visit_key = jax.random.split(key)
-        tasks, steps_before = self._training_tasks(state, collect, key), state.replay.written.sum()
-        if not steps_before:
-            state = self._warmed_up(state, collect, tasks, warm_up_key)
-        state, metrics = self._visited(state, collect, tasks, visit_key)
-
-        spec, steps = collect.spec, self.meta_batch_size * self._visit_rows(collect.spec)
-        rows = self.meta_batch_size * (self.batch_size + self.context_size)
-        block = learning.block_size(self, spec, steps, rows)
-        learner, reports = learning.learn(
-            update,
-            self,
-            learning.working_copy(state.learner),
-            (state.scales, state.context_normalizer),
-            partial(self._samples, state, block, host_rng(key)),
-            block,
-            learning.updates_due(self, steps_before, state.replay.written.sum()),
-        )
-        return state._replace(learner=learner), metrics | learning.mean_report(reports)
-
-    def adapt(self, state: State, collect: Collect, tasks: Sequence[Task], key: Key) -> State:
-        rollout = as_rows(collect.episodes(self.actor(state), tasks, key, slots=1))
-        return state._replace(belief=_belief_after(state, rollout))
-
-    def actor(self, state: State, deterministic: bool = False) -> Actor:
-        policy = state.learner.soft.policy.parameters
-        return PosteriorActor(policy, state.scales.observations, state.belief, deterministic)
-
-    def _adapt_to_recorded(self, state: State, episode: Rollout) -> State:
+    def _adapt_to_recorded(self, state: "State", episode: Rollout) -> "State":
         """A step whose successor was not recorded is left out."""
         valid = episode.valid & np.isfinite(episode.final_obs).all(axis=-1)
-        episode = episode._replace(final_obs=np.nan_to_num(episode.final_obs), valid=valid)
-        return state._replace(belief=_belief_after(state, episode))
+        final_obs = np.nan_to_num(episode.final_obs)
+        return adapt(state, episode._replace(final_obs=final_obs, valid=valid))
 
-    def _visit_rows(self, spec: Spec) -> int:
-        return (self.context_episodes + 1) * spec.horizon
+    @property
+    def _sac(self) -> SAC:
+        """The options that it shares with SAC."""
+        shared = {each.name for each in fields(SAC)} & {each.name for each in fields(PEARL)}
+        return SAC(**{name: getattr(self, name) for name in shared}, num_envs=1)
 
-    def _ring(self, spec: Spec) -> tuple[int, int]:
-        """A task's capacity, which holds at least its last visit, and its spare rows."""
-        visit = self._visit_rows(spec)
-        return max(self.buffer_size // self.train_tasks, visit), visit + spec.horizon
 
-    def _training_tasks(self, state: State, collect: Collect, key: Key) -> list[Task]:
-        task_key = stored_key(state.task_seed, like=key)
-        tasks = collect.draw(self.train_tasks, task_key)
-        if state.replay.written.any() and list(map(task_id, tasks)) != state.task_ids.tolist():
-            raise InputError(
-                "pearl's replay buffers are of other tasks than the same seed gives now. Make "
-                "sample_tasks draw from self.np_random, or if what varies has changed, delete "
-                "the run's checkpoints/replay folder."
-            )
-        return tasks
+# The state
 
-    def _warmed_up(self, state: State, collect: Collect, tasks: list[Task], key: Key) -> State:
-        """One random episode on every task. At first that is all its context."""
-        for start in range(0, len(tasks), self.meta_batch_size):
-            lanes = np.arange(start, min(start + self.meta_batch_size, len(tasks)))
-            chosen, own_key = [tasks[lane] for lane in lanes], jax.random.fold_in(key, start)
-            rollout = as_rows(collect.episodes(RandomActor(collect.spec), chosen, own_key, slots=1))
-            state = self._remembered(state, collect.spec, rollout, lanes, warm_up=True)
-        contexts = np.zeros_like(state.contexts)
-        contexts[..., 1] = state.replay.written[:, None]
-        ids = np.array(list(map(task_id, tasks)), np.uint64)
-        return state._replace(contexts=contexts, task_ids=ids)
 
-    def _visited(
-        self, state: State, collect: Collect, tasks: list[Task], key: Key
-    ) -> tuple[State, Metrics]:
-        """Context is played from the prior. Were it played from a posterior, the encoder would
-        read the task off where the agent went, and at test time confirm its own first guess."""
-        lanes = (state.visits + np.arange(self.meta_batch_size)) % len(tasks)
-        chosen, (prior_key, posterior_key) = [tasks[lane] for lane in lanes], jax.random.split(key)
-        quota = self.context_episodes
-        context = collect.episodes(self.actor(state), chosen, prior_key, slots=1, quota=quota)
-        adapted = self.actor(state._replace(belief=_belief_after(state, as_rows(context))))
-        last = collect.episodes(adapted, chosen, posterior_key, slots=1)
+class Belief(NamedTuple):
+    """A Gaussian over the latent, in the form in which a product of Gaussians is a sum."""
 
-        returns, lengths, _ = as_rows(by_episode(context, quota))
-        stops, contexts = (
-            state.replay.written[lanes, None] + lengths.cumsum(1),
-            state.contexts.copy(),
-        )
-        latest = np.stack([stops - lengths, stops], axis=-1)
-        contexts[lanes] = np.concatenate([contexts[lanes, quota:], latest], axis=1)
-        for rollout in (context, last):
-            state = self._remembered(state, collect.spec, as_rows(rollout), lanes, warm_up=False)
-        metrics = score_metrics(slot_returns(last), last.valid.sum(axis=-1), slot_successes(last))
-        state = state._replace(contexts=contexts, visits=np.array(state.visits + len(lanes)))
-        return state, {"return_before": returns.mean(), **metrics}
+    precision: Float[AnyArray, " latent"]
+    weighted_mean: Float[AnyArray, " latent"]  # the mean times the precision
 
-    def _remembered(
-        self, state: State, spec: Spec, rollout: Rollout, lanes: Array, warm_up: bool
-    ) -> State:
-        return state._replace(
-            scales=state.scales.after(self, spec, rollout, warm_up),
-            context_normalizer=state.context_normalizer.updated(_features(rollout), rollout.valid),
-            replay=state.replay.added(rollout, lanes),
+    @classmethod
+    def prior(cls, size: int) -> "Belief":
+        return cls(np.ones(size, np.float32), np.zeros(size, np.float32))
+
+    def given(
+        self, factors: Float[Array, "steps 2*latent"], valid: Bool[Array, " steps"]
+    ) -> "Belief":
+        """q(z | c) ∝ Π Ψ(z | cₙ), with a factor Ψ from the encoder for each valid step."""
+        means, raw = jnp.split(factors, 2, axis=-1)
+        precisions = jnp.where(valid[:, None], jax.nn.softplus(raw), 0)
+        return Belief(
+            self.precision + precisions.sum(axis=0),
+            self.weighted_mean + (precisions * means).sum(axis=0),
         )
 
-    def _samples(self, state: State, updates: int, rng: np.random.Generator) -> Sample:
-        """A context is of a few recent episodes, and SAC's batch of all the task's steps."""
-        replay, shape = state.replay, (updates, self.meta_batch_size)
-        lanes = rng.integers(self.train_tasks, size=(*shape, 1))
-        episodes = rng.integers(state.contexts.shape[1], size=(*shape, self.context_episodes))
-        oldest = replay.oldest[lanes]
-        episodes[state.contexts[lanes, episodes, 1] <= oldest] = -1  # for one that is overwritten
-        of_each_row = episodes[..., np.arange(self.context_size) % self.context_episodes]
-        start, stop = np.moveaxis(state.contexts[lanes, of_each_row], -1, 0)
-        context_rows = rng.integers(np.maximum(start, oldest), stop)
-        rows = rng.integers(oldest, replay.written[lanes], (*shape, self.batch_size))
-        steps = replay.transitions(lanes, rows)
-        return Sample(
-            _features(replay.transitions(lanes, context_rows)),
-            steps,
-            rng.standard_normal((*shape, self.latent_size), np.float32),
-            rng.standard_normal((*rows.shape, 2, steps.action.shape[-1]), np.float32),
-        )
+    def gaussian(self, xp: Any = jnp) -> Gaussian:
+        return Gaussian(self.weighted_mean / self.precision, -0.5 * xp.log(self.precision))
 
 
-def update(options: PEARL, learner: Learner, scales: Any, sample: Sample) -> tuple[Learner, Report]:
-    """The encoder learns from the critics' loss and its KL, and not from the policy's loss."""
-    (scales, context_normalizer), soft = scales, learner.soft
-    steps, noise = as_rows((sample.steps, sample.action_noise))
-    batch = learning.batch_of(options, soft.policy.parameters.senses, scales, steps, noise)
-    prior = Belief.prior(options.latent_size)
-    # The critics' loss is in squared rewards, so with this the balance suits rewards of any size.
-    kl_weight = options.kl_weight * batch.reward.var()
+class Learner(NamedTuple):
+    sac: sac.Learner
+    encoder: TrainState[MLP]
 
-    def infer(encoder: MLP, context: Array, noise: Array) -> tuple[Array, Array]:
-        factors = jax.vmap(encoder)(context_normalizer(context))
-        posterior = prior.given(factors, jnp.ones(len(context), bool)).gaussian()
-        return posterior.mean + jnp.exp(posterior.log_std) * noise, posterior.kl(prior.gaussian())
 
-    def loss(trained: tuple[Critics, MLP]) -> tuple[Array, tuple[Array, Array, Array]]:
-        critics, encoder = trained
-        latents, kl = jax.vmap(partial(infer, encoder))(sample.context, sample.latent_noise)
-        latents = jnp.repeat(latents, options.batch_size, axis=0)
-        error = sac.critic_loss(critics, soft, batch, latents)
-        return error + kl_weight * kl.mean(), (latents, error, kl.mean())
+class State(NamedTuple):
+    learner: Learner
+    scales: Scales
+    context_normalizer: Normalizer  # of all tasks together, or it would hide their differences
+    belief: Belief | PerTask[Belief]  # the prior, until it adapts
+    replay: Replay  # each training task has a lane of its own
+    contexts: Int[
+        np.ndarray, "tasks episodes 2"
+    ]  # first and stop row of recent ones from the prior
+    task_seed: UInt[AnyArray, " words"]
+    task_ids: UInt[np.ndarray, " tasks"]
+    visits: Int[AnyArray, ""]
 
-    trained = (soft.critics.parameters, learner.encoder.parameters)
-    (critic_gradient, gradient), (latents, error, kl) = jax.grad(loss, has_aux=True)(trained)
-    soft, report = sac.improved(options, soft, critic_gradient, batch, latents)
-    encoder = learner.encoder.stepped(gradient, options.learning_rate)
-    return Learner(soft, encoder), {"critic_loss": error, "latent_kl": kl, **report}
+
+def initial_state(options: PEARL, spec: Spec, key: PRNGKeyArray) -> State:
+    sac_key, encoder_key, task_key = jax.random.split(key, 3)
+    features, tasks = 2 * spec.observation.size + spec.action.size + 1, options.train_tasks
+    sizes = [features, *options.encoder_sizes, 2 * options.latent_size]
+    encoder = MLP(sizes, options.activation, output_scale=1, key=encoder_key)
+    return State(
+        Learner(
+            sac.Learner.new(options._sac, spec, sac_key, options.latent_size),
+            TrainState.of(encoder),
+        ),
+        Scales.empty(spec),
+        Normalizer.empty(features),
+        Belief.prior(options.latent_size),
+        Replay.empty(spec.observation, tasks, *_ring(options, spec)),
+        np.zeros((tasks, _RECENT_VISITS * options.context_episodes, 2), np.int64),
+        np.asarray(jax.random.key_data(task_key)),
+        np.zeros(tasks, np.uint64),
+        np.zeros((), np.int64),
+    )
 
 
 def _features(steps: Rollout | Transitions) -> np.ndarray:
@@ -270,18 +203,212 @@ def _features(steps: Rollout | Transitions) -> np.ndarray:
     return np.concatenate(parts, axis=-1)
 
 
-def _belief_after(state: State, rollout: Rollout) -> PerTask[Belief]:
-    """From this episode and the belief so far alone: the replay buffer has no part in adapting."""
+# The loss
+
+
+class Sample(NamedTuple):
+    """For one update."""
+
+    context: Float[AnyArray, "tasks context features"]  # not yet normalized
+    steps: Transitions  # [tasks, batch]
+    latent_noise: Float[AnyArray, "tasks latent"]
+    action_noise: Float[AnyArray, "tasks batch 2 action"]
+
+
+def inference_loss(
+    trained: tuple[Critics, MLP],
+    learner: sac.Learner,
+    batch: learning.Batch,
+    context: Float[Array, "tasks context features"],
+    noise: Float[Array, "tasks latent"],
+    kl_weight: Float[Array, ""],
+) -> tuple[Float[Array, ""], tuple[Float[Array, "rows latent"], Report]]:
+    """The critics' Bellman error on z ~ q(z | c), plus β KL(q(z | c) ‖ p(z)).
+
+    z is reparameterized, so the error's gradient reaches the encoder through it.
+    """
+    (critics, encoder), prior = trained, Belief.prior(noise.shape[1])
+    factors = jax.vmap(jax.vmap(encoder))(context)
+    posteriors = jax.vmap(lambda each: prior.given(each, jnp.ones(len(each), bool)).gaussian())(
+        factors
+    )
+    kl = jax.vmap(lambda each: each.kl(prior.gaussian()))(posteriors).mean()
+    latents = posteriors.mean + jnp.exp(posteriors.log_std) * noise
+    latents = jnp.repeat(latents, len(batch.reward) // len(latents), axis=0)
+    error = sac.critic_loss(critics, learner, batch, latents)
+    return error + kl_weight * kl, (latents, {"critic_loss": error, "latent_kl": kl})
+
+
+# Training
+
+
+def update(
+    options: PEARL, learner: Learner, normalizers: tuple[Scales, Normalizer], sample: Sample
+) -> tuple[Learner, Report]:
+    """The encoder learns from the critics' loss and its KL, and not from the policy's loss."""
+    (scales, context_normalizer), layout = normalizers, learner.sac.policy.parameters.layout
+    steps, noise = as_rows((sample.steps, sample.action_noise))
+    batch = learning.batch_of(options._sac, layout, scales, steps, noise)
+
+    # The critics' loss is in squared rewards, so their variance suits β to rewards of any size.
+    # While every reward so far is the same they give no unit, and β is taken as it is.
+    rewards_vary = context_normalizer.variance[steps.obs.shape[1] + steps.action.shape[1]] > 0
+    kl_weight = options.kl_weight * jnp.where(rewards_vary, batch.reward.var(), 1)
+
+    trained = (learner.sac.critics.parameters, learner.encoder.parameters)
+    context = context_normalizer(sample.context)
+    (critic_gradient, encoder_gradient), (latents, report) = jax.grad(inference_loss, has_aux=True)(
+        trained, learner.sac, batch, context, sample.latent_noise, kl_weight
+    )
+    stepped, sac_report = sac.apply_gradients(
+        options._sac, learner.sac, critic_gradient, batch, latents
+    )
+    encoder = learner.encoder.stepped(encoder_gradient, options.learning_rate)
+    return Learner(stepped, encoder), report | sac_report
+
+
+def iterate(
+    options: PEARL, state: State, collect: Collect, key: PRNGKeyArray
+) -> tuple[State, Metrics]:
+    """Algorithm 1: visit some of a fixed set of tasks, and then learn from replayed steps."""
+    warm_up_key, visit_key = jax.random.split(key)
+    tasks, steps_before = _training_tasks(options, state, collect, key), state.replay.written.sum()
+    if not steps_before:
+        state = _warmed_up(options, state, collect, tasks, warm_up_key)
+    state, metrics = _visited(options, state, collect, tasks, visit_key)
+
+    spec, steps = collect.spec, options.meta_batch_size * _visit_rows(options, collect.spec)
+    rows = options.meta_batch_size * (options.batch_size + options.context_size)
+    block = learning.block_size(options._sac, spec, steps, rows)
+    learner, reports = learning.learn(
+        update,
+        options,
+        learning.working_copy(state.learner),
+        (state.scales, state.context_normalizer),
+        partial(draw_samples, options, state, block, host_rng(key)),
+        block,
+        learning.updates_due(options._sac, steps_before, state.replay.written.sum()),
+    )
+    return state._replace(learner=learner), metrics | learning.mean_report(reports)
+
+
+def draw_samples(options: PEARL, state: State, updates: int, rng: np.random.Generator) -> Sample:
+    """A context is of a few recent episodes, and SAC's batch of all the task's steps."""
+    replay, shape = state.replay, (updates, options.meta_batch_size)
+    lanes = rng.integers(options.train_tasks, size=(*shape, 1))
+    episodes = rng.integers(state.contexts.shape[1], size=(*shape, options.context_episodes))
+    oldest = replay.oldest[lanes]
+    episodes[state.contexts[lanes, episodes, 1] <= oldest] = -1  # for one that is overwritten
+    of_each_row = episodes[..., np.arange(options.context_size) % options.context_episodes]
+    start, stop = np.moveaxis(state.contexts[lanes, of_each_row], -1, 0)
+    context_rows = rng.integers(np.maximum(start, oldest), stop)
+    rows = rng.integers(oldest, replay.written[lanes], (*shape, options.batch_size))
+    steps = replay.transitions(lanes, rows)
+    return Sample(
+        _features(replay.transitions(lanes, context_rows)),
+        steps,
+        rng.standard_normal((*shape, options.latent_size), np.float32),
+        rng.standard_normal((*rows.shape, 2, steps.action.shape[-1]), np.float32),
+    )
+
+
+def _visited(
+    options: PEARL, state: State, collect: Collect, tasks: list[Task], key: PRNGKeyArray
+) -> tuple[State, Metrics]:
+    """Context is played from the prior. Were it played from a posterior, the encoder would
+    read the task off where the agent went, and at test time confirm its own first guess."""
+    lanes = (state.visits + np.arange(options.meta_batch_size)) % len(tasks)
+    chosen, (prior_key, posterior_key) = [tasks[lane] for lane in lanes], jax.random.split(key)
+    quota = options.context_episodes
+    context = collect.episodes(options.actor(state), chosen, prior_key, slots=1, quota=quota)
+    adapted = options.actor(adapt(state, as_rows(context)))
+    last = collect.episodes(adapted, chosen, posterior_key, slots=1)
+
+    returns, lengths, _ = as_rows(by_episode(context, quota))
+    stops, contexts = state.replay.written[lanes, None] + lengths.cumsum(1), state.contexts.copy()
+    latest = np.stack([stops - lengths, stops], axis=-1)
+    contexts[lanes] = np.concatenate([contexts[lanes, quota:], latest], axis=1)
+    for rollout in (context, last):
+        state = _remembered(options, state, collect.spec, as_rows(rollout), lanes, warm_up=False)
+    metrics = score_metrics(slot_returns(last), last.valid.sum(axis=-1), slot_successes(last))
+    state = state._replace(contexts=contexts, visits=np.array(state.visits + len(lanes)))
+    return state, {"return_before": returns.mean(), **metrics}
+
+
+def _warmed_up(
+    options: PEARL, state: State, collect: Collect, tasks: list[Task], key: PRNGKeyArray
+) -> State:
+    """One random episode on every task. At first that is all its context."""
+    for start in range(0, len(tasks), options.meta_batch_size):
+        lanes = np.arange(start, min(start + options.meta_batch_size, len(tasks)))
+        chosen, own_key = [tasks[lane] for lane in lanes], jax.random.fold_in(key, start)
+        rollout = as_rows(collect.episodes(RandomActor(collect.spec), chosen, own_key, slots=1))
+        state = _remembered(options, state, collect.spec, rollout, lanes, warm_up=True)
+    contexts = np.zeros_like(state.contexts)
+    contexts[..., 1] = state.replay.written[:, None]
+    ids = np.array(list(map(task_id, tasks)), np.uint64)
+    return state._replace(contexts=contexts, task_ids=ids)
+
+
+def _remembered(
+    options: PEARL,
+    state: State,
+    spec: Spec,
+    rollout: Rollout,
+    lanes: Int[np.ndarray, " tasks"],
+    warm_up: bool,
+) -> State:
+    return state._replace(
+        scales=state.scales.after(options._sac, spec, rollout, warm_up),
+        context_normalizer=state.context_normalizer.updated(_features(rollout), rollout.valid),
+        replay=state.replay.added(rollout, lanes),
+    )
+
+
+def _training_tasks(
+    options: PEARL, state: State, collect: Collect, key: PRNGKeyArray
+) -> list[Task]:
+    task_key = stored_key(state.task_seed, like=key)
+    tasks = collect.draw(options.train_tasks, task_key)
+    if state.replay.written.any() and list(map(task_id, tasks)) != state.task_ids.tolist():
+        raise InputError(
+            "pearl's replay buffers are of other tasks than the same seed gives now. Make "
+            "sample_tasks draw from self.np_random, or if what varies has changed, delete "
+            "the run's checkpoints/replay folder."
+        )
+    return tasks
+
+
+def _visit_rows(options: PEARL, spec: Spec) -> int:
+    return (options.context_episodes + 1) * spec.horizon
+
+
+def _ring(options: PEARL, spec: Spec) -> tuple[int, int]:
+    """A task's capacity, which holds at least its last visit, and its spare rows."""
+    visit = _visit_rows(options, spec)
+    return max(options.buffer_size // options.train_tasks, visit), visit + spec.horizon
+
+
+# Adapting
+
+
+def adapt(state: State, rollout: Rollout) -> State:
+    """Algorithm 2: the belief, times the factors of these steps. Replay has no part in it."""
     belief = state.belief.value if isinstance(state.belief, PerTask) else state.belief
     shape = (len(rollout.valid), belief.precision.shape[-1])
     belief = Belief(*(np.broadcast_to(each, shape) for each in belief))
     encoder, features = state.learner.encoder.parameters, _features(rollout)
-    return PerTask(_given(belief, encoder, state.context_normalizer, features, rollout.valid))
+    belief = _given(belief, encoder, state.context_normalizer, features, rollout.valid)
+    return state._replace(belief=PerTask(belief))
 
 
 @jax.jit
 def _given(
-    beliefs: Belief, encoder: MLP, normalizer: Normalizer, features: Array, valid: Array
+    beliefs: Belief,
+    encoder: MLP,
+    normalizer: Normalizer,
+    features: Float[Array, "tasks steps features"],
+    valid: Bool[Array, "tasks steps"],
 ) -> Belief:
     factors = jax.vmap(jax.vmap(encoder))(normalizer(features))
     return jax.vmap(Belief.given)(beliefs, factors, valid)

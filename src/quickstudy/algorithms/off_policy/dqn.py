@@ -8,16 +8,19 @@ from functools import partial
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from quickstudy.algorithms.off_policy import cycle
-from quickstudy.algorithms.off_policy.cycle import CycleOptions, State
-from quickstudy.algorithms.off_policy.learning import Batch, Report, followed
+from quickstudy.actors.off_policy import GreedyActor, allowed_values
+from quickstudy.algorithms.off_policy import learning, loop
+from quickstudy.algorithms.off_policy.learning import Batch, Report, polyak
+from quickstudy.algorithms.off_policy.loop import State
+from quickstudy.algorithms.off_policy.options import OffPolicyOptions
 from quickstudy.core.errors import InputError
 from quickstudy.core.options import option, with_default
 from quickstudy.core.protocols import Actor, Collect
 from quickstudy.core.spaces import Choices
-from quickstudy.core.types import Array, Key, Metrics, Plan, Spec, Task
-from quickstudy.nets.feed_forward import FeedForward, GreedyActor, allowed_values
+from quickstudy.core.types import Metrics, Plan, Spec, Task
+from quickstudy.nets.feed_forward import FeedForward
 from quickstudy.ops.descent import TrainState
 
 _MOST_ACTIONS = 4096
@@ -30,12 +33,12 @@ class Learner(eqx.Module):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DQN(CycleOptions):
+class DQN(OffPolicyOptions):
     """Learns the value of each discrete action from replayed steps. It does not adapt."""
 
-    batch_size: int = with_default(CycleOptions, "batch_size", 128)
-    updates_per_step: float = with_default(CycleOptions, "updates_per_step", 0.25)
-    target_rate: float = with_default(CycleOptions, "target_rate", 0.02)
+    batch_size: int = with_default(OffPolicyOptions, "batch_size", 128)
+    updates_per_step: float = with_default(OffPolicyOptions, "updates_per_step", 0.25)
+    target_rate: float = with_default(OffPolicyOptions, "target_rate", 0.02)
     epsilon: float = option(0.05, "the final chance of a random action", at_least=0, at_most=1)
     epsilon_steps: int = option(10_000, "steps over which it falls from 1 to that", at_least=1)
 
@@ -43,21 +46,23 @@ class DQN(CycleOptions):
 
     def plan(self, spec: Spec) -> Plan:
         _counts(spec)
-        return cycle.plan(self, spec)
+        return loop.plan(self, spec)
 
-    def init(self, spec: Spec, key: Key) -> State:
+    def init(self, spec: Spec, key: PRNGKeyArray) -> State:
         (network_key, task_key), counts = jax.random.split(key), _counts(spec)
-        network = self.network(spec, 0, math.prod(counts), network_key)
+        network = learning.network(self, spec, 0, math.prod(counts), network_key)
         learner = Learner(TrainState.of(network), network, counts)
-        return cycle.initial_state(self, spec, learner, task_key)
+        return loop.initial_state(self, spec, learner, task_key)
 
-    def iterate(self, state: State, collect: Collect, key: Key) -> tuple[State, Metrics]:
+    def iterate(self, state: State, collect: Collect, key: PRNGKeyArray) -> tuple[State, Metrics]:
         def chance(steps: int) -> float:
             return 1 - (1 - self.epsilon) * min(steps / self.epsilon_steps, 1)
 
-        return cycle.iterate(self, state, collect, key, self.actor, update, chance)
+        return loop.iterate(self, state, collect, key, self.actor, update, chance)
 
-    def adapt(self, state: State, collect: Collect, tasks: Sequence[Task], key: Key) -> State:
+    def adapt(
+        self, state: State, collect: Collect, tasks: Sequence[Task], key: PRNGKeyArray
+    ) -> State:
         return state
 
     def actor(self, state: State, deterministic: bool = False) -> Actor:
@@ -73,17 +78,19 @@ def update(options: DQN, learner: Learner, batch: Batch) -> tuple[Learner, Repor
     targets = batch.targets(_of_actions(learner.target.by_row(batch.successors), choice))
     action = jnp.ravel_multi_index(tuple(batch.action.T), learner.counts, mode="clip")
 
-    def loss(network: FeedForward) -> Array:
+    def loss(network: FeedForward) -> Float[Array, ""]:
         # Not Huber's loss: it caps the pull of the rare terminal steps, and values then run away.
         return jnp.mean((_of_actions(network.by_row(batch.inputs), action) - targets) ** 2)
 
     error, gradient = jax.value_and_grad(loss)(learner.network.parameters)
     network = learner.network.stepped(gradient, options.learning_rate)
-    target = followed(learner.target, network.parameters, options.target_rate)
+    target = polyak(learner.target, network.parameters, options.target_rate)
     return Learner(network, target, learner.counts), {"critic_loss": error, "value": targets.mean()}
 
 
-def _of_actions(values: Array, actions: Array) -> Array:
+def _of_actions(
+    values: Float[Array, "rows actions"], actions: Int[Array, " rows"]
+) -> Float[Array, " rows"]:
     return jnp.sum(values * jax.nn.one_hot(actions, values.shape[1]), axis=1)
 
 

@@ -1,8 +1,7 @@
-"""What every off-policy method shares: options, batches, targets, and a loop of updates."""
+"""What every off-policy method shares: batches, targets, and a loop of updates."""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
@@ -10,44 +9,22 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped
 
-from quickstudy.algorithms.options import RewardOptions
+from quickstudy.algorithms.off_policy.options import OffPolicyOptions
 from quickstudy.core import activity
-from quickstudy.core.options import option, with_default
-from quickstudy.core.types import Array, Key, Metrics, Rollout, Spec
+from quickstudy.core.types import AnyArray, Metrics, Rollout, Spec
 from quickstudy.data.replay import Transitions
 from quickstudy.nets import cnn
+from quickstudy.nets.features import Observation, ObservationLayout
 from quickstudy.nets.feed_forward import FeedForward
-from quickstudy.nets.mlp import Activation
 from quickstudy.nets.normalizer import Normalizer
-from quickstudy.nets.senses import Inputs, Senses
 
 Learner = TypeVar("Learner")
-Report = dict[str, Array]
+Report = dict[str, Float[AnyArray, ""]]
+Critics = tuple[FeedForward, ...]
 
 _BLOCK_BYTES = 32 << 20  # of the batches that are gathered for one compiled call
-
-
-@dataclass(frozen=True, kw_only=True)
-class ReplayOptions(RewardOptions):
-    hidden_sizes: tuple[int, ...] = with_default(RewardOptions, "hidden_sizes", (256, 256))
-    activation: Activation = with_default(RewardOptions, "activation", "relu")
-    learning_rate: float = option(1e-3, "Adam's", above=0)
-    batch_size: int = option(256, "replayed steps in an update", at_least=1)
-    buffer_size: int = option(1_000_000, "the most steps that are kept for replay", at_least=1)
-    updates_per_step: float = option(
-        1.0, "updates for each environment step", above=0, at_most=1000
-    )
-    target_rate: float = option(
-        0.005, "share of the way that a target network moves in an update", above=0, at_most=1
-    )
-    reward_scale: float | None = option(
-        None, "factor on rewards (default: what brings the warm-up's down to about 1)", above=0
-    )
-
-    def network(self, spec: Spec, extra: int, outputs: int, key: Key) -> FeedForward:
-        sizes = [*self.hidden_sizes, outputs]
-        return FeedForward(spec.observation, extra, sizes, self.activation, key=key)
 
 
 class Scales(NamedTuple):
@@ -58,20 +35,23 @@ class Scales(NamedTuple):
 
     @classmethod
     def empty(cls, spec: Spec) -> "Scales":
-        return cls(Normalizer.empty(Senses.of(spec.observation).vector_size), Normalizer.empty(1))
+        return cls(
+            Normalizer.empty(ObservationLayout.of(spec.observation).vector_size),
+            Normalizer.empty(1),
+        )
 
     def after(
-        self, options: ReplayOptions, spec: Spec, rollout: Rollout, warm_up: bool
+        self, options: OffPolicyOptions, spec: Spec, rollout: Rollout, warm_up: bool
     ) -> "Scales":
         observations, rewards = self
         if options.normalize_observations:
-            vector = Senses.of(spec.observation).vector(rollout.obs, np)
+            vector = ObservationLayout.of(spec.observation).vector(rollout.obs, np)
             observations = observations.updated(vector, rollout.valid)
         if warm_up:
             rewards = rewards.updated(rollout.reward, rollout.valid)
         return Scales(observations, rewards)
 
-    def reward_scale(self, options: ReplayOptions) -> Array:
+    def reward_scale(self, options: OffPolicyOptions) -> Float[AnyArray, ""]:
         # Never up: a sparse reward that the warm-up missed would become huge.
         size = jnp.sqrt(self.rewards.mean[0] ** 2 + self.rewards.variance[0])
         return options.reward_scale or 1 / jnp.maximum(size, 1)
@@ -80,24 +60,28 @@ class Scales(NamedTuple):
 class Batch(NamedTuple):
     """Replayed steps as an update takes them."""
 
-    inputs: Inputs
-    action: Array
-    reward: Array  # scaled
-    successors: Inputs
-    discount: Array  # zero after a termination, but not after a time limit
-    noise: Array  # standard normal, [rows, 2, action size]; NumPy draws it faster than XLA
-    limits: Array  # of a target
+    inputs: Observation
+    action: Shaped[AnyArray, "rows action"]
+    reward: Float[Array, " rows"]  # scaled
+    successors: Observation
+    discount: Float[Array, " rows"]  # zero after a termination, but not after a time limit
+    noise: Float[AnyArray, "rows 2 action"]  # standard normal; NumPy draws it faster than XLA
+    limits: Float[Array, " 2"]  # of a target
 
-    def targets(self, successor_values: Array) -> Array:
+    def targets(self, successor_values: Float[Array, " rows"]) -> Float[Array, " rows"]:
         targets = self.reward + self.discount * successor_values
         return jax.lax.stop_gradient(jnp.clip(targets, self.limits[0], self.limits[1]))
 
 
 def batch_of(
-    options: ReplayOptions, senses: Senses, scales: Scales, steps: Transitions, noise: Array
+    options: OffPolicyOptions,
+    layout: ObservationLayout,
+    scales: Scales,
+    steps: Transitions,
+    noise: Float[AnyArray, "rows 2 action"],
 ) -> Batch:
     inputs, successors = (
-        senses.read(obs, None, scales.observations) for obs in (steps.obs, steps.final_obs)
+        layout.read(obs, scales.observations) for obs in (steps.obs, steps.final_obs)
     )
     reward = steps.reward * scales.reward_scale(options)
     discount = jnp.where(steps.terminated, 0, options.gamma)
@@ -106,26 +90,41 @@ def batch_of(
     )
 
 
-def followed(target: Learner, online: Learner, rate: float) -> Learner:
+def network(
+    options: OffPolicyOptions, spec: Spec, extra: int, outputs: int, key: PRNGKeyArray
+) -> FeedForward:
+    sizes = [*options.hidden_sizes, outputs]
+    return FeedForward(spec.observation, extra, sizes, options.activation, key=key)
+
+
+def q_values(
+    critics: Critics, inputs: Observation, *extra: Float[Array, "rows _"]
+) -> Float[Array, "critics rows"]:
+    """`extra` begins with the action."""
+    return jnp.stack([critic.by_row(inputs, *extra)[:, 0] for critic in critics])
+
+
+def polyak(target: Learner, online: Learner, rate: float) -> Learner:
+    """Move a target network toward the one that is trained."""
     return jax.tree.map(lambda old, new: old + rate * (new - old), target, online)
 
 
-def updates_due(options: ReplayOptions, steps_before: int, steps_after: int) -> int:
+def updates_due(options: OffPolicyOptions, steps_before: int, steps_after: int) -> int:
     """Counted from the start, so that no fraction of an update is lost between collections."""
     before, after = (options.updates_per_step * max(n, 0) for n in (steps_before, steps_after))
     return math.floor(after + 1e-9) - math.floor(before + 1e-9)
 
 
-def block_size(options: ReplayOptions, spec: Spec, steps: int, rows: int) -> int:
+def block_size(options: OffPolicyOptions, spec: Spec, steps: int, rows: int) -> int:
     """How many updates one compiled call takes, where `steps` are collected at a time."""
     affordable = _BLOCK_BYTES // (8 * rows * (spec.observation.size + spec.action.size))
     return max(min(math.ceil(options.updates_per_step * steps), affordable), 1)
 
 
-def learner_bytes(options: ReplayOptions, spec: Spec, rows: int) -> int:
+def learner_bytes(options: OffPolicyOptions, spec: Spec, rows: int) -> int:
     """Roughly: weights with their targets and Adam's state, and one update's activations."""
-    senses, actions = Senses.of(spec.observation), spec.action.size
-    inputs = senses.vector_size + cnn.FEATURES * len(senses.image_starts) + actions
+    layout, actions = ObservationLayout.of(spec.observation), spec.action.size
+    inputs = layout.vector_size + cnn.FEATURES * len(layout.image_starts) + actions
     sizes = [inputs, *options.hidden_sizes, actions]
     weights = sum(map(math.prod, pairwise(sizes)))
     return 2 * _BLOCK_BYTES + 100 * weights + 40 * rows * (spec.observation.size + sum(sizes))
@@ -170,12 +169,17 @@ def mean_report(reports: list[Report]) -> Metrics:
 
 @partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
 def _updates(
-    update: Callable[..., Any], settings: Any, learner: Any, shared: Any, samples: Any, count: Array
+    update: Callable[..., Any],
+    settings: Any,
+    learner: Any,
+    shared: Any,
+    samples: Any,
+    count: Int[AnyArray, ""],
 ) -> tuple[Any, Report]:
-    def one(number: Array, learner: Any) -> tuple[Any, Report]:
+    def one(number: Int[AnyArray, ""], learner: Any) -> tuple[Any, Report]:
         return update(settings, learner, shared, jax.tree.map(lambda x: x[number], samples))
 
-    def step(number: Array, carry: tuple[Any, Report]) -> tuple[Any, Report]:
+    def step(number: Int[AnyArray, ""], carry: tuple[Any, Report]) -> tuple[Any, Report]:
         learner, report = one(number, carry[0])
         return learner, jax.tree.map(jnp.add, carry[1], report)
 

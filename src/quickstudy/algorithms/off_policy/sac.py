@@ -6,45 +6,40 @@ The losses take `extra` inputs for every network, so that PEARL can condition th
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from quickstudy.algorithms.off_policy import cycle
-from quickstudy.algorithms.off_policy.cycle import CycleOptions, State
-from quickstudy.algorithms.off_policy.learning import Batch, ReplayOptions, Report, followed
+from quickstudy.actors.off_policy import SquashedActor
+from quickstudy.algorithms.off_policy import learning, loop
+from quickstudy.algorithms.off_policy.learning import Batch, Critics, Report, polyak, q_values
+from quickstudy.algorithms.off_policy.loop import State
+from quickstudy.algorithms.off_policy.options import OffPolicyOptions
 from quickstudy.core.options import option
 from quickstudy.core.protocols import Actor, Collect
-from quickstudy.core.types import Array, Key, Metrics, Plan, Spec, Task
+from quickstudy.core.types import AnyArray, Metrics, Plan, Spec, Task
 from quickstudy.nets.distributions import SquashedGaussian
-from quickstudy.nets.feed_forward import FeedForward, SquashedActor
-from quickstudy.nets.senses import Inputs
+from quickstudy.nets.features import Observation
+from quickstudy.nets.feed_forward import FeedForward
 from quickstudy.ops.descent import TrainState
-
-Critics = tuple[FeedForward, ...]
-
-
-@dataclass(frozen=True, kw_only=True)
-class SoftOptions(ReplayOptions):
-    initial_temperature: float = option(0.1, "the first weight of entropy against reward", above=0)
-    target_entropy: float = option(
-        -1.0, "for each component of the action; the temperature is tuned to keep it", at_most=0.69
-    )
 
 
 class Learner(NamedTuple):
     policy: TrainState[FeedForward]
     critics: TrainState[Critics]
     target_critics: Critics
-    log_temperature: TrainState[Array]
+    log_temperature: TrainState[Float[AnyArray, ""]]
 
     @classmethod
-    def new(cls, options: SoftOptions, spec: Spec, key: Key, extra: int = 0) -> "Learner":
+    def new(cls, options: "SAC", spec: Spec, key: PRNGKeyArray, extra: int = 0) -> "Learner":
         size, (policy_key, *critic_keys) = spec.action.size, jax.random.split(key, 3)
-        critics = tuple(options.network(spec, size + extra, 1, each) for each in critic_keys)
-        policy = options.network(spec, extra, 2 * size, policy_key)
+        critics = tuple(
+            learning.network(options, spec, size + extra, 1, each) for each in critic_keys
+        )
+        policy = learning.network(options, spec, extra, 2 * size, policy_key)
         log_temperature = np.array(math.log(options.initial_temperature), np.float32)
         return cls(
             TrainState.of(policy), TrainState.of(critics), critics, TrainState.of(log_temperature)
@@ -52,20 +47,27 @@ class Learner(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SAC(SoftOptions, CycleOptions):
+class SAC(OffPolicyOptions):
     """Learns a random policy of continuous actions from replayed steps. It does not adapt."""
 
+    initial_temperature: float = option(0.1, "the first weight of entropy against reward", above=0)
+    target_entropy: float = option(
+        -1.0, "for each component of the action; the temperature is tuned to keep it", at_most=0.69
+    )
+
     def plan(self, spec: Spec) -> Plan:
-        return cycle.plan(self, spec)
+        return loop.plan(self, spec)
 
-    def init(self, spec: Spec, key: Key) -> State:
+    def init(self, spec: Spec, key: PRNGKeyArray) -> State:
         learner_key, task_key = jax.random.split(key)
-        return cycle.initial_state(self, spec, Learner.new(self, spec, learner_key), task_key)
+        return loop.initial_state(self, spec, Learner.new(self, spec, learner_key), task_key)
 
-    def iterate(self, state: State, collect: Collect, key: Key) -> tuple[State, Metrics]:
-        return cycle.iterate(self, state, collect, key, self.actor, update)
+    def iterate(self, state: State, collect: Collect, key: PRNGKeyArray) -> tuple[State, Metrics]:
+        return loop.iterate(self, state, collect, key, self.actor, update)
 
-    def adapt(self, state: State, collect: Collect, tasks: Sequence[Task], key: Key) -> State:
+    def adapt(
+        self, state: State, collect: Collect, tasks: Sequence[Task], key: PRNGKeyArray
+    ) -> State:
         return state
 
     def actor(self, state: State, deterministic: bool = False) -> Actor:
@@ -73,32 +75,38 @@ class SAC(SoftOptions, CycleOptions):
         return SquashedActor(policy, state.scales.observations, deterministic)
 
 
-def update(options: SoftOptions, learner: Learner, batch: Batch) -> tuple[Learner, Report]:
+def update(options: SAC, learner: Learner, batch: Batch) -> tuple[Learner, Report]:
     loss, gradient = jax.value_and_grad(critic_loss)(learner.critics.parameters, learner, batch)
-    learner, report = improved(options, learner, gradient, batch)
+    learner, report = apply_gradients(options, learner, gradient, batch)
     return learner, {"critic_loss": loss, **report}
 
 
-def critic_loss(critics: Critics, learner: Learner, batch: Batch, *extra: Array) -> Array:
+def critic_loss(
+    critics: Critics, learner: Learner, batch: Batch, *extra: Float[Array, "rows _"]
+) -> Float[Array, ""]:
     """Equation 5. The entropy bonus is no reward, so the limits of a return do not hold."""
     policy = learner.policy.parameters
     action, log_prob = _drawn(policy, batch.successors, batch.noise[:, 0], *extra)
-    values = _values(learner.target_critics, batch.successors, action, *extra).min(axis=0)
+    values = q_values(learner.target_critics, batch.successors, action, *extra).min(axis=0)
     soft_values = values - jnp.exp(learner.log_temperature.parameters) * log_prob
     targets = jax.lax.stop_gradient(batch.reward + batch.discount * soft_values)
-    return jnp.mean((_values(critics, batch.inputs, batch.action, *extra) - targets[None]) ** 2)
+    return jnp.mean((q_values(critics, batch.inputs, batch.action, *extra) - targets[None]) ** 2)
 
 
-def improved(
-    options: SoftOptions, learner: Learner, critic_gradient: Critics, batch: Batch, *extra: Array
+def apply_gradients(
+    options: SAC,
+    learner: Learner,
+    critic_gradient: Critics,
+    batch: Batch,
+    *extra: Float[Array, "rows _"],
 ) -> tuple[Learner, Report]:
     """Step the critics, and then the policy (equation 7) and the temperature (18)."""
     rate, temperature = options.learning_rate, jnp.exp(learner.log_temperature.parameters)
     critics = learner.critics.stepped(critic_gradient, rate)
 
-    def policy_loss(policy: FeedForward) -> tuple[Array, tuple[Array, Array]]:
+    def policy_loss(policy: FeedForward) -> tuple[Float[Array, ""], Any]:
         action, log_prob = _drawn(policy, batch.inputs, batch.noise[:, 1], *extra)
-        value = _values(critics.parameters, batch.inputs, action, *extra).min(axis=0).mean()
+        value = q_values(critics.parameters, batch.inputs, action, *extra).min(axis=0).mean()
         return temperature * log_prob.mean() - value, (-log_prob.mean(), value)
 
     gradient, (entropy, value) = jax.grad(policy_loss, has_aux=True)(learner.policy.parameters)
@@ -106,15 +114,16 @@ def improved(
     learner = Learner(
         learner.policy.stepped(gradient, rate),
         critics,
-        followed(learner.target_critics, critics.parameters, options.target_rate),
+        polyak(learner.target_critics, critics.parameters, options.target_rate),
         learner.log_temperature.stepped(excess_entropy, rate),
     )
     return learner, {"value": value, "entropy": entropy, "temperature": temperature}
 
 
-def _drawn(policy: FeedForward, inputs: Inputs, noise: Array, *extra: Array) -> tuple[Array, Array]:
+def _drawn(
+    policy: FeedForward,
+    inputs: Observation,
+    noise: Float[Array, "rows action"],
+    *extra: Float[Array, "rows _"],
+) -> tuple[Float[Array, "rows action"], Float[Array, " rows"]]:
     return SquashedGaussian.of(policy.by_row(inputs, *extra)).with_noise(noise)
-
-
-def _values(critics: Critics, inputs: Inputs, action: Array, *extra: Array) -> Array:
-    return jnp.stack([critic.by_row(inputs, action, *extra)[:, 0] for critic in critics])

@@ -11,23 +11,24 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Int, PRNGKeyArray
 
 from quickstudy.actors.team import TeamActor, groups
+from quickstudy.algorithms.episode_statistics import EpisodeStatistics
 from quickstudy.algorithms.mask_guard import guarded
-from quickstudy.algorithms.tally import Tally
 from quickstudy.algorithms.teams.lockstep import Ask, in_lockstep
 from quickstudy.algorithms.teams.unfolding import unfolded
 from quickstudy.core.episodes import agent_totals, by_episode, score_metrics
 from quickstudy.core.errors import InputError
 from quickstudy.core.protocols import Actor, Algorithm, Collect
-from quickstudy.core.types import Array, Key, Metrics, Plan, Rollout, Spec, Task
-from quickstudy.nets.tower import as_rows
+from quickstudy.core.types import AnyArray, Metrics, Plan, Rollout, Spec, Task
+from quickstudy.ops.batches import as_rows
 
 
 class State(NamedTuple):
     learners: tuple[Any, ...]  # one, or one for each seat
-    tallies: tuple[Tally, ...]  # of the team, and then of each agent
-    agent_steps: Array
+    statistics: tuple[EpisodeStatistics, ...]  # of the team, and then of each agent
+    agent_steps: Int[AnyArray, ""]
 
 
 def method_for(algorithm: Algorithm[Any], spec: Spec) -> Algorithm[Any]:
@@ -50,16 +51,16 @@ class TeamMethod:
     def plan(self, spec: Spec) -> Plan:
         return self._algorithm.plan(spec)
 
-    def init(self, spec: Spec, key: Key) -> State:
+    def init(self, spec: Spec, key: PRNGKeyArray) -> State:
         seats = self._team.seats[: 1 if self._is_shared else None]
         learners = [
             self._trained.init(Spec(seat.observation, seat.action, spec.horizon), own_key)
             for seat, own_key in zip(seats, jax.random.split(key, len(seats)), strict=True)
         ]
-        tallies = (Tally.empty(self._plan.tasks),) * (1 + len(self._team.agents))
-        return State(self._held(learners), tallies, np.zeros((), np.int64))
+        statistics = (EpisodeStatistics.empty(self._plan.tasks),) * (1 + len(self._team.agents))
+        return State(self._held(learners), statistics, np.zeros((), np.int64))
 
-    def iterate(self, state: State, collect: Collect, key: Key) -> tuple[State, Metrics]:
+    def iterate(self, state: State, collect: Collect, key: PRNGKeyArray) -> tuple[State, Metrics]:
         learners = state.learners[: 1 if self._is_shared else None]
         calls = [partial(self._trained.iterate, each, key=key) for each in learners]
         results, rollouts, busy = _together(calls, collect, self._copies)
@@ -70,7 +71,9 @@ class TeamMethod:
         metrics = {x: float(np.mean([r[x] for r in reports if x in r])) for x in sorted(names)}
 
         steps = sum(self._team.accounts(each.final_obs)[..., 2].sum() for each in rollouts)
-        state = State(self._held(learners), state.tallies, np.array(state.agent_steps + int(steps)))
+        state = State(
+            self._held(learners), state.statistics, np.array(state.agent_steps + int(steps))
+        )
         if self._plan.rows:
             state, scores = self._running_scores(state, rollouts)
         else:
@@ -79,7 +82,9 @@ class TeamMethod:
             return state, metrics | {k: x for k, x in scores.items() if "/" not in k}
         return state, metrics | scores | {"agent_steps": float(state.agent_steps)}
 
-    def adapt(self, state: State, collect: Collect, tasks: Sequence[Task], key: Key) -> State:
+    def adapt(
+        self, state: State, collect: Collect, tasks: Sequence[Task], key: PRNGKeyArray
+    ) -> State:
         calls = [partial(self._algorithm.adapt, x, tasks=tasks, key=key) for x in state.learners]
         return state._replace(learners=tuple(_together(calls, collect, 1)[0]))
 
@@ -95,11 +100,13 @@ class TeamMethod:
         parts = (x._replace(obs=self._team.accounts(x.final_obs), memory=None) for x in rollouts)
         rows = as_rows(jax.tree.map(lambda *x: np.concatenate(x, axis=2), *parts))
         rewards = [rows.reward, *np.moveaxis(rows.obs[..., 0], -1, 0)]
-        pairs = zip(state.tallies, rewards, strict=True)
-        tallies, (team, *own) = zip(
+        pairs = zip(state.statistics, rewards, strict=True)
+        statistics, (team, *own) = zip(
             *(x.after(rows._replace(reward=r)) for x, r in pairs), strict=True
         )
-        return state._replace(tallies=tallies), team | self._by_agent(x["return"] for x in own)
+        return state._replace(statistics=statistics), team | self._by_agent(
+            x["return"] for x in own
+        )
 
     def _episode_scores(self, rollouts: list[Rollout]) -> Metrics:
         quota = self._plan.stages + 1 if self._plan.trial else 1
@@ -152,15 +159,15 @@ class _SeatCollect(NamedTuple):
     spec: Spec
     ask: Ask
 
-    def draw(self, count: int, key: Key) -> list[Task]:
+    def draw(self, count: int, key: PRNGKeyArray) -> list[Task]:
         return self.ask(("draw", None, key, count))
 
     def episodes(
-        self, actor: Actor, tasks: Sequence[Task], key: Key, *, slots: int, quota: int = 1
+        self, actor: Actor, tasks: Sequence[Task], key: PRNGKeyArray, *, slots: int, quota: int = 1
     ) -> Rollout:
         return self.ask(("episodes", actor, tasks, key, {"slots": slots, "quota": quota}))
 
-    def rows(self, actor: Actor, tasks: Sequence[Task], key: Key, **sizes: int) -> Rollout:
+    def rows(self, actor: Actor, tasks: Sequence[Task], key: PRNGKeyArray, **sizes: int) -> Rollout:
         return self.ask(("rows", actor, tasks, key, sizes))
 
 

@@ -8,7 +8,7 @@ from quickstudy.core.episodes import score_metrics
 from quickstudy.core.types import NO_SUCCESS_FLAG, Metrics, Rollout
 
 
-class Tally(NamedTuple):
+class EpisodeStatistics(NamedTuple):
     """Of each slot's episode under way."""
 
     returns: np.ndarray
@@ -18,11 +18,11 @@ class Tally(NamedTuple):
     any_ended: np.ndarray
 
     @classmethod
-    def empty(cls, slots: int) -> "Tally":
+    def empty(cls, slots: int) -> "EpisodeStatistics":
         counts = (np.zeros(slots), np.zeros(slots, np.int64), np.zeros(slots, np.int8))
         return cls(*counts, np.zeros(()), np.zeros((), bool))
 
-    def after(self, rollout: Rollout) -> tuple["Tally", Metrics]:
+    def after(self, rollout: Rollout) -> tuple["EpisodeStatistics", Metrics]:
         """`rollout` is [slots, T]. Until an episode ends, `return` is of those under way."""
         slots, rows = rollout.first.shape
         starts = np.flatnonzero(rollout.first | (np.arange(rows) == 0))
@@ -45,4 +45,4 @@ class Tally(NamedTuple):
             metrics = {"return": float(self.last_return if self.any_ended else returns.mean())}
         latest = (returns[is_latest], lengths[is_latest], successes[is_latest])
         any_ended = np.array(self.any_ended | ended.any())
-        return Tally(*latest, np.array(metrics["return"]), any_ended), metrics
+        return EpisodeStatistics(*latest, np.array(metrics["return"]), any_ended), metrics

@@ -1,15 +1,15 @@
 """What PPO, TRPO and A2C share: environments that run on, and batches cut from their rows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt
 
-from quickstudy.actors.basic import TowerActor
+from quickstudy.actors.basic import NetworkActor
 from quickstudy.algorithms.actor_critic.learner import (
     Batch,
     Learner,
@@ -17,35 +17,44 @@ from quickstudy.algorithms.actor_critic.learner import (
     in_standard_units,
     memory_bytes,
 )
+from quickstudy.algorithms.episode_statistics import EpisodeStatistics
 from quickstudy.algorithms.held_tasks import task_turn, tasks_of_turn
-from quickstudy.algorithms.options import PolicyOptions
-from quickstudy.algorithms.tally import Tally
+from quickstudy.algorithms.options import PolicyShape
 from quickstudy.core.episodes import action_metrics
-from quickstudy.core.options import option
 from quickstudy.core.protocols import Collect
-from quickstudy.core.types import Array, Key, Metrics, Plan, Rollout, Spec, Task
+from quickstudy.core.types import AnyArray, Metrics, Plan, Rollout, Spec, Task
 from quickstudy.nets.distributions import log_prob_by_row
+from quickstudy.nets.features import Observation, ObservationLayout
+from quickstudy.nets.network import Network
 from quickstudy.nets.normalizer import Normalizer
-from quickstudy.nets.senses import Inputs, Senses
-from quickstudy.nets.tower import Tower, as_rows, unroll
+from quickstudy.ops.batches import as_rows, unroll
 from quickstudy.ops.descent import TrainState
 from quickstudy.ops.returns import generalized_advantages
 from quickstudy.ops.surrogates import importance_ratios
 
 
-@dataclass(frozen=True, kw_only=True)
-class StreamOptions(PolicyOptions):
-    num_envs: int = option(16, "environments that run side by side", at_least=1, at_most=100_000)
-    rollout_steps: int = option(128, "steps of each environment in a batch", at_least=1)
+class Options(PolicyShape, Protocol):
+    @property
+    def normalize_observations(self) -> bool: ...
+    @property
+    def gamma(self) -> float: ...
+    @property
+    def gae_lambda(self) -> float: ...
+    @property
+    def num_envs(self) -> int: ...
+    @property
+    def rollout_steps(self) -> int: ...
 
 
 class State(NamedTuple):
     learner: Learner
     normalizer: Normalizer
-    critic_hidden: Array | None  # of each slot; the sampler keeps the policy's
-    tally: Tally
-    task_seed: Array
-    iteration: Array
+    critic_hidden: (
+        Float[AnyArray, "envs memory"] | None
+    )  # of each slot; the sampler keeps the policy's
+    statistics: EpisodeStatistics
+    task_seed: UInt[AnyArray, " words"]
+    iteration: Int[AnyArray, ""]
 
 
 class Start(NamedTuple):
@@ -56,22 +65,22 @@ class Start(NamedTuple):
     critic: tuple[Any, Normalizer] | None  # with its units
 
 
-def plan(options: StreamOptions, spec: Spec, batches: int = 1, memory_size: int = 0) -> Plan:
+def plan(options: Options, spec: Spec, batches: int = 1, memory_size: int = 0) -> Plan:
     rows = batches * options.rollout_steps
     needed = memory_bytes(options, spec, options.num_envs * rows, memory_size)
     return Plan(options.num_envs, 1, 0, needed, rows=rows, iterations=500)
 
 
-def initial_state(options: StreamOptions, spec: Spec, key: Key, memory_size: int = 0) -> State:
-    senses, (learner_key, task_key) = Senses.of(spec.observation), jax.random.split(key)
-    make_tower = partial(
-        Tower, senses, spec.observation.size, memory_size=memory_size, span=options.rollout_steps
+def initial_state(options: Options, spec: Spec, key: PRNGKeyArray, memory_size: int = 0) -> State:
+    layout, (learner_key, task_key) = ObservationLayout.of(spec.observation), jax.random.split(key)
+    make_network = partial(
+        Network, spec.observation, memory_size=memory_size, span=options.rollout_steps
     )
     return State(
-        Learner.new(options, spec, make_tower, learner_key),
-        Normalizer.empty(senses.vector_size),
+        Learner.new(options, spec, make_network, learner_key),
+        Normalizer.empty(layout.vector_size),
         np.zeros((options.num_envs, memory_size), np.float32) if memory_size else None,
-        Tally.empty(options.num_envs),
+        EpisodeStatistics.empty(options.num_envs),
         np.asarray(jax.random.key_data(task_key)),
         np.zeros((), np.int32),
     )
@@ -84,24 +93,24 @@ def started_from(state: State, start: Start) -> State:
     return state._replace(learner=learner, normalizer=start.normalizer)
 
 
-def actor(state: State, deterministic: bool = False) -> TowerActor:
-    return TowerActor(state.learner.policy.parameters, state.normalizer, deterministic)
+def actor(state: State, deterministic: bool = False) -> NetworkActor:
+    return NetworkActor(state.learner.policy.parameters, state.normalizer, deterministic)
 
 
-def current_tasks(state: State, collect: Collect, plan: Plan, key: Key) -> list[Task]:
+def current_tasks(state: State, collect: Collect, plan: Plan, key: PRNGKeyArray) -> list[Task]:
     turn = task_turn(collect, plan.rows, state.iteration)
     return tasks_of_turn(collect, plan.tasks, state.task_seed, turn, key)
 
 
 def sample(
-    options: StreamOptions, state: State, collect: Collect, tasks: Sequence[Task], key: Key
+    options: Options, state: State, collect: Collect, tasks: Sequence[Task], key: PRNGKeyArray
 ) -> Rollout:
     """The next rows, as [environments, T]."""
     return as_rows(collect.rows(actor(state), tasks, key, slots=1, rows=options.rollout_steps))
 
 
 def batch_of(
-    options: StreamOptions,
+    options: Options,
     state: State,
     rollout: Rollout,
     *,
@@ -126,21 +135,23 @@ def single_rows(batch: Batch) -> Batch:
 
 
 def finish_iteration(
-    options: StreamOptions, before: State, after: State, rollout: Rollout, spec: Spec
+    options: Options, before: State, after: State, rollout: Rollout, spec: Spec
 ) -> tuple[State, Metrics]:
     """The normalizer changes only here, so acting and learning see the same statistics."""
-    tally, metrics = before.tally.after(rollout)
+    statistics, metrics = before.statistics.after(rollout)
     metrics |= action_metrics(rollout, spec.action)
     metrics |= after.learner.policy.parameters.head.std_metrics()
     normalizer = _updated_normalizer(options, before, rollout)
     iteration = np.asarray(before.iteration + 1, np.int32)
-    return after._replace(normalizer=normalizer, tally=tally, iteration=iteration), metrics
+    return after._replace(
+        normalizer=normalizer, statistics=statistics, iteration=iteration
+    ), metrics
 
 
-def _updated_normalizer(options: StreamOptions, state: State, rollout: Rollout) -> Normalizer:
+def _updated_normalizer(options: Options, state: State, rollout: Rollout) -> Normalizer:
     if not options.normalize_observations:
         return state.normalizer
-    vector = state.learner.policy.parameters.senses.vector(rollout.obs, np)
+    vector = state.learner.policy.parameters.layout.vector(rollout.obs, np)
     return state.normalizer.updated(vector, rollout.valid)
 
 
@@ -148,16 +159,18 @@ def _updated_normalizer(options: StreamOptions, state: State, rollout: Rollout) 
 def _advantages(
     learner: Learner,
     normalizer: Normalizer,
-    hidden: Array | None,
+    hidden: Float[AnyArray, "*envs memory"] | None,
     rollout: Rollout,
-    decays: Array,
+    decays: Float[AnyArray, " 2"],
     lagged: bool,
-) -> tuple[Batch, Array | None]:
+) -> tuple[Batch, Float[Array, "envs memory"] | None]:
     critic, shape = learner.critic.parameters, rollout.valid.shape
-    inputs = critic.senses.read(rollout.obs, rollout.first, normalizer)
-    successors = critic.senses.read(rollout.final_obs, jnp.zeros(shape, bool), normalizer)
+    inputs = critic.layout.read(rollout.obs, normalizer, rollout.first)
+    successors = critic.layout.read(rollout.final_obs, normalizer, jnp.zeros(shape, bool))
 
-    def both_values(hidden: Array, row: tuple[Inputs, Inputs, Array]) -> tuple[Array, Any]:
+    def both_values(
+        hidden: Any, row: tuple[Observation, Observation, Bool[Array, ""]]
+    ) -> tuple[Any, Any]:
         after, value = critic.step(hidden, row[0])
         kept = None if after is None else jnp.where(row[2], after, hidden)
         return kept, (value, critic.step(after, row[1])[1])

@@ -1,4 +1,4 @@
-"""Split a flat observation into images, which stay as they are, and a vector to normalize."""
+"""Observations and actions in the form that a network takes."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool, Float, Shaped
 
 from quickstudy.core.spaces import (
     ActionSpace,
@@ -16,22 +17,23 @@ from quickstudy.core.spaces import (
     mask_span,
     without_mask,
 )
-from quickstudy.core.types import Array
+from quickstudy.core.types import AnyArray
 from quickstudy.nets.normalizer import Normalizer
 
+Image = Shaped[AnyArray, "*rows height width channels"]
 
-class Inputs(NamedTuple):
-    """One row as a tower takes it."""
 
-    vector: Array  # normalized
-    images: tuple[Array, ...]  # each [height, width, channels]
-    first: Array
-    history: Any = None  # for a tower that is also told of the previous step
-    mask: Array = None  # of the allowed actions, as the environment gave it
+class Observation(NamedTuple):
+    """A flat observation in its parts."""
+
+    vector: Float[Array, "*rows vector"]  # normalized
+    images: tuple[Image, ...]
+    first: Bool[AnyArray, "*rows"]  # it begins an episode; None where there is no memory to tell
+    mask: Float[AnyArray, "*rows choices"]  # of the allowed actions, or None
 
 
 @dataclass(frozen=True)
-class Senses:
+class ObservationLayout:
     """Where each part lies in the flat observation. Its methods take any leading axes."""
 
     vector_spans: tuple[tuple[int, int], ...]
@@ -39,7 +41,7 @@ class Senses:
     mask_span: tuple[int, int] | None
 
     @classmethod
-    def of(cls, space: Space) -> "Senses":
+    def of(cls, space: Space) -> "ObservationLayout":
         spans, images, start = [], [], 0
         for part in flat_parts(without_mask(space)):
             if is_image(part):
@@ -53,11 +55,13 @@ class Senses:
     def vector_size(self) -> int:
         return sum(stop - start for start, stop in self.vector_spans)
 
-    def vector(self, obs: Array, xp: Any = jnp) -> Array:
+    def vector(
+        self, obs: Shaped[AnyArray, "*rows obs"], xp: Any = jnp
+    ) -> Float[AnyArray, "*rows vector"]:
         parts = [obs[..., start:stop] for start, stop in self.vector_spans or ((0, 0),)]
         return xp.concatenate(parts, axis=-1).astype(np.float32)
 
-    def images(self, obs: Array) -> tuple[Array, ...]:
+    def images(self, obs: Shaped[AnyArray, "*rows obs"]) -> tuple[Image, ...]:
         images = []
         for start, shape in self.image_starts:
             pixels = obs[..., start : start + np.prod(shape)].reshape(*obs.shape[:-1], *shape)
@@ -68,12 +72,19 @@ class Senses:
             images.append(pixels)
         return tuple(images)
 
-    def read(self, obs: Array, first: Array, normalizer: Normalizer) -> Inputs:
+    def read(
+        self,
+        obs: Shaped[AnyArray, "*rows obs"],
+        normalizer: Normalizer,
+        first: Bool[AnyArray, "*rows"] | None = None,
+    ) -> Observation:
         mask = self.mask_span and obs[..., slice(*self.mask_span)]
-        return Inputs(normalizer(self.vector(obs)), self.images(obs), first, mask=mask)
+        return Observation(normalizer(self.vector(obs)), self.images(obs), first, mask)
 
 
-def action_features(space: ActionSpace, action: Array) -> Array:
+def action_features(
+    space: ActionSpace, action: Shaped[AnyArray, "*rows action"]
+) -> Float[Array, "*rows features"]:
     """A policy's actions [..., parts] as a network's input: as they took effect, and centred."""
     if isinstance(space, Box):
         low, high = (np.broadcast_to(x, action.shape) for x in space.policy_bounds)
