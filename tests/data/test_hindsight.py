@@ -12,7 +12,7 @@ import quickstudy as qs
 from quickstudy.data import hindsight
 from quickstudy.data.replay import Replay
 from quickstudy.envs.goals import open_goals
-from quickstudy.nets.tower import as_rows
+from quickstudy.ops.batches import as_rows
 
 
 def replayed(family, strategy="future", share=1.0):

@@ -12,7 +12,7 @@ from simulators import Camera
 import quickstudy as qs
 from quickstudy.core.spaces import Box
 from quickstudy.data.replay import Replay, row_bytes
-from quickstudy.nets.tower import as_rows
+from quickstudy.ops.batches import as_rows
 from quickstudy.storage import replay_files
 from quickstudy.storage.replay_files import ReplayFiles
 

@@ -6,7 +6,7 @@ from simulators import Camera
 
 import quickstudy as qs
 from quickstudy.core.spaces import SpaceMismatch, describe_space
-from quickstudy.nets.senses import Senses
+from quickstudy.nets.features import ObservationLayout
 
 SMALL = {"hidden_sizes": (8,), "num_envs": 8, "rollout_steps": 8}
 
@@ -33,11 +33,11 @@ def test_pixels_reach_the_actor_as_uint8(workers):
 def test_an_image_is_found_in_any_layout(shape, with_vector):
     env = Camera(shape, with_vector=with_vector)
     obs, space = env.reset(seed=0)[0], describe_space(env.observation_space)
-    flat, senses = space.flatten(obs), Senses.of(space)
+    flat, layout = space.flatten(obs), ObservationLayout.of(space)
     pixels = obs["b"] if with_vector else obs
     expected = pixels.transpose(1, 2, 0) if shape[0] == 3 else np.atleast_3d(pixels)
-    np.testing.assert_array_equal(senses.images(flat), [expected])
-    assert senses.vector(flat, np).tolist() == [0.5, -700.25] * with_vector
+    np.testing.assert_array_equal(layout.images(flat), [expected])
+    assert layout.vector(flat, np).tolist() == [0.5, -700.25] * with_vector
 
 
 def test_what_is_not_whole_pixels_is_never_cast_to_them():

@@ -12,14 +12,14 @@ from scipy import stats
 from scipy.special import expit
 
 import quickstudy as qs
+from quickstudy.algorithms.episode_statistics import EpisodeStatistics
 from quickstudy.algorithms.meta.maml import exploration_credits
-from quickstudy.algorithms.tally import Tally
 from quickstudy.core.episodes import by_episode
 from quickstudy.core.spaces import describe_space
 from quickstudy.data.best_episodes import BestEpisodes
 from quickstudy.nets.distributions import Categorical, Gaussian
+from quickstudy.nets.features import action_feature_size, action_features
 from quickstudy.nets.gru import GRU
-from quickstudy.nets.senses import action_feature_size, action_features
 from quickstudy.nets.task_encoder import TaskEncoder
 from quickstudy.ops.descent import TrainState, adam_step, annealed, minibatch_order
 from quickstudy.ops.returns import generalized_advantages
@@ -69,14 +69,14 @@ def test_entropies():
 
 
 def test_adam_clips_by_the_norm_of_all_parameters_together():
-    trainee, expected = TrainState.of((np.zeros(2, "f4"), np.zeros(1, "f4"))), np.zeros(3)
+    train_state, expected = TrainState.of((np.zeros(2, "f4"), np.zeros(1, "f4"))), np.zeros(3)
     first = second = 0
     for count, gradient in enumerate(np.float32([[3, 0, 4], [0.1, -0.2, 0], [-6, 8, 0]]), 1):
-        trainee = adam_step(trainee, (gradient[:2], gradient[2:]), 0.1, 0.5)
+        train_state = adam_step(train_state, (gradient[:2], gradient[2:]), 0.1, 0.5)
         gradient = gradient * min(1, 0.5 / np.linalg.norm(gradient))
         first, second = 0.9 * first + 0.1 * gradient, 0.99 * second + 0.01 * gradient**2
         expected -= 0.1 * first / (1 - 0.9**count) / (np.sqrt(second / (1 - 0.99**count)) + 1e-8)
-    np.testing.assert_allclose(np.concatenate(trainee.parameters), expected, atol=1e-5)
+    np.testing.assert_allclose(np.concatenate(train_state.parameters), expected, atol=1e-5)
 
 
 def test_a_previous_action_is_given_as_it_took_effect():
@@ -151,9 +151,11 @@ def test_episodes_are_tallied_across_collections(seed, rows):
     whole = rollout_of(
         first=first, terminated=ended, truncated=ended, reward=reward, success=success
     )
-    tally, last = Tally.empty(3), None
+    statistics, last = EpisodeStatistics.empty(3), None
     for start in range(0, shape[1], rows):
-        tally, metrics = tally.after(jax.tree.map(lambda x, s=start: x[:, s : s + rows], whole))
+        statistics, metrics = statistics.after(
+            jax.tree.map(lambda x, s=start: x[:, s : s + rows], whole)
+        )
         episodes = [
             (slot, slice(np.flatnonzero(first[slot, : row + 1])[-1], row + 1))
             for slot, row in np.argwhere(ended)

@@ -15,8 +15,8 @@ from quickstudy.core.spaces import Choices, vector_space
 from quickstudy.core.types import Spec
 from quickstudy.data.replay import Transitions
 from quickstudy.nets.distributions import entropy_by_row, kl_by_row, log_prob_by_row
+from quickstudy.nets.features import ObservationLayout
 from quickstudy.nets.policy import Policy
-from quickstudy.nets.senses import Senses
 from quickstudy.nets.task_encoder import conditioned
 from quickstudy.ops.flat import flatten
 from quickstudy.ops.task_groups import copy_for_tasks
@@ -120,7 +120,9 @@ def test_dqns_target_takes_the_best_that_the_next_state_allows(next_mask, best):
     learner = dqn.Learner(state.learner.network._replace(parameters=network), network, (4,))
     obs, final_obs = (np.float32([[0, 0, *mask]]) for mask in ([1, 0, 1, 0], next_mask))
     steps = Transitions(obs, np.int32([[0]]), np.float32([1]), final_obs, np.array([False]))
-    batch = learning.batch_of(options, Senses.of(MASKED.observation), state.scales, steps, None)
+    batch = learning.batch_of(
+        options, ObservationLayout.of(MASKED.observation), state.scales, steps, None
+    )
     assert (
         jax.jit(dqn.update, static_argnums=0)(options, learner, batch)[1]["value"] == 1 + best / 2
     )

@@ -121,7 +121,10 @@ def _require_same_settings(run: _Seed) -> None:
         return json.loads(json.dumps(named | vars(config.run) | vars(config.inputs), default=repr))
 
     recorded = run.folder.read_config()
-    was, now = settings(recorded), settings(run.config)
+    # An option that is newer than the run has its default there.
+    defaults = {x.name: x.default for x in dataclasses.fields(run.entrant.algorithm)}  # type: ignore[arg-type]
+    completed = dataclasses.replace(recorded, options={**defaults, **recorded.options})
+    was, now = settings(completed), settings(run.config)
     for name in now:
         if was.get(name) != now[name]:
             raise InputError(

@@ -3,7 +3,7 @@
 from typing import Any
 
 from quickstudy.agents.agent import Agent
-from quickstudy.algorithms.actor_critic import stream
+from quickstudy.algorithms.actor_critic import on_policy
 from quickstudy.algorithms.hierarchy.skills import Skills
 from quickstudy.core.errors import InputError
 from quickstudy.core.family import Family
@@ -33,4 +33,4 @@ def frozen_skills(source: Agent, family: Family) -> Actor:
             f"{trained.action}, but {family.name} has {observation} and {action}. It needs the "
             "same actions, and the body's observations in the same columns."
         )
-    return stream.actor(source.state.learned)
+    return on_policy.actor(source.state.trpo)

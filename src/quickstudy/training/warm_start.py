@@ -6,9 +6,9 @@ from typing import Any
 import equinox as eqx
 import jax
 
-from quickstudy.actors.basic import PolicyActor, TowerActor
+from quickstudy.actors.basic import NetworkActor, PolicyActor
 from quickstudy.agents.agent import Agent, agent_for
-from quickstudy.algorithms.actor_critic.stream import Start
+from quickstudy.algorithms.actor_critic.on_policy import Start
 from quickstudy.core.errors import InputError
 from quickstudy.core.family import Family
 from quickstudy.core.options import flag
@@ -47,14 +47,14 @@ def start_from(source: Agent, algorithm: Algorithm[Any], family: Family, reset_s
     if reset_std and policy.head.log_std is not None:
         policy = eqx.tree_at(lambda each: each.head.log_std, policy, fresh.policy.head.log_std)
     policy = eqx.tree_at(lambda each: each.head, policy, policy.head.with_std_floor())
-    learner = getattr(getattr(source.state, "stream", source.state), "learner", None)
+    learner = getattr(getattr(source.state, "trpo", source.state), "learner", None)
     critic = learner and (learner.critic.parameters, learner.returns)
     return Start(policy, actor.normalizer.settled(), critic)
 
 
 def _plain_actor(source: Agent) -> Any:
     actor = source._method.actor(source.state)
-    if not isinstance(actor, PolicyActor | TowerActor):
+    if not isinstance(actor, PolicyActor | NetworkActor):
         raise InputError(
             f"--init cannot take the policy of {source._config.algorithm}, which is another kind "
             "of network. Record it with `quickstudy demos record`, and clone that with bc."

@@ -37,10 +37,10 @@ from quickstudy.core.spaces import ActionSpace, without_mask
 from quickstudy.core.types import AnyArray, Metrics, PerTask, Plan, Rollout, Spec, Task
 from quickstudy.data.best_episodes import BestEpisodes
 from quickstudy.nets.distributions import Distribution
+from quickstudy.nets.features import action_feature_size, action_features
 from quickstudy.nets.mlp import Activation
 from quickstudy.nets.normalizer import Normalizer
 from quickstudy.nets.policy import Policy, layer_sizes
-from quickstudy.nets.senses import action_feature_size, action_features
 from quickstudy.nets.task_encoder import TaskEncoder, conditioned
 from quickstudy.ops.descent import TrainState, adam_step
 from quickstudy.ops.surrogates import clipped_surrogate
