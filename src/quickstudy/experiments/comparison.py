@@ -122,7 +122,8 @@ def _require_same_settings(run: _Seed) -> None:
 
     recorded = run.folder.read_config()
     # An option that is newer than the run has its default there.
-    defaults = {x.name: x.default for x in dataclasses.fields(run.entrant.algorithm)}  # type: ignore[arg-type]
+    options = dataclasses.fields(run.entrant.settings.algorithm)  # type: ignore[arg-type]
+    defaults = {x.name: x.default for x in options}
     completed = dataclasses.replace(recorded, options={**defaults, **recorded.options})
     was, now = settings(completed), settings(run.config)
     for name in now:
