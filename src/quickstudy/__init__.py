@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from quickstudy.algorithms.off_policy.dqn import DQN as DQN
     from quickstudy.algorithms.off_policy.sac import SAC as SAC
     from quickstudy.algorithms.off_policy.td3 import TD3 as TD3
+    from quickstudy.core.capabilities import Capabilities as Capabilities
     from quickstudy.core.errors import InputError as InputError
     from quickstudy.core.errors import QuickstudyWarning as QuickstudyWarning
     from quickstudy.core.errors import RunError as RunError
@@ -81,6 +82,7 @@ _PUBLIC = {
     "algorithms.meta.pearl": ["PEARL"],
     "algorithms.off_policy.sac": ["SAC"],
     "algorithms.off_policy.td3": ["TD3"],
+    "core.capabilities": ["Capabilities"],
     "core.errors": ["InputError", "QuickstudyWarning", "RunError"],
     "core.protocols": ["Actor", "Algorithm", "Collect", "TaskFamily"],
     "core.types": ["Percept", "PerTask", "Plan", "Rollout", "Spec"],

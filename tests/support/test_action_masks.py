@@ -12,14 +12,14 @@ from helpers import REPOSITORY, key, read_metrics
 from sizes import small_options
 
 import quickstudy as qs
-from quickstudy.algorithms.registry import ALGORITHMS, algorithm_class
+from quickstudy.algorithms.registry import algorithm_class, builtins_that
 from quickstudy.core.spaces import flat_dtype
 from quickstudy.data.demos.episodes import Demonstrations
 from quickstudy.data.demos.fitting import fitted_steps
 
 GAMES = REPOSITORY / "tests" / "masked_simulators.py"
 SAMPLES = REPOSITORY / "tests" / "samples" / "format-1"
-DISCRETE = [name for name, entry in ALGORITHMS.items() if entry.actions != "continuous"]
+DISCRETE = builtins_that(lambda can: can.actions != "continuous")
 PLAIN_DEMOS = [qs.Episode(np.array([0, 1, 0]), np.array([2, 2, 1]), np.ones(3))] * 2
 
 

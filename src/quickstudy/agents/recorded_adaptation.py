@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from quickstudy.core.errors import InputError, warn
-from quickstudy.core.protocols import Algorithm
+from quickstudy.algorithms.registry import builtins_that, capabilities_of
+from quickstudy.core.errors import InputError, listed, warn
 from quickstudy.core.types import NO_SUCCESS_FLAG, Rollout, Spec
 from quickstudy.data.demos.episodes import Episode
 from quickstudy.data.demos.fitting import fitted_episodes
@@ -14,7 +14,7 @@ from quickstudy.data.demos.reading import read_demonstrations
 
 def adapted_state(
     name: str,
-    algorithm: Algorithm[Any],
+    algorithm: Any,
     state: Any,
     spec: Spec,
     source: Any,
@@ -22,10 +22,11 @@ def adapted_state(
     most: int,
 ) -> tuple[Any, int, int]:
     """The state after at most `most` episodes, and the episodes and steps that it used."""
-    if (adapt := getattr(algorithm, "_adapt_to_recorded", None)) is None:
+    if not capabilities_of(type(algorithm)).adapts_to_recorded:
+        able = listed(builtins_that(lambda other: other.adapts_to_recorded))
         raise InputError(
             f"{name} cannot adapt from recorded episodes: its gradient step needs actions that "
-            "its own policy has just drawn. Adapt it on the environment, or use rl2 or pearl."
+            f"its own policy has just drawn. Adapt it on the environment, or use {able}."
         )
     found = read_demonstrations(source, columns, spec.horizon)
     if any(each.rewards is None for each in found.episodes):
@@ -35,7 +36,7 @@ def adapted_state(
         )
     episodes, used = fitted_episodes(found, spec.observation, spec.action)[:most], []
     for episode in episodes:
-        if (after := adapt(state, _rollout(episode, spec.horizon))) is state:
+        if (after := algorithm._adapt_to_recorded(state, _rollout(episode, spec.horizon))) is state:
             break
         state = after
         used.append(len(episode.actions))

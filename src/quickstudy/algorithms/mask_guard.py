@@ -12,6 +12,7 @@ from typing import Any
 import equinox as eqx
 import jax.numpy as jnp
 
+from quickstudy.algorithms.registry import capabilities_of
 from quickstudy.core.masks import flag_span, unmasked
 from quickstudy.core.protocols import Actor, Algorithm, Collect
 from quickstudy.core.spaces import Choices, without_mask
@@ -22,9 +23,7 @@ _CHOSEN = "mask_guard/chosen"
 
 
 def guarded(algorithm: Algorithm[Any], spec: Spec) -> Algorithm[Any]:
-    """The built-in methods, and what derives from them, honour masks themselves."""
-    is_ours = any(cls.__module__.startswith("quickstudy.") for cls in type(algorithm).__mro__)
-    if is_ours or flag_span(spec.observation, spec.action) is None:
+    if capabilities_of(type(algorithm)).masks or flag_span(spec.observation, spec.action) is None:
         return algorithm
     return _GuardedMethod(algorithm, spec)
 

@@ -1,173 +1,53 @@
-"""The algorithms' names. Listing them imports none."""
+"""Finding an algorithm by its name, and what it can do. Listing the names imports none."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib import import_module
-from types import MappingProxyType
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
+from quickstudy.core.capabilities import Capabilities
 from quickstudy.core.errors import InputError, suggestion
 from quickstudy.core.options import flag
-from quickstudy.core.spaces import ActionSpace, Box, Space, has_images
-from quickstudy.core.teams import Team
+from quickstudy.core.settings import field_names
 from quickstudy.core.user_code import import_user_module, load_attribute, split_reference
 
 _METHODS = ("plan", "init", "iterate", "adapt", "actor")
+_UNDECLARED = Capabilities()
 
 
 class Entry(NamedTuple):
-    path: str
+    path: str  # within this package
     summary: str
-    needs_tasks: bool = True
-    takes_images: bool = False
-    aliases: Mapping[str, str] = MappingProxyType({})  # other names of options
-    actions: Literal["any", "continuous", "discrete"] = "any"
-    teams: Literal["none", "shared", "any"] = "none"
-
-    def misfit(self, observation: Space, action: ActionSpace, team: Team | None) -> str | None:
-        """Why it cannot take these spaces, or this team."""
-        if team is not None:
-            seats = (self.misfit(each.observation, each.action, None) for each in team.seats)
-            return self._team_misfit(team) or next(filter(None, seats), None)
-        if has_images(observation) and not self.takes_images:
-            return f"takes no images, and the observations are {observation}"
-        if self.actions == ("discrete" if isinstance(action, Box) else "continuous"):
-            return f"needs {self.actions} actions, and these are {action}"
-        return None
-
-    def _team_misfit(self, team: Team) -> str | None:
-        if self.teams != "any" and (team.discount_rate is not None or team.timing == "events"):
-            return "cannot discount by elapsed time, as --discount-rate asks"
-        if self.teams == "none":
-            return "controls a single agent, and this is a multi-agent environment"
-        if self.teams == "shared" and team.mode != "decentralized":
-            return f"needs one policy that all agents share, and not --multi-agent {team.mode}"
-        return None
-
-
-# Those of TESP's PyTorch port.
-_TESP_ALIASES = {
-    "eta": "embedding_penalty",
-    "tau": "gae_lambda",
-    "meta_lr": "inner_lr",
-    "lr_ppo": "learning_rate",
-    "te_hidden_size": "encoder_size",
-    "te_output_size": "embedding_size",
-    "fast_update_time": "inner_steps",
-    "meta_update_time": "iterations",
-    "ppo_update_time": "outer_steps",
-    "clip_param": "clip_range",
-    "num_workers": "workers",
-    "output_folder": "out",
-}
 
 
 ALGORITHMS = {
-    "maml": Entry(
-        "quickstudy.algorithms.meta.maml:MAML",
-        "adapts by gradient steps; TRPO outer step",
-        teams="shared",
-    ),
-    "meta-sgd": Entry(
-        "quickstudy.algorithms.meta.meta_sgd:MetaSGD",
-        "MAML that also learns its step sizes",
-        teams="shared",
-    ),
-    "promp": Entry(
-        "quickstudy.algorithms.meta.promp:ProMP",
-        "MAML with PPO's outer step, by Adam",
-        teams="shared",
-    ),
-    "reptile": Entry(
-        "quickstudy.algorithms.meta.reptile:Reptile",
-        "moves toward the adapted policies",
-        teams="shared",
-    ),
-    "rl2": Entry(
-        "quickstudy.algorithms.meta.rl2:RL2",
-        "adapts in its memory, from episode to episode",
-        teams="shared",
-        takes_images=True,
-    ),
-    "tesp": Entry(
-        "quickstudy.algorithms.meta.tesp:TESP",
-        "adapts a task encoder; the policy is shared",
-        aliases=_TESP_ALIASES,
-    ),
+    "maml": Entry("meta.maml:MAML", "adapts by gradient steps; TRPO outer step"),
+    "meta-sgd": Entry("meta.meta_sgd:MetaSGD", "MAML that also learns its step sizes"),
+    "promp": Entry("meta.promp:ProMP", "MAML with PPO's outer step, by Adam"),
+    "reptile": Entry("meta.reptile:Reptile", "moves toward the adapted policies"),
+    "rl2": Entry("meta.rl2:RL2", "adapts in its memory, from episode to episode"),
+    "tesp": Entry("meta.tesp:TESP", "adapts a task encoder; the policy is shared"),
     "pearl": Entry(
-        "quickstudy.algorithms.meta.pearl:PEARL",
-        "adapts a belief about the task; learns from replayed steps",
-        actions="continuous",
+        "meta.pearl:PEARL", "adapts a belief about the task; learns from replayed steps"
     ),
-    "ppo": Entry(
-        "quickstudy.algorithms.actor_critic.ppo:PPO",
-        "does not adapt; clipped steps on minibatches",
-        teams="any",
-        needs_tasks=False,
-        takes_images=True,
-    ),
+    "ppo": Entry("actor_critic.ppo:PPO", "does not adapt; clipped steps on minibatches"),
     "trpo": Entry(
-        "quickstudy.algorithms.actor_critic.trpo:TRPO",
-        "does not adapt; natural-gradient steps in a trust region",
-        teams="any",
-        needs_tasks=False,
-        takes_images=True,
+        "actor_critic.trpo:TRPO", "does not adapt; natural-gradient steps in a trust region"
     ),
-    "a2c": Entry(
-        "quickstudy.algorithms.actor_critic.a2c:A2C",
-        "does not adapt; a gradient step on every few rows",
-        teams="any",
-        needs_tasks=False,
-        takes_images=True,
-    ),
-    "sac": Entry(
-        "quickstudy.algorithms.off_policy.sac:SAC",
-        "does not adapt; replays steps, for a random policy",
-        needs_tasks=False,
-        takes_images=True,
-        actions="continuous",
-    ),
-    "td3": Entry(
-        "quickstudy.algorithms.off_policy.td3:TD3",
-        "does not adapt; replays steps, for a deterministic policy",
-        needs_tasks=False,
-        takes_images=True,
-        actions="continuous",
-    ),
-    "ddpg": Entry(
-        "quickstudy.algorithms.off_policy.ddpg:DDPG",
-        "does not adapt; TD3 without its guards",
-        needs_tasks=False,
-        takes_images=True,
-        actions="continuous",
-    ),
+    "a2c": Entry("actor_critic.a2c:A2C", "does not adapt; a gradient step on every few rows"),
+    "sac": Entry("off_policy.sac:SAC", "does not adapt; replays steps, for a random policy"),
+    "td3": Entry("off_policy.td3:TD3", "does not adapt; replays steps, for a deterministic policy"),
+    "ddpg": Entry("off_policy.ddpg:DDPG", "does not adapt; TD3 without its guards"),
     "dqn": Entry(
-        "quickstudy.algorithms.off_policy.dqn:DQN",
-        "does not adapt; replays steps, for the value of each action",
-        needs_tasks=False,
-        takes_images=True,
-        actions="discrete",
+        "off_policy.dqn:DQN", "does not adapt; replays steps, for the value of each action"
     ),
-    "bc": Entry(
-        "quickstudy.algorithms.imitation.bc:BC",
-        "does not adapt; copies --demos",
-        needs_tasks=False,
-        takes_images=True,
-    ),
+    "bc": Entry("imitation.bc:BC", "does not adapt; copies --demos"),
     "mcpo": Entry(
-        "quickstudy.algorithms.imitation.mcpo:MCPO",
-        "does not adapt; starts near --demos, and goes on to surpass them",
-        needs_tasks=False,
+        "imitation.mcpo:MCPO", "does not adapt; starts near --demos, and goes on to surpass them"
     ),
-    "skills": Entry(
-        "quickstudy.algorithms.hierarchy.skills:Skills",
-        "needs no reward; learns several ways to move",
-        needs_tasks=False,
-    ),
+    "skills": Entry("hierarchy.skills:Skills", "needs no reward; learns several ways to move"),
     "manager": Entry(
-        "quickstudy.algorithms.hierarchy.manager:Manager",
-        "does not adapt; picks among the --skills of another run",
-        needs_tasks=False,
+        "hierarchy.manager:Manager", "does not adapt; picks among the --skills of another run"
     ),
 }
 
@@ -176,7 +56,7 @@ def algorithm_class(name: str, import_path: str | None = None) -> type:
     """A built-in algorithm, or a user's `file.py:Class`, which this imports."""
     if name in ALGORITHMS:
         module, attribute = split_reference(ALGORITHMS[name].path)
-        return getattr(import_module(module), attribute)
+        return getattr(import_module(f"{__package__}.{module}"), attribute)
     if ":" not in name:
         raise InputError(
             f"There is no algorithm {name!r}.{suggestion(name, ALGORITHMS)} Give one of "
@@ -195,19 +75,56 @@ def check_algorithm_class(cls: Any) -> None:
             f"{getattr(cls, '__name__', cls)} is not an algorithm, such as qs.MAML(). One is a "
             f"dataclass of options with the methods {', '.join(_METHODS)}."
         )
+    can = capabilities_of(cls)
+    if can is not _UNDECLARED and "capabilities" in field_names(cls):
+        raise InputError(
+            f"{cls.__name__}'s capabilities have an annotation, which makes them an option. Write "
+            "capabilities = qs.Capabilities(...)."
+        )
+    needed = {
+        "_started_from": can.starts_from != "nothing",
+        "_adapt_to_recorded": can.adapts_to_recorded,
+        "_travelled": can.learns_skills,
+    }
+    if lacking := [name for name, wanted in needed.items() if wanted and not hasattr(cls, name)]:
+        raise InputError(
+            f"{cls.__name__}'s capabilities need {lacking[0]}, which it does not have. Declare "
+            "less, or derive it from a built-in algorithm that has that."
+        )
 
 
-def option_aliases(name: str) -> Mapping[str, str]:
-    return ALGORITHMS[name].aliases if name in ALGORITHMS else {}
+def capabilities_of(cls: Any) -> Capabilities:
+    """What an algorithm's class declares or inherits, or else the defaults."""
+    declared = getattr(cls, "capabilities", None)
+    if not isinstance(declared, Capabilities):
+        return _UNDECLARED
+    owner = next(each for each in cls.__mro__ if "capabilities" in vars(each))
+    if owner is cls or builtin_name(owner) is None:
+        return declared
+    # A subclass of a built-in may have lifted its limits: any network takes an image as a vector,
+    # and another `init` may make networks for other actions.
+    actions = declared.actions if cls.init is owner.init else "any"
+    return dataclasses.replace(declared, images=True, actions=actions)
+
+
+def builtins_that(can: Callable[[Capabilities], bool]) -> list[str]:
+    """Their names. This imports them all."""
+    return [name for name in ALGORITHMS if can(capabilities_of(algorithm_class(name)))]
+
+
+def option_aliases(cls: type) -> Mapping[str, str]:
+    """A subclass's own option beats an inherited alias of the same name."""
+    names = field_names(cls)
+    return {alias: x for alias, x in capabilities_of(cls).aliases.items() if alias not in names}
 
 
 def builtin_name(cls: type) -> str | None:
     path = f"{cls.__module__}:{cls.__qualname__}"
-    return next((name for name, entry in ALGORITHMS.items() if entry.path == path), None)
+    return next((name for name, x in ALGORITHMS.items() if f"{__package__}.{x.path}" == path), None)
 
 
 def make_algorithm(cls: type, options: Mapping[str, Any]) -> Any:
-    known = [field.name for field in dataclasses.fields(cls)]
+    known = field_names(cls)
     for name in options:
         if name not in known:
             raise InputError(

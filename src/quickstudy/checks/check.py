@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from quickstudy.actors.basic import RandomActor
-from quickstudy.algorithms.registry import ALGORITHMS
+from quickstudy.algorithms.registry import builtins_that
 from quickstudy.checks.findings import ONE_START, try_out
 from quickstudy.core.episodes import slot_returns
 from quickstudy.core.family import Family
@@ -46,11 +46,9 @@ def check(family: Family, layout: Layout) -> dict[str, Any]:
     wants_parameters = not keys or not all(key.effect for key in keys.values())
     parameters = family.parameters() if wants_parameters else {}
     hidden_tasks = family.varies and not family.reveals_task
-    suitable = [
-        name
-        for name, each in ALGORITHMS.items()
-        if (hidden_tasks or not each.needs_tasks) and not each.misfit(*family.spaces, spec.team)
-    ]
+    suitable = builtins_that(
+        lambda x: (hidden_tasks or not x.needs_tasks) and not x.misfit(*family.spaces, spec.team)
+    )
     if layout.ray:
         where = f"on the Ray cluster at {layout.ray}"
     elif family.backend == "native":

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
-from quickstudy.algorithms.registry import ALGORITHMS, builtin_name
+from quickstudy.algorithms.registry import builtin_name, capabilities_of
 from quickstudy.core.errors import InputError
 from quickstudy.core.family import Family
 from quickstudy.core.options import flag
@@ -16,8 +16,8 @@ def refuse_ignored(chosen: Collection[str], algorithm: Algorithm[Any], family: F
     name, team, reasons = builtin_name(type(algorithm)), family.team, {}
     if name is None:  # a user's own options may mean anything
         return
-    if ALGORITHMS[name].misfit(*family.spaces, team):  # that has a refusal of its own
-        return
+    if capabilities_of(type(algorithm)).misfit(*family.spaces, team):
+        return  # that has a refusal of its own
     if team is not None and team.discount_rate is not None:
         reasons["gamma"] = f"{family.name} is discounted by --discount-rate"
     actions = [family.spaces[1]] if team is None else [seat.action for seat in team.seats]

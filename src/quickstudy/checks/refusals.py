@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from quickstudy.algorithms.registry import ALGORITHMS, Entry
+from quickstudy.algorithms.registry import builtins_that, capabilities_of
 from quickstudy.core.errors import InputError, warn
 from quickstudy.core.family import Family
 from quickstudy.core.machine import usable_memory
@@ -15,10 +15,9 @@ from quickstudy.core.types import Spec
 
 
 def require_suitable(name: str, algorithm: Algorithm[Any], family: Family) -> None:
-    team = family.team
-    entry = ALGORITHMS.get(name, Entry(name, "a user's own", takes_images=True))
-    if misfit := entry.misfit(*family.spaces, team):
-        others = [other for other, x in ALGORITHMS.items() if not x.misfit(*family.spaces, team)]
+    team, can = family.team, capabilities_of(type(algorithm))
+    if misfit := can.misfit(*family.spaces, team):
+        others = builtins_that(lambda other: not other.misfit(*family.spaces, team))
         raise InputError(
             f"{name} does not suit {family.name}: it {misfit}. Use one of {', '.join(others)}."
         )
@@ -27,7 +26,7 @@ def require_suitable(name: str, algorithm: Algorithm[Any], family: Family) -> No
             f"{family.name}'s decisions take varying time. Give --discount-rate R, where 1/R is "
             "how far ahead in simulated time its agents should look."
         )
-    action, squashes = family.spaces[1], entry.actions == "continuous"
+    action, squashes = family.spaces[1], can.actions == "continuous"
     if squashes and isinstance(action, Box) and np.abs(action.policy_bounds).max() > 1.001:
         warn(
             f"{name} acts only within ±1 where an action lacks a bound, and {family.name}'s are "

@@ -116,12 +116,13 @@ def _changes(pairs: Sequence[str], names: list[str]) -> dict[str, dict[str, str]
 
 
 def _read(name: str, reference: Reference, texts: Mapping[str, str]) -> dict[str, Any]:
-    kinds = option_types(algorithm_class(*reference)) | option_types(RunOptions)
+    cls = algorithm_class(*reference)
+    kinds = option_types(cls) | option_types(RunOptions)
     kinds |= dict(zip(LAYOUT_SETTINGS, option_types(Layout).values(), strict=True))
     kinds |= {"init": str, "reset_std": bool}
     values: dict[str, Any] = {}
     for written, text in texts.items():
-        key = option_aliases(reference[0]).get(written, written)
+        key = option_aliases(cls).get(written, written)
         if key in (*field_names(Budget), "seed", "out"):
             raise InputError(f"--set cannot give {flag(key)}. All share --steps, --seed and --out.")
         if key not in kinds:

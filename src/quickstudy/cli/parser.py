@@ -51,7 +51,8 @@ class Parser(argparse.ArgumentParser):
     def add_aliases(self, aliases: Mapping[str, str]) -> None:
         group = self.add_argument_group("other names")
         for alias, name in aliases.items():
-            action = self._option_string_actions[flag(name)]
+            if (action := self._option_string_actions.get(flag(name))) is None:
+                self.error(f"{self.subject}'s alias {alias} is for {flag(name)}, which it lacks.")
             details: dict[str, Any] = {"type": action.type, "metavar": action.metavar}
             group.add_argument(flag(alias), dest=name, help=f"is {flag(name)}", **details)
 

@@ -4,11 +4,7 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
-from quickstudy.algorithms.registry import (
-    ALGORITHMS,
-    algorithm_class,
-    option_aliases,
-)
+from quickstudy.algorithms.registry import ALGORITHMS, algorithm_class, option_aliases
 from quickstudy.checks.ignored_options import refuse_ignored
 from quickstudy.cli.config_file import ConfigFile, read_config_file
 from quickstudy.cli.environment_options import (
@@ -100,7 +96,7 @@ def _parser(name: str, cls: type | None) -> Parser:
     if cls is not None:
         parser.subject = name
         parser.add_options(f"{name} (a preset changes some defaults; see `quickstudy list`)", cls)
-        parser.add_aliases(option_aliases(name))
+        parser.add_aliases(option_aliases(cls))
     return parser
 
 
@@ -134,7 +130,7 @@ def _with_known_settings(file: ConfigFile, name: str, cls: type) -> ConfigFile:
     known += ["multi_agent", "discount_rate", "conditions", "on_failure", "allow_no_effect"]
     settings = {}
     for written, value in file.settings.items():
-        key = option_aliases(name).get(written, written)
+        key = option_aliases(cls).get(written, written)
         if key not in known:
             offer = suggestion(flag(key), map(flag, known))
             raise InputError(f"{file.path} sets {flag(key)}, which {name} does not have.{offer}")

@@ -32,6 +32,12 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f" Did you mean {by_lower_case[close[0]]}?" if close else ""
 
 
+def listed(names: Iterable[str], last: str = "or") -> str:
+    """As in: a, b or c."""
+    *others, final = names
+    return f"{', '.join(others)} {last} {final}" if others else final
+
+
 def install_line(extra: str) -> str:
     """By its folder, since a package of our name in a registry would be a stranger's."""
     return f"In quickstudy's folder, run: pip install '.[{extra}]'"

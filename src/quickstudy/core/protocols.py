@@ -64,7 +64,10 @@ class Goals(Protocol):
 
 
 class Algorithm(Protocol[State]):
-    """A frozen dataclass of options. All that it learns is in its state, a pytree of arrays."""
+    """A frozen dataclass of options. All that it learns is in its state, a pytree of arrays.
+
+    It may declare what it can do, in a class attribute `capabilities = Capabilities(...)`.
+    """
 
     def plan(self, spec: Spec) -> Plan: ...
 

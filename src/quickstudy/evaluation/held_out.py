@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from quickstudy.agents.agent import MOST_STAGES, Agent, agent_for
-from quickstudy.algorithms.hierarchy.skills import Skills
+from quickstudy.algorithms.registry import capabilities_of
 from quickstudy.checks.refusals import require_memory
 from quickstudy.core.errors import InputError, warn
 from quickstudy.core.family import Family, as_family
@@ -22,7 +22,7 @@ from quickstudy.evaluation import meta_world_scores as protocol
 from quickstudy.evaluation.results import Estimate, Evaluation, Stage
 from quickstudy.evaluation.scoring import SCORED_EPISODES, OnEpisodes, StageScores, score_stages
 from quickstudy.evaluation.seen_tasks import any_seen
-from quickstudy.evaluation.skill_scores import score_skills, skill_paths
+from quickstudy.evaluation.skill_scores import episodes_of_a_skill, score_skills, skill_paths
 from quickstudy.sampling.device import Device
 from quickstudy.sampling.layout import TIMEOUT_CONFLICT, Layout
 from quickstudy.sampling.run_keys import run_key
@@ -33,7 +33,6 @@ TestSplit = Literal["train", "test", "ood"]
 
 _TASKS = 100
 _EPISODES_ON_ONE_TASK = 100
-_FEWEST_OF_A_SKILL = 10
 _CLOSING_SHARE = 0.1
 _CLOSING_BYTES = 1 << 30
 _FEWEST_CLOSING_TASKS, _MOST_CLOSING_TASKS = 5, 400
@@ -133,9 +132,9 @@ def detailed_evaluation(
             on_progress=on_progress,
             on_episodes=on_episodes,
         )
-        paths = []
-        if isinstance(agent.algorithm, Skills):
-            each = max(len(tasks) * episodes // agent.algorithm.num_skills, _FEWEST_OF_A_SKILL)
+        paths, can = [], capabilities_of(type(agent.algorithm))
+        if can.learns_skills:
+            each = episodes_of_a_skill(agent.algorithm, len(tasks) * episodes)
             key = run_key(options.seed, "evaluate", 1 + repeat, 1)
             paths = skill_paths(agent, sampler, tasks, key, each, options.deterministic)
 
@@ -157,7 +156,7 @@ def detailed_evaluation(
         held_out=held_out,
         tasks=len(tasks),
         episodes=episodes,
-        deterministic=options.deterministic or hasattr(agent.algorithm, "_never_samples"),
+        deterministic=options.deterministic or not can.samples,
         curve=_curve(scores, earlier_steps, family.spec.team),
         gain=Estimate.of(scores[-1].returns - scores[0].returns) if last_stage else None,
         total_env_steps=sampler.usage.env_steps,

@@ -11,6 +11,7 @@ from quickstudy.core.types import Key, Task
 from quickstudy.sampling.sampler import Sampler
 
 _NEIGHBOURS = 5
+_FEWEST_EPISODES = 10
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,10 @@ class SkillScores:
             f"The {len(self.final_positions)} skills travel {self.distance:.3g} on average, and "
             f"the final position tells which it was {self.accuracy:.0%} of the time."
         )
+
+
+def episodes_of_a_skill(algorithm: Any, total: int) -> int:
+    return max(total // algorithm.num_skills, _FEWEST_EPISODES)
 
 
 def skill_paths(

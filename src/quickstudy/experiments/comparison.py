@@ -12,6 +12,7 @@ import numpy as np
 from quickstudy.actors.basic import RandomActor
 from quickstudy.agents.agent import Agent, load
 from quickstudy.core import activity
+from quickstudy.core.capabilities import Capabilities
 from quickstudy.core.errors import InputError
 from quickstudy.core.family import Family
 from quickstudy.core.protocols import Actor, Collect
@@ -200,7 +201,7 @@ def _method(runs: list[_Seed], options: EvalOptions) -> Method:
 class RandomPlay:
     """As an algorithm, so that it is scored exactly as the others are."""
 
-    _plays_teams = True
+    capabilities = Capabilities(masks=True, teams="whole")
 
     def plan(self, spec: Spec) -> Plan:
         return Plan(tasks=20, episodes=1, stages=0)

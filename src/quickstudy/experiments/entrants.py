@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from quickstudy.algorithms.registry import algorithm_class, capabilities_of
 from quickstudy.checks.ignored_options import refuse_ignored
 from quickstudy.core.errors import InputError
 from quickstudy.core.family import Family
@@ -79,7 +80,7 @@ def entrants_of(
         entrants.append(Entrant(name, role, settings, own_family))
     if inputs.demos is not None and not any(x.settings.inputs.demos for x in entrants):
         raise InputError("None of these algorithms learns from --demos. Add bc or mcpo.")
-    if inputs.skills is not None and "manager" not in entries:
+    if inputs.skills is not None and all(x.settings.inputs.skills is None for x in entrants):
         raise InputError("None of these algorithms takes --skills. Add manager.")
     return sorted(entrants, key=lambda entrant: entrant.role != "method")
 
@@ -92,7 +93,8 @@ def _settings(
     layout: Layout,
     shared: Inputs,
 ) -> Settings:
-    skills = shared.skills if reference[0] == "manager" else None
+    start = capabilities_of(algorithm_class(*reference)).starts_from
+    skills = shared.skills if start == "skills" else None
     inputs = Inputs(None, None, own.get("init"), own.get("reset_std", False), skills)
     require_spread_used(own, inputs)
     chosen = {name: x for name, x in layout.settings().items() if x is not None}

@@ -10,7 +10,6 @@ from quickstudy.core.errors import blamed_on
 from quickstudy.core.types import Task
 from quickstudy.envs.adapters.compiled.family import CompiledFamily
 from quickstudy.envs.builtin.navigation import Navigation
-from quickstudy.envs.builtin.point_goal import PointGoal
 from quickstudy.envs.builtin.rover import Gather, Maze, Rover
 from quickstudy.play.scene import NO_FIX, USUAL_FPS, Sketch, checked_picture, undrawable
 
@@ -19,8 +18,10 @@ class CompiledScene:
     def __init__(self, family: CompiledFamily, task: Task) -> None:
         self._env: Any = family.env
         self._name, self._task, self._reset_seed = family.name, task, family.recipe.reset_seed
-        self._sketch = _SKETCHES.get(type(family.env))
-        if self._sketch is None and not hasattr(family.env, "render"):
+        renders = hasattr(family.env, "render")
+        inherited = (_SKETCHES[cls] for cls in type(family.env).__mro__ if cls in _SKETCHES)
+        self._sketch = None if renders else next(inherited, None)
+        if self._sketch is None and not renders:
             is_ours = type(family.env).__module__.startswith("quickstudy.")
             fix = "Give it a method render(task, state) that returns an RGB array."
             raise undrawable(self._name, "it has no picture", NO_FIX if is_ours else fix)
@@ -84,7 +85,6 @@ def _fence(low: float, high: float) -> list[Any]:
 
 _SKETCHES: dict[type, Callable[..., Sketch]] = {
     Navigation: _navigation,
-    PointGoal: _navigation,
     Rover: _rover,
     Maze: _maze,
     Gather: _gather,

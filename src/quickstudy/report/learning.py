@@ -88,7 +88,8 @@ def _why_empty(config: Config) -> str:
 
 
 def _charts(config: Config, history: History) -> Iterable[tuple[str, str, list[Line]]]:
-    if config.algorithm == "skills":
+    # Told by what the run recorded, since a report never imports a user's class.
+    if "num_skills" in config.options and history.has("distance") and history.has("bonus"):
         yield "How far the skills go", "distance", [("distance", "training", BLUE)]
         yield "How distinct they are (0 is the most)", "bonus", [("bonus", "training", BLUE)]
         return

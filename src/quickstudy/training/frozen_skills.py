@@ -4,7 +4,7 @@ from typing import Any
 
 from quickstudy.agents.agent import Agent
 from quickstudy.algorithms.actor_critic import on_policy
-from quickstudy.algorithms.hierarchy.skills import Skills
+from quickstudy.algorithms.registry import capabilities_of
 from quickstudy.core.errors import InputError
 from quickstudy.core.family import Family
 from quickstudy.core.protocols import Actor
@@ -12,7 +12,8 @@ from quickstudy.core.spaces import without_mask
 
 
 def skill_settings(source: Agent) -> dict[str, Any]:
-    if not isinstance(skills := source.algorithm, Skills):
+    skills: Any = source.algorithm
+    if not capabilities_of(type(skills)).learns_skills:
         raise InputError(
             f"--skills names a run of {source._config.algorithm}. Give one that `quickstudy train "
             "skills` wrote."

@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from quickstudy.agents.agent import Agent, load
-from quickstudy.algorithms.hierarchy.manager import Manager
-from quickstudy.core.errors import InputError, warn
+from quickstudy.algorithms.registry import builtins_that, capabilities_of
+from quickstudy.core.errors import InputError, listed, warn
 from quickstudy.core.family import Family
 from quickstudy.core.protocols import Algorithm
 from quickstudy.core.types import Steps
@@ -41,20 +41,21 @@ def require_wanted(name: str, algorithm: Algorithm[Any], family: Family, given: 
             f"{name} does not learn from --demos. Use mcpo, or train bc and give its run to ppo "
             "or trpo with --init."
         )
-    manages = isinstance(algorithm, Manager)
-    if given.init is not None and (manages or not hasattr(algorithm, "_started_from")):
-        raise InputError(f"{name} cannot start from --init. ppo, trpo, a2c and mcpo can.")
+    start = capabilities_of(type(algorithm)).starts_from
+    if given.init is not None and start != "init":
+        able = builtins_that(lambda other: other.starts_from == "init")
+        raise InputError(f"{name} cannot start from --init. {listed(able, 'and')} can.")
     if given.init is not None and family.spec.team is not None:
         raise InputError("--init does not work with several agents or with --discount-rate.")
-    if manages and given.skills is None:
-        raise InputError("manager needs --skills RUN. Make one with `quickstudy train skills`.")
-    if given.skills is not None and not manages:
+    if start == "skills" and given.skills is None:
+        raise InputError(f"{name} needs --skills RUN. Make one with `quickstudy train skills`.")
+    if given.skills is not None and start != "skills":
         raise InputError(f"{name} takes no --skills. Use manager.")
 
 
-def with_skills(algorithm: Algorithm[Any], given: Inputs) -> Algorithm[Any]:
+def with_skills(algorithm: Any, given: Inputs) -> Algorithm[Any]:
     """A manager records its skills' shape among its own options."""
-    if given.skills is None or not isinstance(algorithm, Manager):
+    if given.skills is None or capabilities_of(type(algorithm)).starts_from != "skills":
         return algorithm
     return dataclasses.replace(algorithm, **skill_settings(agent_of(given.skills)))
 

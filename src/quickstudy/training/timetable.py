@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from quickstudy.algorithms.registry import capabilities_of
 from quickstudy.checks.timing import Timing, time_episodes
 from quickstudy.core import activity
 from quickstudy.core.activity import OutOfTime, in_words
@@ -21,6 +22,7 @@ from quickstudy.core.protocols import Algorithm
 from quickstudy.evaluation.held_out import EvalOptions, closing_sizes, fewest_closing
 from quickstudy.evaluation.results import Evaluation
 from quickstudy.evaluation.scoring import validation_episodes
+from quickstudy.evaluation.skill_scores import episodes_of_a_skill
 from quickstudy.pools.isolated import call_isolated
 from quickstudy.sampling.jax_setup import compile_seconds
 from quickstudy.storage.budget import Progress, limits_minutes
@@ -298,9 +300,12 @@ class Timetable:
         forecast, plan = self._known, self._known.plan
         tasks, episodes = options.tasks or 1, options.episodes or 1
         seconds = forecast.scoring(tasks, episodes, every_stage=True, growth=growth)
-        if skills := getattr(self._algorithm, "num_skills", 0) * (not plan.rewarded):
-            each = max(tasks * episodes // skills, 10)
-            seconds += skills * forecast.scoring(each, 1, every_stage=True, growth=growth)
+        algorithm: Any = self._algorithm
+        if capabilities_of(type(algorithm)).learns_skills:
+            each = episodes_of_a_skill(algorithm, tasks * episodes)
+            seconds += algorithm.num_skills * forecast.scoring(
+                each, 1, every_stage=True, growth=growth
+            )
         slots = max(episodes, plan.episodes if plan.stages else 1)
         return self._closing_start() + forecast.opening(min(tasks, plan.tasks), slots) + seconds
 

@@ -16,6 +16,7 @@ from quickstudy.algorithms.actor_critic import on_policy
 from quickstudy.algorithms.actor_critic.learner import Batch, Learner, critic_loss, distributions
 from quickstudy.algorithms.actor_critic.on_policy import Start, State
 from quickstudy.algorithms.options import PolicyOptions
+from quickstudy.core.capabilities import Capabilities
 from quickstudy.core.errors import InputError
 from quickstudy.core.options import option
 from quickstudy.core.protocols import Actor, Collect
@@ -29,6 +30,8 @@ from quickstudy.ops.task_groups import in_background
 @dataclass(frozen=True, kw_only=True)
 class A2C(PolicyOptions):
     """Takes one gradient step on every few rows of all environments. It does not adapt."""
+
+    capabilities = Capabilities(masks=True, teams="any", starts_from="init")
 
     num_envs: int = option(16, "environments that run side by side", at_least=1, at_most=100_000)
     rollout_steps: int = option(8, "steps of each environment in a batch", at_least=1)

@@ -12,6 +12,7 @@ from quickstudy.algorithms.actor_critic import on_policy
 from quickstudy.algorithms.actor_critic.learner import Batch, distributions, fit
 from quickstudy.algorithms.actor_critic.on_policy import Start, State
 from quickstudy.algorithms.options import PolicyOptions
+from quickstudy.core.capabilities import Capabilities
 from quickstudy.core.errors import InputError
 from quickstudy.core.options import option
 from quickstudy.core.protocols import Actor, Collect
@@ -27,6 +28,8 @@ _MEMORY_SIZE = 64
 @dataclass(frozen=True, kw_only=True)
 class PPO(PolicyOptions):
     """Learns one policy for one environment, or for all of a family's tasks. It does not adapt."""
+
+    capabilities = Capabilities(masks=True, teams="any", starts_from="init")
 
     num_envs: int = option(16, "environments that run side by side", at_least=1, at_most=100_000)
     rollout_steps: int = option(128, "steps of each environment in a batch", at_least=1)

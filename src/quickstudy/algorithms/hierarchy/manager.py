@@ -18,6 +18,7 @@ from quickstudy.algorithms.actor_critic import on_policy
 from quickstudy.algorithms.actor_critic.trpo import TRPO, TRPOOptions, trpo_of
 from quickstudy.algorithms.hierarchy import episodic
 from quickstudy.algorithms.hierarchy.skills import skill_spec
+from quickstudy.core.capabilities import Capabilities
 from quickstudy.core.masks import flag_span
 from quickstudy.core.options import derived, option, with_default
 from quickstudy.core.protocols import Actor, Collect
@@ -35,6 +36,8 @@ class State(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Manager(TRPOOptions):
     """Learns which of another run's skills to use when. It does not adapt."""
+
+    capabilities = Capabilities(images=False, masks=True, starts_from="skills")
 
     batch_episodes: int = option(60, "episodes in an iteration", at_least=1, at_most=100_000)
     period: int = option(10, "steps for which a skill acts", at_least=1, at_most=1_000_000)

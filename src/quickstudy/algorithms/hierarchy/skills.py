@@ -17,6 +17,7 @@ from quickstudy.algorithms.actor_critic import on_policy
 from quickstudy.algorithms.actor_critic.trpo import TRPO, TRPOOptions, trpo_of
 from quickstudy.algorithms.hierarchy import episodic
 from quickstudy.algorithms.hierarchy.columns import find_columns
+from quickstudy.core.capabilities import Capabilities
 from quickstudy.core.errors import InputError
 from quickstudy.core.masks import flag_span, masked
 from quickstudy.core.options import option, with_default
@@ -35,6 +36,8 @@ class State(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Skills(TRPOOptions):
     """Learns several ways to move, with no reward, for a `manager` to pick among."""
+
+    capabilities = Capabilities(images=False, masks=True, learns_skills=True)
 
     batch_episodes: int = option(60, "episodes in an iteration", at_least=1, at_most=100_000)
     position: tuple[str, ...] = option(

@@ -16,6 +16,7 @@ from quickstudy.actors.basic import NetworkActor
 from quickstudy.algorithms.actor_critic.learner import memory_bytes
 from quickstudy.algorithms.imitation.demonstrated import demonstrations, errors, settled_normalizer
 from quickstudy.algorithms.options import check_policy_options, make_policy
+from quickstudy.core.capabilities import Capabilities
 from quickstudy.core.episodes import episode_metrics
 from quickstudy.core.errors import InputError, warn
 from quickstudy.core.options import option
@@ -48,6 +49,8 @@ class State(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class BC:
     """Copies the demonstrations. It plays a few episodes only to report a return."""
+
+    capabilities = Capabilities(masks=True)
 
     hidden_sizes: tuple[int, ...] = option((64, 64), "widths of the hidden layers", at_least=1)
     activation: Activation = option("tanh", "of the hidden layers")

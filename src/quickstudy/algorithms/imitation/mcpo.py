@@ -27,6 +27,7 @@ from quickstudy.algorithms.imitation.demonstrated import (
     expected_actions,
     settled_normalizer,
 )
+from quickstudy.core.capabilities import Capabilities
 from quickstudy.core.errors import InputError
 from quickstudy.core.masks import flag_span
 from quickstudy.core.options import option
@@ -67,6 +68,8 @@ class Targets(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class MCPO(TRPOOptions):
     """Starts near the demonstrations, and may stray as it learns. It does not adapt."""
+
+    capabilities = Capabilities(images=False, masks=True, starts_from="init")
 
     num_envs: int = option(16, "environments that run side by side", at_least=1, at_most=100_000)
     rollout_steps: int = option(128, "steps of each environment in a batch", at_least=1)

@@ -38,6 +38,7 @@ from quickstudy.algorithms.rounds import (
     trial_metrics,
     updated_normalizer,
 )
+from quickstudy.core.capabilities import Capabilities
 from quickstudy.core.errors import InputError
 from quickstudy.core.options import check_options, option
 from quickstudy.core.protocols import Actor, Collect
@@ -244,6 +245,8 @@ def update(
 @dataclass(frozen=True, kw_only=True)
 class MAML(OuterOptions, InnerOptions):
     """Learns a policy from which a few policy-gradient steps solve a new task."""
+
+    capabilities = Capabilities(images=False, masks=True, teams="shared", needs_tasks=True)
 
     exploration_weight: float = option(
         0.0, "of E-MAML's credit for episodes that were good to adapt on; 1 is E-MAML", at_least=0

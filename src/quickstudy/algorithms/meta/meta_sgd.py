@@ -19,6 +19,7 @@ from jaxtyping import PRNGKeyArray
 from quickstudy.actors.basic import PolicyActor
 from quickstudy.algorithms.meta import maml
 from quickstudy.algorithms.meta.maml import State
+from quickstudy.core.capabilities import Capabilities
 from quickstudy.core.protocols import Actor, Collect
 from quickstudy.core.types import Metrics, Plan, Spec, Task
 from quickstudy.ops.flat import flatten
@@ -27,6 +28,8 @@ from quickstudy.ops.flat import flatten
 @dataclass(frozen=True, kw_only=True)
 class MetaSGD(maml.OuterOptions, maml.InnerOptions):
     """MAML with a learned step size for every parameter, starting from the inner rate."""
+
+    capabilities = Capabilities(images=False, masks=True, teams="shared", needs_tasks=True)
 
     def plan(self, spec: Spec) -> Plan:
         return maml.plan(self, spec, self.inner_steps + 1, self.curvature_fraction)

@@ -25,6 +25,7 @@ from quickstudy.actors.posterior import PosteriorActor
 from quickstudy.algorithms.off_policy import learning, sac
 from quickstudy.algorithms.off_policy.learning import Critics, Report, Scales
 from quickstudy.algorithms.off_policy.sac import SAC
+from quickstudy.core.capabilities import Capabilities
 from quickstudy.core.episodes import by_episode, score_metrics, slot_returns, slot_successes
 from quickstudy.core.errors import InputError
 from quickstudy.core.options import check_options, option
@@ -46,6 +47,10 @@ _RECENT_VISITS = 5
 @dataclass(frozen=True, kw_only=True)
 class PEARL:
     """Infers the task from a few episodes, and learns off-policy, from few environment steps."""
+
+    capabilities = Capabilities(
+        actions="continuous", images=False, masks=True, needs_tasks=True, adapts_to_recorded=True
+    )
 
     hidden_sizes: tuple[int, ...] = option((128, 128), "widths of the hidden layers", at_least=1)
     activation: Activation = option("relu", "of the hidden layers")

@@ -21,6 +21,7 @@ from quickstudy.actors.basic import PolicyActor
 from quickstudy.algorithms.meta import maml
 from quickstudy.algorithms.meta.maml import State
 from quickstudy.algorithms.rounds import Batch, Round, importance_weighted, mean_kl, ratios
+from quickstudy.core.capabilities import Capabilities
 from quickstudy.core.options import option
 from quickstudy.core.protocols import Actor, Collect
 from quickstudy.core.types import Metrics, Plan, Spec, Task
@@ -87,6 +88,8 @@ def update(
 @dataclass(frozen=True, kw_only=True)
 class ProMP(OuterOptions, maml.InnerOptions):
     """Learns a policy to adapt from, as MAML does, but reuses each batch for several steps."""
+
+    capabilities = Capabilities(images=False, masks=True, teams="shared", needs_tasks=True)
 
     def plan(self, spec: Spec) -> Plan:
         return maml.plan(self, spec, self.inner_steps + 1)

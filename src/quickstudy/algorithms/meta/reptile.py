@@ -19,6 +19,7 @@ from jaxtyping import PRNGKeyArray
 from quickstudy.actors.basic import PolicyActor
 from quickstudy.algorithms.meta import maml
 from quickstudy.algorithms.meta.maml import State
+from quickstudy.core.capabilities import Capabilities
 from quickstudy.core.options import option
 from quickstudy.core.protocols import Actor, Collect
 from quickstudy.core.types import Metrics, Plan, Spec, Task
@@ -47,6 +48,8 @@ def update(policy: Policy, adapted: Policy, rate: float) -> Policy:
 @dataclass(frozen=True, kw_only=True)
 class Reptile(OuterOptions, maml.InnerOptions):
     """Moves the policy toward where adapting to each task takes it. No second derivatives."""
+
+    capabilities = Capabilities(images=False, masks=True, teams="shared", needs_tasks=True)
 
     # With one step this would be plain joint training on all tasks.
     inner_steps: int = option(

@@ -30,6 +30,7 @@ from quickstudy.algorithms.actor_critic.learner import (
     memory_bytes,
 )
 from quickstudy.algorithms.options import check_policy_options
+from quickstudy.core.capabilities import Capabilities
 from quickstudy.core.episodes import action_metrics, by_episode, score_metrics
 from quickstudy.core.options import option
 from quickstudy.core.protocols import Collect
@@ -55,6 +56,10 @@ _OBSERVATION_COPIES = 7  # each row also holds the observation before it
 @dataclass(frozen=True, kw_only=True)
 class RL2:
     """Learns a recurrent policy that adapts within a few episodes, in its memory alone."""
+
+    capabilities = Capabilities(
+        masks=True, teams="shared", needs_tasks=True, adapts_to_recorded=True
+    )
 
     hidden_sizes: tuple[int, ...] = option((64,), "widths of the hidden layers", at_least=1)
     activation: Activation = option("tanh", "of the hidden layers")

@@ -30,6 +30,7 @@ from quickstudy.algorithms.rounds import (
     trial_metrics,
     updated_normalizer,
 )
+from quickstudy.core.capabilities import Capabilities
 from quickstudy.core.errors import InputError
 from quickstudy.core.options import check_options, option
 from quickstudy.core.protocols import Actor, Collect
@@ -48,6 +49,21 @@ from quickstudy.ops.task_groups import copy_for_tasks, map_tasks, task_mean
 
 _LONGEST_INNER_GRADIENT = 60.0
 _LARGEST_RATE = 0.1
+# The options' names in TESP's PyTorch port.
+_ALIASES = {
+    "eta": "embedding_penalty",
+    "tau": "gae_lambda",
+    "meta_lr": "inner_lr",
+    "lr_ppo": "learning_rate",
+    "te_hidden_size": "encoder_size",
+    "te_output_size": "embedding_size",
+    "fast_update_time": "inner_steps",
+    "meta_update_time": "iterations",
+    "ppo_update_time": "outer_steps",
+    "clip_param": "clip_range",
+    "num_workers": "workers",
+    "output_folder": "out",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -208,6 +224,8 @@ def _bounded(meta: MetaParameters, largest_rate: float) -> MetaParameters:
 @dataclass(frozen=True, kw_only=True)
 class TESP(Options):
     """Learns a task encoder that adapts by gradient steps, and one policy that reads it."""
+
+    capabilities = Capabilities(images=False, masks=True, needs_tasks=True, aliases=_ALIASES)
 
     def plan(self, spec: Spec) -> Plan:
         sizes = layer_sizes(spec, self.hidden_sizes)

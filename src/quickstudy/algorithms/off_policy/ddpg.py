@@ -19,6 +19,7 @@ from quickstudy.algorithms.off_policy import learning, loop
 from quickstudy.algorithms.off_policy.learning import Batch, Critics, Report, polyak, q_values
 from quickstudy.algorithms.off_policy.loop import State
 from quickstudy.algorithms.off_policy.options import OffPolicyOptions
+from quickstudy.core.capabilities import Capabilities
 from quickstudy.core.options import option
 from quickstudy.core.protocols import Actor, Collect
 from quickstudy.core.types import AnyArray, Metrics, Plan, Spec, Task
@@ -41,10 +42,10 @@ class Learner(NamedTuple):
 class DDPG(OffPolicyOptions):
     """Learns a deterministic, continuous policy from replayed steps. It does not adapt."""
 
+    capabilities = Capabilities(actions="continuous", masks=True, samples=False)
+
     noise: Literal["gaussian", "ou"] = option("gaussian", "in training; ou is Ornstein-Uhlenbeck")
     noise_std: float = option(0.1, "of each step's new noise; the bounds are ±1", at_least=0)
-
-    _never_samples = True
 
     def plan(self, spec: Spec) -> Plan:
         return loop.plan(self, spec)

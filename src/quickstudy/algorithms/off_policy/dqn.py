@@ -15,6 +15,7 @@ from quickstudy.algorithms.off_policy import learning, loop
 from quickstudy.algorithms.off_policy.learning import Batch, Report, polyak
 from quickstudy.algorithms.off_policy.loop import State
 from quickstudy.algorithms.off_policy.options import OffPolicyOptions
+from quickstudy.core.capabilities import Capabilities
 from quickstudy.core.errors import InputError
 from quickstudy.core.options import option, with_default
 from quickstudy.core.protocols import Actor, Collect
@@ -36,13 +37,13 @@ class Learner(eqx.Module):
 class DQN(OffPolicyOptions):
     """Learns the value of each discrete action from replayed steps. It does not adapt."""
 
+    capabilities = Capabilities(actions="discrete", masks=True, samples=False)
+
     batch_size: int = with_default(OffPolicyOptions, "batch_size", 128)
     updates_per_step: float = with_default(OffPolicyOptions, "updates_per_step", 0.25)
     target_rate: float = with_default(OffPolicyOptions, "target_rate", 0.02)
     epsilon: float = option(0.05, "the final chance of a random action", at_least=0, at_most=1)
     epsilon_steps: int = option(10_000, "steps over which it falls from 1 to that", at_least=1)
-
-    _never_samples = True
 
     def plan(self, spec: Spec) -> Plan:
         _counts(spec)

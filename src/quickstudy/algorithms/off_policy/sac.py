@@ -18,6 +18,7 @@ from quickstudy.algorithms.off_policy import learning, loop
 from quickstudy.algorithms.off_policy.learning import Batch, Critics, Report, polyak, q_values
 from quickstudy.algorithms.off_policy.loop import State
 from quickstudy.algorithms.off_policy.options import OffPolicyOptions
+from quickstudy.core.capabilities import Capabilities
 from quickstudy.core.options import option
 from quickstudy.core.protocols import Actor, Collect
 from quickstudy.core.types import AnyArray, Metrics, Plan, Spec, Task
@@ -49,6 +50,8 @@ class Learner(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class SAC(OffPolicyOptions):
     """Learns a random policy of continuous actions from replayed steps. It does not adapt."""
+
+    capabilities = Capabilities(actions="continuous", masks=True)
 
     initial_temperature: float = option(0.1, "the first weight of entropy against reward", above=0)
     target_entropy: float = option(

@@ -14,6 +14,7 @@ from quickstudy.algorithms.off_policy.ddpg import Learner
 from quickstudy.algorithms.off_policy.learning import Batch, Report
 from quickstudy.algorithms.off_policy.loop import State
 from quickstudy.algorithms.off_policy.options import OffPolicyOptions
+from quickstudy.core.capabilities import Capabilities
 from quickstudy.core.options import option
 from quickstudy.core.protocols import Actor, Collect
 from quickstudy.core.types import Metrics, Plan, Spec, Task
@@ -23,13 +24,13 @@ from quickstudy.core.types import Metrics, Plan, Spec, Task
 class TD3(OffPolicyOptions):
     """DDPG with three guards against overrated actions: two critics, blurred targets, a delay."""
 
+    capabilities = Capabilities(actions="continuous", masks=True, samples=False)
+
     noise: Literal["gaussian", "ou"] = option("gaussian", "in training; ou is Ornstein-Uhlenbeck")
     noise_std: float = option(0.1, "of each step's new noise; the bounds are ±1", at_least=0)
     policy_delay: int = option(2, "updates of the critics for each of the policy", at_least=1)
     target_noise: float = option(0.2, "spread of the noise on a target's action", at_least=0)
     target_noise_clip: float = option(0.5, "the most of that noise", at_least=0)
-
-    _never_samples = True
 
     def plan(self, spec: Spec) -> Plan:
         return loop.plan(self, spec)

@@ -16,11 +16,13 @@ from jaxtyping import Int, PRNGKeyArray
 from quickstudy.actors.team import TeamActor, groups
 from quickstudy.algorithms.episode_statistics import EpisodeStatistics
 from quickstudy.algorithms.mask_guard import guarded
+from quickstudy.algorithms.registry import capabilities_of
 from quickstudy.algorithms.teams.lockstep import Ask, in_lockstep
 from quickstudy.algorithms.teams.unfolding import unfolded
 from quickstudy.core.episodes import agent_totals, by_episode, score_metrics
 from quickstudy.core.errors import InputError
 from quickstudy.core.protocols import Actor, Algorithm, Collect
+from quickstudy.core.settings import field_names
 from quickstudy.core.types import AnyArray, Metrics, Plan, Rollout, Spec, Task
 from quickstudy.ops.batches import as_rows
 
@@ -34,7 +36,8 @@ class State(NamedTuple):
 def method_for(algorithm: Algorithm[Any], spec: Spec) -> Algorithm[Any]:
     if spec.team is None:
         return guarded(algorithm, spec)
-    return algorithm if getattr(algorithm, "_plays_teams", False) else TeamMethod(algorithm, spec)
+    takes_whole = capabilities_of(type(algorithm)).teams == "whole"
+    return algorithm if takes_whole else TeamMethod(algorithm, spec)
 
 
 class TeamMethod:
@@ -44,6 +47,11 @@ class TeamMethod:
         self._is_shared = spec.team.mode != "concurrent"
         # A method with something for each environment or trial counts every seat as one.
         size = "num_envs" if self._plan.rows else "meta_batch_size" if self._plan.trial else None
+        if size and size not in field_names(algorithm):
+            raise InputError(
+                f"To control a team, {type(algorithm).__name__} needs an option {size} that sets "
+                "its plan's number of tasks."
+            )
         self._copies = len(spec.team.seats) if self._is_shared and size else 1
         wider = {size: getattr(algorithm, size) * self._copies} if size else {}
         self._trained = dataclasses.replace(algorithm, **wider)
