@@ -16,7 +16,7 @@ Strategy = Literal["future", "final", "episode"]
 
 def relabelled(
     replay: Replay,
-    lanes: np.ndarray,
+    rings: np.ndarray,
     rows: np.ndarray,
     goals: Goals,
     strategy: Strategy,
@@ -25,15 +25,15 @@ def relabelled(
     rng: np.random.Generator,
 ) -> Transitions:
     """These rows' transitions, with a random `share` of them given another goal."""
-    batch = replay.transitions(lanes, rows)
+    batch = replay.transitions(rings, rows)
     chosen = np.flatnonzero(rng.random(len(rows)) < share)
     if not len(chosen):
         return batch
-    lanes, rows = lanes[chosen], rows[chosen]
-    first, last = replay.episode_bounds(lanes, rows, horizon)
+    rings, rows = rings[chosen], rows[chosen]
+    first, last = replay.episode_bounds(rings, rows, horizon)
     earliest = {"future": rows, "final": last, "episode": first}[strategy]
-    reached = replay.transitions(lanes, rng.integers(earliest, last + 1)).final_obs
-    goal, info = reached[:, goals.achieved], replay.info(lanes, rows)
+    reached = replay.transitions(rings, rng.integers(earliest, last + 1)).final_obs
+    goal, info = reached[:, goals.achieved], replay.info(rings, rows)
 
     # A step is judged by what it led to.
     achieved, old_goal = batch.final_obs[chosen, goals.achieved], batch.obs[chosen, goals.desired]

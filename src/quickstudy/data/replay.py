@@ -1,6 +1,6 @@
-"""A replay buffer: a ring for each lane, which is an environment or a task.
+"""A replay buffer: a ring of rows for each environment or task.
 
-A lane's rows are numbered from 0 for ever, and row n lies at n modulo the ring's size.
+A ring's rows are numbered from 0 for ever, and row n lies at n modulo the ring's size.
 """
 
 from collections.abc import Mapping
@@ -29,31 +29,31 @@ class Transitions(NamedTuple):
 class Store:
     """The rings' memory. It is allocated whole by the first write, so a loaded agent has none."""
 
-    def __init__(self, observation: Space, lanes: int, capacity: int, spare: int) -> None:
-        self.observation, self.lanes = observation, lanes
+    def __init__(self, observation: Space, num_rings: int, capacity: int, spare: int) -> None:
+        self.observation, self.num_rings = observation, num_rings
         self.capacity, self.spare = capacity, spare
         self._columns: Columns = {}
 
     def emptied(self) -> "Store":
-        return Store(self.observation, self.lanes, self.capacity, self.spare)
+        return Store(self.observation, self.num_rings, self.capacity, self.spare)
 
-    def put(self, lanes: np.ndarray, rows: np.ndarray, columns: Mapping[str, np.ndarray]) -> None:
+    def put(self, rings: np.ndarray, rows: np.ndarray, columns: Mapping[str, np.ndarray]) -> None:
         columns = self._fitted(columns, len(rows))
         if not self._columns:
-            size = self.lanes * (self.capacity + self.spare)
+            size = self.num_rings * (self.capacity + self.spare)
             self._columns = {k: np.zeros((size, *x.shape[1:]), x.dtype) for k, x in columns.items()}
         if _layout(columns) != _layout(self._columns):
             raise InputError(
                 "The run's replay buffer holds other fields than this environment gives. To fill "
                 "a new one, delete the run's checkpoints/replay folder."
             )
-        places = self._places(lanes, rows)
+        places = self._places(rings, rows)
         for name, values in columns.items():
             self._columns[name][places] = values
 
-    def take(self, lanes: np.ndarray, rows: np.ndarray, *names: str) -> Columns:
+    def take(self, rings: np.ndarray, rows: np.ndarray, *names: str) -> Columns:
         """The named columns, or all."""
-        places = self._places(lanes, rows)
+        places = self._places(rings, rows)
         return {name: self._columns[name].take(places, axis=0) for name in names or self._columns}
 
     @property
@@ -68,34 +68,34 @@ class Store:
             fitted |= {_MASK + x: columns.get(_MASK + x, allowed) for x in _OBSERVATIONS}
         return fitted
 
-    def _places(self, lanes: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    def _places(self, rings: np.ndarray, rows: np.ndarray) -> np.ndarray:
         size = self.capacity + self.spare
-        return lanes * size + rows % size
+        return rings * size + rows % size
 
 
 class Replay(NamedTuple):
-    """The latest `capacity` rows of each lane.
+    """The latest `capacity` rows of each ring.
 
     Adding gives a new `Replay` on the same store. The old one stays whole for `spare` more rows,
     so the state before an iteration can be saved whatever interrupts it.
     """
 
-    written: np.ndarray  # the rows that each lane has ever been given
+    written: np.ndarray  # the rows that each ring has ever been given
     store: Store
 
     @classmethod
-    def empty(cls, observation: Space, lanes: int, capacity: int, spare: int) -> "Replay":
-        return cls(np.zeros(lanes, np.int64), Store(observation, lanes, capacity, spare))
+    def empty(cls, observation: Space, num_rings: int, capacity: int, spare: int) -> "Replay":
+        return cls(np.zeros(num_rings, np.int64), Store(observation, num_rings, capacity, spare))
 
     @property
     def oldest(self) -> np.ndarray:
         return np.maximum(self.written - self.store.capacity, 0)
 
-    def added(self, rollout: Rollout, lanes: np.ndarray) -> "Replay":
-        """Append the valid rows of `rollout` [len(lanes), T]. The lanes must be distinct."""
+    def added(self, rollout: Rollout, rings: np.ndarray) -> "Replay":
+        """Append the valid rows of `rollout` [len(rings), T]. The rings must be distinct."""
         valid = np.asarray(rollout.valid)
-        rows = self.written[lanes, None] + valid.cumsum(axis=1) - 1
-        began = np.where(valid & rollout.first, rows, self._latest_began(lanes)[:, None])
+        rows = self.written[rings, None] + valid.cumsum(axis=1) - 1
+        began = np.where(valid & rollout.first, rows, self._latest_began(rings)[:, None])
         columns = {
             "began": np.maximum.accumulate(began, axis=1)[valid],
             **{_INFO + name: values[valid] for name, values in rollout.info.items()},
@@ -107,52 +107,52 @@ class Replay(NamedTuple):
             columns[_MASK + name] = obs[:, own.size :] > 0
         for name in ("action", "reward", "terminated", "truncated"):
             columns[name] = getattr(rollout, name)[valid]
-        self.store.put(lanes[np.nonzero(valid)[0]], rows[valid], columns)
+        self.store.put(rings[np.nonzero(valid)[0]], rows[valid], columns)
         written = self.written.copy()
-        written[lanes] += valid.sum(axis=1)
+        written[rings] += valid.sum(axis=1)
         return self._replace(written=written)
 
     def uniform_rows(self, rng: np.random.Generator, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """Lanes and rows, with every row that is held equally likely."""
+        """Rings and rows, with every row that is held equally likely."""
         ends = np.cumsum(self.written - self.oldest)
         picks = rng.integers(ends[-1], size=count)
-        lanes = np.searchsorted(ends, picks, side="right")
-        return lanes, self.written[lanes] - (ends[lanes] - picks)
+        rings = np.searchsorted(ends, picks, side="right")
+        return rings, self.written[rings] - (ends[rings] - picks)
 
-    def transitions(self, lanes: np.ndarray, rows: np.ndarray) -> Transitions:
-        taken = self.store.take(lanes, rows, *Transitions._fields)
+    def transitions(self, rings: np.ndarray, rows: np.ndarray) -> Transitions:
+        taken = self.store.take(rings, rows, *Transitions._fields)
         for name in _OBSERVATIONS:
             taken[name] = _unpacked(without_mask(self.store.observation), taken[name])
             if isinstance(self.store.observation, Masked):
-                masks = self.store.take(lanes, rows, _MASK + name)[_MASK + name]
+                masks = self.store.take(rings, rows, _MASK + name)[_MASK + name]
                 taken[name] = np.concatenate([taken[name], masks], axis=-1)
         return Transitions(**taken)
 
-    def info(self, lanes: np.ndarray, rows: np.ndarray) -> Columns:
+    def info(self, rings: np.ndarray, rows: np.ndarray) -> Columns:
         names = [name for name in self.store.names if name.startswith(_INFO)]
-        taken = self.store.take(lanes, rows, *names) if names else {}
+        taken = self.store.take(rings, rows, *names) if names else {}
         return {name.removeprefix(_INFO): values for name, values in taken.items()}
 
     def episode_bounds(
-        self, lanes: np.ndarray, rows: np.ndarray, horizon: int
+        self, rings: np.ndarray, rows: np.ndarray, horizon: int
     ) -> tuple[np.ndarray, np.ndarray]:
         """The first and the last row that are held of each row's episode."""
-        began = self._began(lanes, rows)
-        last, limit = rows, np.maximum(np.minimum(began + horizon, self.written[lanes]) - 1, rows)
+        began = self._began(rings, rows)
+        last, limit = rows, np.maximum(np.minimum(began + horizon, self.written[rings]) - 1, rows)
         while (last < limit).any():  # by bisection, so that a stored row never has to change
             middle = (last + limit + 1) // 2
-            inside = self._began(lanes, middle) == began
+            inside = self._began(rings, middle) == began
             last, limit = np.where(inside, middle, last), np.where(inside, limit, middle - 1)
-        return np.maximum(began, self.oldest[lanes]), last
+        return np.maximum(began, self.oldest[rings]), last
 
-    def _began(self, lanes: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    def _began(self, rings: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """The row at which each one's episode began."""
-        return self.store.take(lanes, rows, "began")["began"]
+        return self.store.take(rings, rows, "began")["began"]
 
-    def _latest_began(self, lanes: np.ndarray) -> np.ndarray:
-        written = self.written[lanes]
+    def _latest_began(self, rings: np.ndarray) -> np.ndarray:
+        written = self.written[rings]
         return (
-            np.where(written > 0, self._began(lanes, written - 1), 0) if written.any() else written
+            np.where(written > 0, self._began(rings, written - 1), 0) if written.any() else written
         )
 
 

@@ -1,4 +1,4 @@
-"""A replay buffer on disk, as numbered segments that each hold some rows of every lane.
+"""A replay buffer on disk, as numbered segments that each hold some rows of every ring.
 
 A save writes only the newest segment, and one whose rows have all been overwritten is deleted.
 Where two hold the same row, as after a resume from an earlier point, the later one counts.
@@ -99,9 +99,9 @@ class ReplayFiles:
             len(values) != (stops - starts).sum() for values in columns.values()
         ):
             raise ValueError("it does not fit the run's config.json")
-        lanes, rows = _rows_between(starts, stops)
-        held = (replay.oldest[lanes] <= rows) & (rows < replay.written[lanes])
-        replay.store.put(lanes[held], rows[held], {k: x[held] for k, x in columns.items()})
+        rings, rows = _rows_between(starts, stops)
+        held = (replay.oldest[rings] <= rows) & (rows < replay.written[rings])
+        replay.store.put(rings[held], rows[held], {k: x[held] for k, x in columns.items()})
         return starts, stops
 
     def _path(self, number: int) -> Path:
@@ -115,8 +115,8 @@ class ReplayFiles:
 
 
 def _rows_between(starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    lanes = np.repeat(np.arange(len(starts)), stops - starts)
-    return lanes, np.arange(len(lanes)) + (stops - np.cumsum(stops - starts))[lanes]
+    rings = np.repeat(np.arange(len(starts)), stops - starts)
+    return rings, np.arange(len(rings)) + (stops - np.cumsum(stops - starts))[rings]
 
 
 def _is_replay(node: Any) -> bool:

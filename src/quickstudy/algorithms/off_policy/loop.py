@@ -53,13 +53,13 @@ def plan(options: OffPolicyOptions, spec: Spec) -> Plan:
 
 
 def initial_state(options: OffPolicyOptions, spec: Spec, learner: Any, key: PRNGKeyArray) -> State:
-    lanes, spare = options.num_envs, math.prod(_sizes(options))
+    rings, spare = options.num_envs, math.prod(_sizes(options))
     return State(
         learner,
         Scales.empty(spec),
-        Replay.empty(spec.observation, lanes, options.buffer_size // lanes, spare),
+        Replay.empty(spec.observation, rings, options.buffer_size // rings, spare),
         np.zeros(2, np.float32),
-        EpisodeStatistics.empty(lanes),
+        EpisodeStatistics.empty(rings),
         np.asarray(jax.random.key_data(key)),
         np.zeros((), np.int64),
     )

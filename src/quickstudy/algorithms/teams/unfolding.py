@@ -42,23 +42,23 @@ def unfolded(team: Team, joint: Rollout, group: int, seats: slice) -> Rollout:
     truncated = (after.truncated | for_all(joint.truncated)) & ~terminated
     closes = after.open & (after.acts | terminated | truncated) & for_all(joint.valid)
     order = np.argsort(~closes, axis=1, kind="stable")
-    lanes, valid = np.arange(len(order))[:, None], np.take_along_axis(closes, order, axis=1)
+    streams, valid = np.arange(len(order))[:, None], np.take_along_axis(closes, order, axis=1)
     # Row 0 stands for the decision that was running when the collection began.
     made_at = np.maximum.accumulate(np.where(before.acts, np.arange(1, rows + 1), 0), axis=1)
 
     def gathered(array: np.ndarray, places: np.ndarray = order) -> np.ndarray:
-        taken = array[lanes, places]
+        taken = array[streams, places]
         taken[~valid] = 0
         return taken
 
     def decided(carried: np.ndarray, array: np.ndarray) -> np.ndarray:
-        return gathered(np.concatenate([carried[:, None], array], axis=1), made_at[lanes, order])
+        return gathered(np.concatenate([carried[:, None], array], axis=1), made_at[streams, order])
 
     obs, first, action, extras = jax.tree.map(decided, memory.last, decisions)
     info = {}
     if team.discount_rate is not None:
         info["discount"] = gathered(np.exp(-np.float32(team.discount_rate) * after.duration))
-    is_carried = valid[:, 0] & (made_at[lanes[:, 0], order[:, 0]] == 0)
+    is_carried = valid[:, 0] & (made_at[streams[:, 0], order[:, 0]] == 0)
 
     def at_first_row(earlier: Any, now: Any) -> Any:
         return np.where(is_carried.reshape(-1, *[1] * (now.ndim - 1)), earlier, now)
