@@ -14,6 +14,8 @@ from quickstudy.evaluation.results import Estimate
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 COMMAND = [sys.executable, "-m", "quickstudy"]
+# A score from a seed that a preset was tuned on flatters it. Never tune on these.
+SEEDS = (11, 12, 13)
 # Not the seed of the evaluation that closes a training, which is what tuning looked at.
 SCORING_SEED = 100
 

@@ -14,6 +14,7 @@ from common import (
     COMMAND,
     REPOSITORY,
     SCORING_SEED,
+    SEEDS,
     main,
     over_seeds,
     print_row,
@@ -44,9 +45,9 @@ def record_driver(file: Path, seed: int) -> None:
     np.savez(file, obs=observations, actions=actions, rewards=rewards, episode=[0] * len(rewards))
 
 
-def print_methods(folder: Path, name: str, env: str, files: list[Path], steps: str) -> None:
+def print_methods(folder: Path, name: str, env: str, files: dict[int, Path], steps: str) -> None:
     scores = {}
-    for seed, file in enumerate(files):
+    for seed, file in files.items():
         own = f"{env} --seed {seed}"
         runs = {"bc": trained(folder, f"{name}-bc-{seed}", f"bc {own} --demos {file}")}
         for title, arguments in (
@@ -66,15 +67,15 @@ def print_methods(folder: Path, name: str, env: str, files: list[Path], steps: s
 
 
 def car(folder: Path) -> None:
-    files = [folder / f"driver-{seed}.npz" for seed in range(5)]
-    for seed, file in enumerate(files):
+    files = {seed: folder / f"driver-{seed}.npz" for seed in range(SEEDS[0], SEEDS[0] + 5)}
+    for seed, file in files.items():
         record_driver(file, seed)
     print_methods(folder, "car", "MountainCarContinuous-v0", files, "2e5")
 
 
 def cheetah(folder: Path) -> None:
-    files = [folder / f"runner-{seed}.npz" for seed in range(3)]
-    for seed, file in enumerate(files):
+    files = {seed: folder / f"runner-{seed}.npz" for seed in SEEDS}
+    for seed, file in files.items():
         run = trained(folder, f"runner-{seed}", f"ppo HalfCheetah-v5 --steps 1e5 --seed {seed}")
         if not file.exists():
             record = ["demos", "record", run, "--env", SPARSE_CHEETAH, "--episodes", "1"]

@@ -8,12 +8,21 @@ robotics extra, so it runs only if it is named.
 
 from pathlib import Path
 
-from common import SCORING_SEED, main, over_seeds, print_row, quickstudy, read_metrics, trained
+from common import (
+    SCORING_SEED,
+    SEEDS,
+    main,
+    over_seeds,
+    print_row,
+    quickstudy,
+    read_metrics,
+    trained,
+)
 from robots import COLUMNS, print_run
 
 import quickstudy as qs
 
-SEEDS, LEVEL = range(3), -12
+LEVEL = -12
 
 
 def print_seeds(folder: Path, name: str, arguments: str, evaluation: str) -> None:

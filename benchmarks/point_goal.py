@@ -9,9 +9,8 @@ import tempfile
 from typing import NamedTuple
 
 import numpy as np
-from common import measure_rows, over_seeds, print_row, quickstudy, timed_training
+from common import SEEDS, measure_rows, over_seeds, print_row, quickstudy, timed_training
 
-SEEDS = (0, 1, 2)
 STAGES = 4  # of ten episodes each, for every method
 
 

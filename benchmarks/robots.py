@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from common import (
     SCORING_SEED,
+    SEEDS,
     main,
     over_seeds,
     print_row,
@@ -34,8 +35,12 @@ def cell(estimate: dict, digits: int = 1) -> str:
     return with_margin(estimate["mean"], estimate["high"], digits)
 
 
+def one_run(folder: Path, name: str, arguments: str) -> Path:
+    return trained(folder, f"{name}-{SEEDS[0]}", f"{arguments} --seed {SEEDS[0]}")
+
+
 def print_run(folder: Path, name: str, arguments: str, evaluation: str, label: str = "") -> None:
-    run = trained(folder, name, arguments)
+    run = one_run(folder, name, arguments)
     result = quickstudy(f"eval {evaluation} --seed {SCORING_SEED}", run)
     before, after, last = result["curve"][0], result["curve"][-1], read_metrics(run)[-1]
     success = ""
@@ -66,7 +71,7 @@ def ran_the_right_way(run: Path, trials: int = 200) -> float:
 
 
 def direction(folder: Path) -> None:
-    runs = [trained(folder, f"direction-{s}", f"maml cheetah-dir --seed {s}") for s in range(3)]
+    runs = [trained(folder, f"direction-{s}", f"maml cheetah-dir --seed {s}") for s in SEEDS]
     curves = [quickstudy(f"eval --tasks 40 --seed {SCORING_SEED}", run)["curve"] for run in runs]
     lasts = [read_metrics(run)[-1] for run in runs]
     print_row(
@@ -103,7 +108,7 @@ def reach(folder: Path) -> None:
     env = "metaworld/ML1/reach-v3"
     for name in ("rl2", "ppo"):
         print_run(folder, f"reach-{name}", f"{name} {env}", "")
-    agent = qs.load(folder / "reach-rl2")
+    agent = qs.load(one_run(folder, "reach-rl2", f"rl2 {env}"))
     first = agent._checkpoint._replace(state=agent.algorithm.init(agent.spec, jax.random.key(0)))
     untrained = Agent(agent.algorithm, agent._config, first)
     result = qs.evaluate(untrained, qs.tasks(env), stages=0, seed=SCORING_SEED).to_dict()

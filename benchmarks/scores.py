@@ -10,7 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 from bandit_rules import classical_scores
-from common import measure_rows, over_seeds, print_row, quickstudy, timed_training, with_margin
+from common import (
+    SEEDS,
+    measure_rows,
+    over_seeds,
+    print_row,
+    quickstudy,
+    timed_training,
+    with_margin,
+)
 
 
 class Row(NamedTuple):
@@ -41,7 +49,7 @@ ROWS = (
 
 def measure(row: Row) -> bool:
     scores, seconds = [], []
-    for seed in range(row.seeds):
+    for seed in SEEDS[: row.seeds]:
         with tempfile.TemporaryDirectory() as run:
             seconds.append(timed_training(row.arguments, seed, run))
             result = quickstudy(f"eval {row.evaluation} --seed {seed}", run)

@@ -7,12 +7,19 @@ The runs are kept in FOLDER, and one that is already there is not trained again.
 
 from pathlib import Path
 
-from common import SCORING_SEED, main, over_seeds, print_row, quickstudy, read_metrics, trained
+from common import (
+    SCORING_SEED,
+    SEEDS,
+    main,
+    over_seeds,
+    print_row,
+    quickstudy,
+    read_metrics,
+    trained,
+)
 
 import quickstudy as qs
 from quickstudy.sampling.run_keys import run_key
-
-SEEDS = range(3)
 
 
 def swimmer(folder: Path) -> None:

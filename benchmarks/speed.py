@@ -110,8 +110,7 @@ def scaling(arguments: argparse.Namespace) -> None:
         for tasks, taken in times.items():
             taken += iteration_seconds(f"{PEER_SETTINGS} --meta-batch-size {tasks}", 6)
     few, many = map(median, times.values())
-    row = (f"{many:.2f} s", f"20 tasks {few:.3f} s", f"{many / few:.1f}× the time")
-    print_row("MAML iteration with 200 tasks", *row)
+    print_row("MAML iteration with 200 tasks", "", "20 tasks", f"{many / few:.1f}× the time")
 
 
 def demo(arguments: argparse.Namespace) -> None:

@@ -9,7 +9,16 @@ from importlib import import_module
 from pathlib import Path
 
 import numpy as np
-from common import SCORING_SEED, main, over_seeds, print_row, quickstudy, read_metrics, trained
+from common import (
+    SCORING_SEED,
+    SEEDS,
+    main,
+    over_seeds,
+    print_row,
+    quickstudy,
+    read_metrics,
+    trained,
+)
 from rules import against_random, discounted_returns, hold_to_headway, nearest_fire, random_returns
 
 import quickstudy as qs
@@ -27,7 +36,7 @@ def make(name: str):
 
 
 def runs_of(folder: Path, name: str, arguments: str, seeds: int = 3) -> list[Path]:
-    return [trained(folder, f"{name}-{n}", f"{arguments} --seed {n}") for n in range(seeds)]
+    return [trained(folder, f"{name}-{n}", f"{arguments} --seed {n}") for n in SEEDS[:seeds]]
 
 
 def cost(runs: list[Path]) -> str:
