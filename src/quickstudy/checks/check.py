@@ -23,7 +23,7 @@ _SEEDED = "The same seed and actions give the same episode."
 _REFUSED = "No key has an effect, so training will refuse it, unless given --allow-no-effect."
 _TASKS_DIFFER = "Two tasks give different episodes for the same seed and actions."
 _ONE_TASK = (
-    "There is only one task. For a meta-learner, give --vary 'KEY=uniform(1,5)', or add "
+    'There is only one task. For a meta-learner, give --vary "KEY=uniform(1,5)", or add '
     "sample_tasks and set_task methods."
 )
 

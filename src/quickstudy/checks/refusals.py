@@ -37,7 +37,7 @@ def require_suitable(name: str, algorithm: Algorithm[Any], family: Family) -> No
     if adapts and not family.varies:
         raise InputError(
             f"{name} learns to adapt across tasks, and {family.name} has only one. Say what "
-            "varies, as in --vary 'KEY=uniform(1,5)' for a constructor argument or an attribute, "
+            'varies, as in --vary "KEY=uniform(1,5)" for a constructor argument or an attribute, '
             "or give the environment sample_tasks and set_task methods. For one task, use ppo."
         )
     if adapts and family.reveals_task:

@@ -1,6 +1,5 @@
 """`quickstudy adapt`."""
 
-import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from quickstudy.cli.parser import Parser, key_values, number
 from quickstudy.cli.run_options import add_run_options, open_agent, open_run
 from quickstudy.core.errors import InputError
 from quickstudy.core.options import flag
+from quickstudy.core.shell import shell_word
 from quickstudy.core.tasks import describe_task
 from quickstudy.envs.tasks.distributions import parse_literal
 from quickstudy.sampling.run_keys import run_key
@@ -52,7 +52,7 @@ def run(arguments: Sequence[str]) -> str:
     adapted.save(given["out"])
     return (
         f"Adapted to {describe_task(task)} of {family.name} in {sampler.usage.env_steps:,} steps.\n"
-        f"To score it: quickstudy eval {shlex.quote(given['out'])}"
+        f"To score it: quickstudy eval {shell_word(given['out'])}"
     )
 
 
@@ -71,7 +71,7 @@ def _from_recorded(given: Mapping[str, Any], task: Mapping[str, Any]) -> str:
     adapted.save(given["out"])
     total = adapted._config.adaptation
     assert total is not None
-    advice = f"quickstudy eval {shlex.quote(given['out'])}"
+    advice = f"quickstudy eval {shell_word(given['out'])}"
     return (
         f"Adapted from {given['from']}. In all it has seen {total.stages} "
         f"episode{'s' * (total.stages > 1)} and {total.env_steps:,} steps.\n"

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from quickstudy.agents.agent import Agent
 from quickstudy.cli.parser import Parser, number
 from quickstudy.cli.run_options import open_agent
 from quickstudy.core.errors import InputError, install_line, warn
+from quickstudy.core.shell import shell_word
 from quickstudy.export.wiring import Wiring, wiring_of
 from quickstudy.storage.config import recordable_task
 from quickstudy.storage.files import write_atomically
@@ -90,7 +90,7 @@ def _check_expectations(
     if plan.stages and not plan.trial and config.adaptation is None:
         warn(
             f"{given['run']} has not adapted to any task, and {config.algorithm} cannot adapt "
-            f"inside the file. First run: quickstudy adapt {shlex.quote(given['run'])} --task "
+            f"inside the file. First run: quickstudy adapt {shell_word(given['run'])} --task "
             "KEY=VALUE --out DIR, and then export DIR."
         )
     if isinstance(wiring.actor, SkillActor) and "skill" not in given:

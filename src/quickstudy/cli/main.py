@@ -27,9 +27,9 @@ _HELP = "\n".join(
         "",
         "examples:",
         "  quickstudy train maml navigation",
-        "  quickstudy train maml sim.py:Crane --vary 'payload=uniform(1,5)' --out runs/crane",
+        '  quickstudy train maml sim.py:Crane --vary "payload=uniform(1,5)" --out runs/crane',
         "  quickstudy adapt runs/crane --task payload=4.2 --out runs/heavy",
-        "  quickstudy compare maml,rl2 sim.py:Crane --vary 'payload=uniform(1,5)' --steps 1e6",
+        '  quickstudy compare maml,rl2 sim.py:Crane --vary "payload=uniform(1,5)" --steps 1e6',
         "",
         "For a command's options: quickstudy COMMAND --help, or quickstudy train maml --help",
     ]

@@ -1,6 +1,5 @@
 """What `train` and `resume` share: the progress, the closing evaluation and the result."""
 
-import shlex
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from quickstudy.cli.parser import as_json
 from quickstudy.cli.progress import evaluation_progress, training_progress
 from quickstudy.core.errors import InputError
+from quickstudy.core.shell import shell_line
 from quickstudy.training.closing import closing_evaluation
 from quickstudy.training.run import Run
 from quickstudy.training.timetable import Timetable
@@ -41,7 +41,7 @@ def train_and_report(run: Run, json: bool) -> str:
         if folder.holds_run():
             places = {"--ray": config.layout.ray, "--device": config.layout.device}
             flags = [word for name, value in places.items() if value for word in (name, value)]
-            command = shlex.join(["quickstudy", "resume", folder.name, *flags])
+            command = shell_line(["quickstudy", "resume", folder.name, *flags])
             interrupt.add_note(f"The run is saved. To go on: {command}")
         raise
     if json:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from quickstudy.algorithms.registry import ALGORITHMS, algorithm_class, make_algorithm
 from quickstudy.core.errors import InputError
 from quickstudy.core.options import flag
+from quickstudy.core.shell import shell_line
 from quickstudy.envs.tasks.recipe import Recipe
 from quickstudy.experiments.comparison_results import Comparison
 from quickstudy.experiments.presets import find_preset
@@ -158,8 +158,8 @@ def _text(value: Any) -> str:
 
 
 def _wrapped(words: Sequence[str], flags: Sequence[Flag]) -> str:
-    lines = [shlex.join(["quickstudy", *words])]
-    for text in map(shlex.join, flags):
+    lines = [shell_line(["quickstudy", *words])]
+    for text in map(shell_line, flags):
         if len(lines[-1]) + len(text) < _LINE:
             lines[-1] += f" {text}"
         else:

@@ -70,7 +70,7 @@ def return_by_parameter(config: Config, measured: Measured) -> Parts:
     has_ood = any(each.summary.split == "ood" for each in scored)
     if (figures or tables) and not has_ood and not measured.main.summary.metaworld:
         text = "These tasks have no ood split. To see beyond the training range, report again with"
-        parts.append(note(text, "--vary-ood 'KEY=uniform(LOW,HIGH)'"))
+        parts.append(note(text, '--vary-ood "KEY=uniform(LOW,HIGH)"'))
     return parts
 
 
@@ -79,7 +79,7 @@ def _why_none(measured: Measured) -> str:
         return "An adapted run is scored on its one task. For others, add --split test."
     if measured.training_tasks:
         return "The scored tasks do not differ. Score more of them, with --tasks."
-    return "Nothing varies. To see how it copes with a change, add --vary 'KEY=uniform(LOW,HIGH)'."
+    return 'Nothing varies. To see how it copes with a change, add --vary "KEY=uniform(LOW,HIGH)".'
 
 
 def _parameters(task: Task) -> dict[str, Any]:

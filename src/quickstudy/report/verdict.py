@@ -1,11 +1,11 @@
 """What a run's evaluation comes to, in plain words, and what to try if it gave no gain."""
 
-import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
 from quickstudy.checks.findings import ONE_START
+from quickstudy.core.shell import shell_word
 from quickstudy.evaluation.held_out import DetailedEvaluation
 from quickstudy.evaluation.results import Estimate, Evaluation, failures_note, gained
 from quickstudy.experiments.comparison_results import is_above
@@ -125,7 +125,7 @@ def _advice(run: str, config: Config, history: History, main: Evaluation) -> Ite
         yield "Train for longer: repeat the compare command with more --steps.", None
     elif history.lines and not history.last("stopped_early"):
         longer = f"--iterations {3 * history.last('iteration'):.0f}"
-        yield "Train for longer:", f"quickstudy resume {shlex.quote(run)} {longer}"
+        yield "Train for longer:", f"quickstudy resume {shell_word(run)} {longer}"
     else:
         yield "Train again, for longer or on more data.", None
     if main.gain is None or gained(main):

@@ -1,12 +1,12 @@
 """The evaluation that ends a training command."""
 
 import dataclasses
-import shlex
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 from quickstudy.agents.agent import Agent
 from quickstudy.core.errors import warn
+from quickstudy.core.shell import shell_line
 from quickstudy.evaluation.held_out import EvalOptions, closing_options, run_evaluation
 from quickstudy.evaluation.results import Evaluation
 from quickstudy.storage.budget import Progress
@@ -30,7 +30,7 @@ def closing_evaluation(
 
     result = timetable.closing(evaluate, progress.iteration)
     if result is None:
-        command = shlex.join(["quickstudy", "eval", run.folder.name if run.folder else "RUN"])
+        command = shell_line(["quickstudy", "eval", run.folder.name if run.folder else "RUN"])
         warn(f"--minutes ran out during the closing evaluation. To score the run: {command}")
         result = Evaluation(config.algorithm, family.name, "test", False, 0, 0, False, (), None, 0)
     return dataclasses.replace(result, failures=progress.failures + result.failures)
