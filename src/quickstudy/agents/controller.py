@@ -6,12 +6,13 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, Shaped
 
 from quickstudy.core.errors import InputError
 from quickstudy.core.masks import flag_span, flat_mask
 from quickstudy.core.protocols import Actor
 from quickstudy.core.spaces import ActionSpace, Box, Masked, Space, SpaceMismatch
-from quickstudy.core.types import Array, Key, Percept, Spec
+from quickstudy.core.types import Percept, Spec
 from quickstudy.nets.distributions import mask_grid
 from quickstudy.sampling.batched_actor import ActorForm, take_apart
 
@@ -19,7 +20,7 @@ from quickstudy.sampling.batched_actor import ActorForm, take_apart
 class Controller:
     """Call `act` for each observation, and `observe` after each step."""
 
-    def __init__(self, actor: Actor, spec: Spec, key: Key) -> None:
+    def __init__(self, actor: Actor, spec: Spec, key: PRNGKeyArray) -> None:
         self._actor, self._spec = actor, spec
         self._mask_span = flag_span(spec.observation, spec.action)
         form, arrays = take_apart(actor, tasks=1)
@@ -83,9 +84,12 @@ def checked_mask(space: ActionSpace, mask: Any) -> np.ndarray:
 
 
 def masked_percept(
-    space: ActionSpace, obs: Array, reward: Array, first: Array, mask: Array
+    space: ActionSpace,
+    obs: Shaped[Array, " obs"],
+    reward: Float[Array, ""],
+    first: Bool[Array, ""],
+    mask: Bool[Array, " flags"] | None,
 ) -> Percept:
-    """`mask` is flat, or None."""
     if mask is None or isinstance(space, Box):
         return Percept(obs, reward, first)
     return Percept(obs, reward, first, mask_grid(mask, space.counts))

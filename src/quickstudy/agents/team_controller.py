@@ -5,18 +5,19 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import PRNGKeyArray
 
 from quickstudy.actors.team import TeamActor
 from quickstudy.agents.controller import Controller, checked_mask, checked_observation
 from quickstudy.core.errors import InputError, suggestion
 from quickstudy.core.teams import Member
-from quickstudy.core.types import Key, Spec
+from quickstudy.core.types import Spec
 
 
 class TeamController(Controller):
     """Give `act` the observations of the agents that are to decide."""
 
-    def __init__(self, actor: TeamActor, spec: Spec, key: Key) -> None:
+    def __init__(self, actor: TeamActor, spec: Spec, key: PRNGKeyArray) -> None:
         self._team, seats = actor.team, actor.team.seats
         self._agents = {agent.name: agent for agent in actor.team.agents}
         actors = actor.actors * (len(seats) // len(actor.actors))

@@ -11,12 +11,13 @@ from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
 
 from quickstudy.algorithms.registry import capabilities_of
 from quickstudy.core.masks import flag_span, unmasked
 from quickstudy.core.protocols import Actor, Algorithm, Collect
 from quickstudy.core.spaces import Choices, without_mask
-from quickstudy.core.types import Array, Key, Metrics, Percept, Plan, Rollout, Spec, Task
+from quickstudy.core.types import Metrics, Percept, Plan, Rollout, Spec, Task
 from quickstudy.nets.distributions import mask_grid
 
 _CHOSEN = "mask_guard/chosen"
@@ -36,13 +37,13 @@ class _GuardedMethod:
     def plan(self, spec: Spec) -> Plan:
         return self.algorithm.plan(unmasked(spec))
 
-    def init(self, spec: Spec, key: Key) -> Any:
+    def init(self, spec: Spec, key: PRNGKeyArray) -> Any:
         return self.algorithm.init(unmasked(spec), key)
 
-    def iterate(self, state: Any, collect: Collect, key: Key) -> tuple[Any, Metrics]:
+    def iterate(self, state: Any, collect: Collect, key: PRNGKeyArray) -> tuple[Any, Metrics]:
         return self.algorithm.iterate(state, _GuardedCollect(collect), key)
 
-    def adapt(self, state: Any, collect: Collect, tasks: Sequence[Task], key: Key) -> Any:
+    def adapt(self, state: Any, collect: Collect, tasks: Sequence[Task], key: PRNGKeyArray) -> Any:
         return self.algorithm.adapt(state, _GuardedCollect(collect), tasks, key)
 
     def actor(self, state: Any, deterministic: bool = False) -> Actor:
@@ -56,7 +57,9 @@ class _GuardedActor(eqx.Module):
     def initial_memory(self) -> Any:
         return self.actor.initial_memory()
 
-    def act(self, memory: Any, percept: Percept, key: Key) -> tuple[Array, Any, dict[str, Array]]:
+    def act(
+        self, memory: Any, percept: Percept, key: PRNGKeyArray
+    ) -> tuple[Array, Any, dict[str, Array]]:
         observation, space = self.spec.observation, self.spec.action
         span = flag_span(observation, space)
         assert span is not None and isinstance(space, Choices)
@@ -80,14 +83,16 @@ class _GuardedCollect:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._collect, name)
 
-    def draw(self, count: int, key: Key) -> list[Task]:
+    def draw(self, count: int, key: PRNGKeyArray) -> list[Task]:
         return self._collect.draw(count, key)
 
-    def episodes(self, actor: Actor, tasks: Sequence[Task], key: Key, **sizes: int) -> Rollout:
+    def episodes(
+        self, actor: Actor, tasks: Sequence[Task], key: PRNGKeyArray, **sizes: int
+    ) -> Rollout:
         guard = _GuardedActor(actor, self._collect.spec)
         return self._own(self._collect.episodes(guard, tasks, key, **sizes))
 
-    def rows(self, actor: Actor, tasks: Sequence[Task], key: Key, **sizes: int) -> Rollout:
+    def rows(self, actor: Actor, tasks: Sequence[Task], key: PRNGKeyArray, **sizes: int) -> Rollout:
         guard = _GuardedActor(actor, self._collect.spec)
         return self._own(self._collect.rows(guard, tasks, key, **sizes))
 

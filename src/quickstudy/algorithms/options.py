@@ -39,16 +39,6 @@ class PolicyOptions:
         check_policy_options(self)
 
 
-@dataclass(frozen=True, kw_only=True)
-class TrustRegionOptions:
-    max_kl: float = option(0.01, "the trust region: the largest mean KL of a step", above=0)
-    cg_steps: int = option(10, "conjugate-gradient steps", at_least=1, at_most=1000)
-    cg_damping: float = option(0.01, "added to the curvature's diagonal", at_least=0)
-    curvature_fraction: float = option(
-        0.1, "share of the steps on which the curvature is estimated", above=0, at_most=1
-    )
-
-
 def check_policy_options(options: PolicyShape) -> None:
     check_options(options)
     if options.min_std >= options.initial_std:

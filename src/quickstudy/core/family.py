@@ -24,8 +24,10 @@ class Family:
     team: Team | None = None  # unlike `spec.team`, this never costs a trial episode
     known_horizon: int | None = None
     is_builtin = False
-    has_keys = False  # a user can say what varies, and its `variation` holds that
+    has_keys = False  # a user can say what varies
+    variation: Any  # what does, where it has keys
     reveals_task = False
+    env: Any = None  # the one object that all slots share, unless the host steps them
 
     # A benchmark may have rules for scoring.
     scored_episodes: int | None = None  # of a task, at each stage
@@ -61,6 +63,10 @@ class Family:
         """What an agent sees of a raw observation of the plain family."""
         return obs
 
+    def task_fields(self, task: Task) -> dict[str, np.ndarray] | None:
+        """What `--reveal-task` shows, if that is not simply the task's numbers."""
+        return None
+
     def distinct_tasks(self, split: Split) -> int | None:
         """The size of a split, if it is fixed."""
         return None
@@ -79,7 +85,7 @@ class Family:
 
     # Of the native back end.
 
-    def open_batch(self, lanes: int, threads: int) -> Simulations:
+    def open_batch(self, num_envs: int, threads: int) -> Simulations:
         raise NotImplementedError
 
     # Of the host back end.

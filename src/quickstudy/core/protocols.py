@@ -1,15 +1,16 @@
 """The seams: what an actor, an algorithm and a task family must provide."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
 
 from quickstudy.core.spaces import ActionSpace, Space
 from quickstudy.core.types import (
-    Array,
+    AnyArray,
     BatchStep,
-    Key,
     Metrics,
     Percept,
     Plan,
@@ -19,6 +20,12 @@ from quickstudy.core.types import (
     Task,
 )
 
+if TYPE_CHECKING:  # these would import JAX, which a worker must not
+    from jaxtyping import Array, Bool, Float, PRNGKeyArray, Shaped
+
+    Goal = Shaped[AnyArray, "batch goal"]
+    Info = Mapping[str, Shaped[AnyArray, "batch ..."]]
+
 State = TypeVar("State")
 
 
@@ -27,7 +34,9 @@ class Actor(Protocol):
 
     def initial_memory(self) -> Any: ...
 
-    def act(self, memory: Any, percept: Percept, key: Key) -> tuple[Array, Any, dict[str, Array]]:
+    def act(
+        self, memory: Any, percept: Percept, key: PRNGKeyArray
+    ) -> tuple[Shaped[Array, " action"], Any, dict[str, Array]]:
         """The action, the next memory, and extras to record."""
 
 
@@ -37,16 +46,16 @@ class Collect(Protocol):
     @property
     def spec(self) -> Spec: ...
 
-    def draw(self, count: int, key: Key) -> list[Task]:
+    def draw(self, count: int, key: PRNGKeyArray) -> list[Task]:
         """Draw training tasks."""
 
     def episodes(
-        self, actor: Actor, tasks: Sequence[Task], key: Key, *, slots: int, quota: int = 1
+        self, actor: Actor, tasks: Sequence[Task], key: PRNGKeyArray, *, slots: int, quota: int = 1
     ) -> Rollout:
         """Start `slots` slots afresh on each task, and run `quota` whole episodes in each."""
 
     def rows(
-        self, actor: Actor, tasks: Sequence[Task], key: Key, *, slots: int, rows: int
+        self, actor: Actor, tasks: Sequence[Task], key: PRNGKeyArray, *, slots: int, rows: int
     ) -> Rollout:
         """Take `rows` steps in every slot, going on from the last such call on these tasks."""
 
@@ -57,9 +66,9 @@ class Goals(Protocol):
     achieved: slice
     desired: slice
 
-    def reward(self, achieved: Array, desired: Array, info: Mapping[str, Array]) -> Array: ...
+    def reward(self, achieved: Goal, desired: Goal, info: Info) -> Float[AnyArray, " batch"]: ...
 
-    def terminated(self, achieved: Array, desired: Array, info: Mapping[str, Array]) -> Array:
+    def terminated(self, achieved: Goal, desired: Goal, info: Info) -> Bool[AnyArray, " batch"]:
         """Whether that would end an episode, or None if the environment does not say."""
 
 
@@ -71,12 +80,14 @@ class Algorithm(Protocol[State]):
 
     def plan(self, spec: Spec) -> Plan: ...
 
-    def init(self, spec: Spec, key: Key) -> State: ...
+    def init(self, spec: Spec, key: PRNGKeyArray) -> State: ...
 
-    def iterate(self, state: State, collect: Collect, key: Key) -> tuple[State, Metrics]:
+    def iterate(self, state: State, collect: Collect, key: PRNGKeyArray) -> tuple[State, Metrics]:
         """One training iteration. The metrics include `return`."""
 
-    def adapt(self, state: State, collect: Collect, tasks: Sequence[Task], key: Key) -> State:
+    def adapt(
+        self, state: State, collect: Collect, tasks: Sequence[Task], key: PRNGKeyArray
+    ) -> State:
         """One stage of adaptation. What now differs between the tasks is wrapped in `PerTask`."""
 
     def actor(self, state: State, deterministic: bool = False) -> Actor: ...
@@ -119,16 +130,16 @@ class Instance(Protocol):
 
 
 class Simulations(Protocol):
-    """Lanes that step together. Arrays hold every lane, whichever of them a call moves."""
+    """Environments that step together. Arrays hold them all, whichever of them a call moves."""
 
     state: np.ndarray  # live; to write it back is to restore them
 
     def assign(self, tasks: Sequence[Task]) -> None: ...
 
-    def reset(self, lanes: np.ndarray, seeds: np.ndarray) -> np.ndarray:
-        """The flat observations. `seeds` are uint64, one for each of `lanes`."""
+    def reset(self, env_ids: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+        """The flat observations. `seeds` are uint64, one for each of `env_ids`."""
 
-    def advance(self, lanes: np.ndarray, actions: np.ndarray) -> None:
+    def advance(self, env_ids: np.ndarray, actions: np.ndarray) -> None:
         """The engine's part of a step. It runs no code of the user's, so any thread may call it."""
 
     def outcome(self) -> BatchStep: ...
@@ -140,10 +151,10 @@ class Dynamics(Protocol):
     @property
     def spec(self) -> Spec: ...
 
-    def reset(self, task: Task, key: Key) -> tuple[Any, Array]:
+    def reset(self, task: Task, key: PRNGKeyArray) -> tuple[Any, Shaped[Array, " obs"]]:
         """The state and the flat observation."""
 
     def step(
-        self, task: Task, state: Any, action: Array, key: Key
-    ) -> tuple[Any, Array, Array, Array, dict[str, Array]]:
+        self, task: Task, state: Any, action: Shaped[AnyArray, " action"], key: PRNGKeyArray
+    ) -> tuple[Any, Shaped[Array, " obs"], Float[Array, ""], Bool[Array, ""], dict[str, Array]]:
         """The state, flat observation, reward, terminated and info, for a policy's action."""

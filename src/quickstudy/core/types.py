@@ -4,19 +4,24 @@ Axes: K tasks, E slots per task, T rows. Named tuples are pytrees as they stand,
 work under JAX without importing it.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
 
 from quickstudy.core.spaces import ActionSpace, Space
 from quickstudy.core.teams import Team
 
+if TYPE_CHECKING:  # a worker starts sooner without it
+    from jaxtyping import Bool, Float, Int, Shaped
+
 T = TypeVar("T")
 
-Array = Any  # of NumPy or of JAX
+Array = Any
+Key = Any
 AnyArray = Any  # of NumPy or of JAX, inside a shape: Float[AnyArray, "K E T"]
-Key = Any  # a JAX random key
 Task = Mapping[str, Any]
 Setter = Callable[[Any, Task], None]  # takes a task to an environment
 Split = Literal["train", "validation", "test", "ood"]
@@ -65,44 +70,44 @@ class PerTask(NamedTuple, Generic[T]):
 class Percept(NamedTuple):
     """All that an actor sees. `info` is left out because it could give the task away."""
 
-    obs: Array
-    reward: Array  # of the slot's previous step, also across the end of an episode
-    first: Array  # `obs` begins an episode
-    action_mask: Array = None  # a row of flags for each part; the sampler's mask is part of `obs`
+    obs: Shaped[AnyArray, "*rows obs"]
+    reward: Float[AnyArray, "*rows"]  # of the previous step, also across the end of an episode
+    first: Bool[AnyArray, "*rows"]  # `obs` begins an episode
+    action_mask: Bool[AnyArray, "*rows parts choices"] | None = None  # the sampler's is in `obs`
 
 
 class Step(NamedTuple):
     """What a pool returns. A slot whose episode has ended is reset in the same step."""
 
-    obs: Array  # to act on
-    final_obs: Array  # the true successor, before any reset
-    reward: Array
-    terminated: Array
-    truncated: Array
-    first: Array
-    active: Array  # false once the slot has run its quota of episodes
-    success: Array
-    info: dict[str, Array]
+    obs: Shaped[AnyArray, "*slots obs"]  # to act on
+    final_obs: Shaped[AnyArray, "*slots obs"]  # the true successor, before any reset
+    reward: Float[AnyArray, "*slots"]
+    terminated: Bool[AnyArray, "*slots"]
+    truncated: Bool[AnyArray, "*slots"]
+    first: Bool[AnyArray, "*slots"]
+    active: Bool[AnyArray, "*slots"]  # false once the slot has run its quota of episodes
+    success: Int[AnyArray, "*slots"]
+    info: dict[str, AnyArray]
 
 
 class Rollout(NamedTuple):
-    """Arrays of shape [K, E, T, ...]. Rows that are not `valid` are padding, and hold zeros."""
+    """What was collected. Rows that are not `valid` are padding, and hold zeros."""
 
-    obs: Array  # flat, not normalized; uint8 if it is all images
-    action: Array  # as the actor gave it, before scaling and clipping
-    reward: Array
-    final_obs: Array
-    terminated: Array
-    truncated: Array
-    first: Array
-    valid: Array
-    success: Array  # 1, 0, or NO_SUCCESS_FLAG where the environment reported none
-    extras: dict[str, Array]  # from the actor
-    info: dict[str, Array]  # from the environment
+    obs: Shaped[AnyArray, "K E T obs"]  # flat, not normalized; uint8 if it is all images
+    action: Shaped[AnyArray, "K E T action"]  # as the actor gave it, before scaling and clipping
+    reward: Float[AnyArray, "K E T"]
+    final_obs: Shaped[AnyArray, "K E T obs"]
+    terminated: Bool[AnyArray, "K E T"]
+    truncated: Bool[AnyArray, "K E T"]
+    first: Bool[AnyArray, "K E T"]
+    valid: Bool[AnyArray, "K E T"]
+    success: Int[AnyArray, "K E T"]  # 1, 0, or NO_SUCCESS_FLAG where the environment reported none
+    extras: dict[str, Shaped[AnyArray, "K E T ..."]]  # from the actor
+    info: dict[str, Shaped[AnyArray, "K E T ..."]]  # from the environment
     memory: Any  # the actor's at row 0, [K, E, ...]
 
     @classmethod
-    def of_transitions(cls, before: Step, action: Array, extras: Any, after: Step) -> "Rollout":
+    def of_transitions(cls, before: Step, action: AnyArray, extras: Any, after: Step) -> Rollout:
         return cls(
             obs=before.obs,
             action=action,
@@ -122,18 +127,18 @@ class Rollout(NamedTuple):
 class Steps(NamedTuple):
     """Demonstrated steps, one episode after another, as a policy sees and takes them."""
 
-    obs: Array
-    action: Array
-    episode: Array  # the number of each step's
+    obs: Shaped[AnyArray, "steps obs"]
+    action: Shaped[AnyArray, "steps action"]
+    episode: Int[AnyArray, " steps"]  # the number of each step's
 
 
 class BatchStep(NamedTuple):
-    """What a batch of simulations returns, for all its lanes."""
+    """What a batch of simulations returns, for all of them."""
 
-    obs: Array  # flat
-    reward: Array
-    terminated: Array
-    diverged: Array  # the physics failed, so the other fields mean nothing
+    obs: Shaped[AnyArray, "envs obs"]  # flat
+    reward: Float[AnyArray, " envs"]
+    terminated: Bool[AnyArray, " envs"]
+    diverged: Bool[AnyArray, " envs"]  # the physics failed, so the other fields mean nothing
 
 
 class Cost(NamedTuple):

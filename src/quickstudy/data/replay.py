@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Bool, Float, Shaped
 
 from quickstudy.core.errors import InputError
 from quickstudy.core.spaces import Masked, Space, flat_parts, is_image, without_mask
-from quickstudy.core.types import Array, Rollout, Spec
+from quickstudy.core.types import AnyArray, Rollout, Spec
 
 Columns = dict[str, np.ndarray]
 
@@ -19,11 +20,11 @@ _OBSERVATIONS = ("obs", "final_obs")
 
 
 class Transitions(NamedTuple):
-    obs: Array
-    action: Array
-    reward: Array
-    final_obs: Array  # the true successor, also at the end of an episode
-    terminated: Array  # and not merely truncated
+    obs: Shaped[AnyArray, "*batch obs"]
+    action: Shaped[AnyArray, "*batch action"]
+    reward: Float[AnyArray, "*batch"]
+    final_obs: Shaped[AnyArray, "*batch obs"]  # the true successor, also at the end of an episode
+    terminated: Bool[AnyArray, "*batch"]  # and not merely truncated
 
 
 class Store:

@@ -17,7 +17,6 @@ from quickstudy.envs.adapters.mujoco.family import MujocoFamily
 from quickstudy.envs.adapters.mujoco.mujoco_env import MujocoEnv
 from quickstudy.envs.names import with_default_arguments
 from quickstudy.envs.revealed import revealed
-from quickstudy.envs.tasks.field_tasks import FieldTasks
 from quickstudy.envs.tasks.recipe import Recipe
 
 _BATCHED = (CompiledEnv, MujocoEnv)
@@ -25,7 +24,7 @@ _BATCHED = (CompiledEnv, MujocoEnv)
 
 def make_family(recipe: Recipe) -> Family:
     family = _plain_family(recipe)
-    if not isinstance(family, HostFamily):
+    if not (family.backend == "host" and family.has_keys):  # only a user's own simulator has these
         if recipe.multi_agent:
             raise InputError(f"{family.name} has one agent, so it takes no --multi-agent.")
         if recipe.discount_rate is not None:
@@ -41,7 +40,7 @@ def make_family(recipe: Recipe) -> Family:
     return revealed(family) if recipe.reveal_task else family
 
 
-def _plain_family(recipe: Recipe) -> HostFamily | FieldTasks | MetaWorldFamily:
+def _plain_family(recipe: Recipe) -> Family:
     env = recipe.env
     if isinstance(env, str) and env.startswith(meta_world.PREFIX):
         return MetaWorldFamily(recipe)
@@ -76,7 +75,7 @@ def live_family(env: Any, trained: Recipe) -> HostFamily:
     return HostFamily(recipe, Blueprint(lambda: env, {}, borrowed=True), trained.horizon)
 
 
-def _batched_family(recipe: Recipe, env: CompiledEnv | MujocoEnv) -> FieldTasks:
+def _batched_family(recipe: Recipe, env: CompiledEnv | MujocoEnv) -> Family:
     if isinstance(env, CompiledEnv):
         return CompiledFamily(recipe, env)
     # The same names mean other ranges and scales elsewhere, so a run records ours.

@@ -6,11 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from quickstudy.core.errors import InputError, raised_by_user_code
+from quickstudy.core.errors import InputError, blamed_on, raised_by_user_code
 from quickstudy.core.family import Family
 from quickstudy.core.spaces import Box, Choices, Group, without_bounds, without_mask
-from quickstudy.envs.adapters.compiled.family import CompiledFamily
-from quickstudy.envs.adapters.host.family import HostFamily
 from quickstudy.envs.info_fields import example_info
 from quickstudy.envs.wrappers import find_in_layers
 
@@ -74,16 +72,15 @@ def open_goals(family: Family) -> Iterator[GoalInterface]:
     """A host environment answers from an extra instance, in this process."""
     _goal_columns(family)
     info = {name: x for name, x in example_info(family).items() if name not in _STALE}
-    if isinstance(family, CompiledFamily):
+    if family.backend != "host":
         yield GoalInterface(family, family.env, info)
         return
 
-    assert isinstance(family, HostFamily), "no other kind has a Dict of goals"
     (task,) = family.sample(np.random.default_rng(0), 1, "train")
-    with family.blame(task):
-        instance = family.open(task)
+    with blamed_on(f"{family.name} failed while starting"):
+        instance: Any = family.open(task)
     with closing(instance):
-        with family.blame(task, "in reset"):
+        with blamed_on(f"{family.name} failed in reset"):
             instance.reset(0)
         yield GoalInterface(family, instance.env, info)
 

@@ -18,9 +18,6 @@ from quickstudy.core.protocols import (
 from quickstudy.core.spaces import Box, Group, Masked, without_mask
 from quickstudy.core.tasks import task_id
 from quickstudy.core.types import BatchStep, Cost, Spec, Task, Traits
-from quickstudy.envs.adapters.host.family import HostFamily
-from quickstudy.envs.adapters.meta_world.family import MetaWorldFamily
-from quickstudy.envs.tasks.field_tasks import FieldTasks
 
 _EXAMPLES = 64
 _FORWARDED = (
@@ -30,7 +27,7 @@ _FORWARDED = (
     *("cost", "examine", "adopt", "recall", "cut_short"),
 )
 
-Fields = Callable[..., dict[str, Any]]
+Fields = Callable[..., Any]  # of a task, its named vectors
 
 
 @dataclass(frozen=True)
@@ -110,8 +107,8 @@ class _Revealed(Family):
     def open(self, task: Task) -> Instance:
         return _RevealedInstance(self._plain.open(task), self, task)
 
-    def open_batch(self, lanes: int, threads: int) -> Simulations:
-        return _RevealedSimulations(self._plain.open_batch(lanes, threads), self._fields)
+    def open_batch(self, num_envs: int, threads: int) -> Simulations:
+        return _RevealedSimulations(self._plain.open_batch(num_envs, threads), self._fields)
 
 
 class _RevealedInstance:
@@ -141,11 +138,11 @@ class _RevealedSimulations:
         self._plain.assign(tasks)
         self._tasks = np.stack([np.concatenate([*self._fields(t).values()]) for t in tasks])
 
-    def reset(self, lanes: np.ndarray, seeds: np.ndarray) -> np.ndarray:
-        return np.hstack([self._plain.reset(lanes, seeds), self._tasks])
+    def reset(self, env_ids: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+        return np.hstack([self._plain.reset(env_ids, seeds), self._tasks])
 
-    def advance(self, lanes: np.ndarray, actions: np.ndarray) -> None:
-        self._plain.advance(lanes, actions)
+    def advance(self, env_ids: np.ndarray, actions: np.ndarray) -> None:
+        self._plain.advance(env_ids, actions)
 
     def outcome(self) -> BatchStep:
         result = self._plain.outcome()
@@ -171,22 +168,20 @@ class _RevealedDynamics:
         return xp.concatenate([obs, *self.fields(task, xp).values()])
 
 
-def revealed(family: HostFamily | FieldTasks | MetaWorldFamily) -> Family:
+def revealed(family: Family) -> Family:
     if not family.varies:
         raise InputError(
             f"{family.name} has only one task, so there is nothing to reveal. Say what varies, as "
-            "in --vary 'KEY=uniform(1,5)', or 'KEY=choice(2)' for one value."
+            'in --vary "KEY=uniform(1,5)", or "KEY=choice(2)" for one value.'
         )
     examples = family.sample(np.random.default_rng(0), _EXAMPLES, "train")
-    if isinstance(family, MetaWorldFamily):
+    if family.task_fields(examples[0]) is not None:
         return _Revealed(family, family.task_fields, examples[0])
     fields = _Fields(tuple((key, _choices(family, key, examples)) for key in sorted(examples[0])))
     return _Revealed(family, fields, examples[0])
 
 
-def _choices(
-    family: HostFamily | FieldTasks, key: str, examples: list[Task]
-) -> tuple[tuple[str, int], ...]:
+def _choices(family: Family, key: str, examples: list[Task]) -> tuple[tuple[str, int], ...]:
     drawn = [each[key] for each in (family.variation.usual, family.variation.ood) if key in each]
     listed = [value for each in drawn if each.kind == "choice" for value in each.arguments]
     try:

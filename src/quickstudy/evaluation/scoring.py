@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import PRNGKeyArray
 
 from quickstudy.core.episodes import (
     agent_totals,
@@ -15,7 +16,7 @@ from quickstudy.core.episodes import (
 )
 from quickstudy.core.protocols import Algorithm
 from quickstudy.core.teams import Account, Team
-from quickstudy.core.types import Key, Plan, Rollout, Task
+from quickstudy.core.types import Plan, Rollout, Task
 from quickstudy.sampling.sampler import Sampler
 
 SCORED_EPISODES = 10
@@ -47,7 +48,7 @@ def score_stages(
     state: Any,
     sampler: Sampler,
     tasks: Sequence[Task],
-    key: Key,
+    key: PRNGKeyArray,
     *,
     stages: Collection[int],
     episodes: int = SCORED_EPISODES,
@@ -85,7 +86,9 @@ class _Scorer(NamedTuple):
     deterministic: bool
     on_episodes: OnEpisodes | None
 
-    def stage_by_stage(self, tasks: Sequence[Task], key: Key) -> Iterator[tuple[int, StageScores]]:
+    def stage_by_stage(
+        self, tasks: Sequence[Task], key: PRNGKeyArray
+    ) -> Iterator[tuple[int, StageScores]]:
         algorithm, state, sampler, spent = self.algorithm, self.state, self.sampler, 0
         # Every stage is scored under one key, so that a difference between them is not luck.
         scoring_key, adapting_key = jax.random.split(key)
@@ -106,7 +109,9 @@ class _Scorer(NamedTuple):
                 agents = self._agents(rollout, 1)[:, :, 0]
                 yield stage, StageScores(spent / len(tasks), *scores, steps, agents)
 
-    def in_one_trial(self, tasks: Sequence[Task], key: Key) -> Iterator[tuple[int, StageScores]]:
+    def in_one_trial(
+        self, tasks: Sequence[Task], key: PRNGKeyArray
+    ) -> Iterator[tuple[int, StageScores]]:
         actor, quota = self.algorithm.actor(self.state), max(self.stages) + 1
         rollout = self.sampler.episodes(actor, tasks, key, slots=self.episodes, quota=quota)
         returns, lengths, successes = by_episode(rollout, quota)

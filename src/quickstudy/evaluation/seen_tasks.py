@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Sequence
 
 import numpy as np
+from jaxtyping import PRNGKeyArray
 
 from quickstudy.core.protocols import Actor, Goals
 from quickstudy.core.tasks import task_id
-from quickstudy.core.types import Key, Rollout, Steps, Task
+from quickstudy.core.types import Rollout, Steps, Task
 from quickstudy.data.demos.task_marks import UNKNOWN_TASK
 from quickstudy.sampling.sampler import Sampler
 
@@ -25,7 +26,7 @@ class TrainingCollect:
         self.goals, self.demonstrations = goals, demonstrations
         self._sampler = sampler
 
-    def draw(self, count: int, key: Key) -> list[Task]:
+    def draw(self, count: int, key: PRNGKeyArray) -> list[Task]:
         tasks = self._sampler.draw(count, key, "train")
         ids = np.unique(_ids(tasks))
         if len(self.seen) < _MOST_IDS or len(ids) < len(tasks):
@@ -33,12 +34,12 @@ class TrainingCollect:
         return tasks
 
     def episodes(
-        self, actor: Actor, tasks: Sequence[Task], key: Key, *, slots: int, quota: int = 1
+        self, actor: Actor, tasks: Sequence[Task], key: PRNGKeyArray, *, slots: int, quota: int = 1
     ) -> Rollout:
         return self._sampler.episodes(actor, tasks, key, slots=slots, quota=quota)
 
     def rows(
-        self, actor: Actor, tasks: Sequence[Task], key: Key, *, slots: int, rows: int
+        self, actor: Actor, tasks: Sequence[Task], key: PRNGKeyArray, *, slots: int, rows: int
     ) -> Rollout:
         return self._sampler.rows(actor, tasks, key, slots=slots, rows=rows)
 

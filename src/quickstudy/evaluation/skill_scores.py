@@ -5,9 +5,10 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import PRNGKeyArray
 
 from quickstudy.agents.agent import Agent
-from quickstudy.core.types import Key, Task
+from quickstudy.core.types import Task
 from quickstudy.sampling.sampler import Sampler
 
 _NEIGHBOURS = 5
@@ -35,7 +36,7 @@ def skill_paths(
     agent: Agent,
     sampler: Sampler,
     tasks: list[Task],
-    key: Key,
+    key: PRNGKeyArray,
     episodes: int,
     deterministic: bool,
 ) -> list[list[np.ndarray]]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import PRNGKeyArray
 
 from quickstudy.actors.basic import RandomActor
 from quickstudy.agents.agent import Agent, load
@@ -17,7 +18,7 @@ from quickstudy.core.errors import InputError
 from quickstudy.core.family import Family
 from quickstudy.core.protocols import Actor, Collect
 from quickstudy.core.text_files import read_text
-from quickstudy.core.types import Key, Metrics, Plan, Spec, Task
+from quickstudy.core.types import Metrics, Plan, Spec, Task
 from quickstudy.evaluation.held_out import (
     EvalOptions,
     fitted_to,
@@ -206,13 +207,17 @@ class RandomPlay:
     def plan(self, spec: Spec) -> Plan:
         return Plan(tasks=20, episodes=1, stages=0)
 
-    def init(self, spec: Spec, key: Key) -> RandomActor:
+    def init(self, spec: Spec, key: PRNGKeyArray) -> RandomActor:
         return RandomActor(spec)
 
-    def iterate(self, state: RandomActor, collect: Collect, key: Key) -> tuple[Any, Metrics]:
+    def iterate(
+        self, state: RandomActor, collect: Collect, key: PRNGKeyArray
+    ) -> tuple[Any, Metrics]:
         return state, {}
 
-    def adapt(self, state: RandomActor, collect: Collect, tasks: Sequence[Task], key: Key) -> Any:
+    def adapt(
+        self, state: RandomActor, collect: Collect, tasks: Sequence[Task], key: PRNGKeyArray
+    ) -> Any:
         return state
 
     def actor(self, state: RandomActor, deterministic: bool = False) -> Actor:

@@ -12,7 +12,7 @@ from quickstudy.envs.adapters.mujoco.family import MujocoFamily
 from quickstudy.envs.adapters.mujoco.mujoco_env import import_mujoco
 from quickstudy.play.scene import PANEL_SIDE
 
-_LANE = np.zeros(1, np.int32)
+_ENV_IDS = np.zeros(1, np.int32)
 _UNCOLOURED = (0.5, 0.5, 0.5, 1.0)  # MuJoCo's default, in which a body and its floor look alike
 _BODY_COLOUR, _FLOOR_COLOUR = (0.2, 0.45, 0.9, 1.0), (1.0, 1.0, 1.0, 1.0)
 _GOAL_COLOUR = (0.1, 0.9, 0.35, 1.0)
@@ -24,7 +24,7 @@ class MujocoScene:
     def __init__(self, family: MujocoFamily, task: Task) -> None:
         self._mujoco = mujoco = import_mujoco(family.name)
         self._family, self._task = family, task
-        self._simulations = family.open_batch(lanes=1, threads=1)
+        self._simulations = family.open_batch(num_envs=1, threads=1)
         self._simulations.assign([task])
         self._model = model = copy.copy(family.model)
         model.vis.global_.offwidth = model.vis.global_.offheight = PANEL_SIDE
@@ -50,10 +50,10 @@ class MujocoScene:
             model.vis.map.zfar = max(model.vis.map.zfar, 20 * self._reach / model.stat.extent)
 
     def reset(self, seed: int) -> Any:
-        return self._simulations.reset(_LANE, np.array([seed], np.uint64))[0]
+        return self._simulations.reset(_ENV_IDS, np.array([seed], np.uint64))[0]
 
     def step(self, action: Any) -> tuple[Any, float, bool]:
-        self._simulations.advance(_LANE, action[None])
+        self._simulations.advance(_ENV_IDS, action[None])
         obs, reward, terminated, diverged = (each[0] for each in self._simulations.outcome())
         if diverged:
             raise RunError(

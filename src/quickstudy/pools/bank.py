@@ -17,7 +17,7 @@ from quickstudy.pools.records import as_step
 
 
 class Job(NamedTuple):
-    """What one lane is to run."""
+    """What one environment is to run."""
 
     task: Task
     seed: int
@@ -33,22 +33,24 @@ class BankSettings(NamedTuple):
 class Bank:
     """Reads actions from `records` and writes each step there.
 
-    `lane[0]` is the lane that is running, which tells an observer where a hang or a crash was.
+    `current[0]` is the environment that is running, which shows where a hang or a crash was.
     """
 
-    def __init__(self, settings: BankSettings, lane: MutableSequence[int], where: str = "") -> None:
+    def __init__(
+        self, settings: BankSettings, current: MutableSequence[int], where: str = ""
+    ) -> None:
         self._family, self._name, self._spec, self._info_shapes = settings
-        self._lane, self._where = lane, where
+        self._current, self._where = current, where
         self._open: list[tuple[int, Instance]] = []
         self._flat_shape = vector_shape(self._spec.observation)
 
     def reset(self, records: np.ndarray, jobs: Sequence[Job | None], quota: int | None) -> None:
-        """Start each lane that has a job. It stops after `quota` episodes, if there is one."""
+        """Start an environment for each job. It stops after `quota` episodes, if there is one."""
         self._jobs, self._quota = jobs, quota
-        self._running = [lane for lane, job in enumerate(jobs) if job is not None]
+        self._running = [env_id for env_id, job in enumerate(jobs) if job is not None]
         self._episodes = [0] * len(jobs)
         self._row, self._started_at = 0, [0] * len(jobs)
-        self._flagged: list[int] = self._running.copy()  # lanes with a flag set in the last step
+        self._flagged: list[int] = self._running.copy()  # those with a flag set in the last step
 
         records.view(np.uint8)[:] = 0
         self._out, self._actions, self._failed = (
@@ -59,35 +61,35 @@ class Bank:
         self._out.active[self._running] = self._out.first[self._running] = True
         try:
             self._instances = self._assign(jobs)
-            for lane, job in enumerate(jobs):
+            for env_id, job in enumerate(jobs):
                 if job is not None:
-                    self._reset_lane(lane, job.seed)
+                    self._reset_env(env_id, job.seed)
         except (Exception, SystemExit) as error:
             raise self._blamed(error) from error
 
     def step(self) -> None:
         out = self._out
         self._row += 1
-        for lane in self._flagged:
-            out.terminated[lane] = out.truncated[lane] = out.first[lane] = False
-            self._failed[lane] = False
+        for env_id in self._flagged:
+            out.terminated[env_id] = out.truncated[env_id] = out.first[env_id] = False
+            self._failed[env_id] = False
         out.success.fill(NO_SUCCESS_FLAG)
         for field in out.info.values():
             field.fill(0)
         try:
-            self._flagged = self._step_running_lanes()
+            self._flagged = self._step_running_envs()
             self._check_finite(out.final_obs, "an observation")
             self._check_finite(out.reward, "a reward")
 
             out.obs[:] = out.final_obs
-            for lane in self._flagged:
-                self._episodes[lane] += 1
-                if self._episodes[lane] == self._quota:
-                    out.active[lane] = False
-                    self._running.remove(lane)
+            for env_id in self._flagged:
+                self._episodes[env_id] += 1
+                if self._episodes[env_id] == self._quota:
+                    out.active[env_id] = False
+                    self._running.remove(env_id)
                 else:
-                    out.first[lane] = True
-                    self._reset_lane(lane, None)
+                    out.first[env_id] = True
+                    self._reset_env(env_id, None)
         except (Exception, SystemExit) as error:
             raise self._blamed(error) from error
 
@@ -95,12 +97,12 @@ class Bank:
         while self._open:
             self._open.pop()[1].close()
 
-    def _step_running_lanes(self) -> list[int]:
-        """Returns the lanes whose episode ended. The loop runs for every step, so it is bare."""
-        out, instances, position, started_at = (
+    def _step_running_envs(self) -> list[int]:
+        """Returns those whose episode ended. The loop runs for every step, so it is bare."""
+        out, instances, current, started_at = (
             self._out,
             self._instances,
-            self._lane,
+            self._current,
             self._started_at,
         )
         final_obs, rewards = out.final_obs, out.reward
@@ -110,55 +112,59 @@ class Bank:
         # These are fresh arrays, so an environment may keep or edit the action that it is given.
         actions = self._spec.action.legal(self._actions)
         ended = []
-        for lane in self._running:
-            position[0] = lane
-            obs, reward, terminated, truncated, info = instances[lane].step(actions[lane])
+        for env_id in self._running:
+            current[0] = env_id
+            obs, reward, terminated, truncated, info = instances[env_id].step(actions[env_id])
             is_flat = type(obs) is np.ndarray and obs.shape == flat_shape
-            final_obs[lane] = obs if is_flat else flatten(obs)
-            rewards[lane] = reward if isinstance(reward, float) else one_number(reward, self._name)
-            if terminated or truncated or started_at[lane] == expired:
-                out.terminated[lane] = bool(terminated)
-                out.truncated[lane] = bool(truncated) or started_at[lane] == expired
-                self._failed[lane] = info is FAILED
-                ended.append(lane)
+            final_obs[env_id] = obs if is_flat else flatten(obs)
+            rewards[env_id] = (
+                reward if isinstance(reward, float) else one_number(reward, self._name)
+            )
+            if terminated or truncated or started_at[env_id] == expired:
+                out.terminated[env_id] = bool(terminated)
+                out.truncated[env_id] = bool(truncated) or started_at[env_id] == expired
+                self._failed[env_id] = info is FAILED
+                ended.append(env_id)
             if info and (self._info_shapes or "success" in info or "is_success" in info):
-                self._record_info(lane, info)
+                self._record_info(env_id, info)
         return ended
 
-    def _record_info(self, lane: int, info: dict[str, Any]) -> None:
+    def _record_info(self, env_id: int, info: dict[str, Any]) -> None:
         if (flag := info.get("success", info.get("is_success"))) is not None:
-            self._out.success[lane] = bool(flag)
+            self._out.success[env_id] = bool(flag)
         for name, shape in self._info_shapes:
             if name in info:
                 if (found := np.shape(info[name])) != shape:
                     raise InputError(f"info[{name!r}] has shape {found}, but {shape} was declared.")
-                self._out.info[name][lane] = info[name]
+                self._out.info[name][env_id] = info[name]
 
-    def _reset_lane(self, lane: int, seed: int | None) -> None:
-        self._lane[0] = lane
-        self._started_at[lane] = self._row
-        obs = self._spec.observation.flatten(self._instances[lane].reset(seed))
+    def _reset_env(self, env_id: int, seed: int | None) -> None:
+        self._current[0] = env_id
+        self._started_at[env_id] = self._row
+        obs = self._spec.observation.flatten(self._instances[env_id].reset(seed))
         if np.count_nonzero(np.isfinite(obs)) < obs.size:
             raise RunError(f"{self._place()} gave an observation with NaN or infinity.")
-        self._out.obs[lane] = obs
+        self._out.obs[env_id] = obs
 
     def _assign(self, jobs: Sequence[Job | None]) -> dict[int, Instance]:
-        """Give each lane an instance, if possible one that already holds its task."""
+        """Give each job an instance, if possible one that already holds its task."""
         by_task = defaultdict(list)
         for index, (held, _) in enumerate(self._open):
             by_task[held].append(index)
         distinct = {id(job.task): job.task for job in jobs if job is not None}
         ids = {address: task_id(task) for address, task in distinct.items()}
-        wanted = {lane: (job.task, ids[id(job.task)]) for lane, job in enumerate(jobs) if job}
-        chosen = {lane: by_task[key].pop(0) for lane, (_, key) in wanted.items() if by_task[key]}
+        wanted = {env_id: (job.task, ids[id(job.task)]) for env_id, job in enumerate(jobs) if job}
+        chosen = {
+            env_id: by_task[key].pop(0) for env_id, (_, key) in wanted.items() if by_task[key]
+        }
 
         spare = [index for indices in by_task.values() for index in indices]
-        for lane, (task, key) in wanted.items():
-            if lane in chosen:
+        for env_id, (task, key) in wanted.items():
+            if env_id in chosen:
                 continue
-            self._lane[0] = lane
+            self._current[0] = env_id
             if spare:
-                chosen[lane] = index = spare.pop()
+                chosen[env_id] = index = spare.pop()
                 instance = self._open[index][1]
                 self._open[index] = (-1, instance)  # until it has succeeded
                 instance.assign(task)
@@ -169,19 +175,19 @@ class Bank:
                     f"keeps {len(wanted)} alive in one. Leave out --workers, or lower --num-envs."
                 )
             else:
-                chosen[lane] = len(self._open)
+                chosen[env_id] = len(self._open)
                 self._open.append((key, self._family.open(task)))
-        return {lane: self._open[index][1] for lane, index in chosen.items()}
+        return {env_id: self._open[index][1] for env_id, index in chosen.items()}
 
     def _check_finite(self, values: np.ndarray, what: str) -> None:
         finite = np.isfinite(values)
         if np.count_nonzero(finite) < finite.size:
-            self._lane[0] = int(np.argwhere(~finite)[0, 0])
+            self._current[0] = int(np.argwhere(~finite)[0, 0])
             raise RunError(f"{self._place()} gave {what} with NaN or infinity. {ON_FAILURE}")
 
     def _place(self) -> str:
-        lane = max(self._lane[0], 0)
-        job, step = self._jobs[lane], self._row - self._started_at[lane]
+        env_id = max(self._current[0], 0)
+        job, step = self._jobs[env_id], self._row - self._started_at[env_id]
         assert job is not None
         when = f"at step {step}" if step else "in reset"
         return f"{self._name} {when} on {describe_task(job.task)}{self._where}"
@@ -193,5 +199,5 @@ class Bank:
             return RunError(
                 f"{self._place()} gave an observation that does not fit its space: {error}."
             )
-        in_step = self._row > self._started_at[max(self._lane[0], 0)]
+        in_step = self._row > self._started_at[max(self._current[0], 0)]
         return raised_by_user_code(f"{self._place()} failed", error, ON_FAILURE * in_step)

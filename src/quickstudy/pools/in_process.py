@@ -10,19 +10,19 @@ from quickstudy.pools.bank import Bank, BankSettings, Job
 from quickstudy.pools.records import copy_records, record_dtype
 
 
-class _TimedLane(list[int]):
+class _TimedCurrent(list[int]):
     """A bank writes here before each step, reset and build, so a long row can stop in time."""
 
-    def __setitem__(self, index: Any, lane: Any) -> None:
+    def __setitem__(self, index: Any, env_id: Any) -> None:
         activity.advance()
-        super().__setitem__(index, lane)
+        super().__setitem__(index, env_id)
 
 
 class InProcessPool:
     """Has the interface of `WorkerPool`, and is ready as soon as a call returns."""
 
     def __init__(self, settings: BankSettings) -> None:
-        self._bank = Bank(settings, _TimedLane([0]) if activity.has_deadline() else [0])
+        self._bank = Bank(settings, _TimedCurrent([0]) if activity.has_deadline() else [0])
         self._dtype = record_dtype(settings.spec, settings.info_shapes)
 
     def reset(self, jobs: Sequence[Job | None], quota: int | None) -> None:

@@ -18,7 +18,7 @@ _KEPT_BATCHES = 3  # for training, validation, and a last partial batch
 
 
 class NativePool:
-    """Like `InProcessPool`. A lane that diverges ends its episode, and says so."""
+    """Like `InProcessPool`. An environment that diverges ends its episode, and says so."""
 
     def __init__(self, family: Family, name: str, spec: Spec, threads: int) -> None:
         self._family, self._name, self._spec, self._threads = family, name, spec, threads
@@ -40,7 +40,7 @@ class NativePool:
         out.active[:] = out.first[:] = [job is not None for job in jobs]
         out.success[:] = NO_SUCCESS_FLAG
         self._batch.assign(self._tasks)
-        self._reset_lanes(np.flatnonzero(out.active))  # this also clears the engine's warnings
+        self._reset_envs(np.flatnonzero(out.active))  # this also clears the engine's warnings
         live = self._live_arrays()
         if [x.shape for x in live] == [x.shape for x in snapshot]:
             for target, array in zip(live, snapshot, strict=True):
@@ -86,27 +86,27 @@ class NativePool:
             out.active[:] = good & (self._episodes < self._quota)
         out.first[:] = ended & out.active
         if out.first.any():
-            self._reset_lanes(np.flatnonzero(out.first))
+            self._reset_envs(np.flatnonzero(out.first))
 
-    def _batch_of(self, lanes: int) -> Simulations:
-        if lanes not in self._batches:
+    def _batch_of(self, num_envs: int) -> Simulations:
+        if num_envs not in self._batches:
             if len(self._batches) == _KEPT_BATCHES:
                 self._batches.popitem()
-            self._batches[lanes] = self._family.open_batch(lanes, self._threads)
-        return self._batches[lanes]
+            self._batches[num_envs] = self._family.open_batch(num_envs, self._threads)
+        return self._batches[num_envs]
 
     def _live_arrays(self) -> list[np.ndarray]:
         counters = [self._seeds, self._steps, self._episodes]
         return [self._batch.state, *counters, self._out.obs, self._out.reward, self._out.first]
 
-    def _reset_lanes(self, lanes: np.ndarray) -> None:
-        seeds = keyed_bits(self._seeds[lanes], self._episodes[lanes])
-        self._out.obs[lanes], self._steps[lanes] = self._batch.reset(lanes, seeds)[lanes], 0
+    def _reset_envs(self, env_ids: np.ndarray) -> None:
+        seeds = keyed_bits(self._seeds[env_ids], self._episodes[env_ids])
+        self._out.obs[env_ids], self._steps[env_ids] = self._batch.reset(env_ids, seeds)[env_ids], 0
         self._check_finite(self._out.obs, "an observation")
 
     def _check_finite(self, values: np.ndarray, what: str) -> None:
         if not np.isfinite(values).all():
-            lane = np.argwhere(~np.isfinite(values))[0, 0]
-            when = f"at step {self._steps[lane]}" if self._steps[lane] else "in reset"
-            place = f"{self._name} {when} on {describe_task(self._tasks[lane])}"
+            env_id = np.argwhere(~np.isfinite(values))[0, 0]
+            when = f"at step {self._steps[env_id]}" if self._steps[env_id] else "in reset"
+            place = f"{self._name} {when} on {describe_task(self._tasks[env_id])}"
             raise RunError(f"{place} gave {what} with NaN or infinity.")

@@ -1,4 +1,4 @@
-"""A host pool's step as one structured array, a record for each lane: one copy moves it all."""
+"""A host pool's step as one structured array, a record per environment, to copy at once."""
 
 import numpy as np
 
@@ -30,7 +30,7 @@ def copy_records(records: np.ndarray) -> np.ndarray:
 
 
 def stack_records(rows: list[np.ndarray]) -> np.ndarray:
-    """[lanes, rows], the order of a rollout, so that each field is then read front to back."""
+    """[envs, rows], the order of a rollout, so that each field is then read front to back."""
     whole = np.dtype((np.void, rows[0].itemsize))
     return np.stack([row.view(whole) for row in rows], axis=1).view(rows[0].dtype)
 

@@ -20,13 +20,13 @@ def new_shared_file() -> int:
     return descriptor
 
 
-def map_running_lane(descriptor: int) -> Any:
+def map_current_env(descriptor: int) -> Any:
     """A sequence of one integer."""
     return memoryview(mmap.mmap(descriptor, _HEADER_BYTES)).cast("q")
 
 
-def map_records(descriptor: int, dtype: np.dtype, lanes: int) -> np.ndarray:
-    size = _HEADER_BYTES + lanes * dtype.itemsize
+def map_records(descriptor: int, dtype: np.dtype, num_envs: int) -> np.ndarray:
+    size = _HEADER_BYTES + num_envs * dtype.itemsize
     if os.fstat(descriptor).st_size < size:
         os.ftruncate(descriptor, size)
-    return np.frombuffer(mmap.mmap(descriptor, size), dtype, lanes, _HEADER_BYTES)
+    return np.frombuffer(mmap.mmap(descriptor, size), dtype, num_envs, _HEADER_BYTES)

@@ -12,7 +12,7 @@ from quickstudy.core.tasks import describe_task
 from quickstudy.pools.bank import BankSettings, Job
 from quickstudy.pools.process import STARTUP_SECONDS, Child, WorkerLost, pack
 from quickstudy.pools.records import copy_records, record_dtype
-from quickstudy.pools.shared_memory import map_records, map_running_lane, new_shared_file
+from quickstudy.pools.shared_memory import map_current_env, map_records, new_shared_file
 from quickstudy.pools.worker import serve
 
 _WATCH_SECONDS = 0.25
@@ -28,17 +28,17 @@ class WorkerPool:
         self._settings, self._number, self._timeout = settings, number, timeout
         self._dtype = record_dtype(settings.spec, settings.info_shapes)
         self._shared_file = new_shared_file()
-        self._lane = map_running_lane(self._shared_file)
+        self._current = map_current_env(self._shared_file)
         self._child: Child | None = None
         self._jobs: Sequence[Job | None] = ()
         self._busy = False
-        self._seen_lane, self._seen_at, self._silent_seconds = _NOT_STARTED, 0.0, 0.0
+        self._seen_env, self._seen_at, self._silent_seconds = _NOT_STARTED, 0.0, 0.0
 
     def reset(self, jobs: Sequence[Job | None], quota: int | None) -> None:
         if self._busy:  # with a collection that was abandoned
             self._drop_child()
         if self._child is None:
-            self._lane[0] = _NOT_STARTED
+            self._current[0] = _NOT_STARTED
             arguments = (self._settings, self._shared_file, self._number)
             self._child = Child(serve, *arguments, shared_files=(self._shared_file,))
             if self._core is not None:
@@ -75,12 +75,12 @@ class WorkerPool:
         assert self._child is not None
         if now - self._seen_at < _WATCH_SECONDS:
             return False
-        if self._lane[0] == self._seen_lane:
+        if self._current[0] == self._seen_env:
             # Capped, so that time spent suspended does not count as a hang.
             self._silent_seconds += min(now - self._seen_at, 4 * _WATCH_SECONDS)
         else:
             self._silent_seconds = 0.0
-        self._seen_lane, self._seen_at = self._lane[0], now
+        self._seen_env, self._seen_at = self._current[0], now
         return self._hung or bool(self._silent_seconds and not self._child.alive)
 
     def ask_to_close(self) -> None:
@@ -94,17 +94,18 @@ class WorkerPool:
         if self._shared_file >= 0:
             os.close(self._shared_file)
             self._shared_file = -1
-            self._lane = self._records = np.empty(0)  # unmaps them
+            self._current = self._records = np.empty(0)  # unmaps them
 
     @property
     def _hung(self) -> bool:
-        starting = self._seen_lane == _NOT_STARTED
+        starting = self._seen_env == _NOT_STARTED
         return self._silent_seconds > max(self._timeout, STARTUP_SECONDS if starting else 0)
 
     def _order(self, message: bytes) -> None:
         assert self._child is not None
         self._busy = True
-        self._seen_lane, self._seen_at, self._silent_seconds = self._lane[0], time.monotonic(), 0.0
+        self._seen_env, self._seen_at = self._current[0], time.monotonic()
+        self._silent_seconds = 0.0
         self._child.send(message)
 
     def _drop_child(self) -> None:
@@ -113,8 +114,8 @@ class WorkerPool:
         self._child, self._busy = None, False
 
     def _activity(self) -> str:
-        lane = self._lane[0]
-        job = self._jobs[lane] if 0 <= lane < len(self._jobs) else None
+        env_id = self._current[0]
+        job = self._jobs[env_id] if 0 <= env_id < len(self._jobs) else None
         if job is None:
             return f"while starting {self._settings.name}"
         return f"in {self._settings.name} on {describe_task(job.task)}"

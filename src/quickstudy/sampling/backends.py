@@ -22,11 +22,11 @@ class Backend(Protocol):
 
 
 def local_backend(family: Family, layout: Layout, info_shapes: InfoShapes, usage: Usage) -> Backend:
-    name, spec, workers, lanes = family.name, family.spec, layout.workers, layout.max_envs
-    assert workers is not None and lanes is not None
+    name, spec, workers, max_envs = family.name, family.spec, layout.workers, layout.max_envs
+    assert workers is not None and max_envs is not None
     if family.backend == "host":
         settings = BankSettings(family, name, spec, info_shapes)
-        return HostBackend(settings, workers, lanes, layout.timeout, usage)
+        return HostBackend(settings, workers, max_envs, layout.timeout, usage)
     if family.backend == "native":
-        return NativeBackend(family, max(workers, 1), lanes, usage)
-    return CompiledBackend(name, family.dynamics, info_shapes, lanes)
+        return NativeBackend(family, max(workers, 1), max_envs, usage)
+    return CompiledBackend(name, family.dynamics, info_shapes, max_envs)

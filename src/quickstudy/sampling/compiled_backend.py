@@ -24,16 +24,18 @@ from quickstudy.sampling.stops import Stop, filled, plain_arrays
 
 
 class CompiledBackend:
-    def __init__(self, name: str, dynamics: Dynamics, info_shapes: InfoShapes, lanes: int) -> None:
+    def __init__(
+        self, name: str, dynamics: Dynamics, info_shapes: InfoShapes, max_envs: int
+    ) -> None:
         self._name, self._dynamics, self._info_shapes = name, dynamics, info_shapes
-        self._lanes = lanes
+        self._max_envs = max_envs
         self.stopped_at: Stop | None = None
 
     def collect(self, request: Request) -> Rollout:
         pool = CompiledPool(self._dynamics, self._info_shapes, request.quota)
         form, arrays = take_apart(request.actor, len(request.tasks))
         tasks = {key: np.array([task[key] for task in request.tasks]) for key in request.tasks[0]}
-        (waves,) = request.waves(1, self._lanes)
+        (waves,) = request.waves(1, self._max_envs)
         parts = []
         for wave in waves:
             activity.advance(wave.real_tasks * wave.real_slots * request.rows)

@@ -29,9 +29,9 @@ class HostBackend:
     stopped_at: Any = None  # host environments cannot be copied
 
     def __init__(
-        self, settings: BankSettings, workers: int, lanes: int, timeout: float, usage: Usage
+        self, settings: BankSettings, workers: int, max_envs: int, timeout: float, usage: Usage
     ) -> None:
-        self._lanes = lanes
+        self._max_envs = max_envs
         self._workers = [
             WorkerPool(settings, number, workers, timeout) for number in range(workers)
         ]
@@ -39,7 +39,7 @@ class HostBackend:
         self._shards = [_Shard(pool, usage) for pool in pools]
 
     def collect(self, request: Request) -> Rollout:
-        plan = request.waves(len(self._shards), self._lanes)
+        plan = request.waves(len(self._shards), self._max_envs)
         parts: list[tuple[Wave, Rollout]] = []
         running: dict[Any, Iterator[None]] = {
             shard.pool: shard.run(request, waves, parts)
@@ -67,7 +67,7 @@ class HostBackend:
 
 
 class _Shard:
-    """One pool, with the step and memory that its lanes stopped at."""
+    """One pool, with the step and memory that its environments stopped at."""
 
     def __init__(self, pool: InProcessPool | WorkerPool, usage: Usage) -> None:
         self.pool, self._usage = pool, usage

@@ -15,10 +15,10 @@ from quickstudy.pools.isolated import call_isolated
 from quickstudy.sampling.device import Device, find_device
 from quickstudy.sampling.ray_connection import check_address, connect
 
-_BATCHED_LANES = 4096
-_MOST_HOST_LANES = 512
+_BATCHED_ENVS = 4096
+_MOST_HOST_ENVS = 512
 # Waking a worker and calling the policy take about 0.5 ms a row. Workers pay once a row of all
-# lanes takes several times that, and more lanes stop paying once a worker's row dwarfs it.
+# environments takes several times that, and more stop paying once a worker's row dwarfs it.
 _WORTH_WORKERS_SECONDS = 2e-3
 _AMPLE_ROW_SECONDS = 5e-3
 _UNTIMED_COST = Cost(1e-4, 0.0, 0)
@@ -107,30 +107,30 @@ class Layout:
         self._examine(family.plain)
         if self.ray is not None:  # the defaults depend on the cluster at each start
             return replace(self, worker_timeout=self.timeout)
-        workers, lanes = self._workers_and_lanes(family, slots, at_once)
-        return replace(self, workers=workers, max_envs=lanes, worker_timeout=self.timeout)
+        workers, max_envs = self._workers_and_envs(family, slots, at_once)
+        return replace(self, workers=workers, max_envs=max_envs, worker_timeout=self.timeout)
 
-    def _workers_and_lanes(self, family: Family, slots: int, at_once: bool) -> tuple[int, int]:
+    def _workers_and_envs(self, family: Family, slots: int, at_once: bool) -> tuple[int, int]:
         if family.backend != "host":
-            lanes = self.max_envs or max(_BATCHED_LANES, slots if at_once else 0)
+            max_envs = self.max_envs or max(_BATCHED_ENVS, slots if at_once else 0)
             if family.backend == "native":
-                return usable_cores() if self.workers is None else self.workers, lanes
+                return usable_cores() if self.workers is None else self.workers, max_envs
             if self.workers:
                 warn(f"{family.name} is compiled and runs in this process, so it needs no workers.")
-            return 0, lanes
+            return 0, max_envs
         if self.workers and not process.SUPPORTED:
             raise InputError("Worker processes need Linux or macOS. Use --workers 0.")
         if family.traits.one_per_process:
             return self._a_process_each(family, slots, at_once)
 
-        lanes = self.max_envs or (
+        max_envs = self.max_envs or (
             slots
             if at_once
-            else _lanes(family, self._cost(family), slots, usable_cores(), usable_memory())
+            else _host_envs(family, self._cost(family), slots, usable_cores(), usable_memory())
         )
         workers = self.workers
         if workers is None:
-            pays = min(lanes, slots) * self._cost(family).step_seconds > _WORTH_WORKERS_SECONDS
+            pays = min(max_envs, slots) * self._cost(family).step_seconds > _WORTH_WORKERS_SECONDS
             workers = usable_cores() if pays and usable_cores() > 1 else 0
             workers = workers or int(self.worker_timeout is not None)
             if workers and not can_use_workers(family):
@@ -138,8 +138,8 @@ class Layout:
                 if self.worker_timeout is not None:
                     warn(f"{family.name} cannot go to a worker, so --worker-timeout does nothing.")
         elif self.max_envs is None:
-            lanes = max(lanes, workers)
-        return min(workers, lanes), lanes
+            max_envs = max(max_envs, workers)
+        return min(workers, max_envs), max_envs
 
     def _a_process_each(self, family: Family, slots: int, at_once: bool) -> tuple[int, int]:
         if self.workers == 0 or not can_use_workers(family):
@@ -161,14 +161,16 @@ class Layout:
     def of_one_shard(self, family: Family, slots: int, shards: int, memory: float) -> "Layout":
         """A shard has one core. Its host environments are in a worker, whose hangs it can see."""
         if family.traits.one_per_process:
-            lanes = 1
+            max_envs = 1
         elif self.max_envs:
-            lanes = self.max_envs // shards
+            max_envs = self.max_envs // shards
         elif family.backend == "host":
-            lanes = _lanes(family, family.cost(), math.ceil(slots / shards), 1, memory / shards)
+            max_envs = _host_envs(
+                family, family.cost(), math.ceil(slots / shards), 1, memory / shards
+            )
         else:
-            lanes = _BATCHED_LANES
-        return Layout(1, lanes, self.worker_timeout)
+            max_envs = _BATCHED_ENVS
+        return Layout(1, max_envs, self.worker_timeout)
 
     def _cost(self, family: Family) -> Cost:
         """Measuring it steps the environment in this process, where no timeout could stop it."""
@@ -176,14 +178,14 @@ class Layout:
         return family.cost() if is_known or self.worker_timeout is None else _UNTIMED_COST
 
 
-def _lanes(family: Family, cost: Cost, slots: int, cores: int, memory: float) -> int:
+def _host_envs(family: Family, cost: Cost, slots: int, cores: int, memory: float) -> int:
     step_seconds = max(cost.step_seconds, 1e-7)
     collection_seconds = slots * family.spec.horizon * step_seconds
     few = 16 * cores
     limit = min(
-        max(_MOST_HOST_LANES, few),
+        max(_MOST_HOST_ENVS, few),
         max(few, cores * _AMPLE_ROW_SECONDS / step_seconds),
-        # Every lane may be rebuilt for each new batch of tasks.
+        # Every environment may be rebuilt for each new batch of tasks.
         max(few, 0.2 * collection_seconds / max(cost.build_seconds, 1e-7)),
         max(1, memory / 8 / max(cost.memory_bytes, 1)),
     )

@@ -22,7 +22,7 @@ from quickstudy.sampling.stops import Stop, filled, plain_arrays
 from quickstudy.sampling.waves import Wave
 
 _MOST_ATTEMPTS = 10
-_FEWEST_LANES_TO_HALVE = 256  # below this, twice the calls cost more than the overlap saves
+_FEWEST_ENVS_TO_HALVE = 256  # below this, twice the calls cost more than the overlap saves
 
 T = TypeVar("T")
 Turns = Generator[None, None, T]  # yields while the engine steps
@@ -32,20 +32,21 @@ class NativeBackend:
     """A large collection runs as two halves that take turns. While the engine steps one, Python
     works out the other's rewards and actions, so no core waits for it."""
 
-    def __init__(self, family: Family, threads: int, lanes: int, usage: Usage) -> None:
-        self._name, self._threads, self._lanes, self._usage = family.name, threads, lanes, usage
+    def __init__(self, family: Family, threads: int, max_envs: int, usage: Usage) -> None:
+        self._name, self._usage = family.name, usage
+        self._threads, self._max_envs = threads, max_envs
         self._pools = [NativePool(family, family.name, family.spec, threads) for _ in range(2)]
         self.stopped_at: Stop | None = None
         self._diverged_running = 0  # steps of a stream, since the last collection with a good one
 
     def collect(self, request: Request) -> Rollout:
         if request.quota is None:
-            ((wave,),) = request.waves(1, self._lanes)
+            ((wave,),) = request.waves(1, self._max_envs)
             return assemble(request, [(wave, self._go_on(request, wave))])
 
-        lanes = min(self._lanes, math.prod(request.shape))
+        num_envs = min(self._max_envs, math.prod(request.shape))
         plan = request.waves(
-            2 if self._threads > 1 and lanes >= _FEWEST_LANES_TO_HALVE else 1, self._lanes
+            2 if self._threads > 1 and num_envs >= _FEWEST_ENVS_TO_HALVE else 1, self._max_envs
         )
         parts: list[tuple[Wave, Rollout]] = []
         with ThreadPoolExecutor(1) if plan[1:] else nullcontext() as engine:

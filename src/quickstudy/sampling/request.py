@@ -6,29 +6,30 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import PRNGKeyArray
 
-from quickstudy.core.types import Key, Rollout, Task
+from quickstudy.core.types import Rollout, Task
 from quickstudy.sampling.waves import Wave, plan_shares, plan_waves
 
 # Philox compiles several times faster than JAX's default generator on a CPU.
 GENERATOR = "philox4x32"
 
 
-def numpy_rng(key: Key, *purpose: int) -> np.random.Generator:
+def numpy_rng(key: PRNGKeyArray, *purpose: int) -> np.random.Generator:
     return np.random.default_rng([*np.asarray(jax.random.key_data(key)).tolist(), *purpose])
 
 
-def slot_streams(key: Key, tasks: int, slots: int) -> np.ndarray:
+def slot_streams(key: PRNGKeyArray, tasks: int, slots: int) -> np.ndarray:
     """[K, E, 5] words: two key a slot's actions, two its compiled environment, and one seeds its
     host environment. They belong to the slot, whichever worker or wave runs it."""
     return numpy_rng(key).integers(2**32, size=(tasks, slots, 5), dtype=np.uint32)
 
 
-def action_key(stream: Any, row: Any) -> Key:
+def action_key(stream: Any, row: Any) -> PRNGKeyArray:
     return jax.random.fold_in(jax.random.wrap_key_data(stream[:2], impl=GENERATOR), row)
 
 
-def environment_key(stream: Any, row: Any) -> Key:
+def environment_key(stream: Any, row: Any) -> PRNGKeyArray:
     return jax.random.fold_in(jax.random.wrap_key_data(stream[2:4], impl=GENERATOR), row)
 
 
@@ -48,11 +49,11 @@ class Request(NamedTuple):
     def shape(self) -> tuple[int, int]:
         return len(self.tasks), self.streams.shape[1]
 
-    def waves(self, shards: int, lanes: int) -> list[list[Wave]]:
+    def waves(self, shards: int, max_envs: int) -> list[list[Wave]]:
         """Slots that never stop are all live at once. The sampler has checked that they fit."""
         if self.quota is None:
             return [[share] for share in plan_shares(*self.shape, shards)]
-        return plan_waves(*self.shape, shards, lanes)
+        return plan_waves(*self.shape, shards, max_envs)
 
 
 @dataclass

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Self, get_args
 
 import numpy as np
+from jaxtyping import PRNGKeyArray
 
 from quickstudy.core import activity
 from quickstudy.core.errors import InputError, warn
@@ -16,7 +17,7 @@ from quickstudy.core.masks import require_actions_allowed
 from quickstudy.core.options import checked_value
 from quickstudy.core.protocols import Actor, TaskFamily
 from quickstudy.core.tasks import task_id
-from quickstudy.core.types import Key, Rollout, Split, Task
+from quickstudy.core.types import Rollout, Split, Task
 from quickstudy.sampling.backends import Backend, local_backend
 from quickstudy.sampling.cluster.ray_backend import RayBackend
 from quickstudy.sampling.device import on_device
@@ -57,13 +58,13 @@ class Sampler:
         self._continuing: list[int] | None = None  # the slots per task, and the tasks' ids
         self._closed = False
 
-    def draw(self, count: int, key: Key, split: Split = "train") -> list[Task]:
+    def draw(self, count: int, key: PRNGKeyArray, split: Split = "train") -> list[Task]:
         """Draw tasks. Each split has its own stream, even under one key."""
         checked_value("split", split, Split)
         return self.family.sample(numpy_rng(key, 1 + get_args(Split).index(split)), count, split)
 
     def episodes(
-        self, actor: Actor, tasks: Sequence[Task], key: Key, *, slots: int, quota: int = 1
+        self, actor: Actor, tasks: Sequence[Task], key: PRNGKeyArray, *, slots: int, quota: int = 1
     ) -> Rollout:
         """Start `slots` slots afresh on each task, and run `quota` whole episodes in each.
 
@@ -76,7 +77,7 @@ class Sampler:
         )
 
     def rows(
-        self, actor: Actor, tasks: Sequence[Task], key: Key, *, slots: int, rows: int
+        self, actor: Actor, tasks: Sequence[Task], key: PRNGKeyArray, *, slots: int, rows: int
     ) -> Rollout:
         """Take `rows` steps in each of `slots` slots per task.
 

@@ -1,4 +1,4 @@
-"""Divide K × E slots among shards, and each shard's share into waves that fit its lanes."""
+"""Divide K × E slots among shards, and each shard's share into waves that fit its pool."""
 
 from functools import lru_cache
 from math import ceil
@@ -9,7 +9,7 @@ import numpy as np
 
 class Wave(NamedTuple):
     """A block of slots that run together. All waves of a collection have one shape, so that one
-    compiled call serves them; an index repeats where a wave has lanes to spare."""
+    compiled call serves them; an index repeats where a wave has room to spare."""
 
     tasks: np.ndarray
     slots: np.ndarray
@@ -30,20 +30,20 @@ class Wave(NamedTuple):
         whole[task : task + tasks, slot : slot + slots] = part[:tasks, :slots]
 
 
-def plan_waves(tasks: int, slots: int, shards: int, lanes: int) -> list[list[Wave]]:
-    """The waves of each shard that has work, with at most `lanes` slots live in all."""
-    shards = min(shards, lanes)
+def plan_waves(tasks: int, slots: int, shards: int, max_envs: int) -> list[list[Wave]]:
+    """The waves of each shard that has work, with at most `max_envs` slots live in all."""
+    shards = min(shards, max_envs)
     # Keep a task's slots together where that balances as well.
     task_parts = min(
         range(min(shards, tasks), 0, -1),
         key=lambda parts: ceil(tasks / parts) * ceil(slots / (shards // parts)),
     )
     slot_parts = min(shards // task_parts, slots)
-    lanes_each = lanes // (task_parts * slot_parts)
+    envs_each = max_envs // (task_parts * slot_parts)
 
-    # Wide in tasks first: a lane then keeps its task from wave to wave, and need not be rebuilt.
-    wave_tasks = _even_size(ceil(tasks / task_parts), lanes_each)
-    wave_slots = _even_size(ceil(slots / slot_parts), lanes_each // wave_tasks)
+    # Wide in tasks first: an instance then keeps its task from wave to wave, with no rebuild.
+    wave_tasks = _even_size(ceil(tasks / task_parts), envs_each)
+    wave_slots = _even_size(ceil(slots / slot_parts), envs_each // wave_tasks)
     return [
         [
             Wave(task_block, slot_block, real_tasks, real_slots)

@@ -29,7 +29,7 @@ class _Share(NamedTuple):
     """The busiest shard's part of a collection."""
 
     slots: int
-    lanes: int
+    num_envs: int
     waves: int
     task_blocks: int
     shards: int
@@ -45,12 +45,12 @@ class Forecast:
         horizon: int,
         timing: Timing | None,
         workers: int,
-        lanes: int,
+        max_envs: int,
         updates_per_step: float = 0.0,
     ) -> None:
         self.plan, self.horizon, self.timing = plan, horizon, timing or Timing(step=1e-9)
         self.length = self.timing.length or float(horizon)
-        self._shards, self._lanes = max(workers, 1), lanes
+        self._shards, self._max_envs = max(workers, 1), max_envs
         self._cores = usable_cores()
         self._row_seconds = _ROW_SECONDS if timing else 0.0
         self._updates_per_step = updates_per_step
@@ -91,7 +91,7 @@ class Forecast:
         timing, is_stream = self.timing, tasks is None and self.plan.rows > 0
         share = self._share(tasks or self.plan.tasks, slots or self.plan.episodes, is_stream)
         each = timing.build + timing.reset if is_stream else max(timing.build - timing.assign, 0)
-        return share.lanes * each * self._crowding(share)
+        return share.num_envs * each * self._crowding(share)
 
     def update(self, warm_up: bool = False) -> float:
         if self._recorded:
@@ -153,17 +153,17 @@ class Forecast:
         if not tasks or not episodes:
             return 0.0
         timing, share = self.timing, self._share(tasks, slots)
-        # Lanes keep their tasks from one round to the next, unless they take turns on them.
+        # Instances keep their tasks from one round to the next, unless they take turns on them.
         turns = share.task_blocks * (
             episodes if share.task_blocks > 1 and not self.plan.trial else 1
         )
         playing = share.slots * episodes * (length * timing.step + timing.reset)
-        simulator = (playing + share.lanes * turns * timing.assign) * self._crowding(share)
+        simulator = (playing + share.num_envs * turns * timing.assign) * self._crowding(share)
         return simulator + share.waves * episodes * length * self._row_seconds
 
     def _share(self, tasks: int, slots: int, at_once: bool = False) -> _Share:
-        lanes = tasks * slots * self._shards if at_once else self._lanes
-        return _busiest(tasks, slots, self._shards, lanes)
+        max_envs = tasks * slots * self._shards if at_once else self._max_envs
+        return _busiest(tasks, slots, self._shards, max_envs)
 
     def _crowding(self, share: _Share) -> float:
         return max(share.shards * self.timing.busy_share / self._cores, 1)
@@ -178,8 +178,8 @@ def contention() -> float:
 
 
 @lru_cache(maxsize=256)
-def _busiest(tasks: int, slots: int, shards: int, lanes: int) -> _Share:
-    plan = plan_waves(tasks, slots, shards, lanes)
+def _busiest(tasks: int, slots: int, shards: int, max_envs: int) -> _Share:
+    plan = plan_waves(tasks, slots, shards, max_envs)
     sizes = [wave.real_tasks * wave.real_slots for wave in plan[0]]
     blocks = len({int(wave.tasks[0]) for wave in plan[0]})
     return _Share(sum(sizes), max(sizes), len(sizes), blocks, len(plan))

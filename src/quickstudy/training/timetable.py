@@ -198,10 +198,10 @@ class Timetable:
                 if timing and layout.workers:
                     self._worker_seconds = max(time.monotonic() - own.started - timing.seconds, 0)
         plan, progress = self._algorithm.plan(family.spec), self._progress
-        workers, lanes = (layout.workers or 0, layout.max_envs or 1) if timing else (0, 2**30)
+        workers, max_envs = (layout.workers or 0, layout.max_envs or 1) if timing else (0, 2**30)
         updates = getattr(self._algorithm, "updates_per_step", 0.0)
         self._forecast = forecast = Forecast(
-            plan, family.spec.horizon, timing, workers, lanes, updates
+            plan, family.spec.horizon, timing, workers, max_envs, updates
         )
         if progress.iteration and not plan.rows:  # a trained policy's episodes may be longer
             growth = progress.env_steps / progress.iteration / forecast.steps()

@@ -300,17 +300,17 @@ def iterate(
 def draw_samples(options: PEARL, state: State, updates: int, rng: np.random.Generator) -> Sample:
     """A context is of a few recent episodes, and SAC's batch of all the task's steps."""
     replay, shape = state.replay, (updates, options.meta_batch_size)
-    task_ids = rng.integers(options.train_tasks, size=(*shape, 1))
+    rings = rng.integers(options.train_tasks, size=(*shape, 1))
     episodes = rng.integers(state.contexts.shape[1], size=(*shape, options.context_episodes))
-    oldest = replay.oldest[task_ids]
-    episodes[state.contexts[task_ids, episodes, 1] <= oldest] = -1  # for one that is overwritten
+    oldest = replay.oldest[rings]
+    episodes[state.contexts[rings, episodes, 1] <= oldest] = -1  # for one that is overwritten
     of_each_row = episodes[..., np.arange(options.context_size) % options.context_episodes]
-    start, stop = np.moveaxis(state.contexts[task_ids, of_each_row], -1, 0)
+    start, stop = np.moveaxis(state.contexts[rings, of_each_row], -1, 0)
     context_rows = rng.integers(np.maximum(start, oldest), stop)
-    rows = rng.integers(oldest, replay.written[task_ids], (*shape, options.batch_size))
-    steps = replay.transitions(task_ids, rows)
+    rows = rng.integers(oldest, replay.written[rings], (*shape, options.batch_size))
+    steps = replay.transitions(rings, rows)
     return Sample(
-        _features(replay.transitions(task_ids, context_rows)),
+        _features(replay.transitions(rings, context_rows)),
         steps,
         rng.standard_normal((*shape, options.latent_size), np.float32),
         rng.standard_normal((*rows.shape, 2, steps.action.shape[-1]), np.float32),
@@ -322,24 +322,21 @@ def _visited(
 ) -> tuple[State, Metrics]:
     """Context is played from the prior. Were it played from a posterior, the encoder would
     read the task off where the agent went, and at test time confirm its own first guess."""
-    task_ids = (state.visits + np.arange(options.meta_batch_size)) % len(tasks)
-    chosen, (prior_key, posterior_key) = [tasks[i] for i in task_ids], jax.random.split(key)
+    rings = (state.visits + np.arange(options.meta_batch_size)) % len(tasks)
+    chosen, (prior_key, posterior_key) = [tasks[i] for i in rings], jax.random.split(key)
     quota = options.context_episodes
     context = collect.episodes(options.actor(state), chosen, prior_key, slots=1, quota=quota)
     adapted = options.actor(adapt(state, as_rows(context)))
     last = collect.episodes(adapted, chosen, posterior_key, slots=1)
 
     returns, lengths, _ = as_rows(by_episode(context, quota))
-    stops, contexts = (
-        state.replay.written[task_ids, None] + lengths.cumsum(1),
-        state.contexts.copy(),
-    )
+    stops, contexts = state.replay.written[rings, None] + lengths.cumsum(1), state.contexts.copy()
     latest = np.stack([stops - lengths, stops], axis=-1)
-    contexts[task_ids] = np.concatenate([contexts[task_ids, quota:], latest], axis=1)
+    contexts[rings] = np.concatenate([contexts[rings, quota:], latest], axis=1)
     for rollout in (context, last):
-        state = _remembered(options, state, collect.spec, as_rows(rollout), task_ids, warm_up=False)
+        state = _remembered(options, state, collect.spec, as_rows(rollout), rings, warm_up=False)
     metrics = score_metrics(slot_returns(last), last.valid.sum(axis=-1), slot_successes(last))
-    state = state._replace(contexts=contexts, visits=np.array(state.visits + len(task_ids)))
+    state = state._replace(contexts=contexts, visits=np.array(state.visits + len(rings)))
     return state, {"return_before": returns.mean(), **metrics}
 
 
@@ -348,10 +345,10 @@ def _warmed_up(
 ) -> State:
     """One random episode on every task. At first that is all its context."""
     for start in range(0, len(tasks), options.meta_batch_size):
-        task_ids = np.arange(start, min(start + options.meta_batch_size, len(tasks)))
-        chosen, own_key = [tasks[i] for i in task_ids], jax.random.fold_in(key, start)
+        rings = np.arange(start, min(start + options.meta_batch_size, len(tasks)))
+        chosen, own_key = [tasks[i] for i in rings], jax.random.fold_in(key, start)
         rollout = as_rows(collect.episodes(RandomActor(collect.spec), chosen, own_key, slots=1))
-        state = _remembered(options, state, collect.spec, rollout, task_ids, warm_up=True)
+        state = _remembered(options, state, collect.spec, rollout, rings, warm_up=True)
     contexts = np.zeros_like(state.contexts)
     contexts[..., 1] = state.replay.written[:, None]
     ids = np.array(list(map(task_id, tasks)), np.uint64)
@@ -363,13 +360,13 @@ def _remembered(
     state: State,
     spec: Spec,
     rollout: Rollout,
-    task_ids: Int[np.ndarray, " tasks"],
+    rings: Int[np.ndarray, " tasks"],
     warm_up: bool,
 ) -> State:
     return state._replace(
         scales=state.scales.after(options._sac, spec, rollout, warm_up),
         context_normalizer=state.context_normalizer.updated(_features(rollout), rollout.valid),
-        replay=state.replay.added(rollout, task_ids),
+        replay=state.replay.added(rollout, rings),
     )
 
 

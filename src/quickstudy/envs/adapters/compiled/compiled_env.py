@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from quickstudy.core.types import Array, Key, Split, Task
+from quickstudy.core.types import Split, Task
 
 
 class CompiledEnv(ABC):
@@ -29,11 +30,11 @@ class CompiledEnv(ABC):
         return {}
 
     @abstractmethod
-    def reset(self, task: Task, key: Key) -> tuple[Any, Any]:
+    def reset(self, task: Task, key: PRNGKeyArray) -> tuple[Any, Any]:
         """The first state and observation."""
 
     @abstractmethod
     def step(
-        self, task: Task, state: Any, action: Array, key: Key
-    ) -> tuple[Any, Any, Array, Array, dict[str, Array]]:
+        self, task: Task, state: Any, action: Array, key: PRNGKeyArray
+    ) -> tuple[Any, Any, Float[Array, ""], Bool[Array, ""], dict[str, Array]]:
         """The next state, observation, reward, terminated and info. The action is a legal one."""

@@ -22,7 +22,7 @@ GOALS_PER_CLASS, ADAPTATION_EPISODES, SCORED_EPISODES = 40, 10, 3
 _HORIZON = 500
 _MOST_POSITIONS = 6
 _DEFAULT_ARGUMENTS = {"seed": 0, "reward_function_version": "v2"}
-# Typical of its classes. Only the order of magnitude matters, to the number of lanes.
+# Typical of its classes. Only the order of magnitude matters, to the number of environments.
 _COST = Cost(step_seconds=7e-4, build_seconds=0.2, memory_bytes=60_000_000)
 # Its default view is from so far off that the table is a few pixels.
 _CAMERA = {"lookat": np.array([0, 0.6, 0.1]), "distance": 1.3, "azimuth": 215, "elevation": -25}
@@ -86,7 +86,6 @@ class MetaWorldFamily(Family):
         return [text for text, holds in candidates.items() if holds]
 
     def task_fields(self, task: Task) -> dict[str, np.ndarray]:
-        """What `--reveal-task` shows."""
         classes, positions = self._goals["train"] | self._goals["test"], task["positions"]
         return {
             "name": np.array([task["name"] == name for name in classes], np.float32),

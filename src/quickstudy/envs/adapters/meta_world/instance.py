@@ -1,4 +1,4 @@
-"""One lane of Meta-World. Each class is a simulator of its own, so lanes trade them."""
+"""One instance of Meta-World. Each class is a simulator of its own, so instances trade them."""
 
 import pickle
 from collections.abc import Callable
@@ -11,7 +11,7 @@ _MOST_SPARES = 8  # each holds about 60 MB, and takes about 250 steps' time to b
 
 
 class Shelf:
-    """The simulators of one process that no lane is using, the oldest first."""
+    """The simulators of one process that no instance is using, the oldest first."""
 
     def __init__(self, reward_function_version: str) -> None:
         self._version = reward_function_version

@@ -30,16 +30,16 @@ class MujocoFamily(FieldTasks):
             self._field(key, self.own_fields[key])
         horizon = checked_value("horizon", recipe.horizon or env.horizon, int, at_least=1)
 
-        probe = self.open_batch(lanes=2, threads=1)
+        probe = self.open_batch(num_envs=2, threads=1)
         probe.assign([self.own_fields] * 2)
         size = probe.reset(np.arange(2), np.zeros(2, np.uint64)).shape[1]
         observation = Box((size,), (-np.inf,), (np.inf,), "float32")
         self.spaces = observation, _action_space(self.model, env.action_scale)
         self.known_horizon = horizon
 
-    def open_batch(self, lanes: int, threads: int) -> MujocoSimulations:
+    def open_batch(self, num_envs: int, threads: int) -> MujocoSimulations:
         reset_seed = self.recipe.reset_seed
-        return MujocoSimulations(self.name, self.env, self.model, lanes, threads, reset_seed)
+        return MujocoSimulations(self.name, self.env, self.model, num_envs, threads, reset_seed)
 
     def _field(self, key: str, value: Any) -> np.ndarray:
         array = super()._field(key, value)

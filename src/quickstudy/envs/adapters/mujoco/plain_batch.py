@@ -69,15 +69,15 @@ class Batch:
     def set_const(self) -> None:
         """Simulations with the same values share a copy of the model."""
         models: dict[bytes, Any] = {}
-        for lane in range(self.nsim):
-            values = {name: array[lane] for name, array in self._expanded.items()}
+        for env_id in range(self.nsim):
+            values = {name: array[env_id] for name, array in self._expanded.items()}
             if (key := b"".join(value.tobytes() for value in values.values())) not in models:
                 models[key] = copy.copy(self.model)
                 for name, value in values.items():
                     model_field(models[key], name)[:] = value
                 mujoco.mj_resetData(self.model, self._data)
                 mujoco.mj_setConst(models[key], self._data)
-            self._models[lane] = models[key]
+            self._models[env_id] = models[key]
 
     def reset(self, ids: np.ndarray, stage: int) -> None:
         self.state[ids], self.warning[ids] = self._fresh, 0
@@ -91,19 +91,19 @@ class Batch:
     def _each(self, ids: np.ndarray, function: Callable[[Any, Any], None]) -> None:
         data, counts, failed = self._data, self._data.warning.number, []
         outputs = [(array, name) for name, array in self._outputs.items()]
-        for lane in ids.tolist():
-            model, counts[:] = self._models[lane], 0
-            mujoco.mj_setState(model, data, self.state[lane], _INTEGRATION)
+        for env_id in ids.tolist():
+            model, counts[:] = self._models[env_id], 0
+            mujoco.mj_setState(model, data, self.state[env_id], _INTEGRATION)
             try:
                 function(model, data)
             except mujoco.FatalError:
                 mujoco.mj_resetData(model, data)
-                failed.append(lane)
+                failed.append(env_id)
                 continue
-            mujoco.mj_getState(model, data, self.state[lane], _INTEGRATION)
-            self.warning[lane, :, 1] += counts
+            mujoco.mj_getState(model, data, self.state[env_id], _INTEGRATION)
+            self.warning[env_id, :, 1] += counts
             for array, name in outputs:
-                array[lane] = getattr(data, name)
+                array[env_id] = getattr(data, name)
         if failed:
             raise SimulationError(failed)
 

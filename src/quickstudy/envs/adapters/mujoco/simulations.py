@@ -33,14 +33,14 @@ class MujocoSimulations:
         name: str,
         env: MujocoEnv,
         model: Any,
-        lanes: int,
+        num_envs: int,
         threads: int,
         reset_seed: int | None,
     ) -> None:
         self._mujoco = mujoco = import_mujoco(name)
         self._name, self._env, self._model, self._reset_seed = name, env, model, reset_seed
         try:
-            self._data = batch_module().Batch(model, lanes, threads)
+            self._data = batch_module().Batch(model, num_envs, threads)
         except ValueError as error:
             raise InputError(f"MuJoCo cannot batch {name}'s model. Change it: {error}") from error
         self._frame_skip = int(env.frame_skip)
@@ -75,24 +75,24 @@ class MujocoSimulations:
         with np.errstate(all="ignore"):
             self._ask_environment(np.zeros_like(self._qpos))
 
-    def reset(self, lanes: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+    def reset(self, env_ids: np.ndarray, seeds: np.ndarray) -> np.ndarray:
         if self._reset_seed is not None:
             seeds = np.full_like(seeds, self._reset_seed)
         env, model = self._env, self._model
-        self._data.reset(lanes, stage=self._mujoco.mjtStage.mjSTAGE_NONE.value)
-        self._qpos[lanes] += env.position_noise * (2 * keyed_uniform(seeds, model.nq) - 1)
-        self._qvel[lanes] += env.velocity_noise * keyed_normal(~seeds, model.nv)
-        self._data.forward(lanes)
+        self._data.reset(env_ids, stage=self._mujoco.mjtStage.mjSTAGE_NONE.value)
+        self._qpos[env_ids] += env.position_noise * (2 * keyed_uniform(seeds, model.nq) - 1)
+        self._qvel[env_ids] += env.velocity_noise * keyed_normal(~seeds, model.nv)
+        self._data.forward(env_ids)
         return self._call(env.observe, 2)
 
-    def advance(self, lanes: np.ndarray, actions: np.ndarray) -> None:
+    def advance(self, env_ids: np.ndarray, actions: np.ndarray) -> None:
         if (scale := self._env.action_scale) != 1:
             actions = np.clip(actions / scale, -self._limit, self._limit)
             actions = self._centre + self._half_range * actions
         self._ctrl[:] = actions
         self._before, self._failed = self._qpos.copy(), []
         try:
-            self._data.step(lanes, self._frame_skip)
+            self._data.step(env_ids, self._frame_skip)
         except self._failure as error:
             self._failed = error.ids
 
