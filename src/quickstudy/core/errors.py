@@ -5,6 +5,8 @@ import traceback
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
 
 ON_FAILURE = "If it may fail now and then, --on-failure end ends such an episode and goes on."
 
@@ -41,6 +43,14 @@ def listed(names: Iterable[str], last: str = "or") -> str:
 def install_line(extra: str) -> str:
     """By its folder, since a package of our name in a registry would be a stranger's."""
     return f"In quickstudy's folder, run: pip install '.[{extra}]'"
+
+
+def import_extra(module: str, extra: str, need: str) -> Any:
+    """A module that an optional extra installs. `need` begins the refusal if it is missing."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise InputError(f"{need} ({error}). {install_line(extra)}") from error
 
 
 def raised_by_user_code(where: str, error: BaseException, advice: str = "") -> RunError:

@@ -1,12 +1,11 @@
 """What `play` needs of an environment, whichever back end it trains on."""
 
 from collections.abc import Sequence
-from importlib import import_module
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from quickstudy.core.errors import InputError, install_line
+from quickstudy.core.errors import InputError, import_extra, install_line
 
 INSTALL = install_line("play")
 NO_FIX = "To see how it does, use quickstudy eval or quickstudy report."
@@ -67,7 +66,4 @@ def checked_picture(name: str, picture: Any) -> np.ndarray:
 
 
 def require_module(module: str, purpose: str) -> Any:
-    try:
-        return import_module(module)
-    except ImportError as error:
-        raise InputError(f"{purpose} needs the play extra ({error}). {INSTALL}") from error
+    return import_extra(module, "play", f"{purpose} needs the play extra")

@@ -59,13 +59,13 @@ class Trails:
             kept.append([_trail(rollout, (task, slot), episode) for slot in shown])
 
 
-def task_drawings(trails: Trails, tasks: Sequence[Task], count: int = _MOST_TASKS) -> list[Element]:
+def task_drawings(trails: Trails, tasks: Sequence[Task]) -> list[Element]:
     """One for each of the first tasks, all to one scale, of the first stage and the last."""
-    after = trails.stages[max(trails.stages)][:count]
-    before = trails.stages[0][:count] if len(trails.stages) > 1 else [[] for _ in after]
+    after = trails.stages[max(trails.stages)][:_MOST_TASKS]
+    before = trails.stages[0][:_MOST_TASKS] if len(trails.stages) > 1 else [[] for _ in after]
     goals = [np.reshape(task.get("goal", ()), (-1, 2)) for task in tasks[: len(after)]]
     if trails.kind is Gather:  # each episode has apples of its own
-        after = [[trail] for own in after for trail in own][:count]
+        after = [[trail] for own in after for trail in own][:_MOST_TASKS]
         before, goals = [[] for _ in after], goals[:1] * len(after)
     walls = {Maze: _MAZE_WALLS, Gather: _GATHER_WALLS}.get(trails.kind, np.zeros((0, 2)))
     view = _View([walls, *goals, *(trail.places for own in before + after for trail in own)])

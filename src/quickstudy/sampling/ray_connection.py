@@ -7,7 +7,7 @@ import socket
 import threading
 from typing import Any
 
-from quickstudy.core.errors import InputError, install_line
+from quickstudy.core.errors import InputError, import_extra
 
 _CONNECT_SECONDS = 5
 _ADDRESS = re.compile(r"\[?(?P<host>[\w.:-]+?)\]?:(?P<port>\d{1,5})")
@@ -23,10 +23,7 @@ def check_address(address: str) -> None:
 
 def connect(address: str) -> Any:
     """The `ray` module, connected until this process ends."""
-    try:
-        import ray
-    except ImportError as error:
-        raise InputError(f"--ray needs Ray ({error}). {install_line('ray')}") from error
+    ray = import_extra("ray", "ray", "--ray needs Ray")
     if ray.is_initialized():
         joined = ray.get_runtime_context().gcs_address
         if address != "auto" and address.rpartition(":")[2] != joined.rpartition(":")[2]:

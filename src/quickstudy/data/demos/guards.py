@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import import_module
 from typing import Any
 
-from quickstudy.core.errors import InputError, install_line
+from quickstudy.core.errors import InputError, import_extra
 
 LARGEST_BYTES = 2 << 30
 
@@ -39,7 +38,4 @@ def damage_reported(name: object, kind: str) -> Iterator[None]:
 
 
 def from_extra(module: str, purpose: str) -> Any:
-    try:
-        return import_module(module)
-    except ImportError as error:
-        raise InputError(f"{purpose} needs {module}. {install_line('demos')}") from error
+    return import_extra(module, "demos", f"{purpose} needs {module}")

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from quickstudy.core.errors import InputError, install_line
+from quickstudy.core.errors import import_extra
 from quickstudy.core.types import Split, Task
 
 
@@ -49,11 +49,7 @@ class MujocoEnv(ABC):
 
 
 def import_mujoco(name: str) -> Any:
-    try:
-        import mujoco
-    except ImportError as error:
-        raise InputError(f"{name} needs MuJoCo ({error}). {install_line('mujoco')}") from error
-    return mujoco
+    return import_extra("mujoco", "mujoco", f"{name} needs MuJoCo")
 
 
 def batch_module() -> Any:

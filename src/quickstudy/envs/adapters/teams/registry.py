@@ -7,7 +7,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from quickstudy.core.errors import InputError, install_line
+from quickstudy.core.errors import InputError, import_extra
 
 # The packages that register each namespace as they are imported.
 _PACKAGES = {
@@ -24,10 +24,7 @@ def pettingzoo_ids() -> list[str]:
 def pettingzoo_factory(name: str) -> Callable[..., Any] | None:
     """That of the parallel form where there is one, since every --multi-agent mode can use it."""
     if package := _PACKAGES.get(name.partition("/")[0]):
-        try:
-            import_module(package)
-        except ImportError as error:
-            raise InputError(f"{name} needs {package}. {install_line('multiagent')}") from error
+        import_extra(package, "multiagent", f"{name} needs {package}")
     if (spec := _spec(name)) is None:
         return None
     factory = spec.entry_point

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from quickstudy.core.errors import InputError, install_line
+from quickstudy.core.errors import InputError, import_extra
 
 _MOST_EVENTS = 5_000_000  # between two decisions
 
@@ -75,10 +75,7 @@ class SimPyEnv(ABC):
 
     def reset(self, *, seed: int | None = None) -> dict[Any, Any]:
         """Run a new model to its first decisions, and give their observations by agent."""
-        try:
-            import simpy
-        except ImportError as error:
-            raise InputError(f"SimPy is missing. {install_line('multiagent')}") from error
+        simpy = import_extra("simpy", "multiagent", "SimPy is missing")
         if not 0 < getattr(self, "until", 0) < math.inf:
             raise InputError(f"{type(self).__name__} needs `until`, the time that ends an episode.")
         if seed is not None or not hasattr(self, "np_random"):
