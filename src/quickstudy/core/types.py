@@ -19,8 +19,6 @@ if TYPE_CHECKING:  # a worker starts sooner without it
 
 T = TypeVar("T")
 
-Array = Any
-Key = Any
 AnyArray = Any  # of NumPy or of JAX, inside a shape: Float[AnyArray, "K E T"]
 Task = Mapping[str, Any]
 Setter = Callable[[Any, Task], None]  # takes a task to an environment

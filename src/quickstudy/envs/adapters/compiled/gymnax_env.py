@@ -7,10 +7,11 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from quickstudy.core.errors import InputError, install_line, suggestion
 from quickstudy.core.spaces import describe_space, without_bounds
-from quickstudy.core.types import Array, Key, Task
+from quickstudy.core.types import Task
 from quickstudy.envs.adapters.compiled.compiled_env import CompiledEnv
 from quickstudy.envs.adapters.compiled.family import CompiledFamily
 from quickstudy.envs.tasks.recipe import Recipe
@@ -31,13 +32,13 @@ class _GymnaxEnv(CompiledEnv):
     def sample_task(self, rng: np.random.Generator) -> Task:
         return {}
 
-    def reset(self, task: Task, key: Key) -> tuple[Any, Any]:
+    def reset(self, task: Task, key: PRNGKeyArray) -> tuple[Any, Any]:
         obs, state = self.env.reset_env(key, self.params.replace(**task))
         return state, obs
 
     def step(
-        self, task: Task, state: Any, action: Array, key: Key
-    ) -> tuple[Any, Any, Array, Array, dict[str, Array]]:
+        self, task: Task, state: Any, action: Array, key: PRNGKeyArray
+    ) -> tuple[Any, Any, Float[Array, ""], Bool[Array, ""], dict[str, Array]]:
         # Unlike `step`, this neither resets nor applies the time limit. The sampler does both.
         obs, state, *rest = self.env.step_env(key, state, action, self.params.replace(**task))
         return state, obs, *rest
