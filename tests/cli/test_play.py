@@ -151,7 +151,7 @@ def test_without_opengl_there_is_one_message(cli, monkeypatch, no_sampling):
     [
         ("Blind", "", "drawn_simulators.py:Blind cannot be drawn: it has no render method"),
         ("Painter", "--env-arg fault=text", "Painter cannot be drawn: its render gave str"),
-        ("Painter", "--env-arg fault=import", "pip install '.[play]'"),
+        ("Painter", "--env-arg fault=import", 'pip install ".[play]"'),
     ],
 )
 def test_what_cannot_be_drawn_is_refused_before_sampling(cli, no_sampling, env, options, message):
@@ -187,7 +187,7 @@ def test_bad_input(cli, monkeypatch, no_sampling, options, message):
 def test_a_missing_package_gives_the_install_line(cli, monkeypatch, module, options):
     monkeypatch.setitem(sys.modules, module, None)
     status, _, err = cli("play", PPO, options)
-    assert status == 2 and "pip install '.[play]'" in err
+    assert status == 2 and 'pip install ".[play]"' in err
 
 
 @pytest.mark.parametrize(("fault", "message"), [("abort", "died"), ("hang", "hung")])

@@ -112,7 +112,7 @@ def test_the_paths_are_those_of_the_scored_episodes(name):
 def test_no_gain_is_said_plainly_with_what_to_try(report):
     page = report(copied("trained", "my run", options={"inner_lr": 1e-12}), FEW)
     assert "Adapting gave no gain" in page.text and "Adapting helps" not in page.text
-    assert "quickstudy resume 'my run' --iterations 6" in page.text
+    assert 'quickstudy resume "my run" --iterations 6' in page.text
     assert "--inner-lr" in text_of(page.body.find(".//div[@class='verdict bad']"))
 
 

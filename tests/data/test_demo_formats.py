@@ -271,7 +271,7 @@ def test_what_is_not_demonstrations_is_named(verdict):
 def test_a_missing_extra_gives_the_install_line(monkeypatch):
     write_hdf5("demos", FLAT)
     monkeypatch.setitem(sys.modules, "h5py", None)
-    with pytest.raises(qs.InputError, match=r"pip install '\.\[demos\]'"):
+    with pytest.raises(qs.InputError, match=r'pip install "\.\[demos\]"'):
         qs.read_episodes("demos")
 
 

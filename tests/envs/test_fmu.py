@@ -336,7 +336,7 @@ def test_a_file_that_is_no_fmu_says_so(lag, cache, monkeypatch):
     with pytest.raises(qs.InputError, match="There is no file"):
         broken()
     monkeypatch.setitem(sys.modules, "fmpy", None)
-    with pytest.raises(qs.InputError, match=r"pip install '\.\[fmu\]'"):
+    with pytest.raises(qs.InputError, match=r'pip install "\.\[fmu\]"'):
         broken()
 
 

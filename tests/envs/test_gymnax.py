@@ -69,4 +69,4 @@ def test_refusals(arguments, message, cli):
 def test_without_gymnax_the_install_line_is_given(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "gymnax", None)
     result = cli("check gymnax/CartPole-v1")
-    assert result.status == 2 and "pip install '.[gymnax]'" in result.err
+    assert result.status == 2 and 'pip install ".[gymnax]"' in result.err

@@ -315,5 +315,5 @@ def test_a_family_in_which_no_key_has_an_effect_is_refused_unless_that_is_allowe
 
 def test_check_lists_what_can_vary(cli):
     listed = cli("check CartPole-v1 --workers 0").out
-    assert "\n  masspole=0.1\n" in listed and "--vary 'gravity=scale(0.7,1.3)'" in listed
+    assert "\n  masspole=0.1\n" in listed and '--vary "gravity=scale(0.7,1.3)"' in listed
     assert "state" not in listed.partition("Its numbers")[2]

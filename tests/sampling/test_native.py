@@ -287,4 +287,4 @@ def test_refusals(arguments, message, cli):
 def test_without_mujoco_the_install_line_is_given(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "mujoco", None)
     result = cli("check cheetah-dir")
-    assert result.status == 2 and "pip install '.[mujoco]'" in result.err
+    assert result.status == 2 and 'pip install ".[mujoco]"' in result.err

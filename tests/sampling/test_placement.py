@@ -60,7 +60,7 @@ def test_the_policy_and_every_thread_of_the_learner_use_the_chosen_device():
 def test_a_gpu_that_is_absent_is_an_error(command, cli):
     sample = REPOSITORY / "tests" / "samples" / "format-1" / "trained"
     result = cli(*(sample if w == "SAMPLE" else w for w in command.split()), "--device gpu")
-    assert result.status == 2 and "no GPU" in result.err and "'.[cuda]'" in result.err
+    assert result.status == 2 and "no GPU" in result.err and '".[cuda]"' in result.err
     assert not Path("run").exists()
 
 
@@ -71,7 +71,7 @@ def test_a_gpu_that_is_absent_is_an_error(command, cli):
         ("--ray ray://127.0.0.1:10001", "HOST:PORT or auto"),
         ("--ray 127.0.0.1:99999", "HOST:PORT or auto"),
         ("--ray auto --workers 0", "cannot be 0"),
-        ("--ray auto", "pip install '.[ray]'"),
+        ("--ray auto", 'pip install ".[ray]"'),
         ("--device tpu", "one of cpu, gpu"),
     ],
 )

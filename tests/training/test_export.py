@@ -333,7 +333,7 @@ def test_a_missing_extra_gives_the_install_line(cli, monkeypatch):
     monkeypatch.delitem(sys.modules, "quickstudy.export.model")
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     result = cli("export", SAMPLES / "rl2", "out.onnx")
-    assert result.status == 2 and "pip install '.[onnx]'" in result.err
+    assert result.status == 2 and 'pip install ".[onnx]"' in result.err
 
 
 def own_controller(act, memory=None, outputs=1):

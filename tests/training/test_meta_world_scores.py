@@ -54,4 +54,4 @@ def test_a_departure_from_the_protocol_is_named(sizes, departure):
 def test_without_meta_world_the_install_line_is_given(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "metaworld", None)
     result = cli("check metaworld/ML10")
-    assert result.status == 2 and "pip install '.[metaworld]'" in result.err
+    assert result.status == 2 and 'pip install ".[metaworld]"' in result.err

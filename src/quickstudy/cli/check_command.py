@@ -1,6 +1,5 @@
 """`quickstudy check`."""
 
-import shlex
 import textwrap
 from collections.abc import Sequence
 
@@ -12,6 +11,7 @@ from quickstudy.cli.environment_options import (
     typed_recipe,
 )
 from quickstudy.cli.parser import Parser, as_json
+from quickstudy.core.shell import shell_word
 from quickstudy.envs.families import make_family
 from quickstudy.envs.keys.parameters import listed
 from quickstudy.sampling.layout import Layout
@@ -40,7 +40,7 @@ def run(arguments: Sequence[str]) -> str:
     if parameters := report["parameters"]:
         fractions = (name for name, value in parameters.items() if isinstance(value, float))
         name = next((name for name in fractions if parameters[name]), "KEY")
-        example = shlex.quote(f"{name}=scale(0.7,1.3)")
+        example = shell_word(f"{name}=scale(0.7,1.3)")
         lines.append(f"To vary a number by ±30%, give --vary {example}.{listed(parameters)}")
     verdict = "is fit for training" if report["fit"] else "runs, but see the warnings above"
     return "\n".join([*lines, f"{report['env']} {verdict}."])

@@ -42,7 +42,7 @@ def listed(names: Iterable[str], last: str = "or") -> str:
 
 def install_line(extra: str) -> str:
     """By its folder, since a package of our name in a registry would be a stranger's."""
-    return f"In quickstudy's folder, run: pip install '.[{extra}]'"
+    return f'In quickstudy\'s folder, run: pip install ".[{extra}]"'
 
 
 def import_extra(module: str, extra: str, need: str) -> Any:

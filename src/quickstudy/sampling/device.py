@@ -16,7 +16,7 @@ def find_device(name: Device) -> Any:
         return jax.devices(name)[0]
     except RuntimeError as error:
         advice = (
-            "For an NVIDIA card, run pip install '.[cuda]' in quickstudy's folder, and check "
+            'For an NVIDIA card, run pip install ".[cuda]" in quickstudy\'s folder, and check '
             "nvidia-smi and JAX_PLATFORMS. Or use --device cpu."
             if name == "gpu"
             else "Add cpu to JAX_PLATFORMS."
