@@ -1,6 +1,6 @@
 """A tower crane that must hold a load on a target, without knowing what the load weighs.
 
-    quickstudy train maml examples/crane.py:Crane --vary 'payload=uniform(1,5)'
+    quickstudy train maml examples/crane.py:Crane --vary "payload=uniform(1,5)"
 
 A trolley runs along the jib and the load swings below it. Under load the mast leans and the rope
 stretches, so the hook hangs farther out and lower than the drives' encoders say. No sensor on the

@@ -1,6 +1,6 @@
 """A task family from an MJCF file: push a puck to a goal that it cannot see.
 
-quickstudy train rl2 examples/puck.py:Puck --vary 'mass=loguniform(0.5,4)'
+quickstudy train rl2 examples/puck.py:Puck --vary "mass=loguniform(0.5,4)"
 """
 
 import numpy as np
