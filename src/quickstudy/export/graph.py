@@ -41,7 +41,8 @@ class Graph:
         """An input is a tensor, an array, what `node` returned, or a list of int64."""
         names = [self._name_of(each) for each in inputs]
         output = to_name or f"{kind}_{len(self._nodes)}"
-        self._nodes.append(helper.make_node(kind, names, [output], **attributes))
+        # ONNX Runtime 1.20 names the nodes that it fuses after these, and refuses two alike.
+        self._nodes.append(helper.make_node(kind, names, [output], name=output, **attributes))
         return output
 
     def cast(self, value: Any, dtype: Any) -> str:
