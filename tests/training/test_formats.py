@@ -1,0 +1,81 @@
+"""Run folders of every format open whole. Never write these samples again."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import sample_runs
+from helpers import REPOSITORY, differ, read_metrics
+
+import quickstudy as qs
+from quickstudy.storage.config import FORMAT_VERSION
+from quickstudy.storage.folder import RunFolder
+
+FORMATS = [REPOSITORY / "tests" / "samples" / f"format-{n + 1}" for n in range(FORMAT_VERSION)]
+SAMPLES = FORMATS[0]
+EXPECTED = {
+    folder / name: expected
+    for folder in FORMATS
+    for name, expected in json.loads((folder / "expected.json").read_text()).items()
+}
+
+
+def short(run):
+    return f"{run.parent.name}/{run.name}"
+
+
+@pytest.mark.parametrize("run", EXPECTED, ids=short)
+def test_it_acts_as_it_did(run):
+    np.testing.assert_allclose(sample_runs.actions(run), EXPECTED[run]["actions"], 1e-4, 1e-5)
+
+
+@pytest.mark.parametrize("run", [x for x in EXPECTED if x.name != "adapted"], ids=short)
+def test_it_goes_on_as_it_would_have(run):
+    found, expected = sample_runs.next_metrics(run, Path("old")), EXPECTED[run]["next_metrics"]
+    assert {name: found[name] for name in expected} == pytest.approx(expected, rel=2e-3, abs=1e-5)
+    assert differ(*(qs.load(x, checkpoint="last").state for x in (run, "old")))
+
+
+@pytest.mark.parametrize(("name", "rows"), [("sac", [4] * 4), ("pearl", [12] * 2)])
+def test_a_replay_buffer_opens_whole(name, rows):
+    folder = RunFolder(SAMPLES / name)
+    replay = folder.replay.load(folder.load("last", qs.load(folder.path).state).state).replay
+    steps = replay.transitions(*replay.uniform_rows(np.random.default_rng(0), 50))
+    assert replay.written.tolist() == rows and steps.action.all()
+    np.testing.assert_allclose(steps.final_obs, steps.obs + 0.1 * steps.action, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["trained", "bc", "manager"])
+def test_it_resumes_without_the_files_that_it_was_made_from(cli, name):
+    shutil.copytree(SAMPLES / name, "old")
+    assert cli("resume old --iterations 3").status == 0
+    assert [line["iteration"] for line in read_metrics("old")] == [1, 2, 3]
+
+
+def test_an_adapted_run_is_scored_on_its_task(cli):
+    assert cli("eval", SAMPLES / "adapted", "--json").json["split"] == "adapted"
+
+
+def test_an_adapted_run_adapts_further(cli):
+    assert cli("adapt", SAMPLES / "adapted", "--out further").status == 0
+    assert json.loads(Path("further/config.json").read_text())["adaptation"]["stages"] == 2
+
+
+def test_a_comparison_goes_on_from_its_runs_and_scores_them_as_it_did(cli):
+    shutil.copytree(SAMPLES / "comparison", "old")
+    assert cli("report old --no-eval").status == 0
+    sizes = "--set maml.meta-batch-size=2 --set maml.fast-batch-size=2 " + " ".join(
+        f"--set {name}.hidden-sizes=4" for name in ("maml", "ppo", "oracle")
+    )
+    options = "--horizon 4 --steps 1 --seeds 1 --tasks 3 --episodes 2 --workers 0 --out old --json"
+    result = cli("compare maml Pendulum-v1 --vary g=uniform(2,14)", sizes, options)
+    before = json.loads((SAMPLES / "comparison" / "comparison.json").read_text())
+    for found, expected in zip(result.json["methods"], before["methods"], strict=True):
+        assert found.keys() >= expected.keys() and found["name"] == expected["name"]
+        np.testing.assert_allclose(found["returns_by_seed"], expected["returns_by_seed"], 1e-4)
+    for name in ("maml", "ppo", "oracle"):
+        assert read_metrics(f"old/{name}/seed-0") == read_metrics(
+            SAMPLES / f"comparison/{name}/seed-0"
+        )
