@@ -49,7 +49,9 @@ def assert_same(first, second, atol=0.0):
 
 
 def differ(first, second):
-    leaves = [jax.tree.leaves(tree) for tree in (first, second)]
+    """In their numbers. A store or a NaN would differ even from its own copy."""
+    leaves = [jax.tree.leaves(arrays_of(tree)) for tree in (first, second)]
+    assert not any(np.isnan(np.asarray(x, float)).any() for each in leaves for x in each)
     pairs = zip(*leaves, strict=False)
     return len(leaves[0]) != len(leaves[1]) or not all(np.array_equal(a, b) for a, b in pairs)
 

@@ -97,11 +97,16 @@ def test_examples_run(page, cli, small_python):
 
 def test_every_option_and_public_name_is_documented():
     commands = "".join(page.read_text() for page in PAGES if page.name != "benchmarks.md")
-    for options in (*map(algorithm_class, ALGORITHMS), RunOptions, EvalOptions, Layout):
-        for field in dataclasses.fields(options):
-            assert field.name.replace("_", "-") in commands or field.metadata.get("derived")
-    api = (REPOSITORY / "docs" / "python-api.md").read_text()
-    assert not [name for name in qs.__all__ if not re.search(rf"\b{name}\b", api)]
+    written = set(re.findall(r"(?<![\w-])--(?:no-)?([\w-]+)", commands))
+    written |= set(re.findall(r"`([\w-]+)`", commands))  # as in a table of options
+    options = (*map(algorithm_class, ALGORITHMS), RunOptions, EvalOptions, Layout)
+    fields = [
+        x for each in options for x in dataclasses.fields(each) if "derived" not in x.metadata
+    ]
+    assert not {field.name.replace("_", "-") for field in fields} - written
+
+    api = BLOCK.sub("", (REPOSITORY / "docs" / "python-api.md").read_text())
+    assert not set(qs.__all__) - set(re.findall(r"`(?:qs\.)?(\w+)[`(]", api))
 
 
 def test_links_lead_somewhere():

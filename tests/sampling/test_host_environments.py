@@ -10,6 +10,8 @@ from helpers import assert_same, differ, key, line_tasks, simulator
 from simulators import Line, Noise, OldGym, box
 
 import quickstudy as qs
+from quickstudy.checks.findings import require_trainable
+from quickstudy.sampling.layout import Layout
 
 
 def collect(family, seed=0, tasks=2, slots=4, quota=1, **options):
@@ -91,9 +93,15 @@ def test_nested_observations_flatten_in_the_order_of_their_space():
         )
 
 
-def test_instances_are_capped_and_rebuilt_only_when_their_task_changes():
-    family = qs.tasks(Line, vary={"goal": qs.uniform(-1, 1)})
+def examined(family):
+    """As before training. The probes choose each key's route, on instances that do not count."""
+    require_trainable(family, Layout(workers=0))
     Line.clear_counts()
+    return family
+
+
+def test_instances_are_capped_and_rebuilt_only_when_their_task_changes():
+    family = examined(qs.tasks(Line, vary={"goal": qs.uniform(-1, 1)}))
     with qs.Sampler(family, workers=0, num_envs=8) as sampler:
         actor, tasks = qs.RandomActor(sampler.spec), sampler.draw(4, key())
         for slots in (6, 6, 1):
@@ -106,8 +114,7 @@ def test_instances_are_capped_and_rebuilt_only_when_their_task_changes():
 
 
 def test_an_attribute_needs_no_rebuild_and_never_lingers():
-    family = qs.tasks(Line, vary={"gain": qs.uniform(0, 2)})
-    Line.clear_counts()
+    family = examined(qs.tasks(Line, vary={"gain": qs.uniform(0, 2)}))
     with qs.Sampler(family, workers=0, num_envs=1) as sampler:
         tasks = [{"gain": 2.0}, {"gain": 0.0}, {}]
         rollout = sampler.episodes(qs.RandomActor(sampler.spec), tasks, key(), slots=1)

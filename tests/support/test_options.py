@@ -75,7 +75,8 @@ class Goals(Host):
         return -np.abs(achieved - desired).sum(axis=-1)
 
     def _seen(self):
-        return {"achieved_goal": self.place, "desired_goal": np.ones(4), "observation": self.place}
+        desired = np.full(4, self.goal)
+        return {"achieved_goal": self.place, "desired_goal": desired, "observation": self.place}
 
 
 class Still(Host):
@@ -94,7 +95,8 @@ def outcome(algorithm, env):
     """The state after training, and after adapting one stage further than in training."""
     name = next(x for x in ALGORITHMS if algorithm_class(x) is type(algorithm))
     arguments = {"actions": "discrete" if name == "dqn" else "box"}
-    tasks = qs.tasks(env, vary={"goal": qs.uniform(-1, 1)}, env_args=arguments)
+    vary = {"goal": qs.uniform(-1, 1)}
+    tasks = qs.tasks(env, vary=vary, env_args=arguments, allow_no_effect=env is Still)
     inputs, rng, lines = {}, np.random.default_rng(0), []
     if name in ("bc", "mcpo"):
         shown = [(rng.normal(size=(5, 4)), rng.uniform(-0.3, 0.3, (4, 2))) for _ in range(3)]

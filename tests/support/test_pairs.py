@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import REPOSITORY, differ, read_metrics
+import sample_runs
+from helpers import REPOSITORY, read_metrics
 from pucks import Host
 from sizes import small_options
 
@@ -31,6 +32,10 @@ CASES = {
     "images": ("Images", *HOST, "--env-arg images=true"),
     "timed": ("Timed steps", *HOST, "--discount-rate 0.1"),
     "team": ("Teams", TEAM, "--env-arg free=true --vary flip=choice(0,1) --workers 0"),
+}
+IN_TURNS = {
+    *("meta-sgd", "promp", "reptile", "tesp", "pearl", "trpo", "a2c"),
+    *("td3", "ddpg", "bc", "mcpo", "skills", "manager"),
 }
 
 
@@ -95,8 +100,16 @@ def refused(cli, monkeypatch):
     return check
 
 
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("name", ALGORITHMS)
+def pairs():
+    """A refusal is cheap, and a run compiles. So some algorithms take the cases in turns."""
+    for row, name in enumerate(ALGORITHMS):
+        for turn, (case, (column, *_)) in enumerate(CASES.items(), row):
+            works = column is None or TABLE.get(name, {}).get(column)
+            skipped = works and name in IN_TURNS and turn % 3
+            yield pytest.param(name, case, marks=[pytest.mark.exhaustive] if skipped else [])
+
+
+@pytest.mark.parametrize(("name", "case"), list(pairs()))
 def test_training(cli, refused, name, case):
     column, *env = CASES[case]
     actions = case if column == "Discrete" or case == "box" else usual_actions(name)
@@ -143,7 +156,8 @@ def test_commands(cli, refused, name):
     for column, how in (("adapt", "--task goal=0.5"), ("adapt --from", "--from recorded.npz")):
         command = ("adapt run", how, "--out", Path(column))
         if TABLE[name][column]:
-            assert cli(*command).status == 0 and differ(qs.load(column).state, qs.load("run").state)
+            assert cli(*command).status == 0
+            assert sample_runs.actions(column) != sample_runs.actions("run")
         else:
             refused(name, *command)
 
