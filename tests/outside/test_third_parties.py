@@ -12,6 +12,7 @@ import numpy as np
 import onnxruntime
 import pytest
 from helpers import REPOSITORY, assert_same_episodes
+from packaging.version import Version
 
 import quickstudy as qs
 from quickstudy.checks.findings import require_trainable
@@ -94,7 +95,8 @@ def tank(area, leak):
 
 
 def test_they_are_short_and_run_on_the_newest_gymnasium():
-    assert len(NAMES) == 6 and gym.__version__ >= "1.4"
+    assert len(NAMES) == 6 and Version(gym.__version__) >= Version("1.4")
+    assert not Path(qs.__file__).is_relative_to(REPOSITORY / "src")  # but from the wheel
     glue = [EXAMPLES / f"{name}.py" for name in NAMES]
     assert max(len(file.read_text().splitlines()) for file in glue if file.exists()) <= 25
 
@@ -112,18 +114,20 @@ def test_a_drawn_condition_gives_the_episode_of_the_simulator_built_by_hand(name
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_the_main_job_runs(name):
-    def run(*words):
-        program = Path(sys.executable).with_name("quickstudy")
-        done = subprocess.run([program, *words], capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        return done.stdout
+def test_the_main_job_runs(name, cli):
+    """Each process imports the simulator anew, which is slow. So there is one worker, and one
+    command of its own, which must find the simulator from the run folder alone."""
+    env = [*map(Path, environment_words(name)), "--horizon 10"]
+    checked = cli("check", *env, "--workers 0")
+    assert "is fit for training" in checked.out and "do not differ" not in checked.out, checked
+    sizes = "--iterations 1 --meta-batch-size 4 --workers 1"
+    assert len(cli("train rl2", *env, sizes, "--out run --json").json["curve"]) > 1
 
-    env = [*environment_words(name), "--horizon", "10"]
-    assert "is fit for training" in run("check", *env)
-    run("train", "rl2", *env, "--iterations", "1", "--meta-batch-size", "4", "--out", "run")
-    run("report", "run", "--tasks", "4", "--episodes", "1")
+    program = Path(sys.executable).with_name("quickstudy")
+    subprocess.run(
+        [program, *shlex.split("report run --tasks 4 --episodes 1 --workers 0")], check=True
+    )
     assert "held-out test tasks" in Path("run/report.html").read_text()
-    run("export", "run", "controller.onnx")
+    assert cli("export run controller.onnx").status == 0
     outputs = onnxruntime.InferenceSession("controller.onnx").get_outputs()
     assert "action" in [output.name for output in outputs]
