@@ -1,16 +1,41 @@
 PYTHON ?= python3
+NEWEST_PYTHON ?= $(PYTHON)
 VENV ?= .venv
 BIN = $(VENV)/bin
+INSTALLER ?= $(BIN)/python -m pip install --quiet
 PYTEST = $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 DOC_EXAMPLES = tests/test_docs.py::test_examples_run
 APART = algorithms support cluster meta_world outside
+
+# Other sets of packages have an environment each. uv shares their files.
+UV = $(BIN)/uv --quiet
 METAWORLD_VENV ?= $(VENV)-metaworld
 OUTSIDE_VENV ?= $(VENV)-outside
+LOWEST_VENV ?= $(VENV)-lowest
+NEWEST_VENV ?= $(VENV)-newest
+TEST_TOOLS = hypothesis pytest pytest-timeout
+# Between them, these put each dependency to use.
+BOUNDS_TESTS = $(addprefix tests/, \
+	algorithms/test_teams.py::test_real_pettingzoo_in_workers_matches_a_plain_loop \
+	algorithms/test_teams.py::test_rewards_are_discounted_back_to_their_decision \
+	cli/test_commands.py::test_train_eval_adapt_resume \
+	cli/test_processes.py::test_a_terminal_gets_a_progress_bar \
+	cli/test_play.py::test_an_mp4_of_a_task_of_the_users \
+	cli/test_play.py::test_the_window_shows_the_video_and_closes \
+	data/test_demo_formats.py \
+	data/test_demo_layouts.py \
+	envs/test_pettingzoo_ids.py \
+	training/test_export.py::test_a_run_that_must_adapt_first_is_warned_of \
+	training/test_export.py::test_a_users_own_actor_is_translated \
+	training/test_formats.py::test_it_goes_on_as_it_would_have[format-1/pearl] \
+	)
 
-.PHONY: install demo test test-learners test-docs test-support test-exhaustive test-ray test-metaworld test-outside lint
+.PHONY: install demo test test-learners test-docs test-support test-exhaustive test-ray
+.PHONY: test-metaworld test-outside test-lowest test-newest lint
 
 # These run each program so briefly that optimizing it costs far more than it saves.
-test test-docs test-support test-exhaustive test-ray test-outside: export JAX_DISABLE_MOST_OPTIMIZATIONS ?= 1
+BRIEF = test test-docs test-support test-exhaustive test-ray test-outside test-lowest test-newest
+$(BRIEF): export JAX_DISABLE_MOST_OPTIMIZATIONS ?= 1
 
 install: $(VENV)/.installed
 
@@ -18,10 +43,11 @@ demo: $(VENV)/.installed
 	@$(BIN)/quickstudy train maml navigation --iterations 15 $(DEMO_FLAGS)
 
 test: $(VENV)/.installed-test
-	$(PYTEST) --deselect $(DOC_EXAMPLES) $(APART:%=--ignore tests/%)
+	$(PYTEST) --deselect $(DOC_EXAMPLES) $(APART:%=--ignore tests/%) -m 'not exhaustive'
+	$(PYTEST) tests/algorithms -m learns
 
 test-learners: $(VENV)/.installed-test
-	$(PYTEST) tests/algorithms
+	$(PYTEST) tests/algorithms -m 'not learns and not exhaustive'
 
 # Apart, because each example compiles programs of its own.
 test-docs: $(VENV)/.installed-test
@@ -31,7 +57,7 @@ test-support: $(VENV)/.installed-test
 	$(PYTEST) tests/support -m 'not exhaustive'
 
 test-exhaustive: $(VENV)/.installed-test
-	$(PYTEST) tests/support
+	$(PYTEST) $(patsubst %,--ignore tests/%,cluster meta_world outside) -m exhaustive
 
 # In one process, so that one cluster serves them all.
 test-ray: $(VENV)/.installed-test $(VENV)/.installed-ray
@@ -42,21 +68,40 @@ test-ray: $(VENV)/.installed-test $(VENV)/.installed-ray
 test-metaworld: $(METAWORLD_VENV)/.installed-tests
 	$(METAWORLD_VENV)/bin/pytest -q tests/meta_world tests/sampling/test_native.py
 
-$(METAWORLD_VENV)/.installed-tests: pyproject.toml
-	$(PYTHON) -m venv $(METAWORLD_VENV)
-	$(METAWORLD_VENV)/bin/python -m pip install --quiet --editable '.[metaworld,robotics]' hypothesis pytest pytest-timeout
+$(METAWORLD_VENV)/.installed-tests: pyproject.toml | $(BIN)/uv
+	$(UV) venv --allow-existing --python $(BIN)/python $(@D)
+	$(UV) pip install --python $(@D) --editable '.[metaworld,robotics]' $(TEST_TOOLS)
 	@touch $@
 
 # Other people's simulators, on the newest Gymnasium, with quickstudy installed from its wheel.
-test-outside: $(OUTSIDE_VENV)/.installed-tests
-	$(OUTSIDE_VENV)/bin/python -m pip install --quiet --no-deps --force-reinstall .
+test-outside: $(OUTSIDE_VENV)/.installed-tests | $(BIN)/uv
+	$(UV) pip install --python $(OUTSIDE_VENV) --no-deps --reinstall-package quickstudy .
 	$(OUTSIDE_VENV)/bin/pytest -q --disable-warnings tests/outside
 
-$(OUTSIDE_VENV)/.installed-tests: pyproject.toml examples/outside/requirements.txt
-	$(PYTHON) -m venv $(OUTSIDE_VENV)
-	$(OUTSIDE_VENV)/bin/python -m pip install --quiet '.[fmu,mujoco,onnx]' hypothesis pytest pytest-timeout \
+$(OUTSIDE_VENV)/.installed-tests: pyproject.toml examples/outside/requirements.txt | $(BIN)/uv
+	$(UV) venv --allow-existing --python $(BIN)/python $(@D)
+	$(UV) pip install --python $(@D) '.[fmu,mujoco,onnx]' $(TEST_TOOLS) \
 		--requirement examples/outside/requirements.txt
-	$(OUTSIDE_VENV)/bin/python -m pip install --quiet --no-deps 'pcgym>=0.1.8'
+	$(UV) pip install --python $(@D) --no-deps 'pcgym>=0.1.8'
+	@touch $@
+
+# The lowest versions that pyproject.toml admits, and the newest.
+test-lowest: $(LOWEST_VENV)/.installed-tests
+	$(LOWEST_VENV)/bin/pytest -q --disable-warnings $(BOUNDS_TESTS)
+
+test-newest: $(NEWEST_VENV)/.installed-tests
+	$(NEWEST_VENV)/bin/pytest -q --disable-warnings $(BOUNDS_TESTS)
+
+$(LOWEST_VENV)/.installed-tests: pyproject.toml | $(BIN)/uv
+	$(UV) venv --clear --python $(BIN)/python $(@D)
+	$(UV) pip install --python $(@D) --only-binary :all: --resolution lowest-direct \
+		--editable '.[demos,multiagent,onnx,play]'
+	$(UV) pip install --python $(@D) $(TEST_TOOLS)
+	@touch $@
+
+$(NEWEST_VENV)/.installed-tests: pyproject.toml | $(BIN)/uv
+	$(UV) venv --clear --python $(NEWEST_PYTHON) $(@D)
+	$(UV) pip install --python $(@D) --editable '.[demos,multiagent,onnx,play]' $(TEST_TOOLS)
 	@touch $@
 
 # mypy reads the types of the extras that the tests install.
@@ -70,10 +115,13 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "quickstudy needs Python 3.11 or later. Name one: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
 
+$(BIN)/uv: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet uv
+
 $(VENV)/.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable .
+	$(INSTALLER) --editable .
 	@touch $@
 
 $(VENV)/.installed-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	$(INSTALLER) --editable '.[$*]'
 	@touch $@

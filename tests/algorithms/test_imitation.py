@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from helpers import (
     REPOSITORY,
-    arrays_of,
     assert_same,
     differ,
     line_tasks,
@@ -63,7 +62,9 @@ def actions_of(agent, positions):
 
 
 @pytest.mark.filterwarnings("ignore:.*lie outside")
-@pytest.mark.parametrize("loss", ["likelihood", "squared-error"])
+@pytest.mark.parametrize(
+    "loss", [pytest.param("likelihood", marks=pytest.mark.learns("bc")), "squared-error"]
+)
 def test_bc_recovers_the_rule_and_its_noise(loss):
     demos = shown(lambda x: 0.1 - 0.2 * x, count=60, noise=0.06)
     agent = qs.train(qs.BC(loss=loss, **NETWORK), LINE, demos=demos, iterations=8)
@@ -128,7 +129,10 @@ def test_mmd_and_its_gradient_are_precise_far_from_the_origin(width, draws, offs
     assert np.sum(np.asarray(gradient) * nudge) == pytest.approx(change, rel=1e-3)
 
 
-@pytest.mark.parametrize("discrepancy", ["mmd", "sampled-mmd", "squared-error"])
+@pytest.mark.parametrize(
+    "discrepancy",
+    [pytest.param("mmd", marks=pytest.mark.learns("mcpo")), "sampled-mmd", "squared-error"],
+)
 def test_mcpo_stays_within_its_tolerance_and_surpasses_its_demonstrator(discrepancy):
     lines, algorithm = [], qs.MCPO(discrepancy=discrepancy, tolerance_growth=0.04, **STREAM)
     agent = qs.train(algorithm, LINE, demos=shown(timid), iterations=40, callback=lines.append)
@@ -218,7 +222,7 @@ def test_adapt_from_a_file(cli):
     agent, adapted = qs.load(SAMPLES / "rl2"), qs.load("adapted")
     episode = qs.Episode([[0, 0], [0.1, 0]], [[0.1, 0], [0, 0]], [-1, -2])
     assert_same(adapted.state, agent.adapt([episode]).state)
-    assert differ(arrays_of(adapted.state), arrays_of(agent.state))
+    assert differ(adapted.state, agent.state)
 
 
 @pytest.mark.parametrize(
@@ -276,7 +280,7 @@ def test_adapting_from_a_recording_equals_adapting_on_those_episodes(algorithm):
     agent = qs.train(algorithm, line_tasks(), iterations=1, workers=0)
     live = agent.adapt(Recorded(Line(goal=0.7)))
     replayed = agent.adapt(recorded)
-    assert len(recorded) == 2 and differ(arrays_of(agent.state), arrays_of(live.state))
+    assert len(recorded) == 2 and differ(agent.state, live.state)
     assert_same(replayed.state, live.state, atol=1e-3)
     assert_same(agent.adapt(recorded[:1]).adapt(recorded[1:]).state, replayed.state)
     with pytest.raises(qs.InputError, match="no rewards"):

@@ -15,6 +15,7 @@ def clearly_above(higher, lower):
     return higher.returns.low > lower.returns.high
 
 
+@pytest.mark.learns("maml", "meta-sgd")
 @pytest.mark.parametrize("algorithm", [qs.MAML, qs.MetaSGD])
 def test_meta_training_improves_adaptation_on_navigation(algorithm):
     # At this rate an untrained policy adapts poorly, so the gain has to come from the outer step.
@@ -24,6 +25,7 @@ def test_meta_training_improves_adaptation_on_navigation(algorithm):
     assert late[1].returns.mean > late[0].returns.mean / 2
 
 
+@pytest.mark.learns("promp")
 def test_promp_improves_adaptation_on_navigation():
     options = {"fast_batch_size": 10, "normalize_observations": False, "activation": "relu"}
     algorithm = qs.ProMP(**options, inner_lr=0.2, gae_lambda=0.9, learning_rate=3e-3, outer_steps=3)
@@ -35,7 +37,10 @@ def test_promp_improves_adaptation_on_navigation():
 @pytest.mark.parametrize(
     "algorithm",
     [
-        qs.Reptile(meta_batch_size=4, hidden_sizes=(8,), inner_steps=2, inner_lr=0.3),
+        pytest.param(
+            qs.Reptile(meta_batch_size=4, hidden_sizes=(8,), inner_steps=2, inner_lr=0.3),
+            marks=pytest.mark.learns("reptile"),
+        ),
         qs.MAML(meta_batch_size=4, hidden_sizes=(8,), first_order=True, inner_lr=0.3, max_kl=0.03),
     ],
     ids=["reptile", "first-order"],

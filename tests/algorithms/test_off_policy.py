@@ -47,6 +47,7 @@ def final_state(algorithm, tasks, iterations=1, **options):
     return agent.state
 
 
+@pytest.mark.learns("sac", "td3", "ddpg")
 @pytest.mark.parametrize("name", ["sac", "td3", "ddpg"])
 def test_it_learns(name):
     tasks = qs.tasks(Line)
@@ -58,7 +59,12 @@ def test_it_learns(name):
 
 @pytest.mark.parametrize(
     ("name", "kind"),
-    [("sac", "box"), ("dqn", "discrete"), ("dqn", "multi_discrete"), ("dqn", "multi_binary")],
+    [
+        ("sac", "box"),
+        pytest.param("dqn", "discrete", marks=pytest.mark.learns("dqn")),
+        ("dqn", "multi_discrete"),
+        ("dqn", "multi_binary"),
+    ],
 )
 def test_every_action_space_is_learned(name, kind):
     tasks = qs.tasks(Guess, env_args={"kind": kind})
@@ -81,7 +87,7 @@ def test_hindsight_solves_what_dqn_alone_does_not():
     assert success(her=True) > 0.7 and success(her=False) < 0.2
 
 
-@pytest.mark.parametrize("name", ["sac", "td3"])
+@pytest.mark.parametrize("name", ["sac", pytest.param("td3", marks=pytest.mark.exhaustive)])
 def test_hindsight_works_with_continuous_actions(name):
     class Walled(Seeker):  # or else to fall would be the quickest way to end the costs
         def step(self, action):

@@ -118,6 +118,7 @@ def test_adapting_reads_no_replay_buffer():
     assert (untrained.belief.value.precision > 1).all()
 
 
+@pytest.mark.learns("pearl")
 def test_it_learns_to_adapt_and_its_belief_steers_it(cli):
     sizes = {"train_tasks": 32, "meta_batch_size": 16, "batch_size": 8, "context_size": 16}
     algorithm = dataclasses.replace(SMALL, **sizes, hidden_sizes=(32, 32), encoder_sizes=(32, 32))

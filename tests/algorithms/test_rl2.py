@@ -38,6 +38,7 @@ def batch_of(rollout, gae_lambda=1):
     return rl2.trial_batch(agent().state, rollout, 0.9, gae_lambda)
 
 
+@pytest.mark.learns("rl2")
 def test_later_episodes_use_what_the_first_found():
     result = qs.evaluate(agent(), line_tasks(), num_tasks=64, workers=0)
     assert result.gain.low > 0 and result.curve[-1].returns.low > -2.5  # standing still scores -4

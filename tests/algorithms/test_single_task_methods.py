@@ -50,7 +50,13 @@ def next_batch(algorithm, state, **how):
     return rollout, on_policy.batch_of(algorithm, state, rollout, **how)[1]
 
 
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(x, marks=[pytest.mark.learns("ppo", "trpo", "a2c")] * (x in METHODS))
+        for x in VARIANTS
+    ],
+)
 def test_it_learns(name):
     tasks = qs.tasks(Line)
     early, late = (qs.train(VARIANTS[name], tasks, iterations=n, workers=0) for n in (1, 40))

@@ -62,6 +62,7 @@ def test_wagging_earns_nothing_within_the_window():
     assert progress(places, valid, 17).sum() == pytest.approx(0, abs=1e-9)
 
 
+@pytest.mark.learns("skills")
 def test_skills_go_far_and_apart_without_seeing_the_position(skills):
     scores = qs.evaluate(skills, qs.tasks("rover")).skills
     assert scores.distance > 3 and scores.accuracy > 0.8
@@ -93,6 +94,7 @@ def test_a_skill_is_held_for_its_period_and_is_then_one_discounted_step(skills):
     assert picked.truncated[0, 0].tolist() == [False, False, True]
 
 
+@pytest.mark.learns("manager")
 def test_a_manager_solves_the_maze_and_needs_its_skills_run_no_more(skills, cli):
     skills.save("skills")
     assert cli(f"train manager maze --skills skills {FLAGS} --iterations 2 --out run").status == 0

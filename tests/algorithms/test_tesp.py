@@ -46,6 +46,7 @@ def first_task(tree):
     return jax.tree.map(lambda x: x[0], tree)
 
 
+@pytest.mark.learns("tesp")
 def test_it_learns_to_adapt():
     result = qs.evaluate(agent(), line_tasks(), num_tasks=40, workers=0)
     assert [each.env_steps for each in result.curve] == [0, 40, 80, 120]
@@ -106,6 +107,7 @@ def test_the_outer_loss_starts_at_the_policy_that_sampled_the_query(sampler):
     np.testing.assert_allclose(flatten(gradient.rates)[0], by_chain_rule, atol=1e-6)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "change",
     [
