@@ -98,3 +98,25 @@ def test_a_run_keeps_its_table_and_reports_each_unit(cli):
     page = Path("run/report.html").read_text()
     assert "<b>" not in page and "--conditions" in page
     assert {row[1:] for n, row in enumerate(ROWS) if f"&lt;b&gt;{n}&lt;" in page} == held_out
+
+
+@pytest.mark.filterwarnings("ignore:The column .* is taken as a label")
+@pytest.mark.parametrize("cells", [["TX", "CA"], [3, 4]])
+@pytest.mark.parametrize("label", ["state", "time", "episode", "name", "batch_id"])
+def test_a_column_named_like_an_attribute_that_is_no_parameter_is_a_label(label, cells):
+    class Counting(Slider):
+        def __init__(self, **kwargs):
+            self.mass, self.drag, self.name, self.time, self.episode = 1.0, 0.0, "cart", 0.0, 0
+            vars(self).update(kwargs)
+
+        def reset(self, **options):
+            self.episode += 1
+            return super().reset(**options)
+
+        def step(self, action):
+            self.time += 0.2
+            return super().step(action)
+
+    rows = [(cells[number % 2], *row[1:]) for number, row in enumerate(ROWS)]
+    family = qs.tasks(Counting, conditions=table(f"{label},mass,drag", rows))
+    assert family.sample(np.random.default_rng(0), 1, "train")[0].keys() == {"mass", "drag"}

@@ -13,7 +13,7 @@ def test_steps_match_gymnax_with_each_tasks_parameters():
     tasks = qs.tasks(
         "gymnax/CartPole-v1",
         vary={"length": qs.uniform(0.2, 2)},
-        env_args={"force_mag": 20, "max_steps_in_episode": 12},
+        env_args={"force_mag": 20, "masspole": 0.3, "max_steps_in_episode": 12},
     )
     with qs.Sampler(tasks) as sampler:
         drawn = sampler.draw(6, key())
@@ -21,14 +21,15 @@ def test_steps_match_gymnax_with_each_tasks_parameters():
     assert rollout.terminated.any() and (rollout.truncated & ~rollout.terminated).any()
 
     env, params = gymnax.make("CartPole-v1")
-    params = params.replace(force_mag=20, max_steps_in_episode=12)
+    params = params.replace(force_mag=20, masspole=0.3, total_mass=1.3, max_steps_in_episode=12)
     state = env.reset(jax.random.key(0), params)[1]
     for task, row in np.ndindex(6, 40):
         ours = jax.tree.map(lambda x, at=(task, 0, row): x[at], rollout)
         time = row - np.flatnonzero(rollout.first[task, 0, : row + 1])[-1]
-        state = type(state)(time, *ours.obs)
+        state, length = type(state)(time, *ours.obs), drawn[task]["length"]
+        own = params.replace(length=length, polemass_length=0.3 * length)
         *_, reward, terminated, truncated, info = env.step(
-            jax.random.key(0), state, ours.action[0], params.replace(**drawn[task])
+            jax.random.key(0), state, ours.action[0], own
         )
         np.testing.assert_allclose(ours.final_obs, info["final_observation"], atol=1e-5)
         assert (ours.reward, ours.terminated, ours.truncated) == (reward, terminated, truncated)
@@ -41,7 +42,8 @@ def test_ppo_balances_the_pole(cli):
 
 def test_a_parameter_with_no_effect_is_named(cli):
     report = cli(
-        "check gymnax/CartPole-v1 --vary masscart=uniform(1,2) --vary tau=uniform(.01,.03)"
+        "check gymnax/CartPole-v1 --vary masscart=uniform(1,2) --vary tau=uniform(.01,.03)",
+        "--env-arg total_mass=2",  # which is then no longer derived
     )
     assert "differ in masscart" in report.out and "differ in tau" not in report.out
 

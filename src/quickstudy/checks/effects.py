@@ -8,6 +8,7 @@ import numpy as np
 
 from quickstudy.core.types import Task
 from quickstudy.envs.adapters.host import probes
+from quickstudy.envs.adapters.host.comparing import seeded_entropy
 from quickstudy.envs.adapters.host.family import HostFamily
 from quickstudy.envs.adapters.host.probes import Row, Trial, alike, first_difference
 
@@ -29,13 +30,21 @@ class EffectTest(NamedTuple):
     def differ(self, groups: Sequence[Sequence[Task]], reproducible: bool) -> bool:
         """A group's tasks differ in one key alone, and its first two differ most."""
         deadline = time.monotonic() + _SECONDS
-        exact = self._differ_exactly(groups, deadline) if reproducible else None
+        with seeded_entropy():  # which makes most unseeded simulators repeat
+            repeats = reproducible or self._repeats(groups[0][0])
+            exact = self._differ_exactly(groups, deadline) if repeats else None
         if exact is None:
             return self._differ_beyond_noise(groups[0][:2], time.monotonic() + _SECONDS)
         return exact
 
     def _trace(self, task: Task, trial: Trial, steps: int) -> list[Row]:
         return probes.trace(self.family, task, trial, steps, self.pulse)
+
+    def _repeats(self, task: Task) -> bool:
+        first, *others = (
+            self._trace(task, _TRIALS[0], min(self.steps, _NOISY_STEPS)) for _ in range(4)
+        )
+        return all(alike(first, rows) for rows in others)
 
     def _differ_exactly(self, groups: Sequence[Sequence[Task]], deadline: float) -> bool | None:
         """None if a difference does not repeat, and so was noise after all."""
@@ -81,8 +90,18 @@ def _features(episodes: list[list[Row]]) -> np.ndarray:
     for order in range(1, min(shortest, 3)):
         changes = np.diff(values, order, axis=1)
         parts += [changes, changes.mean(axis=1), np.abs(changes).mean(axis=1)]
+    if shortest > 1 and 2 * values.shape[2] < len(episodes):
+        parts.append(_surprises(values))
     lengths = [[len(rows)] for rows in episodes]
     return np.hstack([lengths, *(part.reshape(len(episodes), -1) for part in parts)])
+
+
+def _surprises(values: np.ndarray) -> np.ndarray:
+    """What a linear fit over all episodes leaves of each step, so that a random start drops out."""
+    steps = np.swapaxes(values - values.mean(axis=0), 0, 1).astype(float)
+    seen = steps[:-1, :, :-1]  # without the reward
+    fitted = seen @ (np.linalg.pinv(seen, 1e-5) @ steps[1:])
+    return np.swapaxes(steps[1:] - fitted, 0, 1)
 
 
 def _chance_of_such_a_split(features: np.ndarray) -> float:

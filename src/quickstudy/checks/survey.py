@@ -2,7 +2,8 @@
 
 import dataclasses
 import time
-from typing import Any, NamedTuple
+from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from quickstudy.envs.adapters.host.masks import require_no_late_masks
 from quickstudy.envs.adapters.host.probes import Trial, alike
 from quickstudy.envs.keys.models import is_geometry
 from quickstudy.envs.keys.parameters import is_numeric, numbers_in
-from quickstudy.envs.keys.routes import Attribute, ModelField
+from quickstudy.envs.keys.routes import Attribute, ModelField, needs_constructor
 from quickstudy.envs.wrappers import unwrapped
 
 _DRAWS, _VALUES_PER_KEY, _BASES = 64, 8, 3
@@ -72,12 +73,9 @@ def survey(family: HostFamily, side_by_side: bool, pulse: probes.Pulse = probes.
 
     test = EffectTest(family, long, pulse)
     effects = {key: test.differ(own, habits.reproducible) for key, own in groups.items()}
-    in_place = [
-        key
-        for key, (tasks, *_) in groups.items()
-        if effects[key] and _can_be_set_in_place(family, key, tasks[0], tasks[1], short, pulse)
-    ]
-    return Survey(horizon, cost, habits, effects, tuple(in_place), long)
+    pairs = {key: tasks[:2] for key, (tasks, *_) in groups.items()}
+    in_place = _keys_to_set_in_place(family, pairs, short, pulse)
+    return Survey(horizon, cost, habits, effects, in_place, long)
 
 
 def _keys(family: HostFamily) -> list[str]:
@@ -116,33 +114,46 @@ def _require_same_shapes(
         )
 
 
-def _can_be_set_in_place(
-    family: HostFamily, key: str, task: Task, other: Task, steps: int, pulse: probes.Pulse
-) -> bool:
-    """Whether that leaves the same numbers, and gives the same episode, as building it anew."""
-    safe = family.blueprint
-    route = safe.route(key)
-    if not isinstance(route, Attribute | ModelField) or not route.at_source:
-        return False
-    if isinstance(route, ModelField) and is_geometry(route.inside):
-        return False
+def _keys_to_set_in_place(
+    family: HostFamily, pairs: dict[str, list[Task]], steps: int, pulse: probes.Pulse
+) -> tuple[str, ...]:
+    """All that the constructor uses, if that leaves the same numbers and gives the same episodes.
 
-    def outcome(blueprint: Blueprint, task: Task) -> tuple[Any, list[probes.Row]]:
+    Or else none: while one is held in the constructor, it hides what the others leave stale.
+    """
+    safe = family.blueprint
+    keys = tuple(key for key in pairs if needs_constructor(safe.route(key)))
+    quick = reduce(_set_in_place, keys, safe)
+    if any(needs_constructor(quick.route(key)) for key in keys):
+        return ()
+
+    def outcome(blueprint: Blueprint, first: Task, task: Task) -> tuple[int, list[probes.Row]]:
         family.blueprint = blueprint
         try:
-            with seeded_globals(0), probes.open_instance(family, task, pulse) as instance:
+            with seeded_globals(0), probes.open_instance(family, first, pulse) as instance:
+                if task is not first:
+                    with family.blame(task, "while changing task"):
+                        instance.assign(task)
                 rows = list(probes.episode(family, instance, task, Trial(0), steps, pulse))
                 return task_id(numbers_in(unwrapped(instance.env), private=True)), rows
         finally:
             family.blueprint = safe
 
-    built = [outcome(safe, each) for each in (task, other)]
-    if alike(built[0][1], built[1][1]):  # episodes this short would not show a stale value either
-        return False
-    placed = (outcome(_set_in_place(safe, key), each) for each in (task, other))
-    return all(x[0] == y[0] and alike(x[1], y[1]) for x, y in zip(built, placed, strict=True))
+    for low, high in (pairs[key] for key in keys):
+        built = outcome(safe, low, low), outcome(safe, high, high)
+        if alike(built[0][1], built[1][1]):  # episodes this short would not show a stale value
+            return ()
+        for (numbers, rows), tasks in zip(built, ((high, low), (low, high)), strict=True):
+            placed = outcome(quick, *tasks)
+            if numbers != placed[0] or not alike(rows, placed[1]):
+                return ()
+    return keys
 
 
 def _set_in_place(blueprint: Blueprint, key: str) -> Blueprint:
     route: Any = blueprint.route(key)
-    return blueprint.with_route(key, dataclasses.replace(route, at_source=False))
+    is_field = isinstance(route, ModelField) and not is_geometry(route.inside)
+    # What a shared object is lent does not show among the instance's numbers.
+    if is_field or (isinstance(route, Attribute) and not route.shared):
+        return blueprint.with_route(key, dataclasses.replace(route, at_source=False))
+    return blueprint

@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any, TypeVar
 
 from quickstudy.envs.keys import models
-from quickstudy.envs.keys.constants import derived_constants
+from quickstudy.envs.keys.constants import dependents, derived_constants
 from quickstudy.envs.keys.holding import Held, patched, watching
-from quickstudy.envs.keys.paths import MISSING, Path, is_mujoco_model, private_copy, put, read
+from quickstudy.envs.keys.paths import MISSING, Path, is_mujoco_model, read
 from quickstudy.envs.keys.routes import (
     Argument,
     Attribute,
@@ -20,6 +20,7 @@ from quickstudy.envs.keys.routes import (
     ResetOption,
     Route,
 )
+from quickstudy.envs.keys.writing import Loans, private_copy, put
 from quickstudy.envs.wrappers import unwrapped
 
 R = TypeVar("R", Attribute, ModelField)
@@ -28,16 +29,25 @@ Editors = dict[Path, models.ModelEditor]
 
 
 class Assignment:
-    """Each method is a moment in a simulator's life at which some of the values can reach it."""
+    """Each method is a moment in a simulator's life at which some of the values can reach it.
 
-    def __init__(self, routes: Mapping[str, Route], values: Mapping[str, Any]) -> None:
-        self._routes = routes
+    Call them with the loans in force.
+    """
+
+    def __init__(
+        self, routes: Mapping[str, Route], values: Mapping[str, Any], loans: Loans
+    ) -> None:
+        self._routes, self._loans = routes, loans
         self._pairs = [(routes[key], value) for key, value in values.items()]
+        for route, value in self._pairs:  # which grows
+            if also := getattr(route, "also", None):
+                self._pairs.append((also, value))
         self._named = {k: x for k, x in values.items() if isinstance(routes[k], NamedParameter)}
         self._attributes = list(map(with_derived_constants, self._by_owner(Attribute)))
         self._models = self._by_owner(ModelField)
         self.stand_ins: list[Held] = []  # which tell what the constructor has read
         self.acts_in_reset = any(getattr(route, "in_reset", False) for route, _ in self._pairs)
+        self.may_lend = any(getattr(route, "shared", False) for route, _ in self._pairs)
 
     def arguments(self, given: Mapping[str, Any]) -> dict[str, Any]:
         arguments = dict(given)
@@ -48,7 +58,7 @@ class Assignment:
                 whole = route.default if arguments.get(name) is None else arguments[name]
                 if isinstance(whole, dict) and isinstance(route.filling, dict):
                     whole = {**route.filling, **whole}
-                value = put(private_copy(whole), inside, value, copying=True, adding=True)
+                value = put(private_copy(whole), inside, value, loans=self._loans, as_argument=True)
             arguments[name] = value
         return arguments
 
@@ -57,18 +67,22 @@ class Assignment:
         options: dict[str, Any] = {}
         for route, value in self._pairs:
             if isinstance(route, ResetOption):
-                put(options, route.path, value, adding=True)
+                put(options, route.path, value, as_argument=True)
         return options
 
     @contextmanager
     def constructing(self) -> Iterator[None]:
+        for route, value in itertools.chain(*self._attributes):
+            if route.through_class and route.origin:
+                put(route.origin.cls, (route.name, *route.inside), value, loans=self._loans)
         with ExitStack() as stack:
             for group in self._attributes:
                 origin = group[0][0].origin
                 if origin and any(route.at_source for route, _ in group):
-                    made = stack.enter_context(watching(origin.cls))
+                    made: list[Any] = []
                     meant = partial(_is_nth, made, origin.in_constructor)
-                    self.stand_ins += stack.enter_context(holding(origin.cls, group, meant))
+                    self.stand_ins += self._hold(stack, origin.cls, group, meant, in_reset=False)
+                    stack.enter_context(watching(origin.cls, made))
             self._edit_on_loading(stack, lambda route: route.at_source)
             yield
 
@@ -79,10 +93,10 @@ class Assignment:
                 first = group[0][0]
                 if first.origin and (held := [pair for pair in group if pair[0].in_reset]):
                     cls, number = first.origin.cls, first.origin.in_reset
-                    made = [read(unwrapped(env), first.owner)]
+                    made = [read(unwrapped(env), first.owner)] if number is None else []
+                    self._hold(stack, cls, held, partial(_is_nth, made, number or 0), in_reset=True)
                     if number is not None:
-                        made = stack.enter_context(watching(cls))
-                    stack.enter_context(holding(cls, held, partial(_is_nth, made, number or 0)))
+                        stack.enter_context(watching(cls, made))
             self._edit_on_loading(stack, lambda route: route.in_reset)
             yield
         self.set_in_place(env, editors, after_reset=True)
@@ -93,8 +107,12 @@ class Assignment:
             core.set_parameters(self._named)
         for route, value in itertools.chain(*self._attributes):
             not_yet_there = route.in_reset and read(core, route.path) is MISSING
-            if (route.in_reset or not after_reset) and not not_yet_there:
-                _write(read(core, route.owner), route, value)
+            is_due = not after_reset or (route.in_reset and not route.goes_on)
+            if is_due and not not_yet_there:
+                owner = read(core, route.owner)
+                own = read(owner, (route.name,))
+                if (new := self._put(route, value, own)) is not own:
+                    setattr(owner, route.name, new)
         for group in self._models:
             first = group[0][0]
             model = read(core, first.owner)
@@ -110,13 +128,36 @@ class Assignment:
             if isinstance(route, Attribute | ModelField) and route.is_of_unknown_origin:
                 values[key] = read(unwrapped(env), route.path)
         known = {key: private_copy(x) for key, x in values.items() if x is not MISSING}
-        return Assignment(self._routes, known)
+        return Assignment(self._routes, known, self._loans)
+
+    def _hold(
+        self, stack: ExitStack, cls: type, group: Attributes, meant: Any, in_reset: bool
+    ) -> list[Held]:
+        stand_ins = []
+        for route, value in group:
+            impose = partial(self._imposed, route, value)
+            held = Held(cls, route.name, meant, impose, once=in_reset and route.goes_on)
+            stack.enter_context(patched(cls, route.name, held))
+            if not route.inside or route.shared:  # or else the argument itself is changed
+                stack.enter_context(held.in_arguments(cls))
+            stand_ins.append(held)
+        return stand_ins
+
+    def _imposed(self, route: Attribute, value: Any, own: Any) -> Any:
+        is_there = read(own, route.inside) is not MISSING  # a dict may still be being filled
+        return self._put(route, value, own) if is_there else own
+
+    def _put(self, route: Attribute, value: Any, own: Any) -> Any:
+        loans = self._loans if route.shared else None
+        return put(own, route.inside, value, loans=loans, shared=route.shared)
 
     def _by_owner(self, kind: type[R]) -> list[list[tuple[R, Any]]]:
         groups = defaultdict(list)
-        # A whole array first, and then its entries.
+        # A property before what is behind it, and a whole array before its entries.
         pairs = [(route, value) for route, value in self._pairs if isinstance(route, kind)]
-        for route, value in sorted(pairs, key=lambda pair: len(pair[0].inside)):
+        for route, value in sorted(
+            pairs, key=lambda pair: (len(pair[0].owner), len(pair[0].inside))
+        ):
             groups[route.owner].append((route, value))
         return list(groups.values())
 
@@ -143,36 +184,14 @@ def with_derived_constants(group: Attributes) -> Attributes:
     constants: dict[str, Any] = {}
     for route, value in group:
         usual = constants.get(route.name, getattr(first.origin.cls, route.name, MISSING))
-        if read(usual, route.inside) is not MISSING and not hasattr(usual, "__get__"):
-            constants[route.name] = put(usual, route.inside, value, copying=True)
+        is_there = read(usual, route.inside) is not MISSING and not hasattr(type(usual), "__get__")
+        if is_there and dependents(first.origin.cls, route.name) and not route.through_class:
+            with (loans := Loans()):
+                constants[route.name] = put(usual, route.inside, value, loans=loans)
     derived = derived_constants(first.origin.cls, constants) if constants else {}
     in_reset = any(route.in_reset for route, _ in group)
-    like = replace(first, inside=(), backing=None, in_reset=in_reset)
+    like = Attribute(first.owner, "", origin=first.origin, in_reset=in_reset)
     return group + [(replace(like, name=name), value) for name, value in derived.items()]
-
-
-@contextmanager
-def holding(cls: type, group: Attributes, meant: Callable[[Any], bool]) -> Iterator[list[Held]]:
-    with ExitStack() as stack:
-        stand_ins = []
-        for route, value in group:
-            for name in filter(None, (route.name, route.backing)):
-                stand_ins.append(Held(cls, name, meant, partial(_imposed, route, value)))
-                stack.enter_context(patched(cls, name, stand_ins[-1]))
-        yield stand_ins
-
-
-def _imposed(route: Attribute, value: Any, own: Any) -> Any:
-    if read(own, route.inside) is MISSING:  # a dict that is still being filled
-        return own
-    return put(own, route.inside, value, copying=route.shared)
-
-
-def _write(owner: Any, route: Attribute, value: Any) -> None:
-    own = read(owner, (route.name,))
-    new = put(own, route.inside, value, copying=route.shared)
-    if new is not own:
-        setattr(owner, route.name, new)
 
 
 def _is_nth(made: list[Any], number: int | None, candidate: Any) -> bool:

@@ -1,67 +1,148 @@
-"""Constants that a class's body works out from others, as in `INERTIA = MASS * LENGTH**2`."""
+"""Constants that a class or a module works out from others, as in `INERTIA = MASS * LENGTH**2`."""
 
 import ast
 import inspect
+import re
 import sys
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
-from types import CodeType
+from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
+
+from quickstudy.core.tasks import task_id
+
+Body = type | ModuleType
+Changes = dict[tuple[Any, str], Any]  # by the object, and the name of its attribute
+
+_FOREIGN = re.compile(r"(builtins|typing|abc|pydantic|gymnasium\.core)\b")
 
 
 class _Formula(NamedTuple):
-    owner: type
+    body: Body
+    target: Any  # the body, or a function of it whose default arguments these are
     name: str
     uses: frozenset[str]
     code: CodeType
 
 
+def rewritten(body: Body, values: Mapping[str, Any]) -> Changes:
+    """All that would differ if the source had these values, they included."""
+    given = {(_definer(body, name), name): value for name, value in values.items()}
+    changes = dict(given)
+    for formula in _formulas(body):
+        place = formula.target, formula.name
+        if place not in given and any(name in formula.uses for _, name in changes):
+            value = eval(formula.code, _scope(formula, changes))  # the simulator's own code
+            value = value.default if type(value).__name__ in ("Field", "FieldInfo") else value
+            if formula.target is not formula.body or place in changes or _is_new(formula, value):
+                changes[place] = value
+    return changes
+
+
 def derived_constants(cls: type, values: Mapping[str, Any]) -> dict[str, Any]:
-    """The other constants that would differ if the class's source had these values."""
-    changed = dict(values)
+    """The others that its objects would see."""
+    return {
+        name: value
+        for (target, name), value in rewritten(cls, values).items()
+        if name not in values and target is _definer(cls, name)
+    }
+
+
+def dependents(cls: type, name: str) -> list[str]:
+    names = [name]
     for formula in _formulas(cls):
-        # A subclass that replaces a constant leaves its parent's formulas as they were.
-        own = {name: x for name, x in changed.items() if _definer(cls, name) is formula.owner}
-        is_used = _definer(cls, formula.name) is formula.owner and formula.name not in values
-        if is_used and formula.uses & own.keys():
-            scope = {**vars(sys.modules[formula.owner.__module__]), **vars(formula.owner), **own}
-            changed[formula.name] = eval(formula.code, scope)  # the simulator's code, as imported
-    return {name: value for name, value in changed.items() if name not in values}
+        names += [formula.name] * bool(formula.uses.intersection(names))
+    return names[1:]
 
 
-def _definer(cls: type, name: str) -> type | None:
-    return next((each for each in cls.__mro__ if name in vars(each)), None)
+def is_read_through_class(cls: type, name: str, user: type) -> bool:
+    """As `Cart.MASS` or `cls.MASS`, or by a default argument. `user` has an object of `cls`."""
+    usual = _constants(_definer(cls, name))
+    if name not in usual or hasattr(type(usual[name]), "__get__"):
+        return False
+    names = [name, *dependents(cls, name)]
+    classes = "|".join(re.escape(each.__name__) for each in cls.__mro__)
+    reading = re.compile(rf"\b({classes}|cls|__class__|type\([\w.]+\))\.({'|'.join(names)})\b")
+    modules = {sys.modules.get(each.__module__) for each in (*_bodies(cls), *_bodies(user))}
+    is_default = any(each.endswith("defaults__") for each in names)
+    return is_default or any(reading.search(_source(module)) for module in modules)
+
+
+def _is_new(formula: _Formula, value: Any) -> bool:
+    return task_id(value) != task_id(_constants(formula.body)[formula.name])
+
+
+def _scope(formula: _Formula, changes: Changes) -> dict[str, Any]:
+    body = formula.body
+    scope = {**vars(inspect.getmodule(body) or body), **_constants(body)}
+    for parent in _bodies(body)[1:]:
+        own = {n: getattr(parent, n) for n in formula.uses if hasattr(parent, n)}
+        own = {n: changes.get((_definer(parent, n), n), value) for n, value in own.items()}
+        scope[parent.__name__] = SimpleNamespace(**own)
+    return scope | {name: value for (target, name), value in changes.items() if target is body}
+
+
+def _constants(body: Body) -> dict[str, Any]:
+    """A record may keep its fields' defaults elsewhere than in the class."""
+    own = dict(vars(body))
+    fields = own.get("__dataclass_fields__") or own.get("__pydantic_fields__") or {}
+    defaults = {k: x.default for k, x in fields.items() if k in inspect.get_annotations(body)}
+    return own | defaults | own.get("_field_defaults", {})
+
+
+def _bodies(body: Body) -> list[Any]:
+    if isinstance(body, ModuleType):
+        return [body]
+    return [each for each in body.__mro__ if not _FOREIGN.match(each.__module__)]
+
+
+def _definer(body: Body, name: str) -> Body:
+    return next((each for each in _bodies(body) if name in _constants(each)), body)
+
+
+@lru_cache(maxsize=256)
+def _source(body: Any) -> str:
+    try:
+        return textwrap.dedent(inspect.getsource(body))
+    except (OSError, TypeError):  # written in C, or typed at a prompt
+        return ""
 
 
 @lru_cache(maxsize=64)
-def _formulas(cls: type) -> list[_Formula]:
-    return [formula for each in reversed(cls.__mro__) for formula in _own_formulas(each)]
+def _formulas(body: Body) -> list[_Formula]:
+    return [formula for each in reversed(_bodies(body)) for formula in _own_formulas(each)]
 
 
-def _own_formulas(cls: type) -> list[_Formula]:
-    if cls.__module__.partition(".")[0] in ("builtins", "typing", "abc") or (
-        cls.__module__ == "gymnasium.core"
-    ):
-        return []
+def _own_formulas(body: Body) -> Iterator[_Formula]:
     try:
-        body = ast.parse(textwrap.dedent(inspect.getsource(cls))).body[0]
-    except (OSError, TypeError, SyntaxError):  # written in C, or typed at a prompt
-        return []
-    formulas = []
-    for statement in getattr(body, "body", ()):
-        for target, value in _assignments(statement):
-            uses = frozenset(node.id for node in ast.walk(value) if isinstance(node, ast.Name))
-            code = compile(ast.Expression(value), f"<{cls.__name__}>", "eval")
-            formulas.append(_Formula(cls, target, uses, code))
-    return formulas
+        statements = ast.parse(_source(body)).body
+    except SyntaxError:  # a string in it is indented less than the class
+        return
+    if isinstance(body, type) and statements:
+        statements = getattr(statements[0], "body", [])
+    for statement in statements:
+        for target, name, value in _definitions(body, statement):
+            names = (getattr(node, "id", getattr(node, "attr", "")) for node in ast.walk(value))
+            code = compile(ast.fix_missing_locations(ast.Expression(value)), "<formula>", "eval")
+            yield _Formula(body, target, name, frozenset(names), code)
 
 
-def _assignments(statement: ast.stmt) -> list[tuple[str, ast.expr]]:
-    if not isinstance(statement, ast.Assign | ast.AnnAssign) or statement.value is None:
-        return []
-    targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
-    pairs = [(target, statement.value) for target in targets]
-    if isinstance(targets[0], ast.Tuple) and isinstance(statement.value, ast.Tuple):
-        pairs = list(zip(targets[0].elts, statement.value.elts, strict=False))
-    return [(target.id, value) for target, value in pairs if isinstance(target, ast.Name)]
+def _definitions(body: Body, statement: ast.stmt) -> Iterator[tuple[Any, str, ast.expr]]:
+    own = _constants(body)
+    if isinstance(statement, ast.FunctionDef):
+        function, takes = inspect.unwrap(own.get(statement.name, len)), statement.args
+        if inspect.isfunction(function):
+            yield function, "__defaults__", ast.Tuple(takes.defaults, ast.Load())
+            pairs = zip(takes.kwonlyargs, takes.kw_defaults, strict=True)
+            named = {ast.Constant(each.arg): value for each, value in pairs if value}
+            yield function, "__kwdefaults__", ast.Dict([*named], [*named.values()])
+    elif isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value is not None:
+        targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+        values = [statement.value] * len(targets)
+        if isinstance(targets[0], ast.Tuple) and isinstance(statement.value, ast.Tuple):
+            targets, values = targets[0].elts, statement.value.elts
+        for target, value in zip(targets, values, strict=False):
+            name = getattr(target, "id", "")
+            if name in own and not hasattr(type(own[name]), "__get__"):
+                yield body, name, value

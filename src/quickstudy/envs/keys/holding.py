@@ -7,7 +7,7 @@ long as it runs, a descriptor on the class stands in for the attribute.
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from quickstudy.envs.keys.paths import MISSING
@@ -39,9 +39,8 @@ def patched(cls: type, name: str, value: Any) -> Iterator[None]:
 
 
 @contextmanager
-def watching(cls: Any) -> Iterator[list[Any]]:
-    """The objects of this very class, in the order in which their constructors begin."""
-    made: list[Any] = []
+def watching(cls: Any, made: list[Any]) -> Iterator[list[Any]]:
+    """Adds the objects of this very class, in the order in which their constructors begin."""
     construct = cls.__init__
 
     @functools.wraps(construct)
@@ -56,16 +55,47 @@ def watching(cls: Any) -> Iterator[list[Any]]:
 
 
 class Held:
-    """Stands in for an attribute of a class's objects. Only those that are `meant` notice it."""
+    """Stands in for an attribute of a class's objects. Only those that are `meant` notice it.
 
-    def __init__(self, cls: type, name: str, meant: Callable[[Any], bool], impose: Impose) -> None:
-        self._name, self._meant, self._impose = name, meant, impose
+    With `once`, it takes the place of the first assignment alone.
+    """
+
+    def __init__(
+        self, cls: type, name: str, meant: Callable[[Any], bool], impose: Impose, once: bool = False
+    ) -> None:
+        self._name, self._meant, self._impose, self._once = name, meant, impose, once
         self._usual = inspect.getattr_static(cls, name, MISSING)
-        self.was_read = False
+        self.was_read = self._was_set = False
+
+    @contextmanager
+    def in_arguments(self, cls: type) -> Iterator[None]:
+        """After `self.mass = mass`, a constructor may go on with its argument."""
+        name = self._name.lstrip("_")
+        with ExitStack() as stack:
+            for each in cls.__mro__:
+                if inspect.isfunction(construct := vars(each).get("__init__")):
+                    code = inspect.unwrap(construct).__code__
+                    if name in code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]:
+                        stack.enter_context(
+                            patched(each, "__init__", self._giving(construct, name))
+                        )
+            yield
+
+    def _giving(self, construct: Any, name: str) -> Any:
+        @functools.wraps(construct)
+        def given(owner: Any, *arguments: Any, **named: Any) -> None:
+            if self._meant(owner):
+                call = inspect.signature(construct).bind(owner, *arguments, **named)
+                call.apply_defaults()
+                call.arguments[name], self.was_read = self._impose(call.arguments[name]), True
+                arguments, named = call.args[1:], call.kwargs
+            construct(owner, *arguments, **named)
+
+        return given
 
     def __get__(self, owner: Any, cls: type | None = None) -> Any:
         value = self._load(owner, cls)
-        if owner is None or not self._meant(owner):
+        if owner is None or self._once or not self._meant(owner):
             return value
         self.was_read = True
         # The value may be the class's, or a dict that has been filled since it was assigned.
@@ -74,7 +104,9 @@ class Held:
         return imposed
 
     def __set__(self, owner: Any, value: Any) -> None:
-        self._store(owner, self._impose(value) if self._meant(owner) else value)
+        if self._meant(owner) and not (self._once and self._was_set):
+            value, self._was_set = self._impose(value), True
+        self._store(owner, value)
 
     def _load(self, owner: Any, cls: type | None) -> Any:
         usual, own = self._usual, getattr(owner, "__dict__", {})

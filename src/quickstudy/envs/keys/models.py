@@ -8,7 +8,8 @@ import numpy as np
 
 from quickstudy.core.errors import InputError, install_line
 from quickstudy.envs.keys.holding import patched
-from quickstudy.envs.keys.paths import Path, put, read
+from quickstudy.envs.keys.paths import Path, read
+from quickstudy.envs.keys.writing import put
 
 # Masses, inertias and collision trees are worked out from these by the compiler alone.
 _GEOMETRY = ("pos", "quat", "size", "axis")

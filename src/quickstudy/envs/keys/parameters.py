@@ -1,10 +1,12 @@
 """Find the numbers inside a simulator, each with the key that names it."""
 
 import dataclasses
+import functools
 import logging
 import types
 from collections import deque
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from difflib import SequenceMatcher
 from itertools import islice
 from numbers import Real
@@ -56,6 +58,8 @@ def numbers_in(root: Any, *, private: bool = False) -> dict[str, Any]:
 
 def _members(owner: Any, private: bool) -> Iterator[tuple[str, Any]]:
     is_space = hasattr(type(owner), "sample") and hasattr(type(owner), "contains")
+    if private and isinstance(owner, types.FunctionType | functools.partial):
+        yield from ((f".<{number}>", x) for number, x in enumerate(_captured(owner)))
     if is_space or isinstance(owner, _OPAQUE):
         return
     if is_mujoco_model(owner):
@@ -69,14 +73,25 @@ def _members(owner: Any, private: bool) -> Iterator[tuple[str, Any]]:
     else:
         for name in _attribute_names(owner, private):
             public = name.lstrip("_")
-            shown = public if isinstance(getattr(type(owner), public, None), property) else name
+            is_behind = isinstance(getattr(type(owner), public, None), property)
+            shown = public if is_behind and not private else name
             wanted = public not in _OF_GYMNASIUM and (private or not shown.startswith("_"))
             if wanted and (value := read(owner, (name,))) is not MISSING:
                 yield f".{shown}", value
 
 
+def _captured(function: Any) -> Iterator[Any]:
+    if isinstance(function, functools.partial):
+        yield from (function.func, *function.args, *function.keywords.values())
+        return
+    yield from function.__defaults__ or ()
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # a variable that has no value yet
+            yield cell.cell_contents
+
+
 def _attribute_names(owner: Any, private: bool) -> list[str]:
-    names = [*getattr(owner, "__dict__", ()), *getattr(owner, "_fields", ())]
+    names = [*getattr(owner, "__dict__", ()), *getattr(type(owner), "_fields", ())]
     if dataclasses.is_dataclass(owner):
         names += [field.name for field in dataclasses.fields(owner)]
     for cls in type(owner).__mro__:

@@ -1,14 +1,29 @@
 """Watch a simulator being built, to learn where the object that holds a value comes from."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any
+
+import numpy as np
 
 from quickstudy.core.tasks import task_id
 from quickstudy.envs.keys import models
+from quickstudy.envs.keys.constants import is_read_through_class
 from quickstudy.envs.keys.holding import can_be_watched, watching
-from quickstudy.envs.keys.paths import MISSING, Path, along, is_immutable, is_mujoco_model, read
+from quickstudy.envs.keys.parameters import is_numeric, numbers_in
+from quickstudy.envs.keys.paths import (
+    MISSING,
+    Path,
+    along,
+    assigned,
+    is_mujoco_model,
+    parse_path,
+    read,
+)
+from quickstudy.envs.keys.records import has_cache
 from quickstudy.envs.keys.routes import Attribute, ModelField, Origin
+from quickstudy.envs.keys.writing import is_immutable
 from quickstudy.envs.wrappers import unwrapped
 
 Open = Callable[[], AbstractContextManager[Any]]
@@ -19,7 +34,7 @@ def attribute_route(opened: Open, start: Start, path: Path, earlier: list[Any]) 
     """`earlier` is what the path led through in another instance."""
     classes = {type(each) for each in earlier[:-1] if _has_attributes(each)}
     with ExitStack() as stack:
-        made = {cls: stack.enter_context(watching(cls)) for cls in classes}
+        made = {cls: stack.enter_context(watching(cls, [])) for cls in classes}
         instance = stack.enter_context(opened())
         core, counts = unwrapped(instance.env), {cls: len(own) for cls, own in made.items()}
         built = along(core, path)
@@ -34,15 +49,39 @@ def attribute_route(opened: Open, start: Start, path: Path, earlier: list[Any]) 
 
         depth = max((depth for depth in range(len(path)) if origin(depth)), default=0)
         places = started if built[-1] is MISSING else built
-        name, backing = _names(places[depth], path[depth])
     pairs = zip(earlier[depth + 1 : -1], places[depth + 1 : -1], strict=True)
-    shared = core is not earlier[0] and any(first is second for first, second in pairs)
-    found = origin(depth)
-    at_source = found is not None and found.in_constructor is not None
-    in_reset = built[-1] is MISSING
+    found, name = origin(depth), path[depth]
     return Attribute(
-        path[:depth], name, path[depth + 1 :], backing, found, shared, at_source, in_reset
+        path[:depth],
+        name,
+        path[depth + 1 :],
+        found,
+        shared=core is not earlier[0] and any(_is_shared(*pair) for pair in pairs),
+        at_source=found is not None and found.in_constructor is not None,
+        in_reset=built[-1] is MISSING,
+        through_class=bool(found) and is_read_through_class(type(places[depth]), name, type(core)),
+        is_cached=bool(found) and any(map(has_cache, places[:-1])),
     )
+
+
+def stored_at(core: Any, path: Path) -> Path | None:
+    """Where the number is kept, if a property or `__getattr__` only passes it on."""
+    places = along(core, path)
+    depth = next((depth for depth, each in enumerate(places) if is_numeric(each)), 0)
+    if not any(map(_is_passed_on, places[:depth], path)):
+        return None
+    other = np.add(places[depth], 1).tolist()
+    for key, value in numbers_in(core, private=True).items():
+        *_, owner, kept = along(core, place := parse_path(key))
+        if task_id(value) == task_id(places[depth]) and kept is not MISSING:
+            assign: Any = object.__setattr__ if is_immutable(owner) else assigned
+            with suppress(AttributeError, TypeError):  # a tuple's
+                assign(owner, place[-1], other)
+                follows = task_id(read(core, path[:depth])) == task_id(other)
+                assign(owner, place[-1], kept)
+                if follows:
+                    return None if place == path[:depth] else (*place, *path[depth:])
+    return None
 
 
 def model_route(opened: Open, start: Start, path: Path, earlier: list[Any]) -> ModelField:
@@ -76,9 +115,12 @@ def _position(wanted: Any, objects: list[Any]) -> int | None:
     return next((number for number, each in enumerate(objects) if each is wanted), None)
 
 
-def _names(owner: Any, name: str) -> tuple[str, str | None]:
-    """The name to set, and another that the constructor may use: a property's `_name`."""
-    usual, kept = getattr(type(owner), name, None), read(owner, (f"_{name}",))
-    if not isinstance(usual, property) or task_id(kept) != task_id(read(owner, (name,))):
-        return name, None
-    return (f"_{name}", None) if usual.fset is None else (name, f"_{name}")
+def _is_passed_on(owner: Any, name: str) -> bool:
+    usual = inspect.getattr_static(owner, name, MISSING)
+    is_data = isinstance(owner, Mapping | Sequence)
+    return not is_data and (usual is MISSING or isinstance(usual, property))
+
+
+def _is_shared(first: Any, second: Any) -> bool:
+    are_arrays = isinstance(first, np.ndarray) and isinstance(second, np.ndarray)
+    return first is second or (are_arrays and np.may_share_memory(first, second))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from quickstudy.envs.keys.constants import derived_constants
+from quickstudy.envs.keys.constants import dependents
 from quickstudy.envs.keys.models import is_geometry
 from quickstudy.envs.keys.paths import Path
 
@@ -16,6 +16,7 @@ class Argument:
     default: Any = None  # what the place is merged into, unless --env-arg gives the argument
     filling: Any = None  # the simulator's own entries, where it does not fill them in itself
     is_declared: bool = False  # by the constructor's signature, or by the argument's own entries
+    also: "Attribute | None" = None  # that it lands in, perhaps after others were derived
 
     def __str__(self) -> str:
         if len(self.path) == 1:
@@ -61,11 +62,14 @@ class Attribute:
     owner: Path
     name: str
     inside: Path = ()
-    backing: str | None = None  # where a property keeps its value
     origin: Origin | None = None  # None if the owner's constructor cannot be watched
-    shared: bool = False  # other instances have the same object, so each needs a copy
+    shared: bool = False  # other instances have the same object
     at_source: bool = False  # the constructor may derive other values from it
     in_reset: bool = False  # reset assigns it again
+    goes_on: bool = False  # and then changes it
+    through_class: bool = False  # a constant that is also read as `Cart.MASS`
+    is_cached: bool = False  # an object on its path keeps what it has once worked out
+    also: "Attribute | None" = None  # where a property keeps its value
 
     @property
     def path(self) -> Path:
@@ -76,14 +80,15 @@ class Attribute:
         return self.origin is None
 
     def __str__(self) -> str:
-        runs = ["the constructor"] * self.at_source + ["reset"] * self.in_reset
+        if self.through_class:
+            return "a constant, changed in its class, so derived values follow"
+        runs = ["the constructor"] * needs_constructor(self) + ["reset"] * self.in_reset
         if self.origin is None:
             return "an attribute, set in place on an object whose constructor cannot be watched"
         if not runs:
             return "an attribute, set in place"
         text = f"an attribute, substituted in {' and in '.join(runs)}, so derived values follow"
-        own = getattr(self.origin.cls, self.name, None)
-        constants = derived_constants(self.origin.cls, {self.name: own})
+        constants = dependents(self.origin.cls, self.name)
         return f"{text}, such as {', '.join(constants)}" if constants else text
 
 
@@ -115,5 +120,8 @@ class ModelField:
 Route = Argument | ResetOption | NamedParameter | BySetter | Attribute | ModelField
 
 
-def needs_constructor(route: Route) -> bool:
+def needs_constructor(route: Route | None) -> bool:
+    if isinstance(route, Attribute):
+        own = route.at_source or route.through_class or route.is_cached
+        return own or needs_constructor(route.also)
     return isinstance(route, Argument) or getattr(route, "at_source", False)

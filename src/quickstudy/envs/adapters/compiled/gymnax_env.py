@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -20,11 +20,19 @@ PREFIX = "gymnax/"
 
 _STEP_LIMIT = "max_steps_in_episode"
 _INSTALL = install_line("gymnax")
+# gymnax leaves it to its user to keep these in step with the parameters that they come from.
+_DERIVED = {
+    "CartPole": {
+        "total_mass": lambda params: params.masscart + params.masspole,
+        "polemass_length": lambda params: params.masspole * params.length,
+    }
+}
 
 
 class _GymnaxEnv(CompiledEnv):
-    def __init__(self, env: Any, params: Any) -> None:
+    def __init__(self, env: Any, params: Any, given: Collection[str]) -> None:
         self.env, self.params = env, params
+        self.derived = [name for name in _DERIVED.get(type(env).__name__, ()) if name not in given]
         self.observation_space = env.observation_space(params)
         self.action_space = env.action_space(params)
         self.horizon = int(getattr(params, _STEP_LIMIT))
@@ -33,15 +41,19 @@ class _GymnaxEnv(CompiledEnv):
         return {}
 
     def reset(self, task: Task, key: PRNGKeyArray) -> tuple[Any, Any]:
-        obs, state = self.env.reset_env(key, self.params.replace(**task))
+        obs, state = self.env.reset_env(key, self._params(task))
         return state, obs
 
     def step(
         self, task: Task, state: Any, action: Array, key: PRNGKeyArray
     ) -> tuple[Any, Any, Float[Array, ""], Bool[Array, ""], dict[str, Array]]:
         # Unlike `step`, this neither resets nor applies the time limit. The sampler does both.
-        obs, state, *rest = self.env.step_env(key, state, action, self.params.replace(**task))
+        obs, state, *rest = self.env.step_env(key, state, action, self._params(task))
         return state, obs, *rest
+
+    def _params(self, task: Task) -> Any:
+        params, formulas = self.params.replace(**task), _DERIVED.get(type(self.env).__name__, {})
+        return params.replace(**{x: formulas[x](params) for x in self.derived if x not in task})
 
 
 def gymnax_family(recipe: Recipe) -> CompiledFamily:
@@ -54,7 +66,7 @@ def gymnax_family(recipe: Recipe) -> CompiledFamily:
         )
     numbers = {k: x for k, x in defaults.items() if np.asarray(x).dtype.kind in "biuf"}
     del numbers[_STEP_LIMIT]
-    family = CompiledFamily(recipe, _GymnaxEnv(env, params), numbers)
+    family = CompiledFamily(recipe, _GymnaxEnv(env, params, recipe.env_args), numbers)
 
     rng = np.random.default_rng(0)
     for key, distribution in (*family.variation.usual.items(), *family.variation.ood.items()):

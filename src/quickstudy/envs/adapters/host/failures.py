@@ -10,7 +10,7 @@ from quickstudy.core.rewards import one_number
 from quickstudy.core.spaces import describe_space
 from quickstudy.core.types import FAILED
 from quickstudy.envs.adapters.host.instance import HostInstance
-from quickstudy.envs.keys.paths import private_copy
+from quickstudy.envs.keys.writing import private_copy
 
 _LARGEST = float(np.finfo(np.float32).max)
 _LARGEST_CHARGE = 1e15  # whose square a float32 still holds
@@ -24,7 +24,7 @@ class EndingOnFailure:
         self._host, self._name, self._horizon, self._known_worst = host, name, horizon, worst_reward
         self._flatten = describe_space(host.env.observation_space).flatten
         self._stream = np.random.default_rng(0)
-        self.error: Exception | None = None  # that ended the last episode
+        self.error: BaseException | None = None  # that ended the last episode
         self.step: Callable[[Any], Any] = self._step
 
     def __getattr__(self, name: str) -> Any:
@@ -46,7 +46,7 @@ class EndingOnFailure:
             obs, reward, *rest = self._host.step(action)
         except InputError:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             return self._failure(error)
         reward = reward if isinstance(reward, float) else one_number(reward, self._name)
         with np.errstate(over="ignore"):
@@ -57,7 +57,7 @@ class EndingOnFailure:
         self._last = obs.copy() if isinstance(obs, np.ndarray) else private_copy(obs)
         return obs, reward, *rest
 
-    def _failure(self, error: Exception) -> tuple[Any, ...]:
+    def _failure(self, error: BaseException) -> tuple[Any, ...]:
         self.error = error
         charge = max(self._worst * max(self._left, 1), -_LARGEST_CHARGE)
         return self._last, charge, True, False, FAILED

@@ -11,7 +11,13 @@ import numpy as np
 
 from quickstudy.core.errors import InputError, suggestion, warn
 from quickstudy.core.global_random import seeded_globals
-from quickstudy.core.spaces import ActionSpace, Space, describe_action_space, describe_space
+from quickstudy.core.spaces import (
+    ActionSpace,
+    Space,
+    describe_action_space,
+    describe_space,
+    without_bounds,
+)
 from quickstudy.core.tasks import describe_task
 from quickstudy.core.teams import Team
 from quickstudy.core.types import Cost, Spec, Split, Task, Traits
@@ -162,14 +168,15 @@ class HostFamily(BlueprintFamily):
         return task
 
     def check_spaces(self, env: Any, cause: str) -> None:
+        """An observation's bounds may differ, since no network reads them."""
         pairs: Any
         if self.team is None:
             pairs = zip(self._own_spaces, spaces_of(env, self.name), strict=True)
         else:
             agents = members_of(env, self.name, any(x.mask_in_info for x in self.team.agents))
             pairs = [(self._own_team, dataclasses.replace(self.team, agents=agents))]
-        for usual, found in pairs:
-            if found != usual:
+        for is_action, (usual, found) in enumerate(pairs):
+            if found != usual and (is_action or _unbounded(found) != _unbounded(usual)):
                 raise InputError(
                     f"All tasks must share their spaces, but {cause} changes {self.name}'s "
                     f"{usual} to {found}. Keep that fixed, or give the environment spaces that "
@@ -245,6 +252,12 @@ def spaces_of(env: Any, name: str) -> tuple[Space, ActionSpace]:
                 "observation_space and action_space, as a gymnasium.Env has."
             )
     return describe_space(env.observation_space), describe_action_space(env.action_space)
+
+
+def _unbounded(seen: Space | Team) -> Any:
+    if isinstance(seen, Team):
+        return [(x.name, without_bounds(x.observation), x.action) for x in seen.agents]
+    return without_bounds(seen)
 
 
 def _fields_of(task: Any) -> tuple[list[str], Callable[..., Any]]:

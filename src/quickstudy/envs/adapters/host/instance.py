@@ -13,8 +13,9 @@ from quickstudy.core.tasks import task_id
 from quickstudy.core.types import Setter, Task, Traits
 from quickstudy.envs.adapters.host.sources import is_kept
 from quickstudy.envs.keys.applying import Assignment, Editors
-from quickstudy.envs.keys.paths import parse_path, private_copy
+from quickstudy.envs.keys.paths import parse_path
 from quickstudy.envs.keys.routes import Attribute, BySetter, Route, needs_constructor
+from quickstudy.envs.keys.writing import Loans, private_copy
 from quickstudy.envs.wrappers import find_in_layers, layers, seed_own_generators, unwrapped
 
 # The key under which a task holds what the environment's own `sample_tasks` gave.
@@ -51,6 +52,7 @@ class HostInstance:
         self._built_for: Any = None
         self._stream = np.random.default_rng(0)
         self.env: Any = None
+        self.loans = Loans()  # in force during each call into the environment
         self.reset_info: Mapping[Any, Any] = {}
         self.step: Callable[[Any], Any] = self._first_step
         try:
@@ -65,7 +67,7 @@ class HostInstance:
         values = {key: private_copy(x) for key, x in {**blueprint.fixed, **task}.items()}
         own = [values.pop(OWN_TASK)] if blueprint.own_tasks and OWN_TASK in values else []
         routes = {key: blueprint.route(key) for key in values}
-        self.assignment = Assignment(routes, values)
+        self.assignment = Assignment(routes, values, self.loans)
         # With other keys, an attribute that the last task set would linger.
         used = {key: values[key] for key in values if needs_constructor(routes[key])}
         built_for = (task_id(used), sorted(task))
@@ -73,12 +75,13 @@ class HostInstance:
             self._build()
             self._built_for = built_for
 
-        if own:
-            find_in_layers(self.env, "reset_task", "set_task")(*own)
-        self.assignment.set_in_place(self.env, self._editors)
         passed = {key: values[key] for key in values if isinstance(routes[key], BySetter)}
-        if blueprint.setter is not None and passed:
-            blueprint.setter(self.env, passed)
+        with self.loans:
+            if own:
+                find_in_layers(self.env, "reset_task", "set_task")(*own)
+            self.assignment.set_in_place(self.env, self._editors)
+            if blueprint.setter is not None and passed:
+                blueprint.setter(self.env, passed)
 
     def reset(self, seed: int | None) -> Any:
         blueprint = self._blueprint
@@ -111,6 +114,7 @@ class HostInstance:
         env, self.env, self._built_for = self.env, None, None
         if env is None or self._blueprint.borrowed:
             return
+        self.loans.others.clear()
         self._undoing.set_in_place(env, self._editors)
         if hasattr(env, "close") and not is_kept(self._blueprint.build, env):
             env.close()
@@ -121,9 +125,10 @@ class HostInstance:
         given = blueprint.arguments
         if blueprint.setter is not None:  # which may edit them
             given = {key: private_copy(value) for key, value in given.items()}
-        arguments = self.assignment.arguments(given)
-        with self.assignment.constructing():
-            self.env = blueprint.build(**arguments)
+        with self.loans:
+            arguments = self.assignment.arguments(given)
+            with self.assignment.constructing():
+                self.env = blueprint.build(**arguments)
         self._undoing = self.assignment.undoing(self.env)
         self._editors: Editors = {}
         self._resets_with_seed: bool | None = None
@@ -139,11 +144,12 @@ class HostInstance:
                 seed_own_generators(self.env, seed)
         elif seed is not None:
             self.seed(seed)
-        if self.assignment.acts_in_reset:
-            with self.assignment.resetting(self.env, self._editors):
+        with self.loans:
+            if self.assignment.acts_in_reset:
+                with self.assignment.resetting(self.env, self._editors):
+                    result = self.env.reset(**given)
+            else:
                 result = self.env.reset(**given)
-        else:
-            result = self.env.reset(**given)
         obs, self.reset_info = result if self._has_info(result) else (result, {})
         return obs
 
@@ -156,17 +162,23 @@ class HostInstance:
 
     def _first_step(self, action: Any) -> Any:
         """See which API it speaks. Later steps go straight to a Gymnasium environment."""
-        result = self.env.step(action)
+        lends = self.loans.others or self.assignment.may_lend
+        step = self._step_with_loans if lends else self.env.step
+        result = step(action)
         if not isinstance(result, tuple | list) or len(result) not in (4, 5):
             raise TypeError(
                 "step must return (observation, reward, terminated, truncated, info), "
                 f"not {result!r}"
             )
         if len(result) == 5:
-            self.step = self.env.step
+            self.step = step
             return result
-        self.step = lambda action: _from_old_step(*self.env.step(action))
+        self.step = lambda action: _from_old_step(*step(action))
         return _from_old_step(*result)
+
+    def _step_with_loans(self, action: Any) -> Any:
+        with self.loans:
+            return self.env.step(action)
 
 
 def reset_takes(env: Any, name: str) -> bool:

@@ -72,7 +72,10 @@ class MaskedInstance:
     def _mask(self, obs: Any, info: Any) -> Any:
         if not self._is_apart:
             return _mask_in(obs)
-        return _mask_in(info) if self._method is None else self._method()
+        if self._method is None:
+            return _mask_in(info)
+        with self._host.loans:
+            return self._method()
 
 
 def with_masks(family: BlueprintFamily, host: HostInstance) -> Any:

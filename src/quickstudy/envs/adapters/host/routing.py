@@ -3,22 +3,32 @@
 import dataclasses
 import inspect
 import re
-import typing
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from quickstudy.core.errors import InputError, suggestion
+from quickstudy.core.errors import InputError, RunError, suggestion, warn
 from quickstudy.core.global_random import seeded_globals
 from quickstudy.core.tasks import task_id
 from quickstudy.core.types import Task
+from quickstudy.envs.adapters.host.comparing import (
+    NUDGE,
+    Numbers,
+    differences,
+    same,
+    seeded_entropy,
+    solutions,
+)
+from quickstudy.envs.adapters.host.defaults import declared_settings, kept_settings, used_settings
 from quickstudy.envs.adapters.host.instance import Blueprint, HostInstance, reset_takes
 from quickstudy.envs.adapters.host.sources import Source
 from quickstudy.envs.keys.parameters import is_numeric, listed, numbers_in
-from quickstudy.envs.keys.paths import MISSING, Path, along, is_mujoco_model, parse_path, put, read
-from quickstudy.envs.keys.places import attribute_route, model_route
+from quickstudy.envs.keys.paths import MISSING, Path, along, is_mujoco_model, parse_path, read
+from quickstudy.envs.keys.places import attribute_route, model_route, stored_at
 from quickstudy.envs.keys.routes import (
     Argument,
     Attribute,
@@ -27,11 +37,14 @@ from quickstudy.envs.keys.routes import (
     NamedParameter,
     ResetOption,
     Route,
+    needs_constructor,
 )
+from quickstudy.envs.keys.writing import private_copy, put
 from quickstudy.envs.wrappers import find_in_layers, unwrapped
 
-_NUDGE = 1.0625
 _STEPS_THAT_SHOW_STATE = 3
+_MOST_GUESSES = 8
+_LABEL = re.compile(r"(\w+_)?(name|id|label|serial|seed|version)", re.IGNORECASE)
 _NO_PARAMETER = re.compile(r"(_IDX|_INDEX)$|screen_|^max_episode_steps$", re.IGNORECASE)
 
 Blame = Callable[[Task], AbstractContextManager[None]]
@@ -71,7 +84,8 @@ class Router:
             if not self._takes_fixed(key):
                 others[key] = waiting[key] = passed[key]
                 self._change(arguments=_without(self.blueprint.arguments, key))
-        for key, value in waiting.items():
+        # The fixed ones first, since they may decide what the simulator has.
+        for key, value in sorted(waiting.items(), key=lambda pair: pair[0] not in others):
             if key not in self.blueprint.routes:
                 may_be_label = key not in examples and key not in others
                 self._adopt(key, self._route(key, value, may_be_label), others)
@@ -90,7 +104,11 @@ class Router:
         blueprint = dataclasses.replace(self.blueprint, **changes)
         task = {**self.needed, **(task or {})}
         self.require_arguments(task, blueprint)
-        with seeded_globals(seed), closing(HostInstance(blueprint, task)) as instance:
+        with (
+            seeded_globals(seed),
+            seeded_entropy(),
+            closing(HostInstance(blueprint, task)) as instance,
+        ):
             yield instance
 
     @contextmanager
@@ -100,15 +118,11 @@ class Router:
 
     def nominal(self, key: str) -> Any:
         """The simulator's own value."""
-        route, path = self.blueprint.route(key), parse_path(key)
-        value = self.blueprint.fixed.get(key, MISSING)
-        if value is MISSING and isinstance(route, Argument):
-            value = read(self._given(path[0]), path[1:])
-        unvaried = Router(self._name, self.blueprint, _without(self._examples, key), self._blame)
+        route, value = self.blueprint.route(key), self.blueprint.fixed.get(key, MISSING)
+        if value is MISSING and isinstance(route, Argument) and key in self._source.signature[0]:
+            value = self._given(key)
         if not is_numeric(value):
-            value = unvaried._present(key, route)
-        if not is_numeric(value) and isinstance(route, Argument | ResetOption):
-            value = unvaried._traced(key)
+            value = self._unvaried(key)._own_value(key, route)
         if not is_numeric(value):
             raise InputError(
                 f"Cannot find a number for {self._name}'s own {key}, so it cannot be scaled. "
@@ -119,19 +133,15 @@ class Router:
     def parameters(self) -> dict[str, Any]:
         """The numbers that keys can name, with their present values. State is left out."""
         arguments = {name: self._given(name) for name in self._source.signature[0]}
-        needed = {k: x for k, x in self.needed.items() if self._lacks_default(parse_path(k)[0])}
-        with Router(self._name, self.blueprint, needed, self._blame).plain() as instance:
+        with self._unvaried().plain() as instance:
             core = unwrapped(instance.env)
             if named := _named_parameters(core):
                 own = {k: x for k, x in numbers_in(core).items() if k.isidentifier()}
                 return {k: x for k, x in (named | own).items() if is_numeric(x)}
             start(instance)
             before = numbers_in(core)
-            with suppress(Exception):  # which the trial episodes report
-                instance.reset(1)
-                instance.env.action_space.seed(0)
-                for _ in range(_STEPS_THAT_SHOW_STATE):
-                    instance.step(instance.env.action_space.sample())
+            start(instance, seed=1)
+            _stir(instance)
             after = numbers_in(core)
         steady = {k: x for k, x in before.items() if task_id(x) == task_id(after.get(k))}
         found = steady | numbers_in(arguments)
@@ -156,10 +166,26 @@ class Router:
         default = None if usual is None or usual.default is usual.empty else usual.default
         return self.blueprint.arguments.get(name, default)
 
-    def _lacks_default(self, name: str) -> bool:
-        """As far as can be told: **kwargs may hide one that is required."""
-        usual = self._source.signature[0].get(name)
-        return usual is None or (usual.default is usual.empty and self._given(name) is None)
+    def _unvaried(self, key: str = "") -> "Router":
+        """Its instances get no example of a varied argument, unless they need one."""
+        bare = Router(self._name, self.blueprint, {}, self._blame)
+        if not self.needed:
+            return bare
+        with suppress(InputError, RunError), bare.plain():
+            return bare
+        needed = {k: x for k, x in self.needed.items() if self._given(parse_path(k)[0]) is None}
+        return Router(self._name, self.blueprint, _without(needed, key), self._blame)
+
+    def _numbers(self, task: Task | None = None, **changes: Any) -> Numbers:
+        """All that an instance holds at the start of an episode."""
+        with self.opened(task, **changes) as instance, instance.loans:
+            start(instance)
+            return numbers_in(unwrapped(instance.env), private=True)
+
+    def _changed_by(self, key: str, route: Route, own: Any) -> list[str]:
+        """Given the simulator's own value, a right route changes nothing."""
+        routes = {**self.blueprint.routes, key: route}
+        return differences(self._numbers, partial(self._numbers, {key: own}, routes=routes))
 
     def _declared_argument(self, path: Path) -> Argument | None:
         """A route that the constructor's signature settles."""
@@ -175,7 +201,7 @@ class Router:
             return Argument(path, whole, is_declared=True)
         is_required = path[0] in named and named[path[0]].default is inspect.Parameter.empty
         if is_required and whole is None:
-            return Argument(path, _declared_record(self._source, path[0]))
+            return Argument(path, declared_settings(self._source.creator, path[0]))
         return None
 
     def _route(self, key: str, value: Any, may_be_label: bool) -> Route | None:
@@ -186,34 +212,63 @@ class Router:
                 return NamedParameter()
             if path[0] == "reset" and len(path) > 1:
                 return self._reset_option(instance, key)
-            places = along(core, path)
-            holder = _holder(core, path)
-            before = task_id(places[-1])
+            places, home = along(core, path), stored_at(core, path)
+            behind, holder = along(core, home or ()), kept_settings(core, path)
+            built = private_copy(places[-1]) if is_numeric(places[-1]) else places[-1]
+            before = task_id(built)
             start(instance)
-            if places[-1] is MISSING:
-                places = along(core, path)
-        present = places[-1]
-        if value is MISSING or task_id(value) == task_id(present):
-            value = np.multiply(present, _NUDGE).tolist() if is_numeric(present) else value
-        value = _NUDGE if value is MISSING else value
+            if built is MISSING:
+                places, home = along(core, path), stored_at(core, path)
+                behind = along(core, home or ())
+            if may_be_label and self._is_label(instance, key, value):
+                return None
+        present = places[-1] if built is MISSING else built
+        if value is MISSING or same(value, present):
+            value = np.multiply(present, NUDGE).tolist() if is_numeric(present) else value
+        value = NUDGE if value is MISSING else value
 
-        if any(map(is_mujoco_model, places[:-1])):
-            find: Any = model_route
-        elif len(path) == 1 and takes_any and self._passes_on(key, value, before, may_be_label):
+        def attribute() -> Any:
+            route = attribute_route(self.opened, start, path, places)
+            if home is not None:
+                stored = attribute_route(self.opened, start, home, behind)
+                has_setter = getattr(getattr(type(places[-2]), path[-1], None), "fset", None)
+                route = dataclasses.replace(route, also=stored) if has_setter else stored
+            return self._tried(key, route, value)
+
+        is_in_model = any(map(is_mujoco_model, places[:-1]))
+        if len(path) == 1 and takes_any and self._passes_on(key, value, before, may_be_label):
+            if is_numeric(built) and self._lands(key, value):
+                with suppress(InputError):
+                    return Argument(path, also=attribute())
             return Argument(path)
-        elif (
-            len(path) > 1
-            and (path[0] in named or takes_any)
-            and (route := self._inside_argument(key, value, holder, present, may_be_label))
-        ):
-            return route
-        else:
-            find = attribute_route
+        if path[1:] and not is_in_model and (path[0] in named or takes_any):
+            route = self._inside_argument(key, value, holder, present, may_be_label)
+            if route is not None:
+                return route
         if may_be_label and not (is_numeric(present) or isinstance(present, bool | str)):
             return None
         if present is MISSING or callable(present):
             raise self._unknown(key)
-        return self._tried(key, find(self.opened, start, path, places), value)
+        if is_in_model:
+            return self._tried(key, model_route(self.opened, start, path, places), value)
+        return attribute()
+
+    def _is_label(self, instance: HostInstance, key: str, cell: Any) -> bool:
+        """Whether a column is named like an attribute that is no parameter."""
+        core, path = unwrapped(instance.env), parse_path(key)
+        own = read(core, path)
+        if _LABEL.fullmatch(key) or _NO_PARAMETER.search(key) or own is MISSING:
+            return own is not MISSING or bool(_LABEL.fullmatch(key))
+        before = task_id(own)
+        if isinstance(own, int):  # it may count episodes
+            start(instance)
+        _stir(instance)
+        if (is_state := task_id(read(core, path)) != before) and is_numeric(cell):
+            warn(
+                f"The column {key} is taken as a label, since {self._name}'s {key} changes as it "
+                f"runs. To start from such a value, use --vary {key}=..."
+            )
+        return is_state
 
     def _reset_option(self, instance: HostInstance, key: str) -> ResetOption:
         if not reset_takes(instance.env, "options"):
@@ -227,7 +282,7 @@ class Router:
         """A constructor with **kwargs may pass a key on, reject it or swallow it."""
         routes = {**self.blueprint.routes, key: Argument((key,))}
         if needs_sign and isinstance(value, float):  # a measured value may be the default
-            value *= _NUDGE
+            value *= NUDGE
         with self._blame({**self.needed, key: value}):
             try:
                 with self.opened({key: value}, routes=routes) as instance:
@@ -237,6 +292,8 @@ class Router:
                 if needs_sign or (isinstance(error, TypeError | InputError) and key in str(error)):
                     return False
                 raise
+        if needs_sign and isinstance(value, str) and usual == task_id(MISSING) != result:
+            return False  # it takes any name as an attribute
         if result != usual or result == task_id(value):
             return True
         if usual != task_id(MISSING):
@@ -247,16 +304,24 @@ class Router:
             return any(task_id(x) != task_id(numbers.get(k)) for k, x in usual_numbers.items())
         return True
 
+    def _lands(self, key: str, value: Any) -> bool:
+        """Whether **kwargs puts it in the attribute of its name, as it is."""
+        routes = {**self.blueprint.routes, key: Argument((key,))}
+        with self.opened({key: value}, routes=routes) as instance:
+            return same(read(unwrapped(instance.env), (key,)), value)
+
     def _takes_fixed(self, key: str) -> bool:
-        """Whether an --env-arg that goes to **kwargs is used there, or is at least no attribute."""
+        """Whether an --env-arg that goes to **kwargs needs no other route."""
         arguments = self.blueprint.arguments
         try:
             with self.opened() as instance:
                 kept = read(unwrapped(instance.env), (key,))
-            if not is_numeric(kept) or task_id(kept) == task_id(arguments[key]):
+            lands = same(kept, arguments[key])
+            if not is_numeric(kept) or (lands and (self.blueprint.setter or not np.isscalar(kept))):
                 return True
             with self.opened(arguments=_without(arguments, key)) as instance:
-                return task_id(read(unwrapped(instance.env), (key,))) != task_id(kept)
+                usual = read(unwrapped(instance.env), (key,))
+            return same(usual, kept) or usual is MISSING if lands else not same(usual, kept)
         except Exception as error:  # any other is reported when the simulator is next built
             return not (isinstance(error, TypeError) and f"keyword argument {key!r}" in str(error))
 
@@ -270,80 +335,134 @@ class Router:
             return None
         if holder is None and present is not MISSING:
             return None  # an object of its own, whose constructor can be watched
-        bare = given if given is not None else _declared_record(self._source, path[0])
-        if holder is None:
+        bare = given if given is not None else declared_settings(self._source.creator, path[0])
+        used = None
+        if holder is None and given is None:
+            used = used_settings(self._build_once, path)
+        if holder is None and used is None:
             route = Argument(path, bare)
             is_known = given is not None or path[0] in self._source.signature[0] or not is_label
             return route if is_known and self._builds(key, route, value) else None
-        # A few entries are best, if the simulator fills in the rest as it does by default.
-        own = read(holder, inside)
-        default, filling = (bare, holder) if isinstance(holder, dict) else (holder, None)
-        for route in (Argument(path, bare, None, True), Argument(path, default, filling, True)):
-            if self._builds(key, route, own, like=holder):
-                return route
-        return None
+        whole = used if holder is None else holder
+        # A few entries are best, if the simulator is seen to fill in the rest by itself.
+        routes = [Argument(path, bare, None, True)] * (holder is not None)
+        routes += [Argument(path, bare, whole, True)] * (type(whole) is dict)
+        routes += [Argument(path, whole, None, True), Argument(path, bare, None, True)]
+        own = read(whole, inside)
+        return next((each for each in routes if self._builds(key, each, own, whole)), None)
+
+    def _build_once(self) -> None:
+        with self.plain():
+            pass
 
     def _builds(self, key: str, route: Argument, value: Any, like: Any = None) -> bool:
+        """With `like`, the value is the one that those settings have, and must change nothing."""
         try:
             with self.opened(
                 {key: value}, routes={**self.blueprint.routes, key: route}
             ) as instance:
-                return like is None or task_id(like) == task_id(
-                    _holder(unwrapped(instance.env), route.path)
-                )
+                kept = kept_settings(unwrapped(instance.env), route.path)
+            if like is None:
+                return True
+            if (
+                route.filling is None
+                and not same(route.default, like)
+                and kept is not None
+                and not same(like, kept)
+            ):
+                return False
+            return not self._changed_by(key, route, value)
         except Exception as error:
             reason = str(error).partition(" was raised from")[0]  # Gymnasium's addition
             self._refusals[key] = f" The constructor refused it inside {route.path[0]}: {reason}."
             return False
 
     def _tried(self, key: str, route: Attribute | ModelField, value: Any) -> Route:
-        """Set the value, and see whether the constructor reads it and whether reset replaces it."""
+        """Set the value, and see whether the constructor reads it and what reset does with it."""
         with self.plain() as instance:
+            own = private_copy(read(unwrapped(instance.env), route.path))
             start(instance)
-            usual = task_id(read(unwrapped(instance.env), route.path))
+            usual = private_copy(read(unwrapped(instance.env), route.path))
+        was_read, kept = self._kept(key, route, value)
+        replaced = same(kept, usual) and put(kept, (), value) is not kept
+        if replaced and isinstance(own, float):  # or else reset may only have clipped it
+            with suppress(InputError, RunError):
+                nearby = (self._kept(key, route, own * x)[1] for x in (NUDGE, 1 / NUDGE))
+                replaced = all(same(each, usual) for each in nearby)
+        route = _as_found(route, was_read, replaced)
+        if isinstance(route, ModelField) or route.origin is None:
+            return route
+        if route.in_reset and route.origin.in_reset is None:
+            once = dataclasses.replace(route, goes_on=True)
+            kept = self._kept(key, once, value)[1]
+            return route if same(kept, usual) or put(kept, (), value) is kept else once
+
+        own = usual if route.in_reset else own
+        is_property = isinstance(getattr(route.origin.cls, route.name, None), property)
+        if is_numeric(own) and (needs_constructor(route) or route.in_reset or is_property):
+            with self._blame({**self.needed, key: own}):
+                changed = self._changed_by(key, route, own)
+            if changed:
+                raise InputError(
+                    f"Cannot vary {self._name}'s {key}: even its own value would change "
+                    f"{changed[0]}, which is worked out from another form of it. Write a function "
+                    f"that takes the value and builds the simulator, and name that."
+                )
+        return route
+
+    def _kept(self, key: str, route: Attribute | ModelField, value: Any) -> tuple[bool, Any]:
+        """Whether the constructor read the value, and what is there after a reset."""
         task, routes = {key: value}, {**self.blueprint.routes, key: route}
         with self._blame({**self.needed, **task}):
             try:
-                with self.opened(task, routes=routes) as instance:
+                with self.opened(task, routes=routes) as instance, instance.loans:
                     was_read = any(held.was_read for held in instance.assignment.stand_ins)
                     start(instance)
-                    kept = read(unwrapped(instance.env), route.path)
+                    return was_read, private_copy(read(unwrapped(instance.env), route.path))
             except (AttributeError, TypeError, ValueError, LookupError) as error:
                 reason = " ".join(str(error).split()).rstrip(".")
                 raise InputError(
                     f"Cannot set {self._name}'s {key} to {value!r}: {reason}."
                 ) from None
-        replaced = task_id(kept) == usual and put(kept, (), value) is not kept
-        # Whoever holds a dict or a model may read it without going through the attribute.
-        at_source = route.at_source and (was_read or bool(route.inside))
-        return dataclasses.replace(route, at_source=at_source, in_reset=route.in_reset or replaced)
 
-    def _present(self, key: str, route: Route) -> Any:
+    def _own_value(self, key: str, route: Route) -> Any:
+        """What the simulator shows need not be what it takes, so each guess is tried."""
         with self.plain() as instance:
-            core = unwrapped(instance.env)
+            core, path = unwrapped(instance.env), parse_path(key)
             if isinstance(route, NamedParameter):
                 return core.named_parameters()[key]
-            if isinstance(route, Argument) and (holder := _holder(core, route.path)) is not None:
-                return read(holder, route.path[1:])
             if getattr(route, "in_reset", False):
                 start(instance)
-            value = read(core, parse_path(key))
-            return np.array(value) if is_numeric(value) else value
+            shown = read(core, path)
+            shown = private_copy(shown) if is_numeric(shown) else MISSING
+            if isinstance(route, Attribute | ModelField) and not getattr(route, "goes_on", False):
+                return shown
+            guesses = [shown]
+            if isinstance(route, Argument):
+                for whole in (
+                    route.default,
+                    route.filling,
+                    kept_settings(core, path),
+                    self._given(path[0]),
+                ):
+                    *_, owner, own = along([whole], ("0", *path[1:]))
+                    guesses = [own, read(type(owner), path[-1:]), *guesses]
+        guesses = list({task_id(x): private_copy(x) for x in guesses if is_numeric(x)}.values())
+        for guess in islice(self._guesses(key, guesses), _MOST_GUESSES):
+            with suppress(Exception):  # if the simulator keeps what it is given, this shows it
+                self._numbers({key: np.multiply(guess, NUDGE).tolist()})
+            with suppress(Exception):
+                if not self._changed_by(key, route, guess):
+                    return guess
+        return MISSING
 
-    def _traced(self, key: str) -> Any:
-        """Pass a value that is easy to spot, see where it lands, and read what is there without."""
-        with self.plain() as instance:
-            start(instance)
-            usual = numbers_in(unwrapped(instance.env), private=True)
-        usual = {place: x for place, x in usual.items() if np.ndim(x) == 0}
-        name = parse_path(key)[-1]
-        alike = (x for place, x in usual.items() if x and parse_path(place)[-1].strip("_") == name)
-        tracer = next(alike, 1.0) * _NUDGE
-        with self._blame({key: tracer}), self.opened({key: tracer}) as instance:
-            start(instance)
-            traced = numbers_in(unwrapped(instance.env), private=True)
-        found = {x for place, x in usual.items() if np.array_equal(traced.get(place, x), tracer)}
-        return found.pop() if len(found) == 1 else MISSING
+    def _guesses(self, key: str, first: list[Any]) -> Iterator[Any]:
+        yield from first
+        with suppress(Exception):
+            usual, name = self._numbers(), parse_path(key)[-1]
+            alike = [x for place, x in usual.items() if parse_path(place)[-1].strip("_") == name]
+            near: Any = next((x for x in (*first, *alike) if np.isscalar(x) and x), 1.0)
+            yield from dict.fromkeys(solutions(usual, lambda x: self._numbers({key: x}), near))
 
     def _unknown(self, key: str) -> InputError:
         parameters = self.parameters()
@@ -359,14 +478,30 @@ class Router:
         )
 
 
-def start(instance: HostInstance) -> None:
+def start(instance: HostInstance, seed: int = 0) -> None:
     """Reset it, since some make their parts only then. The trial episodes report a failure."""
-    with suppress(Exception):
+    with suppress(Exception), instance.loans:
         if callable(sample_tasks := find_in_layers(instance.env, "sample_tasks")):
             instance.seed(0)
             find_in_layers(instance.env, "reset_task", "set_task")(next(iter(sample_tasks(1))))
             instance.assignment.set_in_place(instance.env, {})
-        instance.reset(0)
+        instance.reset(seed)
+
+
+def _stir(instance: HostInstance) -> None:
+    with suppress(Exception, SystemExit):  # which the trial episodes report
+        instance.env.action_space.seed(0)
+        for _ in range(_STEPS_THAT_SHOW_STATE):
+            instance.step(instance.env.action_space.sample())
+
+
+def _as_found(route: Any, was_read: bool, replaced: bool) -> Any:
+    # Whoever holds a dict or a model may read it without going through the attribute.
+    at_source = route.at_source and (was_read or bool(route.inside))
+    route = dataclasses.replace(route, at_source=at_source, in_reset=route.in_reset or replaced)
+    if also := getattr(route, "also", None):
+        return dataclasses.replace(route, also=_as_found(also, was_read, replaced))
+    return route
 
 
 def _named_parameters(core: Any) -> dict[str, Any]:
@@ -376,35 +511,6 @@ def _named_parameters(core: Any) -> dict[str, Any]:
         if hasattr(core, "set_parameters") and hasattr(core, "named_parameters")
         else {}
     )
-
-
-def _holder(core: Any, path: Path) -> Any:
-    """The record in which the simulator keeps an argument that has this place inside it."""
-    own = getattr(core, "__dict__", {})
-    for value in (own.get(path[0]), own.get(f"_{path[0]}"), *own.values()):
-        is_record = isinstance(value, Mapping | Sequence | np.ndarray) or _is_settings(value)
-        by_name = value is own.get(path[0]) or not (path[1:] and path[1].isdigit())
-        if path[1:] and is_record and by_name and is_numeric(read(value, path[1:])):
-            return value
-    return None
-
-
-def _is_settings(value: Any) -> bool:
-    is_namespace = type(value).__name__.endswith("Namespace")
-    return is_namespace or dataclasses.is_dataclass(value) or hasattr(value, "model_fields_set")
-
-
-def _declared_record(source: Source, name: str) -> Any:
-    """The argument's annotated class with its defaults, if it is a record's; or else a dict."""
-    creator = source.creator
-    with suppress(Exception):  # an annotation that cannot be resolved, or a field with no default
-        hint = typing.get_type_hints(creator.__init__ if inspect.isclass(creator) else creator)[
-            name
-        ]
-        for kind in (hint, *typing.get_args(hint)):
-            if _is_settings(kind):
-                return kind()
-    return {}
 
 
 def _without(values: Mapping[str, Any], name: str) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """From an environment's name to something that builds it."""
 
 import contextlib
+import copy
 import dataclasses
 import inspect
 from collections.abc import Collection
@@ -8,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 import gymnasium
+import numpy as np
 from gymnasium.envs import registration
 
 from quickstudy.core.errors import InputError, suggestion
@@ -18,8 +20,11 @@ from quickstudy.core.user_code import (
     without_arguments,
 )
 from quickstudy.envs.adapters.teams.registry import pettingzoo_factory, pettingzoo_ids
+from quickstudy.envs.keys.parameters import is_numeric
 from quickstudy.envs.names import ALIASES, FAMILIES, builtin_class
 from quickstudy.envs.wrappers import unwrapped
+
+_LARGEST_VECTOR = 1000  # more numbers are data, which instances can share
 
 
 class Source:
@@ -30,6 +35,9 @@ class Source:
         self._found: Any = _find(target, import_path) if isinstance(target, str) else target
 
     def __call__(self, **arguments: Any) -> Any:
+        # An environment may change a vector in place, even one that is a default.
+        values = {name: each.default for name, each in self.signature[0].items()} | arguments
+        arguments |= {name: copy.deepcopy(x) for name, x in values.items() if _is_vector(x)}
         with without_arguments():
             if self.is_registered:  # we count the steps ourselves
                 return gymnasium.make(self._found, max_episode_steps=-1, **arguments)
@@ -80,6 +88,12 @@ class Source:
         if isinstance(self._target, str) and ":" in self._target:
             return Source, (self._target, self.name, self._import_path)
         return Source, (self._found, self.name, None)
+
+
+def _is_vector(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.size <= _LARGEST_VECTOR
+    return isinstance(value, list) and len(value) <= _LARGEST_VECTOR and is_numeric(value)
 
 
 def is_kept(source: Any, env: Any) -> bool:

@@ -3,7 +3,9 @@
 import copy
 import re
 import time
+from contextlib import suppress
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 
@@ -13,9 +15,11 @@ from quickstudy.core.tasks import task_id
 from quickstudy.core.types import Task, Traits
 from quickstudy.envs.adapters.host import probes
 from quickstudy.envs.adapters.host.base import BlueprintFamily
+from quickstudy.envs.adapters.host.comparing import same, seeded_entropy
 from quickstudy.envs.adapters.host.probes import Live, Row, Trial, alike
 from quickstudy.envs.keys.parameters import numbers_in
 from quickstudy.envs.keys.routes import needs_constructor
+from quickstudy.envs.keys.writing import private_copy
 from quickstudy.envs.wrappers import layers, unwrapped
 
 BRIEF = 3  # steps of each episode, where nothing is about to be trained
@@ -59,6 +63,9 @@ def examine(
         seeds_every_reset = not one_start and (stalls or not goes_on)
     if reproducible and other is not first and not compounds:
         compounds = not alike(usual, bench.after_other_task(play=not remembers))
+    if not reproducible:
+        with seeded_entropy():
+            compounds = bench._replace(seeds=True).compounds_without_noise() or compounds
     shares = declared or known.one_per_process
     shares = shares or (side_by_side and bench.disturbed(usual if reproducible else None))
 
@@ -69,7 +76,7 @@ def examine(
         one_start=one_start,
         worst_reward=_worst_reward(family, pulse) if family.recipe.on_failure == "end" else 0.0,
     )
-    if normalizer and not remembers and (reproducible or "norm" not in normalizer.lower()):
+    if normalizer and not remembers and (reproducible or bench.wrappers_repeat()):
         normalizer = None  # its statistics are only a log
     return Examination(traits, reproducible, reseeds, remembers, normalizer)
 
@@ -80,6 +87,7 @@ class _Bench(NamedTuple):
     other: Task
     steps: int
     pulse: probes.Pulse
+    seeds: bool = False  # its generators by hand, since reset does not
 
     def open(self, task: Task | None = None) -> Any:
         with seeded_globals(0):
@@ -93,6 +101,8 @@ class _Bench(NamedTuple):
 
     def play(self, instance: Live, trial: Trial, task: Task | None = None) -> list[Row]:
         with seeded_globals(trial.seed or 0):
+            if self.seeds:
+                instance.seed(0)
             return list(self.rows(instance, trial, task))
 
     def play_two(self, instance: Live, seed: int) -> tuple[list[Row], list[Row]]:
@@ -112,6 +122,50 @@ class _Bench(NamedTuple):
         rows = self.play(instance, Trial(0))
         changed = (w for w, was in zip(wrappers, before, strict=True) if _statistics(w) != was)
         return next((type(wrapper).__name__ for wrapper in changed), None), rows
+
+    def wrappers_repeat(self) -> bool:
+        """Whether they give one episode twice, when a noisy simulator's results are replayed."""
+        with self.open() as instance:
+            core, results = unwrapped(instance.env), []
+
+            def recorded(method: Any) -> Any:
+                def call(*arguments: Any, **named: Any) -> Any:
+                    results.append(private_copy(result := method(*arguments, **named)))
+                    return result
+
+                return call
+
+            def replayed(*arguments: Any, **named: Any) -> Any:
+                return results.pop(0)
+
+            with mock.patch.multiple(core, reset=recorded(core.reset), step=recorded(core.step)):
+                first = self.play(instance, Trial(0))
+            with mock.patch.multiple(core, reset=replayed, step=replayed), suppress(RunError):
+                return alike(first, self.play(instance, Trial(0)))
+        return False
+
+    def compounds_without_noise(self) -> bool:
+        """As far as its noise can be stilled. What builds up across instances is refused."""
+        with self.open() as instance:
+            usual, again = self.play(instance, Trial(0)), self.play(instance, Trial(0))
+        with self.open() as instance:
+            repeats = alike(usual, self.play(instance, Trial(0)))
+        if repeats:
+            return not alike(usual, self.after_other_task(play=alike(usual, again)))
+        with self.open() as instance:
+            core = unwrapped(instance.env)
+        before = numbers_in(core) | numbers_in(core, private=True)
+        with self.open():
+            pass
+        after = numbers_in(core) | numbers_in(core, private=True)
+        for key, value in before.items():
+            is_count = isinstance(value, int)
+            if not is_count and not same(value, after.get(key, value)):
+                raise InputError(
+                    f"All instances of {self.family.name} share {key}, and each new one changes it "
+                    "further, so no task would stay the same. Copy it before changing it."
+                )
+        return False
 
     def compounds(self, instance: Live) -> bool:
         """Whether tasks A, B, A leave other numbers in it than A did. Noise cannot hide that."""

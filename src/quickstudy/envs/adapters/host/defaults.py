@@ -1,0 +1,70 @@
+"""Find the settings that a simulator uses where an argument is None, as in `config or DEFAULTS`."""
+
+import dataclasses
+import inspect
+import sys
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from quickstudy.envs.keys.parameters import is_numeric
+from quickstudy.envs.keys.paths import Path, read
+
+
+def kept_settings(core: Any, path: Path) -> Any:
+    """The record in which the simulator keeps an argument that has this place inside it."""
+    own = getattr(core, "__dict__", {})
+    for value in (own.get(path[0]), own.get(f"_{path[0]}"), *own.values()):
+        by_name = value is own.get(path[0]) or not (path[1:] and path[1].isdigit())
+        if path[1:] and _is_record(value) and by_name and is_numeric(read(value, path[1:])):
+            return value
+    return None
+
+
+def used_settings(build: Callable[[], None], path: Path) -> Any:
+    """One that it does not keep: a variable or a constant of a function that takes the argument."""
+    seen: list[Any] = []
+
+    def note(frame: FrameType, event: str, _: Any) -> None:
+        code = frame.f_code
+        if (
+            event == "return"
+            and path[0] in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        ):
+            own = dict(frame.f_locals)
+            constants = [getattr(type(own.get("self")), name, None) for name in code.co_names]
+            others = [*own.values(), *constants, *map(frame.f_globals.get, code.co_names)]
+            seen.extend([own.get(path[0]), *filter(_is_record, others)])
+
+    usual = sys.getprofile()
+    sys.setprofile(note)
+    try:
+        build()
+    finally:
+        sys.setprofile(usual if callable(usual) else None)
+    return next((each for each in seen if is_numeric(read(each, path[1:]))), None)
+
+
+def declared_settings(creator: Any, name: str) -> Any:
+    """The argument's annotated class with its defaults, if it is a record's; or else a dict."""
+    with suppress(Exception):  # an annotation that cannot be resolved, or a field with no default
+        function = creator.__init__ if inspect.isclass(creator) else creator
+        hint = typing.get_type_hints(function)[name]
+        for kind in (hint, *typing.get_args(hint)):
+            if _is_settings(kind):
+                return kind()
+    return {}
+
+
+def _is_record(value: Any) -> bool:
+    return isinstance(value, Mapping | Sequence | np.ndarray) or _is_settings(value)
+
+
+def _is_settings(value: Any) -> bool:
+    cls = value if isinstance(value, type) else type(value)
+    is_namespace = cls.__name__.endswith("Namespace")
+    return is_namespace or dataclasses.is_dataclass(cls) or hasattr(cls, "model_fields")
