@@ -155,6 +155,24 @@ def test_what_is_derived_follows(env):
     assert_same_episodes(qs.tasks(env), [{}], lambda _: loaded(1.0))
 
 
+class InBody(Base):
+    load = 1.0
+    mass = 1 + load
+
+
+class Weighed(Base):
+    load = 1.0
+    tare = 1 + load
+    mass = property(lambda self: Weighed.tare)
+
+
+@pytest.mark.parametrize(("env", "key"), [(InBody, "mass"), (Weighed, "tare")])
+def test_a_derived_constant_that_is_a_key_itself_has_its_own_value(env, key):
+    family = qs.tasks(env, vary={"load": SOME, key: SOME})
+    tasks = [{"load": 3.0, key: 2.5}, {key: 1.5, "load": 2.0}]
+    assert_same_episodes(family, tasks, lambda task: Slider(task[key], 0.1 * task["load"]))
+
+
 def test_an_inner_constructors_argument():
     assert_reaches(ByGetattr, "body.load", loaded)
 

@@ -212,7 +212,13 @@ def from_literal(config=None):
     return Slider(own["mass"], own.get("drag", 0))
 
 
-@pytest.mark.parametrize("env", [from_constant, from_literal])
+def from_entries(config=None):
+    """Its variable is no longer the argument."""
+    config = Slider(**DEFAULTS | (config or {}))
+    return Slider(config.mass, config.drag)
+
+
+@pytest.mark.parametrize("env", [from_constant, from_literal, from_entries])
 def test_defaults_that_the_simulator_does_not_keep(env):
     assert_reaches(env, "config.mass", lambda x: Slider(x, 0.25))
 

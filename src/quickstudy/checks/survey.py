@@ -3,7 +3,7 @@
 import dataclasses
 import time
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 

@@ -182,10 +182,11 @@ def with_derived_constants(group: Attributes) -> Attributes:
     if first.origin is None:
         return group
     constants: dict[str, Any] = {}
+    has_formulas = any(dependents(first.origin.cls, route.name) for route, _ in group)
     for route, value in group:
         usual = constants.get(route.name, getattr(first.origin.cls, route.name, MISSING))
         is_there = read(usual, route.inside) is not MISSING and not hasattr(type(usual), "__get__")
-        if is_there and dependents(first.origin.cls, route.name) and not route.through_class:
+        if is_there and has_formulas and not route.through_class:
             with (loans := Loans()):
                 constants[route.name] = put(usual, route.inside, value, loans=loans)
     derived = derived_constants(first.origin.cls, constants) if constants else {}

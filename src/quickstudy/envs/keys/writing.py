@@ -23,7 +23,12 @@ class Loans:
 
     def __init__(self) -> None:
         self.others: dict[tuple[int, str], tuple[Any, Any]] = {}  # the values not now in place
+        self._named: dict[Any, dict[str, Any]] = defaultdict(dict)  # of each class and module
         self._depth = 0
+
+    def clear(self) -> None:
+        self.others.clear()
+        self._named.clear()
 
     def __enter__(self) -> None:
         self._depth += 1
@@ -39,7 +44,8 @@ class Loans:
         """Call it within `with`."""
         cls: Any = type(owner)
         if isinstance(owner, type | ModuleType):
-            found = [(*place, x) for place, x in rewritten(owner, {name: value}).items()]
+            self._named[owner][name] = value
+            found = [(*place, x) for place, x in rewritten(owner, self._named[owner]).items()]
         elif isinstance(owner, Mapping) or not derives_from(cls, name):
             found = [(owner, name, value)]
         else:

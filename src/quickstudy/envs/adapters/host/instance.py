@@ -114,7 +114,7 @@ class HostInstance:
         env, self.env, self._built_for = self.env, None, None
         if env is None or self._blueprint.borrowed:
             return
-        self.loans.others.clear()
+        self.loans.clear()
         self._undoing.set_in_place(env, self._editors)
         if hasattr(env, "close") and not is_kept(self._blueprint.build, env):
             env.close()

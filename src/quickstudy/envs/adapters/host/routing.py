@@ -345,9 +345,10 @@ class Router:
             return route if is_known and self._builds(key, route, value) else None
         whole = used if holder is None else holder
         # A few entries are best, if the simulator is seen to fill in the rest by itself.
-        routes = [Argument(path, bare, None, True)] * (holder is not None)
-        routes += [Argument(path, bare, whole, True)] * (type(whole) is dict)
-        routes += [Argument(path, whole, None, True), Argument(path, bare, None, True)]
+        few = Argument(path, bare, None, True)
+        routes = [few, Argument(path, whole, None, True)]
+        if type(whole) is dict:
+            routes.insert(holder is not None, Argument(path, bare, whole, True))
         own = read(whole, inside)
         return next((each for each in routes if self._builds(key, each, own, whole)), None)
 
