@@ -50,8 +50,8 @@ def test_a_key_may_move_the_observations_bounds(env, key, values):
 
 
 class FromArgument(Loaded):
-    def __init__(self, load):
-        self.load, self.mass = load, 1 + load
+    def __init__(self, cargo):
+        self.load, self.mass = cargo, 1 + cargo
 
 
 class FromParentsArgument(FromArgument):
@@ -284,9 +284,8 @@ class OnEngine(Loaded):
 
 
 class OnTable(Loaded):
-    mass = property(lambda self: 1 + TABLE["load"])
-
     def __init__(self):
+        self.mass = 1 + TABLE["load"]
         self.engine = TABLE
 
     def own_load(self):
@@ -299,6 +298,30 @@ def test_a_parameter_of_an_engine_that_instances_share(env):
     family = qs.tasks(env, vary={"engine.load": SOME})
     assert_same_episodes(family, drawn(family), lambda task: loaded(*task.values()), num_envs=3)
     assert (ENGINE.load, ENGINE.mass, TABLE["load"]) == (1, 2, 1)
+
+
+def test_a_property_that_sets_a_shared_engine_leaves_it_as_it_was():
+    class Forwarding(Loaded):
+        mass = property(lambda self: 1 + TABLE["load"])
+        load = property(lambda self: TABLE["load"], lambda self, x: TABLE.update(load=x))
+
+        def __init__(self):
+            pass
+
+    assert_reaches(Forwarding, "load", loaded)
+    assert TABLE["load"] == 1
+
+
+def test_an_attribute_whose_variable_is_used_too_is_refused():
+    class FromVariables(Slider):
+        def __init__(self):
+            load, table = 1.0, {"drag": 0.1}
+            self.mass, self.drag = 1 + load, table["drag"]
+            self.load, self.table = load, table
+
+    for key in ("load", "table.drag"):
+        with pytest.raises(qs.InputError, match="also uses its variable"):
+            qs.tasks(FromVariables, vary={key: SOME})
 
 
 def test_a_default_array_that_is_changed_in_place_does_not_compound():

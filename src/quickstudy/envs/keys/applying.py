@@ -20,6 +20,7 @@ from quickstudy.envs.keys.routes import (
     ResetOption,
     Route,
 )
+from quickstudy.envs.keys.variables import variables
 from quickstudy.envs.keys.writing import Loans, private_copy, put
 from quickstudy.envs.wrappers import unwrapped
 
@@ -122,10 +123,10 @@ class Assignment:
                 editors[first.owner].set(_not_compiled_in(group))
 
     def undoing(self, env: Any) -> "Assignment":
-        """What would put the present values back, where the object may outlive the instance."""
+        """What would put the present values back, where they may outlive the instance."""
         values = {}
         for key, route in self._routes.items():
-            if isinstance(route, Attribute | ModelField) and route.is_of_unknown_origin:
+            if isinstance(route, Attribute | ModelField) and route.may_outlive:
                 values[key] = read(unwrapped(env), route.path)
         known = {key: private_copy(x) for key, x in values.items() if x is not MISSING}
         return Assignment(self._routes, known, self._loans)
@@ -138,8 +139,10 @@ class Assignment:
             impose = partial(self._imposed, route, value)
             held = Held(cls, route.name, meant, impose, once=in_reset and route.goes_on)
             stack.enter_context(patched(cls, route.name, held))
-            if not route.inside or route.shared:  # or else the argument itself is changed
-                stack.enter_context(held.in_arguments(cls))
+            for each in variables(cls, route.name, route.inside):
+                if each.is_argument and (each.is_reused or not route.inside):
+                    given = held.giving(vars(each.cls)["__init__"], each.name)
+                    stack.enter_context(patched(each.cls, "__init__", given))
             stand_ins.append(held)
         return stand_ins
 

@@ -69,6 +69,24 @@ def is_read_through_class(cls: type, name: str, user: type) -> bool:
     return is_default or any(reading.search(_source(module)) for module in modules)
 
 
+def statements(source: Any) -> list[ast.stmt]:
+    """Of a module, a class or a function. None, if its source is not to be had."""
+    try:
+        return ast.parse(_source(source)).body
+    except SyntaxError:  # a string in it is indented less than it is
+        return []
+
+
+def assignments(node: ast.AST) -> list[tuple[ast.expr, ast.expr]]:
+    """Each target, with its value."""
+    if not isinstance(node, ast.Assign | ast.AnnAssign) or node.value is None:
+        return []
+    targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+    if isinstance(targets[0], ast.Tuple) and isinstance(node.value, ast.Tuple):
+        return list(zip(targets[0].elts, node.value.elts, strict=False))
+    return [(target, node.value) for target in targets]
+
+
 def _is_new(formula: _Formula, value: Any) -> bool:
     return task_id(value) != task_id(_constants(formula.body)[formula.name])
 
@@ -115,13 +133,8 @@ def _formulas(body: Body) -> list[_Formula]:
 
 
 def _own_formulas(body: Body) -> Iterator[_Formula]:
-    try:
-        statements = ast.parse(_source(body)).body
-    except SyntaxError:  # a string in it is indented less than the class
-        return
-    if isinstance(body, type) and statements:
-        statements = getattr(statements[0], "body", [])
-    for statement in statements:
+    own = statements(body)
+    for statement in getattr(own[0], "body", []) if own and isinstance(body, type) else own:
         for target, name, value in _definitions(body, statement):
             names = (getattr(node, "id", getattr(node, "attr", "")) for node in ast.walk(value))
             code = compile(ast.fix_missing_locations(ast.Expression(value)), "<formula>", "eval")
@@ -137,12 +150,7 @@ def _definitions(body: Body, statement: ast.stmt) -> Iterator[tuple[Any, str, as
             pairs = zip(takes.kwonlyargs, takes.kw_defaults, strict=True)
             named = {ast.Constant(each.arg): value for each, value in pairs if value}
             yield function, "__kwdefaults__", ast.Dict([*named], [*named.values()])
-    elif isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value is not None:
-        targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
-        values = [statement.value] * len(targets)
-        if isinstance(targets[0], ast.Tuple) and isinstance(statement.value, ast.Tuple):
-            targets, values = targets[0].elts, statement.value.elts
-        for target, value in zip(targets, values, strict=False):
-            name = getattr(target, "id", "")
-            if name in own and not hasattr(type(own[name]), "__get__"):
-                yield body, name, value
+    for target, value in assignments(statement):
+        name = getattr(target, "id", "")
+        if name in own and not hasattr(type(own[name]), "__get__"):
+            yield body, name, value

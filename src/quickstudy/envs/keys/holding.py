@@ -7,7 +7,7 @@ long as it runs, a descriptor on the class stands in for the attribute.
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 from quickstudy.envs.keys.paths import MISSING
@@ -67,21 +67,9 @@ class Held:
         self._usual = inspect.getattr_static(cls, name, MISSING)
         self.was_read = self._was_set = False
 
-    @contextmanager
-    def in_arguments(self, cls: type) -> Iterator[None]:
-        """After `self.mass = mass`, a constructor may go on with its argument."""
-        name = self._name.lstrip("_")
-        with ExitStack() as stack:
-            for each in cls.__mro__:
-                if inspect.isfunction(construct := vars(each).get("__init__")):
-                    code = inspect.unwrap(construct).__code__
-                    if name in code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]:
-                        stack.enter_context(
-                            patched(each, "__init__", self._giving(construct, name))
-                        )
-            yield
+    def giving(self, construct: Any, name: str) -> Any:
+        """The constructor, with the value in place of its argument of that name."""
 
-    def _giving(self, construct: Any, name: str) -> Any:
         @functools.wraps(construct)
         def given(owner: Any, *arguments: Any, **named: Any) -> None:
             if self._meant(owner):

@@ -76,8 +76,14 @@ class Attribute:
         return (*self.owner, self.name, *self.inside)
 
     @property
-    def is_of_unknown_origin(self) -> bool:
-        return self.origin is None
+    def is_opaque(self) -> bool:
+        """A property that keeps its value out of sight, as in an engine."""
+        usual = self.origin and getattr(self.origin.cls, self.name, None)
+        return isinstance(usual, property) and self.also is None
+
+    @property
+    def may_outlive(self) -> bool:
+        return self.origin is None or self.is_opaque
 
     def __str__(self) -> str:
         if self.through_class:
@@ -108,7 +114,7 @@ class ModelField:
         return (*self.owner, *self.inside)
 
     @property
-    def is_of_unknown_origin(self) -> bool:
+    def may_outlive(self) -> bool:
         return self.loaded is None
 
     def __str__(self) -> str:

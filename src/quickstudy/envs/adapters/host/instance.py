@@ -116,6 +116,9 @@ class HostInstance:
             return
         self.loans.clear()
         self._undoing.set_in_place(env, self._editors)
+        self._close(env)
+
+    def _close(self, env: Any) -> None:
         if hasattr(env, "close") and not is_kept(self._blueprint.build, env):
             env.close()
 
@@ -129,6 +132,12 @@ class HostInstance:
             arguments = self.assignment.arguments(given)
             with self.assignment.constructing():
                 self.env = blueprint.build(**arguments)
+            if self.assignment.may_lend and self.loans.others:
+                # It may have read a shared object before it kept that, and so before it was lent.
+                first, self.env = self.env, None
+                self._close(first)
+                with self.assignment.constructing():
+                    self.env = blueprint.build(**self.assignment.arguments(given))
         self._undoing = self.assignment.undoing(self.env)
         self._editors: Editors = {}
         self._resets_with_seed: bool | None = None

@@ -39,6 +39,7 @@ from quickstudy.envs.keys.routes import (
     Route,
     needs_constructor,
 )
+from quickstudy.envs.keys.variables import variables
 from quickstudy.envs.keys.writing import private_copy, put
 from quickstudy.envs.wrappers import find_in_layers, unwrapped
 
@@ -393,14 +394,20 @@ class Router:
         route = _as_found(route, was_read, replaced)
         if isinstance(route, ModelField) or route.origin is None:
             return route
+        for each in variables(route.origin.cls, route.name, route.inside):
+            if each.is_reused and not (each.is_argument or route.shared or route.in_reset):
+                raise InputError(
+                    f"Cannot vary {self._name}'s {key}: {each.cls.__name__}'s constructor also "
+                    f"uses its variable {each.name}, which would keep its old value. Have it use "
+                    f"self.{route.name}, or make that an argument."
+                )
         if route.in_reset and route.origin.in_reset is None:
             once = dataclasses.replace(route, goes_on=True)
             kept = self._kept(key, once, value)[1]
             return route if same(kept, usual) or put(kept, (), value) is kept else once
 
         own = usual if route.in_reset else own
-        is_property = isinstance(getattr(route.origin.cls, route.name, None), property)
-        if is_numeric(own) and (needs_constructor(route) or route.in_reset or is_property):
+        if is_numeric(own) and (needs_constructor(route) or route.in_reset or route.is_opaque):
             with self._blame({**self.needed, key: own}):
                 changed = self._changed_by(key, route, own)
             if changed:
