@@ -135,3 +135,19 @@ def test_a_save_writes_little_and_old_files_go(monkeypatch):
     paths[3].unlink()
     with pytest.raises(qs.InputError, match="files are missing"):
         load()
+
+
+@given(st.integers(0, 10**6), st.integers(1, 80))
+def test_whole_episodes_come_in_order_from_their_starts(seed, count):
+    streams, replay = Streams(3, seed), Replay.empty(SPACE, 3, 20, ROWS)
+    for _ in range(12):
+        replay = streams.add_to(replay)
+    whole = {}
+    for kept in map(np.array, streams.kept):
+        for episode in set(kept[:, 0]) - set(kept[:-20, 0]):
+            whole[episode] = kept[kept[:, 0] == episode]
+
+    found = replay.transitions(*replay.whole_episodes(np.random.default_rng(seed), count)).obs
+    order = dict.fromkeys(found[:, 0])
+    np.testing.assert_array_equal(found, np.concatenate([whole[x] for x in order])[:count])
+    assert len(found) == min(count, sum(map(len, whole.values())))

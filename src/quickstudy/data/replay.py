@@ -120,6 +120,22 @@ class Replay(NamedTuple):
         rings = np.searchsorted(ends, picks, side="right")
         return rings, self.written[rings] - (ends[rings] - picks)
 
+    def whole_episodes(self, rng: np.random.Generator, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Rings and rows of at most `count` steps: episode after episode, in a random order.
+
+        Only the last may be cut short. One whose start has been overwritten is left out.
+        """
+        spans = []
+        for ring, (oldest, written) in enumerate(zip(self.oldest, self.written, strict=True)):
+            rows = np.arange(oldest, written)
+            starts = rows[self._began(np.full_like(rows, ring), rows) == rows]
+            spans.append([np.full_like(starts, ring), starts, np.diff(starts, append=written)])
+        rings, starts, lengths = rng.permutation(np.concatenate(spans, axis=1), axis=1)
+        ends = np.cumsum(lengths)
+        places = np.arange(min(count, lengths.sum()))
+        episodes = np.searchsorted(ends, places, side="right")
+        return rings[episodes], (starts + lengths - ends)[episodes] + places
+
     def transitions(self, rings: np.ndarray, rows: np.ndarray) -> Transitions:
         taken = self.store.take(rings, rows, *Transitions._fields)
         for name in _OBSERVATIONS:

@@ -1,0 +1,210 @@
+"""A task as a vector, which a critic or a loss may read. No `Percept` ever holds it."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from quickstudy.core.errors import InputError
+from quickstudy.core.tasks import task_id
+
+Path = tuple[str, ...]  # a task's key, and then the fields that lead inside its value
+
+_MOST_NUMBERS, _MOST_VALUES = 128, 32
+
+
+@dataclass(frozen=True)
+class Quantity:
+    """A number or an array, standardized over the training tasks."""
+
+    name: str
+    path: Path
+    shape: tuple[int, ...]
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    signs: tuple[int, ...]  # where one is not 0, the logarithm of the magnitude is standardized
+    spread: float  # the standard deviation in the user's units, as a root mean square
+
+    @property
+    def size(self) -> int:
+        return len(self.mean)
+
+    def encoded(self, value: Any) -> np.ndarray:
+        numbers = _logged(np.ravel(value).astype(float), np.array(self.signs))
+        return (numbers - self.mean) / np.where(np.array(self.std) > 0, self.std, 1)
+
+    def moments(self, mean: np.ndarray, std: np.ndarray) -> tuple[Any, Any]:
+        """Those of a Gaussian over the encoding [..., size], in the user's units."""
+        mean, std = self.mean + mean * np.array(self.std), std * np.array(self.std)
+        is_log = np.array(self.signs) != 0
+        size = np.exp(np.where(is_log, mean + std**2 / 2, 0))  # of a log-normal
+        spread = size * np.sqrt(np.expm1(np.where(is_log, std**2, 0)))
+        both = np.where(is_log, self.signs * size, mean), np.where(is_log, spread, std)
+        mean, std = (x.reshape((*x.shape[:-1], *self.shape)) for x in both)
+        return (mean, std) if mean.ndim else (float(mean), float(std))
+
+
+@dataclass(frozen=True)
+class Category:
+    """One of a few values, as a flag for each."""
+
+    name: str
+    path: Path
+    labels: tuple[Any, ...]
+    ids: tuple[int, ...]  # of the values, which a file may be unable to hold
+    shares: tuple[float, ...]
+
+    @property
+    def size(self) -> int:
+        return len(self.ids)
+
+    def encoded(self, value: Any) -> np.ndarray:
+        found = task_id(value)
+        return np.array([each == found for each in self.ids], float)
+
+
+@dataclass(frozen=True)
+class TaskSpace:
+    """Its vectors hold the quantities, and then the categories."""
+
+    quantities: tuple[Quantity, ...]
+    categories: tuple[Category, ...]
+
+    @classmethod
+    def of(cls, examples: Sequence[Any], drawn: Mapping[str, Any]) -> "TaskSpace | None":
+        """None where a task is no vector of numbers. `drawn` has some keys' distributions."""
+        listed = [key for key, each in drawn.items() if each.kind == "choice"]
+        leaves = [dict(_leaves(task, (), listed)) for task in examples]
+        if not leaves[0] or any(each.keys() != leaves[0].keys() for each in leaves):
+            return None
+        parts: list[Quantity | Category | None] = []
+        for path in leaves[0]:
+            name, values = _name(path, leaves[0]), [each[path] for each in leaves]
+            if path[0] in listed:
+                parts.append(_category(name, path, drawn[path[0]].arguments))
+            elif all(isinstance(x, str | bool | None) for x in values):
+                parts.append(_category(name, path, values))
+            else:
+                is_log = path[0] in drawn and drawn[path[0]].kind in ("loguniform", "scale")
+                parts.append(_quantity(name, path, values, is_log))
+        space = cls(
+            tuple(x for x in parts if isinstance(x, Quantity)),
+            tuple(x for x in parts if isinstance(x, Category)),
+        )
+        return space if None not in parts and space.size <= _MOST_NUMBERS else None
+
+    @property
+    def numbers(self) -> int:
+        """How many entries of a vector belong to quantities."""
+        return sum(each.size for each in self.quantities)
+
+    @property
+    def size(self) -> int:
+        return self.numbers + sum(each.size for each in self.categories)
+
+    @property
+    def parts(self) -> tuple[Quantity | Category, ...]:
+        return *self.quantities, *self.categories
+
+    def values(self, task: Any) -> dict[str, Any]:
+        """By name. What the task lacks is left out."""
+        found = dict(
+            _leaves(task, (), [each.path[0] for each in self.categories if not each.path[1:]])
+        )
+        return {each.name: found[each.path] for each in self.parts if each.path in found}
+
+    def vectors(self, tasks: Sequence[Any]) -> np.ndarray:
+        """[tasks, size]."""
+        rows = []
+        for values in map(self.values, tasks):
+            if lacking := [each.name for each in self.parts if each.name not in values]:
+                raise InputError(
+                    f"The run learns from each task's {lacking[0]}, which these tasks lack. Vary "
+                    "the same keys as it was started with."
+                )
+            rows.append(np.concatenate([each.encoded(values[each.name]) for each in self.parts]))
+        return np.array(rows, np.float32)
+
+    def described(self, mean: Any, std: Any, probabilities: Any) -> dict[str, Any]:
+        """(mean, std) of each quantity, and {value: probability} of each category."""
+        mean, std, probabilities = (np.asarray(x, float) for x in (mean, std, probabilities))
+        found: dict[str, Any] = {}
+        for quantity, span in zip(self.quantities, spans(self.quantities), strict=True):
+            found[quantity.name] = quantity.moments(mean[..., span], std[..., span])
+        for category, span in zip(self.categories, spans(self.categories), strict=True):
+            shares = np.moveaxis(probabilities[..., span], -1, 0).tolist()
+            found[category.name] = dict(zip(category.labels, shares, strict=True))
+        return found
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "TaskSpace":
+        """From what `dataclasses.asdict` gave."""
+        return cls(
+            tuple(
+                Quantity(**{k: _label(x) for k, x in each.items()}) for each in data["quantities"]
+            ),
+            tuple(
+                Category(**{k: _label(x) for k, x in each.items()}) for each in data["categories"]
+            ),
+        )
+
+
+def spans(parts: Sequence[Quantity | Category]) -> list[slice]:
+    """Where each lies, when they are laid end to end."""
+    stops = np.cumsum([each.size for each in parts], dtype=int).tolist()
+    return [slice(stop - each.size, stop) for each, stop in zip(parts, stops, strict=True)]
+
+
+def _leaves(value: Any, path: Path, whole: Sequence[str]) -> Iterator[tuple[Path, Any]]:
+    if not (path and path[0] in whole):
+        if dataclasses.is_dataclass(value):
+            value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        value = value._asdict() if hasattr(value, "_asdict") else value
+        if isinstance(value, Mapping):
+            for key in sorted(value, key=str):
+                yield from _leaves(value[key], (*path, str(key)), whole)
+            return
+    yield path, value
+
+
+def _name(path: Path, others: Mapping[Path, Any]) -> str:
+    """The fields of an environment's own task go by their own names, as in `adapt --task`."""
+    is_own_field = path[0] == "task" and path[1:] and path[1:] not in others
+    return ".".join(path[1:] if is_own_field else path)
+
+
+def _quantity(name: str, path: Path, values: list[Any], is_log: bool) -> Quantity | None:
+    try:
+        numbers = np.array(values)
+    except ValueError:  # ragged
+        return None
+    if numbers.dtype.kind not in "biuf" or not numbers.size or not np.isfinite(numbers).all():
+        return None
+    flat = numbers.reshape(len(values), -1).astype(float)
+    signs, spread = np.sign(flat[0]).astype(int) * is_log, float(np.sqrt(flat.var(axis=0).mean()))
+    flat = _logged(flat, signs)
+    std = np.where(np.ptp(flat, axis=0) > 0, flat.std(axis=0), 0)
+    means, stds, logs = (tuple(x.tolist()) for x in (flat.mean(axis=0), std, signs))
+    return Quantity(name, path, numbers.shape[1:], means, stds, logs, spread)
+
+
+def _logged(numbers: np.ndarray, signs: np.ndarray) -> np.ndarray:
+    return np.where(signs != 0, np.log(np.maximum(np.abs(numbers), 1e-300)), numbers)
+
+
+def _category(name: str, path: Path, values: Sequence[Any]) -> Category | None:
+    ids = [task_id(value) for value in values]
+    labels = {found: _label(value) for found, value in zip(ids, values, strict=True)}
+    if len(labels) > _MOST_VALUES:
+        return None
+    shares = tuple(ids.count(each) / len(ids) for each in labels)
+    return Category(name, path, tuple(labels.values()), tuple(labels), shares)
+
+
+def _label(value: Any) -> Any:
+    """It can be a dict's key, and JSON can hold it."""
+    if isinstance(value, list | tuple):
+        return tuple(map(_label, value))
+    return value if isinstance(value, str | int | float | None) else str(value)
