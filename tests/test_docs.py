@@ -27,7 +27,7 @@ SMALL_TRAINING = {
     "rl2": "--meta-batch-size 4",
     **dict.fromkeys(("ppo", "bc", "mcpo", "skills", "manager"), ""),
     "pearl": "--horizon 5",
-    **dict.fromkeys(("sac", "dqn"), "--iteration-steps 40"),
+    **dict.fromkeys(("belief", "sac", "dqn"), "--iteration-steps 40"),
 }
 SMALL_COMPARISON = (
     "--set rl2.meta-batch-size=4 --set maml.meta-batch-size=4 --set maml.fast-batch-size=5 "
@@ -53,7 +53,9 @@ def small_python(monkeypatch):
     train, evaluate = qs.train, qs.evaluate
 
     def small_train(algorithm, tasks, *, steps=None, minutes=None, iterations=None, **options):
-        algorithm = dataclasses.replace(algorithm, meta_batch_size=4)
+        is_belief = isinstance(algorithm, qs.Belief)
+        small = {"iteration_steps": 40} if is_belief else {"meta_batch_size": 4}
+        algorithm = dataclasses.replace(algorithm, **small)
         return train(algorithm, tasks, iterations=1, **options)
 
     monkeypatch.setattr(qs, "train", small_train)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from quickstudy.algorithms.hierarchy.skills import Skills as Skills
     from quickstudy.algorithms.imitation.bc import BC as BC
     from quickstudy.algorithms.imitation.mcpo import MCPO as MCPO
+    from quickstudy.algorithms.meta.belief import Belief as Belief
     from quickstudy.algorithms.meta.maml import MAML as MAML
     from quickstudy.algorithms.meta.meta_sgd import MetaSGD as MetaSGD
     from quickstudy.algorithms.meta.pearl import PEARL as PEARL
@@ -66,6 +67,7 @@ if TYPE_CHECKING:
 _PUBLIC = {
     "algorithms.actor_critic.a2c": ["A2C"],
     "algorithms.actor_critic.ppo": ["PPO"],
+    "algorithms.meta.belief": ["Belief"],
     "algorithms.meta.rl2": ["RL2"],
     "algorithms.actor_critic.trpo": ["TRPO"],
     "algorithms.meta.tesp": ["TESP"],

@@ -89,7 +89,7 @@ def test_subclasses_honour_masks_themselves_and_a_strangers_class_is_guarded():
     assert guarded(undeclared, spec) is not undeclared
 
 
-@pytest.mark.parametrize("name", ["rl2", "pearl"])
+@pytest.mark.parametrize("name", ["belief", "rl2", "pearl"])
 def test_a_subclass_adapts_to_recorded_episodes(name):
     algorithm, spec = mine(name), host(name).spec
     state = algorithm.init(spec, jax.random.key(0))

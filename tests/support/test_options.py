@@ -28,6 +28,7 @@ VALUES = {
     "epsilon": 0.9,
     "epsilon_steps": 1,
     "freeze_normalizer_after": 1,
+    "gamma": 0.5,
     "her_goals": 1.0,
     "her_strategy": "final",
     "learning_rate": 0.03,

@@ -34,7 +34,7 @@ CASES = {
     "team": ("Teams", TEAM, "--env-arg free=true --vary flip=choice(0,1) --workers 0"),
 }
 IN_TURNS = {
-    *("meta-sgd", "promp", "reptile", "tesp", "pearl", "trpo", "a2c"),
+    *("belief", "meta-sgd", "promp", "reptile", "tesp", "pearl", "trpo", "a2c"),
     *("td3", "ddpg", "bc", "mcpo", "skills", "manager"),
 }
 
@@ -135,7 +135,7 @@ def test_commands(cli, refused, name):
     settings = (
         f"--set {name}.{k}={as_typed(x).replace(' ', ',')}" for k, x in small_options(name).items()
     )
-    control = "--set ppo.rollout-steps=4" * (name != "ppo")
+    control = "--set ppo.rollout-steps=4" * (name not in ("ppo", "belief"))
     comparing = (*settings, control, given, "--steps 1 --seeds 1 --tasks 2 --no-oracle --out both")
     always = {
         "resume run --iterations 2": (),

@@ -71,7 +71,8 @@ class TrialActor(eqx.Module):
         """`taken` is a recorded action, to remember in place of its own."""
         now, episode_start = memory
         has_acted = now.step > 0  # until then the state holds the last reward itself
-        now = now._replace(reward=jnp.where(has_acted, percept.reward[None], now.reward))
+        if not self.policy.hides_reward:
+            now = now._replace(reward=jnp.where(has_acted, percept.reward[None], now.reward))
         begins = percept.first & has_acted
         is_trained = now.episode + 1 < self.trial_episodes
         episode_start = _where(begins & is_trained, now.at_next_episode(), episode_start)

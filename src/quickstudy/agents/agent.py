@@ -13,7 +13,12 @@ from quickstudy.agents.controller import Controller
 from quickstudy.agents.team_controller import TeamController
 from quickstudy.algorithms.registry import ALGORITHMS, algorithm_class, make_algorithm
 from quickstudy.algorithms.teams.team_method import method_for
-from quickstudy.checks.refusals import require_memory, require_same_spaces
+from quickstudy.checks.refusals import (
+    asks_to_hide_reward,
+    require_can_hide_reward,
+    require_memory,
+    require_same_spaces,
+)
 from quickstudy.core.errors import InputError, warn
 from quickstudy.core.family import Family
 from quickstudy.core.options import checked_value
@@ -67,7 +72,7 @@ class Agent:
         """Adapt to one live environment, or to one `task` of a family from `quickstudy.tasks`.
 
         A live environment is stepped in this process, one episode after another, and left open.
-        RL² and PEARL also take recorded episodes, or the path of a file of them.
+        Belief, RL² and PEARL also take recorded episodes, or the path of a file of them.
         """
         if isinstance(env, str | os.PathLike | list | tuple):
             if task is not None or workers or num_envs:
@@ -121,10 +126,15 @@ class Agent:
 
 def agent_for(agent: Agent, family: Family) -> Agent:
     """The agent as it acts on this family, which may have action masks where its own had none, or
-    the reverse. No array depends on that. Any other difference in the spaces is refused."""
+    the reverse, and may hide the reward. No array depends on either. Any other difference in the
+    spaces is refused."""
     require_same_spaces(agent.spec, family)
     spec = dataclasses.replace(agent.spec, observation=family.spaces[0], team=family.team)
-    if spec.observation.size == agent.spec.observation.size:
+    if asks_to_hide_reward(family) and agent.algorithm.plan(spec).stages:
+        require_can_hide_reward(agent._config.algorithm, agent.algorithm, family)
+        spec = dataclasses.replace(spec, hides_reward=True)
+    is_same = spec.observation.size == agent.spec.observation.size
+    if is_same and spec.hides_reward == agent.spec.hides_reward:
         return agent
     template = initial_state(agent.algorithm, spec, 0)
     state = jax.tree.unflatten(jax.tree.structure(template), jax.tree.leaves(agent.state))

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, Shaped
 
+from quickstudy.actors.belief import BeliefActor
 from quickstudy.core.errors import InputError
 from quickstudy.core.masks import flag_span, flat_mask
 from quickstudy.core.protocols import Actor
@@ -47,12 +48,40 @@ class Controller:
 
     def observe(self, reward: Any, done: Any) -> None:
         """Report the result of the last action. Only an agent with memory makes use of it."""
-        self._reward, self._first = self._reward + float(reward), self._first or bool(done)
+        if reward is None and not self._spec.hides_reward:
+            raise InputError(
+                "This agent needs the reward. To do without, train with --hide-reward."
+            )
+        self._reward += 0.0 if self._spec.hides_reward else float(reward)
+        self._first = self._first or bool(done)
+
+    def estimate(self) -> dict[str, Any]:
+        """Each condition in its own units, as (mean, std), or for a choice {value: probability}.
+
+        It takes in a step's result when `act` is given the observation that follows.
+        """
+        posterior, space = self._believer().posterior(self._memory), self._spec.task
+        if space is None:
+            raise InputError(
+                "This agent has no estimate: its tasks are no vectors of numbers, so it learned a "
+                "code of its own for them."
+            )
+        return space.described(posterior.mean, posterior.std, np.exp(posterior.log_probs))
+
+    @property
+    def unfamiliar(self) -> bool:
+        """Whether what it has just seen fits no condition that it was trained on."""
+        return self._believer().is_unfamiliar(self._memory)
 
     def reset(self) -> None:
         """Forget all that was observed, and return to the agent's own memory."""
         self._memory = self._actor.initial_memory()
         self._reward, self._first = 0.0, True
+
+    def _believer(self) -> BeliefActor:
+        if not isinstance(self._actor, BeliefActor) or self._actor.estimator is None:
+            raise InputError("This agent estimates nothing. Train belief, with --knows estimate.")
+        return self._actor
 
     def _act_on_flat(self, obs: np.ndarray, action_mask: Any) -> Any:
         space = self._spec.action

@@ -29,7 +29,7 @@ def adapted_state(
             f"its own policy has just drawn. Adapt it on the environment, or use {able}."
         )
     found = read_demonstrations(source, columns, spec.horizon)
-    if any(each.rewards is None for each in found.episodes):
+    if not spec.hides_reward and any(each.rewards is None for each in found.episodes):
         raise InputError(
             f"{found.name} has no rewards, and {name} tells the task by them. Add them, or name "
             "their column with --columns reward=NAME."
@@ -54,8 +54,9 @@ def _rollout(episode: Episode, horizon: int) -> Rollout:
     obs, steps = np.asarray(episode.observations, np.float32), len(episode.actions)
     final_obs = np.concatenate([obs[1:], np.full_like(obs[:1], np.nan)])[:steps]
     last, terminated = np.arange(steps) == steps - 1, bool(episode.terminated)
+    rewards = np.zeros(steps) if episode.rewards is None else episode.rewards
     rows = (
-        *(obs[:steps], episode.actions, np.asarray(episode.rewards, np.float32), final_obs),
+        *(obs[:steps], episode.actions, np.asarray(rewards, np.float32), final_obs),
         *(last & terminated, last & (not terminated), np.arange(steps) == 0, np.ones(steps, bool)),
         np.full(steps, NO_SUCCESS_FLAG, np.int8),
     )

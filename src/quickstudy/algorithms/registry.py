@@ -21,6 +21,7 @@ class Entry(NamedTuple):
 
 
 ALGORITHMS = {
+    "belief": Entry("meta.belief:Belief", "estimates the conditions and acts on them; start here"),
     "maml": Entry("meta.maml:MAML", "adapts by gradient steps; TRPO outer step"),
     "meta-sgd": Entry("meta.meta_sgd:MetaSGD", "MAML that also learns its step sizes"),
     "promp": Entry("meta.promp:ProMP", "MAML with PPO's outer step, by Adam"),

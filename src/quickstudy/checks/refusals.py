@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from quickstudy.algorithms.registry import builtins_that, capabilities_of
-from quickstudy.core.errors import InputError, warn
+from quickstudy.core.errors import InputError, listed, warn
 from quickstudy.core.family import Family
 from quickstudy.core.machine import usable_memory
 from quickstudy.core.protocols import Algorithm
@@ -26,7 +26,7 @@ def require_suitable(name: str, algorithm: Algorithm[Any], family: Family) -> No
             f"{family.name}'s decisions take varying time. Give --discount-rate R, where 1/R is "
             "how far ahead in simulated time its agents should look."
         )
-    action, squashes = family.spaces[1], can.actions == "continuous"
+    action, squashes = family.spaces[1], can.squashes
     if squashes and isinstance(action, Box) and np.abs(action.policy_bounds).max() > 1.001:
         warn(
             f"{name} acts only within ±1 where an action lacks a bound, and {family.name}'s are "
@@ -40,11 +40,25 @@ def require_suitable(name: str, algorithm: Algorithm[Any], family: Family) -> No
             'varies, as in --vary "KEY=uniform(1,5)" for a constructor argument or an attribute, '
             "or give the environment sample_tasks and set_task methods. For one task, use ppo."
         )
+    if adapts:
+        require_can_hide_reward(name, algorithm, family)
     if adapts and family.reveals_task:
         raise InputError(
             f"{name} learns to find out the task, so --reveal-task would defeat it. Use that with "
             "a method that does not adapt, such as ppo."
         )
+
+
+def require_can_hide_reward(name: str, algorithm: Algorithm[Any], family: Family) -> None:
+    """For an algorithm that adapts. The others never give their actor a reward."""
+    if asks_to_hide_reward(family) and not capabilities_of(type(algorithm)).hides_reward:
+        able = listed(builtins_that(lambda other: other.hides_reward))
+        raise InputError(f"{name} adapts by the reward, so it takes no --hide-reward. Use {able}.")
+
+
+def asks_to_hide_reward(family: Family) -> bool:
+    """A user's own family may have no recipe."""
+    return hasattr(family, "recipe") and family.recipe.hide_reward
 
 
 def require_memory(needed_bytes: float, what: str, advice: str) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from quickstudy.agents.agent import adapt_agent, adapt_from_recorded
+from quickstudy.agents.agent import Agent, adapt_agent, adapt_from_recorded
 from quickstudy.cli.input_options import add_columns, typed_columns
 from quickstudy.cli.parser import Parser, key_values, number
 from quickstudy.cli.run_options import add_run_options, open_agent, open_run
@@ -12,6 +12,7 @@ from quickstudy.core.options import flag
 from quickstudy.core.shell import shell_word
 from quickstudy.core.tasks import describe_task
 from quickstudy.envs.tasks.distributions import parse_literal
+from quickstudy.evaluation.estimates import estimate_lines, has_estimates
 from quickstudy.sampling.run_keys import run_key
 from quickstudy.sampling.sampler import sampler_for
 from quickstudy.storage import trust
@@ -26,7 +27,7 @@ def run(arguments: Sequence[str]) -> str:
     parser.add_argument("--out", metavar="DIR", help="a new run folder")
     parser.add_argument("--stages", type=number, metavar="N", help="(default: as trained)")
     parser.add_argument("--seed", type=number, metavar="N", help="of the episodes (default: 0)")
-    text = "adapt rl2 or pearl from these recorded episodes, and play none"
+    text = "adapt belief, rl2 or pearl from these recorded episodes, and play none"
     parser.add_argument("--from", metavar="FILE", help=text)
     add_columns(parser)
     add_run_options(parser)
@@ -52,7 +53,7 @@ def run(arguments: Sequence[str]) -> str:
     adapted.save(given["out"])
     return (
         f"Adapted to {describe_task(task)} of {family.name} in {sampler.usage.env_steps:,} steps.\n"
-        f"To score it: quickstudy eval {shell_word(given['out'])}"
+        f"{_estimate(adapted)}To score it: quickstudy eval {shell_word(given['out'])}"
     )
 
 
@@ -74,6 +75,18 @@ def _from_recorded(given: Mapping[str, Any], task: Mapping[str, Any]) -> str:
     advice = f"quickstudy eval {shell_word(given['out'])}"
     return (
         f"Adapted from {given['from']}. In all it has seen {total.stages} "
-        f"episode{'s' * (total.stages > 1)} and {total.env_steps:,} steps.\n"
+        f"episode{'s' * (total.stages > 1)} and {total.env_steps:,} steps.\n{_estimate(adapted)}"
         + (f"To score it: {advice}" if task else "For eval to score it on their task, add --task.")
     )
+
+
+def _estimate(agent: Agent) -> str:
+    if not has_estimates(agent):
+        return ""
+    controller = agent.controller()
+    lines = estimate_lines(controller.estimate())
+    if controller.unfamiliar:
+        lines.append(
+            "What it saw fits no condition that it was trained on, so do not rely on that."
+        )
+    return "".join(f"{line}\n" for line in lines)

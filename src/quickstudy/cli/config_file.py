@@ -88,6 +88,7 @@ def _from_toml(name: str, text: str) -> ConfigFile:
         conditions=read_conditions(settings.pop("conditions", None)),
         on_failure=settings.pop("on_failure", None),
         allow_no_effect=settings.pop("allow_no_effect", False),
+        hide_reward=settings.pop("hide_reward", False),
     )
     algorithm, import_path = pin_reference(settings.pop("algorithm", ""))
     return ConfigFile(name, algorithm or None, import_path, {}, recipe.pinned(), settings)

@@ -45,6 +45,8 @@ def add_environment_options(
     group.add_argument(
         "--reveal-task", action="store_true", help="add the task's values to each observation"
     )
+    text = "never give the controller the reward; training still uses it"
+    group.add_argument("--hide-reward", action="store_true", help=text)
     text = "one joint policy, one that all share (the default, where spaces agree), or one each"
     group.add_argument("--multi-agent", metavar="|".join(get_args(Mode)), help=text)
     text = "discount by exp(-R × elapsed time), in place of --gamma"
@@ -85,4 +87,5 @@ def typed_recipe(given: Mapping[str, Any]) -> Recipe:
         conditions=read_conditions(given.get("conditions")),
         on_failure=given.get("on_failure"),
         allow_no_effect="allow_no_effect" in given,
+        hide_reward="hide_reward" in given,
     )

@@ -83,6 +83,7 @@ def _without_outdated(run: ConfigFile, given: Mapping[str, Any]) -> ConfigFile:
 def _parser(name: str, cls: type | None) -> Parser:
     parser = Parser("train", "ALGORITHM ENV [options]")
     algorithms = f"{', '.join(ALGORITHMS)}, or file.py:Class; name it to see its options here"
+    algorithms = f"start with belief for a simulator of your own. There are {algorithms}"
     parser.add_argument("algorithm", nargs="?", metavar="ALGORITHM", help=algorithms)
     parser.add_argument("env", nargs="?", metavar="ENV", help=ENV_HELP)
     parser.add_argument("--out", metavar="DIR", help="a new run folder (default: under runs/)")
@@ -128,6 +129,7 @@ def _with_known_settings(file: ConfigFile, name: str, cls: type) -> ConfigFile:
     known = [*(key for group in groups for key in field_names(group)), *LAYOUT_SETTINGS]
     known += ["out", "env", "env_arg", "vary", "vary_ood", "horizon", "reset_seed", "reveal_task"]
     known += ["multi_agent", "discount_rate", "conditions", "on_failure", "allow_no_effect"]
+    known += ["hide_reward"]
     settings = {}
     for written, value in file.settings.items():
         key = option_aliases(cls).get(written, written)

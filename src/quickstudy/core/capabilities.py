@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from quickstudy.core.options import checked_value, option_types
 from quickstudy.core.spaces import ActionSpace, Box, Space, has_images
@@ -17,13 +17,18 @@ class Capabilities:
     """
 
     actions: Literal["any", "continuous", "discrete"] = "any"
+    squashes: bool = False  # its continuous actions stay within ±1, even where they lack a bound
     images: bool = True
     masks: bool = False  # it honours action masks itself, so it needs no guard
     # "shared" is one policy for all agents, and "any" is every mode and timed steps too. With
     # either it sees one agent's rows. With "whole" it is handed the team's joint vectors.
     teams: Literal["none", "shared", "any", "whole"] = "none"
     needs_tasks: bool = False  # `check` suggests it only where a hidden task varies
+    reads_tasks: bool = False  # its `spec.task` turns a task into a vector, for a critic or a loss
+    hides_reward: bool = False  # it can adapt without the reward, if `spec.hides_reward` says so
     samples: bool = True  # False if a trained actor never draws its actions
+    # The options that make it the "non-adapting" control and the "oracle" of a comparison.
+    controls: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     aliases: Mapping[str, str] = field(default_factory=dict)  # other names of its options
 
     # These rest on private methods of the built-in algorithms.

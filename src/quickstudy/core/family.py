@@ -9,8 +9,11 @@ import numpy as np
 from quickstudy.core.errors import InputError
 from quickstudy.core.protocols import Dynamics, Instance, Simulations, TaskFamily
 from quickstudy.core.spaces import ActionSpace, Space
+from quickstudy.core.task_space import TaskSpace
 from quickstudy.core.teams import Team
 from quickstudy.core.types import Cost, Spec, Split, Task, Traits
+
+_EXAMPLE_TASKS = 1000
 
 
 class Family:
@@ -54,6 +57,12 @@ class Family:
     def task_from(self, values: Mapping[str, Any]) -> Task:
         """The task that a user has described."""
         raise NotImplementedError
+
+    def task_space(self) -> TaskSpace | None:
+        """Of the training tasks."""
+        examples = self.sample(np.random.default_rng(0), _EXAMPLE_TASKS, "train")
+        examples = [{k: x for k, x in t.items() if k not in self.label_keys} for t in examples]
+        return TaskSpace.of(examples, self.variation.drawn if self.has_keys else {})
 
     def parameters(self) -> dict[str, Any]:
         """The numbers that keys can name, with their values."""

@@ -50,9 +50,19 @@ class Collect(Protocol):
         """Draw training tasks."""
 
     def episodes(
-        self, actor: Actor, tasks: Sequence[Task], key: PRNGKeyArray, *, slots: int, quota: int = 1
+        self,
+        actor: Actor,
+        tasks: Sequence[Task],
+        key: PRNGKeyArray,
+        *,
+        slots: int,
+        quota: int = 1,
+        rows: int = 0,
     ) -> Rollout:
-        """Start `slots` slots afresh on each task, and run `quota` whole episodes in each."""
+        """Start `slots` slots afresh on each task, and run `quota` whole episodes in each.
+
+        With `rows`, a slot is cut off after that many steps.
+        """
 
     def rows(
         self, actor: Actor, tasks: Sequence[Task], key: PRNGKeyArray, *, slots: int, rows: int

@@ -17,6 +17,8 @@ from quickstudy.core.teams import Team
 if TYPE_CHECKING:  # a worker starts sooner without it
     from jaxtyping import Bool, Float, Int, Shaped
 
+    from quickstudy.core.task_space import TaskSpace
+
 T = TypeVar("T")
 
 AnyArray = Any  # of NumPy or of JAX, inside a shape: Float[AnyArray, "K E T"]
@@ -38,6 +40,9 @@ class Spec:
     action: ActionSpace
     horizon: int
     team: Team | None = None  # the spaces are then those of its joint vectors
+    # For an algorithm that declares `reads_tasks`, unless a task is no vector of numbers.
+    task: TaskSpace | None = None
+    hides_reward: bool = False  # the actor must do without `percept.reward`
 
 
 class Plan(NamedTuple):
@@ -57,6 +62,10 @@ class Plan(NamedTuple):
     rewarded: bool = True  # False if it ignores the reward, so that its last checkpoint is its best
     rounds: int = 0  # episodes per slot and iteration, if that is not one more than its stages
     warm_up_episodes: int = 0  # that its first iteration plays besides
+    frugal: bool = False  # it learns from few steps, so validations and the closing score are small
+    told_task: bool = False  # it is an oracle, whose observations must include the task
+    other_steps: int = 0  # that an iteration takes besides its whole episodes
+    fewest_steps: int = 0  # of an iteration, which plays more episodes if they end early
 
 
 class PerTask(NamedTuple, Generic[T]):

@@ -5,6 +5,8 @@ from typing import Any
 
 from quickstudy.core.errors import InputError, blamed_on
 from quickstudy.core.family import Family
+from quickstudy.core.protocols import Algorithm
+from quickstudy.core.types import Spec
 from quickstudy.envs.adapters.compiled import gymnax_env
 from quickstudy.envs.adapters.compiled.compiled_env import CompiledEnv
 from quickstudy.envs.adapters.compiled.family import CompiledFamily
@@ -17,7 +19,7 @@ from quickstudy.envs.adapters.mujoco.family import MujocoFamily
 from quickstudy.envs.adapters.mujoco.mujoco_env import MujocoEnv
 from quickstudy.envs.names import with_default_arguments
 from quickstudy.envs.revealed import revealed
-from quickstudy.envs.tasks.recipe import Recipe
+from quickstudy.envs.tasks.recipe import Recipe, recipe_of
 
 _BATCHED = (CompiledEnv, MujocoEnv)
 
@@ -34,10 +36,25 @@ def make_family(recipe: Recipe) -> Family:
                 f"--on-failure end is for a simulator that Python steps, and {family.name} is "
                 "stepped in batches. Have it end the episode itself, with a cost."
             )
-    elif family.team is not None and (recipe.reveal_task or recipe.on_failure == "end"):
-        option = "--reveal-task" if recipe.reveal_task else "--on-failure end"
-        raise InputError(f"{option} does not work with several agents or with --discount-rate.")
+    elif family.team is not None:
+        for option, is_given in (
+            ("--reveal-task", recipe.reveal_task),
+            ("--on-failure end", recipe.on_failure == "end"),
+            ("--hide-reward", recipe.hide_reward),
+        ):
+            if is_given:
+                raise InputError(
+                    f"{option} does not work with several agents or with --discount-rate."
+                )
     return revealed(family) if recipe.reveal_task else family
+
+
+def family_for(algorithm: Algorithm[Any], family: Family) -> Family:
+    """An oracle gets the family that reveals its tasks."""
+    plan = algorithm.plan(Spec(*family.spaces, horizon=1))
+    if not plan.told_task or family.reveals_task:
+        return family
+    return make_family(dataclasses.replace(recipe_of(family), reveal_task=True))
 
 
 def _plain_family(recipe: Recipe) -> Family:

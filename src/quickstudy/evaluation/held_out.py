@@ -1,5 +1,6 @@
 """The held-out adaptation curve of an agent."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
@@ -16,9 +17,11 @@ from quickstudy.core.protocols import TaskFamily
 from quickstudy.core.spaces import flat_dtype
 from quickstudy.core.teams import Team
 from quickstudy.core.types import NO_SUCCESS_FLAG, Plan, Spec, Task
+from quickstudy.envs.families import family_for
 from quickstudy.envs.info_fields import info_shapes
 from quickstudy.envs.tasks.recipe import recipe_of
 from quickstudy.evaluation import meta_world_scores as protocol
+from quickstudy.evaluation.estimates import LastEstimates, has_estimates
 from quickstudy.evaluation.results import Estimate, Evaluation, Stage
 from quickstudy.evaluation.scoring import SCORED_EPISODES, OnEpisodes, StageScores, score_stages
 from quickstudy.evaluation.seen_tasks import any_seen
@@ -35,7 +38,7 @@ _TASKS = 100
 _EPISODES_ON_ONE_TASK = 100
 _CLOSING_SHARE = 0.1
 _CLOSING_BYTES = 1 << 30
-_FEWEST_CLOSING_TASKS, _MOST_CLOSING_TASKS = 5, 400
+_FEWEST_CLOSING_TASKS, _FEWEST_FRUGAL_TASKS, _MOST_CLOSING_TASKS = 5, 20, 400
 
 
 @dataclass(frozen=True)
@@ -84,7 +87,7 @@ def evaluate(
     layout = Layout(workers, num_envs, worker_timeout, ray, device)
     if layout.conflicts:
         warn(TIMEOUT_CONFLICT)
-    return run_evaluation(agent, as_family(tasks), options, layout)
+    return run_evaluation(agent, family_for(agent.algorithm, as_family(tasks)), options, layout)
 
 
 def run_evaluation(
@@ -120,6 +123,7 @@ def detailed_evaluation(
         tasks, split = choose_tasks(agent, sampler, options)
         episodes = options.episodes or _default_episodes(family, len(tasks))
         require_room_to_score(plan, family.spec, len(tasks), episodes, last_stage)
+        last = LastEstimates(last_stage, on_episodes)
         scores = score_stages(
             agent._method,
             agent.state,
@@ -130,7 +134,7 @@ def detailed_evaluation(
             episodes=episodes,
             deterministic=options.deterministic,
             on_progress=on_progress,
-            on_episodes=on_episodes,
+            on_episodes=last.note if has_estimates(agent) else on_episodes,
         )
         paths, can = [], capabilities_of(type(agent.algorithm))
         if can.learns_skills:
@@ -167,6 +171,7 @@ def detailed_evaluation(
         metaworld=_meta_world_scores(family, tasks, departures, scores[-1], earlier_steps),
         agent_steps=int(sum(each.agents[..., 2].sum() for each in scores)) or None,
         skills=score_skills(paths) if paths else None,
+        estimates=last.accuracies(agent.spec.task, tasks),
     )
     return DetailedEvaluation(summary, tasks, np.array([each.returns for each in scores]), paths)
 
@@ -244,6 +249,9 @@ def _tenth_of_training(plan: Plan, family: Family, iterations: int) -> EvalOptio
         return EvalOptions(
             episodes=int(np.clip(affordable, SCORED_EPISODES, _EPISODES_ON_ONE_TASK))
         )
+    if plan.frugal:  # more tasks narrow an interval more than episodes do
+        batches = math.ceil(max(affordable / per_slot, _FEWEST_FRUGAL_TASKS) / plan.tasks)
+        return EvalOptions(tasks=min(batches * plan.tasks, _MOST_CLOSING_TASKS), episodes=1)
     adapting = 0 if plan.trial else plan.stages * plan.episodes
     scored = _default_episodes(family, _FEWEST_CLOSING_TASKS)
     per_task = (plan.stages + 1) * scored + adapting

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from quickstudy.evaluation.estimates import Accuracy, accuracy_rows
 from quickstudy.evaluation.meta_world_scores import MetaWorldScores
 from quickstudy.evaluation.skill_scores import SkillScores
 
@@ -89,6 +90,7 @@ class Evaluation:
     agent_steps: int | None = None  # a team's decisions in the scored episodes
     skills: SkillScores | None = None
     failures: int = 0  # episodes that --on-failure ended
+    estimates: dict[str, Accuracy] | None = None  # of each condition, after the last stage
 
     def to_dict(self) -> dict[str, Any]:
         """The document that `--json` prints."""
@@ -101,6 +103,8 @@ class Evaluation:
             mean = ", and the discounted return their mean" * bool(self.curve[-1].discounted_return)
             total.append(f"The return is the sum of the agents'{mean}. In the last stage:")
             total += aligned([("", name, *str(own).split(" ", 1)) for name, own in agents.items()])
+        if self.estimates:
+            total += aligned(accuracy_rows(self.estimates))
         if self.skills:
             total.append(str(self.skills))
         if self.divergences:

@@ -7,7 +7,7 @@ from jaxtyping import PRNGKeyArray
 
 from quickstudy.core.protocols import Actor, Goals
 from quickstudy.core.tasks import task_id
-from quickstudy.core.types import Rollout, Steps, Task
+from quickstudy.core.types import Rollout, Spec, Steps, Task
 from quickstudy.data.demos.task_marks import UNKNOWN_TASK
 from quickstudy.sampling.sampler import Sampler
 
@@ -20,9 +20,14 @@ class TrainingCollect:
     """The sampler as an algorithm gets it: training tasks only, and each one noted."""
 
     def __init__(
-        self, sampler: Sampler, seen: np.ndarray, goals: Goals | None, demonstrations: Steps | None
+        self,
+        sampler: Sampler,
+        spec: Spec,
+        seen: np.ndarray,
+        goals: Goals | None,
+        demonstrations: Steps | None,
     ) -> None:
-        self.spec, self.seen = sampler.spec, seen
+        self.spec, self.seen = spec, seen
         self.goals, self.demonstrations = goals, demonstrations
         self._sampler = sampler
 
@@ -34,9 +39,9 @@ class TrainingCollect:
         return tasks
 
     def episodes(
-        self, actor: Actor, tasks: Sequence[Task], key: PRNGKeyArray, *, slots: int, quota: int = 1
+        self, actor: Actor, tasks: Sequence[Task], key: PRNGKeyArray, **sizes: int
     ) -> Rollout:
-        return self._sampler.episodes(actor, tasks, key, slots=slots, quota=quota)
+        return self._sampler.episodes(actor, tasks, key, **sizes)
 
     def rows(
         self, actor: Actor, tasks: Sequence[Task], key: PRNGKeyArray, *, slots: int, rows: int

@@ -22,12 +22,13 @@ from quickstudy.training.warm_start import require_spread_used
 
 Reference = tuple[str, str | None]  # an algorithm's name, and the path to import it from
 
-_CONTROL, _ORACLE = "ppo", "oracle"
+_CONTROL, _BLIND, _ORACLE = "ppo", "blind", "oracle"
 
 
 class Entry(NamedTuple):
     reference: Reference
     role: Role
+    like: str | None = None  # the entry whose settings it takes over
 
 
 class Entrant(NamedTuple):
@@ -50,11 +51,21 @@ def line_up(algorithms: str, family: Family, *, oracle: bool) -> dict[str, Entry
             f"Name each algorithm once, as in maml,rl2, not {algorithms!r}. The controls "
             f"are added for you, so no class may be called random, {_CONTROL} or {_ORACLE}."
         )
-    if family.varies:
+    if not family.varies:
+        return entries
+    # A method that can be its own controls makes the fairest ones: the same code and options.
+    own = next((name for name, entry in entries.items() if _controls(entry.reference)), None)
+    if own is not None and _BLIND not in folders:
+        entries[_BLIND] = Entry(entries[own].reference, "non-adapting", own)
+        told = Entry(entries[own].reference, "oracle", own)
+    else:
         entries[_CONTROL] = Entry((_CONTROL, None), "non-adapting")
-        if oracle and family.team is None:
-            entries[_ORACLE] = Entry((_CONTROL, None), "oracle")
-    return entries
+        told = Entry((_CONTROL, None), "oracle", _CONTROL)
+    return entries | ({_ORACLE: told} if oracle and family.team is None else {})
+
+
+def _controls(reference: Reference) -> Mapping[str, Mapping[str, Any]]:
+    return capabilities_of(algorithm_class(*reference)).controls
 
 
 def folder_name(algorithm: str) -> str:
@@ -71,10 +82,11 @@ def entrants_of(
 ) -> list[Entrant]:
     """`changes` has each one's own settings. The layout and the inputs are for all."""
     entrants = []
-    for name, (reference, role) in entries.items():
+    for name, (reference, role, like) in entries.items():
         own, own_family = changes[name], family
-        if role == "oracle":  # it is the same control, apart from what it is told
-            own = {**changes[_CONTROL], **own}
+        if like is not None:  # it is the same, apart from what it is told
+            own = {**changes[like], **own, **_controls(reference).get(role, {})}
+        if role == "oracle":
             own_family = make_family(dataclasses.replace(recipe, reveal_task=True))
         settings = _settings(reference, own, recipe, family, layout, inputs)
         entrants.append(Entrant(name, role, settings, own_family))

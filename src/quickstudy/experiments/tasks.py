@@ -28,18 +28,21 @@ def tasks(
     conditions: str | os.PathLike[str] | None = None,
     on_failure: OnFailure = "stop",
     allow_no_effect: bool = False,
+    hide_reward: bool = False,
 ) -> TaskFamily:
     """A task family from a name, a class or a function that makes an environment.
 
     Each key of `vary` is a constructor argument, an attribute, a path inside either, or
     `reset.KEY`. `conditions` is a CSV file with a column for each key. With `setter`, the drawn
     values go to setter(env, values) instead. With `reveal_task`, observations
-    are dicts of the environment's "observation" and the "task", whose values are vectors.
+    are dicts of the environment's "observation" and the "task", whose values are vectors. With
+    `hide_reward`, training uses the reward and the controller does without it.
     """
     set_up_jax()
     usual, ood = cast(Any, vary or {}), cast(Any, vary_ood or {})  # a Recipe reads the text form
     arguments = dict(env_args or {})
     settings = (horizon, reset_seed, setter, None, reveal_task, multi_agent, discount_rate)
     table = read_conditions(conditions)
-    recipe = Recipe(env, arguments, usual, ood, *settings, table, on_failure, allow_no_effect)
+    guards = (on_failure, allow_no_effect, hide_reward)
+    recipe = Recipe(env, arguments, usual, ood, *settings, table, *guards)
     return make_family(recipe.pinned())

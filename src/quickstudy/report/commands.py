@@ -18,6 +18,7 @@ from quickstudy.storage.config import Config, RunOptions, literals_to_json
 Flag = Sequence[str]  # with its values
 
 _LINE = 88
+_CONTROLS = ("blind", "oracle")
 
 
 def python_objects(config: Config) -> list[str]:
@@ -71,8 +72,12 @@ def compare_command(comparison: Comparison, configs: Mapping[str, Config]) -> st
     flags += _flags({"stages": min(last)} if len(last) == 1 else {})
     for name, config in configs.items():
         changed = _changed_options(config)
-        if name == "oracle" and "ppo" in configs:  # it takes over the control's changes
-            own, theirs = _settings(config), _settings(configs["ppo"])
+        # A control takes over the changes of the entry whose algorithm it shares.
+        kin = [
+            x for x in configs if x not in _CONTROLS and configs[x].algorithm == config.algorithm
+        ]
+        if name in _CONTROLS and kin:
+            own, theirs = _settings(config), _settings(configs[kin[0]])
             changed = {key: value for key, value in own.items() if value != theirs.get(key)}
         changed |= {"init": config.inputs.init, "reset_std": config.inputs.reset_std or None}
         texts = {f"{name}.{flag(key)[2:]}": _text(x) for key, x in changed.items() if x is not None}
@@ -120,7 +125,8 @@ def _environment_flags(recipe: Recipe) -> Iterator[Flag]:
     names = ("horizon", "reset_seed", "multi_agent", "discount_rate")
     yield from _flags({name: getattr(recipe, name) for name in names})
     yield from _flags({"on_failure": "end" if recipe.on_failure == "end" else None})
-    yield from _flags({x: getattr(recipe, x) or None for x in ("reveal_task", "allow_no_effect")})
+    switches = ("reveal_task", "allow_no_effect", "hide_reward")
+    yield from _flags({name: getattr(recipe, name) or None for name in switches})
 
 
 def _input_flags(config: Config) -> Iterator[Flag]:

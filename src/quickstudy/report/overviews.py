@@ -103,8 +103,8 @@ def _verdict(result: Comparison) -> Element:
     advice = (
         "Repeat the command with more --steps or --seeds. The runs go on from where they are.",
         "For a gradient method, try another inner step, as in --set maml.inner-lr=0.03.",
-        "A method with a memory may adapt within its first episode. Judge it against ppo.",
-        "If the oracle scores no more than ppo, the tasks may be too alike. Vary them more.",
+        "A method with a memory may adapt within its first episode. Judge it by the control.",
+        "If the oracle is no better than the control, the tasks may be too alike. Vary them more.",
     )
     parts += [tag("p", tag("strong", "What to try")), tag("ul", *(tag("li", x) for x in advice))]
     return verdict_box("bad", f"Adapting gave no gain beyond noise for {', '.join(flat)}.", *parts)

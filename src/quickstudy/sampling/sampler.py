@@ -64,17 +64,25 @@ class Sampler:
         return self.family.sample(numpy_rng(key, 1 + get_args(Split).index(split)), count, split)
 
     def episodes(
-        self, actor: Actor, tasks: Sequence[Task], key: PRNGKeyArray, *, slots: int, quota: int = 1
+        self,
+        actor: Actor,
+        tasks: Sequence[Task],
+        key: PRNGKeyArray,
+        *,
+        slots: int,
+        quota: int = 1,
+        rows: int = 0,
     ) -> Rollout:
         """Start `slots` slots afresh on each task, and run `quota` whole episodes in each.
 
-        The rollout has quota × horizon rows. A slot's memory runs on through its episodes.
+        The rollout has quota × horizon rows, or is cut off at `rows`. A slot's memory runs on
+        through its episodes.
         """
         _require_positive(tasks=len(tasks), slots=slots, quota=quota)
         streams = slot_streams(key, len(tasks), slots)
-        return self._collect(
-            Request(actor, tasks, streams, quota * self.spec.horizon, quota, False)
-        )
+        rows = rows or quota * self.spec.horizon
+        _require_positive(rows=rows)
+        return self._collect(Request(actor, tasks, streams, rows, quota, False))
 
     def rows(
         self, actor: Actor, tasks: Sequence[Task], key: PRNGKeyArray, *, slots: int, rows: int

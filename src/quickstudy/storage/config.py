@@ -11,6 +11,7 @@ from typing import Any
 from quickstudy.core.errors import InputError
 from quickstudy.core.options import check_options, option
 from quickstudy.core.spaces import Group, space_from_json, space_to_json
+from quickstudy.core.task_space import TaskSpace
 from quickstudy.core.teams import team_from_json, team_to_json
 from quickstudy.core.types import Plan, Spec, Traits
 from quickstudy.envs.tasks.conditions import Conditions
@@ -64,6 +65,8 @@ class RunOptions:
             # A validation ends the episodes under way on host environments, so it waits for ten.
             every = max(every, math.ceil(10 * horizon / plan.rows))
             tasks = plan.tasks * math.ceil(10 / plan.tasks)
+        if plan.frugal:
+            every, tasks = 50, plan.tasks * math.ceil(16 / plan.tasks)
         return dataclasses.replace(
             self,
             validate_every=self.validate_every or every,
@@ -133,6 +136,7 @@ def recipe_to_json(recipe: Recipe) -> dict[str, Any]:
         "conditions": recipe.conditions and dataclasses.asdict(recipe.conditions),
         "on_failure": recipe.on_failure or "stop",
         "allow_no_effect": recipe.allow_no_effect,
+        "hide_reward": recipe.hide_reward,
     }
 
 
@@ -166,6 +170,8 @@ def config_to_json(config: Config) -> dict[str, Any]:
             "action": space_to_json(config.spec.action),
             "horizon": config.spec.horizon,
             "team": config.spec.team and team_to_json(config.spec.team),
+            "task": config.spec.task and dataclasses.asdict(config.spec.task),
+            "hides_reward": config.spec.hides_reward,
         },
         "versions": _versions(),
     }
@@ -207,6 +213,8 @@ def _read_config(data: Mapping[str, Any]) -> Config:
     team = team_from_json(data["spec"]["team"]) if data["spec"].get("team") else None
     if team is not None and team.spaces != (observation, action):
         raise ValueError("its agents do not fit its spaces")
+    space = TaskSpace.from_json(data["spec"]["task"]) if data["spec"].get("task") else None
+    hides_reward = bool(data["spec"].get("hides_reward"))
     adaptation = None
     if (adapted := data["adaptation"]) is not None:
         task = None if adapted["task"] is None else _literals_from_json(adapted["task"])
@@ -216,7 +224,7 @@ def _read_config(data: Mapping[str, Any]) -> Config:
         options=dict(data["options"]),
         env_name=data["env_name"],
         recipe=recipe,
-        spec=Spec(observation, action, int(data["spec"]["horizon"]), team),
+        spec=Spec(observation, action, int(data["spec"]["horizon"]), team, space, hides_reward),
         run=RunOptions(**data["run"]),
         budget=Budget(**data["budget"]),
         layout=Layout.of(data["layout"]),

@@ -65,6 +65,14 @@ class Forecast:
 
     def steps(self, warm_up: bool = False) -> float:
         """Of an iteration."""
+        return self._episode_steps(warm_up) * self._excess()
+
+    def _excess(self) -> float:
+        """How many times the steps of its usual episodes an iteration takes."""
+        usual = self._episode_steps(warm_up=False)
+        return max(usual + self.plan.other_steps, self.plan.fewest_steps) / usual
+
+    def _episode_steps(self, warm_up: bool) -> float:
         plan = self.plan
         each = plan.rows or (plan.rounds or plan.stages + 1) * self.length
         return plan.tasks * plan.episodes * each + warm_up * plan.warm_up_episodes * self.length
@@ -84,7 +92,7 @@ class Forecast:
         seconds = self._collections(plan.tasks, plan.episodes, rounds, growth * self.length)
         if warm_up:
             seconds += self._collections(plan.warm_up_episodes, 1, 1, growth * self.length)
-        return self._correction * seconds
+        return self._correction * self._excess() * seconds
 
     def opening(self, tasks: int | None = None, slots: int | None = None) -> float:
         """To build the environments of a collection, by default one of training's."""

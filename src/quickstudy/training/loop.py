@@ -93,7 +93,11 @@ class TrainingLoop:
     def _iterate(self) -> tuple[Checkpoint, Metrics]:
         run, usage, progress = self._config.run, self._sampler.usage, self.last.progress
         collect = TrainingCollect(
-            self._sampler, self.last.seen_tasks, self._goals, self._demonstrations
+            self._sampler,
+            self._config.spec,
+            self.last.seen_tasks,
+            self._goals,
+            self._demonstrations,
         )
         before, start, compiled = dataclasses.replace(usage), time.perf_counter(), compile_seconds()
         key = run_key(run.seed, "train", progress.iteration)

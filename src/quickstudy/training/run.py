@@ -5,6 +5,7 @@ import dataclasses
 from typing import Any
 
 from quickstudy.agents.agent import Agent, initial_state, restore_algorithm
+from quickstudy.algorithms.registry import capabilities_of
 from quickstudy.algorithms.teams.team_method import method_for
 from quickstudy.checks.findings import require_trainable
 from quickstudy.checks.refusals import require_same_spaces, require_suitable
@@ -12,7 +13,8 @@ from quickstudy.core import activity
 from quickstudy.core.errors import InputError, warn
 from quickstudy.core.family import Family
 from quickstudy.core.protocols import Algorithm
-from quickstudy.core.types import Plan, Steps
+from quickstudy.core.types import Plan, Spec, Steps
+from quickstudy.envs.families import family_for
 from quickstudy.envs.goals import GoalInterface, open_goals
 from quickstudy.envs.info_fields import info_shapes
 from quickstudy.envs.tasks.recipe import recipe_of
@@ -131,21 +133,33 @@ class Run:
 
 
 def prepare_run(
-    settings: Settings, family: Family, folder: RunFolder | None, *, resumes: bool = False
+    settings: Settings, family: Family, folder: RunFolder | None, recorded: Spec | None = None
 ) -> Run:
-    """Make every check that can be made before training, and resolve every default."""
+    """Make every check that can be made before training, and resolve every default.
+
+    `recorded` is the spec of a run that resumes.
+    """
+    resumes = recorded is not None
+    recipe_of(family)  # which refuses what is no task family
     algorithm, layout, inputs = settings.algorithm, settings.layout, settings.inputs
-    name, recipe = name_of(algorithm), recordable(recipe_of(family))
+    name = name_of(algorithm)
     if folder is not None and not resumes:
         folder.require_unused()
     set_up_jax()
     require_suitable(name, algorithm, family)
+    family = family_for(algorithm, family)
+    recipe = recordable(recipe_of(family))
     layout.require_available()
     if not resumes:
         _try_out(family, layout)
         require_wanted(name, algorithm, family, inputs)
 
-    spec = family.spec
+    spec = dataclasses.replace(family.spec, hides_reward=recipe.hide_reward)
+    if recorded is not None:  # its networks were made for these
+        hides_reward = recorded.hides_reward or recipe.hide_reward
+        spec = dataclasses.replace(spec, task=recorded.task, hides_reward=hides_reward)
+    elif capabilities_of(type(algorithm)).reads_tasks:
+        spec = dataclasses.replace(spec, task=family.task_space())
     plan = algorithm.plan(spec)
     require_memory_for_run(algorithm, family)
     info_shapes(family, plan.info)  # which refuses a field that the environment lacks
@@ -188,9 +202,11 @@ def prepare_to_resume(
             f"{folder.name} is an adapted run. Resume the run that it came from, or take it "
             "further with `quickstudy adapt`."
         )
+    algorithm = restore_algorithm(recorded, algorithm)
+    family = family_for(algorithm, family)
     require_same_spaces(recorded.spec, family)
     settings = Settings(
-        restore_algorithm(recorded, algorithm),
+        algorithm,
         recorded.algorithm,
         recorded.algorithm_import_path,
         recorded.run,
@@ -199,7 +215,7 @@ def prepare_to_resume(
         recorded.inputs,
         recorded.preset,
     )
-    run = prepare_run(settings, family, folder, resumes=True)
+    run = prepare_run(settings, family, folder, recorded.spec)
     # The trust in a user's class is tied to its options as they were recorded.
     config = dataclasses.replace(run.config, options=recorded.options)
     return dataclasses.replace(run, config=config)

@@ -34,6 +34,7 @@ from quickstudy.core.tasks import task_id
 from quickstudy.core.types import AnyArray, Metrics, PerTask, Plan, Rollout, Spec, Task
 from quickstudy.data.replay import Replay, Transitions, row_bytes
 from quickstudy.nets.distributions import Gaussian
+from quickstudy.nets.feed_forward import FeedForward
 from quickstudy.nets.mlp import MLP, Activation
 from quickstudy.nets.normalizer import Normalizer
 from quickstudy.ops.batches import as_rows
@@ -49,7 +50,12 @@ class PEARL:
     """Infers the task from a few episodes, and learns off-policy, from few environment steps."""
 
     capabilities = Capabilities(
-        actions="continuous", images=False, masks=True, needs_tasks=True, adapts_to_recorded=True
+        actions="continuous",
+        squashes=True,
+        images=False,
+        masks=True,
+        needs_tasks=True,
+        adapts_to_recorded=True,
     )
 
     hidden_sizes: tuple[int, ...] = option((128, 128), "widths of the hidden layers", at_least=1)
@@ -121,6 +127,10 @@ class PEARL:
         )
         return PosteriorActor(policy, state.scales.observations, posterior, deterministic)
 
+    def network(self, spec: Spec, extra: int, outputs: int, key: PRNGKeyArray) -> FeedForward:
+        """A policy or a critic, of the observation and `extra` more inputs."""
+        return self._sac.network(spec, extra, outputs, key)
+
     def _adapt_to_recorded(self, state: "State", episode: Rollout) -> "State":
         """A step whose successor was not recorded is left out."""
         valid = episode.valid & np.isfinite(episode.final_obs).all(axis=-1)
@@ -188,7 +198,7 @@ def initial_state(options: PEARL, spec: Spec, key: PRNGKeyArray) -> State:
     encoder = MLP(sizes, options.activation, output_scale=1, key=encoder_key)
     return State(
         Learner(
-            sac.Learner.new(options._sac, spec, sac_key, options.latent_size),
+            sac.Learner.new(options, spec, sac_key, options.latent_size),
             TrainState.of(encoder),
         ),
         Scales.empty(spec),

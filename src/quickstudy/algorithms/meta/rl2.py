@@ -58,7 +58,7 @@ class RL2:
     """Learns a recurrent policy that adapts within a few episodes, in its memory alone."""
 
     capabilities = Capabilities(
-        masks=True, teams="shared", needs_tasks=True, adapts_to_recorded=True
+        hides_reward=True, masks=True, teams="shared", needs_tasks=True, adapts_to_recorded=True
     )
 
     hidden_sizes: tuple[int, ...] = option((64,), "widths of the hidden layers", at_least=1)
@@ -126,6 +126,7 @@ class TrialNetwork(eqx.Module, Generic[Head]):
     head: Head
     layout: ObservationLayout = eqx.field(static=True)
     action_space: ActionSpace = eqx.field(static=True)
+    hides_reward: bool = eqx.field(static=True)
 
     def __init__(
         self,
@@ -137,6 +138,7 @@ class TrialNetwork(eqx.Module, Generic[Head]):
     ) -> None:
         encoder_key, memory_key, head_key, product_key = jax.random.split(key, 4)
         self.layout, self.action_space = ObservationLayout.of(spec.observation), spec.action
+        self.hides_reward = spec.hides_reward
         self.encoder = Encoder(spec.observation, key=encoder_key)
         span = options.trial_episodes * spec.horizon
         sizes = (self.encoder.size, action_feature_size(spec.action), options.memory_size, span)
@@ -162,7 +164,7 @@ class TrialNetwork(eqx.Module, Generic[Head]):
         """The inputs of `step`. A trial's first step has no last one, and gets zeros."""
         has_last = jnp.any(last.clock > 0, axis=-1, keepdims=True)
         last_obs = jnp.where(has_last, observations(last.obs), 0)
-        last_reward = jnp.where(has_last, rewards(last.reward), 0)
+        last_reward = jnp.where(has_last & (not self.hides_reward), rewards(last.reward), 0)
         history = History(last_obs, last.action, last_reward, 2 * last.clock - 1)
         return self.layout.read(obs, observations, first), history
 

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from quickstudy.actors.exploration import Noisy
 from quickstudy.actors.off_policy import DeterministicActor
-from quickstudy.algorithms.off_policy import learning, loop
+from quickstudy.algorithms.off_policy import loop
 from quickstudy.algorithms.off_policy.learning import Batch, Critics, Report, polyak, q_values
 from quickstudy.algorithms.off_policy.loop import State
 from quickstudy.algorithms.off_policy.options import OffPolicyOptions
@@ -42,7 +42,7 @@ class Learner(NamedTuple):
 class DDPG(OffPolicyOptions):
     """Learns a deterministic, continuous policy from replayed steps. It does not adapt."""
 
-    capabilities = Capabilities(actions="continuous", masks=True, samples=False)
+    capabilities = Capabilities(actions="continuous", squashes=True, masks=True, samples=False)
 
     noise: Literal["gaussian", "ou"] = option("gaussian", "in training; ou is Ornstein-Uhlenbeck")
     noise_std: float = option(0.1, "of each step's new noise; the bounds are ±1", at_least=0)
@@ -76,10 +76,8 @@ def initial_state(
     options: OffPolicyOptions, spec: Spec, key: PRNGKeyArray, critic_count: int
 ) -> State:
     task_key, policy_key, *critic_keys = jax.random.split(key, 2 + critic_count)
-    critics = tuple(
-        learning.network(options, spec, spec.action.size, 1, each) for each in critic_keys
-    )
-    policy = learning.network(options, spec, 0, spec.action.size, policy_key)
+    critics = tuple(options.network(spec, spec.action.size, 1, each) for each in critic_keys)
+    policy = options.network(spec, 0, spec.action.size, policy_key)
     learner = Learner(
         TrainState.of(policy), TrainState.of(critics), policy, critics, np.zeros((), "i4")
     )

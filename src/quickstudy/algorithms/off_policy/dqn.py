@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from quickstudy.actors.off_policy import GreedyActor, allowed_values
-from quickstudy.algorithms.off_policy import learning, loop
+from quickstudy.algorithms.off_policy import loop
 from quickstudy.algorithms.off_policy.learning import Batch, Report, polyak
 from quickstudy.algorithms.off_policy.loop import State
 from quickstudy.algorithms.off_policy.options import OffPolicyOptions
@@ -51,7 +51,7 @@ class DQN(OffPolicyOptions):
 
     def init(self, spec: Spec, key: PRNGKeyArray) -> State:
         (network_key, task_key), counts = jax.random.split(key), _counts(spec)
-        network = learning.network(self, spec, 0, math.prod(counts), network_key)
+        network = self.network(spec, 0, math.prod(counts), network_key)
         learner = Learner(TrainState.of(network), network, counts)
         return loop.initial_state(self, spec, learner, task_key)
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped
+from jaxtyping import Array, Float, Int, Shaped
 
 from quickstudy.algorithms.off_policy.options import OffPolicyOptions
 from quickstudy.core import activity
@@ -88,13 +88,6 @@ def batch_of(
     return Batch(
         inputs, steps.action, reward, successors, discount, noise, jnp.array([-1, 1]) * jnp.inf
     )
-
-
-def network(
-    options: OffPolicyOptions, spec: Spec, extra: int, outputs: int, key: PRNGKeyArray
-) -> FeedForward:
-    sizes = [*options.hidden_sizes, outputs]
-    return FeedForward(spec.observation, extra, sizes, options.activation, key=key)
 
 
 def q_values(

@@ -2,9 +2,13 @@
 
 from dataclasses import dataclass
 
+from jaxtyping import PRNGKeyArray
+
 from quickstudy.core.errors import InputError
 from quickstudy.core.options import check_options, option
+from quickstudy.core.types import Spec
 from quickstudy.data import hindsight
+from quickstudy.nets.feed_forward import FeedForward
 from quickstudy.nets.mlp import Activation
 
 HINDSIGHT_GOALS = 4
@@ -46,3 +50,8 @@ class OffPolicyOptions:
             raise InputError("--her-strategy and --her-goals need --her.")
         if self.buffer_size < self.num_envs:
             raise InputError(f"--buffer-size must be at least --num-envs, {self.num_envs}.")
+
+    def network(self, spec: Spec, extra: int, outputs: int, key: PRNGKeyArray) -> FeedForward:
+        """A policy or a critic, of the observation and `extra` more inputs."""
+        sizes = [*self.hidden_sizes, outputs]
+        return FeedForward(spec.observation, extra, sizes, self.activation, key=key)

@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from quickstudy.actors.off_policy import SquashedActor
-from quickstudy.algorithms.off_policy import learning, loop
+from quickstudy.algorithms.off_policy import loop
 from quickstudy.algorithms.off_policy.learning import Batch, Critics, Report, polyak, q_values
 from quickstudy.algorithms.off_policy.loop import State
 from quickstudy.algorithms.off_policy.options import OffPolicyOptions
@@ -35,12 +35,11 @@ class Learner(NamedTuple):
     log_temperature: TrainState[Float[AnyArray, ""]]
 
     @classmethod
-    def new(cls, options: "SAC", spec: Spec, key: PRNGKeyArray, extra: int = 0) -> "Learner":
+    def new(cls, options: Any, spec: Spec, key: PRNGKeyArray, extra: int = 0) -> "Learner":
+        """`options` are SAC's or PEARL's."""
         size, (policy_key, *critic_keys) = spec.action.size, jax.random.split(key, 3)
-        critics = tuple(
-            learning.network(options, spec, size + extra, 1, each) for each in critic_keys
-        )
-        policy = learning.network(options, spec, extra, 2 * size, policy_key)
+        critics = tuple(options.network(spec, size + extra, 1, each) for each in critic_keys)
+        policy = options.network(spec, extra, 2 * size, policy_key)
         log_temperature = np.array(math.log(options.initial_temperature), np.float32)
         return cls(
             TrainState.of(policy), TrainState.of(critics), critics, TrainState.of(log_temperature)
@@ -51,7 +50,7 @@ class Learner(NamedTuple):
 class SAC(OffPolicyOptions):
     """Learns a random policy of continuous actions from replayed steps. It does not adapt."""
 
-    capabilities = Capabilities(actions="continuous", masks=True)
+    capabilities = Capabilities(actions="continuous", squashes=True, masks=True)
 
     initial_temperature: float = option(0.1, "the first weight of entropy against reward", above=0)
     target_entropy: float = option(

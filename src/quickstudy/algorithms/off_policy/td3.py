@@ -24,7 +24,7 @@ from quickstudy.core.types import Metrics, Plan, Spec, Task
 class TD3(OffPolicyOptions):
     """DDPG with three guards against overrated actions: two critics, blurred targets, a delay."""
 
-    capabilities = Capabilities(actions="continuous", masks=True, samples=False)
+    capabilities = Capabilities(actions="continuous", squashes=True, masks=True, samples=False)
 
     noise: Literal["gaussian", "ou"] = option("gaussian", "in training; ou is Ornstein-Uhlenbeck")
     noise_std: float = option(0.1, "of each step's new noise; the bounds are ±1", at_least=0)

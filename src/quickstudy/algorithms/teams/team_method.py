@@ -171,9 +171,9 @@ class _SeatCollect(NamedTuple):
         return self.ask(("draw", None, key, count))
 
     def episodes(
-        self, actor: Actor, tasks: Sequence[Task], key: PRNGKeyArray, *, slots: int, quota: int = 1
+        self, actor: Actor, tasks: Sequence[Task], key: PRNGKeyArray, **sizes: int
     ) -> Rollout:
-        return self.ask(("episodes", actor, tasks, key, {"slots": slots, "quota": quota}))
+        return self.ask(("episodes", actor, tasks, key, {"quota": 1, **sizes}))
 
     def rows(self, actor: Actor, tasks: Sequence[Task], key: PRNGKeyArray, **sizes: int) -> Rollout:
         return self.ask(("rows", actor, tasks, key, sizes))

@@ -37,6 +37,7 @@ class Recipe:
     conditions: Conditions | None = None
     on_failure: OnFailure | None = None  # None stops too, but gives way to a run's own setting
     allow_no_effect: bool = False
+    hide_reward: bool = False
 
     def __post_init__(self) -> None:
         for name in ("vary", "vary_ood"):
@@ -44,7 +45,7 @@ class Recipe:
             object.__setattr__(self, name, {key: _distribution(key, given[key]) for key in given})
         if clash := sorted(self.env_args.keys() & _replacing(self.vary)):
             raise InputError(f"{clash[0]} is both fixed by --env-arg and varied. Drop one of them.")
-        for name in ("reveal_task", "allow_no_effect"):
+        for name in ("reveal_task", "allow_no_effect", "hide_reward"):
             checked_value(name, getattr(self, name), bool)
         for name, kind, bounds in (
             ("horizon", int, {"at_least": 1, "at_most": _LONGEST_HORIZON}),
@@ -85,6 +86,7 @@ class Recipe:
             conditions=top.conditions or conditions,
             on_failure=top.on_failure or self.on_failure,
             allow_no_effect=self.allow_no_effect or top.allow_no_effect,
+            hide_reward=self.hide_reward or top.hide_reward,
         )
 
     def pinned(self) -> "Recipe":

@@ -1,0 +1,443 @@
+"""belief: estimate the task by supervision, and act on the estimate.
+
+Training knows each trial's true task θ. So an estimator learns a posterior over θ from the steps
+so far, by maximum likelihood, and SAC (Haarnoja et al. 2018) learns a policy that is given the
+posterior's mean and spread. Both learn from replayed trials. Adapting changes no weight.
+
+The critics see the belief and θ: on θ alone they would be biased for a policy that acts on history
+(Baisero and Amato 2022). The likelihood is weighted by the spread, or the hard keys would be
+starved (β-NLL, Seitzer et al. 2022). The policy is kept smooth as in CAPS (Mysore et al. 2021).
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from quickstudy.actors.belief import BeliefActor, BeliefState, Explorer
+from quickstudy.algorithms.background import in_background
+from quickstudy.algorithms.off_policy.learning import (
+    Report,
+    learn,
+    mean_report,
+    polyak,
+    working_copy,
+)
+from quickstudy.algorithms.trials.calibration import Calibration
+from quickstudy.algorithms.trials.playing import Schedule, played
+from quickstudy.algorithms.trials.replaying import Steps, View, replayed, sums_before, with_trials
+from quickstudy.algorithms.trials.reward_units import RewardUnits
+from quickstudy.core.capabilities import Capabilities
+from quickstudy.core.episodes import by_episode, score_metrics
+from quickstudy.core.options import check_options, option
+from quickstudy.core.protocols import Collect
+from quickstudy.core.types import AnyArray, Metrics, Percept, PerTask, Plan, Rollout, Spec, Task
+from quickstudy.data.replay import Replay, row_bytes
+from quickstudy.nets.distributions import Gaussian
+from quickstudy.nets.estimator import Estimator
+from quickstudy.nets.evidence import RATES
+from quickstudy.nets.situation import Features
+from quickstudy.nets.soft_networks import Critic, SoftPolicy
+from quickstudy.ops.batches import as_rows
+from quickstudy.ops.descent import TrainState
+from quickstudy.ops.host_random import host_rng
+
+_WARM_UP_ITERATIONS = 2  # of random actions, which the first iteration plays besides
+_TARGET_RATE, _AVERAGE_RATE = 0.04, 0.01  # the deployed networks are averages of the trained ones
+_INITIAL_TEMPERATURE = 0.1
+_WINDOWS, _WINDOW = 24, 32  # stretches of trials in an update of the estimator, and their steps
+_UPDATES_PER_ESTIMATOR_UPDATE = 4
+_LATENT_KL_WEIGHT = 0.003
+_ROUND, _BLOCK = 400, 25  # updates until the beliefs are worked out anew; and in a compiled call
+
+
+@dataclass(frozen=True, kw_only=True)
+class Belief:
+    """Estimates the conditions from the steps so far, and acts on that. It needs few steps."""
+
+    capabilities = Capabilities(
+        squashes=True,
+        images=False,
+        masks=True,
+        needs_tasks=True,
+        reads_tasks=True,
+        hides_reward=True,
+        samples=False,
+        controls={"non-adapting": {"knows": "nothing"}, "oracle": {"knows": "truth"}},
+        adapts_to_recorded=True,
+    )
+
+    knows: Literal["estimate", "truth", "nothing"] = option(
+        "estimate", "truth gives its oracle, and nothing its blind control, which has no memory"
+    )
+    smoothness: float = option(
+        10.0, "cost of changing the action; 0 is for return alone", at_least=0
+    )
+    gamma: float | None = option(
+        None, "discount (default: 1 - 2/horizon, from 0.9 to 0.97)", at_least=0, at_most=0.9999
+    )
+    hidden_sizes: tuple[int, ...] = option((128, 128), "widths of the hidden layers", at_least=1)
+    learning_rate: float = option(1e-3, "Adam's; the estimator's is twice that", above=0)
+    batch_size: int = option(128, "replayed steps in an update", at_least=1)
+    buffer_size: int = option(1_000_000, "the most steps that are kept for replay", at_least=1)
+    updates_per_step: float = option(
+        1.0, "updates for each environment step", above=0, at_most=1000
+    )
+    iteration_steps: int = option(400, "the fewest steps in an iteration", at_least=1)
+
+    def __post_init__(self) -> None:
+        check_options(self)
+
+    def plan(self, spec: Spec) -> Plan:
+        schedule, adapts = Schedule.of(self.iteration_steps, spec.horizon), self.knows == "estimate"
+        row, units = 3 * row_bytes(spec), sum(self.hidden_sizes)  # a row has the recent steps too
+        networks = 100 * (units + self.batch_size) * (row // 4 + units)
+        new_rows = (1 + _WARM_UP_ITERATIONS) * schedule.most_steps
+        return Plan(
+            schedule.trials,
+            episodes=1,
+            stages=int(adapts),
+            memory_bytes=networks
+            + _replayed_rows(schedule) * (6 * row + 3000)
+            + 4 * new_rows * row,
+            trial=adapts,
+            iterations=75,
+            replay_bytes=(self.buffer_size + 2 * new_rows) * row,
+            rounds=schedule.quota,
+            warm_up_episodes=_WARM_UP_ITERATIONS * schedule.trials * schedule.quota,
+            frugal=True,
+            told_task=self.knows == "truth",
+            other_steps=schedule.short_steps,
+            fewest_steps=schedule.steps,
+        )
+
+    def init(self, spec: Spec, key: PRNGKeyArray) -> "State":
+        return initial_state(self, spec, key)
+
+    def iterate(
+        self, state: "State", collect: Collect, key: PRNGKeyArray
+    ) -> tuple["State", Metrics]:
+        return iterate(self, state, collect, key)
+
+    def adapt(
+        self, state: "State", collect: Collect, tasks: Sequence[Task], key: PRNGKeyArray
+    ) -> "State":
+        """Play one episode, and keep its evidence."""
+        episodes = collect.episodes(self.actor(state), tasks, key, slots=1)
+        return self._adapt_to_recorded(state, as_rows(episodes))
+
+    def actor(self, state: "State", deterministic: bool = False) -> BeliefActor:
+        networks = state.sac.average_policy, state.estimation and state.estimation.average
+        calibration = state.calibration.trust, state.calibration.usual_surprise
+        return BeliefActor(state.features, *networks, *calibration, state.start)
+
+    def _adapt_to_recorded(self, state: "State", episodes: Rollout) -> "State":
+        start, count = state.start, len(episodes.valid)
+        if isinstance(start, BeliefState):
+            start = PerTask(jax.tree.map(lambda x: np.repeat(x[None], count, axis=0), start))
+        steps = episodes._replace(extras={}, memory=None)
+        return state._replace(start=PerTask(_after_episodes(self.actor(state), start.value, steps)))
+
+
+def _gamma(options: Belief, spec: Spec) -> float:
+    return min(max(1 - 2 / spec.horizon, 0.9), 0.97) if options.gamma is None else options.gamma
+
+
+def _replayed_rows(schedule: Schedule) -> int:
+    """How many steps have their beliefs worked out at a time."""
+    return max(20 * schedule.steps, min(32 * schedule.rows, 65_536), schedule.rows)
+
+
+# The state
+
+
+class SAC(NamedTuple):
+    policy: TrainState[SoftPolicy]
+    average_policy: SoftPolicy
+    critics: TrainState[tuple[Critic, ...]]
+    target_critics: tuple[Critic, ...]
+    log_temperature: TrainState[Float[AnyArray, ""]]
+
+
+class Estimation(NamedTuple):
+    estimator: TrainState[Estimator]
+    average: Estimator
+
+
+class State(NamedTuple):
+    sac: SAC
+    estimation: Estimation | None
+    features: Features
+    units: RewardUnits
+    calibration: Calibration
+    start: Any  # the BeliefState that a trial begins with; during adaptation, a PerTask of them
+    replay: Replay
+    trials: Int[AnyArray, ""]  # played so far
+    updates_owed: Float[AnyArray, ""]
+
+
+def initial_state(options: Belief, spec: Spec, key: PRNGKeyArray) -> State:
+    estimator_key, policy_key, *critic_keys = jax.random.split(key, 4)
+    knows, hidden = options.knows, options.hidden_sizes
+    new_rows = (1 + _WARM_UP_ITERATIONS) * Schedule.of(
+        options.iteration_steps, spec.horizon
+    ).most_steps
+    features = Features.empty(spec, remembers=knows != "nothing", told_task=knows == "truth")
+    estimator = Estimator(features, spec.task, key=estimator_key) if knows == "estimate" else None
+    inputs = features.situation_size + (estimator.belief_size if estimator else features.told_size)
+    policy = SoftPolicy(inputs, hidden, spec.action, key=policy_key)
+    inputs += _task_vectors(options, spec, []).shape[1]
+    critics = tuple(Critic(inputs, hidden, spec.action, key=each) for each in critic_keys)
+    log_temperature = TrainState.of(np.array(math.log(_INITIAL_TEMPERATURE), np.float32))
+    return State(
+        SAC(TrainState.of(policy), policy, TrainState.of(critics), critics, log_temperature),
+        None if estimator is None else Estimation(TrainState.of(estimator), estimator),
+        features,
+        RewardUnits.empty(),
+        Calibration.empty(spec.task),
+        BeliefState.empty(features, estimator),
+        Replay.empty(spec.observation, 1, max(options.buffer_size, new_rows), new_rows),
+        np.zeros((), np.int64),
+        np.zeros((), np.float64),
+    )
+
+
+def _task_vectors(options: Belief, spec: Spec, tasks: Sequence[Task]) -> np.ndarray:
+    """θ, for the critics and the estimator's loss. The oracle has it in its observation."""
+    if spec.task is None or options.knows == "truth":
+        return np.zeros((len(tasks), 0), np.float32)
+    return spec.task.vectors(tasks).reshape(len(tasks), spec.task.size)
+
+
+# The losses
+
+
+def estimator_loss(
+    estimator: Estimator, window: Steps, start: Float[Array, "2 channels"], noise: AnyArray
+) -> tuple[Float[Array, ""], Report]:
+    """−log p(θ | steps so far) at every step, and −log p(outcome | belief) for `unfamiliar`.
+
+    Where there is no θ, the prediction is what trains the belief, as in a variational autoencoder.
+    """
+
+    def at_step(sums: AnyArray, step: Any, task: Float[Array, " task"]) -> Report:
+        posterior = estimator.posterior(sums)
+        mean, log_std, numbers = posterior.mean, jnp.log(posterior.std), estimator.numbers
+        if estimator.space is None:
+            prior = Gaussian(jnp.zeros(numbers), jnp.zeros(numbers))
+            estimate = _LATENT_KL_WEIGHT * Gaussian(mean, log_std).kl(prior)
+            posterior = posterior._replace(mean=mean + posterior.std * noise)
+        else:
+            estimate = _weighted_nll(Gaussian(task[:numbers] - mean, log_std)).sum()
+            estimate -= task[numbers:] @ posterior.log_probs
+            posterior = jax.lax.stop_gradient(posterior)
+        prediction = _weighted_nll(estimator.errors(posterior, step)) * estimator.observed(step)
+        return {"estimate_loss": estimate, "prediction_loss": prediction.mean()}
+
+    sums = sums_before(estimator, start, window.transition, window.begins)[0]
+    losses = jax.tree.map(jnp.mean, jax.vmap(at_step)(sums, window.transition, window.task))
+    return losses["estimate_loss"] + losses["prediction_loss"], losses
+
+
+def _weighted_nll(error: Gaussian) -> Float[Array, " entries"]:
+    nll = error.log_std + 0.5 * (error.mean * jnp.exp(-error.log_std)) ** 2
+    return jax.lax.stop_gradient(jnp.exp(error.log_std)) * nll
+
+
+def critic_loss(
+    critics: tuple[Critic, ...], sac: SAC, step: Steps, noise: Float[Array, " action"]
+) -> Float[Array, ""]:
+    """The soft Bellman error of one step."""
+    action, log_prob, _ = sac.policy.parameters.drawn(_inputs(step.next), step.next.mask, noise)
+    value = _values(sac.target_critics, step.next, step.task, action).min()
+    value -= jnp.exp(sac.log_temperature.parameters) * log_prob
+    target = jax.lax.stop_gradient(step.reward + step.discount * value)
+    return jnp.mean((_values(critics, step.now, step.task, step.transition.action) - target) ** 2)
+
+
+def policy_loss(
+    policy: SoftPolicy, sac: SAC, step: Steps, noise: Float[Array, " action"], smoothness: float
+) -> tuple[Float[Array, ""], Report]:
+    """SAC's for one step, and the cost of a different action at the next."""
+    action, log_prob, usual = policy.drawn(_inputs(step.now), step.now.mask, noise)
+    value = _values(sac.critics.parameters, step.now, step.task, action).min()
+    following = policy.drawn(_inputs(step.next), step.next.mask, noise)[2]
+    roughness = jnp.mean((following - usual) ** 2) * (step.discount > 0)
+    # The temperature follows how much the choice of action matters, so it gives the cost its unit.
+    loss = jnp.exp(sac.log_temperature.parameters) * (log_prob + smoothness * roughness) - value
+    excess = -log_prob - policy.target_entropy(step.now.mask)
+    return loss, {"value": value, "entropy": -log_prob, "excess_entropy": excess}
+
+
+def _inputs(view: View) -> Float[Array, " inputs"]:
+    return jnp.concatenate([view.situation, view.belief])
+
+
+def _values(critics: tuple[Critic, ...], view: View, task: AnyArray, action: AnyArray) -> AnyArray:
+    return jnp.stack([critic(jnp.concatenate([_inputs(view), task]), action) for critic in critics])
+
+
+# Training
+
+
+def update_estimator(
+    options: Belief, estimation: Estimation, steps: Steps, sample: Any
+) -> tuple[Estimation, Report]:
+    """On stretches of trials, each begun from the evidence that came before it."""
+    firsts, growth, noise = sample
+    windows = jax.tree.map(lambda x: x[firsts[:, None] + np.arange(_WINDOW)[None]], steps)
+    loss = partial(_mean, estimator_loss, (None, 0, 0, 0))
+    gradient, report = jax.grad(loss, has_aux=True)(
+        estimation.estimator.parameters, windows, windows.sums[:, 0] * growth, noise
+    )
+    estimator = estimation.estimator.stepped(gradient, 2 * options.learning_rate)
+    rate = _UPDATES_PER_ESTIMATOR_UPDATE * _AVERAGE_RATE
+    return Estimation(estimator, polyak(estimation.average, estimator.parameters, rate)), report
+
+
+def update(options: Belief, sac: SAC, steps: Steps, sample: Any) -> tuple[SAC, Report]:
+    rows, noise, blur = sample
+    batch, rate = jax.tree.map(lambda x: x[rows], steps), options.learning_rate
+
+    def blurred(x: Float[Array, "rows _"]) -> Float[Array, "rows _"]:
+        return x + jnp.pad(blur, ((0, 0), (0, x.shape[1])))[:, : x.shape[1]]
+
+    now, following = (x._replace(belief=blurred(x.belief)) for x in (batch.now, batch.next))
+    batch = batch._replace(now=now, next=following, task=blurred(batch.task))
+
+    loss = partial(_mean, critic_loss, (None, None, 0, 0))
+    error, gradient = jax.value_and_grad(loss)(sac.critics.parameters, sac, batch, noise[:, 0])
+    sac = sac._replace(critics=sac.critics.stepped(gradient, rate))
+    # The policy's gradient is the less noisy one, and half the batch saves a quarter of the time.
+    half = jax.tree.map(lambda x: x[::2], (batch, noise[:, 1]))
+    loss = partial(_mean, policy_loss, (None, None, 0, 0, None))
+    gradient, report = jax.grad(loss, has_aux=True)(
+        sac.policy.parameters, sac, *half, options.smoothness
+    )
+    policy = sac.policy.stepped(gradient, rate)
+    sac = SAC(
+        policy,
+        polyak(sac.average_policy, policy.parameters, _AVERAGE_RATE),
+        sac.critics,
+        polyak(sac.target_critics, sac.critics.parameters, _TARGET_RATE),
+        sac.log_temperature.stepped(report.pop("excess_entropy"), rate),
+    )
+    return sac, {
+        "critic_loss": error,
+        "temperature": jnp.exp(sac.log_temperature.parameters),
+        **report,
+    }
+
+
+def _mean(loss: Callable[..., Any], axes: tuple[int | None, ...], *arguments: Any) -> Any:
+    return jax.tree.map(jnp.mean, jax.vmap(loss, axes)(*arguments))
+
+
+def iterate(
+    options: Belief, state: State, collect: Collect, key: PRNGKeyArray
+) -> tuple[State, Metrics]:
+    """Learn from the trials so far, and meanwhile play new ones."""
+    (warm_up_key, play_key, learn_key), spec = jax.random.split(key, 3), collect.spec
+    schedule, is_first = (
+        Schedule.of(options.iteration_steps, spec.horizon),
+        not state.replay.written.any(),
+    )
+
+    def play(state: State, key: PRNGKeyArray) -> list[Rollout]:
+        explorer = Explorer(options.actor(state), is_random=np.array(is_first))
+        return played(schedule, collect, explorer, partial(_task_vectors, options, spec), key)
+
+    if is_first:
+        for each in jax.random.split(warm_up_key, _WARM_UP_ITERATIONS):
+            state = _remembered(options, state, spec, play(state, each))
+    with in_background(partial(_learned, options, state, spec, host_rng(learn_key))) as learning:
+        whole, *short = play(state, play_key)
+    state, metrics = learning.result()
+    if state.estimation is not None and not is_first:
+        state = state._replace(calibration=state.calibration.after(whole, spec.task))
+
+    returns, lengths, successes = by_episode(
+        jax.tree.map(lambda x: x[:, None], whole), schedule.quota
+    )
+    metrics |= score_metrics(returns[..., -1], lengths[..., -1], successes[..., -1])
+    return _remembered(options, state, spec, [whole, *short]), metrics
+
+
+def _remembered(options: Belief, state: State, spec: Spec, played: list[Rollout]) -> State:
+    state = state._replace(units=state.units.after(played[0], _gamma(options, spec)))
+    for trials in played:
+        owed = state.updates_owed + options.updates_per_step * trials.valid.sum()
+        state = state._replace(
+            features=state.features.updated(trials),
+            replay=with_trials(state.replay, trials),
+            trials=np.array(state.trials + len(trials.valid)),
+            updates_owed=np.array(owed),
+        )
+    return state
+
+
+def _learned(
+    options: Belief, state: State, spec: Spec, rng: np.random.Generator, check: Callable[[], None]
+) -> tuple[State, Metrics]:
+    """Take the updates that are owed. `check` raises if they are no longer wanted."""
+    schedule, owed = Schedule.of(options.iteration_steps, spec.horizon), int(state.updates_owed)
+    sac, estimation = working_copy((state.sac, state.estimation))
+    numbers = estimation.average.numbers if estimation else state.features.told_size
+    numbers = numbers or (spec.task.numbers if spec.task else 0)
+    # Among few tasks θ names the trial, and the critics would learn trials by heart. So θ and the
+    # belief are blurred, by about the distance from one task to the next.
+    blur = np.float32(np.clip(2 * float(state.trials) ** (-1 / max(numbers, 1)), 0.03, 0.3))
+
+    def samples(rows: int) -> Any:
+        check()
+        shape = (_BLOCK, options.batch_size)
+        noise = rng.standard_normal((*shape, 2, spec.action.size), np.float32)
+        blurs = blur * rng.standard_normal((*shape, numbers), np.float32)
+        return rng.integers(rows, size=shape), noise, blurs
+
+    def windows(rows: int) -> Any:
+        """A plant runs on for longer than a trial, so some begin as if that had been repeated."""
+        check()
+        shape, lasting = (_BLOCK, _WINDOWS), np.exp(-RATES * schedule.rows)
+        growth = (1 - lasting ** rng.choice([1, 1, 1, 2, 4, 12], (*shape, 1, 1))) / (1 - lasting)
+        firsts = rng.integers(max(rows - _WINDOW, 0) + 1, size=shape)
+        return firsts, growth.astype(np.float32), rng.standard_normal((*shape, numbers), np.float32)
+
+    reports, estimator_reports, size = [], [], _replayed_rows(schedule)
+    for updates in map(len, np.array_split(np.arange(owed), max(round(owed / _ROUND), 1))):
+        readers = (state.features, estimation and estimation.estimator.parameters, state.units)
+        steps, rows = replayed(state.replay, size, rng, *readers, _gamma(options, spec))
+        sac, new = learn(update, options, sac, steps, partial(samples, rows), _BLOCK, updates)
+        reports += new
+        if estimation is not None:
+            fewer, gather = (
+                math.ceil(updates / _UPDATES_PER_ESTIMATOR_UPDATE),
+                partial(windows, rows),
+            )
+            estimation, new = learn(
+                update_estimator, options, estimation, steps, gather, _BLOCK, fewer
+            )
+            estimator_reports += new
+    left = np.array(state.updates_owed - owed)
+    state = state._replace(sac=sac, estimation=estimation, updates_owed=left)
+    return state, mean_report(estimator_reports) | mean_report(reports)
+
+
+# Adapting
+
+
+@jax.jit
+@partial(jax.vmap, in_axes=(None, 0, 0))
+def _after_episodes(actor: BeliefActor, start: BeliefState, episode: Rollout) -> BeliefState:
+    def step(memory: BeliefState, row: Rollout) -> tuple[BeliefState, None]:
+        result = Percept(jnp.nan_to_num(row.final_obs), row.reward, row.terminated | row.truncated)
+        after = actor.perceived(actor.acted(memory, row.obs, row.action), result)
+        return jax.tree.map(lambda new, old: jnp.where(row.valid, new, old), after, memory), None
+
+    return jax.lax.scan(step, start, episode)[0]

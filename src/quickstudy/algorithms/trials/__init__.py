@@ -1,0 +1,1 @@
+"""How `belief` plays its trials, replays them, and tests its estimator on them."""

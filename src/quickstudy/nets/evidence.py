@@ -1,0 +1,59 @@
+"""A memory that adds up evidence, and slowly forgets it."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from quickstudy.core.types import AnyArray
+from quickstudy.nets.memory import Memory
+from quickstudy.nets.mlp import MLP
+
+CHANNELS = 32
+# The share that each channel forgets in a step. It keeps the sums bounded for ever, and lets them
+# follow a plant that changes.
+RATES = np.geomspace(0.2, 0.002, CHANNELS, dtype=np.float32)[None]
+
+Sums = Float[AnyArray, "2 channels"]  # of weight × value, and of weight
+
+
+class Evidence(NamedTuple):
+    inputs: Float[Array, "*rows inputs"]
+    begins: Bool[AnyArray, "*rows"]  # a new task, so the sums are cleared first
+
+
+class EvidenceMemory(Memory[Sums]):
+    """Each step gives every channel a value and a weight. The output is the sums themselves."""
+
+    encoder: MLP
+
+    def __init__(self, inputs: int, width: int, *, key: PRNGKeyArray) -> None:
+        self.encoder = MLP([inputs, width, width, 2 * CHANNELS], "relu", output_scale=1, key=key)
+
+    def initial_state(self) -> Sums:
+        return np.zeros((2, CHANNELS), np.float32)
+
+    def step(self, state: Sums, x: Evidence) -> tuple[Sums, Sums]:
+        return _added(state, (self._terms(x.inputs), x.begins))
+
+    def sequence(self, state: Sums, xs: Evidence) -> tuple[Sums, Float[Array, "rows 2 channels"]]:
+        """No term depends on the sums, so the network takes all steps at once."""
+        return jax.lax.scan(_added, state, (jax.vmap(self._terms)(xs.inputs), xs.begins))
+
+    def _terms(self, inputs: Float[Array, " inputs"]) -> Sums:
+        value, raw = jnp.split(self.encoder(inputs), 2)
+        weight = (raw + jnp.sqrt(raw**2 + 1)) / 2  # like softplus, and cheaper
+        return jnp.stack([weight * value, weight])
+
+
+def summary(sums: Sums) -> Float[Array, " 2*channels"]:
+    """The weighted means, which begin at zero, and how much stands behind each."""
+    return jnp.concatenate([sums[0] / (1 + sums[1]), jnp.log1p(sums[1]) / 3])
+
+
+def _added(sums: Sums, step: tuple[Sums, Bool[Array, ""]]) -> tuple[Sums, Sums]:
+    terms, begins = step
+    sums = jnp.where(begins, 0, (1 - RATES) * sums) + terms
+    return sums, sums

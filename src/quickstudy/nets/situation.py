@@ -1,0 +1,139 @@
+"""What `belief`'s networks are given: the present, and the last few steps. There is no clock."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from quickstudy.core.masks import Span, flag_span
+from quickstudy.core.spaces import ActionSpace, Group, without_mask
+from quickstudy.core.types import AnyArray, Rollout, Spec
+from quickstudy.nets.features import ObservationLayout, action_feature_size
+from quickstudy.nets.normalizer import Normalizer
+
+# The share of each average that a step replaces. Behind dead time, the slow ones hold the actions
+# that have yet to take effect. Behind a noisy sensor, they filter it.
+_ACTION_RATES = np.array([[1], [0.4], [0.12]], np.float32)
+_CHANGE_RATES = np.array([[1], [0.25]], np.float32)
+_LARGEST_CHANGE = 10  # standard deviations, so that one absurd reading soon fades
+
+
+class Recent(NamedTuple):
+    """Moving averages within an episode. They are in raw units, so a replay can keep them."""
+
+    actions: Float[AnyArray, "3 action"]
+    changes: Float[AnyArray, "2 obs"]  # of the observation
+    reward: Float[AnyArray, " 2"]  # the last one, and 1 if there has been one
+
+    def after(
+        self,
+        action: Float[Array, " action"],
+        change: Float[Array, " obs"],
+        reward: Float[Array, ""],
+    ) -> "Recent":
+        return Recent(
+            self.actions + _ACTION_RATES * (action[None] - self.actions),
+            self.changes + _CHANGE_RATES * (change[None] - self.changes),
+            jnp.stack([reward, np.float32(1)]),
+        )
+
+
+class Features(eqx.Module):
+    """Standardizes everything, so that the plant's units do not matter. It maps one step."""
+
+    observations: Normalizer
+    changes: Normalizer
+    rewards: Normalizer
+    reward_changes: Normalizer
+    layout: ObservationLayout = eqx.field(static=True)
+    action_space: ActionSpace = eqx.field(static=True)
+    mask_span: Span | None = eqx.field(static=True)
+    remembers: bool = eqx.field(static=True)  # the blind control does not
+    hides_reward: bool = eqx.field(static=True)
+
+    @classmethod
+    def empty(cls, spec: Spec, *, remembers: bool, told_task: bool) -> "Features":
+        layout, space = ObservationLayout.of(spec.observation), without_mask(spec.observation)
+        own = layout.vector_size
+        if told_task and isinstance(space, Group):  # the task follows the plant's own observation
+            own = space.members[0].size
+        return cls(
+            observations=Normalizer.empty(layout.vector_size),
+            changes=Normalizer.empty(own),
+            rewards=Normalizer.empty(1),
+            reward_changes=Normalizer.empty(1),
+            layout=layout,
+            action_space=spec.action,
+            mask_span=flag_span(spec.observation, spec.action),
+            remembers=remembers,
+            hides_reward=spec.hides_reward,
+        )
+
+    def updated(self, rollout: Rollout) -> "Features":
+        obs, final_obs = (self.layout.vector(x, np) for x in (rollout.obs, rollout.final_obs))
+        follows = (rollout.valid & ~rollout.first)[..., 1:]
+        return replace(
+            self,
+            observations=self.observations.updated(obs, rollout.valid),
+            changes=self.changes.updated((final_obs - obs)[..., : self._own], rollout.valid),
+            rewards=self.rewards.updated(rollout.reward, rollout.valid),
+            reward_changes=self.reward_changes.updated(np.diff(rollout.reward), follows),
+        )
+
+    @property
+    def situation_size(self) -> int:
+        return self._own + self.remembers * sum(each.size for each in self.no_history())
+
+    @property
+    def told_size(self) -> int:
+        return self.layout.vector_size - self._own
+
+    @property
+    def outcome_size(self) -> int:
+        return self._own + 2
+
+    @property
+    def _own(self) -> int:
+        return len(self.changes.mean)
+
+    def no_history(self) -> Recent:
+        actions = np.zeros((len(_ACTION_RATES), action_feature_size(self.action_space)), np.float32)
+        changes = np.zeros((len(_CHANGE_RATES), self._own), np.float32)
+        return Recent(actions, changes, np.zeros(2, np.float32))
+
+    def situation(self, obs: Float[Array, " obs"], recent: Recent) -> Float[Array, " situation"]:
+        present = self.observations(self.layout.vector(obs))[: self._own]
+        if not self.remembers:
+            return present
+        reward, has_last = jnp.split(recent.reward, 2)
+        paid = jnp.zeros(1) if self.hides_reward else has_last * self.rewards(reward)
+        changes = self.changes(recent.changes).ravel()
+        return jnp.concatenate([present, recent.actions.ravel(), changes, paid, has_last])
+
+    def told(self, obs: Float[Array, " obs"]) -> Float[Array, " told"]:
+        """The task, if this is an oracle's."""
+        return self.observations(self.layout.vector(obs))[self._own :]
+
+    def mask(self, obs: Float[Array, " obs"]) -> Float[Array, " flags"] | None:
+        return self.mask_span and obs[slice(*self.mask_span)]
+
+    def change(self, before: Float[Array, " obs"], after: Float[Array, " obs"]) -> Any:
+        change = after[: self._own] - before[: self._own]
+        most = jnp.abs(self.changes.mean) + _LARGEST_CHANGE * self.changes.std()
+        return jnp.where(self.changes.rows > 0, jnp.clip(change, -most, most), change)
+
+    def outcome(
+        self, before: Recent, after: Recent, ended: Bool[Array, ""]
+    ) -> Float[Array, " outcome"]:
+        """The observation's change, the reward, and its change, which says which way is better.
+
+        An actor never sees an episode's last observation, so that change is left out.
+        """
+        reward, paid = after.reward[:1], jnp.zeros(2)
+        if not self.hides_reward:
+            rise = before.reward[1:] * self.reward_changes(reward - before.reward[:1])
+            paid = jnp.concatenate([self.rewards(reward), rise])
+        return jnp.concatenate([jnp.where(ended, 0, self.changes(after.changes[0])), paid])

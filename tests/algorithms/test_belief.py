@@ -1,0 +1,189 @@
+"""`belief` as a user meets it. Its parts are checked in tests/maths/test_belief_parts.py."""
+
+import functools
+import threading
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+from conditioned_plants import Doors, Slider
+from helpers import REPOSITORY, assert_same, read_metrics
+
+import quickstudy as qs
+
+PLANT = Path(f"{REPOSITORY}/tests/conditioned_plants.py:Slider")
+VARY = {"drift": "uniform(-0.3,0.3)", "wiring": "choice(right,wrong)", "paint": "uniform(0,10)"}
+FLAGS = " ".join(f"--vary {key}={text}" for key, text in VARY.items())
+SMALL = {"hidden_sizes": (32, 32), "batch_size": 64}
+TINY = {"hidden_sizes": (4,), "batch_size": 4, "iteration_steps": 80}
+TINY_FLAGS = "--hidden-sizes 4 --batch-size 4 --iteration-steps 80 --workers 0"
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*paint")
+
+
+def sliders(**arguments):
+    return qs.tasks(str(PLANT), vary=VARY, env_args=arguments, hide_reward=True)
+
+
+@functools.cache
+def trained():
+    return qs.train(qs.Belief(**SMALL), sliders(), steps=5000, workers=0)
+
+
+def driven(controller, plant, steps, seed=0):
+    """The places, and whether each step was unfamiliar. No reward is given, and nothing ends."""
+    obs, places, flags = plant.reset(seed=seed)[0], [], []
+    for _ in range(steps):
+        obs = plant.step(controller.act(obs))[0]
+        controller.observe(None, False)
+        places.append(plant.place)
+        flags.append(controller.unfamiliar)
+    return np.array(places), flags
+
+
+@pytest.mark.learns("belief")
+def test_it_learns_and_says_honestly_what_it_has_found():
+    result = qs.evaluate(trained(), sliders(), num_tasks=200, episodes=1, workers=0)
+    first, second = (stage.returns.mean for stage in result.curve)
+    # Doing nothing, which is all that a controller can do without the wiring, scores -9.7.
+    assert second > -2.5 and second > first
+    drift, wiring, paint = (result.estimates[key] for key in VARY)
+    assert drift.error < 0.25 * drift.prior and drift.coverage >= 0.88
+    assert wiring.error < 0.03
+
+    controller = trained().controller()
+    before = controller.estimate()
+    driven(controller, Slider(0.2, "wrong"), 20)
+    after = controller.estimate()
+    assert before["drift"][1] > 0.1 and abs(after["drift"][0] - 0.2) < 3 * after["drift"][1] < 0.15
+    assert after["wiring"]["wrong"] > 0.9
+    assert after["paint"][1] > 0.85 * paint.prior  # no data can tell it
+
+
+@pytest.mark.learns("belief")
+def test_it_runs_on_and_notices_a_condition_that_it_was_not_trained_on():
+    controller = trained().controller()
+    places, flags = driven(controller, Slider(0.2), 500)
+    assert np.abs(places[-100:]).mean() < 0.15 and np.mean(flags) < 0.05
+    assert not any(driven(trained().controller(), Slider(-0.1), 10)[1])
+    assert any(driven(trained().controller(), Slider(0.9), 10)[1])
+
+
+def test_it_learns_tasks_that_are_no_vectors_with_masked_discrete_actions():
+    doors = qs.tasks(Doors)
+    agent = qs.train(qs.Belief(**SMALL), doors, steps=2500, workers=0)
+    result = qs.evaluate(agent, doors, num_tasks=20, episodes=1, workers=0)
+    assert result.curve[1].returns.mean > 9 and result.estimates is None
+    with pytest.raises(qs.InputError, match="has no estimate"):
+        agent.controller().estimate()
+
+
+def test_units_do_not_matter():
+    """Powers of two, so that nothing is rounded differently."""
+    plain, raw = (
+        qs.train(qs.Belief(**TINY), sliders(**units), iterations=3, workers=0).state
+        for units in ({}, {"unit": 2.0**17, "pay": 2.0**-14})
+    )
+    assert_same(plain.sac.average_policy, raw.sac.average_policy, atol=1e-5)
+    assert_same(plain.estimation.average, raw.estimation.average, atol=1e-5)
+
+
+def test_resuming_is_exact():
+    for name, iterations in (("whole", 4), ("parts", 2)):
+        qs.train(qs.Belief(**TINY), sliders(), iterations=iterations, workers=0, out=name)
+    qs.resume("parts", sliders(), iterations=4)
+    assert_same(*(qs.load(name, checkpoint="last").state for name in ("whole", "parts")))
+    assert sum(line["updates"] for line in read_metrics("parts")) == 5 * 80
+
+
+def test_adapting_gives_the_memory_that_acting_does():
+    agent = qs.train(qs.Belief(**TINY), sliders(), iterations=3, workers=0)
+    controller, plant = agent.controller(), Slider(0.2)
+    observations, actions = [plant.reset(seed=0)[0]], []
+    for step in range(10):
+        actions.append(controller.act(observations[-1]))
+        observations.append(plant.step(actions[-1])[0])
+        controller.observe(None, step == 9)
+    episode = qs.Episode({"place": np.array([x["place"] for x in observations])}, np.array(actions))
+    adapted, start = agent.adapt([episode]).controller(), plant.reset()[0]
+    action = adapted.act(start)
+    np.testing.assert_allclose(action, controller.act(start), atol=1e-6)
+    assert np.abs(action - agent.controller().act(start)) > 1e-5
+
+
+def test_a_failure_while_sampling_ends_the_learning(monkeypatch):
+    threads, collect, calls = threading.active_count(), qs.Sampler._collect, []
+
+    def failing(sampler, request):
+        calls.append(request)
+        if len(calls) == 3:  # after the warm-up
+            raise qs.RunError("the simulator broke")
+        return collect(sampler, request)
+
+    monkeypatch.setattr(qs.Sampler, "_collect", failing)
+    with pytest.raises(qs.RunError, match="broke"):
+        qs.train(qs.Belief(**TINY, updates_per_step=1000), sliders(), iterations=1, workers=0)
+    assert threading.active_count() == threads
+
+
+def test_the_commands_show_the_estimate_and_the_file_acts_the_same(cli):
+    result = cli("train belief", PLANT, FLAGS, TINY_FLAGS, "--hide-reward --iterations 3 --out run")
+    assert result.status == 0 and "estimate of" in result.out
+    adapted = cli("adapt run --task drift=0.2 wiring=wrong --out adapted").out
+    assert "It estimates drift at" in adapted and "wrong (" in adapted
+
+    assert cli("export run run.onnx").status == 0
+    session, controller = onnxruntime.InferenceSession("run.onnx"), qs.load("run").controller()
+    shapes = {each.name: each.shape for each in session.get_inputs()}
+    assert "reward" not in shapes
+    plant, memory = Slider(0.2), np.zeros(shapes["memory"], np.float32)
+    obs = plant.reset(seed=0)[0]
+    for step in range(12):
+        given = {"observation.place": obs["place"], "first": np.array(step % 5 == 0)}
+        action, memory = session.run(None, given | {"memory": memory})
+        np.testing.assert_allclose(action, controller.act(obs), atol=1e-5)
+        obs = plant.step(action)[0]
+        controller.observe(None, step % 5 == 4)
+
+
+def test_compare_uses_its_own_controls(cli):
+    options = (f"--set belief.{key}={np.max(value)}" for key, value in TINY.items())
+    sizes = "--steps 1 --seeds 1 --tasks 2 --episodes 1 --workers 0 --out both --json"
+    methods = cli("compare belief", PLANT, FLAGS, *options, sizes).json["methods"]
+    assert [(x["name"], x["role"], len(x["curve"])) for x in methods] == [
+        ("belief", "method", 2),
+        ("blind", "non-adapting", 1),
+        ("oracle", "oracle", 1),
+        ("random", "random", 1),
+    ]
+    blind, oracle = (qs.load(f"both/{name}/seed-0") for name in ("blind", "oracle"))
+    assert blind.algorithm == qs.Belief(**TINY, knows="nothing")
+    assert blind.algorithm.actor(blind.state).initial_memory() is None
+    plain = qs.tasks(str(PLANT), vary=VARY)
+    assert qs.evaluate(oracle, plain, num_tasks=2, episodes=1, workers=0).task_revealed
+    with pytest.raises(qs.InputError, match="estimates nothing"):
+        blind.controller().estimate()
+
+
+@pytest.mark.parametrize("algorithm", [qs.Belief(**TINY), qs.RL2(meta_batch_size=4)])
+@pytest.mark.parametrize("hidden", [False, True])
+def test_a_hidden_reward_never_reaches_the_actor(algorithm, hidden):
+    def family(pay):
+        return qs.tasks(str(PLANT), vary=VARY, env_args={"pay": pay}, hide_reward=hidden)
+
+    agent = qs.train(algorithm, family(1), iterations=3, workers=0)
+    usual, other = (
+        qs.evaluate(agent, family(pay), num_tasks=4, episodes=1, workers=0).curve[1].returns.mean
+        / pay
+        for pay in (1, -4)
+    )
+    assert (usual == other) == hidden
+    if not hidden:
+        with pytest.raises(qs.InputError, match="needs the reward"):
+            agent.controller().observe(None, False)
+
+
+def test_a_method_that_adapts_by_the_reward_is_refused(cli):
+    result = cli("train maml", PLANT, FLAGS, "--hide-reward")
+    assert result.status == 2 and "Use belief or rl2" in result.err

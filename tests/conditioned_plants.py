@@ -1,0 +1,54 @@
+"""Small plants whose conditions must be found out. Workers import this file, so it has no JAX."""
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+
+class Slider(gym.Env):
+    """To be held at zero against a hidden drift, by a motor that may be wired the wrong way.
+
+    `unit` and `pay` change only the units, and `paint` changes nothing.
+    """
+
+    max_episode_steps = 10
+    observation_space = spaces.Dict({"place": spaces.Box(-np.inf, np.inf, (1,))})
+    action_space = spaces.Box(-1, 1, (1,), np.float32)
+
+    def __init__(self, drift=0.0, wiring="right", paint=0.0, unit=1.0, pay=1.0):
+        self.drift, self.wiring, self.unit, self.pay = drift, wiring, unit, pay
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place = self.np_random.uniform(-1, 1)
+        return self._seen(), {}
+
+    def step(self, action):
+        push = float(action[0]) * (1 if self.wiring == "right" else -1)
+        self.place += 0.5 * push + self.drift + self.np_random.normal(0, 0.02)
+        return self._seen(), -self.pay * abs(self.place), False, False, {}
+
+    def _seen(self):
+        return {"place": np.array([self.unit * self.place], np.float32)}
+
+
+class Doors(gym.Env):
+    """One door pays and another is locked. Its tasks are its own, and are no vectors."""
+
+    max_episode_steps = 10
+    observation_space, action_space = spaces.Discrete(1), spaces.Discrete(3)
+    task = frozenset([0])
+
+    def sample_tasks(self, count):
+        return [frozenset([int(door)]) for door in self.np_random.integers(2, size=count)]
+
+    def set_task(self, task):
+        self.task = task
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return 0, {"action_mask": np.int8([1, 1, 0])}
+
+    def step(self, action):
+        assert action != 2, "a masked action"
+        return 0, float(action in self.task), False, False, {"action_mask": np.int8([1, 1, 0])}

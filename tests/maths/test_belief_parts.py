@@ -1,0 +1,119 @@
+"""`belief`'s maths, against slow loops, closed forms and brute force."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from conditioned_plants import Slider
+from helpers import key
+from hypothesis import given
+from hypothesis import strategies as st
+
+import quickstudy as qs
+from quickstudy.actors.belief import Explorer
+from quickstudy.algorithms.trials import calibration
+from quickstudy.algorithms.trials.playing import Schedule, played
+from quickstudy.algorithms.trials.replaying import replayed, with_trials
+from quickstudy.algorithms.trials.reward_units import RewardUnits
+from quickstudy.core.spaces import Choices
+from quickstudy.core.task_space import TaskSpace
+from quickstudy.nets.estimator import Posterior, Trust
+from quickstudy.nets.evidence import RATES, Evidence, EvidenceMemory
+from quickstudy.nets.features import action_features
+from quickstudy.nets.soft_networks import Critic, SoftPolicy
+
+SPACE = TaskSpace.of([{"a": n, "b": n, "c": "xy"[n % 2]} for n in range(10)], {})
+
+
+def test_evidence_is_a_discounted_sum_since_the_trial_began():
+    memory, inputs = EvidenceMemory(3, 8, key=key()), np.random.default_rng(0).normal(size=(9, 3))
+    empty, begins = memory.initial_state(), np.arange(9) == 4
+    terms = [memory.step(empty, Evidence(x, np.False_))[0] for x in jnp.asarray(inputs)]
+    sums = memory.sequence(jnp.asarray(empty), Evidence(jnp.asarray(inputs), begins))[1]
+    for now in range(9):
+        since = range(4 if now >= 4 else 0, now + 1)
+        expected = sum((1 - RATES) ** (now - then) * terms[then] for then in since)
+        np.testing.assert_allclose(sums[now], expected, atol=1e-5)
+
+
+def test_the_learner_replays_what_the_actor_saw():
+    family, options = (
+        qs.tasks(Slider, vary={"drift": "uniform(-1,1)"}),
+        qs.Belief(hidden_sizes=(4,)),
+    )
+    state = options.init(family.spec, key())
+    with qs.Sampler(family, workers=0) as sampler:
+        for _ in range(2):  # the first gives the scales
+            explorer, features = Explorer(options.actor(state), np.array(True)), state.features
+            (trials,) = played(Schedule.of(80, 10), sampler, explorer, lambda x: np.eye(2), key())
+            state = state._replace(features=features.updated(trials))
+    readers = (features, state.estimation.average, state.units, 0.9)
+    steps, rows = replayed(
+        with_trials(state.replay, trials), 100, np.random.default_rng(0), *readers
+    )
+    order = np.asarray(steps.task)[[0, 40]].argmax(axis=1)
+    believed = trials.extras["mean"][order].reshape(rows, -1)
+    np.testing.assert_allclose(steps.now.belief[:rows, :8], believed, atol=1e-5)
+    assert np.ptp(believed, axis=0).min() > 1e-3
+    goes_on = ~np.asarray(steps.transition.ended[:rows])
+    for now, following in zip(steps.now[:2], steps.next[:2], strict=True):
+        np.testing.assert_allclose(following[:rows][goes_on], now[1 : rows + 1][goes_on], atol=1e-5)
+    assert (np.asarray(steps.discount) == np.float32(0.9)).all()  # a time limit is no end
+
+
+@given(st.integers(0, 10**6), st.integers(1, 30))
+def test_shifting_rewards_changes_every_return_by_the_same_amount(seed, length):
+    rng, gamma = np.random.default_rng(seed), 0.9
+    rewards, units = rng.normal(size=length), RewardUnits(rng.normal(), rng.uniform(0.5, 2))
+    discounts = gamma ** np.arange(length)
+    shifted = np.asarray(units(rewards, np.arange(length) == length - 1, gamma))
+    expected = (discounts @ rewards - units.zero / (1 - gamma)) / units.size
+    assert discounts @ shifted == pytest.approx(expected, abs=1e-4)
+
+
+def test_tempering_is_the_prior_times_the_likelihood_to_a_power():
+    said = Posterior(np.array([0.8, -1.5]), np.array([0.3, 0.1]), np.log([0.9, 0.1]))
+    found = said.tempered(Trust(np.full(4, 0.25), np.zeros(4)), SPACE, np)
+    x = np.linspace(-6, 6, 4001)[:, None]
+    weights = np.exp(-(x**2) / 2 + 0.25 * (x**2 / 2 - ((x - said.mean) / said.std) ** 2 / 2))
+    mean = (weights * x).sum(axis=0) / weights.sum(axis=0)
+    variance = (weights * (x - mean) ** 2).sum(axis=0) / weights.sum(axis=0)
+    np.testing.assert_allclose([found.mean, found.std**2], [mean, variance], atol=1e-6)
+    assert np.exp(found.log_probs[0] - found.log_probs[1]) == pytest.approx(9**0.25)
+
+
+def test_calibrating_widens_an_overconfident_estimate_and_drops_a_made_up_one():
+    rng, count = np.random.default_rng(0), 400
+    truths = np.hstack([rng.normal(size=(count, 2)), np.eye(2)[rng.integers(2, size=count)]])
+    means = np.stack([truths[:, 0] + rng.normal(0, 0.2, count), rng.normal(size=count)], axis=1)
+    guesses = np.log(0.01 + 0.98 * np.eye(2)[rng.integers(2, size=count)])
+    said = Posterior(*(x[:, None] for x in (means, np.full_like(means, 0.05), guesses)))
+    trust = calibration.best_trust(calibration.Tests(said, truths, None, np.ones(count)), SPACE)
+    found = said.tempered(trust, SPACE, np)
+    np.testing.assert_allclose(found.std[0, 0], [0.2, 1], rtol=0.2)
+    np.testing.assert_allclose(np.exp(found.log_probs), 0.5, atol=0.1)
+
+
+def test_a_discrete_policys_value_is_the_mean_over_its_allowed_actions():
+    space, inputs = Choices("MultiDiscrete", (2,), (3, 2), (0, 0), "int64"), jnp.arange(4.0)
+    policy, critic = SoftPolicy(4, [8], space, key=key(1)), Critic(4, [8], space, key=key(2))
+    policy, mask = jax.tree.map(lambda x: 3 * x, policy), jnp.array([1.0, 0, 1, 1, 1])
+    actions = jnp.array(list(itertools.product([0, 2], [0, 1])))
+    log_probs = jax.vmap(policy(inputs, mask).log_prob)(actions)
+    values = jax.vmap(critic, (None, 0))(inputs, action_features(space, actions))
+    mean_action, mean_log_prob, _ = policy.drawn(inputs, mask, None)
+    np.testing.assert_allclose(critic(inputs, mean_action), jnp.exp(log_probs) @ values, atol=1e-6)
+    np.testing.assert_allclose(mean_log_prob, jnp.exp(log_probs) @ log_probs, atol=1e-6)
+
+
+@given(st.integers(1, 3000), st.integers(1, 2000))
+def test_an_iteration_is_at_least_two_whole_trials_and_fits_its_room(steps, horizon):
+    schedule = Schedule.of(steps, horizon)
+    assert schedule.trials >= 2 and schedule.rows == schedule.quota * horizon
+    assert schedule.short_rows < schedule.rows
+    taken = schedule.short_steps + schedule.trials * schedule.rows
+    while taken < steps:
+        taken += schedule.trials * schedule.rows
+    assert taken <= schedule.most_steps
