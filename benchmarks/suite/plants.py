@@ -1,0 +1,51 @@
+"""The plants, and what varies in each. None has settings of the learner."""
+
+import shlex
+from pathlib import Path
+
+import quickstudy as qs
+from quickstudy.cli.parser import key_values
+
+HERE = Path(__file__).resolve().parent
+EXAMPLES = HERE.parents[1] / "examples"
+
+_OWN = {
+    "crane": (f"{EXAMPLES}/crane.py:Crane", {"payload": "uniform(1,5)"}, {}),
+    "pendulum": (
+        f"{HERE}/simulators.py:Pendulum",
+        {"length": "uniform(0.6,1.4)", "sign": "choice(-1,1)"},
+        {},
+    ),
+    "navigation": ("navigation", {}, {}),
+    "cartpole": (
+        "CartPole-v1",
+        {"length": "scale(0.5,2)", "force_mag": "choice(-10.0,10.0)"},
+        {"horizon": 200},
+    ),
+    "oven": (
+        f"{HERE}/simulators.py:Oven",
+        {"power": "loguniform(1000,4000)", "loss": "uniform(4,12)"},
+        {},
+    ),
+    "cheetah-vel": ("cheetah-vel", {}, {"env_args": {"max_speed": 3}, "horizon": 200}),
+    "ant": (
+        "Ant-v5",
+        {"model.body(torso).mass": "scale(0.5,4)", "model.geom_friction": "scale(0.5,2)"},
+        {"env_args": {"include_cfrc_ext_in_observation": False}, "horizon": 200},
+    ),
+}
+PLANTS = [*_OWN, *sorted(script.stem for script in (EXAMPLES / "outside").glob("*.sh"))]
+
+
+def family(plant: str, **options):
+    env, vary, own = _OWN.get(plant) or _as_in_its_script(plant)
+    return qs.tasks(env, **{"vary": vary} | own | options)
+
+
+def _as_in_its_script(plant: str) -> tuple[str, dict, dict]:
+    script = (EXAMPLES / "outside" / f"{plant}.sh").read_text()
+    _, env, *words = shlex.split(script.partition("quickstudy train")[2].replace("\\\n", ""))
+    flags = list(zip(words[::2], words[1::2], strict=True))
+    vary = key_values("--vary", [value for name, value in flags if name == "--vary"])
+    horizon = {name[2:]: int(value) for name, value in flags if name == "--horizon"}
+    return env.replace("examples/", f"{EXAMPLES}/"), vary, horizon
