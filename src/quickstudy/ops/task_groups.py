@@ -32,7 +32,8 @@ def map_tasks(
 ) -> Any:
     """A compiled `vmap` of function(*shared, *task) over the leading axis of `tasks`.
 
-    `rows` is how many each task has. What is compiled is kept, so `function` must not be made anew.
+    `rows` is how many each task has, which decides how many are taken at once. What is compiled is
+    kept, so `function` must not be made anew.
     """
     return join_tasks(_compiled(function)(shared, group_tasks(tasks, rows)))
 

@@ -6,6 +6,12 @@ Learn a policy θ from which one policy-gradient step does well on a new task i:
     J(θ) = mean Lᵢ(θ′ᵢ)    on new episodes of θ′ᵢ, the query                 `outer_loss`
     θ ← argmin J(θ)        such that mean KL(π_old,i ‖ π_θ′ᵢ) < δ            `update`
 
+L is minus the mean of log π(a) A in the inner step, and of (π(a) / π_old(a)) A in the outer one.
+Their gradients agree at π_old, and the ratio stays right for the other θ that a line search tries.
+A `Round` is one collection on every task, and its `Batch` has each step's observation, action,
+log π_old and advantage A. That is over a linear baseline, and standardized within the task.
+`map_tasks` is a compiled `vmap` over the tasks.
+
 Where we differ:
 - Fisher-vector products are exact, not finite differences, but use only a share of the rows.
 - Steps past the trained ones shrink by a rule (`adapt`), where the paper halves α once.
@@ -216,12 +222,15 @@ def meta_objective(
     """J around the present θ, as TRPO takes it: means over the tasks, and θ as one vector."""
     *supports, query = (each.batch for each in rounds)
     tasks, (vector, layout) = (supports, query, credits), flatten(learner)
-    (losses, old), gradients = map_tasks(loss_and_meta_gradient, (learner,), tasks, query.rows)
+    (losses, old), gradients = map_tasks(
+        loss_and_meta_gradient, shared=(learner,), tasks=tasks, rows=query.rows
+    )
 
     def loss_and_kl_at(vector: np.ndarray) -> tuple[float, float]:
         candidate = layout.unflatten(vector)
         return task_mean(map_tasks(loss_and_kl, (candidate,), (*tasks, old), query.rows))
 
+    # The KL's curvature at the θ that sampled: mean PᵀFP, where P = ∂θ′/∂θ and F is π_θ′'s Fisher.
     fisher = fisher_vector_product(rounds, learner.rates, learner.first_order, curvature_fraction)
     gradient, _ = flatten(task_mean(gradients))
     return Surrogate(vector, task_mean(losses), gradient, fisher, loss_and_kl_at)
