@@ -96,7 +96,8 @@ def _parser(name: str, cls: type | None) -> Parser:
     add_environment_options(parser, skip={"num_envs"} & set(field_names(cls) if cls else ()))
     if cls is not None:
         parser.subject = name
-        parser.add_options(f"{name} (a preset changes some defaults; see `quickstudy list`)", cls)
+        remark = " (a preset changes some defaults; see `quickstudy list`)" * (name in ALGORITHMS)
+        parser.add_options(name + remark, cls)
         parser.add_aliases(option_aliases(cls))
     return parser
 

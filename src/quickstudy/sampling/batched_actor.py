@@ -62,6 +62,13 @@ def take_apart(actor: Actor, tasks: int) -> tuple[ActorForm, list[Any]]:
         plain = jax.tree.unflatten(structure, [x.value if is_per_task(x) else x for x in leaves])
         leaves, structure = jax.tree.flatten(plain)
     constants = tuple(None if eqx.is_array(leaf) else leaf for leaf in leaves)
+    try:
+        hash(constants)
+    except TypeError as error:
+        raise InputError(
+            f"JAX cannot take the actor apart: it holds an {error}. Make it a NamedTuple or an "
+            "Equinox module, whose fields are arrays, numbers and tuples."
+        ) from None
     places = [place for place, constant in enumerate(constants) if constant is None]
     for place in places:
         if axes[place] == 0 and leaves[place].shape[:1] != (tasks,):

@@ -83,7 +83,8 @@ def load_checkpoint(path: Path, template: Any) -> Checkpoint:
         name = min(name for name, _ in found.items() ^ expected.items())
         raise InputError(
             f"{path} does not fit the run's config.json: {name} has shape {found.get(name)}, and "
-            f"the options give {expected.get(name)}. Undo any edit to config.json."
+            f"the options give {expected.get(name)}. Undo any edit to config.json, or to the "
+            "`init` of an algorithm of your own."
         )
     state = jax.tree.map_with_path(
         lambda place, leaf: arrays[_name(place)] if eqx.is_array(leaf) else leaf, template

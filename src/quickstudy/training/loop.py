@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from quickstudy.checks.own_algorithm import as_metrics, warn_of_another_form
 from quickstudy.core.activity import OutOfTime
 from quickstudy.core.errors import RunError
 from quickstudy.core.protocols import Algorithm, Goals
@@ -105,6 +106,8 @@ class TrainingLoop:
         with self._timetable.training(f"iteration {progress.iteration + 1}", is_iteration=True):
             state, learned = self._algorithm.iterate(self.last.state, collect, key)
         stream = self._sampler._snapshot()
+        if not progress.iteration:
+            warn_of_another_form(self.last.state, state)
         require_finite(state, f"Iteration {progress.iteration + 1}")
 
         environment = usage.environment_seconds - before.environment_seconds
@@ -123,7 +126,7 @@ class TrainingLoop:
             seconds=time.monotonic() - self._clock_origin,
             stopped_early=bool(learned.get("stopped_early")),
         )
-        metrics = {name: float(value) for name, value in learned.items()}
+        metrics = as_metrics(learned)
 
         validates, out_of_time = self._next_steps(progress)
         if validates:

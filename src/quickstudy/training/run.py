@@ -8,6 +8,7 @@ from quickstudy.agents.agent import Agent, initial_state, restore_algorithm
 from quickstudy.algorithms.registry import capabilities_of
 from quickstudy.algorithms.teams.team_method import method_for
 from quickstudy.checks.findings import require_trainable
+from quickstudy.checks.own_algorithm import require_possible
 from quickstudy.checks.refusals import require_same_spaces, require_suitable
 from quickstudy.core import activity
 from quickstudy.core.errors import InputError, warn
@@ -161,6 +162,7 @@ def prepare_run(
     elif capabilities_of(type(algorithm)).reads_tasks:
         spec = dataclasses.replace(spec, task=family.task_space())
     plan = algorithm.plan(spec)
+    require_possible(name, plan)
     require_memory_for_run(algorithm, family)
     info_shapes(family, plan.info)  # which refuses a field that the environment lacks
     with _goals_for(plan, family):  # which refuses an environment that has none
