@@ -1,6 +1,7 @@
 """Train one method on one plant, and score its checkpoints on the same held-out tasks."""
 
 import json
+import os
 import time
 from pathlib import Path
 
@@ -21,6 +22,11 @@ METHODS = {
     "rl2": lambda **options: qs.RL2(**options),
 }
 _MARKS = (1 / 6, 1 / 3, 2 / 3)  # of the budget
+
+
+def pin_to_a_core(free) -> None:
+    """Before JAX counts the cores. Runs side by side then do not slow each other."""
+    os.sched_setaffinity(0, {free.get()})
 
 
 def trials(agent, tasks, seed: int, count: int = TASKS, **more):
