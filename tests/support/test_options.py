@@ -31,6 +31,7 @@ VALUES = {
     "gamma": 0.5,
     "her_goals": 1.0,
     "her_strategy": "final",
+    "iteration_steps": 100,
     "learning_rate": 0.03,
     "max_grad_norm": 1e-6,
     "max_kl": 1e-9,
