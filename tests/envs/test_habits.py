@@ -1,6 +1,7 @@
 """Simulators as people write them: each is run rightly, or is refused."""
 
 import sys
+import time
 from pathlib import Path
 
 import gymnasium as gym
@@ -14,6 +15,7 @@ from plants import Compounding, OneEngine, OneLicence, OneSetting, Slider, Stiff
 
 import quickstudy as qs
 from quickstudy.checks.findings import require_trainable, try_out
+from quickstudy.checks.survey import survey
 from quickstudy.core.episodes import slot_returns
 from quickstudy.core.types import Traits
 from quickstudy.sampling.layout import Layout
@@ -317,3 +319,17 @@ def test_check_lists_what_can_vary(cli):
     listed = cli("check CartPole-v1 --workers 0").out
     assert "\n  masspole=0.1\n" in listed and '--vary "gravity=scale(0.7,1.3)"' in listed
     assert "state" not in listed.partition("Its numbers")[2]
+
+
+def test_a_slow_first_build_is_not_taken_for_the_cost_of_every_build():
+    class Importing(Slider):
+        waits = ()
+
+        def __init__(self, *arguments, **named):
+            time.sleep(sum(Importing.waits))
+            Importing.waits = ()
+            super().__init__(*arguments, **named)
+
+    family = qs.tasks(Importing, horizon=5)
+    Importing.waits = (0.8,)
+    assert survey(family, side_by_side=False).cost.build_seconds < 0.8

@@ -101,7 +101,8 @@ def _trial(family: Family, layout: Layout) -> tuple[Rollout, float, int, Layout]
     key, actor = run_key(0, "evaluate"), RandomActor(spec)
     with sampler_for(family, layout) as sampler:
         tasks = sampler.draw(count, key)
-        sampler.episodes(actor, tasks, key, slots=slots)  # starts the workers, and compiles
+        # It starts the workers and compiles. On the host, no program depends on the rows.
+        sampler.episodes(actor, tasks, key, slots=slots, rows=20 * (family.backend == "host"))
         start, earlier = time.perf_counter(), sampler.usage.failures
         rollout = sampler.episodes(actor, tasks, key, slots=slots)
         speed = int(rollout.valid.sum()) / (time.perf_counter() - start)

@@ -75,6 +75,13 @@ def survey(family: HostFamily, side_by_side: bool, pulse: probes.Pulse = probes.
     effects = {key: test.differ(own, habits.reproducible) for key, own in groups.items()}
     pairs = {key: tasks[:2] for key, (tasks, *_) in groups.items()}
     in_place = _keys_to_set_in_place(family, pairs, short, pulse)
+    family.blueprint = reduce(_set_in_place, in_place, family.blueprint)
+    if cost.build_seconds < _BUILDING_SECONDS:
+        # The first build read the source, and took routes that may now be cheaper. Its time would
+        # leave the sampler with too few environments, and perhaps no workers.
+        start = time.perf_counter()
+        with probes.open_instance(family, drawn[0], pulse):
+            cost = cost._replace(build_seconds=min(time.perf_counter() - start, cost.build_seconds))
     return Survey(horizon, cost, habits, effects, in_place, long)
 
 
