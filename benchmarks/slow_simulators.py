@@ -29,6 +29,8 @@ class Row(NamedTuple):
 
 
 ROWS = [
+    Row("belief", 200, "step_ms=20"),
+    Row("belief", 200, "step_ms=5 falls=true"),
     Row("rl2", 20, "step_ms=20", minutes=0.1),
     Row("rl2", 200, "step_ms=20"),
     Row("rl2", 10_000, "step_ms=20"),
