@@ -25,13 +25,16 @@ def reactor(task, seed, held):
     from reactor import Reactor
 
     plant = Reactor(cstr(**{key.removeprefix("model."): x for key, x in task.items()}))
-    obs = plant.reset(seed=seed)[0]
+    plant.reset(seed=seed)
+    for _ in range(55):  # where it rests with the coolant mid-way is a set-point that it can reach
+        plant.step(np.zeros(1))
+    reachable, obs = float(plant.state[0]), plant.reset(seed=seed)[0]
     later = np.repeat(plant.np_random.uniform(0.82, 0.9, 3 * HORIZONS), 20)
     plant.SP = {"Ca": np.concatenate([plant.SP["Ca"], later])}
     if held:
-        plant.SP["Ca"][1:] = 0.86
+        plant.SP["Ca"][1:] = reachable
     plant.N = len(plant.SP["Ca"])
-    return plant, obs, lambda: plant.state[0] - 0.86, 0.08
+    return plant, obs, lambda: plant.state[0] - reachable, 0.08
 
 
 def run_on(agent, plant, obs, error, steps: int) -> np.ndarray:
