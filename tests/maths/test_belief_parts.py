@@ -22,6 +22,7 @@ from quickstudy.core.task_space import TaskSpace
 from quickstudy.nets.estimator import Posterior, Trust
 from quickstudy.nets.evidence import RATES, Evidence, EvidenceMemory
 from quickstudy.nets.features import action_features
+from quickstudy.nets.normalizer import Whitener
 from quickstudy.nets.soft_networks import Critic, SoftPolicy
 
 SPACE = TaskSpace.of([{"a": n, "b": n, "c": "xy"[n % 2]} for n in range(10)], {})
@@ -117,3 +118,14 @@ def test_an_iteration_is_at_least_two_whole_trials_and_fits_its_room(steps, hori
     while taken < steps:
         taken += schedule.trials * schedule.rows
     assert taken <= schedule.most_steps
+
+
+def test_whitening_makes_the_difference_of_two_close_inputs_about_as_large_as_their_sum():
+    close = np.random.default_rng(0).multivariate_normal([0, 0], [[1, 0.9], [0.9, 1]], 5000)
+    whitener = Whitener.empty(2)
+    for _ in range(200):
+        whitener = whitener.updated(close)
+    first, second = whitener(close).T / np.sqrt(2)
+    # Each variance v becomes v / (0.98 v + 0.02).
+    found = [np.var(first + second), np.var(first - second)]
+    np.testing.assert_allclose(found, [1.9 / 1.882, 0.1 / 0.118], rtol=0.05)

@@ -11,6 +11,10 @@ from quickstudy.core.types import AnyArray
 _CLIP = 10.0
 _SETTLED_ROWS = 1e30
 _BLOCK_VALUES = 1 << 20
+_WHITENING_RATE, _WHITENING_FLOOR = (
+    0.05,
+    0.02,
+)  # of an update; and a variance, so a gain is at most 7
 
 
 class Normalizer(NamedTuple):
@@ -58,3 +62,31 @@ class Normalizer(NamedTuple):
         variance = (1 - share) * (variance + share * shift**2) + share * new_variance
         merged = (mean + share * shift, variance, total)
         return Normalizer(*(np.asarray(each, np.float32) for each in merged))
+
+
+class Whitener(NamedTuple):
+    """Decorrelates standardized inputs, by their recent correlations (ZCA).
+
+    Under control a measurement follows its set-point, and all that matters is their small
+    difference. This makes that as large as any other input.
+    """
+
+    moments: Float[AnyArray, "size size"]
+    matrix: Float[AnyArray, "size size"]
+
+    @classmethod
+    def empty(cls, size: int) -> "Whitener":
+        return cls(np.eye(size, dtype=np.float32), np.eye(size, dtype=np.float32))
+
+    def __call__(self, x: Float[AnyArray, " size"]) -> Float[AnyArray, " size"]:
+        return x @ self.matrix
+
+    def updated(self, rows: Float[np.ndarray, "rows size"]) -> "Whitener":
+        moments = np.array(self.moments, np.float64)
+        moments += _WHITENING_RATE * (rows.T @ rows / len(rows) - moments)
+        sizes = np.sqrt(np.diag(moments)) + 1e-3
+        values, vectors = np.linalg.eigh(moments / sizes / sizes[:, None])
+        gains = ((1 - _WHITENING_FLOOR) * values + _WHITENING_FLOOR) ** -0.5
+        return Whitener(
+            moments.astype(np.float32), (vectors * gains @ vectors.T).astype(np.float32)
+        )

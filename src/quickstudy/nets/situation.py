@@ -12,13 +12,14 @@ from quickstudy.core.masks import Span, flag_span
 from quickstudy.core.spaces import ActionSpace, Group, without_mask
 from quickstudy.core.types import AnyArray, Rollout, Spec
 from quickstudy.nets.features import ObservationLayout, action_feature_size
-from quickstudy.nets.normalizer import Normalizer
+from quickstudy.nets.normalizer import Normalizer, Whitener
 
 # The share of each average that a step replaces. Behind dead time, the slow ones hold the actions
 # that have yet to take effect. Behind a noisy sensor, they filter it.
 _ACTION_RATES = np.array([[1], [0.4], [0.12]], np.float32)
 _CHANGE_RATES = np.array([[1], [0.25]], np.float32)
 _LARGEST_CHANGE = 10  # standard deviations, so that one absurd reading soon fades
+_MOST_WHITENED = 128  # observations; the work grows with the cube of that
 
 
 class Recent(NamedTuple):
@@ -45,6 +46,7 @@ class Features(eqx.Module):
     """Standardizes everything, so that the plant's units do not matter. It maps one step."""
 
     observations: Normalizer
+    whitener: Whitener | None
     changes: Normalizer
     rewards: Normalizer
     reward_changes: Normalizer
@@ -62,6 +64,7 @@ class Features(eqx.Module):
             own = space.members[0].size
         return cls(
             observations=Normalizer.empty(layout.vector_size),
+            whitener=Whitener.empty(own) if own <= _MOST_WHITENED else None,
             changes=Normalizer.empty(own),
             rewards=Normalizer.empty(1),
             reward_changes=Normalizer.empty(1),
@@ -75,9 +78,14 @@ class Features(eqx.Module):
     def updated(self, rollout: Rollout) -> "Features":
         obs, final_obs = (self.layout.vector(x, np) for x in (rollout.obs, rollout.final_obs))
         follows = (rollout.valid & ~rollout.first)[..., 1:]
+        observations, whitener = self.observations.updated(obs, rollout.valid), self.whitener
+        if whitener is not None:  # in NumPy, since JAX would compile for each number of rows
+            rows = (obs[rollout.valid] - observations.mean) / np.asarray(observations.std())
+            whitener = whitener.updated(rows[:, : self._own].astype(float))
         return replace(
             self,
-            observations=self.observations.updated(obs, rollout.valid),
+            observations=observations,
+            whitener=whitener,
             changes=self.changes.updated((final_obs - obs)[..., : self._own], rollout.valid),
             rewards=self.rewards.updated(rollout.reward, rollout.valid),
             reward_changes=self.reward_changes.updated(np.diff(rollout.reward), follows),
@@ -106,6 +114,7 @@ class Features(eqx.Module):
 
     def situation(self, obs: Float[Array, " obs"], recent: Recent) -> Float[Array, " situation"]:
         present = self.observations(self.layout.vector(obs))[: self._own]
+        present = present if self.whitener is None else self.whitener(present)
         if not self.remembers:
             return present
         reward, has_last = jnp.split(recent.reward, 2)

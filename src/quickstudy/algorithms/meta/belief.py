@@ -83,7 +83,7 @@ class Belief:
         None, "discount (default: 1 - 2/horizon, from 0.9 to 0.97)", at_least=0, at_most=0.9999
     )
     hidden_sizes: tuple[int, ...] = option((128, 128), "widths of the hidden layers", at_least=1)
-    learning_rate: float = option(1e-3, "Adam's; the estimator's is twice that", above=0)
+    learning_rate: float = option(2e-3, "Adam's; the estimator's is twice that", above=0)
     batch_size: int = option(128, "replayed steps in an update", at_least=1)
     buffer_size: int = option(1_000_000, "the most steps that are kept for replay", at_least=1)
     updates_per_step: float = option(
