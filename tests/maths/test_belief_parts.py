@@ -20,7 +20,7 @@ from quickstudy.algorithms.trials.reward_units import RewardUnits
 from quickstudy.core.spaces import Choices
 from quickstudy.core.task_space import TaskSpace
 from quickstudy.nets.estimator import Posterior, Trust
-from quickstudy.nets.evidence import RATES, Evidence, EvidenceMemory
+from quickstudy.nets.evidence import _RATES, Evidence, EvidenceMemory
 from quickstudy.nets.features import action_features
 from quickstudy.nets.normalizer import Whitener
 from quickstudy.nets.soft_networks import Critic, SoftPolicy
@@ -35,8 +35,16 @@ def test_evidence_is_a_discounted_sum_since_the_trial_began():
     sums = memory.sequence(jnp.asarray(empty), Evidence(jnp.asarray(inputs), begins))[1]
     for now in range(9):
         since = range(4 if now >= 4 else 0, now + 1)
-        expected = sum((1 - RATES) ** (now - then) * terms[then] for then in since)
+        expected = sum((1 - _RATES) ** (now - then) * terms[then] for then in since)
         np.testing.assert_allclose(sums[now], expected, atol=1e-5)
+
+
+def test_lingering_is_taking_the_same_step_again_and_again():
+    memory, start = EvidenceMemory(3, 8, key=key()), jnp.ones((2, 32))
+    same = Evidence(jnp.ones((300, 3)), np.zeros(300, bool))
+    given = Evidence(jnp.ones((4, 3)).at[2:].set(5), np.arange(4) == 2)  # then another task's
+    expected = memory.sequence(start, same)[0]
+    np.testing.assert_allclose(memory.lingered(start, given, 300.0), expected, rtol=1e-3)
 
 
 def test_the_learner_replays_what_the_actor_saw():

@@ -14,7 +14,7 @@ from quickstudy.nets.mlp import MLP
 CHANNELS = 32
 # The share that each channel forgets in a step. It keeps the sums bounded for ever, and lets them
 # follow a plant that changes.
-RATES = np.geomspace(0.2, 0.002, CHANNELS, dtype=np.float32)[None]
+_RATES = np.geomspace(0.2, 0.002, CHANNELS, dtype=np.float32)[None]
 
 Sums = Float[AnyArray, "2 channels"]  # of weight × value, and of weight
 
@@ -42,6 +42,15 @@ class EvidenceMemory(Memory[Sums]):
         """No term depends on the sums, so the network takes all steps at once."""
         return jax.lax.scan(_added, state, (jax.vmap(self._terms)(xs.inputs), xs.begins))
 
+    def lingered(self, state: Sums, xs: Evidence, steps: Float[Array, ""]) -> Sums:
+        """After so many more steps, each like the mean of those of `xs` that are of this task."""
+        is_own = jnp.cumsum(xs.begins) == 0
+        terms = jnp.tensordot(
+            is_own / jnp.maximum(is_own.sum(), 1), jax.vmap(self._terms)(xs.inputs), 1
+        )
+        left = (1 - _RATES) ** steps
+        return left * state + (1 - left) / _RATES * terms
+
     def _terms(self, inputs: Float[Array, " inputs"]) -> Sums:
         value, raw = jnp.split(self.encoder(inputs), 2)
         weight = (raw + jnp.sqrt(raw**2 + 1)) / 2  # like softplus, and cheaper
@@ -55,5 +64,5 @@ def summary(sums: Sums) -> Float[Array, " 2*channels"]:
 
 def _added(sums: Sums, step: tuple[Sums, Bool[Array, ""]]) -> tuple[Sums, Sums]:
     terms, begins = step
-    sums = jnp.where(begins, 0, (1 - RATES) * sums) + terms
+    sums = jnp.where(begins, 0, (1 - _RATES) * sums) + terms
     return sums, sums

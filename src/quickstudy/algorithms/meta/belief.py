@@ -41,7 +41,6 @@ from quickstudy.core.types import AnyArray, Metrics, Percept, PerTask, Plan, Rol
 from quickstudy.data.replay import Replay, row_bytes
 from quickstudy.nets.distributions import Gaussian
 from quickstudy.nets.estimator import Estimator
-from quickstudy.nets.evidence import RATES
 from quickstudy.nets.situation import Features
 from quickstudy.nets.soft_networks import Critic, SoftPolicy
 from quickstudy.ops.batches import as_rows
@@ -52,6 +51,7 @@ _WARM_UP_ITERATIONS = 2  # of random actions, which the first iteration plays be
 _TARGET_RATE, _AVERAGE_RATE = 0.04, 0.01  # the deployed networks are averages of the trained ones
 _INITIAL_TEMPERATURE = 0.1
 _WINDOWS, _WINDOW = 24, 32  # stretches of trials in an update of the estimator, and their steps
+_DRAWN_OUT, _WAITS = 6, (10, 1500)  # steps; and how many they become, in half of the windows
 _UPDATES_PER_ESTIMATOR_UPDATE = 4
 _LATENT_KL_WEIGHT = 0.003
 _ROUND, _BLOCK = 400, 25  # updates until the beliefs are worked out anew; and in a compiled call
@@ -219,7 +219,7 @@ def _task_vectors(options: Belief, spec: Spec, tasks: Sequence[Task]) -> np.ndar
 
 
 def estimator_loss(
-    estimator: Estimator, window: Steps, start: Float[Array, "2 channels"], noise: AnyArray
+    estimator: Estimator, window: Steps, wait: Float[Array, ""], noise: AnyArray
 ) -> tuple[Float[Array, ""], Report]:
     """−log p(θ | steps so far) at every step, and −log p(outcome | belief) for `unfamiliar`.
 
@@ -240,6 +240,10 @@ def estimator_loss(
         prediction = _weighted_nll(estimator.errors(posterior, step)) * estimator.observed(step)
         return {"estimate_loss": estimate, "prediction_loss": prediction.mean()}
 
+    # A plant rests for far longer than a trial. So the window's first steps are drawn out, which
+    # teaches that more of the same is no more evidence, and that what is forgotten is unknown.
+    first = jax.tree.map(lambda x: x[:_DRAWN_OUT], window.transition.evidence(window.begins))
+    start = estimator.memory.lingered(window.sums[0], first, wait)
     sums = sums_before(estimator, start, window.transition, window.begins)[0]
     losses = jax.tree.map(jnp.mean, jax.vmap(at_step)(sums, window.transition, window.task))
     return losses["estimate_loss"] + losses["prediction_loss"], losses
@@ -290,11 +294,11 @@ def update_estimator(
     options: Belief, estimation: Estimation, steps: Steps, sample: Any
 ) -> tuple[Estimation, Report]:
     """On stretches of trials, each begun from the evidence that came before it."""
-    firsts, growth, noise = sample
+    firsts, waits, noise = sample
     windows = jax.tree.map(lambda x: x[firsts[:, None] + np.arange(_WINDOW)[None]], steps)
     loss = partial(_mean, estimator_loss, (None, 0, 0, 0))
     gradient, report = jax.grad(loss, has_aux=True)(
-        estimation.estimator.parameters, windows, windows.sums[:, 0] * growth, noise
+        estimation.estimator.parameters, windows, waits, noise
     )
     estimator = estimation.estimator.stepped(gradient, 2 * options.learning_rate)
     rate = _UPDATES_PER_ESTIMATOR_UPDATE * _AVERAGE_RATE
@@ -402,12 +406,11 @@ def _learned(
         return rng.integers(rows, size=shape), noise, blurs
 
     def windows(rows: int) -> Any:
-        """A plant runs on for longer than a trial, so some begin as if that had been repeated."""
         check()
-        shape, lasting = (_BLOCK, _WINDOWS), np.exp(-RATES * schedule.rows)
-        growth = (1 - lasting ** rng.choice([1, 1, 1, 2, 4, 12], (*shape, 1, 1))) / (1 - lasting)
+        shape = (_BLOCK, _WINDOWS)
         firsts = rng.integers(max(rows - _WINDOW, 0) + 1, size=shape)
-        return firsts, growth.astype(np.float32), rng.standard_normal((*shape, numbers), np.float32)
+        waits = np.exp(rng.uniform(*np.log(_WAITS), shape)) * rng.integers(2, size=shape)
+        return firsts, waits.astype(np.float32), rng.standard_normal((*shape, numbers), np.float32)
 
     reports, estimator_reports, size = [], [], _replayed_rows(schedule)
     for updates in map(len, np.array_split(np.arange(owed), max(round(owed / _ROUND), 1))):
