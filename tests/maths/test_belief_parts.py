@@ -33,9 +33,10 @@ def test_evidence_is_a_discounted_sum_since_the_trial_began():
     empty, begins = memory.initial_state(), np.arange(9) == 4
     terms = [memory.step(empty, Evidence(x, np.False_))[0] for x in jnp.asarray(inputs)]
     sums = memory.sequence(jnp.asarray(empty), Evidence(jnp.asarray(inputs), begins))[1]
+    kept = np.array([1 - _RATES * weight[None] / (weight[None] + 0.3) for _, weight in terms])
     for now in range(9):
         since = range(4 if now >= 4 else 0, now + 1)
-        expected = sum((1 - _RATES) ** (now - then) * terms[then] for then in since)
+        expected = sum(np.prod(kept[then + 1 : now + 1], axis=0) * terms[then] for then in since)
         np.testing.assert_allclose(sums[now], expected, atol=1e-5)
 
 

@@ -12,9 +12,10 @@ from quickstudy.nets.memory import Memory
 from quickstudy.nets.mlp import MLP
 
 CHANNELS = 32
-# The share that each channel forgets in a step. It keeps the sums bounded for ever, and lets them
+# The most that each channel forgets in a step. That keeps the sums bounded for ever, and lets them
 # follow a plant that changes.
 _RATES = np.geomspace(0.2, 0.002, CHANNELS, dtype=np.float32)[None]
+_HALF_WEIGHT = 0.3  # of a step that makes it forget half of that
 
 Sums = Float[AnyArray, "2 channels"]  # of weight × value, and of weight
 
@@ -45,15 +46,14 @@ class EvidenceMemory(Memory[Sums]):
     def lingered(self, state: Sums, xs: Evidence, steps: Float[Array, ""]) -> Sums:
         """After so many more steps, each like the mean of those of `xs` that are of this task."""
         is_own = jnp.cumsum(xs.begins) == 0
-        terms = jnp.tensordot(
-            is_own / jnp.maximum(is_own.sum(), 1), jax.vmap(self._terms)(xs.inputs), 1
-        )
-        left = (1 - _RATES) ** steps
-        return left * state + (1 - left) / _RATES * terms
+        shares, terms = is_own / jnp.maximum(is_own.sum(), 1), jax.vmap(self._terms)(xs.inputs)
+        rates = jnp.tensordot(shares, jax.vmap(_forgotten)(terms), 1) + 1e-9
+        gone = -jnp.expm1(steps * jnp.log1p(-rates))
+        return (1 - gone) * state + gone / rates * jnp.tensordot(shares, terms, 1)
 
     def _terms(self, inputs: Float[Array, " inputs"]) -> Sums:
         value, raw = jnp.split(self.encoder(inputs), 2)
-        weight = (raw + jnp.sqrt(raw**2 + 1)) / 2  # like softplus, and cheaper
+        weight = jax.nn.softplus(raw)
         return jnp.stack([weight * value, weight])
 
 
@@ -62,7 +62,13 @@ def summary(sums: Sums) -> Float[Array, " 2*channels"]:
     return jnp.concatenate([sums[0] / (1 + sums[1]), jnp.log1p(sums[1]) / 3])
 
 
+def _forgotten(terms: Sums) -> Float[Array, "1 channels"]:
+    """A channel forgets only as new evidence comes. Or else a plant at rest, which shows nothing,
+    would lose what is known of it, and burst out of control."""
+    return _RATES * terms[1:] / (terms[1:] + _HALF_WEIGHT)
+
+
 def _added(sums: Sums, step: tuple[Sums, Bool[Array, ""]]) -> tuple[Sums, Sums]:
     terms, begins = step
-    sums = jnp.where(begins, 0, (1 - _RATES) * sums) + terms
+    sums = jnp.where(begins, 0, (1 - _forgotten(terms)) * sums) + terms
     return sums, sums
