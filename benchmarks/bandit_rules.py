@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import quickstudy as qs
-from quickstudy.evaluation.results import Estimate
+from quickstudy.core.intervals import Estimate
 
 ARMS = 5
 BATCH = 4000

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from quickstudy.evaluation.results import Estimate
+from quickstudy.core.intervals import Estimate
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 COMMAND = [sys.executable, "-m", "quickstudy"]

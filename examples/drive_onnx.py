@@ -40,14 +40,13 @@ class OnnxController:
             feed[name] = np.asarray(value, port["dtype"])
 
         actions = {}
-        for port, value in zip(
-            self.about["outputs"].values(), self.session.run(None, feed), strict=True
-        ):
-            if port["path"] == ["next_memory"]:
-                self.memory = value
-            else:
-                actions[port["path"][-1]] = value[()]  # a Discrete action as a number
-        self.reward, self.first = 0.0, False
+        # Among them are `ok`, and for belief `estimate`, `estimate_std` and `unfamiliar`.
+        self.outputs = dict(zip(self.about["outputs"], self.session.run(None, feed), strict=True))
+        for name, port in self.about["outputs"].items():
+            if port["path"][0] == "action":
+                actions[port["path"][-1]] = self.outputs[name][()]  # a Discrete one as a number
+        self.memory = self.outputs.get("next_memory")
+        self.reward, self.first = 0.0, self.first and not self.outputs["ok"]
         return actions if "agents" in self.about else actions["action"]
 
     def observe(self, reward, done):

@@ -19,7 +19,7 @@ import numpy as np
 from one_run import METHODS, RL2_STEPS, measure, pin_to_a_core
 from plants import PLANTS
 
-from quickstudy.evaluation.results import Estimate
+from quickstudy.core.intervals import Estimate
 
 SEEDS = (11, 12, 13)  # the defaults were tuned on seed 0
 

@@ -141,7 +141,7 @@ def test_the_commands_show_the_estimate_and_the_file_acts_the_same(cli):
     obs = plant.reset(seed=0)[0]
     for step in range(12):
         given = {"observation.place": obs["place"], "first": np.array(step % 5 == 0)}
-        action, memory = session.run(None, given | {"memory": memory})
+        action, memory, *_ = session.run(None, given | {"memory": memory})
         np.testing.assert_allclose(action, controller.act(obs), atol=1e-5)
         obs = plant.step(action)[0]
         controller.observe(None, step % 5 == 4)

@@ -10,8 +10,8 @@ from scipy import stats
 from simulators import ACTION_SPACES, Guess, Line, OldGym, Probe, box
 
 import quickstudy as qs
+from quickstudy.core.intervals import Estimate
 from quickstudy.evaluation.held_out import closing_options
-from quickstudy.evaluation.results import Estimate
 
 HERE = {"workers": 0, "num_envs": 64}
 

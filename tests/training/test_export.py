@@ -1,12 +1,14 @@
-"""Exported files against `agent.controller`, in ONNX Runtime and in a process without JAX."""
+"""Exported files against `agent.controller`, in three runtimes and in a process without JAX."""
 
+import functools
 import io
 import json
+import operator
 import pickle
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import gymnasium as gym
 import jax
@@ -15,91 +17,19 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from gymnasium import spaces
+from export_cases import CASES, agent_of, many_operations, own_controller, played
 from helpers import REPOSITORY
-from jax import lax
+from onnx.reference import ReferenceEvaluator
 
 import quickstudy as qs
-from quickstudy.algorithms.meta.pearl import Belief
-from quickstudy.algorithms.registry import algorithm_class
-from quickstudy.algorithms.teams.team_method import method_for
+from quickstudy.agents.exporting import wiring_of
 from quickstudy.cli.main import run
 from quickstudy.core.errors import InputError
-from quickstudy.core.spaces import describe_space, with_mask
-from quickstudy.core.teams import Member, Team
-from quickstudy.core.types import Spec
-from quickstudy.envs.tasks.recipe import Recipe
 from quickstudy.export.model import build_model
-from quickstudy.export.wiring import wiring_of
-from quickstudy.nets.normalizer import Normalizer
-from quickstudy.sampling.run_keys import run_key
-from quickstudy.storage.budget import Progress
-from quickstudy.storage.checkpoint import Checkpoint
-from quickstudy.storage.config import Config
+
+sys.modules["openvino_telemetry"] = None  # or importing OpenVINO reports that to its makers
 
 SAMPLES = REPOSITORY / "tests" / "samples" / "format-1"
-EPISODES = (5, 3, 5, 4, 5)  # more than RL²'s trial, and some end early
-
-VECTOR, IMAGE = spaces.Box(-5, 5, (3,)), spaces.Box(0, 255, (3, 9, 14), np.uint8)
-TORQUE, THREE = spaces.Box(-2, 2, (1,)), spaces.Discrete(3, start=-1)
-# In float32 these bounds round outwards.
-DOUBLES = spaces.Box(np.array([[-0.1, 0, -np.inf]]), np.array([[0.1, 0.3, np.inf]]), dtype=float)
-PARTS = spaces.MultiDiscrete([2, 4], start=[3, -2])
-GOALS = spaces.Dict(dict.fromkeys(("observation", "achieved_goal", "desired_goal"), VECTOR))
-NESTED = spaces.Dict({"a": spaces.Tuple((THREE, PARTS)), "a.0": spaces.MultiBinary(2), "b": IMAGE})
-MASKED = spaces.Dict({"observation": VECTOR, "action_mask": spaces.Box(0, 1, (3,), np.int8)})
-
-TRIAL = {"trial_episodes": 3, "memory_size": 4}
-REPLAY = {"buffer_size": 2000}
-SKILLS = {"position": ("0",), "num_skills": 4}
-MANAGER = {"period": 2, "num_skills": 4, "skill_body": (1, 2), "skill_sizes": (8,)}
-
-
-class Case(NamedTuple):
-    algorithm: str
-    observation: Any = VECTOR
-    action: Any = TORQUE
-    options: Any = None
-    flags: str = ""
-    team: str | None = None  # its mode; `action` is then each agent's
-    masks_in_info: bool = False
-    adapted: bool = False
-
-    @property
-    def takes_masks(self):
-        return self.masks_in_info or "--action-mask" in self.flags
-
-
-CASES = {
-    "maml": Case("maml"),
-    "maml sampled": Case("maml", flags="--sample"),
-    "meta-sgd, float64 actions": Case("meta-sgd", action=DOUBLES),
-    "promp, Discrete both ways": Case("promp", THREE, THREE),
-    "reptile, whole-number actions": Case("reptile", action=spaces.Box(-9, 9, (2,), np.int32)),
-    "ppo, MultiDiscrete, masks": Case("ppo", action=PARTS, flags="--action-mask"),
-    "ppo sampled, masks": Case("ppo", action=PARTS, flags="--action-mask --sample"),
-    "ppo, recurrent": Case("ppo", options={"recurrent": True, "memory_size": 4}),
-    "trpo, MultiBinary": Case("trpo", action=spaces.MultiBinary((2, 2))),
-    "a2c, a mask in the observation": Case("a2c", MASKED, THREE),
-    "bc, nested observations": Case("bc", NESTED),
-    "rl2": Case("rl2", options=TRIAL),
-    "rl2 adapted": Case("rl2", options=TRIAL, adapted=True),
-    "rl2 sampled, discrete": Case("rl2", action=THREE, options=TRIAL, flags="--sample"),
-    "rl2, the plain GRU": Case("rl2", options={**TRIAL, "memory": "gru"}),
-    "tesp": Case("tesp"),
-    "pearl": Case("pearl", options=REPLAY),
-    "pearl sampled": Case("pearl", options=REPLAY, flags="--sample"),
-    "sac, goals": Case("sac", GOALS, options=REPLAY),
-    "td3, an image": Case("td3", IMAGE, options=REPLAY),
-    "ddpg": Case("ddpg", options=REPLAY),
-    "dqn, masks": Case("dqn", action=PARTS, options=REPLAY, flags="--action-mask"),
-    "skills": Case("skills", options=SKILLS, flags="--skill 2"),
-    "manager": Case("manager", options=MANAGER),
-    "decentralized": Case("ppo", action=(THREE, THREE), team="decentralized", masks_in_info=True),
-    "concurrent": Case("ppo", action=(THREE, TORQUE), team="concurrent", flags="--agent bob"),
-    "centralized": Case("ppo", action=(THREE, PARTS), team="centralized", masks_in_info=True),
-    "centralized, continuous": Case("ppo", action=(TORQUE, DOUBLES), team="centralized"),
-}
 
 DRIVER = """
 import pickle, sys
@@ -118,103 +48,9 @@ assert not {"jax", "quickstudy"} & sys.modules.keys()
 """
 
 
-def spec_of(case):
-    seen = describe_space(case.observation)
-    if case.team is None:
-        return Spec(seen, describe_space(case.action), max(EPISODES))
-    agents = tuple(
-        Member(name, with_mask(seen, own) if case.masks_in_info else seen, own, case.masks_in_info)
-        for name, own in zip(("ann", "bob"), map(describe_space, case.action), strict=True)
-    )
-    team = Team(agents, case.team, "together", None, solo=False)
-    return Spec(*team.spaces, max(EPISODES), team)
-
-
-def perturbed(state, rng):
-    """A new policy ignores its inputs, and a new normalizer does nothing."""
-
-    def shaken(x, low, high):
-        is_float = getattr(x, "dtype", None) == np.float32
-        return np.asarray(np.asarray(x) + rng.uniform(low, high, x.shape), "f4") if is_float else x
-
-    def changed(node):
-        if isinstance(node, Normalizer | Belief):
-            return type(node)(*(shaken(x, 0.1, 0.6) for x in node))
-        # Small biases, so that the action depends on the inputs.
-        most = 1.5 / np.sqrt(np.prod(np.shape(node)[:-1])) if np.ndim(node) > 1 else 0.1
-        return shaken(node, -most, most)
-
-    return jax.tree.map(changed, state, is_leaf=lambda x: isinstance(x, Normalizer | Belief))
-
-
-def agent_of(case):
-    options, spec = {"hidden_sizes": (8,), **(case.options or {})}, spec_of(case)
-    algorithm = algorithm_class(case.algorithm)(**options)
-    state = method_for(algorithm, spec).init(spec, run_key(0, "init"))
-    state = perturbed(state, np.random.default_rng(0))
-    if case.adapted:
-        state = state._replace(start=jax.tree.map(np.asarray, state.start.at_next_episode()))
-    config = Config(case.algorithm, options, "made up", Recipe(None), spec)
-    return qs.Agent(algorithm, config, Checkpoint(state, Progress(), np.zeros(0, np.uint64)))
-
-
-def random_mask(action, rng):
-    counts = describe_space(action).counts
-    return np.concatenate([np.arange(count) != rng.integers(count) for count in counts])
-
-
-def controllers_noise(case):
-    """The uniform numbers behind each step's draws, in a controller with seed 0."""
-    key, action = run_key(0, "control"), describe_space(case.action)
-    shape = (len(action.counts), max(action.counts)) if hasattr(action, "counts") else (1,)
-    while True:
-        key, own = jax.random.split(key)
-        draws = [(own, shape)]
-        if case.algorithm == "pearl":
-            draws = zip(jax.random.split(own), [(qs.PEARL().latent_size,), shape], strict=True)
-        yield np.concatenate([np.ravel(jax.random.uniform(*each)) for each in draws])
-
-
-def played(case, agent):
-    """What the file is to be fed at each step, and what the controller did."""
-    rng, noise, steps, actions = np.random.default_rng(1), controllers_noise(case), [], []
-    controller = agent.controller(
-        "--sample" not in case.flags, skill=2 if "--skill" in case.flags else None
-    )
-    case.observation.seed(0)
-    for done in (step == length - 1 for length in EPISODES for step in range(length)):
-        reward = rng.normal()
-        if case.team:
-            obs, others, action = team_step(case, controller, rng)
-            controller.observe({"bob": reward}, done)
-        else:
-            obs, others = case.observation.sample(), {}
-            if case.observation is MASKED:
-                obs["action_mask"] = random_mask(case.action, rng)
-            if case.takes_masks:
-                others["action_mask"] = random_mask(case.action, rng)
-            action = controller.act(obs, **others)
-            controller.observe(reward, done)
-        if "--sample" in case.flags:
-            others["noise"] = next(noise)
-        steps.append((obs, others, reward, done))
-        actions.append(action)
-    return steps, actions
-
-
-def team_step(case, controller, rng):
-    own = dict(zip(("ann", "bob"), case.action, strict=True))
-    present = {"ann": rng.random() < 0.6, "bob": True}
-    obs = {name: case.observation.sample() for name in own}
-    masks = {name: random_mask(own[name], rng) for name in own if case.takes_masks}
-    action = controller.act(*({k: x[k] for k in x if present[k]} for x in (obs, masks)))
-    if case.team == "centralized":
-        return obs, {"present": present, "action_mask": masks}, action
-    return obs["bob"], {"action_mask": masks.get("bob")}, action["bob"]
-
-
 class Exported(NamedTuple):
     folder: Path
+    steps: dict
     expected: dict
     found: dict
     printed: str
@@ -236,7 +72,7 @@ def exported(tmp_path_factory):
     )
     assert driven.returncode == 0, driven.stderr
     found = pickle.loads((folder / "actions.pickle").read_bytes())
-    return Exported(folder, expected, found, driven.stdout)
+    return Exported(folder, steps, expected, found, driven.stdout)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -253,6 +89,132 @@ def test_the_file_acts_as_the_controller_does(exported, name):
         for agent, action in wanted.items():
             assert got[agent] in legal[agent] and got[agent].dtype == legal[agent].dtype
             np.testing.assert_allclose(got[agent], action, rtol=0, atol=1e-4)
+
+
+COMMON = {
+    *("Abs", "Add", "And", "ArgMax", "Cast", "Concat", "Conv", "Div", "Equal", "Exp", "Expand"),
+    *("Gather", "Greater", "GreaterOrEqual", "Less", "Log", "MatMul", "Max", "Min", "Mul", "Neg"),
+    *("Not", "Or", "ReduceMax", "ReduceMin", "ReduceSum", "Reshape", "Round", "Sigmoid", "Slice"),
+    *("Sign", "Sqrt", "Sub", "Tanh", "Transpose", "Unsqueeze", "Where"),
+}
+
+
+def runtimes(path):
+    """Each takes inputs by name, and gives the outputs in order."""
+    import openvino
+
+    session, reference = onnxruntime.InferenceSession(path), ReferenceEvaluator(str(path))
+    compiled = openvino.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+
+    def by_reference(feed):
+        with np.errstate(all="ignore"):
+            return reference.run(None, feed)
+
+    return {
+        "ONNX Runtime": lambda feed: session.run(None, feed),
+        "the reference": by_reference,
+        "OpenVINO": lambda feed: list(compiled(feed).to_tuple()),
+    }
+
+
+def feeds(path, steps):
+    """Each step's inputs, with the memory that ONNX Runtime had then."""
+    session = onnxruntime.InferenceSession(path)
+    about = json.loads(session.get_modelmeta().custom_metadata_map["quickstudy"])
+    memory = np.zeros(about["inputs"].get("memory", {"shape": 0})["shape"])
+    values = {"memory": memory, "reward": 0, "first": True}
+    for obs, others, reward, done in steps:
+        values |= {"observation": obs, **others}
+        feed = {
+            name: np.array(functools.reduce(operator.getitem, port["path"], values), port["dtype"])
+            for name, port in about["inputs"].items()
+        }
+        yield feed
+        found = dict(zip(about["outputs"], session.run(None, feed), strict=True))
+        values |= {"memory": found.get("next_memory"), "reward": reward, "first": done}
+
+
+def assert_close(found, expected, where):
+    for got, wanted in zip(found, expected, strict=True):
+        assert np.shape(got) == np.shape(wanted), where
+        np.testing.assert_allclose(np.float64(got), wanted, rtol=1e-4, atol=1e-4, err_msg=where)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_runtime_gives_the_same_alone_and_in_a_fleet(exported, cli, name):
+    path = exported.folder / f"{name}.onnx"
+    assert {node.op_type for node in onnx.load(path).graph.node} <= COMMON
+    given, each = list(feeds(path, exported.steps[name])), runtimes(path)
+    for key in given[0]:
+        if given[0][key].dtype == np.float32:
+            spoilt = given[3][key].copy()
+            spoilt.flat[0] = np.nan
+            given.append(given[3] | {key: spoilt})
+    expected = [each["ONNX Runtime"](feed) for feed in given]
+    for runtime, run_on in each.items():
+        for feed, wanted in zip(given, expected, strict=True):
+            # A memory that is no number gives an estimate that is none.
+            count = None if np.isfinite(feed.get("memory", 0)).all() else 1
+            assert_close(run_on(feed)[:count], wanted[:count], runtime)
+
+    flags = CASES[name].flags
+    assert cli("export", exported.folder / name, "fleet.onnx --batch", flags).status == 0
+    onnx.checker.check_model("fleet.onnx", full_check=True)
+    for runtime, run_on in runtimes("fleet.onnx").items():
+        for size in (1, 9):
+            stacked = {key: np.stack([feed[key] for feed in given[:size]]) for key in given[0]}
+            assert_close(
+                run_on(stacked), map(np.stack, zip(*expected[:size], strict=True)), runtime
+            )
+
+
+@pytest.mark.parametrize("name", ["maml sampled", "ppo, recurrent", "rl2 adapted", "belief"])
+@pytest.mark.parametrize("bad", [np.nan, -np.inf])
+def test_a_bad_input_reaches_neither_memory_nor_action(exported, name, bad):
+    path = exported.folder / f"{name}.onnx"
+    session, last = onnxruntime.InferenceSession(path), 0  # the middle of the range
+    names = [each.name for each in session.get_outputs()]
+    for feed in list(feeds(path, exported.steps[name]))[:4]:
+        for key in feed.keys() & {"observation", "reward", "noise"}:
+            spoilt = feed[key].copy()
+            spoilt.flat[-1] = bad
+            found = dict(zip(names, session.run(None, feed | {key: spoilt}), strict=True))
+            assert not found["ok"] and found["action"] == last
+            assert np.array_equal(found.get("next_memory"), feed.get("memory"))
+        action, ok = session.run(["action", "ok"], feed)
+        last = action if "memory" in feed else 0
+        assert ok and action != 0
+
+
+@pytest.mark.parametrize(
+    ("name", "bad"),
+    [
+        ("promp, Discrete both ways", {"observation": np.array(2)}),
+        ("ppo, MultiDiscrete, masks", {"action_mask": np.arange(6) < 2}),
+        ("a2c, a mask in the observation", {"observation.action_mask": np.zeros(3, "f4")}),
+    ],
+)
+def test_a_discrete_input_with_no_legal_value_is_not_ok(exported, name, bad):
+    path = exported.folder / f"{name}.onnx"
+    session, feed = onnxruntime.InferenceSession(path), next(feeds(path, exported.steps[name]))
+    assert [session.run(["ok"], x)[0] for x in (feed, feed | bad)] == [True, False]
+
+
+def test_the_file_estimates_as_the_controller_does(exported):
+    controller, path = qs.load(exported.folder / "belief").controller(), "python.onnx"
+    assert "mass, place[0], place[1], wiring=right" in qs.load(exported.folder / "belief").export(
+        path
+    )
+    session, steps = onnxruntime.InferenceSession(path), exported.steps["belief"]
+    for feed, (obs, _, reward, done) in zip(feeds(path, steps), steps, strict=True):
+        controller.act(obs)
+        controller.observe(reward, done)
+        mass, place, wiring = controller.estimate().values()
+        shares = np.array(list(wiring.values()))
+        mean = [mass[0], *place[0], *shares]
+        std = [mass[1], *place[1], *np.sqrt(shares * (1 - shares))]
+        found = session.run(["estimate", "estimate_std", "unfamiliar"], feed)
+        assert_close(found, (mean, std, controller.unfamiliar), "estimate")
 
 
 def test_the_example_drives_an_environment_from_the_file_alone(exported):
@@ -286,6 +248,12 @@ def test_a_file_has_only_the_inputs_that_it_needs(exported, name, inputs):
     assert list(json.loads(model.metadata_props[0].value)["inputs"]) == inputs.split()
 
 
+def test_a_release_s_file_keeps_the_shapes_of_its_inputs(exported):
+    """A flag, and twice the GRU's 4, the observation's 3, an action, a reward and two integers."""
+    inputs = onnxruntime.InferenceSession(exported.folder / "rl2.onnx").get_inputs()
+    assert inputs[-1].shape == [1 + 2 * (4 + 3 + 1 + 1 + 2 * 2)]
+
+
 def test_a_file_of_all_skills_draws_each_as_often(exported, cli):
     assert "--skill, from 0 to 3" in cli("export", exported.folder / "skills", "all.onnx").err
     session, rng = onnxruntime.InferenceSession("all.onnx"), np.random.default_rng(0)
@@ -309,7 +277,15 @@ def test_a_run_that_must_adapt_first_is_warned_of(cli, sample, warns):
     ("name", "words", "message"),
     [
         ("maml", "", "Name a run and a file"),
-        ("maml", "out.txt", "must end in .onnx"),
+        ("maml", "out.txt", "must end in .onnx or .c"),
+        ("maml", "out.onnx --max-kilobytes 9", "ends in .c"),
+        ("maml", "out.c --batch", "is for ONNX"),
+        ("maml", "out.c --max-kilobytes 0", "above 0"),
+        ("maml", "out.c --max-kilobytes 9 --sample", "draws no actions"),
+        ("maml", 'a"b.c', "plainer name"),
+        ("maml", "old.c", "old.h exists"),
+        ("td3, an image", "out.c", "td3 run sees images"),
+        ("decentralized", "out.c", "ppo run controls a team"),
         ("maml", "old.onnx", "never overwritten"),
         ("maml", "nowhere/out.onnx", "There is no folder"),
         ("maml", "out.onnx --action-mask", "continuous"),
@@ -323,10 +299,11 @@ def test_a_run_that_must_adapt_first_is_warned_of(cli, sample, warns):
     ],
 )
 def test_refusals(exported, cli, name, words, message):
-    Path("old.onnx").write_text("mine")
+    for old in ("old.onnx", "old.h"):
+        Path(old).write_text("mine")
     result = cli("export", exported.folder / name, words)
     assert result.status == 2 and message in result.err
-    assert [x.read_text() for x in Path().iterdir()] == ["mine"]
+    assert [x.read_text() for x in Path().iterdir()] == ["mine", "mine"]
 
 
 def test_a_missing_extra_gives_the_install_line(cli, monkeypatch):
@@ -334,42 +311,6 @@ def test_a_missing_extra_gives_the_install_line(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     result = cli("export", SAMPLES / "rl2", "out.onnx")
     assert result.status == 2 and 'pip install ".[onnx]"' in result.err
-
-
-def own_controller(act, memory=None, outputs=1):
-    """Of a user's actor, whose action is all that `act(memory, obs, key)` computes."""
-
-    class Own(NamedTuple):
-        def initial_memory(self):
-            return memory
-
-        def act(self, memory, percept, key):
-            parts, memory = act(memory, percept.obs, key)
-            unused = {"ranks": jnp.sort(percept.obs)}
-            return jnp.concatenate([x.ravel() for x in parts], dtype="f4"), memory, unused
-
-    seen, done = (describe_space(spaces.Box(-np.inf, np.inf, (n,))) for n in (6, outputs))
-    return qs.Controller(Own(), Spec(seen, done, 5), run_key(0, "control"))
-
-
-def many_operations(memory, x, key):
-    count, seen = memory
-    grid, whole = x.reshape(2, 3), (4 * x).astype("i4")  # some indices are out of bounds
-    parts = [
-        *(f(x) for f in (jax.nn.gelu, jax.nn.elu, jax.nn.softplus, jax.nn.standardize, jnp.cumsum)),
-        *(f(x) for f in (jnp.round, lax.round, jnp.argmin, jnp.prod, jnp.isfinite, jnp.flip)),
-        *(x**3, x % 0.7, whole // 3, whole % -3, whole**2, ~whole, (x > 0).any(), (x > 1) ^ seen),
-        *(x[whole], grid[whole[0]], grid[:, whole[:2]], jnp.take(x, whole, fill_value=7), x[::2]),
-        *(x.at[whole].add(x), grid.at[:, whole[1]].set(9), x.at[whole[2]].max(0.5, mode="clip")),
-        jnp.take_along_axis(grid, whole.reshape(2, 3) % 3, axis=1),
-        lax.dynamic_update_slice(grid, x[None, :2], whole[:2]),
-        jnp.einsum("bi,bj->bji", grid, grid),
-        *(grid @ grid.T, jnp.pad(grid, ((1, 0), (0, 2))), jnp.tile(x, 2), *jnp.unstack(grid)),
-        lax.switch(whole[0], [jnp.sin, jnp.cos, jnp.negative], x),
-        jax.random.normal(jax.random.key(1), (2,)),  # a constant, and not noise
-        *(count % 1000, lax.div(7, whole), lax.rem(7, whole)),
-    ]
-    return parts, (count - 77, seen | (x > 1))
 
 
 def test_a_users_own_actor_is_translated():
@@ -380,8 +321,16 @@ def test_a_users_own_actor_is_translated():
     session = onnxruntime.InferenceSession(model.SerializeToString())
     packed = np.zeros(session.get_inputs()[-1].shape, "f4")
     for obs in np.random.default_rng(0).normal(size=(30, 6)).astype("f4"):
-        action, packed = session.run(None, {"observation": obs, "memory": packed})
+        action, packed, _ = session.run(None, {"observation": obs, "memory": packed})
         np.testing.assert_allclose(action, controller.act(obs), atol=1e-4)
+
+    fleet = build_model(wiring_of(controller, None, False), {}, batch=True).SerializeToString()
+    rows = np.random.default_rng(1).normal(size=(5, 6)).astype("f4")
+    feed = {"observation": rows, "memory": np.tile(packed, (5, 1))}
+    alone = [session.run(None, {"observation": obs, "memory": packed})[0] for obs in rows]
+    np.testing.assert_allclose(
+        onnxruntime.InferenceSession(fleet).run(None, feed)[0], alone, atol=1e-5
+    )
 
 
 @pytest.mark.parametrize(

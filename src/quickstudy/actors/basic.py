@@ -4,10 +4,10 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, PRNGKeyArray, Shaped
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, Shaped
 
 from quickstudy.core.masks import flag_span
-from quickstudy.core.spaces import Box
+from quickstudy.core.spaces import ActionSpace, Box
 from quickstudy.core.teams import Member
 from quickstudy.core.types import AnyArray, Percept, PerTask, Spec
 from quickstudy.nets.distributions import Categorical, choose, mask_grid
@@ -18,6 +18,22 @@ from quickstudy.nets.policy import Policy, policy_inputs
 
 Action = Shaped[Array, " action"]
 Extras = dict[str, Array]  # to record in the rollout
+
+LARGEST_INPUT = 1e30  # leaves float32 room for a network's sums
+
+
+def deployed_percept(
+    space: ActionSpace,
+    obs: Shaped[Array, " obs"],
+    reward: Float[Array, ""],
+    first: Bool[Array, ""],
+    mask: Bool[Array, " flags"] | None,
+) -> Percept:
+    """From what a real plant gives, whose sensors may say anything."""
+    if obs.dtype == np.float32:
+        obs = jnp.clip(obs, -LARGEST_INPUT, LARGEST_INPUT)
+    grid = None if mask is None or isinstance(space, Box) else mask_grid(mask, space.counts)
+    return Percept(obs, jnp.clip(reward, -LARGEST_INPUT, LARGEST_INPUT), first, grid)
 
 
 class PolicyActor(eqx.Module):

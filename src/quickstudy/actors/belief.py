@@ -68,21 +68,30 @@ class BeliefActor(eqx.Module):
         if memory is None:
             return None
         features, estimator = self.features, self.estimator
-        change = features.change(memory.obs, percept.obs)
-        reward = jnp.zeros(()) if features.hides_reward else percept.reward
-        recent = memory.recent.after(memory.action, change, reward)
-        after = memory._replace(recent=_where(percept.first, features.no_history(), recent))
+        step, recent = self.transition(memory, percept)
+        # One failed reading would be evidence that takes thousands of steps to forget.
+        is_wild = features.is_wild(memory.obs, percept.obs, percept.reward)
+        after = memory._replace(
+            recent=_where(percept.first | is_wild, features.no_history(), recent)
+        )
         if estimator is not None:
-            situation = features.situation(memory.obs, memory.recent)
-            outcome = features.outcome(memory.recent, recent, percept.first)
-            step = Transition(situation, memory.action, outcome, percept.first)
+            sums = estimator.memory.step(memory.sums, step.evidence(np.False_))[0]
+            after = after._replace(sums=jnp.where(is_wild, memory.sums, sums))
+        if estimator is not None and estimator.predictor is not None:
             error = estimator.errors(estimator.posterior(memory.sums), step)
             news = jnp.log1p((error.mean * jnp.exp(-error.log_std)) ** 2) - memory.surprise
-            after = after._replace(
-                sums=estimator.memory.step(memory.sums, step.evidence(np.False_))[0],
-                surprise=memory.surprise + _SURPRISE_RATE * estimator.observed(step) * news,
-            )
+            surprise = memory.surprise + _SURPRISE_RATE * estimator.observed(step) * news
+            after = after._replace(surprise=surprise)
         return _where(memory.is_pending, after, memory)._replace(is_pending=jnp.asarray(False))
+
+    def transition(self, memory: BeliefState, percept: Percept) -> tuple[Transition, Recent]:
+        features = self.features
+        reward = jnp.zeros(()) if features.hides_reward else percept.reward
+        change = features.change(memory.obs, percept.obs)
+        recent = memory.recent.after(memory.action, change, reward)
+        situation = features.situation(memory.obs, memory.recent)
+        outcome = features.outcome(memory.recent, recent, percept.first)
+        return Transition(situation, memory.action, outcome, percept.first), recent
 
     def acted(self, memory: Any, obs: Float[Array, " obs"], action: Action) -> Any:
         if memory is None:
@@ -90,6 +99,11 @@ class BeliefActor(eqx.Module):
         action = action_features(self.features.action_space, action)
         obs = self.features.layout.vector(obs)
         return memory._replace(obs=obs, action=action, is_pending=jnp.asarray(True))
+
+    def overruled(self, memory: Any, action: Action) -> Any:
+        """As if it had just taken this action."""
+        features = action_features(self.features.action_space, action)
+        return memory and memory._replace(action=features)
 
     def belief(self, memory: Any, obs: Float[Array, " obs"]) -> Float[Array, " belief"]:
         if self.estimator is None:
@@ -110,8 +124,8 @@ class BeliefActor(eqx.Module):
         posterior, space = self.estimator.posterior(memory.sums), self.estimator.space
         return posterior if space is None else posterior.tempered(self.trust, space)
 
-    def is_unfamiliar(self, memory: BeliefState) -> bool:
-        return bool(np.asarray(memory.surprise).max() > self.usual_surprise)
+    def is_unfamiliar(self, memory: BeliefState) -> Bool[AnyArray, ""]:
+        return memory.surprise.max() > self.usual_surprise
 
 
 class Exploration(NamedTuple):

@@ -80,7 +80,7 @@ class SkillActor(eqx.Module):
         drawn = jnp.where(self.fixed < 0, drawn, self.fixed)
         skill, steps = _held(memory, drawn, percept, self.period)
         action, extras = self.repertoire.perform(skill, percept, action_key)
-        return action, jnp.stack([skill, steps + 1]), {**extras, "skill": skill}
+        return action, jnp.stack([skill, steps + int(self.period > 0)]), {**extras, "skill": skill}
 
 
 class ManagerActor(eqx.Module):

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 from quickstudy.actors.basic import Action, Extras
 from quickstudy.core.types import AnyArray, Percept, PerTask
 from quickstudy.nets.distributions import choose
-from quickstudy.nets.features import action_features
+from quickstudy.nets.features import action_features, action_of
 from quickstudy.nets.normalizer import Normalizer
 
 
@@ -87,9 +87,18 @@ class TrialActor(eqx.Module):
 
         obs = self.policy.layout.vector(percept.obs)
         features = action_features(self.policy.action_space, action if taken is None else taken)
-        now = now._replace(hidden=hidden, obs=obs, action=features, step=now.step + 1)
+        step = jnp.minimum(now.step + 1, self.horizon)  # or an endless episode would overflow it
+        now = now._replace(hidden=hidden, obs=obs, action=features, step=step)
         extras = now._asdict() if self.records_state else history._asdict()
         return action, Carry(now, episode_start), {"log_prob": log_prob, **extras}
+
+    def last_action(self, memory: Carry) -> Action:
+        return action_of(self.policy.action_space, memory.now.action)
+
+    def overruled(self, memory: Carry, action: Action) -> Carry:
+        """As if it had just taken this action."""
+        features = action_features(self.policy.action_space, action)
+        return memory._replace(now=memory.now._replace(action=features))
 
 
 def _where(condition: Bool[Array, ""], chosen: Any, other: Any) -> Any:

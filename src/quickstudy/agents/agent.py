@@ -10,6 +10,7 @@ import numpy as np
 
 from quickstudy.actors.skills import SkillActor
 from quickstudy.agents.controller import Controller
+from quickstudy.agents.reopen import reopen_family
 from quickstudy.agents.team_controller import TeamController
 from quickstudy.algorithms.registry import ALGORITHMS, algorithm_class, make_algorithm
 from quickstudy.algorithms.teams.team_method import method_for
@@ -20,13 +21,13 @@ from quickstudy.checks.refusals import (
     require_same_spaces,
 )
 from quickstudy.core.errors import InputError, warn
-from quickstudy.core.family import Family
+from quickstudy.core.family import Family, as_family
 from quickstudy.core.options import checked_value
-from quickstudy.core.protocols import Algorithm
+from quickstudy.core.protocols import Algorithm, TaskFamily
 from quickstudy.core.spaces import Masked
 from quickstudy.core.types import Spec, Task, Traits
 from quickstudy.envs.adapters.host.masks import expect_masks
-from quickstudy.envs.families import live_family
+from quickstudy.envs.families import family_for, live_family
 from quickstudy.envs.tasks.recipe import Recipe, recipe_of
 from quickstudy.sampling.batched_actor import is_per_task
 from quickstudy.sampling.jax_setup import set_up_jax
@@ -106,6 +107,35 @@ class Agent:
             actor = actor.using(checked_value("The skill", skill, int, at_least=0, at_most=last))
         kind = Controller if self.spec.team is None else TeamController
         return kind(actor, self.spec, run_key(seed, "control"))
+
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        sample: bool = False,
+        action_mask: bool = False,
+        skill: int | None = None,
+        agent: str | None = None,
+        batch: bool = False,
+        max_kilobytes: float | None = None,
+        tasks: TaskFamily | None = None,
+    ) -> str:
+        """Write the controller as a new .onnx file, or as a .c file and its header.
+
+        It returns what the command prints. `max_kilobytes` distils it on `tasks`, which are the
+        run's own by default.
+        """
+        from quickstudy.agents.exporting import ExportOptions, export  # slow to import
+
+        def family() -> Family:
+            if tasks is not None:
+                return family_for(self.algorithm, as_family(tasks))
+            if self._config.recipe.env is None:
+                raise InputError("Distilling needs the simulator. Pass tasks=qs.tasks(...).")
+            return reopen_family(self._config, "This run", Recipe(None), trusted=False)
+
+        options = ExportOptions(sample, action_mask, skill, agent, batch, max_kilobytes)
+        return export(self, path, options, family)
 
     def save(self, out: str | os.PathLike[str]) -> None:
         """Write a new run folder."""

@@ -1,20 +1,21 @@
 """An agent in a control loop: a raw observation in, a legal action out."""
 
+import math
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Array, Bool, Float, PRNGKeyArray, Shaped
+from jaxtyping import Array, PRNGKeyArray
 
+from quickstudy.actors.basic import LARGEST_INPUT, deployed_percept
 from quickstudy.actors.belief import BeliefActor
 from quickstudy.core.errors import InputError
 from quickstudy.core.masks import flag_span, flat_mask
 from quickstudy.core.protocols import Actor
 from quickstudy.core.spaces import ActionSpace, Box, Masked, Space, SpaceMismatch
-from quickstudy.core.types import Percept, Spec
-from quickstudy.nets.distributions import mask_grid
+from quickstudy.core.types import Spec
 from quickstudy.sampling.batched_actor import ActorForm, take_apart
 
 
@@ -48,11 +49,9 @@ class Controller:
 
     def observe(self, reward: Any, done: Any) -> None:
         """Report the result of the last action. Only an agent with memory makes use of it."""
-        if reward is None and not self._spec.hides_reward:
-            raise InputError(
-                "This agent needs the reward. To do without, train with --hide-reward."
-            )
-        self._reward += 0.0 if self._spec.hides_reward else float(reward)
+        if not self._spec.hides_reward:
+            total = self._reward + checked_reward(reward)
+            self._reward = min(max(total, -LARGEST_INPUT), LARGEST_INPUT)
         self._first = self._first or bool(done)
 
     def estimate(self) -> dict[str, Any]:
@@ -71,7 +70,7 @@ class Controller:
     @property
     def unfamiliar(self) -> bool:
         """Whether what it has just seen fits no condition that it was trained on."""
-        return self._believer().is_unfamiliar(self._memory)
+        return bool(self._believer().is_unfamiliar(self._memory))
 
     def reset(self) -> None:
         """Forget all that was observed, and return to the agent's own memory."""
@@ -97,12 +96,30 @@ class Controller:
 
 def checked_observation(space: Space, observation: Any) -> np.ndarray:
     try:
-        obs = space.flatten(observation)
+        with np.errstate(over="ignore"):
+            obs = space.flatten(observation)
+        if np.isfinite(obs).all():
+            return obs
+        obs = space.flatten(jax.tree.map(_within_float32, observation))
     except SpaceMismatch as error:
         raise InputError(f"The observation does not fit the agent's space: {error}.") from None
     if not np.isfinite(obs).all():
         raise InputError("The observation holds NaN or infinity, so there is no safe action.")
     return obs
+
+
+def _within_float32(value: Any) -> Any:
+    if np.asarray(value).dtype.kind != "f":
+        return value
+    return np.where(np.isfinite(value), np.clip(value, -LARGEST_INPUT, LARGEST_INPUT), np.nan)
+
+
+def checked_reward(reward: Any) -> float:
+    if reward is None:
+        raise InputError("This agent needs the reward. To do without, train with --hide-reward.")
+    if not math.isfinite(number := float(reward)):
+        raise InputError(f"The reward is {number}. The controller has not taken it in.")
+    return number
 
 
 def checked_mask(space: ActionSpace, mask: Any) -> np.ndarray:
@@ -112,18 +129,6 @@ def checked_mask(space: ActionSpace, mask: Any) -> np.ndarray:
         raise InputError(f"The agent cannot act with this action_mask: {error}.") from None
 
 
-def masked_percept(
-    space: ActionSpace,
-    obs: Shaped[Array, " obs"],
-    reward: Float[Array, ""],
-    first: Bool[Array, ""],
-    mask: Bool[Array, " flags"] | None,
-) -> Percept:
-    if mask is None or isinstance(space, Box):
-        return Percept(obs, reward, first)
-    return Percept(obs, reward, first, mask_grid(mask, space.counts))
-
-
 @lru_cache(maxsize=64)
 def _compiled_act(form: ActorForm, space: ActionSpace, generator: Any) -> Callable[..., Any]:
     """Not static arguments, which would be hashed and compared at every call."""
@@ -131,7 +136,7 @@ def _compiled_act(form: ActorForm, space: ActionSpace, generator: Any) -> Callab
     def act(arrays: list[Array], memory: Any, key_words: Array, *percept: Array) -> Any:
         key, action_key = jax.random.split(jax.random.wrap_key_data(key_words, impl=generator))
         actor = form.with_arrays(arrays)
-        action, memory, _ = actor.act(memory, masked_percept(space, *percept), action_key)
+        action, memory, _ = actor.act(memory, deployed_percept(space, *percept), action_key)
         return action, memory, jax.random.key_data(key)
 
     return jax.jit(act)

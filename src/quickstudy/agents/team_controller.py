@@ -8,7 +8,12 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from quickstudy.actors.team import TeamActor
-from quickstudy.agents.controller import Controller, checked_mask, checked_observation
+from quickstudy.agents.controller import (
+    Controller,
+    checked_mask,
+    checked_observation,
+    checked_reward,
+)
 from quickstudy.core.errors import InputError, suggestion
 from quickstudy.core.teams import Member
 from quickstudy.core.types import Spec
@@ -50,9 +55,10 @@ class TeamController(Controller):
             over = all(done.values()) if isinstance(done, Mapping) else done
             self._seats["team"].observe(sum(self._by_agent(reward).values()), over)
         else:
+            rewards = {name: checked_reward(x) for name, x in self._by_agent(reward).items()}
             for name, seat in self._seats.items():
                 ended = done.get(name, False) if isinstance(done, Mapping) else done
-                seat.observe(self._by_agent(reward).get(name, 0.0), ended)
+                seat.observe(rewards.get(name, 0.0), ended)
 
     def reset(self) -> None:
         for seat in self._seats.values():

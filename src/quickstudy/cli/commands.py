@@ -8,7 +8,7 @@ COMMANDS = {
     "compare": "train several algorithms at one budget, beside controls, and tabulate them",
     "report": "write one HTML page that shows how runs learned, and whether they adapt",
     "play": "watch a run before and after adaptation, in a window or a video",
-    "export": "write a run's controller as an ONNX file, which needs no quickstudy",
+    "export": "write a run's controller as C or as an ONNX file, which need no quickstudy",
     "demos": "inspect a file of demonstrations, or record a run's episodes in one",
     "check": "see whether an environment is fit for training",
     "list": "show the algorithms, built-in environments and presets",

@@ -195,6 +195,11 @@ def vector_shape(space: Space) -> tuple[int, ...] | None:
     return space.shape if isinstance(space, Box) and len(space.shape) == 1 else None
 
 
+def indexed(name: str, shape: tuple[int, ...]) -> list[str]:
+    """A name for each entry of an array."""
+    return [name + "".join(f"[{n}]" for n in place) for place in np.ndindex(shape)]
+
+
 def _shaped(value: Any, shape: tuple[int, ...], xp: Any, dtype: Any) -> Any:
     try:
         array = xp.asarray(value, dtype)

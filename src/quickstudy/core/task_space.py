@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from quickstudy.core.errors import InputError
+from quickstudy.core.spaces import indexed
 from quickstudy.core.tasks import task_id
 
 Path = tuple[str, ...]  # a task's key, and then the fields that lead inside its value
@@ -37,13 +38,16 @@ class Quantity:
 
     def moments(self, mean: np.ndarray, std: np.ndarray) -> tuple[Any, Any]:
         """Those of a Gaussian over the encoding [..., size], in the user's units."""
-        mean, std = self.mean + mean * np.array(self.std), std * np.array(self.std)
-        is_log = np.array(self.signs) != 0
-        size = np.exp(np.where(is_log, mean + std**2 / 2, 0))  # of a log-normal
-        spread = size * np.sqrt(np.expm1(np.where(is_log, std**2, 0)))
-        both = np.where(is_log, self.signs * size, mean), np.where(is_log, spread, std)
+        both = self.flat_moments(mean, std, np)
         mean, std = (x.reshape((*x.shape[:-1], *self.shape)) for x in both)
         return (mean, std) if mean.ndim else (float(mean), float(std))
+
+    def flat_moments(self, mean: Any, std: Any, xp: Any) -> tuple[Any, Any]:
+        signs, scale = np.array(self.signs), np.array(self.std)
+        mean, std, is_log = mean * scale + np.array(self.mean), std * scale, signs != 0
+        size = xp.exp(xp.where(is_log, mean + std**2 / 2, 0))  # of a log-normal
+        spread = size * xp.sqrt(xp.expm1(xp.where(is_log, std**2, 0)))
+        return xp.where(is_log, size * signs, mean), xp.where(is_log, spread, std)
 
 
 @dataclass(frozen=True)
@@ -137,6 +141,19 @@ class TaskSpace:
             shares = np.moveaxis(probabilities[..., span], -1, 0).tolist()
             found[category.name] = dict(zip(category.labels, shares, strict=True))
         return found
+
+    def flat_moments(self, mean: Any, std: Any, probabilities: Any, xp: Any) -> tuple[Any, Any]:
+        """The same for one estimate, as two vectors whose entries have `entry_names`."""
+        parts = zip(self.quantities, spans(self.quantities), strict=True)
+        pairs = [quantity.flat_moments(mean[span], std[span], xp) for quantity, span in parts]
+        pairs.append((probabilities, xp.sqrt(xp.maximum(probabilities * (1 - probabilities), 0))))
+        means, stds = zip(*pairs, strict=True)
+        return xp.concatenate(means), xp.concatenate(stds)
+
+    @property
+    def entry_names(self) -> list[str]:
+        numbers = [name for x in self.quantities for name in indexed(x.name, x.shape)]
+        return numbers + [f"{x.name}={label}" for x in self.categories for label in x.labels]
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "TaskSpace":

@@ -12,6 +12,7 @@ from quickstudy.algorithms.registry import capabilities_of
 from quickstudy.checks.refusals import require_memory
 from quickstudy.core.errors import InputError, warn
 from quickstudy.core.family import Family, as_family
+from quickstudy.core.intervals import Estimate
 from quickstudy.core.options import check_options, option
 from quickstudy.core.protocols import TaskFamily
 from quickstudy.core.spaces import flat_dtype
@@ -22,7 +23,7 @@ from quickstudy.envs.info_fields import info_shapes
 from quickstudy.envs.tasks.recipe import recipe_of
 from quickstudy.evaluation import meta_world_scores as protocol
 from quickstudy.evaluation.estimates import LastEstimates, has_estimates
-from quickstudy.evaluation.results import Estimate, Evaluation, Stage
+from quickstudy.evaluation.results import Evaluation, Stage
 from quickstudy.evaluation.scoring import SCORED_EPISODES, OnEpisodes, StageScores, score_stages
 from quickstudy.evaluation.seen_tasks import any_seen
 from quickstudy.evaluation.skill_scores import episodes_of_a_skill, score_skills, skill_paths

@@ -1,50 +1,16 @@
 """The result of an evaluation, as data, as JSON and as a table."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
+from quickstudy.core.intervals import Estimate
 from quickstudy.evaluation.estimates import Accuracy, accuracy_rows
 from quickstudy.evaluation.meta_world_scores import MetaWorldScores
 from quickstudy.evaluation.skill_scores import SkillScores
 
 _MOST_SHOWN_STAGES = 12
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """`low` and `high` bound a 95% interval of the mean. One sample gives none."""
-
-    mean: float
-    low: float | None
-    high: float | None
-    std: float
-    min: float
-    max: float
-
-    @classmethod
-    def of(
-        cls, scores: np.ndarray, bounds: tuple[float, float] = (-math.inf, math.inf)
-    ) -> "Estimate":
-        """Over the tasks of `scores` [tasks, episodes], or over the episodes of a single task."""
-        from scipy.special import stdtrit  # slow to import
-
-        samples = scores.mean(axis=1) if len(scores) > 1 else scores[0]
-        mean, count = float(samples.mean()), len(samples)
-        if count == 1:
-            return cls(mean, None, None, 0.0, mean, mean)
-        std = float(samples.std(ddof=1))
-        margin = float(stdtrit(count - 1, 0.975)) * std / math.sqrt(count)
-        low, high = max(mean - margin, bounds[0]), min(mean + margin, bounds[1])
-        return cls(mean, low, high, std, float(samples.min()), float(samples.max()))
-
-    def __str__(self) -> str:
-        interval = "no interval" if self.low is None else f"{self.low:.2f} to {self.high:.2f}"
-        return f"{self.mean:.2f} ({interval})"
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ def _write(op: Operation, x: Any, positions: Any, updates: Any, reduction: str =
     spare = op.traced(lambda x: jnp.append(x, jnp.zeros(1, x.dtype)), x)
     flat = op.traced(lambda *arrays: [each.ravel() for each in arrays], positions, updates)
     written = graph.node("ScatterElements", spare, *flat, reduction=reduction)
-    return graph.reshape(graph.node("Slice", written, [0], [-1]), op.shape)
+    return graph.reshape(graph.node("Slice", written, [0], [-1], [0]), op.shape)
 
 
 def _gather(op: Operation, x: Any, starts: Any) -> str:

@@ -1,107 +1,97 @@
 """One step of a controller as an ONNX model that describes itself."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import metadata
 from typing import Any
 
-import equinox as eqx
-import jax
-import jax.numpy as jnp
 import numpy as np
 import onnxruntime  # type: ignore[import-untyped]
-from jaxtyping import Array, Float, PRNGKeyArray, Shaped
-from onnx import ModelProto, helper
+from onnx import ModelProto, helper, numpy_helper, shape_inference
 
-from quickstudy.agents.controller import masked_percept
 from quickstudy.core.errors import InputError
 from quickstudy.core.spaces import space_to_json
-from quickstudy.export.graph import IR_VERSION, OPSET, Graph, Tensor, onnx_type
-from quickstudy.export.memory import PackedMemory
-from quickstudy.export.noise import Entropy, feed_draws
-from quickstudy.export.ports import MEANINGS, Path, Port, port_names
-from quickstudy.export.translation import translate
+from quickstudy.export.batching import batched
+from quickstudy.export.graph import Graph, Node, stored_dtype
+from quickstudy.export.ports import MEANINGS, Port
+from quickstudy.export.step import Step, build_step
 from quickstudy.export.wiring import Wiring, own_observation
-from quickstudy.sampling.run_keys import run_key
 
 FORMAT_VERSION = 1
+_OPSET, _IR_VERSION = 18, 8
 
-_REWARD, _FIRST = Port(("reward",), (), np.float32), Port(("first",), (), bool)
 
-
-def build_model(wiring: Wiring, about: Mapping[str, Any]) -> ModelProto:
+def build_model(wiring: Wiring, about: Mapping[str, Any], batch: bool = False) -> ModelProto:
     """`about` joins the description in the model's metadata."""
-    actor = jax.tree.map(lambda x: jnp.asarray(x) if eqx.is_array(x) else x, wiring.actor)
-    wiring, memory = wiring._replace(actor=actor), PackedMemory(actor.initial_memory())
-    inputs, outputs = [*wiring.inputs(), _REWARD, _FIRST], wiring.outputs()
-    if memory.size > 1:
-        inputs.append(Port(("memory",), (memory.size,), np.float32))
-        outputs.append(Port(("next_memory",), (memory.size,), np.float32))
-    names = port_names([*(port.path for port in (*inputs, *outputs)), ("noise",)])
-
-    def step(
-        values: list[Array], key: PRNGKeyArray
-    ) -> tuple[Shaped[Array, " action"], Float[Array, " packed"]]:
-        given = {port.path: value for port, value in zip(inputs, values, strict=True)}
-        return _step(wiring, memory, given, key)
-
-    graph = Graph()
-    values = [_as_jax_takes_it(graph, names[port.path], port) for port in inputs]
-    action, packed = translate(graph, step, values, Entropy(run_key(0, "control")))
-    with jax.enable_x64(True):  # float32 may round a float64 bound to a value outside it
-        results = [*translate(graph, wiring.legal, action), packed]
-    for port, result in zip(outputs, results, strict=False):
-        graph.node("Cast", result, to=onnx_type(port.dtype), to_name=names[port.path])
-
-    last = [names[port.path] for port in outputs]
-    needed = graph.needed_for(last)
-    inputs = [x for x in inputs if x not in (_REWARD, _FIRST) or names[x.path] in needed]
-    if size := feed_draws(graph, "noise", needed):
-        inputs.append(Port(("noise",), (size,), np.float32))
-    nodes, constants = graph.parts(graph.needed_for(last))
-    taken, given = ([_declared(names[x.path], x) for x in ports] for ports in (inputs, outputs))
-    model = helper.make_model(
-        helper.make_graph(nodes, "controller", taken, given, constants),
-        opset_imports=[helper.make_opsetid("", OPSET)],
-        ir_version=IR_VERSION,
-        producer_name="quickstudy",
-        producer_version=metadata.version("quickstudy"),
-        doc_string="One step of a controller. The metadata's entry quickstudy describes it.",
-    )
+    step = build_step(wiring)
+    model = _model(step, [])
+    if batch:
+        inferred = shape_inference.infer_shapes(model, data_prop=True).graph
+        shapes = {
+            each.name: [size.dim_value for size in each.type.tensor_type.shape.dim]
+            for each in (*inferred.input, *inferred.value_info, *inferred.output)
+        }
+        graph = batched(step.graph, list(step.inputs), list(step.outputs), shapes)
+        model = _model(step._replace(graph=graph), ["batch"])
     description = {
         "format_version": FORMAT_VERSION,
         **about,
         **_spaces(wiring),
-        "inputs": {names[port.path]: _described(port) for port in inputs},
-        "outputs": {names[port.path]: _described(port) for port in outputs},
+        "batch": batch,
+        "estimated": step.estimated,
+        "inputs": {name: _described(port) for name, port in step.inputs.items()},
+        "outputs": {name: _described(port) for name, port in step.outputs.items()},
     }
     helper.set_model_props(model, {"quickstudy": json.dumps(description, default=str)})
-    _require_runs(model, {names[x.path]: np.zeros(x.shape, x.dtype) for x in inputs})
+    zeros = {name: np.zeros((2,) * batch + x.shape, x.dtype) for name, x in step.inputs.items()}
+    _require_runs(model, zeros)
     return model
 
 
-def _step(
-    wiring: Wiring, packing: PackedMemory, given: Mapping[Path, Array], key: PRNGKeyArray
-) -> tuple[Shaped[Array, " action"], Float[Array, " packed"]]:
-    memory, first = wiring.actor.initial_memory(), given[_FIRST.path]
-    if ("memory",) in given:
-        memory, is_new = packing.unpack(given["memory",])
-        first |= is_new
-    obs, mask = wiring.perceive(given)
-    percept = masked_percept(wiring.seat.action, obs, given[_REWARD.path], first, mask)
-    action, memory, _ = wiring.actor.act(memory, percept, key)
-    return action, packing.pack(memory)
+def _model(step: Step, leading: Sequence[str]) -> ModelProto:
+    graph = step.graph
+    nodes = [x for node in graph.nodes_for(list(step.outputs)) for x in _plainer(graph, node)]
+    read = {name for node in nodes for name in node.inputs}
+    constants = [numpy_helper.from_array(x, k) for k, x in graph.constants.items() if k in read]
+    taken, given = (
+        [
+            helper.make_tensor_value_info(
+                name, _type(port.dtype), [*leading, *port.shape], MEANINGS[port.path[0]]
+            )
+            for name, port in ports.items()
+        ]
+        for ports in (step.inputs, step.outputs)
+    )
+    protos = [
+        # ONNX Runtime 1.20 names the nodes that it fuses after these, and refuses two alike.
+        helper.make_node(kind, inputs, [output], name=output, **attributes)
+        for kind, inputs, output, attributes in nodes
+    ]
+    return helper.make_model(
+        helper.make_graph(protos, "controller", taken, given, constants),
+        opset_imports=[helper.make_opsetid("", _OPSET)],
+        ir_version=_IR_VERSION,
+        producer_name="quickstudy",
+        producer_version=metadata.version("quickstudy"),
+        doc_string="One step of a controller. The metadata's entry quickstudy describes it.",
+    )
 
 
-def _as_jax_takes_it(graph: Graph, name: str, port: Port) -> Tensor:
-    if port.dtype == np.int64:
-        return Tensor(graph.cast(name, np.int32), port.shape, np.dtype(np.int32))
-    return Tensor(name, port.shape, np.dtype(port.dtype))
+def _plainer(graph: Graph, node: Node) -> list[Node]:
+    if node.kind == "Cast":
+        return [node._replace(attributes={"to": _type(node.attributes["to"])})]
+    if node.kind == "IsFinite":
+        # Few runtimes have IsNaN and IsInf, and OpenVINO 2026.5 would take Abs in place.
+        (x,), (low, high) = node.inputs, (graph.name_of(np.float32(y)) for y in (-np.inf, np.inf))
+        sides = [
+            Node("Less", pair, f"{node.output}_{pair[0]}", {}) for pair in ([low, x], [x, high])
+        ]
+        return [*sides, Node("And", [each.output for each in sides], node.output, {})]
+    return [node]
 
 
-def _declared(name: str, port: Port) -> Any:
-    meaning = MEANINGS[port.path[0]]
-    return helper.make_tensor_value_info(name, onnx_type(port.dtype), port.shape, meaning)
+def _type(dtype: Any) -> int:
+    return helper.np_dtype_to_tensor_dtype(stored_dtype(dtype))
 
 
 def _described(port: Port) -> dict[str, Any]:

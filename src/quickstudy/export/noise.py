@@ -12,10 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from quickstudy.export.graph import Graph, Tensor
-from quickstudy.export.primitives import Operation, Rule, Unsupported, written_as
+from quickstudy.export.primitives import Rule, written_as
 
-_MANTISSA = 1 << 23
-_OTHER_BITS = 1 << 9
+_BELOW_ONE = 1 - 2.0**-23
 # Giles 2010, "Approximating the erfinv function", in single precision.
 _CENTRE = (
     *(2.81022636e-08, 3.43273939e-07, -3.5233877e-06, -4.39150654e-06, 0.00021858087),
@@ -47,34 +46,24 @@ def feed_draws(graph: Graph, source: str, needed: set[str]) -> int:
     size = 0
     for draw in graph.draws.values():
         if draw.name in needed:
-            graph.node("Slice", source, [size], [size + draw.shape[0]], to_name=draw.name)
+            graph.node("Slice", source, [size], [size + draw.shape[0]], [0], to_name=draw.name)
             size += draw.shape[0]
     return size
 
 
-def as_bits(uniform: Any) -> Any:
-    """JAX makes a float from the high bits and an integer from the low ones, so both vary."""
-    whole = jnp.clip(uniform * _MANTISSA, 0, _MANTISSA - 1).astype(np.uint32)
-    return whole * _OTHER_BITS + jax.lax.rem(whole, np.uint32(_OTHER_BITS))
+def _uniform(draw: Any, *bounds: Any) -> Any:
+    low, high = jnp.minimum(*bounds), jnp.maximum(*bounds)  # given by name, they come sorted by it
+    return jnp.maximum(low, jnp.clip(draw[0], 0, _BELOW_ONE) * (high - low) + low)
 
 
-def _shift_right(op: Operation, bits: Any, places: Any) -> Any:
-    if isinstance(places, Tensor) or op.dtype != np.uint32:
-        raise Unsupported("other than of uint32 by a constant")
-    return op.graph.node("Div", bits, 2 ** np.asarray(places, np.int64))
+def _integer(draw: Any, low: Any, high: Any) -> Any:
+    span = jnp.maximum(high - low, 1)
+    return low + jnp.clip((draw[0] * span).astype(span.dtype), 0, span - 1)
 
 
-def _bitcast(op: Operation, bits: Any) -> Any:
-    if (bits.dtype, op.dtype) != (np.uint32, np.float32):
-        raise Unsupported("other than from uint32 to float32")
-    return op.traced(_as_float, bits)
-
-
-def _as_float(bits: Any) -> Any:
-    head, fraction = (f(bits, np.uint32(_MANTISSA)) for f in (jax.lax.div, jax.lax.rem))
-    exponent = jax.lax.rem(head, np.uint32(256)).astype(np.float32) - 127
-    size = (1 + fraction.astype(np.float32) / _MANTISSA) * 2**exponent
-    return jnp.where(head < 256, size, -size)
+# JAX builds all its draws on these two functions, from random bits. Each has a stand-in here, and
+# the numbers that it takes from `noise` for an entry. Released files take two for an integer.
+DRAWS = {"_uniform": (_uniform, 1), "_randint": (_integer, 2)}
 
 
 def _inverse_erf(x: Any) -> Any:
@@ -89,8 +78,4 @@ def _polynomial(coefficients: tuple[float, ...], x: Any) -> Any:
     return total
 
 
-RULES: dict[str, Rule] = {
-    "bitcast_convert_type": _bitcast,
-    "erf_inv": written_as(_inverse_erf),
-    "shift_right_logical": _shift_right,
-}
+RULES: dict[str, Rule] = {"erf_inv": written_as(_inverse_erf)}

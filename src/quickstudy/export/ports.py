@@ -1,12 +1,13 @@
 """The file's inputs and outputs."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Array
 
-from quickstudy.core.spaces import Choices, Group, Space, is_image
+from quickstudy.core.spaces import Box, Choices, Group, Space, is_image
 
 Path = tuple[Any, ...]  # a role, and then the agent, keys and places that lead to a part of it
 
@@ -20,6 +21,10 @@ MEANINGS = {
     "noise": "New random numbers at every step, uniform in [0, 1).",
     "action": "Legal, and in the environment's units.",
     "next_memory": "The next step's memory.",
+    "estimate": "Of each condition, in its own units. A choice has each value's probability.",
+    "estimate_std": "The standard deviation of each.",
+    "unfamiliar": "Whether what it sees fits no condition that it was trained on.",
+    "ok": "False if an input was unusable, and the step was skipped.",
 }
 
 
@@ -27,6 +32,11 @@ class Port(NamedTuple):
     path: Path
     shape: tuple[int, ...]
     dtype: Any
+    space: Box | Choices | None = None  # of an observation or an action
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
 
 def observation_ports(space: Space, path: Path) -> list[Port]:
@@ -34,7 +44,7 @@ def observation_ports(space: Space, path: Path) -> list[Port]:
         members = zip(space.keys or range(len(space.members)), space.members, strict=True)
         return [port for key, member in members for port in observation_ports(member, (*path, key))]
     dtype = np.int64 if isinstance(space, Choices) else np.uint8 if is_image(space) else np.float32
-    return [Port(path, space.shape, dtype)]
+    return [Port(path, space.shape, dtype, space)]
 
 
 def raw_observation(space: Space, path: Path, given: Mapping[Path, Array]) -> Any:

@@ -1,16 +1,16 @@
 """JAX's arithmetic, reductions, layers and changes of shape, in ONNX's operators."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
-from string import ascii_lowercase
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from quickstudy.export.graph import Graph, Tensor
+from quickstudy.export.graph import Graph, Tensor, stored_dtype
 
 
 class Unsupported(Exception):
@@ -55,6 +55,8 @@ def _arithmetic(kind: str, op: Operation, *operands: Any) -> str:
 
 
 def _logical(kind: str, op: Operation, *operands: Any) -> str:
+    if kind == "Not" and op.dtype != bool:
+        return _wrapped(op, op.graph.node("Sub", np.array(-1, stored_dtype(op.dtype)), *operands))
     return _wrapped(op, op.graph.node(kind if op.dtype == bool else f"Bitwise{kind}", *operands))
 
 
@@ -80,6 +82,8 @@ def _round(op: Operation, x: Any) -> Any:
 
 
 def _convert(op: Operation, x: Any) -> Any:
+    if op.dtype == bool and x.dtype != bool:  # OpenVINO 2026.5 fails on this Cast after a Slice
+        return op.traced(lambda x: x != 0, x)
     return x if x.dtype == op.dtype else _wrapped(op, op.graph.cast(x, op.dtype))
 
 
@@ -115,21 +119,38 @@ def _cumsum(op: Operation, x: Any) -> str:
     return op.graph.node("CumSum", x, np.int64(op.params["axis"]), reverse=op.params["reverse"])
 
 
-def _dot(op: Operation, x: Any, y: Any) -> str:
+def _dot(op: Operation, x: Any, y: Any) -> Any:
+    """As MatMul, since few runtimes have Einsum."""
     (x_sum, y_sum), (x_batch, y_batch) = op.params["dimension_numbers"]
-    ranks = len(x.shape), len(y.shape)
-    x, y = (each if each.dtype == op.dtype else op.graph.cast(each, op.dtype) for each in (x, y))
-    if not x_batch and (tuple(x_sum), tuple(y_sum)) == ((ranks[0] - 1,), (0,)) and ranks[1] <= 2:
+    is_plain = not x_batch and (*x_sum, *y_sum) == (len(x.shape) - 1, 0) and len(y.shape) == 2
+    if is_plain and not isinstance(y, Tensor) and x.dtype == y.dtype == op.dtype:
         return op.graph.node("MatMul", x, y)
-    left, right = list(ascii_lowercase[: ranks[0]]), list(ascii_lowercase[ranks[0] : sum(ranks)])
-    for x_axis, y_axis in zip((*x_sum, *x_batch), (*y_sum, *y_batch), strict=True):
-        right[y_axis] = left[x_axis]
-    kept = [left[axis] for axis in x_batch] + [
-        k for k in left + right if (k in left) != (k in right)
-    ]
-    return op.graph.node(
-        "Einsum", x, y, equation="{},{}->{}".format(*map("".join, (left, right, kept)))
-    )
+
+    def as_matrices(x: Any, batch: Sequence[int], summed: Sequence[int]) -> Any:
+        others = [axis for axis in range(x.ndim) if axis not in (*batch, *summed)]
+        sizes = [math.prod(x.shape[axis] for axis in axes) for axes in (batch, others, summed)]
+        return jnp.transpose(x, (*batch, *others, *summed)).reshape(sizes).astype(op.dtype)
+
+    left = op.traced(lambda x: as_matrices(x, x_batch, x_sum), x)
+    right = op.traced(lambda y: as_matrices(y, y_batch, y_sum).swapaxes(1, 2), y)
+    return _reshape(op, op.graph.node("MatMul", left, right))
+
+
+def _power(op: Operation, x: Any) -> Any:
+    """By products, since Pow is slow, and in some runtimes wrong for a negative base."""
+
+    def raised(x: Any, power: int) -> Any:
+        if power < 2:
+            return x if power else jnp.ones_like(x)
+        half = raised(x, power // 2)
+        return half * half * x if power % 2 else half * half
+
+    power = op.params["y"]
+    return op.traced(lambda x: raised(x, power) if power >= 0 else 1 / raised(x, -power), x)
+
+
+def _expm1(x: Any) -> Any:
+    return jnp.where(jnp.abs(x) < 0.03, x * (1 + x * (0.5 + x / 6)), jnp.exp(x) - 1)
 
 
 def _convolve(op: Operation, x: Any, kernel: Any) -> str:
@@ -205,6 +226,7 @@ _SAME = {
     "floor": "Floor",
     "ge": "GreaterOrEqual",
     "gt": "Greater",
+    "is_finite": "IsFinite",
     "le": "LessOrEqual",
     "log": "Log",
     "logistic": "Sigmoid",
@@ -239,9 +261,8 @@ RULES: dict[str, Rule] = {
     "div": _divide,
     "dot_general": _dot,
     "erfc": written_as(lambda x: 1 - jax.lax.erf(x)),
-    "expm1": written_as(lambda x: jnp.exp(x) - 1),
-    "integer_pow": lambda op, x: op.graph.node("Pow", x, np.array(op.params["y"], op.dtype)),
-    "is_finite": written_as(lambda x: jnp.abs(x) < jnp.inf),
+    "expm1": written_as(_expm1),
+    "integer_pow": _power,
     "log1p": written_as(lambda x: jnp.log(1 + x)),
     "ne": written_as(lambda x, y: ~(x == y)),
     "rem": _remainder,

@@ -52,6 +52,11 @@ def _apply(graph: Graph, equation: Any, inputs: list[Any]) -> Sequence[Any]:
     outputs = [each.aval for each in equation.outvars]
     if not any(each.size for each in outputs):
         return [np.zeros(each.shape, each.dtype) for each in outputs]
+    is_random = any(isinstance(each, Entropy) for each in inputs)
+    if is_random and name == "jit" and params["name"] in noise.DRAWS:
+        (stand_in, count), (key, *bounds) = noise.DRAWS[params["name"]], inputs
+        numbers = noise.drawn(graph, key, (count, *outputs[0].shape))
+        return [translate(graph, partial(_draw, stand_in, outputs[0]), numbers, *bounds)]
     if name in _CALLS:
         return _inline(graph, params.get("jaxpr") or params["call_jaxpr"], inputs)
     if name == "cond":
@@ -63,9 +68,6 @@ def _apply(graph: Graph, equation: Any, inputs: list[Any]) -> Sequence[Any]:
         if len(picks) == 1:  # the other case drops out, and so do inputs that only it reads
             return [inputs[1 + int(picks[0])]]
 
-    is_random = any(isinstance(each, Entropy) for each in inputs)
-    if is_random and name == "random_bits" and params["bit_width"] == 32:
-        return [translate(graph, noise.as_bits, noise.drawn(graph, inputs[0], outputs[0].shape))]
     tensors = [each for each in inputs if isinstance(each, Tensor)]
     makes_keys = name != "random_bits" and all(_is_key(x) or x.dtype == np.uint32 for x in outputs)
     if not tensors and (makes_keys or not is_random):
@@ -80,6 +82,10 @@ def _apply(graph: Graph, equation: Any, inputs: list[Any]) -> Sequence[Any]:
     except Unsupported as detail:
         return [graph.unsupported(f"{name} {detail}".rstrip(), *tensors)] * len(outputs)
     return result if equation.primitive.multiple_results else [result]
+
+
+def _draw(stand_in: Callable[..., Any], like: Any, numbers: Any, *bounds: Any) -> Any:
+    return stand_in(numbers, *(jnp.broadcast_to(x, like.shape).astype(like.dtype) for x in bounds))
 
 
 def _is_key(value: Any) -> bool:

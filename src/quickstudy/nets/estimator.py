@@ -11,13 +11,12 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from quickstudy.core.task_space import TaskSpace, spans
 from quickstudy.core.types import AnyArray
 from quickstudy.nets.distributions import Gaussian
-from quickstudy.nets.evidence import CHANNELS, Evidence, EvidenceMemory, Sums, summary
+from quickstudy.nets.evidence import Evidence, EvidenceMemory, Sums, summary
 from quickstudy.nets.features import action_feature_size
 from quickstudy.nets.mlp import MLP
 from quickstudy.nets.situation import Features
 
 LATENTS = 8  # stand for a task that is no vector of numbers
-_WIDTH = 64
 _FAMILIAR = 2.5  # standard deviations of a quantity, beyond which training has met few tasks
 
 
@@ -65,19 +64,30 @@ class Transition(NamedTuple):
 class Estimator(eqx.Module):
     memory: EvidenceMemory
     head: MLP
-    predictor: MLP
+    predictor: MLP | None
     space: TaskSpace | None = eqx.field(static=True)
     hides_reward: bool = eqx.field(static=True)
 
-    def __init__(self, features: Features, space: TaskSpace | None, *, key: PRNGKeyArray) -> None:
+    def __init__(
+        self,
+        features: Features,
+        space: TaskSpace | None,
+        width: int = 64,
+        channels: int = 32,
+        *,
+        predicts: bool = True,
+        key: PRNGKeyArray,
+    ) -> None:
         self.space, self.hides_reward, keys = space, features.hides_reward, jax.random.split(key, 3)
         given = features.situation_size + action_feature_size(features.action_space)
-        self.memory = EvidenceMemory(given + features.outcome_size + 1, _WIDTH, key=keys[0])
-        self.head = MLP(
-            [2 * CHANNELS, _WIDTH, self.belief_size], "relu", output_scale=0.1, key=keys[1]
+        self.memory = EvidenceMemory(
+            given + features.outcome_size + 1, width, channels, key=keys[0]
         )
-        sizes = [given + self.belief_size, _WIDTH, _WIDTH, 2 * features.outcome_size]
-        self.predictor = MLP(sizes, "relu", output_scale=0.1, key=keys[2])
+        self.head = MLP(
+            [2 * channels, width, self.belief_size], "relu", output_scale=0.1, key=keys[1]
+        )
+        sizes = [given + self.belief_size, width, width, 2 * features.outcome_size]
+        self.predictor = MLP(sizes, "relu", output_scale=0.1, key=keys[2]) if predicts else None
 
     @property
     def numbers(self) -> int:
@@ -99,6 +109,7 @@ class Estimator(eqx.Module):
 
         It may explain an outcome only by a task like those that it was trained on.
         """
+        assert self.predictor is not None
         belief = posterior._replace(mean=jnp.clip(posterior.mean, -_FAMILIAR, _FAMILIAR)).vector()
         outputs = self.predictor(jnp.concatenate([step.situation, step.action, belief]))
         mean, raw = jnp.split(outputs, 2)

@@ -11,10 +11,9 @@ from quickstudy.core.types import AnyArray
 from quickstudy.nets.memory import Memory
 from quickstudy.nets.mlp import MLP
 
-CHANNELS = 32
-# The most that each channel forgets in a step. That keeps the sums bounded for ever, and lets them
-# follow a plant that changes.
-_RATES = np.geomspace(0.2, 0.002, CHANNELS, dtype=np.float32)[None]
+# The most that the first and the last channel forget in a step. That keeps the sums bounded for
+# ever, and lets them follow a plant that changes.
+_RATES = (0.2, 0.002)
 _HALF_WEIGHT = 0.3  # of a step that makes it forget half of that
 
 Sums = Float[AnyArray, "2 channels"]  # of weight × value, and of weight
@@ -30,11 +29,11 @@ class EvidenceMemory(Memory[Sums]):
 
     encoder: MLP
 
-    def __init__(self, inputs: int, width: int, *, key: PRNGKeyArray) -> None:
-        self.encoder = MLP([inputs, width, width, 2 * CHANNELS], "relu", output_scale=1, key=key)
+    def __init__(self, inputs: int, width: int, channels: int, *, key: PRNGKeyArray) -> None:
+        self.encoder = MLP([inputs, width, width, 2 * channels], "relu", output_scale=1, key=key)
 
     def initial_state(self) -> Sums:
-        return np.zeros((2, CHANNELS), np.float32)
+        return np.zeros((2, len(self.encoder.biases[-1]) // 2), np.float32)
 
     def step(self, state: Sums, x: Evidence) -> tuple[Sums, Sums]:
         return _added(state, (self._terms(x.inputs), x.begins))
@@ -65,7 +64,8 @@ def summary(sums: Sums) -> Float[Array, " 2*channels"]:
 def _forgotten(terms: Sums) -> Float[Array, "1 channels"]:
     """A channel forgets only as new evidence comes. Or else a plant at rest, which shows nothing,
     would lose what is known of it, and burst out of control."""
-    return _RATES * terms[1:] / (terms[1:] + _HALF_WEIGHT)
+    rates = np.geomspace(*_RATES, terms.shape[1], dtype=np.float32)[None]
+    return rates * terms[1:] / (terms[1:] + _HALF_WEIGHT)
 
 
 def _added(sums: Sums, step: tuple[Sums, Bool[Array, ""]]) -> tuple[Sums, Sums]:

@@ -19,6 +19,7 @@ from quickstudy.nets.normalizer import Normalizer, Whitener
 _ACTION_RATES = np.array([[1], [0.4], [0.12]], np.float32)
 _CHANGE_RATES = np.array([[1], [0.25]], np.float32)
 _LARGEST_CHANGE = 10  # standard deviations, so that one absurd reading soon fades
+_WILD = 100  # standard deviations
 _MOST_WHITENED = 128  # observations; the work grows with the cube of that
 
 
@@ -133,6 +134,19 @@ class Features(eqx.Module):
         change = after[: self._own] - before[: self._own]
         most = jnp.abs(self.changes.mean) + _LARGEST_CHANGE * self.changes.std()
         return jnp.where(self.changes.rows > 0, jnp.clip(change, -most, most), change)
+
+    def is_wild(
+        self, before: Float[Array, " obs"], after: Float[Array, " obs"], reward: Float[Array, ""]
+    ) -> Bool[Array, ""]:
+        """Whether a reading of this step lies far from all that training has seen."""
+        readings = [(self.observations, self.layout.vector(x)) for x in (before, after)]
+        readings += [] if self.hides_reward else [(self.rewards, reward[None])]
+        # What never varied in training, such as a fixed set-point, has no scale to go by.
+        flags = [
+            (jnp.abs(x - scale.mean) > _WILD * scale.std()) & (scale.variance * scale.rows > 0)
+            for scale, x in readings
+        ]
+        return jnp.concatenate(flags).any()
 
     def outcome(
         self, before: Recent, after: Recent, ended: Bool[Array, ""]

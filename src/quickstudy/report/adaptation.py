@@ -6,7 +6,8 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from quickstudy.evaluation.results import Estimate, Stage, shown_stages, stage_titles
+from quickstudy.core.intervals import Estimate
+from quickstudy.evaluation.results import Stage, shown_stages, stage_titles
 from quickstudy.report.markup import Parts, figure, grid, legend, table, tag
 from quickstudy.report.measuring import Measured
 from quickstudy.report.plot import BLUE, GREY, ORANGE, RED, Plot, round_ticks

@@ -5,7 +5,7 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from quickstudy.evaluation.results import Estimate
+from quickstudy.core.intervals import Estimate
 from quickstudy.experiments.comparison_results import NOTES, Comparison, is_above
 from quickstudy.report.adaptation import Curve, curve_figures, curve_table
 from quickstudy.report.commands import compare_command, python_objects

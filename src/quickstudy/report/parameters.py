@@ -8,9 +8,9 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
+from quickstudy.core.intervals import Estimate
 from quickstudy.core.types import Task
 from quickstudy.envs.tasks.distributions import Distribution, plain
-from quickstudy.evaluation.results import Estimate
 from quickstudy.report.history import is_drawable
 from quickstudy.report.markup import Parts, brief, figure, grid, legend, note, table, tag
 from quickstudy.report.measuring import Measured

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from quickstudy.core.errors import InputError
-from quickstudy.evaluation.results import Estimate, Stage
+from quickstudy.core.intervals import Estimate
+from quickstudy.evaluation.results import Stage
 from quickstudy.experiments.comparison_results import Comparison, Method
 from quickstudy.report.history import History, is_drawable, read_history
 from quickstudy.report.measuring import Measured

@@ -5,9 +5,10 @@ from pathlib import Path
 from xml.etree.ElementTree import Element
 
 from quickstudy.checks.findings import ONE_START
+from quickstudy.core.intervals import Estimate
 from quickstudy.core.shell import shell_word
 from quickstudy.evaluation.held_out import DetailedEvaluation
-from quickstudy.evaluation.results import Estimate, Evaluation, failures_note, gained
+from quickstudy.evaluation.results import Evaluation, failures_note, gained
 from quickstudy.experiments.comparison_results import is_above
 from quickstudy.report.history import History
 from quickstudy.report.markup import counted, tag

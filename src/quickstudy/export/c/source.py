@@ -1,0 +1,173 @@
+"""A controller's .c file, and what it takes of a microcontroller."""
+
+import dataclasses
+import re
+import textwrap
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from quickstudy.core.spaces import ActionSpace, Box
+from quickstudy.export.c import recording
+from quickstudy.export.c.loops import function_body
+from quickstudy.export.c.operators import HELPERS
+from quickstudy.export.c.recording import observed_ports
+from quickstudy.export.c.storage import Body, Storage, as_written, literal
+from quickstudy.export.step import Step, build_step
+from quickstudy.export.wiring import Wiring
+
+# Bytes of a Cortex-M4's code, with newlib's maths. They err on the high side of gcc -O2.
+_FIXED_CODE, _LOOP_CODE, _ENTRY_CODE, _CALLS_STACK = 4000, 14, 9, 256
+
+_BITS = """\
+static unsigned long bits_of(float x) {
+    volatile union { float number; unsigned short_bits; unsigned long long_bits; } same;
+    same.number = x;
+    return sizeof(unsigned) == sizeof(float) ? same.short_bits : same.long_bits;
+}"""
+
+_DRAW = """\
+float noise[{size}];
+unsigned long seed = state->seed;
+for (int i = 0; i < {size}; i++) {{
+    seed = (seed * {multiplier}UL + {increment}UL) & 0xffffffffUL;
+    noise[i] = (float)(seed >> 8) / 16777216.0f;
+}}"""
+
+_SELF_TEST = """\
+int {name}_self_test(void) {{
+    {name}_state state;
+    float action[{actions}];
+{checksum}    {name}_reset(&state);
+    for (int n = 0; n < {steps}; n++) {{
+        const float *row = &recorded[n * {width}], *wanted = row + {observations} + 1;
+        const int first = n == 0 || n == {second};
+        if ({name}_step(&state, row, row[{observations}], first, action)) return 1;
+        for (int i = 0; i < {actions}; i++)
+            if (fabsf(action[i] - wanted[i]) > tolerances[i]) return 1;
+    }}
+    return 0;
+}}"""
+
+_CHECKSUM = """\
+    unsigned long sum = 0;
+    for (long i = 0; i < {size}; i++) sum = (sum * 31 + bits_of(weights[i])) & 0xffffffffUL;
+    if (sum != {expected}UL) return 1;
+"""
+
+
+class Source(NamedTuple):
+    text: str  # all but the includes
+    step: Step
+    flash_bytes: int
+    state_bytes: int
+    stack_bytes: int
+
+
+def build_source(wiring: Wiring, name: str) -> Source:
+    seat = dataclasses.replace(wiring.seat, action=_within_float32(wiring.seat.action))
+    step, storage = build_step(wiring._replace(seat=seat, agents=(seat,)), for_c=True), Storage()
+    rows, examples = recording.recorded(step, wiring.actor)
+    size, draws = step.inputs["memory"].size, "noise" in step.inputs
+
+    places = {"memory": ("state->memory", 0), "reward": ("told", 0), "first": ("told", 1)}
+    observations = 0
+    for port_name, port in observed_ports(step).items():
+        places[port_name], observations = ("observation", observations), observations + port.size
+    inputs = {k: storage.given(*places.get(k, (k, 0)), x.shape) for k, x in step.inputs.items()}
+
+    def body(**arrays: str) -> Body:
+        outputs = {k: storage.given(x, 0, step.outputs[k].shape) for k, x in arrays.items()}
+        return function_body(storage, step.graph.nodes_for(list(arrays)), examples, inputs, outputs)
+
+    state, acting = (
+        f"{name}_state *state",
+        body(action="action", next_memory="state->memory", ok="ok"),
+    )
+    before = ["const float told[2] = {reward, first ? 1.0f : 0.0f};", "long ok[1];"]
+    after = ["(void)told;", "(void)observation;", "return !ok[0];"]
+    reset = [f"for (int i = 0; i < {size}; i++) state->memory[i] = 0.0f;"]
+    if draws:
+        numbers = {"multiplier": recording.MULTIPLIER, "increment": recording.INCREMENT}
+        before += _DRAW.format(size=step.inputs["noise"].size, **numbers).splitlines()
+        after.insert(0, "if (ok[0]) state->seed = seed;")
+        reset.append("state->seed = 0;")
+    functions = {
+        f"void {name}_reset({state})": reset,
+        step_signature(name): [*before, *acting.lines, *after],
+    }
+    if "estimate" in step.outputs:
+        lines = body(estimate="mean", estimate_std="std").lines
+        functions[f"void {name}_estimate(const {state}, float *mean, float *std)"] = lines
+    if "unfamiliar" in step.outputs:
+        lines = ["long is_so[1];", *body(unfamiliar="is_so").lines, "return (int)is_so[0];"]
+        functions[f"int {name}_unfamiliar(const {state})"] = lines
+
+    code = "\n\n".join(
+        f"{signature} {{\n" + "".join(f"    {line}\n" for line in lines) + "}"
+        for signature, lines in functions.items()
+    )
+    tolerances = _tolerances(seat.action, rows[:, observations + 1 :])
+    tables: dict[str, Sequence[float]] = {k: x for k, x in storage.tables.items() if x}
+    tables |= {"recorded": as_written(rows).ravel().tolist(), "tolerances": tolerances.tolist()}
+    parts = [
+        *(_table(array, values) for array, values in tables.items()),
+        _BITS,
+        *(text for helper, text in HELPERS.items() if re.search(rf"\b{helper}\(", code)),
+        code,
+        _self_test(name, tables, observations),
+    ]
+    flash = 4 * sum(map(len, tables.values())) + _FIXED_CODE
+    flash += _LOOP_CODE * code.count("for (") + _ENTRY_CODE * code.count("[")
+    stack = acting.stack_bytes + 4 * examples["noise"].size + _CALLS_STACK
+    return Source("\n\n".join(parts) + "\n", step, flash, 4 * (size + draws), stack)
+
+
+def step_signature(name: str) -> str:
+    inputs = "const float *observation, float reward, int first"
+    return f"int {name}_step({name}_state *state, {inputs}, float *action)"
+
+
+def _self_test(name: str, tables: Mapping[str, Sequence[float]], observations: int) -> str:
+    """The checksum finds a damaged weight that the recorded steps happen not to use."""
+    weights, total = np.array(tables.get("weights", ()), np.float32), 0
+    for bits in weights.view(np.uint32).tolist():
+        total = (total * 31 + bits) % 2**32
+    is_exact = len(weights) and not np.isnan(weights).any()
+    return _SELF_TEST.format(
+        name=name,
+        checksum=_CHECKSUM.format(size=len(weights), expected=total) if is_exact else "",
+        steps=recording.STEPS,
+        second=recording.SECOND_EPISODE,
+        width=len(tables["recorded"]) // recording.STEPS,
+        observations=observations,
+        actions=len(tables["tolerances"]),
+    )
+
+
+def _table(array: str, values: Sequence[float]) -> str:
+    kind = "long" if array == "integers" else "float"
+    texts = [literal(value) + "," for value in values]
+    lines: Iterable[str] = (" ".join(texts[n : n + 6]) for n in range(0, len(texts), 6))
+    rows = textwrap.indent("\n".join(lines), "    ")
+    return f"static const {kind} {array}[{len(values)}] = {{\n{rows}\n}};"
+
+
+def _tolerances(space: ActionSpace, actions: np.ndarray) -> np.ndarray:
+    """A ten-thousandth of the range, and what float32 loses at the action's size."""
+    if not isinstance(space, Box):
+        return np.zeros(len(space.counts), np.float32)
+    ranges = np.ptp(space.legal(np.array([[-1.0], [1.0]]).repeat(space.size, 1)), axis=0).ravel()
+    return as_written(1e-4 * ranges + 1e-6 * np.abs(actions).max(axis=0))
+
+
+def _within_float32(space: ActionSpace) -> ActionSpace:
+    """Its bounds are rounded inwards."""
+    if not isinstance(space, Box):
+        return space
+    with np.errstate(over="ignore"):
+        low, high = np.float32(space.low), np.float32(space.high)
+    low = np.where(low < np.array(space.low), np.nextafter(low, np.inf), low)
+    high = np.where(high > np.array(space.high), np.nextafter(high, -np.inf), high)
+    return dataclasses.replace(space, low=tuple(low.tolist()), high=tuple(high.tolist()))

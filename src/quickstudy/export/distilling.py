@@ -1,0 +1,219 @@
+"""A smaller controller that imitates a trained one, by DAgger (Ross et al. 2011).
+
+The student is `belief`'s actor with narrow layers, whatever the teacher is. It drives the
+simulator, so it learns what the teacher would do in the very states that its own errors lead to.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from quickstudy.actors.basic import Action, Extras
+from quickstudy.actors.belief import BeliefActor, BeliefState
+from quickstudy.core import activity
+from quickstudy.core.episodes import slot_returns
+from quickstudy.core.errors import InputError
+from quickstudy.core.protocols import Actor
+from quickstudy.core.types import AnyArray, Percept, Rollout, Spec, Split, Task
+from quickstudy.nets.distributions import Categorical, Gaussian
+from quickstudy.nets.estimator import Estimator, Posterior, Trust
+from quickstudy.nets.evidence import Evidence
+from quickstudy.nets.situation import Features
+from quickstudy.nets.soft_networks import SoftPolicy
+from quickstudy.ops.batches import as_rows
+from quickstudy.ops.descent import TrainState
+from quickstudy.sampling.run_keys import run_key
+from quickstudy.sampling.sampler import Sampler
+
+_ROUNDS, _ROUND_STEPS, _FEWEST_TRIALS = 5, 8000, 4
+_UPDATES, _BATCH_STEPS, _RATE = 1500, 1000, 6e-3  # of a round; of an update; Adam's at first
+_ESTIMATE_WEIGHT = 0.03
+_JITTER = 0.2  # the most, or the student would read the conditions from its own actions
+_SCORED_TASKS = (20, 100)
+_NARROWEST, _WIDEST = 8, 64
+
+Networks = tuple[SoftPolicy, Estimator | None]
+Draw = Callable[[int, PRNGKeyArray, Split], Sequence[Task]]
+
+
+class Distilled(NamedTuple):
+    student: BeliefActor
+    returns: np.ndarray  # of an episode, [teacher and student, tasks]
+    steps: int
+
+
+class Lesson(eqx.Module):
+    """Both see every step. It records what the student saw, and what the teacher would do."""
+
+    teacher: Any
+    student: BeliefActor
+    is_teachers_turn: Bool[AnyArray, ""]
+
+    def initial_memory(self) -> Any:
+        return self.teacher.initial_memory(), self.student.initial_memory(), np.float32(0)
+
+    def act(self, memory: Any, percept: Percept, key: PRNGKeyArray) -> tuple[Action, Any, Extras]:
+        (taught, own, jitter), student = memory, self.student
+        teacher_key, level_key, jitter_key = jax.random.split(key, 3)
+        wanted, taught, said = self.teacher.act(taught, percept, teacher_key)
+        extras = {"wanted": wanted}
+        if student.estimator is not None:
+            extras["evidence"] = student.transition(own, percept)[0].evidence(np.False_).inputs
+            if student.estimator.space is not None:
+                extras |= {name: said[name] for name in Posterior._fields}
+        own = student.perceived(own, percept)
+        extras["situation"] = student.features.situation(percept.obs, own and own.recent)
+        chosen = student.distribution(own, percept, student.belief(own, percept.obs))
+        if isinstance(chosen, Categorical):
+            action = jnp.where(self.is_teachers_turn, wanted, chosen.sample(jitter_key))
+        else:
+            jitter = jnp.where(percept.first, _JITTER * jax.random.uniform(level_key) ** 3, jitter)
+            action = jnp.where(self.is_teachers_turn, wanted, chosen.mode())
+            action = jnp.clip(action + jitter * jax.random.normal(jitter_key, action.shape), -1, 1)
+        if hasattr(self.teacher, "overruled"):
+            taught = self.teacher.overruled(taught, action)
+        return action, (taught, student.acted(own, percept.obs, action), jitter), extras
+
+
+def distilled(
+    teacher: Actor,
+    sampler: Sampler,
+    draw: Draw,
+    flash_bytes: Callable[[Actor], int],
+    most_bytes: float,
+) -> Distilled:
+    spec, remembers = sampler.spec, teacher.initial_memory() is not None
+    quota = 1 + remembers  # a memory also has to cross the end of an episode
+    trials = max(_ROUND_STEPS // (quota * spec.horizon), _FEWEST_TRIALS)
+    keys = (run_key(0, "adapt", number) for number in range(4 * _ROUNDS))
+
+    def play(actor: Actor, tasks: Sequence[Task], key: PRNGKeyArray) -> Rollout:
+        found = sampler.episodes(actor, tasks, key, slots=1, quota=quota)
+        return as_rows(found._replace(memory=None))
+
+    space = None
+    if isinstance(teacher, BeliefActor):
+        features, space = teacher.features, teacher.estimator and teacher.estimator.space
+        is_estimated = teacher.estimator is not None
+    else:
+        features, is_estimated = (
+            Features.empty(spec, remembers=remembers, told_task=False),
+            remembers,
+        )
+    build = partial(_student, dataclasses.replace(spec, task=space), is_estimated)
+    if not isinstance(teacher, BeliefActor):
+        _widest(partial(build, features), flash_bytes, most_bytes)  # refuse before any step
+        features = features.updated(play(teacher, draw(trials, next(keys), "train"), next(keys)))
+    student = _widest(partial(build, features), flash_bytes, most_bytes)
+
+    state: TrainState[Networks] = TrainState.of((student.policy, student.estimator))
+    rng, played = np.random.default_rng(0), []
+    for number in range(_ROUNDS):
+        with activity.doing(f"distilling, round {number + 1} of {_ROUNDS}"):
+            lesson = Lesson(teacher, student, np.array(number == 0))
+            played.append(play(lesson, draw(trials, next(keys), "train"), next(keys)))
+            # Repeated to one size, so that the updates compile once.
+            data = jax.tree.map(lambda *x: np.concatenate((x * _ROUNDS)[:_ROUNDS]), *played)
+            size = max(_BATCH_STEPS // data.valid.shape[1], 2)
+            order = rng.integers(len(played) * trials, size=(_UPDATES, size))
+            done = (number + np.arange(_UPDATES) / _UPDATES) / _ROUNDS
+            state = _fitted(state, features, data, order, np.float32(_RATE * (1 - done)))
+            policy, estimator = state.parameters
+            student = dataclasses.replace(student, policy=policy, estimator=estimator)
+
+    steps = sampler.usage.env_steps
+    tasks, key = draw(int(np.clip(trials, *_SCORED_TASKS)), next(keys), "test"), next(keys)
+    with activity.doing("scoring"):
+        returns = [slot_returns(play(actor, tasks, key)) / quota for actor in (teacher, student)]
+    return Distilled(student, np.array(returns), steps)
+
+
+def imitation_loss(networks: Networks, features: Features, trial: Rollout) -> Float[Array, ""]:
+    """The distance from the teacher's action, and from its estimate if it has one."""
+    (policy, estimator), extras, loss = networks, trial.extras, jnp.zeros(len(trial.valid))
+    beliefs = jax.vmap(features.told)(trial.obs)
+    if estimator is not None:
+        start, begins = estimator.memory.initial_state(), np.zeros(len(loss) - 1, bool)
+        sums = estimator.memory.sequence(start, Evidence(extras["evidence"][1:], begins))[1]
+        own = jax.vmap(estimator.posterior)(jnp.concatenate([start[None], sums]))
+        beliefs = jax.vmap(Posterior.vector)(own)
+        if estimator.space is not None:
+            said = Posterior(*(extras[name] for name in Posterior._fields))
+            said = said._replace(std=jnp.where(trial.valid[:, None], said.std, 1))
+            loss = _ESTIMATE_WEIGHT * jax.vmap(_divergence)(said, own)
+
+    def distance(situation: Array, belief: Array, obs: Array, wanted: Action) -> Array:
+        found = policy(jnp.concatenate([situation, belief]), features.mask(obs))
+        if isinstance(found, Categorical):
+            return jnp.minimum(-found.log_prob(wanted), 30)  # padding may allow no action
+        return jnp.sqrt(jnp.mean((found.mode() - jnp.clip(wanted, -1, 1)) ** 2) + 1e-4)
+
+    loss += jax.vmap(distance)(extras["situation"], beliefs, trial.obs, extras["wanted"])
+    return jnp.where(trial.valid, loss, 0).mean()
+
+
+def _divergence(said: Posterior, own: Posterior) -> Float[Array, ""]:
+    theirs, ours = (Gaussian(x.mean, jnp.log(x.std)) for x in (said, own))
+    return theirs.kl(ours) - jnp.exp(said.log_probs) @ own.log_probs
+
+
+@jax.jit
+def _fitted(
+    state: TrainState[Networks], features: Features, data: Rollout, order: Array, rates: Array
+) -> TrainState[Networks]:
+    def loss(networks: Networks, trials: Rollout) -> Float[Array, ""]:
+        return jax.vmap(imitation_loss, (None, None, 0))(networks, features, trials).mean()
+
+    def update(state: TrainState[Networks], step: tuple[Array, Array]) -> Any:
+        trials = jax.tree.map(lambda x: x[step[0]], data)
+        return state.stepped(jax.grad(loss)(state.parameters, trials), step[1], 1.0), None
+
+    return jax.lax.scan(update, state, (order, rates))[0]
+
+
+def _student(spec: Spec, is_estimated: bool, features: Features, width: int) -> BeliefActor:
+    estimator_key, policy_key = jax.random.split(run_key(0, "init"))
+    estimator, beliefs, size = None, features.told_size, spec.task.size if spec.task else 0
+    if is_estimated:
+        sizes = (math.ceil(0.75 * width), math.ceil(0.375 * width))
+        estimator = Estimator(features, spec.task, *sizes, predicts=False, key=estimator_key)
+        beliefs = estimator.belief_size
+    inputs = features.situation_size + beliefs
+    policy = SoftPolicy(inputs, (width, width), spec.action, key=policy_key)
+    trust = Trust(
+        np.ones(size, np.float32), np.zeros(size, np.float32)
+    )  # it copies a calibrated one
+    start = BeliefState.empty(features, estimator)
+    return BeliefActor(features, policy, estimator, trust, np.zeros((), np.float32), start)
+
+
+def _widest(
+    build: Callable[[int], BeliefActor], flash_bytes: Callable[[Actor], int], most_bytes: float
+) -> BeliefActor:
+    """Wider layers take more weights, and no more code."""
+
+    def weight_bytes(actor: BeliefActor) -> int:
+        return sum(x.nbytes for x in jax.tree.leaves((actor.policy, actor.estimator)))
+
+    # Untrained biases are all zero, and would take no room.
+    rng, narrowest = np.random.default_rng(0), build(_NARROWEST)
+    policy, estimator = jax.tree.map(
+        lambda x: rng.random(x.shape, np.float32), (narrowest.policy, narrowest.estimator)
+    )
+    fewest = flash_bytes(dataclasses.replace(narrowest, policy=policy, estimator=estimator))
+    if fewest > most_bytes:
+        raise InputError(
+            f"No controller for this plant fits. Give --max-kilobytes {math.ceil(fewest / 1000)} "
+            "or more."
+        )
+    room = most_bytes - fewest + weight_bytes(narrowest)
+    students = map(build, range(_WIDEST, _NARROWEST - 1, -2))
+    return next(student for student in students if weight_bytes(student) <= room)

@@ -1,0 +1,154 @@
+"""One step of a controller as a graph, with a guard against inputs that it cannot use."""
+
+from collections.abc import Mapping
+from functools import reduce
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, Shaped
+
+from quickstudy.actors.basic import deployed_percept
+from quickstudy.actors.belief import BeliefActor
+from quickstudy.core.spaces import Box
+from quickstudy.export.graph import Graph, Tensor
+from quickstudy.export.memory import PackedMemory
+from quickstudy.export.noise import Entropy, feed_draws
+from quickstudy.export.ports import Path, Port, port_names
+from quickstudy.export.translation import translate
+from quickstudy.export.wiring import Wiring
+from quickstudy.sampling.run_keys import run_key
+
+FINDINGS = ("estimate", "estimate_std", "unfamiliar")
+_REWARD, _FIRST, _MEMORY, _NOISE = ("reward",), ("first",), ("memory",), ("noise",)
+
+Given = Mapping[Path, Array]
+
+
+class Step(NamedTuple):
+    graph: Graph
+    inputs: dict[str, Port]
+    outputs: dict[str, Port]
+    estimated: list[str]  # what each entry of `estimate` is
+    unused: set[str]  # inputs that are only checked
+
+
+def build_step(wiring: Wiring, *, for_c: bool = False) -> Step:
+    """For C, every input is a float, there is always a memory, and findings are read from that."""
+    actor = jax.tree.map(lambda x: jnp.asarray(x) if eqx.is_array(x) else x, wiring.actor)
+    guarded, graph = _Guarded(wiring._replace(actor=actor), always_holds=for_c), Graph()
+    inputs = [*wiring.inputs(), Port(_REWARD, (), np.float32), Port(_FIRST, (), bool)]
+    outputs = wiring.outputs()
+    if guarded.packing.size > 1:
+        inputs.append(Port(_MEMORY, (guarded.packing.size,), np.float32))
+        outputs.append(Port(("next_memory",), (guarded.packing.size,), np.float32))
+    others = [(name,) for name in ("noise", *FINDINGS, "ok")]
+    names = port_names([*(port.path for port in (*inputs, *outputs)), *others])
+    given = {port.path: _as_jax_takes_it(graph, names[port.path], port, for_c) for port in inputs}
+
+    def translated(function: Any, *more: Any) -> Any:
+        """JAX would sort the paths, which it cannot where keys are of several types."""
+        paths, values = list(given), list(given.values())
+        return translate(
+            graph, lambda xs, *ys: function(dict(zip(paths, xs, strict=True)), *ys), values, *more
+        )
+
+    action, packed = translated(guarded.acted, Entropy(run_key(0, "control")))
+    needed = graph.needed_for([graph.name_of(action), graph.name_of(packed)])
+    unused = {path for path in (_REWARD, _FIRST) if names[path] not in needed}
+    for path in unused - ({_REWARD} if for_c and not wiring.hides_reward else set()):
+        del given[path]
+    if size := feed_draws(graph, "noise", needed):
+        inputs.append(Port(_NOISE, (size,), np.float32))
+        given[_NOISE] = Tensor("noise", (size,), np.dtype(np.float32))
+    floats = [x for x in inputs if x.path in given and x.path[0] != "observation"]
+    floats = [x for x in floats if for_c or x.dtype == np.float32]
+    numbers = [Tensor(names[x.path], x.shape, np.dtype(np.float32)) for x in floats]
+    action, packed, ok = translated(guarded.checked, action, packed, numbers)
+
+    with jax.enable_x64(not for_c):  # float32 may round a float64 bound to a value outside it
+        results = [*translate(graph, wiring.legal, action), packed][: len(outputs)]
+    findings = translate(graph, guarded.findings, given.get(_MEMORY) if for_c else packed)
+    for name, result in [*((x, findings[x]) for x in FINDINGS if x in findings), ("ok", ok)]:
+        outputs.append(Port((name,), result.shape, result.dtype))
+        results.append(result)
+    if for_c:
+        inputs = [port._replace(dtype=np.float32) for port in inputs]
+        outputs = [x if x.dtype == bool else x._replace(dtype=np.float32) for x in outputs]
+    for port, result in zip(outputs, results, strict=True):
+        graph.cast(result, port.dtype, to_name=names[port.path])
+    taken = {names[port.path]: port for port in inputs if port.path in given}
+    estimated = actor.estimator.space.entry_names if "estimate" in findings else []
+    return Step(
+        graph, taken, {names[x.path]: x for x in outputs}, estimated, {names[x] for x in unused}
+    )
+
+
+class _Guarded:
+    """Beside the actor's memory it keeps the last action, to repeat when an input is unusable.
+
+    A file of an actor that has no memory has no place for that, and gives the middle action.
+    """
+
+    def __init__(self, wiring: Wiring, always_holds: bool) -> None:
+        self.wiring, space, initial = wiring, wiring.seat.action, wiring.actor.initial_memory()
+        middle = (
+            [0] * space.size if isinstance(space, Box) else [(n - 1) // 2 for n in space.counts]
+        )
+        self.middle, self.recall = np.float32(middle), getattr(wiring.actor, "last_action", None)
+        self.holds = self.recall is None and (always_holds or PackedMemory(initial).size > 1)
+        self.initial = (initial, self.middle if self.holds else None)
+        self.packing = PackedMemory(self.initial)
+
+    def acted(
+        self, given: Given, key: PRNGKeyArray
+    ) -> tuple[Shaped[Array, " action"], Float[Array, " packed"]]:
+        wiring, ((memory, _), is_new) = self.wiring, self._unpacked(given.get(_MEMORY))
+        obs, mask = wiring.perceive(given)
+        first = given[_FIRST] | is_new
+        percept = deployed_percept(wiring.seat.action, obs, given[_REWARD], first, mask)
+        action, memory, _ = wiring.actor.act(memory, percept, key)
+        return action, self.packing.pack((memory, action if self.holds else None))
+
+    def checked(
+        self,
+        given: Given,
+        action: Shaped[Array, " action"],
+        packed: Float[Array, " packed"],
+        numbers: list[Array],
+    ) -> tuple[Shaped[Array, " action"], Float[Array, " packed"], Bool[Array, ""]]:
+        """`numbers` are the other inputs that have to be finite."""
+        finite = [jnp.isfinite(x).all() for x in (*numbers, action, packed)]
+        ok = reduce(jnp.logical_and, finite, self.wiring.accepts(given))
+        (memory, held), is_new = self._unpacked(given.get(_MEMORY))
+        if self.recall is not None:
+            held = jnp.where(is_new, self.middle, self.recall(memory))
+        held = jnp.asarray(self.middle if held is None else held, action.dtype)
+        action = jnp.where(ok, action, held.reshape(action.shape))
+        return action, jnp.where(ok, packed, given.get(_MEMORY, packed)), ok
+
+    def findings(self, packed: Float[Array, " packed"]) -> dict[str, Array]:
+        actor, found = self.wiring.actor, {}
+        if not isinstance(actor, BeliefActor) or actor.estimator is None:
+            return {}
+        memory = self._unpacked(packed)[0][0]
+        if (space := actor.estimator.space) is not None:
+            mean, std, log_probs = actor.posterior(memory)
+            moments = space.flat_moments(mean, std, jnp.exp(log_probs), jnp)
+            found["estimate"], found["estimate_std"] = moments
+        if actor.estimator.predictor is not None:
+            found["unfamiliar"] = actor.is_unfamiliar(memory)
+        return found
+
+    def _unpacked(self, packed: Float[Array, " packed"] | None) -> tuple[Any, Any]:
+        return (self.initial, False) if packed is None else self.packing.unpack(packed)
+
+
+def _as_jax_takes_it(graph: Graph, name: str, port: Port, is_float: bool) -> Tensor:
+    if port.dtype == bool:
+        return Tensor(graph.cast(name, bool) if is_float else name, port.shape, np.dtype(bool))
+    if port.dtype == np.int64 and not is_float:
+        return Tensor(graph.cast(name, np.int32), port.shape, np.dtype(np.int32))
+    return Tensor(name, port.shape, np.dtype(np.float32 if is_float else port.dtype))

@@ -1,0 +1,209 @@
+"""Exported C against `agent.controller`."""
+
+import dataclasses
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from c_controller import STRICT, CController, compiled
+from export_cases import CASES, agent_of, many_operations, own_controller, played
+from gymnasium import spaces
+
+import quickstudy as qs
+from quickstudy.agents.exporting import wiring_of
+from quickstudy.envs.tasks.recipe import Recipe
+from quickstudy.export.c.header import c_file, header_file, identifier
+from quickstudy.export.c.source import build_source
+
+pytestmark = pytest.mark.filterwarnings("ignore::quickstudy.QuickstudyWarning")
+
+FIT = [k for k, x in CASES.items() if not x.team and "image" not in k and "nested" not in k]
+
+
+def flat(space, value):
+    if isinstance(space, spaces.Dict):
+        return np.concatenate([flat(space[key], value[key]) for key in space])
+    return np.ravel(value)
+
+
+def exported(name, *flags, file="out.c"):
+    case, agent = CASES[name], agent_of(CASES[name])
+    options = {
+        flag: f"--{flag}".replace("_", "-") in case.flags for flag in ("sample", "action_mask")
+    }
+    agent.export(file, skill=2 if "--skill" in case.flags else None, **options)
+    return agent, CController(file, *flags)
+
+
+@pytest.mark.parametrize("name", [name for name in FIT if "--sample" not in CASES[name].flags])
+def test_it_acts_as_the_controller_does(name):
+    case, (agent, program), told = CASES[name], exported(name), (0.0, True)
+    assert program.call("self_test") == 0
+    for (obs, others, *result), wanted in zip(*played(case, agent), strict=True):
+        given = np.concatenate([flat(case.observation, obs), others.get("action_mask", [])])
+        status, action = program.step(given, *told)
+        np.testing.assert_allclose(action, np.ravel(wanted), rtol=0, atol=1e-4)
+        assert status == 0
+        if isinstance(case.action, spaces.Box):
+            assert (
+                (case.action.low.ravel() <= action) & (action <= case.action.high.ravel())
+            ).all()
+        told = result
+
+
+@pytest.mark.parametrize("name", ["maml sampled", "rl2 sampled, discrete"])
+def test_it_draws_as_the_controller_does(name):
+    (agent, program), obs = exported(name), np.array([0.5, -1, 2], "f4")
+    assert program.call("self_test") == 0
+    controller, ours, theirs = agent.controller(), [], []
+    for _ in range(2000):
+        program.state[:-4] = 0  # the memory, and not the seed
+        controller.reset()
+        ours.append(program.step(obs, 0, True)[1][0])
+        theirs.append(np.ravel(controller.act(obs))[0])
+    for cut in (-0.5, 0.5):
+        assert 0.05 < np.mean(np.less(theirs, cut)) < 0.95
+        assert np.mean(np.less(ours, cut)) == pytest.approx(np.mean(np.less(theirs, cut)), abs=0.05)
+
+
+def test_it_estimates_as_the_controller_does():
+    agent, program = exported("belief")
+    controller, rng = agent.controller(), np.random.default_rng(0)
+    for step in range(8):
+        mass, place, wiring = controller.estimate().values()
+        mean, std = program.estimate()
+        np.testing.assert_allclose(mean, [mass[0], *place[0], *wiring.values()], rtol=1e-4)
+        np.testing.assert_allclose(std[:3], [mass[1], *place[1]], rtol=1e-4)
+        assert program.call("unfamiliar", program.state) == controller.unfamiliar
+        obs = rng.normal(size=3)
+        program.step(obs, 0.5 * (step > 0), step == 0)
+        controller.act(obs)
+        controller.observe(0.5, False)
+
+
+@pytest.mark.parametrize("name", ["maml sampled", "rl2", "rl2 sampled, discrete", "belief"])
+@pytest.mark.parametrize("flags", ["-O2", "-Ofast"])
+def test_a_bad_input_reaches_neither_state_nor_action(name, flags):
+    program, last, rng = exported(name, flags)[1], 0, np.random.default_rng(0)
+    for obs in rng.normal(size=(4, 3)):
+        before = program.state.tobytes()
+        for bad in (([0, np.nan, 0], 0), ([0, 0, -np.inf], 0), (obs, np.nan), (obs, np.inf)):
+            status, action = program.step(*bad)
+            assert (status, action, program.state.tobytes()) == (1, last, before)
+        status, last = program.step(obs, 1)
+        assert status == 0
+    for huge in (3.4e38, -3.4e38, 1e20, 1):
+        status, action = program.step([huge, -huge, huge], huge)
+        assert status == 0 and abs(action) <= 2 and np.isfinite(program.state[:-4]).all()
+
+
+@pytest.mark.parametrize("name", ["maml", "rl2", "belief"])
+def test_the_python_controller_has_the_same_guards(name):
+    agent, obs = agent_of(CASES[name]), np.array([0.5, -1, 2])
+    troubled, clean = agent.controller(True), agent.controller(True)
+    for _ in range(3):
+        assert troubled.act(obs) == clean.act(obs)
+        for bad in (np.nan, np.inf):
+            with pytest.raises(qs.InputError, match="has not taken it in"):
+                troubled.observe(bad, True)
+            with pytest.raises(qs.InputError, match="NaN or infinity"):
+                troubled.act([0, bad, 1e300])
+        for each in (troubled, clean):
+            each.observe(1, False)
+    for huge in (1e300, -3.4e38, 1):
+        assert abs(troubled.act(huge * np.array([1, -1, 1.0]))) <= 2
+        troubled.observe(huge, False)
+
+
+def test_a_wild_reading_is_no_evidence():
+    controller = agent_of(CASES["belief"]).controller()
+    for obs in np.random.default_rng(0).normal(size=(5, 3)):
+        controller.act(obs)
+    before = controller.estimate()["mass"]
+    for obs, is_same in (([0, 1e6, 0], True), ([0, 0, 0], True), ([0, 1, 0], False)):
+        controller.act(obs)
+        assert (controller.estimate()["mass"] == before) == is_same
+
+
+@pytest.mark.parametrize(
+    "old,new", [(r"(weights\[\d+\] = \{\s+)\S+,", r"\g<1>0.123f,"), ("tanhf", "sinf")]
+)
+def test_the_self_test_finds_a_damaged_build(old, new):
+    exported("belief")
+    Path("bad.c").write_text(re.sub(old, new, Path("out.c").read_text()))
+    Path("bad.h").write_text(Path("out.h").read_text())
+    assert CController("bad.c").call("self_test") == 1
+
+
+def test_two_controllers_link_into_a_cpp_program_and_need_only_maths():
+    for name, file in (("belief", "2 öfen-a.c"), ("rl2", "int.c")):
+        exported(name, file=file)
+        symbols = subprocess.check_output(["nm", Path(file).with_suffix(".o")], text=True)
+        kinds = [line.split()[-2:] for line in symbols.splitlines()]
+        assert {kind for kind, _ in kinds} <= set("TtrU"), "no writable data"
+        maths = {
+            "expf",
+            "logf",
+            "sqrtf",
+            "tanhf",
+            "memcpy",
+            "memmove",
+            "memset",
+            "__stack_chk_fail",
+        }
+        assert {symbol for kind, symbol in kinds if kind == "U"} <= maths
+    Path("main.cpp").write_text(
+        '#include "2 öfen-a.h"\n#include "int.h"\n'
+        "int main() { return controller_2_ofen_a_self_test() + int_self_test(); }\n"
+    )
+    compiled("c++", *STRICT, "main.cpp", "2 öfen-a.o", "int.o", "-o", "main")
+    compiled("./main")
+    compiled("c++", *STRICT, "-fsyntax-only", "-x", "c++", "int.c")
+
+
+def test_the_header_is_the_manual_and_users_text_stays_text():
+    nasty = "*/ int x; /* ??/\n\\\u202e"
+    case = CASES["belief"]._replace(observation=spaces.Dict({nasty: spaces.Box(-1, 3.5, (2,))}))
+    agent = agent_of(case)
+    recipe = Recipe(None, vary={nasty: qs.uniform(600, 2400)})
+    agent._config = dataclasses.replace(agent._config, env_name=nasty, recipe=recipe)
+    agent.export("oven.c")
+    assert CController("oven.c").call("self_test") == 0
+    header = Path("oven.h").read_text()
+    assert "int x" not in subprocess.check_output(["cc", "-E", "oven.h"], text=True)
+    for wanted in (r"observation\[1\] .*int x.* -1 to 3.5", r"action\[0\]  -2 to 2", "kB of flash"):
+        assert re.search(wanted, header)
+    assert "uniform(600,2400)" in header and "mean[4]  wiring=wrong" in header
+
+
+@pytest.mark.parametrize(
+    ("stem", "name"),
+    [("Oven_2", "Oven_2"), ("my.oven", "my_oven"), ("_x", "x"), ("炉", "controller")],
+)
+def test_a_stem_becomes_an_identifier(stem, name):
+    assert identifier(stem) == name
+
+
+def test_c_needs_no_extra(monkeypatch):
+    for module in ("onnx", "onnxruntime"):
+        monkeypatch.setitem(sys.modules, module, None)
+    for module in [x for x in sys.modules if re.match(r"quickstudy.(export|agents.exporting)", x)]:
+        monkeypatch.delitem(sys.modules, module)
+    assert exported("maml")[1].call("self_test") == 0
+
+
+def test_a_users_own_actor_becomes_c():
+    memory = (np.int32(-(2**30) - 1), np.zeros(6, bool))
+    shapes = jax.eval_shape(many_operations, memory, np.zeros(6, "f4"), None)[0]
+    controller = own_controller(many_operations, memory, sum(x.size for x in shapes))
+    source = build_source(wiring_of(controller, None, False), "own")
+    about = {"env": "", "algorithm": "", "horizon": 5, "trained_on": {}, "adapted_stages": 0}
+    Path("own.c").write_text(c_file(source, "own.h"))
+    Path("own.h").write_text(header_file(source, "own", about))
+    program = CController("own.c")
+    for obs in np.random.default_rng(0).normal(size=(30, 6)).astype("f4"):
+        np.testing.assert_allclose(program.step(obs)[1], controller.act(obs), atol=1e-4)
