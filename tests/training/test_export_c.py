@@ -119,6 +119,43 @@ def test_the_python_controller_has_the_same_guards(name):
         troubled.observe(huge, False)
 
 
+def test_at_rest_the_estimate_does_not_drift_and_a_change_moves_it():
+    agent = agent_of(CASES["belief"])
+    calibration = agent.state.calibration
+    trust = calibration.trust._replace(floor=np.full(5, 0.7, "f4"))
+    state = agent.state._replace(calibration=calibration._replace(trust=trust))
+    actor, every = agent.algorithm.actor(state), state.features.review_steps
+    memory = actor.initial_memory()._replace(is_pending=np.True_)
+    old, seen = actor.posterior(memory), qs.Percept(np.ones(3, "f4"), np.float32(0), np.False_)
+
+    def sums_after(steps, moved_by):
+        posterior = old._replace(mean=old.mean + moved_by * old.std)
+        anchor = memory.anchor._replace(sums=memory.sums + 5, posterior=posterior, steps=steps)
+        return actor.perceived(memory._replace(anchor=anchor), seen).sums
+
+    going_on = sums_after(every - 1, 0)
+    assert np.array_equal(sums_after(every, 2.1), going_on)
+    assert (sums_after(every, 1.9) > going_on + 3).all()
+
+
+def test_rl2_cuts_an_endless_episode_into_long_ones():
+    agent, obs = agent_of(CASES["rl2"]), np.random.default_rng(0).normal(size=(700, 3))
+    endless, cut = agent.controller(True), agent.controller(True)
+    for step, each in enumerate(obs, 1):
+        assert endless.act(each) == cut.act(each)
+        endless.observe(1, False)
+        cut.observe(1, step % 200 == 0)
+
+
+@pytest.mark.parametrize(("horizon", "counts"), [(100, True), (101, False)])
+def test_an_episodes_last_step_is_evidence_only_if_training_went_on_from_one(horizon, counts):
+    spec = dataclasses.replace(agent_of(CASES["belief"]).spec, horizon=horizon)
+    actor = qs.Belief().actor(qs.Belief(buffer_size=1).init(spec, jax.random.key(0)))
+    memory = actor.initial_memory()._replace(is_pending=np.True_)
+    after = actor.perceived(memory, qs.Percept(np.ones(3, "f4"), np.float32(1), np.True_))
+    assert after.sums.any() == counts
+
+
 def test_a_wild_reading_is_no_evidence():
     controller = agent_of(CASES["belief"]).controller()
     for obs in np.random.default_rng(0).normal(size=(5, 3)):

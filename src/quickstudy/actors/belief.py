@@ -19,16 +19,26 @@ from quickstudy.nets.situation import Features, Recent
 from quickstudy.nets.soft_networks import SoftPolicy
 
 _SURPRISE_RATE = 0.15  # the share of the running surprise that a step replaces
+_NEWS, _NEWS_SHARE = 2, 0.2  # a move of the estimate: in its standard deviations, or in probability
 _CALM_TRIALS, _QUIET_TRIALS = 0.25, 0.5  # the calm ones are among the quiet ones
 _WRONG_BY = 0.3  # standard deviations of the prior
 _NEW_ERROR_CHANCE, _QUIET_NEW_ERROR_CHANCE = 0.1, 0.03  # in a step
 _NEW_RANDOM_CHANCE = 0.3  # white noise would hardly move a slow plant
 
 
+class Anchor(NamedTuple):
+    """The evidence at the last review that found news in it."""
+
+    sums: Sums
+    posterior: Posterior
+    steps: Float[AnyArray, ""]  # since the last review
+
+
 class BeliefState(NamedTuple):
     """All that the actor carries from one step to the next. It stays bounded for ever."""
 
     sums: Sums | None
+    anchor: Anchor | None
     surprise: Float[AnyArray, " outcome"]
     recent: Recent
     obs: Float[AnyArray, " obs"]  # this and the action are the last step's
@@ -38,9 +48,14 @@ class BeliefState(NamedTuple):
     @classmethod
     def empty(cls, features: Features, estimator: Estimator | None) -> "BeliefState":
         recent, sums = features.no_history(), estimator and estimator.memory.initial_state()
-        sizes = (features.outcome_size, features.layout.vector_size)
-        surprise, obs = (np.zeros(size, np.float32) for size in sizes)
-        return cls(sums, surprise, recent, obs, recent.actions[0], np.zeros((), bool))
+        surprise = np.zeros(features.outcome_size, np.float32)
+        obs = np.zeros(features.layout.vector_size, np.float32)
+        anchor = None
+        if estimator is not None and sums is not None:
+            sizes = (estimator.numbers, estimator.numbers, estimator.flags)
+            nothing = Posterior(*(np.zeros(size, np.float32) for size in sizes))
+            anchor = Anchor(sums, nothing, np.zeros((), np.float32))
+        return cls(sums, anchor, surprise, recent, obs, recent.actions[0], np.zeros((), bool))
 
 
 class BeliefActor(eqx.Module):
@@ -75,14 +90,32 @@ class BeliefActor(eqx.Module):
             recent=_where(percept.first | is_wild, features.no_history(), recent)
         )
         if estimator is not None:
-            sums = estimator.memory.step(memory.sums, step.evidence(np.False_))[0]
-            after = after._replace(sums=jnp.where(is_wild, memory.sums, sums))
+            kept, anchor = self._reviewed(memory)
+            sums = estimator.memory.step(kept, step.evidence(np.False_))[0]
+            is_idle = is_wild | (percept.first & (not features.crosses_episodes))
+            after = after._replace(sums=jnp.where(is_idle, kept, sums), anchor=anchor)
         if estimator is not None and estimator.predictor is not None:
             error = estimator.errors(estimator.posterior(memory.sums), step)
             news = jnp.log1p((error.mean * jnp.exp(-error.log_std)) ** 2) - memory.surprise
             surprise = memory.surprise + _SURPRISE_RATE * estimator.observed(step) * news
             after = after._replace(surprise=surprise)
         return _where(memory.is_pending, after, memory)._replace(is_pending=jnp.asarray(False))
+
+    def _reviewed(self, memory: BeliefState) -> tuple[Sums, Anchor]:
+        """Now and then, drop the latest evidence unless it has moved the estimate.
+
+        This is adaptive control's dead zone. At rest, a trickle of evidence that means nothing
+        would in time replace all that is known.
+        """
+        assert memory.anchor is not None
+        (old_sums, old, steps), now = memory.anchor, self.posterior(memory)
+        shifts = jnp.abs(jnp.exp(now.log_probs) - jnp.exp(old.log_probs))
+        is_news = (jnp.abs(now.mean - old.mean) >= _NEWS * old.std).any()
+        is_news |= (shifts > _NEWS_SHARE).any() | self.is_unfamiliar(memory)
+        is_due = steps >= self.features.review_steps
+        sums, posterior = _where(is_due & is_news, (memory.sums, now), (old_sums, old))
+        anchor = Anchor(sums, posterior, jnp.where(is_due, 0, steps) + 1)
+        return jnp.where(is_due, sums, memory.sums), anchor
 
     def transition(self, memory: BeliefState, percept: Percept) -> tuple[Transition, Recent]:
         features = self.features

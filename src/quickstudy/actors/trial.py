@@ -13,6 +13,8 @@ from quickstudy.nets.distributions import choose
 from quickstudy.nets.features import action_features, action_of
 from quickstudy.nets.normalizer import Normalizer
 
+_HORIZONS, _STEPS = 4, 200  # an episode is taken to end once it has run for both
+
 
 class History(NamedTuple):
     """The last step, also across the end of an episode, and the clock."""
@@ -45,7 +47,8 @@ class Carry(NamedTuple):
 class TrialActor(eqx.Module):
     """Past the trained trial, each episode begins as the last trained one did.
 
-    The network has never seen a longer trial, and would drift.
+    The network has never seen a longer trial, and would drift. So it would in an endless episode,
+    which it therefore cuts into long ones.
     """
 
     policy: Any  # RL²'s `TrialNetwork`
@@ -73,7 +76,8 @@ class TrialActor(eqx.Module):
         has_acted = now.step > 0  # until then the state holds the last reward itself
         if not self.policy.hides_reward:
             now = now._replace(reward=jnp.where(has_acted, percept.reward[None], now.reward))
-        begins = percept.first & has_acted
+        first = percept.first | (now.step >= jnp.maximum(_HORIZONS * self.horizon, _STEPS))
+        begins = first & has_acted
         is_trained = now.episode + 1 < self.trial_episodes
         episode_start = _where(begins & is_trained, now.at_next_episode(), episode_start)
         now = _where(begins, episode_start, now)
@@ -81,14 +85,13 @@ class TrialActor(eqx.Module):
         clock = [now.episode / self.trial_episodes, jnp.minimum(now.step / self.horizon, 1)]
         history = History(now.obs, now.action, now.reward, jnp.stack(clock))
         normalizers = (self.observations, self.rewards)
-        inputs = self.policy.read(percept.obs, percept.first, history, *normalizers)
+        inputs = self.policy.read(percept.obs, first, history, *normalizers)
         hidden, distribution = self.policy.step(now.hidden, inputs)
         action, log_prob = choose(distribution, key, self.deterministic, percept.action_mask)
 
         obs = self.policy.layout.vector(percept.obs)
         features = action_features(self.policy.action_space, action if taken is None else taken)
-        step = jnp.minimum(now.step + 1, self.horizon)  # or an endless episode would overflow it
-        now = now._replace(hidden=hidden, obs=obs, action=features, step=step)
+        now = now._replace(hidden=hidden, obs=obs, action=features, step=now.step + 1)
         extras = now._asdict() if self.records_state else history._asdict()
         return action, Carry(now, episode_start), {"log_prob": log_prob, **extras}
 

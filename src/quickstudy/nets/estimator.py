@@ -94,8 +94,12 @@ class Estimator(eqx.Module):
         return LATENTS if self.space is None else self.space.numbers
 
     @property
+    def flags(self) -> int:
+        return 0 if self.space is None else self.space.size - self.space.numbers
+
+    @property
     def belief_size(self) -> int:
-        return self.numbers + (LATENTS if self.space is None else self.space.size)
+        return 2 * self.numbers + self.flags
 
     def posterior(self, sums: Sums) -> Posterior:
         """Outputs of zero give the prior."""

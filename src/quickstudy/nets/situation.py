@@ -19,6 +19,7 @@ from quickstudy.nets.normalizer import Normalizer, Whitener
 _ACTION_RATES = np.array([[1], [0.4], [0.12]], np.float32)
 _CHANGE_RATES = np.array([[1], [0.25]], np.float32)
 _LARGEST_CHANGE = 10  # standard deviations, so that one absurd reading soon fades
+LONGEST_REPEATED = 100  # steps of an episode; a trial of training has only one that is longer
 _WILD = 100  # standard deviations
 _MOST_WHITENED = 128  # observations; the work grows with the cube of that
 
@@ -56,6 +57,9 @@ class Features(eqx.Module):
     mask_span: Span | None = eqx.field(static=True)
     remembers: bool = eqx.field(static=True)  # the blind control does not
     hides_reward: bool = eqx.field(static=True)
+    review_steps: int = eqx.field(static=True)  # no trial of training is longer
+    # Or else training never shows the estimator what an episode's last step means for the next.
+    crosses_episodes: bool = eqx.field(static=True)
 
     @classmethod
     def empty(cls, spec: Spec, *, remembers: bool, told_task: bool) -> "Features":
@@ -74,6 +78,8 @@ class Features(eqx.Module):
             mask_span=flag_span(spec.observation, spec.action),
             remembers=remembers,
             hides_reward=spec.hides_reward,
+            review_steps=max(2 * spec.horizon, 80),
+            crosses_episodes=spec.horizon <= LONGEST_REPEATED,
         )
 
     def updated(self, rollout: Rollout) -> "Features":

@@ -12,6 +12,7 @@ from jaxtyping import PRNGKeyArray
 
 from quickstudy.core.protocols import Actor, Collect
 from quickstudy.core.types import Rollout, Task
+from quickstudy.nets.situation import LONGEST_REPEATED
 from quickstudy.ops.batches import as_rows
 
 
@@ -30,7 +31,7 @@ class Schedule(NamedTuple):
 
     @classmethod
     def of(cls, steps: int, horizon: int) -> "Schedule":
-        quota = max(2, math.ceil(40 / horizon)) if horizon <= 100 else 1
+        quota = max(2, math.ceil(40 / horizon)) if horizon <= LONGEST_REPEATED else 1
         rows, short_rows = quota * horizon, max(20, horizon // 8)
         if rows <= 3 * short_rows:
             return cls(steps, quota, rows, max(2, math.ceil(steps / rows)), 0, 0)
