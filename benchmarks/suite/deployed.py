@@ -11,7 +11,7 @@ from simulators import Oven
 import quickstudy as qs
 
 sys.path += [str(EXAMPLES), str(EXAMPLES / "outside")]
-HORIZONS, TASKS = 20, 5
+HORIZONS, TASKS = 20, 10
 
 
 def oven(task, seed, held, draught=0.0):
@@ -25,13 +25,18 @@ def reactor(task, seed, held):
     from reactor import Reactor
 
     plant = Reactor(cstr(**{key.removeprefix("model."): x for key, x in task.items()}))
-    plant.reset(seed=seed)
-    for _ in range(55):  # where it rests with the coolant mid-way is a set-point that it can reach
-        plant.step(np.zeros(1))
-    reachable, obs = float(plant.state[0]), plant.reset(seed=seed)[0]
+    rests = []
+    for coolant in (0.8, -0.8):
+        plant.reset(seed=seed)
+        for _ in range(55):
+            plant.step(np.full(1, coolant))
+        rests.append(plant.state[0])
+    # It is held mid-way among the set-points of training that this reactor can reach, if any.
+    low, high = max(rests[0], 0.82), min(rests[1], 0.9)
+    reachable, obs = (low + high) / 2 if low < high else np.nan, plant.reset(seed=seed)[0]
     later = np.repeat(plant.np_random.uniform(0.82, 0.9, 3 * HORIZONS), 20)
     plant.SP = {"Ca": np.concatenate([plant.SP["Ca"], later])}
-    if held:
+    if held and low < high:
         plant.SP["Ca"][1:] = reachable
     plant.N = len(plant.SP["Ca"])
     return plant, obs, lambda: plant.state[0] - reachable, 0.08
@@ -60,9 +65,10 @@ def regulation(name: str, agent, build, **more) -> str:
         ]
         *held, span = build(task, seed, True, **more)
         at_rest = run_on(agent, *held, HORIZONS * horizon)[-5 * horizon :]
-        offset, move = abs(at_rest[:, 1].mean()) / span, at_rest[:, 2].mean()
+        offset = abs(at_rest[:, 1].mean()) / span
+        move = np.nan if np.isnan(offset) else at_rest[:, 2].mean()
         rows.append([np.mean(trained, axis=(0, 1))[0], costs.mean(), offset, move])
-    short, long, offset, move = np.mean(rows, axis=0)
+    short, long, offset, move = np.nanmean(rows, axis=0)
     return (
         f"a step costs {short:.3g}, and {long:.3g} running on; offset {offset:.1%}; move {move:.1%}"
     )

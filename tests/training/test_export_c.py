@@ -6,16 +6,27 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gymnasium
 import jax
 import numpy as np
 import pytest
 from c_controller import STRICT, CController, compiled
-from export_cases import CASES, agent_of, many_operations, own_controller, played
+from export_cases import (
+    CASES,
+    TORQUE,
+    VECTOR,
+    Case,
+    agent_of,
+    many_operations,
+    own_controller,
+    played,
+)
 from gymnasium import spaces
 
 import quickstudy as qs
 from quickstudy.agents.exporting import wiring_of
 from quickstudy.envs.tasks.recipe import Recipe
+from quickstudy.export import distilling
 from quickstudy.export.c.header import c_file, header_file, identifier
 from quickstudy.export.c.source import build_source
 
@@ -244,3 +255,40 @@ def test_a_users_own_actor_becomes_c():
     program = CController("own.c")
     for obs in np.random.default_rng(0).normal(size=(30, 6)).astype("f4"):
         np.testing.assert_allclose(program.step(obs)[1], controller.act(obs), atol=1e-4)
+
+
+def test_the_c_example_closes_the_loop():
+    crane = Case("belief", spaces.Box(-9, 9, (6,)), spaces.Box(-1, 1, (2,)), {"buffer_size": 9})
+    agent_of(crane).export("crane.c")
+    example = Path(__file__).parents[2] / "examples" / "crane_main.c"
+    compiled("cc", *STRICT, "-I.", example, "crane.c", "-lm", "-o", "crane")
+    lines = subprocess.check_output(["./crane", "2", "50"], text=True).splitlines()
+    assert [int(line.split()[3]) for line in lines] == list(range(5, 51, 5))
+    assert all(re.search(r"misses by \d.* payload at \d", line) for line in lines)
+
+
+class Follower(gymnasium.Env):
+    observation_space, action_space, max_episode_steps = VECTOR, TORQUE, 20
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.np_random.normal(size=3).astype("f4"), {}
+
+    def step(self, action):
+        return self.np_random.normal(size=3).astype("f4"), -float(action[0] ** 2), False, False, {}
+
+
+def test_a_distilled_controller_fits_and_acts_like_its_teacher(monkeypatch):
+    monkeypatch.setattr(distilling, "_ROUND_STEPS", 800)
+    monkeypatch.setattr(distilling, "_UPDATES", 150)
+    agent, tasks = agent_of(Case("ppo", options={"hidden_sizes": (96, 96)})), qs.tasks(Follower)
+    with pytest.raises(qs.InputError, match=r"fits. Give --max-kilobytes \d+ or more"):
+        agent.export("out.c", max_kilobytes=1, tasks=tasks)
+    assert "distilled" not in agent.export("whole.c", max_kilobytes=100, tasks=tasks)
+    said = agent.export("out.c", max_kilobytes=12, tasks=tasks)
+    assert "a loss of" in said and float(re.search(r"([\d.]+) kB of flash", said)[1]) <= 12
+
+    program, teacher = CController("out.c"), agent.controller(True)
+    seen = np.random.default_rng(5).normal(size=(200, 3))
+    ours, wanted = np.array([(program.step(x)[1], teacher.act(x)) for x in seen]).T[0]
+    assert np.std(ours - wanted) < 0.25 * np.std(wanted)
