@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 from plants import EXAMPLES, family
-from simulators import Oven
 
 import quickstudy as qs
 
@@ -16,6 +15,8 @@ HORIZONS, TASKS = 20, 10
 
 def oven(task, seed, held, draught=0.0):
     """The plant, its first observation, its error, and the range of its set-points."""
+    from oven import Oven
+
     plant = Oven(**task, set_point=held and 345.0, draught=draught)
     return plant, plant.reset(seed=seed)[0], lambda: plant.temperature - plant.set_point, 40
 

@@ -59,7 +59,7 @@ def measure(plant: str, method: str, seed: int, folder: Path, steps: int = 0, **
         result["curve"].append({"steps": trained, "first": first.mean(), "second": second.mean()})
     result["second_by_task"] = second.tolist()
     if has_estimates(final):
-        last = LastEstimates(1, None)
+        last = LastEstimates(1)
         last.note(1, rollout, 1)
         result["estimates"] = {
             k: vars(x) for k, x in last.accuracies(final.spec.task, drawn).items()

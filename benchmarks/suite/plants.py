@@ -23,7 +23,7 @@ _OWN = {
         {"horizon": 200},
     ),
     "oven": (
-        f"{HERE}/simulators.py:Oven",
+        f"{EXAMPLES}/oven.py:Oven",
         {"power": "loguniform(1000,4000)", "loss": "uniform(4,12)"},
         {},
     ),
@@ -44,7 +44,7 @@ def family(plant: str, **options):
 
 def _as_in_its_script(plant: str) -> tuple[str, dict, dict]:
     script = (EXAMPLES / "outside" / f"{plant}.sh").read_text()
-    _, env, *words = shlex.split(script.partition("quickstudy train")[2].replace("\\\n", ""))
+    env, *words = shlex.split(script.partition("quickstudy study")[2].replace("\\\n", ""))
     flags = list(zip(words[::2], words[1::2], strict=True))
     vary = key_values("--vary", [value for name, value in flags if name == "--vary"])
     horizon = {name[2:]: int(value) for name, value in flags if name == "--horizon"}

@@ -56,11 +56,12 @@ if TYPE_CHECKING:
     from quickstudy.envs.tasks.distributions import normal as normal
     from quickstudy.envs.tasks.distributions import scale as scale
     from quickstudy.envs.tasks.distributions import uniform as uniform
-    from quickstudy.evaluation.held_out import evaluate as evaluate
+    from quickstudy.evaluation.evaluate import evaluate as evaluate
     from quickstudy.evaluation.results import Evaluation as Evaluation
     from quickstudy.experiments.configure import preset as preset
     from quickstudy.experiments.tasks import tasks as tasks
     from quickstudy.sampling.sampler import Sampler as Sampler
+    from quickstudy.studies.study import study as study
     from quickstudy.training.start import resume as resume
     from quickstudy.training.start import train as train
 
@@ -98,10 +99,11 @@ _PUBLIC = {
     "actors.basic": ["RandomActor"],
     "agents.agent": ["Agent", "load"],
     "agents.controller": ["Controller"],
-    "evaluation.held_out": ["evaluate"],
+    "evaluation.evaluate": ["evaluate"],
     "evaluation.results": ["Evaluation"],
     "experiments.configure": ["preset"],
     "experiments.tasks": ["tasks"],
+    "studies.study": ["study"],
     "training.start": ["resume", "train"],
     "sampling.sampler": ["Sampler"],
 }

@@ -13,7 +13,8 @@ from sleepers import Grumbler, Wide
 import quickstudy as qs
 from quickstudy.checks import refusals
 from quickstudy.core import activity
-from quickstudy.evaluation.held_out import closing_sizes, scoring_bytes
+from quickstudy.evaluation.closing_sizes import closing_sizes
+from quickstudy.evaluation.held_out import scoring_bytes
 from quickstudy.nets.normalizer import Normalizer
 from quickstudy.sampling.layout import Layout
 from quickstudy.training import memory

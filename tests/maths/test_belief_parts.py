@@ -100,7 +100,9 @@ def test_calibrating_widens_an_overconfident_estimate_and_drops_a_made_up_one():
     means = np.stack([truths[:, 0] + rng.normal(0, 0.2, count), rng.normal(size=count)], axis=1)
     guesses = np.log(0.01 + 0.98 * np.eye(2)[rng.integers(2, size=count)])
     said = Posterior(*(x[:, None] for x in (means, np.full_like(means, 0.05), guesses)))
-    trust = calibration.best_trust(calibration.Tests(said, truths, None, np.ones(count)), SPACE)
+    trust = calibration.best_trust(
+        calibration.Tests(said, truths[:, None], None, np.ones(count)), SPACE
+    )
     found = said.tempered(trust, SPACE, np)
     np.testing.assert_allclose(found.std[0, 0], [0.2, 1], rtol=0.2)
     np.testing.assert_allclose(np.exp(found.log_probs), 0.5, atol=0.1)

@@ -16,21 +16,22 @@ from packaging.version import Version
 
 import quickstudy as qs
 from quickstudy.checks.findings import require_trainable
+from quickstudy.envs.tasks.distributions import parse_distribution
 from quickstudy.sampling.layout import Layout
 
 EXAMPLES = REPOSITORY / "examples" / "outside"
 NAMES = sorted(script.stem for script in EXAMPLES.glob("*.sh"))
 
 
-def environment_words(name):
-    """ENV and its options, from the script's `train` command. What comes before that is run."""
+def environment_words(name, until="--baseline"):
+    """ENV and its options, from the script's `study` command. What comes before that is run."""
     shutil.copytree(EXAMPLES, "examples/outside")
     text = (EXAMPLES / f"{name}.sh").read_text().replace("\\\n", " ")
     *before, train = filter(None, (shlex.split(line, comments=True) for line in text.splitlines()))
     for command in before:
         subprocess.run([sys.executable, "-m", *command], check=True)
-    assert train[:3] == ["quickstudy", "train", "rl2"]
-    return train[3 : train.index("--minutes")]
+    assert train[:2] == ["quickstudy", "study"]
+    return train[2 : train.index(until)]
 
 
 def drive(r_a, l_a, b):
@@ -117,7 +118,8 @@ def test_a_drawn_condition_gives_the_episode_of_the_simulator_built_by_hand(name
 def test_the_main_job_runs(name, cli):
     """Each process imports the simulator anew, which is slow. So there is one worker, and one
     command of its own, which must find the simulator from the run folder alone."""
-    env = [*map(Path, environment_words(name)), "--horizon 10"]
+    words = environment_words(name, until="--minutes")
+    env = [*map(Path, words[: words.index("--baseline")]), "--horizon 10"]
     checked = cli("check", *env, "--workers 0")
     assert "is fit for training" in checked.out and "do not differ" not in checked.out, checked
     sizes = "--iterations 1 --meta-batch-size 4 --workers 1"
@@ -128,6 +130,12 @@ def test_the_main_job_runs(name, cli):
         [program, *shlex.split("report run --tasks 4 --episodes 1 --workers 0")], check=True
     )
     assert "held-out test tasks" in Path("run/report.html").read_text()
+    baseline = Path(words[words.index("--baseline") + 1])
+    ranges = [word.split("=") for word in words[words.index("--baseline") + 3 :: 2]]
+    drawn = {k: parse_distribution(x).sample(np.random.default_rng(0)) for k, x in ranges}
+    gains = [f"--baseline-arg {key}={value}" for key, value in drawn.items()]
+    scored = cli("eval run --tasks 2 --episodes 1 --workers 0 --json --baseline", baseline, *gains)
+    assert scored.json["baselines"][0]["arguments"] == drawn
     assert cli("export run controller.onnx").status == 0
     outputs = onnxruntime.InferenceSession("controller.onnx").get_outputs()
     assert "action" in [output.name for output in outputs]

@@ -11,7 +11,7 @@ from simulators import ACTION_SPACES, Guess, Line, OldGym, Probe, box
 
 import quickstudy as qs
 from quickstudy.core.intervals import Estimate
-from quickstudy.evaluation.held_out import closing_options
+from quickstudy.evaluation.closing_sizes import closing_options
 
 HERE = {"workers": 0, "num_envs": 64}
 

@@ -93,7 +93,7 @@ class BeliefActor(eqx.Module):
             kept, anchor = self._reviewed(memory)
             sums = estimator.memory.step(kept, step.evidence(np.False_))[0]
             is_idle = is_wild | (percept.first & (not features.crosses_episodes))
-            after = after._replace(sums=jnp.where(is_idle, kept, sums), anchor=anchor)
+            after = after._replace(sums=_where(is_idle, kept, sums), anchor=anchor)
         if estimator is not None and estimator.predictor is not None:
             error = estimator.errors(estimator.posterior(memory.sums), step)
             news = jnp.log1p((error.mean * jnp.exp(-error.log_std)) ** 2) - memory.surprise
@@ -115,7 +115,7 @@ class BeliefActor(eqx.Module):
         is_due = steps >= self.features.review_steps
         sums, posterior = _where(is_due & is_news, (memory.sums, now), (old_sums, old))
         anchor = Anchor(sums, posterior, jnp.where(is_due, 0, steps) + 1)
-        return jnp.where(is_due, sums, memory.sums), anchor
+        return _where(is_due, sums, memory.sums), anchor
 
     def transition(self, memory: BeliefState, percept: Percept) -> tuple[Transition, Recent]:
         features = self.features

@@ -24,7 +24,7 @@ from quickstudy.core.intervals import Estimate
 from quickstudy.core.options import check_options, option
 from quickstudy.core.protocols import Actor
 from quickstudy.core.shell import shell_word
-from quickstudy.core.spaces import Box, has_images
+from quickstudy.core.spaces import Box, Choices, flat_parts, has_images
 from quickstudy.core.teams import Member, Team
 from quickstudy.export.c.header import c_file, footprint, header_file, identifier
 from quickstudy.export.c.source import build_source
@@ -57,22 +57,28 @@ def export(
     agent: Agent,
     file: str | os.PathLike[str],
     options: ExportOptions,
-    family: Callable[[], Family],
+    family: Callable[[], Family] | None = None,
     run: str = "RUN",
+    names: tuple[list[str], list[str]] | None = None,
 ) -> str:
-    """It tells what it wrote. `family` is called only for distilling."""
+    """It tells what it wrote. `family` is for distilling, and `names` are those of the
+    observation's columns and of the action's."""
     paths = new_files(os.fspath(file), options)
     controller = agent.controller(not options.sample, skill=options.skill)
     wiring = wiring_of(controller, options.agent, options.action_mask)
+    about = _about(agent, options)
+    if names is not None:
+        is_flat = not any(isinstance(x, Choices) for x in flat_parts(agent.spec.observation))
+        about |= {"observation_names": names[0] if is_flat else None, "action_names": names[1]}
     if len(paths) == 1:
-        contents, lines, draws = _as_onnx(agent, wiring, options)
+        contents, lines, draws = _as_onnx(about, wiring, options)
     else:
-        contents, lines, draws = _as_c(agent, wiring, options, family, paths[1])
+        contents, lines, draws = _as_c(agent, about, wiring, options, family, paths[1])
     _check_expectations(agent, wiring, options, run, draws)
     for path, content in reversed(list(zip(paths, contents, strict=True))):
         write_atomically(path, content)
-    names = " and ".join(str(Path(file).with_name(path.name)) for path in paths)
-    return "\n".join([f"Wrote {names}", *lines, *_advice(agent, wiring, options)])
+    files = " and ".join(str(Path(file).with_name(path.name)) for path in paths)
+    return "\n".join([f"Wrote {files}", *lines, *_advice(agent, wiring, options)])
 
 
 def new_files(name: str, options: ExportOptions) -> list[Path]:
@@ -110,11 +116,11 @@ def _new_file(path: Path, name: str) -> Path:
 
 
 def _as_onnx(
-    agent: Agent, wiring: Wiring, options: ExportOptions
+    about: dict[str, Any], wiring: Wiring, options: ExportOptions
 ) -> tuple[list[bytes], list[str], bool]:
     from quickstudy.export.model import build_model  # it needs the extra
 
-    model = build_model(wiring, _about(agent, options), options.batch)
+    model = build_model(wiring, about, options.batch)
     description = json.loads(model.metadata_props[0].value)
     ports = []
     for side in ("in", "out"):
@@ -137,16 +143,22 @@ def c_refusal(agent: Agent) -> str | None:
 
 
 def _as_c(
-    agent: Agent, wiring: Wiring, options: ExportOptions, family: Callable[[], Family], header: Path
+    agent: Agent,
+    about: dict[str, Any],
+    wiring: Wiring,
+    options: ExportOptions,
+    family: Callable[[], Family] | None,
+    header: Path,
 ) -> tuple[list[bytes], list[str], bool]:
     if reason := c_refusal(agent):
         raise InputError(
             f"This {agent._config.algorithm} run {reason}, and C is for one agent with vector "
             "observations. Export it as .onnx."
         )
-    name, about = identifier(header.stem), _about(agent, options)
+    name = identifier(header.stem)
     source, lines = build_source(wiring, name), []
     if options.max_kilobytes is not None and source.flash_bytes > 1000 * options.max_kilobytes:
+        assert family is not None
         student, about["distilled"] = _smaller(agent, wiring, family(), options.max_kilobytes)
         source, lines = build_source(wiring._replace(actor=student), name), [about["distilled"]]
     texts = c_file(source, header.name), header_file(source, name, about)

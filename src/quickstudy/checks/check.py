@@ -7,7 +7,8 @@ import numpy as np
 
 from quickstudy.actors.basic import RandomActor
 from quickstudy.algorithms.registry import builtins_that
-from quickstudy.checks.findings import ONE_START, try_out
+from quickstudy.checks.findings import try_out
+from quickstudy.checks.scenarios import scenario_warning
 from quickstudy.core.episodes import slot_returns
 from quickstudy.core.family import Family
 from quickstudy.core.types import Rollout
@@ -61,7 +62,7 @@ def check(family: Family, layout: Layout) -> dict[str, Any]:
     spaces = f"Observations {spec.observation}; actions {spec.action}."
     findings = [
         Finding("spaces", True, spaces if spec.team is None else f"Agents: {spec.team}."),
-        Finding("seeding", True, ONE_START if traits.one_start else _SEEDED),
+        Finding("seeding", True, scenario_warning(traits) or _SEEDED),
         Finding("episodes", True, _describe_episodes(rollout, spec.horizon, failures)),
         *([Finding("instances", True, "")] if traits.one_per_process or traits.rebuilds else []),
         Finding("tasks", True, _TASKS_DIFFER if family.varies else _ONE_TASK),
@@ -75,6 +76,8 @@ def check(family: Family, layout: Layout) -> dict[str, Any]:
     for index, (topic, _, good_news) in enumerate(findings):
         if messages := [message for about, message in problems if about == topic]:
             facts = [good_news] if topic == "episodes" else []
+            if topic == "seeding" and not traits.one_start:  # which its problem would say again
+                messages += filter(None, [scenario_warning(traits)])
             findings[index] = Finding(topic, False, " ".join(facts + messages))
     return {
         "env": family.name,

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from quickstudy.actors.basic import RandomActor
+from quickstudy.checks.scenarios import ONE_START
 from quickstudy.checks.survey import Survey, survey
 from quickstudy.core.errors import InputError, suggestion
 from quickstudy.core.family import Family
@@ -22,11 +23,6 @@ from quickstudy.sampling.sampler import Sampler
 
 Topic = Literal["seeding", "episodes", "instances", "tasks"]
 Problems = list[tuple[Topic, str]]
-
-ONE_START = (
-    "The seed changes nothing: the same actions always give the same episode, so the proof covers "
-    "one start."
-)
 
 
 class Key(NamedTuple):

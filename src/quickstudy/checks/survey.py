@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from quickstudy.checks.effects import EffectTest
+from quickstudy.checks.scenarios import repeated_parts
 from quickstudy.core.errors import InputError
 from quickstudy.core.global_random import seeded_globals
 from quickstudy.core.tasks import task_id
@@ -70,6 +71,9 @@ def survey(family: HostFamily, side_by_side: bool, pulse: probes.Pulse = probes.
             certain = dataclasses.replace(habits.traits, one_start=False)
             habits = habits._replace(traits=certain, reseeds=False)
     family.adopt(habits.traits)
+    same_start, scheduled = repeated_parts(family, drawn[0], long, pulse)
+    found = dataclasses.replace(habits.traits, same_start=same_start, scheduled=scheduled)
+    habits = habits._replace(traits=found)
 
     test = EffectTest(family, long, pulse)
     effects = {key: test.differ(own, habits.reproducible) for key, own in groups.items()}

@@ -1,6 +1,7 @@
 """The commands' names, and what each is for."""
 
 COMMANDS = {
+    "study": "train a controller for a simulator, prove it, and export it, within some minutes",
     "train": "meta-train an algorithm on an environment, and evaluate it",
     "resume": "go on with a run from its last checkpoint",
     "eval": "measure how well a run adapts to tasks that it has not seen",

@@ -16,6 +16,7 @@ from quickstudy.cli.environment_options import (
 from quickstudy.cli.input_options import add_input_options, typed_inputs, typed_out
 from quickstudy.cli.parser import Parser, as_json, key_values, number
 from quickstudy.cli.progress import training_progress
+from quickstudy.cli.proof_options import add_proof_options, typed_baselines
 from quickstudy.cli.training_output import announce
 from quickstudy.core.errors import InputError, suggestion
 from quickstudy.core.family import Family
@@ -52,7 +53,7 @@ def run(arguments: Sequence[str]) -> str:
     claimed(Layout.of(given))
     recipe = typed_recipe(given).pinned()
     family = make_family(recipe)
-    entrants = _entrants(given, recipe, family)
+    entrants, baselines = _entrants(given, recipe, family), typed_baselines(given)
     folder = RunFolder(typed_out(given) or default_folder("compare", recipe.label))
 
     @contextlib.contextmanager
@@ -63,7 +64,7 @@ def run(arguments: Sequence[str]) -> str:
 
     try:
         assert budget.steps is not None
-        result = compare(entrants, family, folder, seeds, budget.steps, options, watch)
+        result = compare(entrants, family, folder, seeds, budget.steps, options, watch, baselines)
     except KeyboardInterrupt as interrupt:
         if (folder.path / COMPARISON_FILE).exists():
             out = "" if "out" in given else f" with --out {folder.name}"
@@ -90,6 +91,7 @@ def _parser() -> Parser:
     text = "leave out the control that is told the task"
     parser.add_argument("--no-oracle", action="store_true", help=text)
     parser.add_options("evaluation", EvalOptions, skip={"seed"})
+    add_proof_options(parser)
     add_input_options(parser, init=False)
     add_environment_options(parser)
     return parser
@@ -98,7 +100,9 @@ def _parser() -> Parser:
 def _entrants(given: Mapping[str, Any], recipe: Recipe, family: Family) -> list[Entrant]:
     lineup = line_up(given["algorithms"], family, oracle="no_oracle" not in given)
     texts = _changes(given.get("set", ()), list(lineup))
-    changes = {name: _read(name, each.reference, texts[name]) for name, each in lineup.items()}
+    changes = {
+        name: read_settings(name, each.reference, texts[name]) for name, each in lineup.items()
+    }
     return entrants_of(lineup, changes, recipe, family, Layout.of(given), typed_inputs(given))
 
 
@@ -115,7 +119,7 @@ def _changes(pairs: Sequence[str], names: list[str]) -> dict[str, dict[str, str]
     return changes
 
 
-def _read(name: str, reference: Reference, texts: Mapping[str, str]) -> dict[str, Any]:
+def read_settings(name: str, reference: Reference, texts: Mapping[str, str]) -> dict[str, Any]:
     cls = algorithm_class(*reference)
     kinds = option_types(cls) | option_types(RunOptions)
     kinds |= dict(zip(LAYOUT_SETTINGS, option_types(Layout).values(), strict=True))

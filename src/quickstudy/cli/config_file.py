@@ -1,19 +1,19 @@
 """`--config`: a TOML file of flags, or a run's `config.json`."""
 
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from quickstudy.cli.parser import key_values
-from quickstudy.core.errors import InputError
+from quickstudy.core.errors import InputError, suggestion
 from quickstudy.core.options import flag
 from quickstudy.core.text_files import read_text
 from quickstudy.core.user_code import pin_reference
 from quickstudy.envs.tasks.conditions import read_conditions
 from quickstudy.envs.tasks.distributions import is_literal, parse_literal
-from quickstudy.envs.tasks.recipe import Recipe
+from quickstudy.envs.tasks.recipe import REAL_PLANT, Recipe
 from quickstudy.storage.config import config_from_json
 from quickstudy.storage.files import read_json
 
@@ -58,6 +58,21 @@ def read_config_file(name: str) -> ConfigFile:
     )
 
 
+def with_known_settings(
+    file: ConfigFile, subject: str, known: Collection[str], aliases: Mapping[str, str]
+) -> ConfigFile:
+    settings = {}
+    for written, value in file.settings.items():
+        key = aliases.get(written, written)
+        if key not in known:
+            offer = suggestion(flag(key), map(flag, known))
+            raise InputError(f"{file.path} sets {flag(key)}, which {subject} does not have.{offer}")
+        if key in settings:
+            raise InputError(f"{file.path} gives {flag(key)} twice, under two names. Keep one.")
+        settings[key] = value
+    return file._replace(settings=settings)
+
+
 def _from_toml(name: str, text: str) -> ConfigFile:
     try:
         table = tomllib.loads(text)
@@ -89,6 +104,7 @@ def _from_toml(name: str, text: str) -> ConfigFile:
         on_failure=settings.pop("on_failure", None),
         allow_no_effect=settings.pop("allow_no_effect", False),
         hide_reward=settings.pop("hide_reward", False),
+        **{name: settings.pop(name, None) for name in REAL_PLANT},
     )
     algorithm, import_path = pin_reference(settings.pop("algorithm", ""))
     return ConfigFile(name, algorithm or None, import_path, {}, recipe.pinned(), settings)

@@ -11,7 +11,7 @@ from quickstudy.core.options import flag
 from quickstudy.core.teams import Mode
 from quickstudy.envs.tasks.conditions import read_conditions
 from quickstudy.envs.tasks.distributions import parse_distribution, parse_literal
-from quickstudy.envs.tasks.recipe import OnFailure, Recipe
+from quickstudy.envs.tasks.recipe import REAL_PLANT, OnFailure, Recipe
 from quickstudy.sampling.layout import TIMEOUT_CONFLICT, Layout
 
 ENV_HELP = (
@@ -47,6 +47,14 @@ def add_environment_options(
     )
     text = "never give the controller the reward; training still uses it"
     group.add_argument("--hide-reward", action="store_true", help=text)
+    for name, metavar, text in (
+        ("--sensor-noise", "X", "the standard deviation of noise on the observation, in its own "
+         "units: a number, a list with one for each column, or a distribution"),
+        ("--action-delay", "N", "steps until an action reaches the plant, or a distribution"),
+        ("--redraw-every", "N", "inside an episode, the conditions jump to a new draw so often"),
+        ("--drift", "N", "inside an episode, they glide to a new draw over so many steps"),
+    ):  # fmt: skip
+        group.add_argument(name, type=number, metavar=metavar, help=text)
     text = "one joint policy, one that all share (the default, where spaces agree), or one each"
     group.add_argument("--multi-agent", metavar="|".join(get_args(Mode)), help=text)
     text = "discount by exp(-R × elapsed time), in place of --gamma"
@@ -88,4 +96,5 @@ def typed_recipe(given: Mapping[str, Any]) -> Recipe:
         on_failure=given.get("on_failure"),
         allow_no_effect="allow_no_effect" in given,
         hide_reward="hide_reward" in given,
+        **{name: given.get(name) for name in REAL_PLANT},
     )

@@ -26,6 +26,7 @@ _HELP = "\n".join(
         *(f"  {name:9}{summary}" for name, summary in COMMANDS.items()),
         "",
         "examples:",
+        '  quickstudy study sim.py:Oven --vary "power=uniform(600,2400)" --baseline pid.py:PI',
         "  quickstudy train maml navigation",
         '  quickstudy train maml sim.py:Crane --vary "payload=uniform(1,5)" --out runs/crane',
         "  quickstudy adapt runs/crane --task payload=4.2 --out runs/heavy",

@@ -56,6 +56,10 @@ class Parser(argparse.ArgumentParser):
             details: dict[str, Any] = {"type": action.type, "metavar": action.metavar}
             group.add_argument(flag(alias), dest=name, help=f"is {flag(name)}", **details)
 
+    def flags(self) -> list[str]:
+        """By their names in what `parse` gives."""
+        return [action.dest for action in self._actions]
+
     def parse(self, arguments: Sequence[str]) -> dict[str, Any]:
         given, unknown = self.parse_known_intermixed_args(arguments)
         for word in unknown:

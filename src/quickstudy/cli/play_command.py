@@ -2,11 +2,15 @@
 
 from collections.abc import Sequence
 
+from quickstudy.cli.environment_options import typed_recipe
 from quickstudy.cli.parser import Parser, key_values, number
 from quickstudy.cli.progress import progress_display
 from quickstudy.cli.run_options import add_run_options, open_run, run_folder
+from quickstudy.core.errors import listed, warn
+from quickstudy.core.options import flag
 from quickstudy.core.settings import take_options
 from quickstudy.envs.tasks.distributions import parse_literal
+from quickstudy.envs.tasks.recipe import REAL_PLANT
 from quickstudy.evaluation.held_out import EvalOptions
 from quickstudy.play.scene import require_module
 
@@ -38,7 +42,10 @@ def run(arguments: Sequence[str]) -> str:
     path = video.checked_destination(given["video"]) if "video" in given else None
     if path is None:
         window.require_display()
-    agent, family, layout = open_run(given)
+    recipe = run_folder(given).read_config().recipe.overlaid(typed_recipe(given))
+    if recipe.real_plant:
+        warn(f"play shows the simulator as it is, without {listed(map(flag, recipe.real_plant))}.")
+    agent, family, layout = open_run(given | dict.fromkeys(REAL_PLANT, 0))
     in_process = given.get("workers") == 0
     with progress_display("playing") as show:
         film = episodes.record_film(

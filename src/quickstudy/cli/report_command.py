@@ -10,6 +10,7 @@ from quickstudy.agents.reopen import reopen_family
 from quickstudy.cli.environment_options import typed_recipe
 from quickstudy.cli.parser import Parser
 from quickstudy.cli.progress import evaluation_progress
+from quickstudy.cli.proof_options import add_proof_options, typed_baselines
 from quickstudy.cli.run_options import add_run_options, open_run
 from quickstudy.core.errors import InputError, RunError, warn
 from quickstudy.core.family import Family
@@ -17,12 +18,16 @@ from quickstudy.core.options import flag
 from quickstudy.core.settings import take_options
 from quickstudy.envs.tasks.recipe import Recipe
 from quickstudy.evaluation.held_out import EvalOptions
+from quickstudy.experiments.findings import FINDINGS_FILE
 from quickstudy.report.measuring import Measured, measure
 from quickstudy.report.page import page, require_writable, write_page
+from quickstudy.report.study.page import study_page
 from quickstudy.report.subjects import Compared, Run, read_subject
 from quickstudy.sampling.layout import Layout
+from quickstudy.storage.folder import RunFolder
 
 _FILE = "report.html"
+_MAY_NOT_FIT = {"checkpoint", "split", "stages", "limit", "run_for"}
 
 
 def run(arguments: Sequence[str]) -> str:
@@ -36,11 +41,21 @@ def run(arguments: Sequence[str]) -> str:
     # A wrong value is refused here. Later it would pass for a run that cannot be evaluated.
     take_options(EvalOptions, given)
     Layout.of(given).require_available()
+    typed_baselines(given)
 
-    subjects = [read_subject(name) for name in names]
+    studies = [name for name in names if (RunFolder(name).path / FINDINGS_FILE).exists()]
+    if studies and (len(names) > 1 or given.keys() - {"run", "others", "out", "no_eval"}):
+        raise InputError(
+            f"{studies[0]} is a study, whose page shows what it measured, and nothing else. To "
+            f"change that, repeat the study command, or report on {Path(studies[0], 'belief')}."
+        )
+    subjects = [] if studies else [read_subject(name) for name in names]
     out = Path(given.get("out", Path(names[0], _FILE) if len(names) == 1 else _FILE)).expanduser()
     file = out.absolute()  # a simulator may change directory
     require_writable(file)
+    if studies:
+        write_page(file, study_page(RunFolder(studies[0])))
+        return f"Wrote {out}"
     alone = len(subjects) == 1
     evaluated = [
         _evaluated(each, given, alone) if isinstance(each, Run) else _with_featured(each, given)
@@ -57,6 +72,7 @@ def _parser() -> Parser:
     text = "play no episodes; show only what the folders hold"
     parser.add_argument("--no-eval", action="store_true", help=text)
     parser.add_options("evaluation", EvalOptions)
+    add_proof_options(parser)
     add_run_options(parser)
     text = "more runs; any may be a folder that compare wrote"
     parser.add_argument("others", nargs="*", metavar="RUN...", help=text)
@@ -77,11 +93,11 @@ def _evaluated(run: Run, given: Mapping[str, Any], alone: bool) -> Run:
     """A run that cannot be evaluated is still reported, unless the user's options may be why."""
     if "no_eval" in given:
         return run._replace(measured="It was made with --no-eval. Leave that out to evaluate.")
-    chosen = typed_recipe(given) != Recipe(None) or given.keys() & {"checkpoint", "split", "stages"}
+    chosen = typed_recipe(given) != Recipe(None) or given.keys() & _MAY_NOT_FIT
     try:
         return run._replace(measured=_measured(run, given, alone))
     except (InputError, RunError) as error:
-        if chosen and isinstance(error, InputError):
+        if (chosen and isinstance(error, InputError)) or "baseline" in given:
             raise
         warn(f"{run.name} is reported without an evaluation: {error}")
         return run._replace(measured=str(error))
@@ -98,4 +114,4 @@ def _measured(run: Run, given: Mapping[str, Any], alone: bool) -> Measured:
         with contextlib.suppress(InputError, RunError):
             trained_on = reopen_family(run.config, run.name, Recipe(None), "trust" in given)
     with evaluation_progress() as show:
-        return measure(agent, family, trained_on, options, layout, show)
+        return measure(agent, family, trained_on, options, layout, show, typed_baselines(given))

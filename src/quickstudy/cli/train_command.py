@@ -6,7 +6,7 @@ from typing import Any
 
 from quickstudy.algorithms.registry import ALGORITHMS, algorithm_class, option_aliases
 from quickstudy.checks.ignored_options import refuse_ignored
-from quickstudy.cli.config_file import ConfigFile, read_config_file
+from quickstudy.cli.config_file import ConfigFile, read_config_file, with_known_settings
 from quickstudy.cli.environment_options import (
     ENV_HELP,
     add_environment_options,
@@ -16,11 +16,11 @@ from quickstudy.cli.environment_options import (
 from quickstudy.cli.input_options import add_input_options, typed_inputs, typed_out
 from quickstudy.cli.parser import Parser
 from quickstudy.cli.training_output import require_one_budget, train_and_report
-from quickstudy.core.errors import InputError, suggestion
-from quickstudy.core.options import flag
+from quickstudy.core.errors import InputError
 from quickstudy.core.settings import field_names
 from quickstudy.core.user_code import pin_reference
 from quickstudy.envs.families import make_family
+from quickstudy.envs.tasks.recipe import REAL_PLANT
 from quickstudy.experiments.configure import configure
 from quickstudy.sampling.layout import LAYOUT_SETTINGS
 from quickstudy.storage import trust
@@ -47,7 +47,7 @@ def run(arguments: Sequence[str]) -> str:
         parser.error("Name an algorithm and an environment, as in: train maml navigation.")
     if typed.env is None:
         trust.require_trust(trust.environment_code(file.recipe), file.path, trusted)
-    file = _with_known_settings(file, name, cls)
+    file = with_known_settings(file, name, _known_settings(cls), option_aliases(cls))
     if file.options:
         file = _without_outdated(file, given)
 
@@ -125,19 +125,9 @@ def _algorithm_name(
     return file.algorithm, file.algorithm_import_path
 
 
-def _with_known_settings(file: ConfigFile, name: str, cls: type) -> ConfigFile:
+def _known_settings(cls: type) -> list[str]:
     groups = (cls, RunOptions, Budget, Inputs)
     known = [*(key for group in groups for key in field_names(group)), *LAYOUT_SETTINGS]
     known += ["out", "env", "env_arg", "vary", "vary_ood", "horizon", "reset_seed", "reveal_task"]
     known += ["multi_agent", "discount_rate", "conditions", "on_failure", "allow_no_effect"]
-    known += ["hide_reward"]
-    settings = {}
-    for written, value in file.settings.items():
-        key = option_aliases(cls).get(written, written)
-        if key not in known:
-            offer = suggestion(flag(key), map(flag, known))
-            raise InputError(f"{file.path} sets {flag(key)}, which {name} does not have.{offer}")
-        if key in settings:
-            raise InputError(f"{file.path} gives {flag(key)} twice, under two names. Keep one.")
-        settings[key] = value
-    return file._replace(settings=settings)
+    return [*known, "hide_reward", *REAL_PLANT]

@@ -8,6 +8,7 @@ from quickstudy.cli.parser import as_json
 from quickstudy.cli.progress import evaluation_progress, training_progress
 from quickstudy.core.errors import InputError
 from quickstudy.core.shell import shell_line
+from quickstudy.report.history import read_history
 from quickstudy.training.closing import closing_evaluation
 from quickstudy.training.run import Run
 from quickstudy.training.timetable import Timetable
@@ -47,4 +48,7 @@ def train_and_report(run: Run, json: bool) -> str:
     if json:
         return as_json({**evaluation.to_dict(), "run": folder.name})
     table = f"{evaluation}\n" if evaluation.curve else ""
+    if climbing := read_history(folder).climbing():
+        longer = ["quickstudy", "resume", folder.name, "--iterations", str(3 * progress.iteration)]
+        table += f"{climbing} To go on: {shell_line(longer)}\n"
     return f"{table}The run is in {folder.name}"

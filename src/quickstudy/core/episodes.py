@@ -30,6 +30,17 @@ def by_episode(rollout: Rollout, quota: int) -> tuple[np.ndarray, np.ndarray, np
     return returns, lengths, successes
 
 
+def steps_in_episode(rollout: Rollout) -> np.ndarray:
+    """Each row's number within its episode, from 0."""
+    rows = np.broadcast_to(np.arange(rollout.first.shape[-1]), rollout.first.shape)
+    return rows - np.maximum.accumulate(np.where(rollout.first, rows, 0), axis=-1)
+
+
+def rows_of_episode(rollout: Rollout, episode: int) -> np.ndarray:
+    """Which rows belong to each slot's episode of this number."""
+    return rollout.valid & (np.cumsum(rollout.first, axis=-1) == episode + 1)
+
+
 def agent_totals(team: Team, rollout: Rollout, quota: int) -> np.ndarray:
     """Each episode's sums of each agent's account, [K, E, quota, agents, fields]."""
     valid = np.asarray(rollout.valid)

@@ -1,14 +1,22 @@
-"""A mean with its 95% interval."""
+"""A mean with its 95% interval. SciPy is imported late, as that is slow."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
+
+# With fewer samples a bootstrap covers far less than it says, and with more it is Student's.
+_BOOTSTRAPPED = range(10, 1001)
+_RESAMPLES = 2000
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """`low` and `high` bound a 95% interval of the mean. One sample gives none."""
+    """`low` and `high` bound a 95% interval of the mean. One sample gives none.
+
+    Scores are [tasks, episodes]. The samples are the tasks, or the episodes of a single task.
+    """
 
     mean: float
     low: float | None
@@ -18,21 +26,95 @@ class Estimate:
     max: float
 
     @classmethod
-    def of(
-        cls, scores: np.ndarray, bounds: tuple[float, float] = (-math.inf, math.inf)
-    ) -> "Estimate":
-        """Over the tasks of `scores` [tasks, episodes], or over the episodes of a single task."""
-        from scipy.special import stdtrit  # slow to import
+    def of(cls, scores: np.ndarray) -> "Estimate":
+        """Student's interval, which suits paired differences."""
+        from scipy.special import stdtrit
 
-        samples = scores.mean(axis=1) if len(scores) > 1 else scores[0]
+        samples = _samples(scores)
         mean, count = float(samples.mean()), len(samples)
         if count == 1:
             return cls(mean, None, None, 0.0, mean, mean)
         std = float(samples.std(ddof=1))
         margin = float(stdtrit(count - 1, 0.975)) * std / math.sqrt(count)
-        low, high = max(mean - margin, bounds[0]), min(mean + margin, bounds[1])
-        return cls(mean, low, high, std, float(samples.min()), float(samples.max()))
+        ends = float(samples.min()), float(samples.max())
+        return cls(mean, mean - margin, mean + margin, std, *ends)
+
+    @classmethod
+    def of_returns(cls, scores: np.ndarray) -> "Estimate":
+        """Returns are often skewed, and bounded on one side. So it is a bootstrap's (BCa)."""
+        found, samples = cls.of(scores), _samples(scores)
+        if len(samples) not in _BOOTSTRAPPED or found.std <= 1e-9 * abs(found.mean):
+            return found.within(*sign_bounds(scores))
+        from scipy import stats
+
+        # Widened as Student's is (Hesterberg 2015), or small samples would be covered too seldom.
+        count = len(samples)
+        deviations = stats.t.ppf(0.975, count - 1) * math.sqrt(count / (count - 1))
+        low, high = stats.bootstrap(
+            (samples,),
+            np.mean,
+            n_resamples=_RESAMPLES,
+            confidence_level=min(1 - 2 * stats.norm.sf(deviations), 0.999),
+            random_state=np.random.default_rng(0),
+        ).confidence_interval
+        return replace(found, low=float(low), high=float(high))
+
+    @classmethod
+    def of_shares(cls, flags: np.ndarray) -> "Estimate":
+        """Wilson's interval. A task's episodes count for less, the more they agree."""
+        from scipy import stats
+
+        found, count = cls.of(flags), len(_samples(flags))
+        if found.std:
+            count = round(
+                np.clip(count * found.mean * (1 - found.mean) / found.std**2, count, flags.size)
+            )
+        low, high = stats.binomtest(round(found.mean * count), count).proportion_ci(method="wilson")
+        return replace(found, low=min(float(low), found.mean), high=max(float(high), found.mean))
+
+    @classmethod
+    def of_difference(cls, ours: Sequence[float], theirs: Sequence[float]) -> "Estimate":
+        """Welch's interval, of the means of two methods' seeds."""
+        from scipy import stats
+
+        found = cls.of(np.subtract(ours, theirs)[:, None])
+        ours_error, their_error = (np.var(x, ddof=1) / len(x) for x in (ours, theirs))
+        if not (error := ours_error + their_error):
+            return found
+        freedom = (len(ours) - 1) / ((ours_error / error) ** 2 + (their_error / error) ** 2)
+        low, high = stats.t.interval(0.95, freedom, found.mean, math.sqrt(error))
+        return replace(found, low=float(low), high=float(high))
+
+    def within(self, least: float, most: float) -> "Estimate":
+        if self.low is None or self.high is None:
+            return self
+        return replace(self, low=max(self.low, least), high=min(self.high, most))
+
+    def sign(self, beyond: float = 0.0) -> int:
+        """1 or -1 if it is clearly above or below zero, by more than `beyond`, and otherwise 0."""
+        if self.low is None or self.high is None:
+            return 0
+        return (self.low > beyond) - (self.high < -beyond)
+
+    def __neg__(self) -> "Estimate":
+        low, high = (None if x is None else -x for x in (self.high, self.low))
+        return Estimate(-self.mean, low, high, self.std, -self.max, -self.min)
 
     def __str__(self) -> str:
-        interval = "no interval" if self.low is None else f"{self.low:.2f} to {self.high:.2f}"
-        return f"{self.mean:.2f} ({interval})"
+        if self.low is None or self.high is None:
+            return f"{figure(self.mean)} (no interval)"
+        return f"{figure(self.mean)} ({figure(self.low)} to {figure(self.high)})"
+
+
+def sign_bounds(scores: np.ndarray) -> tuple[float, float]:
+    """Where all scores lie on one side of zero, their mean is taken to lie there too."""
+    return 0.0 if scores.min() >= 0 else -math.inf, 0.0 if scores.max() <= 0 else math.inf
+
+
+def figure(value: float) -> str:
+    """Two decimals, unless they would hide it."""
+    return f"{value + 0.0:.2f}" if not value or 0.1 <= abs(value) < 1e9 else f"{value:.3g}"
+
+
+def _samples(scores: np.ndarray) -> np.ndarray:
+    return scores.mean(axis=1) if len(scores) > 1 else np.asarray(scores[0], float)

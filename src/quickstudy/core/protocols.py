@@ -142,7 +142,7 @@ class Instance(Protocol):
 class Simulations(Protocol):
     """Environments that step together. Arrays hold them all, whichever of them a call moves."""
 
-    state: np.ndarray  # live; to write it back is to restore them
+    state: list[np.ndarray]  # live; to write it back is to restore them
 
     def assign(self, tasks: Sequence[Task]) -> None: ...
 

@@ -195,6 +195,20 @@ def vector_shape(space: Space) -> tuple[int, ...] | None:
     return space.shape if isinstance(space, Box) and len(space.shape) == 1 else None
 
 
+def unflattened(space: Space, flat: np.ndarray) -> Any:
+    """Undo `flatten`, for one value. Numbers stay as precise as float32 left them."""
+    if isinstance(space, Group):
+        parts = np.split(flat, np.cumsum([member.size for member in space.members])[:-1])
+        values = tuple(map(unflattened, space.members, parts))
+        return values if space.keys is None else dict(zip(space.keys, values, strict=True))
+    if isinstance(space, Choices):
+        parts = np.split(flat, np.cumsum(space.counts)[:-1])
+        index = flat if space.kind == "MultiBinary" else np.array([*map(np.argmax, parts)])
+        return space.legal(index.astype(int)[None])[0]
+    is_rounded = not space.dtype.startswith("float") and (flat % 1).any()
+    return flat.reshape(space.shape).astype(flat.dtype if is_rounded else space.dtype)
+
+
 def indexed(name: str, shape: tuple[int, ...]) -> list[str]:
     """A name for each entry of an array."""
     return [name + "".join(f"[{n}]" for n in place) for place in np.ndindex(shape)]

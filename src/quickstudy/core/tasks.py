@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from quickstudy.core.courses import at_start
 from quickstudy.core.types import Task
 
 _LONGEST_DESCRIPTION = 300
@@ -47,7 +48,9 @@ def describe_task(task: Task) -> str:
     if not task:
         return "the default task"
     with np.printoptions(threshold=12):
-        text = " ".join(", ".join(f"{key}={value}" for key, value in task.items()).split())
+        text = " ".join(
+            ", ".join(f"{key}={value}" for key, value in at_start(task).items()).split()
+        )
     if len(text) > _LONGEST_DESCRIPTION:
         text = text[:_LONGEST_DESCRIPTION] + "..."
     return f"task {text}"

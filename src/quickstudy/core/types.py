@@ -6,7 +6,7 @@ work under JAX without importing it.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
@@ -165,3 +165,5 @@ class Traits:
     seeds_every_reset: bool = False  # a reset without a seed does not go on with the random stream
     one_start: bool = False  # the seed changes nothing
     worst_reward: float = 0.0  # of a step, or 0 if that is lower; a failure is charged by it
+    same_start: bool = False  # its first observation is always the same
+    scheduled: Sequence[int] = ()  # the observation's columns that always take the same course

@@ -18,6 +18,7 @@ from quickstudy.envs.adapters.meta_world.family import MetaWorldFamily
 from quickstudy.envs.adapters.mujoco.family import MujocoFamily
 from quickstudy.envs.adapters.mujoco.mujoco_env import MujocoEnv
 from quickstudy.envs.names import with_default_arguments
+from quickstudy.envs.real_plant.family import RealPlant
 from quickstudy.envs.revealed import revealed
 from quickstudy.envs.tasks.recipe import Recipe, recipe_of
 
@@ -46,6 +47,8 @@ def make_family(recipe: Recipe) -> Family:
                 raise InputError(
                     f"{option} does not work with several agents or with --discount-rate."
                 )
+    if recipe.real_plant:
+        family = RealPlant(family, recipe)
     return revealed(family) if recipe.reveal_task else family
 
 

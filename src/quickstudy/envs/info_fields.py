@@ -14,32 +14,42 @@ from quickstudy.envs.adapters.host.masks import first_allowed
 _PROBE_STEPS = 50
 
 
-def example_info(family: Family) -> dict[str, np.ndarray]:
+def example_info(family: Family, steps: int = _PROBE_STEPS) -> dict[str, np.ndarray]:
     """Zeros, for each field."""
+    return _steady_numbers(_infos(family, steps))
+
+
+def always_there(family: Family, name: str) -> bool:
+    return all(name in info for info in _infos(family, _PROBE_STEPS))
+
+
+def _infos(family: Family, steps: int) -> list[dict[Any, Any]]:
     (task,) = family.sample(np.random.default_rng(0), 1, "train")
     action: Any = np.zeros(*family.spaces[1].policy_action)
     if family.backend == "native":
-        return {}
+        return []
     if family.backend == "compiled":
         key, dynamics = jax.random.key(0), family.dynamics
         shapes = jax.eval_shape(
             lambda: dynamics.step(task, dynamics.reset(task, key)[0], action, key)[-1]
         )
-        return _steady_numbers([jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)])
+        return [jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)]
 
     infos = []
     with blamed_on(f"{family.name} failed in a trial episode"), closing(family.open(task)) as live:
         obs = live.reset(0)
-        for _ in range(min(_PROBE_STEPS, family.spec.horizon)):
+        for _ in range(min(steps, family.spec.horizon)):
             obs, _, terminated, truncated, info = live.step(first_allowed(family.spaces, obs))
             infos.append(dict(info or {}))
             if terminated or truncated:
                 break
-    return _steady_numbers(infos)
+    return infos
 
 
 def info_shapes(family: Family, names: Sequence[str]) -> dict[str, tuple[int, ...]]:
     known = example_info(family) if names else {}
+    if not known.keys() >= set(names):  # it may come only at an episode's end
+        known = example_info(family, family.spec.horizon)
     for name in names:
         if name not in known:
             raise InputError(

@@ -7,25 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from quickstudy.core.courses import LATER, at_start
 from quickstudy.core.errors import InputError
 from quickstudy.core.family import Family
 from quickstudy.core.masks import masked
-from quickstudy.core.protocols import (
-    Dynamics,
-    Instance,
-    Simulations,
-)
+from quickstudy.core.protocols import Instance, Simulations
 from quickstudy.core.spaces import Box, Group, Masked, without_mask
 from quickstudy.core.tasks import task_id
-from quickstudy.core.types import BatchStep, Cost, Spec, Task, Traits
+from quickstudy.core.types import BatchStep, Spec, Task
+from quickstudy.envs.wrapped import Wrapped
 
 _EXAMPLES = 64
-_FORWARDED = (
-    *("name", "recipe", "varies", "variation", "backend", "is_builtin", "has_keys"),
-    *("sample", "task_from", "parameters", "distinct_tasks"),
-    *("scored_tasks", "scored_episodes", "departures", "label_keys"),
-    *("cost", "examine", "adopt", "recall", "cut_short"),
-)
 
 Fields = Callable[..., Any]  # of a task, its named vectors
 
@@ -52,16 +44,14 @@ class _Fields:
         return fields
 
 
-class _Revealed(Family):
+class _Revealed(Wrapped):
     """All but the observations is the plain family's."""
 
     reveals_task = True
 
     def __init__(self, plain: Family, fields: Fields, example: Task):
-        self._plain, self._fields = plain, fields
-        for name in _FORWARDED:
-            if hasattr(plain, name):
-                setattr(self, name, getattr(plain, name))
+        super().__init__(plain)
+        self._fields = fields
         shown = fields(example)
         boxes = (Box(x.shape, (-np.inf,), (np.inf,), "float32") for x in shown.values())
         own, action = plain.spaces
@@ -70,30 +60,6 @@ class _Revealed(Family):
         self.spaces = masked(seen, action) if isinstance(own, Masked) else seen, action
         if plain.backend == "compiled":
             self.dynamics = _RevealedDynamics(plain.dynamics, fields, self.spec)
-
-    @property
-    def plain(self) -> Family:
-        return self._plain
-
-    @property
-    def spec(self) -> Spec:
-        return Spec(*self.spaces, self._plain.spec.horizon)
-
-    @property
-    def env_class(self) -> Any:
-        return self._plain.env_class
-
-    @property
-    def known_cost(self) -> Cost | None:
-        return self._plain.known_cost
-
-    @property
-    def traits(self) -> Traits:
-        return self._plain.traits
-
-    @property
-    def is_examined(self) -> bool:
-        return self._plain.is_examined
 
     def observed(self, obs: Any, task: Task) -> dict[str, Any]:
         return self.with_task(obs, self._fields(task))
@@ -105,65 +71,78 @@ class _Revealed(Family):
         return {"observation": obs, "task": shown}
 
     def open(self, task: Task) -> Instance:
-        return _RevealedInstance(self._plain.open(task), self, task)
+        return _RevealedInstance(self.inner.open(task), self, task)
 
     def open_batch(self, num_envs: int, threads: int) -> Simulations:
-        return _RevealedSimulations(self._plain.open_batch(num_envs, threads), self._fields)
+        return _RevealedSimulations(self.inner.open_batch(num_envs, threads), self._fields)
 
 
 class _RevealedInstance:
-    def __init__(self, plain: Instance, family: _Revealed, task: Task) -> None:
+    def __init__(self, plain: Any, family: _Revealed, task: Task) -> None:
         self._plain, self._fields, self._task = plain, family._fields, family._fields(task)
+        self._changes = LATER in task
         self._with_task = family.with_task
         self.step: Any = self._step
         self.close = plain.close
 
     def assign(self, task: Task) -> None:
         self._plain.assign(task)
-        self._task = self._fields(task)
+        self._task, self._changes = self._fields(task), LATER in task
 
     def reset(self, seed: int | None) -> Any:
-        return self._with_task(self._plain.reset(seed), self._task)
+        return self._shown(self._plain.reset(seed))
 
     def _step(self, action: Any) -> tuple[Any, ...]:
         obs, *rest = self._plain.step(action)
-        return self._with_task(obs, self._task), *rest
+        return self._shown(obs), *rest
+
+    def _shown(self, obs: Any) -> Any:
+        now = self._fields(self._plain.conditions) if self._changes else self._task
+        return self._with_task(obs, now)
 
 
 class _RevealedSimulations:
-    def __init__(self, plain: Simulations, fields: Fields) -> None:
+    def __init__(self, plain: Any, fields: Fields) -> None:
         self._plain, self._fields, self.state = plain, fields, plain.state
 
     def assign(self, tasks: Sequence[Task]) -> None:
         self._plain.assign(tasks)
-        self._tasks = np.stack([np.concatenate([*self._fields(t).values()]) for t in tasks])
+        self._tasks, self._changes = tasks, LATER in tasks[0]
+        self._told: tuple[Any, np.ndarray] = (None, np.zeros(0))
 
     def reset(self, env_ids: np.ndarray, seeds: np.ndarray) -> np.ndarray:
-        return np.hstack([self._plain.reset(env_ids, seeds), self._tasks])
+        return self._shown(self._plain.reset(env_ids, seeds))
 
     def advance(self, env_ids: np.ndarray, actions: np.ndarray) -> None:
         self._plain.advance(env_ids, actions)
 
     def outcome(self) -> BatchStep:
         result = self._plain.outcome()
-        return result._replace(obs=np.hstack([result.obs, self._tasks]))
+        return result._replace(obs=self._shown(result.obs))
+
+    def _shown(self, obs: np.ndarray) -> np.ndarray:
+        now = self._plain.conditions if self._changes else self._tasks
+        if now is not self._told[0]:
+            self._told = now, np.stack([np.concatenate([*self._fields(t).values()]) for t in now])
+        return np.hstack([obs, self._told[1]])
 
 
 @dataclass(frozen=True)
 class _RevealedDynamics:
-    plain: Dynamics
+    plain: Any
     fields: Fields
     spec: Spec
 
     def reset(self, task: Task, key: Any) -> tuple[Any, Any]:
         state, obs = self.plain.reset(task, key)
-        return state, self._with_task(obs, task)
+        return state, self._with_task(obs, task, state)
 
     def step(self, task: Task, state: Any, action: Any, key: Any) -> Any:
         state, obs, *rest = self.plain.step(task, state, action, key)
-        return state, self._with_task(obs, task), *rest
+        return state, self._with_task(obs, task, state), *rest
 
-    def _with_task(self, obs: Any, task: Task) -> Any:
+    def _with_task(self, obs: Any, task: Task, state: Any) -> Any:
+        task = self.plain.conditions(task, state) if LATER in task else task
         xp = obs.__array_namespace__()  # JAX, which a worker that reads this file must not import
         return xp.concatenate([obs, *self.fields(task, xp).values()])
 
@@ -177,7 +156,8 @@ def revealed(family: Family) -> Family:
     examples = family.sample(np.random.default_rng(0), _EXAMPLES, "train")
     if family.task_fields(examples[0]) is not None:
         return _Revealed(family, family.task_fields, examples[0])
-    fields = _Fields(tuple((key, _choices(family, key, examples)) for key in sorted(examples[0])))
+    keys = sorted(at_start(examples[0]))
+    fields = _Fields(tuple((key, _choices(family, key, examples)) for key in keys))
     return _Revealed(family, fields, examples[0])
 
 

@@ -9,9 +9,10 @@ import numpy as np
 
 from quickstudy.actors.belief import BeliefActor
 from quickstudy.agents.agent import Agent
+from quickstudy.core.courses import conditions_at
+from quickstudy.core.episodes import steps_in_episode
 from quickstudy.core.task_space import Category, Quantity, TaskSpace
 from quickstudy.core.types import Rollout, Task
-from quickstudy.evaluation.scoring import OnEpisodes
 
 _Z_95 = 1.96
 
@@ -33,27 +34,30 @@ def has_estimates(agent: Agent) -> bool:
 
 
 class LastEstimates:
-    """Keeps what each slot believed at its last step, and passes the episodes on."""
+    """Keeps what each slot believed at its last step."""
 
-    def __init__(self, stage: int, on_episodes: OnEpisodes | None) -> None:
-        self._stage, self._on_episodes = stage, on_episodes
+    def __init__(self, stage: int) -> None:
+        self._stage = stage
         self._batches: list[Any] = []
 
     def note(self, stage: int, rollout: Rollout, episode: int) -> None:
         if stage == self._stage:
             last = (*np.indices(rollout.valid.shape[:2]), rollout.valid.sum(axis=-1) - 1)
             names = ("mean", "std", "log_probs")
-            self._batches.append([np.asarray(rollout.extras[name])[last] for name in names])
-        if self._on_episodes is not None:
-            self._on_episodes(stage, rollout, episode)
+            said = [np.asarray(rollout.extras[name])[last] for name in names]
+            self._batches.append([*said, steps_in_episode(rollout)[last]])
 
     def accuracies(
         self, space: TaskSpace | None, tasks: Sequence[Task]
     ) -> dict[str, Accuracy] | None:
         if space is None or not self._batches:
             return None
-        mean, std, log_probs = jax.tree.map(lambda *x: np.concatenate(x), *self._batches)
-        found, truths = space.described(mean, std, np.exp(log_probs)), [*map(space.values, tasks)]
+        *said, steps = jax.tree.map(lambda *x: np.concatenate(x), *self._batches)
+        mean, std, log_probs = (x.reshape(steps.size, 1, x.shape[-1]) for x in said)
+        found = space.described(mean, std, np.exp(log_probs))
+        # An estimate has seen only the steps before its own.
+        seen = zip(tasks, np.maximum(steps - 1, 0).tolist(), strict=True)
+        truths = [space.values(conditions_at(task, step)) for task, own in seen for step in own]
         accuracies = {}
         for part in space.parts:
             if all(part.name in each for each in truths):
@@ -66,7 +70,7 @@ class LastEstimates:
 
 
 def _of_quantity(quantity: Quantity, found: tuple[Any, Any], truths: list[Any]) -> Accuracy:
-    """The mean and the spread that were found are [tasks, episodes, ...]."""
+    """The mean and the spread that were found are [episodes, 1, ...]."""
     mean, std = found
     errors = mean - np.array(truths, float)[:, None]
     holds = np.abs(errors) <= _Z_95 * std + 1e-9 * np.abs(mean)

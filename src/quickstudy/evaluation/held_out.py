@@ -1,45 +1,50 @@
 """The held-out adaptation curve of an agent."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from quickstudy.agents.agent import MOST_STAGES, Agent, agent_for
 from quickstudy.algorithms.registry import capabilities_of
 from quickstudy.checks.refusals import require_memory
+from quickstudy.core.courses import at_start
 from quickstudy.core.errors import InputError, warn
-from quickstudy.core.family import Family, as_family
+from quickstudy.core.family import Family
 from quickstudy.core.intervals import Estimate
-from quickstudy.core.options import check_options, option
-from quickstudy.core.protocols import TaskFamily
+from quickstudy.core.options import check_options, checked_value, derived, option
 from quickstudy.core.spaces import flat_dtype
 from quickstudy.core.teams import Team
 from quickstudy.core.types import NO_SUCCESS_FLAG, Plan, Spec, Task
-from quickstudy.envs.families import family_for
 from quickstudy.envs.info_fields import info_shapes
 from quickstudy.envs.tasks.recipe import recipe_of
 from quickstudy.evaluation import meta_world_scores as protocol
+from quickstudy.evaluation.adaptation import adapts
 from quickstudy.evaluation.estimates import LastEstimates, has_estimates
+from quickstudy.evaluation.limits import Limit, Limits
+from quickstudy.evaluation.long_run import TENTHS, long_run
 from quickstudy.evaluation.results import Evaluation, Stage
-from quickstudy.evaluation.scoring import SCORED_EPISODES, OnEpisodes, StageScores, score_stages
+from quickstudy.evaluation.scoring import (
+    SCORED_EPISODES,
+    OnEpisodes,
+    StageScores,
+    score_stages,
+    scoring_batch,
+)
 from quickstudy.evaluation.seen_tasks import any_seen
 from quickstudy.evaluation.skill_scores import episodes_of_a_skill, score_skills, skill_paths
-from quickstudy.sampling.device import Device
-from quickstudy.sampling.layout import TIMEOUT_CONFLICT, Layout
+from quickstudy.sampling.layout import Layout
 from quickstudy.sampling.run_keys import run_key
 from quickstudy.sampling.sampler import Sampler, sampler_for
-from quickstudy.storage.config import recordable
+from quickstudy.storage.config import as_json_value, recordable
 
 TestSplit = Literal["train", "test", "ood"]
 
 _TASKS = 100
-_EPISODES_ON_ONE_TASK = 100
-_CLOSING_SHARE = 0.1
-_CLOSING_BYTES = 1 << 30
-_FEWEST_CLOSING_TASKS, _FEWEST_FRUGAL_TASKS, _MOST_CLOSING_TASKS = 5, 20, 400
+EPISODES_ON_ONE_TASK = 100
+_WORST_SHARE, _LISTED_WORST = 0.05, 5
 
 
 @dataclass(frozen=True)
@@ -54,9 +59,18 @@ class EvalOptions:
     split: TestSplit | None = option(None, "which tasks (default: test, or an adapted run's own)")
     deterministic: bool = option(False, "score the likeliest actions; adapting still explores")
     seed: int = option(0, "of the tasks and episodes", at_least=0)
+    # Only some commands have flags for these.
+    limit: tuple[str, ...] = derived(())
+    run_for: int | None = derived(None)
 
     def __post_init__(self) -> None:
+        if isinstance(self.limit, str):
+            object.__setattr__(self, "limit", (self.limit,))
         check_options(self)
+        for text in self.limit:
+            Limit.parse(text)
+        if self.run_for is not None:
+            checked_value("run_for", self.run_for, int, at_least=TENTHS, at_most=1_000_000)
 
 
 class DetailedEvaluation(NamedTuple):
@@ -64,31 +78,6 @@ class DetailedEvaluation(NamedTuple):
     tasks: list[Task]
     returns: np.ndarray  # [stages, tasks, episodes]
     skill_paths: list[list[np.ndarray]]
-
-
-def evaluate(
-    agent: Agent,
-    tasks: TaskFamily,
-    *,
-    num_tasks: int | None = None,
-    stages: int | None = None,
-    episodes: int | None = None,
-    split: TestSplit | None = None,
-    deterministic: bool = False,
-    seed: int = 0,
-    workers: int | None = None,
-    num_envs: int | None = None,
-    ray: str | None = None,
-    device: Device | None = None,
-    worker_timeout: float | None = None,
-) -> Evaluation:
-    """Score the agent before and after each stage of adaptation. The agent does not change."""
-    recipe_of(tasks)
-    options = EvalOptions(num_tasks, stages, episodes, split, deterministic, seed)
-    layout = Layout(workers, num_envs, worker_timeout, ray, device)
-    if layout.conflicts:
-        warn(TIMEOUT_CONFLICT)
-    return run_evaluation(agent, family_for(agent.algorithm, as_family(tasks)), options, layout)
 
 
 def run_evaluation(
@@ -120,22 +109,30 @@ def detailed_evaluation(
     options = fitted_to(family, options)
     last_stage = (0 if adaptation else plan.stages) if options.stages is None else options.stages
 
-    with sampler_for(family, layout, info_shapes(family, plan.info)) as sampler:
+    limits, key = Limits(options.limit, family), run_key(options.seed, "evaluate", 1 + repeat)
+    with sampler_for(family, layout, info_shapes(family, plan.info) | limits.info) as sampler:
         tasks, split = choose_tasks(agent, sampler, options)
-        episodes = options.episodes or _default_episodes(family, len(tasks))
+        episodes = options.episodes or default_episodes(family, len(tasks))
         require_room_to_score(plan, family.spec, len(tasks), episodes, last_stage)
-        last = LastEstimates(last_stage, on_episodes)
-        scores = score_stages(
+        ran_on = None
+        if options.run_for is not None:  # first, since the simulator may be unable to
+            sizes = {"steps": options.run_for, "stages": last_stage}
+            ran_on = long_run(
+                agent, family, layout, tasks, key, **sizes, deterministic=options.deterministic
+            )
+        last = LastEstimates(last_stage)
+        notes = [limits.note, on_episodes, last.note if has_estimates(agent) else None]
+        scores, swapped = score_stages(
             agent._method,
             agent.state,
             sampler,
             tasks,
-            run_key(options.seed, "evaluate", 1 + repeat),
-            stages=range(last_stage + 1),
+            key,
+            last=last_stage,
             episodes=episodes,
             deterministic=options.deterministic,
             on_progress=on_progress,
-            on_episodes=last.note if has_estimates(agent) else on_episodes,
+            on_episodes=[note for note in notes if note is not None],
         )
         paths, can = [], capabilities_of(type(agent.algorithm))
         if can.learns_skills:
@@ -146,7 +143,7 @@ def detailed_evaluation(
     trial_return = None
     if plan.trial and not adaptation and last_stage >= plan.stages:
         trial = [each.returns for each in scores[: plan.stages + 1]]
-        trial_return = Estimate.of(np.sum(trial, axis=0))
+        trial_return = Estimate.of_returns(np.sum(trial, axis=0))
     earlier_steps = adaptation.env_steps if adaptation and split == "adapted" else 0
     held_out = split != "train" and not any_seen(tasks, agent._checkpoint.seen_tasks)
     departures = {
@@ -154,6 +151,8 @@ def detailed_evaluation(
         "the goals occurred in training": split == "test" and not held_out,
         f"trained on {config.env_name}": config.env_name != family.name,
     }
+    curve, returns = _curve(scores, earlier_steps, family.spec.team), [x.returns for x in scores]
+    swap_gain = None if swapped is None else Estimate.of(returns[-1] - swapped)
     summary = Evaluation(
         algorithm=config.algorithm,
         env=family.name,
@@ -162,7 +161,7 @@ def detailed_evaluation(
         tasks=len(tasks),
         episodes=episodes,
         deterministic=options.deterministic or not can.samples,
-        curve=_curve(scores, earlier_steps, family.spec.team),
+        curve=curve,
         gain=Estimate.of(scores[-1].returns - scores[0].returns) if last_stage else None,
         total_env_steps=sampler.usage.env_steps,
         trial_return=trial_return,
@@ -173,8 +172,13 @@ def detailed_evaluation(
         agent_steps=int(sum(each.agents[..., 2].sum() for each in scores)) or None,
         skills=score_skills(paths) if paths else None,
         estimates=last.accuracies(agent.spec.task, tasks),
+        adapts=adapts(swap_gain, curve[-1].returns),
+        swap_gain=swap_gain,
+        worst_tasks=_worst_tasks(tasks, np.array(returns)) if len(tasks) > 1 else (),
+        limits=limits.shares(),
+        long_run=ran_on,
     )
-    return DetailedEvaluation(summary, tasks, np.array([each.returns for each in scores]), paths)
+    return DetailedEvaluation(summary, tasks, np.array(returns), paths)
 
 
 def fitted_to(family: Family, options: EvalOptions) -> EvalOptions:
@@ -190,7 +194,7 @@ def require_room_to_score(plan: Plan, spec: Spec, tasks: int, episodes: int, sta
 
 
 def scoring_bytes(plan: Plan, spec: Spec, tasks: int, episodes: int, stages: int) -> float:
-    batch = min(plan.tasks, tasks)
+    batch = min(scoring_batch(plan), tasks)
     obs_bytes = spec.observation.size * np.dtype(flat_dtype(spec.observation)).itemsize
     row_bytes = (9 if plan.trial else 6) * obs_bytes + 32 * (spec.action.size + 2)
     rows = batch * spec.horizon * (stages + 1 if plan.trial else 1)
@@ -199,72 +203,8 @@ def scoring_bytes(plan: Plan, spec: Spec, tasks: int, episodes: int, stages: int
     return max(rollouts, adapting_bytes)
 
 
-def closing_options(agent: Agent, family: Family, iterations: int) -> EvalOptions:
-    """Sized to a tenth of the training. It counts episodes, not seconds, so that it repeats."""
-    return _usual_closing(agent.algorithm.plan(agent.spec), family, iterations)
-
-
-def closing_bytes(plan: Plan, family: Family) -> float:
-    """The most that it takes, however long the training."""
-    options = _usual_closing(plan, family, iterations=10**9)
-    tasks = options.tasks or 1
-    episodes = options.episodes or _default_episodes(family, tasks)
-    return scoring_bytes(plan, family.spec, tasks, episodes, plan.stages)
-
-
-def closing_sizes(plan: Plan, family: Family, iterations: int) -> Iterator[EvalOptions]:
-    """The usual one, and ever smaller ones for when time is short, down to two episodes."""
-    usual = _usual_closing(plan, family, iterations)
-    tasks, episodes = usual.tasks, usual.episodes or _default_episodes(family, usual.tasks or 1)
-    while True:
-        yield EvalOptions(tasks=tasks, episodes=episodes)
-        if (tasks or 1) * episodes <= 2:
-            return
-        if tasks is None or episodes > 1:  # more tasks narrow an interval more than episodes do
-            episodes = episodes * 3 // 4
-        else:
-            tasks = tasks * 3 // 4
-
-
-def fewest_closing(family: Family) -> EvalOptions:
-    """What a limit of minutes must leave time for."""
-    if family.varies:
-        return EvalOptions(tasks=_FEWEST_CLOSING_TASKS, episodes=1)
-    return EvalOptions(episodes=_FEWEST_CLOSING_TASKS)
-
-
-def _usual_closing(plan: Plan, family: Family, iterations: int) -> EvalOptions:
-    """With fewer episodes, where all of them at once would take more memory than the training."""
-    options = _tenth_of_training(plan, family, iterations)
-    tasks = options.tasks or 1
-    each = scoring_bytes(plan._replace(memory_bytes=0), family.spec, tasks, 1, plan.stages)
-    most = max(int(max(plan.memory_bytes, _CLOSING_BYTES) / each), 1 if family.varies else 2)
-    is_too_large = most < (options.episodes or _default_episodes(family, tasks))
-    return replace(options, episodes=most) if is_too_large else options
-
-
-def _tenth_of_training(plan: Plan, family: Family, iterations: int) -> EvalOptions:
-    per_slot = plan.rows / family.spec.horizon if plan.rows else plan.stages + 1
-    affordable = _CLOSING_SHARE * iterations * plan.tasks * plan.episodes * per_slot
-    if not family.varies:
-        return EvalOptions(
-            episodes=int(np.clip(affordable, SCORED_EPISODES, _EPISODES_ON_ONE_TASK))
-        )
-    if plan.frugal:  # more tasks narrow an interval more than episodes do
-        batches = math.ceil(max(affordable / per_slot, _FEWEST_FRUGAL_TASKS) / plan.tasks)
-        return EvalOptions(tasks=min(batches * plan.tasks, _MOST_CLOSING_TASKS), episodes=1)
-    adapting = 0 if plan.trial else plan.stages * plan.episodes
-    scored = _default_episodes(family, _FEWEST_CLOSING_TASKS)
-    per_task = (plan.stages + 1) * scored + adapting
-    tasks = min(int(affordable / per_task), _MOST_CLOSING_TASKS)
-    if tasks > plan.tasks:
-        tasks -= tasks % plan.tasks  # a partial batch would need another compilation
-    tasks = min(tasks, family.scored_tasks("test") or tasks)
-    return EvalOptions(tasks=max(tasks, _FEWEST_CLOSING_TASKS))
-
-
-def _default_episodes(family: Family, tasks: int) -> int:
-    return _EPISODES_ON_ONE_TASK if tasks == 1 else family.scored_episodes or SCORED_EPISODES
+def default_episodes(family: Family, tasks: int) -> int:
+    return EPISODES_ON_ONE_TASK if tasks == 1 else family.scored_episodes or SCORED_EPISODES
 
 
 def choose_tasks(
@@ -300,12 +240,32 @@ def _curve(scores: list[StageScores], earlier_steps: int, team: Team | None) -> 
         Stage(
             stage,
             earlier_steps + each.env_steps,
-            Estimate.of(each.returns),
-            Estimate.of(each.successes == 1, (0, 1)) if reports_success else None,
-            Estimate.of(each.agents[..., 1].mean(axis=-1)) if timed else None,
-            {name: Estimate.of(each.agents[..., n, 0]) for n, name in enumerate(names)} or None,
+            Estimate.of_returns(each.returns),
+            Estimate.of_shares(each.successes == 1) if reports_success else None,
+            Estimate.of_returns(each.agents[..., 1].mean(axis=-1)) if timed else None,
+            {k: Estimate.of_returns(each.agents[..., n, 0]) for n, k in enumerate(names)} or None,
+            _worst(each.returns),
         )
         for stage, each in enumerate(scores)
+    )
+
+
+def _worst(returns: np.ndarray) -> float:
+    """The mean of the worst tasks, or of a single task's worst episodes."""
+    means = np.sort(returns.mean(axis=1) if len(returns) > 1 else returns[0])
+    return float(means[: math.ceil(_WORST_SHARE * len(means))].mean())
+
+
+def _worst_tasks(tasks: list[Task], returns: np.ndarray) -> tuple[dict[str, Any], ...]:
+    """By their lowest stage, since a plant must come through its first episode too."""
+    means = returns.mean(axis=-1)
+    return tuple(
+        {
+            "task": {str(k): as_json_value(x) for k, x in at_start(tasks[n]).items()},
+            "stage": int(means[:, n].argmin()),
+            "return": float(means[:, n].min()),
+        }
+        for n in np.argsort(means.min(axis=0), kind="stable")[:_LISTED_WORST]
     )
 
 

@@ -1,12 +1,16 @@
 """The result of an evaluation, as data, as JSON and as a table."""
 
 import dataclasses
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from quickstudy.core.intervals import Estimate
+from quickstudy.core.intervals import Estimate, figure
+from quickstudy.evaluation.adaptation import Words, adaptation_words
 from quickstudy.evaluation.estimates import Accuracy, accuracy_rows
+from quickstudy.evaluation.limits import limit_lines
+from quickstudy.evaluation.long_run import LongRun
 from quickstudy.evaluation.meta_world_scores import MetaWorldScores
 from quickstudy.evaluation.skill_scores import SkillScores
 
@@ -21,6 +25,7 @@ class Stage:
     success: Estimate | None
     discounted_return: Estimate | None = None  # by elapsed time; the mean of a team's agents
     agents: dict[str, Estimate] | None = None  # each one's return
+    worst: float | None = None  # the mean return of the worst 5% of tasks
 
     def to_dict(self) -> dict[str, Any]:
         fields = dataclasses.asdict(self).items()
@@ -28,13 +33,26 @@ class Stage:
 
     def cells(self) -> tuple[str, ...]:
         others = (str(each or "") for each in (self.success, self.discounted_return))
-        return str(self.stage), f"{self.env_steps:,.0f}", str(self.returns), *others
+        worst = "" if self.worst is None else figure(self.worst)
+        return str(self.stage), f"{self.env_steps:,.0f}", str(self.returns), worst, *others
 
 
 def stage_titles(stages: Sequence[Stage]) -> tuple[str, ...]:
     success = "success" * any(each.success for each in stages)
     discounted = "discounted return" * any(each.discounted_return for each in stages)
-    return "stage", "steps on the task", "return (95% interval)", success, discounted
+    worst = "worst 5%" * any(each.worst is not None for each in stages)
+    return "stage", "steps on the task", "return (95% interval)", worst, success, discounted
+
+
+@dataclass(frozen=True)
+class ScoredBaseline:
+    name: str
+    arguments: dict[str, Any]  # as they were scored
+    trained_steps: int  # of tuning
+    curve: tuple[Stage, ...]
+    limits: dict[str, Estimate] | None
+    long_run: LongRun | None
+    role: str = "baseline"
 
 
 @dataclass(frozen=True)
@@ -57,10 +75,45 @@ class Evaluation:
     skills: SkillScores | None = None
     failures: int = 0  # episodes that --on-failure ended
     estimates: dict[str, Accuracy] | None = None  # of each condition, after the last stage
+    adapts: bool | None = None
+    swap_gain: Estimate | None = None  # the last stage's return, less that with another's learning
+    worst_tasks: tuple[
+        dict[str, Any], ...
+    ] = ()  # each `task`, with its lowest `stage` and `return`
+    limits: dict[str, Estimate] | None = None  # the share of episodes that break each
+    long_run: LongRun | None = None
+    baselines: tuple[ScoredBaseline, ...] = ()
+    versus: dict[str, Estimate] | None = None  # the last stage's return, less each baseline's
 
     def to_dict(self) -> dict[str, Any]:
         """The document that `--json` prints."""
-        return dataclasses.asdict(self) | {"curve": [stage.to_dict() for stage in self.curve]}
+        document = dataclasses.asdict(self)
+        for own, written in zip(
+            (self, *self.baselines), (document, *document["baselines"]), strict=True
+        ):
+            written["curve"] = [stage.to_dict() for stage in own.curve]  # type: ignore[attr-defined]
+        return document
+
+    def adaptation(self) -> Words | None:
+        if self.gain is None:
+            return None
+        is_trial = self.trial_return is not None
+        return adaptation_words(self.gain, self.swap_gain, self.curve[-1].returns, is_trial)
+
+    def proof(self) -> list[str]:
+        """Where it is worst, and how it does on the limits, on a long run and beside baselines."""
+        lines = [worst_line(self.worst_tasks[0], len(self.curve) > 1)] if self.worst_tasks else []
+        lines += limit_lines(self.limits) + (self.long_run.lines() if self.long_run else [])
+        for each in self.baselines:
+            lead, (stage,) = (self.versus or {})[each.name], each.curve
+            lines += [
+                f"{baseline_words(each.name, each.arguments, each.trained_steps)} It scores "
+                f"{stage.returns}, and {figure(stage.worst or 0)} in the worst 5%.",
+                versus_line(self.algorithm, each.name, lead),
+                *limit_lines(each.limits, each.name),
+                *(each.long_run.lines(each.name) if each.long_run else ()),
+            ]
+        return lines
 
     def __str__(self) -> str:
         rows = [stage_titles(self.curve), *(each.cells() for each in shown_stages(self.curve))]
@@ -79,7 +132,7 @@ class Evaluation:
             total.append(failures_note(self.failures))
         if self.metaworld:
             total += [*aligned(self.metaworld.rows()), *self.metaworld.notes()]
-        return "\n".join([self._heading(), *aligned(rows), *total, *self._verdict()])
+        return "\n".join([self._heading(), *aligned(rows), *total, *self._verdict(), *self.proof()])
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         """What a notebook shows."""
@@ -100,19 +153,44 @@ class Evaluation:
         )
 
     def _verdict(self) -> list[str]:
-        if self.gain is None:
+        if (words := self.adaptation()) is None:
             return []
-        if gained(self):
-            return [f"Adapting gained {self.gain}."]
-        if self.trial_return is not None:
-            return [
-                f"Later episodes gave no gain beyond noise: {self.gain}. The agent may have "
-                "adapted within its first. `quickstudy compare` sets it beside one that cannot."
-            ]
-        return [
-            f"Adapting gave no gain beyond noise: {self.gain}. Try more training, more test "
-            "tasks, or for a gradient method another --inner-lr."
-        ]
+        if words.mood != "bad":
+            return [f"{words.headline} {words.evidence}"]
+        advice = "Try more training, more test tasks, or for a gradient method another --inner-lr."
+        return [f"{words.headline} {words.evidence}", advice]
+
+
+def versus_line(ours: str, theirs: str, lead: Estimate) -> str:
+    if not lead.sign():
+        return f"{ours} cannot be told from {theirs}: the difference is {lead}."
+    side, by = ("above", lead) if lead.sign() > 0 else ("below", -lead)
+    return f"{ours} is clearly {side} {theirs}, by {by}."
+
+
+def baseline_words(name: str, arguments: Mapping[str, Any], steps: float) -> str:
+    values = ", ".join(f"{key}={value}" for key, value in arguments.items())
+    if steps:
+        return f"{name} was tuned on {steps:,.0f} steps of training tasks, to {values}."
+    return f"{name} was scored as it is{f', with {values}' * bool(values)}."
+
+
+def worst_line(worst: Mapping[str, Any], has_stages: bool) -> str:
+    stage = f", {'after' if worst['stage'] else 'before'} adapting" * has_stages
+    return f"The lowest return is {figure(worst['return'])}, at {task_words(worst['task'])}{stage}."
+
+
+def task_words(task: Any) -> str:
+    """Of a task as JSON holds it."""
+    return textwrap.shorten(value_words(task).strip("{}"), 200, placeholder=" ...")
+
+
+def value_words(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key}={value_words(x)}" for key, x in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(value_words, value))}]"
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
 def failures_note(count: int) -> str:
@@ -120,12 +198,6 @@ def failures_note(count: int) -> str:
         f"The simulator failed in {count} episode{'s' * (count > 1)}. Each ended there, and was "
         "charged the worst reward for the steps that it had left."
     )
-
-
-def gained(evaluation: Evaluation) -> bool:
-    """Whether adapting raised the return by more than noise and rounding."""
-    gain, rounding = evaluation.gain, 1e-5 * abs(evaluation.curve[0].returns.mean)
-    return gain is not None and gain.low is not None and gain.low > rounding
 
 
 def shown_stages(curve: Sequence[Stage]) -> list[Stage]:

@@ -1,6 +1,6 @@
 """Adapt to tasks, and score each stage of that on episodes that it has not yet learned from."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,9 +17,12 @@ from quickstudy.core.episodes import (
 from quickstudy.core.protocols import Algorithm
 from quickstudy.core.teams import Account, Team
 from quickstudy.core.types import Plan, Rollout, Task
+from quickstudy.sampling.batched_actor import of_tasks
+from quickstudy.sampling.request import slot_streams, task_streams
 from quickstudy.sampling.sampler import Sampler
 
 SCORED_EPISODES = 10
+_FRUGAL_BATCH = 20
 
 # Given a stage, a batch's scored rollout, and which of each slot's episodes is that stage's.
 OnEpisodes = Callable[[int, Rollout, int], None]
@@ -43,6 +46,38 @@ def validation_episodes(plan: Plan) -> int:
     return 1 if plan.episodes == 1 else SCORED_EPISODES
 
 
+def scoring_batch(plan: Plan) -> int:
+    """The training's size bounds memory and reuses its programs, unless that is tiny."""
+    return max(plan.tasks, _FRUGAL_BATCH) if plan.frugal else plan.tasks
+
+
+def scored_rounds(plan: Plan) -> int:
+    """Of an evaluation: one for each stage, and the swap."""
+    return plan.stages + 1 + bool(plan.stages)
+
+
+def validation_scores(
+    algorithm: Algorithm[Any],
+    state: Any,
+    sampler: Sampler,
+    tasks: Sequence[Task],
+    key: PRNGKeyArray,
+) -> list[StageScores]:
+    """Of the stages that training aims at: all of a trial, or else the last."""
+    plan, batches = algorithm.plan(sampler.spec), []
+    for start in range(0, len(tasks), plan.tasks):
+        own, own_key = tasks[start : start + plan.tasks], jax.random.fold_in(key, start)
+        scoring_key, adapting_key = (own_key, own_key) if plan.trial else jax.random.split(own_key)
+        streams = slot_streams(scoring_key, len(own), validation_episodes(plan))
+        batch = _Batch(algorithm, state, sampler, own, streams, adapting_key, False, ())
+        if plan.trial:
+            batches.append([*batch.in_one_trial(plan.stages + 1)])
+        else:
+            *_, (adapted, spent) = batch.adapting(plan.stages)
+            batches.append([batch.scored(plan.stages, adapted, spent)])
+    return _joined(batches)
+
+
 def score_stages(
     algorithm: Algorithm[Any],
     state: Any,
@@ -50,82 +85,95 @@ def score_stages(
     tasks: Sequence[Task],
     key: PRNGKeyArray,
     *,
-    stages: Collection[int],
+    last: int,
     episodes: int = SCORED_EPISODES,
     deterministic: bool = False,
     on_progress: Callable[[float], None] | None = None,
-    on_episodes: OnEpisodes | None = None,
-) -> list[StageScores]:
-    """Tasks go in batches of the training size, which bounds memory and reuses its programs."""
-    plan, last = algorithm.plan(sampler.spec), max(stages)
-    # Adapting always explores, so a trial's own episodes can score only sampled actions.
-    score = _Scorer.in_one_trial if plan.trial and not deterministic else _Scorer.stage_by_stage
-    scorer = _Scorer(algorithm, state, sampler, stages, episodes, deterministic, on_episodes)
-    batches: dict[int, list[StageScores]] = {stage: [] for stage in stages}
-    for start in range(0, len(tasks), plan.tasks):
-        batch = tasks[start : start + plan.tasks]
-        for stage, scores in score(scorer, batch, jax.random.fold_in(key, start)):
-            batches[stage].append(scores)
+    on_episodes: Sequence[OnEpisodes] = (),
+    swaps: bool = True,
+) -> tuple[list[StageScores], np.ndarray | None]:
+    """Every stage's scores, and the last one's returns with what was learned on another task.
+
+    A task's starts follow from its number and the key alone. So they are the same for the first
+    stage, the last and the swap, and for every method, and a difference is not luck.
+    """
+    plan, adapting_key = algorithm.plan(sampler.spec), jax.random.split(key)[1]
+    size, batches, swapped = scoring_batch(plan), [], []
+    # A trial's own episodes score its earlier stages at no cost, but only with sampled actions.
+    in_trial = last if plan.trial and not deterministic and last > 1 else 0
+    for start in range(0, len(tasks), size):
+        own, own_key = tasks[start : start + size], jax.random.fold_in(adapting_key, start)
+        streams = scored_streams(key, range(start, start + len(own)), episodes)
+        batch = _Batch(algorithm, state, sampler, own, streams, own_key, deterministic, on_episodes)
+        scores = [*batch.in_one_trial(in_trial)] if in_trial else []
+        for stage, (adapted, spent) in enumerate(batch.adapting(last)):
+            if stage >= in_trial:
+                scores.append(batch.scored(stage, adapted, spent))
             if on_progress is not None:
-                on_progress((start + len(batch) * (stage + 1) / (last + 1)) / len(tasks))
+                on_progress((start + len(own) * (stage + 1) / (last + 1)) / len(tasks))
+        batches.append(scores)
+        if swaps and last and len(tasks) > 1:
+            if len(own) == 1:  # it has no neighbour in its batch
+                *_, (adapted, _) = batch._replace(tasks=[tasks[start - 1]]).adapting(last)
+            actor = of_tasks(algorithm.actor(adapted, deterministic), np.roll(range(len(own)), 1))
+            swapped.append(slot_returns(sampler._on_streams(actor, own, streams)))
+    return _joined(batches), np.concatenate(swapped) if swapped else None
+
+
+def scored_streams(key: PRNGKeyArray, numbers: range, episodes: int) -> np.ndarray:
+    """Those that `score_stages` plays the tasks of these numbers on."""
+    return task_streams(jax.random.split(key)[0], numbers, episodes)
+
+
+def _joined(batches: list[list[StageScores]]) -> list[StageScores]:
     return [
         StageScores(
-            sum(each.env_steps * len(each.returns) for each in parts) / len(tasks),
+            sum(x.env_steps * len(x.returns) for x in parts) / sum(len(x.returns) for x in parts),
             *map(np.concatenate, zip(*(each[1:] for each in parts), strict=True)),
         )
-        for parts in batches.values()
+        for parts in zip(*batches, strict=True)
     ]
 
 
-class _Scorer(NamedTuple):
+class _Batch(NamedTuple):
     algorithm: Algorithm[Any]
     state: Any
     sampler: Sampler
-    stages: Collection[int]
-    episodes: int
+    tasks: Sequence[Task]
+    streams: np.ndarray  # of the scored episodes
+    adapting_key: PRNGKeyArray
     deterministic: bool
-    on_episodes: OnEpisodes | None
+    on_episodes: Sequence[OnEpisodes]
 
-    def stage_by_stage(
-        self, tasks: Sequence[Task], key: PRNGKeyArray
-    ) -> Iterator[tuple[int, StageScores]]:
-        algorithm, state, sampler, spent = self.algorithm, self.state, self.sampler, 0
-        # Every stage is scored under one key, so that a difference between them is not luck.
-        scoring_key, adapting_key = jax.random.split(key)
-        for stage in range(max(self.stages) + 1):
-            if stage:
-                before = sampler.usage.env_steps
-                state = algorithm.adapt(
-                    state, sampler, tasks, jax.random.fold_in(adapting_key, stage)
-                )
-                spent += sampler.usage.env_steps - before
-            if stage in self.stages:
-                actor = algorithm.actor(state, self.deterministic)
-                rollout = sampler.episodes(actor, tasks, scoring_key, slots=self.episodes)
-                if self.on_episodes is not None:
-                    self.on_episodes(stage, rollout, 0)
-                scores = (slot_returns(rollout), slot_successes(rollout))
-                steps = steps_to_success(rollout, 1)[..., 0]
-                agents = self._agents(rollout, 1)[:, :, 0]
-                yield stage, StageScores(spent / len(tasks), *scores, steps, agents)
+    def adapting(self, last: int) -> Iterator[tuple[Any, float]]:
+        """The state at each stage, and the mean steps that a task has taken to get there."""
+        state, spent, usage = self.state, 0, self.sampler.usage
+        yield state, 0.0
+        for stage in range(1, last + 1):
+            before, key = usage.env_steps, jax.random.fold_in(self.adapting_key, stage)
+            state = self.algorithm.adapt(state, self.sampler, self.tasks, key)
+            spent += usage.env_steps - before
+            yield state, spent / len(self.tasks)
 
-    def in_one_trial(
-        self, tasks: Sequence[Task], key: PRNGKeyArray
-    ) -> Iterator[tuple[int, StageScores]]:
-        actor, quota = self.algorithm.actor(self.state), max(self.stages) + 1
-        rollout = self.sampler.episodes(actor, tasks, key, slots=self.episodes, quota=quota)
+    def scored(self, stage: int, state: Any, spent: float) -> StageScores:
+        actor = self.algorithm.actor(state, self.deterministic)
+        rollout = self.sampler._on_streams(actor, self.tasks, self.streams)
+        for note in self.on_episodes:
+            note(stage, rollout, 0)
+        scores = (slot_returns(rollout), slot_successes(rollout))
+        steps, agents = steps_to_success(rollout, 1)[..., 0], self._agents(rollout, 1)[:, :, 0]
+        return StageScores(spent, *scores, steps, agents)
+
+    def in_one_trial(self, quota: int) -> Iterator[StageScores]:
+        actor = self.algorithm.actor(self.state)
+        rollout = self.sampler._on_streams(actor, self.tasks, self.streams, quota)
         returns, lengths, successes = by_episode(rollout, quota)
-        scores = (
-            returns,
-            successes,
-            steps_to_success(rollout, quota),
-            self._agents(rollout, quota),
-        )
-        for stage in self.stages:
-            if self.on_episodes is not None:
-                self.on_episodes(stage, rollout, stage)
+        steps, agents = steps_to_success(rollout, quota), self._agents(rollout, quota)
+        for stage in range(quota):
+            for note in self.on_episodes:
+                note(stage, rollout, stage)
             spent = float(lengths[..., :stage].sum(axis=-1).mean())
-            yield stage, StageScores(spent, *(each[:, :, stage] for each in scores))
+            yield StageScores(spent, *(x[:, :, stage] for x in (returns, successes, steps, agents)))
 
     def _agents(self, rollout: Rollout, quota: int) -> np.ndarray:
         if (team := self.sampler.spec.team) is None:

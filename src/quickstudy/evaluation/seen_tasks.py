@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from quickstudy.core.courses import at_start
 from quickstudy.core.protocols import Actor, Goals
 from quickstudy.core.tasks import task_id
 from quickstudy.core.types import Rollout, Spec, Steps, Task
@@ -54,4 +55,4 @@ def any_seen(tasks: Iterable[Task], seen: np.ndarray) -> bool:
 
 
 def _ids(tasks: Iterable[Task]) -> np.ndarray:
-    return np.array([task_id(task) for task in tasks], np.uint64)
+    return np.array([task_id(at_start(task)) for task in tasks], np.uint64)

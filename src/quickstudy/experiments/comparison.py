@@ -2,35 +2,34 @@
 
 import dataclasses
 import json
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import PRNGKeyArray
 
 from quickstudy.actors.basic import RandomActor
-from quickstudy.agents.agent import Agent, load
+from quickstudy.agents.agent import load
 from quickstudy.core import activity
-from quickstudy.core.capabilities import Capabilities
 from quickstudy.core.errors import InputError
 from quickstudy.core.family import Family
-from quickstudy.core.protocols import Actor, Collect
 from quickstudy.core.text_files import read_text
-from quickstudy.core.types import Metrics, Plan, Spec, Task
+from quickstudy.evaluation.baselines.naming import Baseline
+from quickstudy.evaluation.baselines.tuning import Tuned, try_baseline, tune
+from quickstudy.evaluation.evaluate import score_baseline
+from quickstudy.evaluation.fixed import fixed_agent
 from quickstudy.evaluation.held_out import (
     EvalOptions,
+    detailed_evaluation,
     fitted_to,
     require_room_to_score,
-    run_evaluation,
 )
-from quickstudy.evaluation.results import Evaluation
-from quickstudy.experiments.comparison_results import Comparison, Method
+from quickstudy.evaluation.limits import Limits
+from quickstudy.experiments.comparison_results import Comparison, Scored
 from quickstudy.experiments.entrants import Entrant
 from quickstudy.storage.budget import Budget, Progress
-from quickstudy.storage.checkpoint import Checkpoint
-from quickstudy.storage.config import Config, recipe_to_json
+from quickstudy.storage.config import Config, as_json_value, recipe_to_json
 from quickstudy.storage.files import write_atomically
 from quickstudy.storage.folder import COMPARISON_FILE, RunFolder
 from quickstudy.training.loop import Callback
@@ -40,6 +39,7 @@ from quickstudy.training.timetable import Timetable
 
 CSV_FILE = "results.csv"
 _START_FILE = "start.sha256"
+_ANNEAL = "anneal_iterations"
 
 # Given a run's title and its preset, a context that holds the callback for its training.
 Watch = Callable[[str, str | None], AbstractContextManager[Callback]]
@@ -62,25 +62,29 @@ def compare(
     steps: int,
     options: EvalOptions,
     watch: Watch,
+    baselines: Sequence[Baseline] = (),
 ) -> Comparison:
     """Runs that the folder already holds are kept, and trained on where they fall short."""
     _require_own_folder(folder)
     runs = [run for entrant in entrants for run in _runs_of(entrant, folder, seeds, steps)]
     options = fitted_to(family, options)
     _require_scorable(entrants, options)
-    with _claimed(folder):
+    Limits(options.limit, family)  # which refuses one that names nothing
+    require_own_names(baselines, [entrant.name for entrant in entrants])
+    like = runs[0].config
+    for baseline in baselines:
+        try_baseline(baseline, family, like.layout)
+    with claimed_folder(folder):
         # Seed by seed, so that what an interruption leaves is a comparison too.
         for run in sorted(runs, key=lambda run: run.config.run.seed):
             _train(run, watch)
-        methods = [
-            _method([run for run in runs if run.entrant is entrant], options)
-            for entrant in entrants
-        ]
-        random = _score_random_play(family, runs[0].config, seeds, options)
-        methods.append(Method.of("random", "random", "random", random, [0] * len(seeds)))
-        result = Comparison.of(methods, random[0], seeds, steps)
-        write_atomically(folder.path / CSV_FILE, result.to_csv().encode())
-        _write_document(folder, result.to_dict())
+        by_name = ([run for run in runs if run.entrant.name == each.name] for each in entrants)
+        scored = [_scored(own, options) for own in by_name]
+        most = math.ceil(max(each.trained_steps for each in scored))
+        tuned = [tune(baseline, family, like.layout, most) for baseline in baselines]
+        scored += scored_others(tuned, family, like, seeds, options)
+        result = Comparison.of(scored, seeds, steps)
+        write_comparison(folder, result)
     return result
 
 
@@ -107,8 +111,10 @@ def _runs_of(entrant: Entrant, root: RunFolder, seeds: range, steps: int) -> Ite
         seeded = dataclasses.replace(config, run=dataclasses.replace(config.run, seed=seed))
         folder = RunFolder(f"{root.name.rstrip('/')}/{entrant.name}/seed-{seed}")
         run = _Seed(entrant, seeded, folder, start)
+        run = _annealed_to_budget(run) if entrant.anneals_to_budget else run
         if run.folder.holds_run():
-            _require_same_settings(run)
+            require_same_settings(folder, run.config, run.entrant.settings.algorithm)
+            _require_fair_budget(run)
             _require_same_demonstrations(run)
             _require_same_start(run)
         else:
@@ -116,24 +122,43 @@ def _runs_of(entrant: Entrant, root: RunFolder, seeds: range, steps: int) -> Ite
         yield run
 
 
-def _require_same_settings(run: _Seed) -> None:
+def _annealed_to_budget(run: _Seed) -> _Seed:
+    """A control whose rate has not fallen when the steps run out would flatter the others."""
+    config, settings = run.config, run.entrant.settings
+    if run.folder.holds_run():  # --steps may have grown since
+        iterations = run.folder.read_config().options.get(_ANNEAL)
+    else:
+        plan = settings.algorithm.plan(config.spec)
+        iterations = math.ceil((config.budget.steps or 1) / (plan.tasks * plan.rows))
+    algorithm = dataclasses.replace(settings.algorithm, **{_ANNEAL: iterations})  # type: ignore[type-var]
+    return run._replace(
+        entrant=run.entrant._replace(settings=settings._replace(algorithm=algorithm)),
+        config=dataclasses.replace(config, options={**config.options, _ANNEAL: iterations}),
+    )
+
+
+def require_same_settings(folder: RunFolder, wanted: Config, algorithm: Any) -> None:
     def settings(config: Config) -> dict[str, Any]:
         named = {"algorithm": config.algorithm, **recipe_to_json(config.recipe), **config.options}
         del named["import_path"]
         return json.loads(json.dumps(named | vars(config.run) | vars(config.inputs), default=repr))
 
-    recorded = run.folder.read_config()
+    recorded = folder.read_config()
     # An option that is newer than the run has its default there.
-    options = dataclasses.fields(run.entrant.settings.algorithm)  # type: ignore[arg-type]
+    options = dataclasses.fields(algorithm)
     defaults = {x.name: x.default for x in options}
     completed = dataclasses.replace(recorded, options={**defaults, **recorded.options})
-    was, now = settings(completed), settings(run.config)
-    for name in now:
-        if was.get(name) != now[name]:
+    was, now = settings(completed), settings(wanted)
+    for name in now | was:
+        if was.get(name) != now.get(name):
             raise InputError(
-                f"{run.folder.name} has {name} {was.get(name)}, not {now[name]}. Repeat the "
+                f"{folder.name} has {name} {was.get(name)}, not {now.get(name)}. Repeat the "
                 "command that began it, or give a new folder with --out."
             )
+
+
+def _require_fair_budget(run: _Seed) -> None:
+    recorded = run.folder.read_config()
     steps, trained = run.config.budget.steps or 0, _progress(run).env_steps
     if trained > steps and (recorded.budget.steps or np.inf) > steps:
         raise InputError(
@@ -185,52 +210,43 @@ def _progress(run: _Seed) -> Progress:
     return last._checkpoint.progress
 
 
-def _method(runs: list[_Seed], options: EvalOptions) -> Method:
+def _scored(runs: list[_Seed], options: EvalOptions) -> Scored:
     entrant, evaluations = runs[0].entrant, []
     if not entrant.settings.algorithm.plan(entrant.family.spec).stages:
         options = dataclasses.replace(options, stages=None)
-    for _, config, folder, _ in runs:
-        agent = load(folder.name, algorithm=entrant.settings.algorithm)
+    for own, config, folder, _ in runs:
+        agent = load(folder.name, algorithm=own.settings.algorithm)
         layout, seed = config.layout, config.run.seed
         with activity.doing(f"evaluating {entrant.name}, seed {seed}"):
-            evaluations.append(run_evaluation(agent, entrant.family, options, layout, repeat=seed))
-    steps = [_progress(run).env_steps for run in runs]
-    return Method.of(entrant.name, entrant.role, entrant.settings.name, evaluations, steps)
+            evaluations.append(detailed_evaluation(agent, own.family, options, layout, repeat=seed))
+    steps = float(np.mean([_progress(run).env_steps for run in runs]))
+    return Scored(entrant.name, entrant.role, entrant.settings.name, evaluations, steps)
 
 
-@dataclass(frozen=True)
-class RandomPlay:
-    """As an algorithm, so that it is scored exactly as the others are."""
-
-    capabilities = Capabilities(masks=True, teams="whole")
-
-    def plan(self, spec: Spec) -> Plan:
-        return Plan(tasks=20, episodes=1, stages=0)
-
-    def init(self, spec: Spec, key: PRNGKeyArray) -> RandomActor:
-        return RandomActor(spec)
-
-    def iterate(
-        self, state: RandomActor, collect: Collect, key: PRNGKeyArray
-    ) -> tuple[Any, Metrics]:
-        return state, {}
-
-    def adapt(
-        self, state: RandomActor, collect: Collect, tasks: Sequence[Task], key: PRNGKeyArray
-    ) -> Any:
-        return state
-
-    def actor(self, state: RandomActor, deterministic: bool = False) -> Actor:
-        return state
+def scored_others(
+    baselines: Sequence[Tuned], family: Family, like: Config, seeds: range, options: EvalOptions
+) -> list[Scored]:
+    """The baselines, and then random play."""
+    scored, layout = [], like.layout
+    for each in baselines:
+        name, arguments = each.baseline.name, as_json_value(each.arguments)
+        with activity.doing(f"evaluating {name}"):
+            own = [score_baseline(each, like, family, options, layout, seed) for seed in seeds]
+        scored.append(Scored(name, "baseline", name, own, each.steps, arguments))
+    agent = fixed_agent(RandomActor(family.spec), like, family)
+    options = dataclasses.replace(options, stages=None, run_for=None)
+    own = [detailed_evaluation(agent, family, options, layout, repeat=seed) for seed in seeds]
+    return [*scored, Scored("random", "random", "random", own, 0)]
 
 
-def _score_random_play(
-    family: Family, config: Config, seeds: range, options: EvalOptions
-) -> list[Evaluation]:
-    untrained = Checkpoint(RandomActor(family.spec), Progress(), np.zeros(0, np.uint64))
-    agent = Agent(RandomPlay(), config, untrained)
-    options = dataclasses.replace(options, stages=None)
-    return [run_evaluation(agent, family, options, config.layout, repeat=seed) for seed in seeds]
+def require_own_names(baselines: Sequence[Baseline], taken: Collection[str]) -> None:
+    if clash := [each.name for each in baselines if each.name in (*taken, "random")]:
+        raise InputError(f"The comparison already has a {clash[0]}. Rename the baseline.")
+
+
+def write_comparison(folder: RunFolder, result: Comparison) -> None:
+    write_atomically(folder.path / CSV_FILE, result.to_csv().encode())
+    _write_document(folder, result.to_dict())
 
 
 def _require_own_folder(folder: RunFolder) -> None:
@@ -239,7 +255,7 @@ def _require_own_folder(folder: RunFolder) -> None:
 
 
 @contextmanager
-def _claimed(folder: RunFolder) -> Iterator[None]:
+def claimed_folder(folder: RunFolder) -> Iterator[None]:
     with folder.locked():
         _require_own_folder(folder)
         if not (folder.path / COMPARISON_FILE).exists():

@@ -3,25 +3,51 @@
 import csv
 import dataclasses
 import io
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from quickstudy.core.intervals import Estimate, sign_bounds
+from quickstudy.evaluation.adaptation import NEGLIGIBLE, Words, adaptation_words, adapts
+from quickstudy.evaluation.estimates import Accuracy
+from quickstudy.evaluation.held_out import DetailedEvaluation
+from quickstudy.evaluation.limits import limit_lines
+from quickstudy.evaluation.long_run import LongRun
 from quickstudy.evaluation.results import (
-    Estimate,
-    Evaluation,
     Stage,
     aligned,
+    baseline_words,
     shown_stages,
     stage_titles,
+    versus_line,
 )
 
-Role = Literal["method", "non-adapting", "oracle", "random"]
+Role = Literal["method", "non-adapting", "oracle", "baseline", "random"]
 
 NOTES = {"non-adapting": " (does not adapt)", "oracle": " (told the task)"}
+ONE_SEED = (
+    "There is one seed, so this is about these very controllers, and not about the methods. "
+    "Another seed would train others."
+)
+
+
+class Scored(NamedTuple):
+    """One method's evaluations, one for each seed. All methods met the same tasks and starts."""
+
+    name: str
+    role: Role
+    algorithm: str
+    seeds: Sequence[DetailedEvaluation]
+    trained_steps: float
+    arguments: dict[str, Any] | None = None  # of a baseline
+
+    def lead_over(self, other: "Scored") -> Estimate:
+        ours, theirs = ([each.returns[-1] for each in x.seeds] for x in (self, other))
+        if len(ours) == 1:
+            return Estimate.of(ours[0] - theirs[0])
+        return Estimate.of_difference([x.mean() for x in ours], [x.mean() for x in theirs])
 
 
 @dataclass(frozen=True)
@@ -37,37 +63,50 @@ class Method:
     trial_return: Estimate | None
     returns_by_seed: tuple[tuple[float, ...], ...]
     failures: int = 0  # scored episodes that --on-failure ended, over all seeds
+    gain: Estimate | None = None
+    swap_gain: Estimate | None = None
+    adapts: bool | None = None
+    versus: dict[str, Estimate] = field(default_factory=dict)  # its lead at the last stage
+    limits: dict[str, Estimate] | None = None
+    arguments: dict[str, Any] | None = None
+    # These are of the first seed.
+    estimates: dict[str, Accuracy] | None = None
+    worst_tasks: tuple[dict[str, Any], ...] = ()
+    long_run: LongRun | None = None
 
     @classmethod
-    def of(
-        cls, name: str, role: Role, algorithm: str, seeds: Sequence[Evaluation], steps: list[int]
-    ) -> "Method":
-        curve = tuple(
-            Stage(
-                stages[0].stage,
-                float(np.mean([each.env_steps for each in stages])),
-                _over_seeds([each.returns for each in stages]),
-                _if_any([each.success for each in stages], (0, 1)),
-                _if_any([each.discounted_return for each in stages]),
-                {
-                    name: _over_seeds([(x.agents or {})[name] for x in stages])
-                    for name in stages[0].agents or ()
-                }
-                or None,
-            )
-            for stages in zip(*(seed.curve for seed in seeds), strict=True)
-        )
+    def of(cls, scored: Scored, others: Sequence[Scored]) -> "Method":
+        seeds = [each.summary for each in scored.seeds]
+        curve = tuple(map(_stage, zip(*(seed.curve for seed in seeds), strict=True)))
+        swap_gain = _if_any([seed.swap_gain for seed in seeds], _of_means)
+        limits = {
+            text: _of_shares([(seed.limits or {})[text] for seed in seeds])
+            for text in seeds[0].limits or ()
+        }
         return cls(
-            name,
-            role,
-            algorithm,
-            float(np.mean(steps)),
+            *scored[:3],
+            float(scored.trained_steps),
             all(seed.held_out for seed in seeds),
             curve,
-            _if_any([seed.trial_return for seed in seeds]),
+            _if_any([seed.trial_return for seed in seeds], _of_returns),
             tuple(tuple(stage.returns.mean for stage in seed.curve) for seed in seeds),
             sum(seed.failures for seed in seeds),
+            _if_any([seed.gain for seed in seeds], _of_means),
+            swap_gain,
+            adapts(swap_gain, curve[-1].returns),
+            {other.name: scored.lead_over(other) for other in others if other is not scored},
+            limits or None,
+            scored.arguments,
+            seeds[0].estimates,
+            seeds[0].worst_tasks,
+            seeds[0].long_run,
         )
+
+    def adaptation(self) -> Words | None:
+        if self.gain is None:
+            return None
+        is_trial = self.trial_return is not None
+        return adaptation_words(self.gain, self.swap_gain, self.curve[-1].returns, is_trial)
 
 
 @dataclass(frozen=True)
@@ -83,12 +122,15 @@ class Comparison:
     methods: tuple[Method, ...]
 
     @classmethod
-    def of(
-        cls, methods: list[Method], any_run: Evaluation, seeds: range, steps: int
-    ) -> "Comparison":
+    def of(cls, scored: Sequence[Scored], seeds: range, steps: int) -> "Comparison":
+        """The last is random play, which took the options as they were given."""
+        methods, last = [Method.of(each, scored) for each in scored], scored[-1].seeds[0].summary
         held_out = all(method.held_out for method in methods)
-        scoring = (any_run.tasks, any_run.episodes, any_run.deterministic)
-        return cls(any_run.env, any_run.split, held_out, *scoring, (*seeds,), steps, (*methods,))
+        scoring = (last.tasks, last.episodes, last.deterministic)
+        return cls(last.env, last.split, held_out, *scoring, (*seeds,), steps, (*methods,))
+
+    def with_role(self, *roles: Role) -> list[Method]:
+        return [each for each in self.methods if each.role in roles]
 
     def to_dict(self) -> dict[str, Any]:
         document = dataclasses.asdict(self)
@@ -102,7 +144,9 @@ class Comparison:
         bounds = ("mean", "low", "high")
         scores = ("return", "success", "trial_return", "discounted_return")
         titles = ["env", "split", "method", "role", "seeds", "trained_steps", "stage", "env_steps"]
-        writer.writerow(titles + [f"{score}_{bound}" for score in scores for bound in bounds])
+        writer.writerow(
+            titles + [f"{score}_{bound}" for score in scores for bound in bounds] + ["worst"]
+        )
         for method in self.methods:
             names = [_as_text(self.env), self.split, _as_text(method.name), method.role]
             for stage in method.curve:
@@ -114,10 +158,13 @@ class Comparison:
                     stage.discounted_return,
                 )
                 values = [getattr(each, bound, None) for each in estimates for bound in bounds]
-                writer.writerow([*names, *counts, *values])
+                writer.writerow([*names, *counts, *values, stage.worst])
         return text.getvalue()
 
     def __str__(self) -> str:
+        return "\n".join([self.table(), *self.verdicts()])
+
+    def table(self) -> str:
         titles = stage_titles([stage for method in self.methods for stage in method.curve])
         rows = [("method", "trained steps", *titles)]
         for method in self.methods:
@@ -127,7 +174,7 @@ class Comparison:
                 labels = ("", "")
         width = max(len(row[0]) for row in rows)
         table = aligned([(row[0].ljust(width), *row[1:]) for row in rows])
-        return "\n".join([self.heading(), *table, *self.verdicts()])
+        return "\n".join([self.heading(), *table])
 
     def heading(self) -> str:
         tasks = f"{self.tasks} {self.split} task{'s' * (self.tasks > 1)}"
@@ -138,48 +185,93 @@ class Comparison:
             over = f"{'tasks' if self.tasks > 1 else 'episodes'}, as there is one seed"
         return f"{self.env}: {tasks} ({held_out}), with intervals over {over}"
 
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """What a notebook shows."""
+        printer.text(str(self))
+
     def verdicts(self) -> list[str]:
         lines = [
-            f"{m.name}'s trial total is {m.trial_return}." for m in self.methods if m.trial_return
+            baseline_words(each.name, each.arguments or {}, each.trained_steps)
+            for each in self.with_role("baseline")
         ]
-        control = next((each for each in self.methods if each.role == "non-adapting"), None)
-        for method in self.methods:
-            if control is None or len(method.curve) == 1:
-                continue
-            ours, theirs = method.curve[-1].returns, control.curve[0].returns
-            verdict = "cannot be told from"
-            if is_above(ours, theirs):
-                verdict = "is clearly above"
-            elif is_above(theirs, ours):
-                verdict = "is clearly below"
-            lines.append(f"After adapting, {method.name} {verdict} {control.name}.")
-        if over := [each.name for each in self.methods if each.trained_steps > 1.1 * self.steps]:
+        for method in self.with_role("method"):
+            if method.trial_return:
+                lines.append(f"{method.name}'s trial total is {method.trial_return}.")
+            if words := method.adaptation():
+                lines.append(f"{method.name}: {words.headline} {words.evidence}")
+            lines += [
+                "After adapting, " * (len(method.curve) > 1)
+                + versus_line(method.name, x.name, lead)
+                for x in self.with_role("non-adapting", "baseline")
+                if (lead := method.versus.get(x.name))
+            ]
+        lines += filter(None, [self.nothing_to_adapt_to()])
+        for each in self.with_role("method", "non-adapting", "baseline"):
+            lines += limit_lines(each.limits, each.name)
+            lines += each.long_run.lines(each.name) if each.long_run else []
+        if len(self.seeds) == 1:
+            lines.append(ONE_SEED)
+        learners = self.with_role("method", "non-adapting", "oracle")
+        if over := [each.name for each in learners if each.trained_steps > 1.1 * self.steps]:
             lines.append(
                 f"The last iteration took {', '.join(over)} well past {self.steps:,} steps. For an "
                 "even budget, raise --steps."
             )
         return lines
 
+    def nothing_to_adapt_to(self) -> str | None:
+        """If neither being told the task nor finding it out beats the control."""
+        for oracle, control in zip(
+            self.with_role("oracle"), self.with_role("non-adapting"), strict=False
+        ):
+            knowing = [oracle, *(each for each in self.methods if each.adapts)]
+            leads = [each.versus[control.name] for each in knowing if each.versus]
+            if leads and all(
+                lead.sign(NEGLIGIBLE * abs(control.curve[0].returns.mean)) <= 0 for lead in leads
+            ):
+                return (
+                    f"The oracle, which is told the task, is no better than {control.name}: its "
+                    f"lead is {leads[0]}. At this budget there is nothing to adapt to, and a fixed "
+                    "controller will do."
+                )
+        return None
 
-def is_above(first: Estimate, second: Estimate) -> bool:
-    return first.low is not None and second.high is not None and first.low > second.high
+
+def _stage(seeds: Sequence[Stage]) -> Stage:
+    agents = {k: _of_returns([(x.agents or {})[k] for x in seeds]) for k in seeds[0].agents or ()}
+    return Stage(
+        seeds[0].stage,
+        float(np.mean([each.env_steps for each in seeds])),
+        _of_returns([each.returns for each in seeds]),
+        _if_any([each.success for each in seeds], _of_shares),
+        _if_any([each.discounted_return for each in seeds], _of_returns),
+        agents or None,
+        float(np.mean([each.worst or 0 for each in seeds])),
+    )
 
 
-def _over_seeds(
-    estimates: Sequence[Estimate], bounds: tuple[float, float] = (-math.inf, math.inf)
-) -> Estimate:
-    if len(estimates) == 1:
-        return estimates[0]
-    return Estimate.of(np.array([[each.mean] for each in estimates]), bounds)
+def _of_means(seeds: Sequence[Estimate]) -> Estimate:
+    return seeds[0] if len(seeds) == 1 else Estimate.of(np.array([[each.mean] for each in seeds]))
+
+
+def _of_returns(seeds: Sequence[Estimate]) -> Estimate:
+    """Seeds are too few to bootstrap, but their tasks show on which side of zero returns lie."""
+    return _of_means(seeds).within(*sign_bounds(np.array([(x.min, x.max) for x in seeds])))
+
+
+def _of_shares(seeds: Sequence[Estimate]) -> Estimate:
+    """Seeds that all score 0 or 1 are no more certain than each is of its own tasks."""
+    found = _of_means(seeds)
+    low, high = np.mean([(each.low or 0, each.high or 0) for each in seeds], axis=0).tolist()
+    wide = dataclasses.replace(found, low=min(found.low or 0, low), high=max(found.high or 0, high))
+    return wide.within(0.0, 1.0)
 
 
 def _if_any(
-    estimates: Sequence[Estimate | None], bounds: tuple[float, float] = (-math.inf, math.inf)
+    seeds: Sequence[Estimate | None], joined: Callable[[Sequence[Estimate]], Estimate]
 ) -> Estimate | None:
     """A seed that never reported success has none."""
-    if not any(estimates):
-        return None
-    return _over_seeds([each or Estimate(0, 0, 0, 0, 0, 0) for each in estimates], bounds)
+    return joined([each or Estimate(0, 0, 0, 0, 0, 0) for each in seeds]) if any(seeds) else None
 
 
 def _as_text(name: str) -> str:

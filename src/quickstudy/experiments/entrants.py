@@ -38,6 +38,7 @@ class Entrant(NamedTuple):
     role: Role
     settings: Settings
     family: Family
+    anneals_to_budget: bool = False
 
 
 def line_up(algorithms: str, family: Family, *, oracle: bool) -> dict[str, Entry]:
@@ -89,7 +90,8 @@ def entrants_of(
         if role == "oracle":
             own_family = make_family(dataclasses.replace(recipe, reveal_task=True))
         settings = _settings(reference, own, recipe, family, layout, inputs)
-        entrants.append(Entrant(name, role, settings, own_family))
+        anneals = role != "method" and reference[0] == _CONTROL and "anneal_iterations" not in own
+        entrants.append(Entrant(name, role, settings, own_family, anneals))
     if inputs.demos is not None and not any(x.settings.inputs.demos for x in entrants):
         raise InputError("None of these algorithms learns from --demos. Add bc or mcpo.")
     if inputs.skills is not None and all(x.settings.inputs.skills is None for x in entrants):

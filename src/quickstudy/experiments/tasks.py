@@ -1,7 +1,7 @@
 """The public way to make a task family."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 from quickstudy.core.protocols import TaskFamily
@@ -29,6 +29,10 @@ def tasks(
     on_failure: OnFailure = "stop",
     allow_no_effect: bool = False,
     hide_reward: bool = False,
+    sensor_noise: float | Sequence[float] | Distribution | str | None = None,
+    action_delay: int | Distribution | str | None = None,
+    redraw_every: int | None = None,
+    drift: int | None = None,
 ) -> TaskFamily:
     """A task family from a name, a class or a function that makes an environment.
 
@@ -44,5 +48,6 @@ def tasks(
     settings = (horizon, reset_seed, setter, None, reveal_task, multi_agent, discount_rate)
     table = read_conditions(conditions)
     guards = (on_failure, allow_no_effect, hide_reward)
-    recipe = Recipe(env, arguments, usual, ood, *settings, table, *guards)
+    real_plant: tuple[Any, Any, Any, Any] = (sensor_noise, action_delay, redraw_every, drift)
+    recipe = Recipe(env, arguments, usual, ood, *settings, table, *guards, *real_plant)
     return make_family(recipe.pinned())

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from quickstudy.core.errors import InputError
 from quickstudy.export.graph import Graph, Node
@@ -75,7 +76,7 @@ class _Fleet:
     def _along_next_axis(self, node: Node) -> str:
         kind, inputs, _, attributes = node
         count = len(inputs) if kind in ("Concat", "ScatterElements") else 1
-        operands = [
+        operands: list[Any] = [
             *map(self._whole, inputs[:count]),
             *(self._constants[x] for x in inputs[count:]),
         ]

@@ -101,7 +101,7 @@ def distilled(
 
     space = None
     if isinstance(teacher, BeliefActor):
-        features, space = teacher.features, teacher.estimator and teacher.estimator.space
+        features, space = teacher.features, getattr(teacher.estimator, "space", None)
         is_estimated = teacher.estimator is not None
     else:
         features, is_estimated = (

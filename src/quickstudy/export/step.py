@@ -97,7 +97,10 @@ class _Guarded:
         middle = (
             [0] * space.size if isinstance(space, Box) else [(n - 1) // 2 for n in space.counts]
         )
-        self.middle, self.recall = np.float32(middle), getattr(wiring.actor, "last_action", None)
+        self.middle, self.recall = (
+            np.array(middle, "f4"),
+            getattr(wiring.actor, "last_action", None),
+        )
         self.holds = self.recall is None and (always_holds or PackedMemory(initial).size > 1)
         self.initial = (initial, self.middle if self.holds else None)
         self.packing = PackedMemory(self.initial)

@@ -97,7 +97,7 @@ class NativePool:
 
     def _live_arrays(self) -> list[np.ndarray]:
         counters = [self._seeds, self._steps, self._episodes]
-        return [self._batch.state, *counters, self._out.obs, self._out.reward, self._out.first]
+        return [*self._batch.state, *counters, self._out.obs, self._out.reward, self._out.first]
 
     def _reset_envs(self, env_ids: np.ndarray) -> None:
         seeds = keyed_bits(self._seeds[env_ids], self._episodes[env_ids])

@@ -10,7 +10,7 @@ from quickstudy.core.intervals import Estimate
 from quickstudy.evaluation.results import Stage, shown_stages, stage_titles
 from quickstudy.report.markup import Parts, figure, grid, legend, table, tag
 from quickstudy.report.measuring import Measured
-from quickstudy.report.plot import BLUE, GREY, ORANGE, RED, Plot, round_ticks
+from quickstudy.report.plot import BLUE, GREY, ORANGE, RED, Plot, round_ticks, series_colour
 
 _MOST_DOTS = 25
 _UNADAPTED = "without adapting"
@@ -50,10 +50,20 @@ def curve_figures(curves: Sequence[Curve], by_steps: bool, caption: str) -> Part
     figures = []
     for title, score in (("Return", "returns"), ("Success", "success")):
         if drawn := [x for x in curves if all(getattr(stage, score) for stage in x.stages)]:
-            names = legend(curve[:2] for curve in drawn)
-            chart = curve_chart(drawn, by_steps, score)
-            figures.append(figure(f"{title} in evaluation", chart, names, caption=caption))
+            shown = _without_far_random(drawn) if score == "returns" else drawn
+            names, chart = legend(x[:2] for x in shown), curve_chart(shown, by_steps, score)
+            text = caption + " Random play lies far below." * (len(shown) < len(drawn))
+            figures.append(figure(f"{title} in evaluation", chart, names, caption=text))
     return figures
+
+
+def _without_far_random(curves: list[Curve]) -> list[Curve]:
+    """It would stretch the axis until the differences that matter were flat."""
+    others = [curve for curve in curves if curve.colour != GREY]
+    ours, everyone = (
+        [_bounds(x.returns) for each in own for x in each.stages] for own in (others, curves)
+    )
+    return others if ours and np.min(ours) - np.min(everyone) > 3 * np.ptp(ours) else curves
 
 
 def curve_table(curves: Sequence[Curve]) -> Element:
@@ -73,6 +83,7 @@ def run_curves(measured: Measured) -> list[Curve]:
     curves = [Curve("the agent", BLUE, main.curve)]
     if len(main.curve) > 1:
         curves.append(Curve(_UNADAPTED, ORANGE, main.curve[:1]))
+    curves += [Curve(x.name, series_colour(2 + n), x.curve) for n, x in enumerate(main.baselines)]
     if measured.random is not None:
         curves.append(Curve("random play", GREY, measured.random.summary.curve))
     if measured.ood is not None:

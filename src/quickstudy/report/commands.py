@@ -125,6 +125,8 @@ def _environment_flags(recipe: Recipe) -> Iterator[Flag]:
     names = ("horizon", "reset_seed", "multi_agent", "discount_rate")
     yield from _flags({name: getattr(recipe, name) for name in names})
     yield from _flags({"on_failure": "end" if recipe.on_failure == "end" else None})
+    real_plant = recipe.real_plant.items()
+    yield from _flags({k: str(list(x) if isinstance(x, tuple) else x) for k, x in real_plant})
     switches = ("reveal_task", "allow_no_effect", "hide_reward")
     yield from _flags({name: getattr(recipe, name) or None for name in switches})
 

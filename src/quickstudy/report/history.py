@@ -8,6 +8,7 @@ import numpy as np
 from quickstudy.storage.folder import RunFolder
 
 _LARGEST = 1e100  # so that no sum or range overflows
+_FEW_ITERATIONS, _NOTABLE_RISE = 8, 0.05  # the second is a share of the whole curve's range
 
 
 class History(NamedTuple):
@@ -24,6 +25,27 @@ class History(NamedTuple):
 
     def total(self, name: str) -> float:
         return sum(line.get(name, 0) for line in self.lines)
+
+    def climbing(self) -> str | None:
+        """A warning, if the return was still rising when training stopped."""
+        from scipy import stats  # slow to import
+
+        steps, returns = self.series("return", "iteration")
+        if len(returns) < 2 or self.last("stopped_early"):
+            return None
+        if len(returns) < _FEW_ITERATIONS:
+            is_rising = returns[-1] > returns[0]
+        else:
+            late = slice(len(returns) // 2, None)
+            fit = stats.linregress(steps[late], returns[late], alternative="greater")
+            rise = fit.slope * np.ptp(steps[late])
+            is_rising = fit.pvalue < 0.05 and rise > _NOTABLE_RISE * np.ptp(returns)
+        if not is_rising:
+            return None
+        return (
+            f"It is undertrained: the return was still rising after {steps[-1]:,.0f} iterations, "
+            "so more training should help."
+        )
 
     def last(self, name: str) -> float:
         return self.lines[-1].get(name, 0) if self.lines else 0

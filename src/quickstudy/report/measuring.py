@@ -1,7 +1,7 @@
 """All that a report learns by running the agent."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,11 +10,13 @@ from quickstudy.actors.basic import RandomActor
 from quickstudy.agents.agent import Agent
 from quickstudy.core.errors import InputError
 from quickstudy.core.family import Family
-from quickstudy.core.types import Task
+from quickstudy.core.types import Task, Traits
 from quickstudy.envs.tasks.conditions import Conditions
 from quickstudy.envs.tasks.recipe import recipe_of
+from quickstudy.evaluation.baselines.naming import Baseline
+from quickstudy.evaluation.evaluate import beside_baselines
+from quickstudy.evaluation.fixed import fixed_agent
 from quickstudy.evaluation.held_out import DetailedEvaluation, EvalOptions, detailed_evaluation
-from quickstudy.experiments.comparison import RandomPlay
 from quickstudy.report.paths import Trails
 from quickstudy.sampling.layout import Layout
 
@@ -29,7 +31,7 @@ class Measured(NamedTuple):
     training_tasks: list[Task]  # a sample, which shows their range
     iteration: int  # of the checkpoint
     labels: frozenset[str]  # a task's keys that only number it
-    one_start: bool
+    traits: Traits
     table: Conditions | None  # of measured units
 
 
@@ -40,14 +42,14 @@ def measure(
     options: EvalOptions,
     layout: Layout,
     on_progress: Callable[[float], None] | None = None,
+    baselines: Sequence[Baseline] = (),
 ) -> Measured:
     """`trained_on` differs from `family` if the user has changed the environment's options."""
     trails = Trails(family)
-    main = detailed_evaluation(agent, family, options, layout, on_progress, on_episodes=trails.keep)
+    main = beside_baselines(agent, family, options, layout, baselines, on_progress, trails.keep)
     ood = random = None
     if not main.skill_paths:  # skills ignore the reward
-        untrained = agent._checkpoint._replace(state=RandomActor(family.spec))
-        player = Agent(RandomPlay(), agent._config, untrained)
+        player = fixed_agent(RandomActor(family.spec), agent._config, family)
         unstaged = dataclasses.replace(options, tasks=len(main.tasks), stages=None)
         random = detailed_evaluation(player, family, unstaged, layout, on_progress)
         if main.summary.split in ("train", "test") and _has_ood(family):
@@ -57,8 +59,8 @@ def measure(
     if trained_on is not None and trained_on.varies:
         examples = trained_on.sample(np.random.default_rng(0), _TRAINING_EXAMPLES, "train")
     iteration, labels = agent._checkpoint.progress.iteration, family.label_keys
-    one_start, table = family.traits.one_start, recipe_of(family).conditions
-    return Measured(main, ood, random, trails, examples, iteration, labels, one_start, table)
+    traits, table = family.traits, recipe_of(family).conditions
+    return Measured(main, ood, random, trails, examples, iteration, labels, traits, table)
 
 
 def _has_ood(family: Family) -> bool:

@@ -5,8 +5,7 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from quickstudy.core.intervals import Estimate
-from quickstudy.experiments.comparison_results import NOTES, Comparison, is_above
+from quickstudy.experiments.comparison_results import NOTES, Comparison
 from quickstudy.report.adaptation import Curve, curve_figures, curve_table
 from quickstudy.report.commands import compare_command, python_objects
 from quickstudy.report.learning import duration, learning_side_by_side
@@ -82,24 +81,12 @@ def _unlike(runs: Sequence[Run]) -> Element | None:
 
 
 def _verdict(result: Comparison) -> Element:
-    lines, flat, adapting = [], [], [x for x in result.methods if len(x.curve) > 1]
-    for method in adapting:
-        first, last = method.curve[0].returns, method.curve[-1].returns
-        gain = Estimate.of(np.array([[seed[-1] - seed[0]] for seed in method.returns_by_seed]))
-        # One seed has no interval of its gain, but its stages have theirs over tasks.
-        if not (is_above(last, first) if gain.low is None else gain.low > 0):
-            flat.append(method.name)
-        change = f"from {first.mean:.2f} to {last.mean:.2f}: a change of {gain}"
-        lines.append(f"As {method.name} adapts, its return goes {change}.")
-    parts = [tag("p", line) for line in (*lines, *result.verdicts())]
-    if not flat:
-        best = max(result.methods, key=lambda x: (x.role != "oracle", x.curve[-1].returns.mean))
-        headline = "Adapting helps. " * bool(adapting)
-        told = ", of those not told the task" * any(x.role == "oracle" for x in result.methods)
-        headline += f"{best.name} has the highest mean{told}: {best.curve[-1].returns}."
-        return verdict_box(
-            "good" if adapting and len(best.curve) > 1 else "plain", headline, *parts
-        )
+    parts = [tag("p", line) for line in result.verdicts()]
+    best = max(result.methods, key=lambda x: (x.role != "oracle", x.curve[-1].returns.mean))
+    told = ", of those not told the task" * bool(result.with_role("oracle"))
+    headline = f"{best.name} has the highest mean{told}: {best.curve[-1].returns}."
+    if not (flat := [each.name for each in result.methods if each.adapts is False]):
+        return verdict_box("good" if best.adapts else "plain", headline, *parts)
     advice = (
         "Repeat the command with more --steps or --seeds. The runs go on from where they are.",
         "For a gradient method, try another inner step, as in --set maml.inner-lr=0.03.",
@@ -107,7 +94,8 @@ def _verdict(result: Comparison) -> Element:
         "If the oracle is no better than the control, the tasks may be too alike. Vary them more.",
     )
     parts += [tag("p", tag("strong", "What to try")), tag("ul", *(tag("li", x) for x in advice))]
-    return verdict_box("bad", f"Adapting gave no gain beyond noise for {', '.join(flat)}.", *parts)
+    headline += f" There is no evidence of adapting for {', '.join(flat)}."
+    return verdict_box("bad", headline, *parts)
 
 
 def _costs(compared: Compared) -> Element:

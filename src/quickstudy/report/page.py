@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from xml.etree.ElementTree import tostring
+from xml.etree.ElementTree import Element, tostring
 
 from quickstudy.core.errors import InputError
 from quickstudy.report.markup import tag
@@ -30,6 +30,11 @@ def page(subjects: Sequence[Run | Compared]) -> str:
         folder = article.findtext("p", "").partition(" · ")[0]
         link = tag("a", article.findtext("h2"), href=f"#part-{number}")
         links.append(tag("li", link, tag("span", f" {folder}")))
+    contents = tag("nav", tag("ol", *links)) if len(links) > 1 else None
+    return document(articles, contents)
+
+
+def document(articles: Sequence[Element], contents: Element | None = None) -> str:
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
@@ -39,7 +44,6 @@ def page(subjects: Sequence[Run | Compared]) -> str:
         tag("link", rel="icon", href="data:,"),  # or a browser would ask a server for one
         tag("style", STYLE),
     )
-    contents = tag("nav", tag("ol", *links)) if len(links) > 1 else None
     body = tag("body", tag("main", tag("h1", "quickstudy report"), contents, *articles))
     return _OPENING + tostring(tag("html", head, body, lang="en"), "unicode", method="html") + "\n"
 

@@ -8,6 +8,7 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
+from quickstudy.core.courses import at_start
 from quickstudy.core.intervals import Estimate
 from quickstudy.core.types import Task
 from quickstudy.envs.tasks.distributions import Distribution, plain
@@ -84,7 +85,7 @@ def _why_none(measured: Measured) -> str:
 
 def _parameters(task: Task) -> dict[str, Any]:
     """Each is a number, a text, or None if it cannot be drawn."""
-    return dict(pair for key, value in task.items() for pair in _flattened(str(key), value))
+    return dict(pair for key, x in at_start(task).items() for pair in _flattened(str(key), x))
 
 
 def _flattened(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
@@ -184,6 +185,10 @@ def _findings(x: np.ndarray, scores: _Scores, groups: Sequence[np.ndarray]) -> s
     worst, best = (_place(x[groups[means.index(pick(means))]]) for pick in (min, max))
     text = f" Lowest {worst} (return {brief(min(means))}); highest {best} ({brief(max(means))})."
     if scores.before is not None:
+        if scores.before[first := scores.before.argmin()] < scores.after.min():
+            text += (
+                f" Before adapting, it fell to {brief(scores.before[first])} at {brief(x[first])}."
+            )
         gain = scores.after - scores.before
         stretches = groupby(groups, key=lambda group: gain[group].mean() > 0)
         flat = [np.concatenate(list(own)) for gains, own in stretches if not gains]
@@ -212,7 +217,7 @@ def _table(name: str, scores: _Scores, trained: Sequence[Any] | None) -> Element
     for value in sorted(set(scores.values)):
         own = [number for number, x in enumerate(scores.values) if x == value]
         before, after = (
-            "" if y is None else str(Estimate.of(y[own, None]))
+            "" if y is None else str(Estimate.of_returns(y[own, None]))
             for y in (scores.before, scores.after)
         )
         rows.append(

@@ -47,9 +47,11 @@ class Plot:
         y_title: str,
         *,
         x_ticks: Sequence[float] | None = None,
+        x_texts: Sequence[str] | None = None,
         log_x: bool = False,
     ) -> None:
         self._titles, self._x_ticks, self._log_x = (x_title, y_title), x_ticks, log_x
+        self._x_texts, self._floor = x_texts, -math.inf
         self._left = 0.0  # `svg` makes room for the labels
         self._x: list[float] = []
         self._y: list[float] = []
@@ -101,10 +103,14 @@ class Plot:
         self._x += x
         self._y += y
 
+    def floor(self, y: float) -> None:
+        """What is lower is drawn on the axis."""
+        self._floor = y
+
     def svg(self) -> Element:
         log_x = self._log_x and min(self._x) > 0
         warp: Callable[[Any], Any] = np.log10 if log_x else np.asarray
-        x_range, y_range = _padded(warp(self._x)), _padded(self._y)
+        x_range, y_range = _padded(warp(self._x)), _padded(np.maximum(self._y, self._floor))
         y_ticks = round_ticks(*y_range)
         y_texts = _tick_texts(y_ticks)
         self._left = left = 26 + _LETTER * max(map(len, y_texts))
@@ -118,6 +124,7 @@ class Plot:
             x_ticks = _log_ticks(*x_range) if log_x else round_ticks(*x_range)
         across, up = at(x_ticks, y_ticks)
         x_texts = [f"{x:g}" for x in x_ticks] if log_x else _tick_texts(x_ticks)
+        x_texts = [text[:12] for text in self._x_texts or x_texts]
         middle = (_TOP + _BOTTOM) // 2
         return canvas(
             _WIDTH,

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 from xml.etree.ElementTree import Element
 
-from quickstudy.checks.findings import ONE_START
+from quickstudy.checks.scenarios import scenario_warning
 from quickstudy.report.adaptation import adaptation_curve
 from quickstudy.report.commands import python_objects, train_command
 from quickstudy.report.learning import duration, learning_curves, time_split
@@ -35,7 +35,7 @@ def run_article(run: Run) -> Element:
     else:
         headline = "Not evaluated, so this page has no scores on new tasks."
         evaluated = [verdict_box("plain", headline, tag("p", run.measured, class_="reason"))]
-        evaluated += [note(ONE_START)] * config.traits.one_start
+        evaluated += [note(text)] if (text := scenario_warning(config.traits)) else []
     return tag(
         "article",
         tag("h2", run_title(run)),
@@ -44,7 +44,7 @@ def run_article(run: Run) -> Element:
         section("Learning", *learning_curves(config, history)),
         section("Where the time went", *time_split(config, history)),
         section("To repeat it", *_repetition(run)),
-        section("Settings", _settings(run)),
+        section("Settings", settings_listing(run)),
     )
 
 
@@ -80,7 +80,7 @@ def _repetition(run: Run) -> Parts:
     return [tag("pre", tag("code", command)), *notes]
 
 
-def _settings(run: Run) -> Element:
+def settings_listing(run: Run) -> Element:
     config, environment = run.config, recipe_to_json(run.config.recipe)
     environment["env"] = config.recipe.env or config.env_name
     environment["horizon"] = config.spec.horizon

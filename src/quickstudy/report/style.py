@@ -17,6 +17,8 @@ h2 { margin: 6px 0 0; font-size: 28px; line-height: 1.2; }
 h3 { margin: 36px 0 12px; padding-bottom: 6px; border-bottom: 1px solid var(--rule);
   font-size: 19px; }
 h4 { margin: 0 0 6px; font-size: 14px; }
+section > h4 { margin-top: 20px; }
+h3, h4 { break-after: avoid; }
 p { margin: 8px 0; }
 a { color: var(--link); }
 nav ol { margin: 8px 0 28px; padding-left: 28px; }

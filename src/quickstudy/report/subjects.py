@@ -4,8 +4,13 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from quickstudy.core.errors import InputError
 from quickstudy.core.intervals import Estimate
+from quickstudy.evaluation.adaptation import adapts
+from quickstudy.evaluation.estimates import Accuracy
+from quickstudy.evaluation.long_run import LongRun
 from quickstudy.evaluation.results import Stage
 from quickstudy.experiments.comparison_results import Comparison, Method
 from quickstudy.report.history import History, is_drawable, read_history
@@ -38,12 +43,12 @@ class Compared(NamedTuple):
 def read_subject(name: str) -> Run | Compared:
     folder = RunFolder(name)
     if folder.holds_run() or not (folder.path / COMPARISON_FILE).exists():
-        return _read_run(folder)
-    result = _read_comparison(folder)
+        return read_run(folder)
+    result = read_comparison(folder)
     runs: dict[str, list[Run]] = {method.name: [] for method in (result.methods if result else ())}
     for file in sorted(folder.path.glob("*/seed-*/config.json")):
         method, seed = file.parts[-3:-1]
-        run = _read_run(RunFolder(f"{name.rstrip('/')}/{method}/{seed}"))
+        run = read_run(RunFolder(f"{name.rstrip('/')}/{method}/{seed}"))
         # The folder may also hold the runs of an earlier, larger comparison.
         if result is None or (method in runs and run.config.run.seed in result.seeds):
             runs.setdefault(method, []).append(run)
@@ -53,13 +58,13 @@ def read_subject(name: str) -> Run | Compared:
     return Compared(name, result, by_seed)
 
 
-def _read_run(folder: RunFolder) -> Run:
+def read_run(folder: RunFolder) -> Run:
     config, versions = folder.read_config(), read_json(folder.path / "config.json").get("versions")
     versions = versions if isinstance(versions, dict) else {}
     return Run(folder.name, config, versions, read_history(folder))
 
 
-def _read_comparison(folder: RunFolder) -> Comparison | None:
+def read_comparison(folder: RunFolder) -> Comparison | None:
     document = read_json(folder.path / COMPARISON_FILE)
     try:
         if not document["methods"]:
@@ -67,7 +72,7 @@ def _read_comparison(folder: RunFolder) -> Comparison | None:
         fields = {field.name: document[field.name] for field in dataclasses.fields(Comparison)}
         fields |= {name: int(fields[name]) for name in ("tasks", "episodes", "steps")}
         fields["seeds"] = tuple(map(int, fields["seeds"]))
-        fields["methods"] = tuple(map(_method, fields["methods"]))
+        fields["methods"] = tuple(_method(each, fields["methods"]) for each in fields["methods"])
         if not (fields["seeds"] and all(method.curve for method in fields["methods"])):
             raise ValueError("it has no scores")
         return Comparison(**fields)
@@ -79,7 +84,7 @@ def _read_comparison(folder: RunFolder) -> Comparison | None:
         ) from error
 
 
-def _method(written: Mapping[str, Any]) -> Method:
+def _method(written: Mapping[str, Any], everyone: list[Any]) -> Method:
     curve = tuple(
         Stage(
             int(stage["stage"]),
@@ -87,9 +92,19 @@ def _method(written: Mapping[str, Any]) -> Method:
             _estimate(stage["return"]),
             _estimate(stage["success"]) if stage["success"] else None,
             _estimate(stage["discounted_return"]) if stage.get("discounted_return") else None,
+            worst=None if stage.get("worst") is None else _number(stage["worst"]),
         )
         for stage in written["curve"]
     )
+    gain, swap_gain = (written.get(x) and _estimate(written[x]) for x in ("gain", "swap_gain"))
+    versus = {str(name): _estimate(x) for name, x in written.get("versus", {}).items()}
+    if (
+        "versus" not in written and len(seeds := written["returns_by_seed"]) > 1
+    ):  # an early release's
+        lasts = {x["name"]: [_number(seed[-1]) for seed in x["returns_by_seed"]] for x in everyone}
+        versus = {k: Estimate.of_difference(lasts[written["name"]], x) for k, x in lasts.items()}
+        gain = Estimate.of(np.array([[x[-1] - x[0]] for x in seeds])) if curve[1:] else None
+    limits = {str(text): _estimate(x) for text, x in (written.get("limits") or {}).items()}
     return Method(
         str(written["name"]),
         written["role"],
@@ -99,6 +114,15 @@ def _method(written: Mapping[str, Any]) -> Method:
         curve,
         written["trial_return"] and _estimate(written["trial_return"]),
         tuple(tuple(map(_number, seed)) for seed in written["returns_by_seed"]),
+        gain=gain,
+        swap_gain=swap_gain,
+        adapts=adapts(swap_gain, curve[-1].returns) if curve else None,
+        versus=versus,
+        limits=limits or None,
+        arguments=written.get("arguments") and dict(written["arguments"]),
+        estimates={str(k): Accuracy(**x) for k, x in (written.get("estimates") or {}).items()},
+        worst_tasks=tuple(written.get("worst_tasks", ())),
+        long_run=written.get("long_run") and LongRun(**written["long_run"]),
     )
 
 

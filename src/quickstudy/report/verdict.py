@@ -1,15 +1,15 @@
-"""What a run's evaluation comes to, in plain words, and what to try if it gave no gain."""
+"""What a run's evaluation comes to, in plain words, and what to try if that is not good."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from quickstudy.checks.findings import ONE_START
-from quickstudy.core.intervals import Estimate
+from quickstudy.checks.scenarios import scenario_warning
+from quickstudy.core.intervals import Estimate, figure
 from quickstudy.core.shell import shell_word
 from quickstudy.evaluation.held_out import DetailedEvaluation
-from quickstudy.evaluation.results import Evaluation, failures_note, gained
-from quickstudy.experiments.comparison_results import is_above
+from quickstudy.evaluation.results import Evaluation, failures_note, versus_line
 from quickstudy.report.history import History
 from quickstudy.report.markup import counted, tag
 from quickstudy.report.measuring import Measured
@@ -30,31 +30,32 @@ def verdict(run: str, config: Config, history: History, measured: Measured) -> E
     main = measured.main.summary
     if main.skills is not None:
         return verdict_box("plain", str(main.skills))
-    last, lines = main.curve[-1].returns, []
-    if main.gain is None:
-        mood, headline = "plain", f"It scores {last}."
+    mood, headline, lines = "plain", f"It scores {main.curve[-1].returns}.", []
+    for name, lead in (main.versus or {}).items():
+        headline += f" {versus_line('That', name, lead)}"
+    if (words := main.adaptation()) is None:
         lines.append(
             f"That is the mean return on {_tasks(main)}. {_why_one_stage(config, history)}"
         )
     else:
-        mood, headline = ("good" if gained(main) else "bad"), _headline(main)
-        lines.append(f"On {_tasks(main)}, {_change(main)}")
+        mood, headline = words.mood, f"{headline} {words.headline}"
+        lines += [f"On {_tasks(main)}, {_change(main)}", words.evidence]
+    if main.versus:  # the user's own controller is the measure, if there is one
+        mood = "good" if all(lead.sign() > 0 for lead in main.versus.values()) else "bad"
     if measured.ood is not None:
         ood = measured.ood.summary
         lines.append(f"On {_tasks(ood)}, {_change(ood)}")
-        if ood.gain is not None and gained(main) and not gained(ood):
-            lines.append("There, adapting gave no gain. If such tasks matter, train on them.")
+        if main.adapts and ood.adapts is False:
+            lines.append("There, it did not clearly adapt. If such tasks matter, train on them.")
     if measured.random is not None:
         is_above, line = _against_random(measured.main, measured.random)
         lines.append(line)
         if not is_above:
             headline += " But the agent is weak." * (mood == "good")
             mood = "bad"
-
+    lines += [*main.proof(), *filter(None, [history.climbing(), scenario_warning(measured.traits)])]
     if main.failures:
         lines.append(failures_note(main.failures))
-    if measured.one_start:
-        lines.append(f"{ONE_START} To vary it, draw it from self.np_random in reset.")
     parts = [tag("p", line) for line in lines]
     if mood == "bad":
         advice = _advice(run, config, history, main)
@@ -63,25 +64,16 @@ def verdict(run: str, config: Config, history: History, measured: Measured) -> E
     return verdict_box(mood, headline, *parts)
 
 
-def _headline(evaluation: Evaluation) -> str:
-    assert evaluation.gain is not None
-    if gained(evaluation):
-        return "Adapting helps."
-    if evaluation.gain.high is not None and round(evaluation.gain.high, 4) < 0:
-        return "Adapting gave no gain: it made the return worse."
-    return "Adapting gave no gain beyond noise."
-
-
 def _against_random(agent: DetailedEvaluation, random: DetailedEvaluation) -> tuple[bool, str]:
     ours, theirs = agent.summary.curve[-1], random.summary.curve[0]
     if ours.discounted_return and theirs.discounted_return:  # which is what training aimed at
-        is_ahead = is_above(ours.discounted_return, theirs.discounted_return)
+        is_ahead = (ours.discounted_return.low or -math.inf) > (theirs.discounted_return.high or 0)
         scores = (
             f": discounted by time, {ours.discounted_return} against {theirs.discounted_return}"
         )
     else:  # task by task, as the tasks may differ far more than the players do
         lead = Estimate.of(agent.returns[-1] - random.returns[0])
-        is_ahead = lead.low is not None and lead.low > 0
+        is_ahead = lead.sign() > 0
         scores = f", which scores {theirs.returns}"
     return is_ahead, f"It is {'not ' * (not is_ahead)}clearly above random play{scores}."
 
@@ -112,9 +104,8 @@ def _change(evaluation: Evaluation) -> str:
     if evaluation.gain is None:
         return f"it scores {last.returns}."
     return (
-        f"the return goes from {first.returns.mean:.2f} to {last.returns.mean:.2f} after "
-        f"{counted(last.env_steps - first.env_steps, 'step')} on a task: a change of "
-        f"{evaluation.gain}."
+        f"the return goes from {figure(first.returns.mean)} to {figure(last.returns.mean)} after "
+        f"{counted(last.env_steps - first.env_steps, 'step')} on a task."
     )
 
 
@@ -129,7 +120,7 @@ def _advice(run: str, config: Config, history: History, main: Evaluation) -> Ite
         yield "Train for longer:", f"quickstudy resume {shell_word(run)} {longer}"
     else:
         yield "Train again, for longer or on more data.", None
-    if main.gain is None or gained(main):
+    if main.gain is None or main.adapts:
         yield "See that the environment is fit for training, with", "quickstudy check"
         return
     if 1 < main.tasks < _ENOUGH_TASKS and not main.metaworld:  # which would only repeat its goals

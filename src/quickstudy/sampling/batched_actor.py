@@ -12,6 +12,7 @@ import numpy as np
 from quickstudy.core.errors import InputError
 from quickstudy.core.protocols import Actor
 from quickstudy.core.types import PerTask
+from quickstudy.sampling.python_actor import PythonActor
 
 
 def is_per_task(node: Any) -> bool:
@@ -24,6 +25,10 @@ class ActorForm(NamedTuple):
     structure: Any
     constants: tuple[Any, ...]  # the leaves that are not arrays; None stands for one that is
     axes: tuple[int | None, ...]  # of each array: 0 if it is per task
+
+    @property
+    def in_python(self) -> PythonActor | None:
+        return next((x for x in self.constants if isinstance(x, PythonActor)), None)
 
     def with_arrays(self, arrays: list[Any]) -> Actor:
         remaining = iter(arrays)
@@ -91,8 +96,12 @@ def of_tasks(actor: Actor, tasks: np.ndarray) -> Actor:
     )
 
 
-@partial(jax.jit, static_argnums=0)
 def initial_memory(form: ActorForm, arrays: list[Any], streams: Any) -> Any:
+    return None if form.in_python else _initial_memory(form, arrays, streams)
+
+
+@partial(jax.jit, static_argnums=0)
+def _initial_memory(form: ActorForm, arrays: list[Any], streams: Any) -> Any:
     return form.over_slots(lambda actor, _: actor.initial_memory())(arrays, streams)
 
 

@@ -1,6 +1,9 @@
 """Collect from a compiled environment: act and step inside one `lax.scan`."""
 
+import math
+from collections.abc import Mapping, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -11,7 +14,7 @@ from quickstudy.core import activity
 from quickstudy.core.errors import InputError, RunError, raised_by_user_code
 from quickstudy.core.protocols import Dynamics
 from quickstudy.core.tasks import describe_task
-from quickstudy.core.types import InfoShapes, Percept, Rollout
+from quickstudy.core.types import InfoShapes, Percept, Rollout, Step
 from quickstudy.pools.compiled import CompiledPool
 from quickstudy.sampling.batched_actor import (
     ActorForm,
@@ -19,6 +22,7 @@ from quickstudy.sampling.batched_actor import (
     require_fitting_action,
     take_apart,
 )
+from quickstudy.sampling.python_actor import Players, PythonActor
 from quickstudy.sampling.request import Request, action_key, assemble, environment_key
 from quickstudy.sampling.stops import Stop, filled, plain_arrays
 
@@ -34,14 +38,17 @@ class CompiledBackend:
     def collect(self, request: Request) -> Rollout:
         pool = CompiledPool(self._dynamics, self._info_shapes, request.quota)
         form, arrays = take_apart(request.actor, len(request.tasks))
-        tasks = {key: np.array([task[key] for task in request.tasks]) for key in request.tasks[0]}
+        tasks = _stacked(request.tasks)
         (waves,) = request.waves(1, self._max_envs)
         parts = []
         for wave in waves:
             activity.advance(wave.real_tasks * wave.real_slots * request.rows)
-            wave_tasks = {key: values[wave.tasks] for key, values in tasks.items()}
+            wave_tasks = jax.tree.map(itemgetter(wave.tasks), tasks)
             inputs = (form.for_tasks(arrays, wave.tasks), wave_tasks, wave.take(request.streams))
             start = self.stopped_at if request.resume else None
+            if form.in_python is not None:
+                parts.append((wave, _in_python(pool, form.in_python, request.rows, *inputs[1:])))
+                continue
             try:
                 self.stopped_at, part = _run(pool, form, request.rows, *inputs, start)
             except InputError:
@@ -72,6 +79,51 @@ class CompiledBackend:
         raise RunError(f"{place} gave {what} with NaN or infinity.")
 
 
+def _stacked(values: Sequence[Any]) -> Any:
+    if isinstance(values[0], Mapping):
+        return {key: _stacked([each[key] for each in values]) for key in values[0]}
+    return np.array(values)
+
+
+@partial(jax.jit, static_argnums=0)
+def _reset(pool: CompiledPool, tasks: Any, streams: Any) -> tuple[Any, Step]:
+    def one(task: Any, stream: Any) -> Any:
+        return pool.reset(task, environment_key(stream, 0))
+
+    return jax.vmap(jax.vmap(one, in_axes=(None, 0)))(tasks, streams)
+
+
+@partial(jax.jit, static_argnums=0)
+def _step(
+    pool: CompiledPool, tasks: Any, streams: Any, slots: Any, actions: Any, row: Any
+) -> tuple[Any, Step]:
+    def one(task: Any, stream: Any, slot: Any, action: Any) -> Any:
+        return pool.step(task, slot, action, environment_key(stream, row + 1))
+
+    return jax.vmap(jax.vmap(one, in_axes=(None, 0, 0, 0)))(tasks, streams, slots, actions)
+
+
+def _in_python(
+    pool: CompiledPool, actor: PythonActor, rows: int, tasks: Any, streams: Any
+) -> Rollout:
+    """A call for each row, on the same random numbers as the scan."""
+
+    def in_a_line(step: Step) -> Step:
+        return jax.tree.map(lambda x: x.reshape(math.prod(x.shape[:2]), *x.shape[2:]), step)
+
+    players = Players(actor, streams.shape[:2], pool.dynamics.spec.action.policy_action)
+    (slots, step), played = _reset(pool, tasks, streams), list[Rollout]()
+    before = jax.device_get(step)
+    while len(played) < rows and before.active.any():
+        actions = players.act(in_a_line(before))
+        slots, step = _step(pool, tasks, streams, slots, actions, len(played))
+        after = jax.device_get(step)
+        played.append(Rollout.of_transitions(before, actions, {}, after))
+        before = after
+    players.observe(in_a_line(before))
+    return jax.tree.map(lambda *each: np.stack(each, axis=2), *played)
+
+
 @partial(jax.jit, static_argnums=(0, 1, 2))
 def _run(
     pool: CompiledPool,
@@ -82,12 +134,8 @@ def _run(
     streams: Any,
     start: Stop | None,
 ) -> tuple[Any, Rollout]:
-    def over_slots(function: Any) -> Any:
-        return jax.vmap(jax.vmap(function, in_axes=(None, 0)))
-
     memory = initial_memory(form, arrays, streams)
-    reset = over_slots(lambda task, stream: pool.reset(task, environment_key(stream, 0)))
-    slots, step = reset(tasks, streams)
+    slots, step = _reset(pool, tasks, streams)
     if start is not None:
         slots, step = filled((slots, step), start.get("slots", []))
         memory = filled(memory, start.get("memory", []))
@@ -96,15 +144,11 @@ def _run(
         def act(actor: Any, memory: Any, percept: Percept, stream: Any) -> Any:
             return actor.act(memory, percept, action_key(stream, row))
 
-        def advance(task: Any, inputs: Any) -> Any:
-            slot, action, stream = inputs
-            return pool.step(task, slot, action, environment_key(stream, row + 1))
-
         slots, before, memory = carry
         percept = Percept(before.obs, before.reward, before.first)
         action, memory, extras = form.over_slots(act)(arrays, memory, percept, streams)
         require_fitting_action(action, *pool.dynamics.spec.action.policy_action)
-        slots, after = over_slots(advance)(tasks, (slots, action, streams))
+        slots, after = _step(pool, tasks, streams, slots, action, row)
         return (slots, after, memory), Rollout.of_transitions(before, action, extras, after)
 
     carry, rollout = jax.lax.scan(one_row, (slots, step, memory), jnp.arange(rows))

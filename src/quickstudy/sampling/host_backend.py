@@ -120,6 +120,7 @@ class _Shard:
             steps.append(records)
             outputs.append((action, extras))
 
+        actor.finish(records)
         self._last = (records, memory)
         self._usage.failures += int(sum(np.count_nonzero(each["failed"]) for each in steps[1:]))
         return rollout_of(wave, steps, outputs, first_memory)

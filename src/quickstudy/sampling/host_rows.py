@@ -14,6 +14,7 @@ from quickstudy.core.types import Percept, Rollout
 from quickstudy.pools.bank import Job
 from quickstudy.pools.records import as_step, stack_records
 from quickstudy.sampling.batched_actor import ActorForm, require_fitting_action
+from quickstudy.sampling.python_actor import Players
 from quickstudy.sampling.request import Request, Usage, action_key, host_seed
 from quickstudy.sampling.waves import Wave
 
@@ -28,10 +29,16 @@ class RowActor:
     def __init__(
         self, form: ActorForm, arrays: list[Any], streams: Any, records: np.ndarray, usage: Usage
     ) -> None:
-        self._act = _compiled_act(form, records.dtype["obs"], records.dtype["action"])
         self._arrays, self._streams, self._usage = arrays, streams, usage
+        self._players, action = None, records.dtype["action"]
+        if (actor := form.in_python) is not None:
+            self._players = Players(actor, streams.shape[:2], (action.shape, action.base))
+        else:
+            self._act = _compiled_act(form, records.dtype["obs"], action)
 
     def act(self, memory: Any, records: np.ndarray, row: int) -> tuple[np.ndarray, Any, Any]:
+        if self._players is not None:
+            return self._players.act(as_step(records)), None, {}
         activity.advance(int(np.count_nonzero(records["active"])))
         start = time.perf_counter()
         percepts = _pack_percepts(records, row)
@@ -41,6 +48,11 @@ class RowActor:
         if action.dtype.kind == "f" and not np.isfinite(action).all():
             raise RunError("The policy gave an action with NaN or infinity.")
         return action, memory, extras
+
+    def finish(self, records: np.ndarray) -> None:
+        """With the results of the last actions."""
+        if self._players is not None:
+            self._players.observe(as_step(records))
 
 
 def held_for(rows: int, arrays: list[Any]) -> list[Any]:

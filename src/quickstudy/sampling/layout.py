@@ -90,6 +90,9 @@ class Layout:
         if self.ray is not None:
             connect(self.ray)
 
+    def without_ray(self) -> "Layout":
+        return self if self.ray is None else self.relaunched()
+
     def relaunched(self, **given: Any) -> "Layout":
         """A recorded layout with what is given now. Its cluster and device are never taken over:
         the run may have been moved, or be a stranger's."""

@@ -126,6 +126,7 @@ class NativeBackend:
             steps.append(pool.result())
             rows.append((action, jax.tree.map(np.asarray, extras)))
 
+        actor.finish(steps[-1])
         diverged = np.stack([step["diverged"] for step in steps[1:]], -1).reshape(*wave.shape, -1)
         if diverged.any() and not self._usage.divergences:
             warn(f"A simulation of {self._name} diverged. Such steps are counted, and not used.")

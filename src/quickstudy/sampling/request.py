@@ -25,6 +25,13 @@ def slot_streams(key: PRNGKeyArray, tasks: int, slots: int) -> np.ndarray:
     return numpy_rng(key).integers(2**32, size=(tasks, slots, 5), dtype=np.uint32)
 
 
+def task_streams(key: PRNGKeyArray, numbers: range, slots: int) -> np.ndarray:
+    """The same, where a task's streams follow from its number, whichever batch it is in."""
+    words = np.asarray(jax.random.key_data(key)).tolist()
+    generators = (np.random.default_rng([*words, number]) for number in numbers)
+    return np.array([rng.integers(2**32, size=(slots, 5), dtype=np.uint32) for rng in generators])
+
+
 def action_key(stream: Any, row: Any) -> PRNGKeyArray:
     return jax.random.fold_in(jax.random.wrap_key_data(stream[:2], impl=GENERATOR), row)
 

@@ -23,6 +23,7 @@ from quickstudy.sampling.cluster.ray_backend import RayBackend
 from quickstudy.sampling.device import on_device
 from quickstudy.sampling.jax_setup import compile_seconds
 from quickstudy.sampling.layout import TIMEOUT_CONFLICT, Layout
+from quickstudy.sampling.python_actor import PythonActor
 from quickstudy.sampling.request import Request, Usage, numpy_rng, slot_streams
 
 
@@ -65,7 +66,7 @@ class Sampler:
 
     def episodes(
         self,
-        actor: Actor,
+        actor: Actor | PythonActor,
         tasks: Sequence[Task],
         key: PRNGKeyArray,
         *,
@@ -99,6 +100,14 @@ class Sampler:
         rollout = self._collect(Request(actor, tasks, streams, rows, None, resume))
         self._continuing = running
         return rollout
+
+    def _on_streams(
+        self, actor: Actor, tasks: Sequence[Task], streams: np.ndarray, quota: int = 1
+    ) -> Rollout:
+        """Whole episodes. Actors that are given the same streams meet the same starts."""
+        return self._collect(
+            Request(actor, tasks, streams, quota * self.spec.horizon, quota, False)
+        )
 
     def _snapshot(self) -> dict[str, np.ndarray]:
         """Where a collection by rows has stopped. Host environments cannot be copied."""

@@ -1,6 +1,7 @@
 """A run's settings, and their form in `config.json`."""
 
 import dataclasses
+import json
 import math
 import platform
 from collections.abc import Mapping
@@ -15,7 +16,7 @@ from quickstudy.core.task_space import TaskSpace
 from quickstudy.core.teams import team_from_json, team_to_json
 from quickstudy.core.types import Plan, Spec, Traits
 from quickstudy.envs.tasks.conditions import Conditions
-from quickstudy.envs.tasks.distributions import is_literal, parse_literal, plain
+from quickstudy.envs.tasks.distributions import Distribution, is_literal, parse_literal, plain
 from quickstudy.envs.tasks.recipe import Recipe
 from quickstudy.sampling.layout import Layout
 from quickstudy.storage.budget import Budget
@@ -137,12 +138,28 @@ def recipe_to_json(recipe: Recipe) -> dict[str, Any]:
         "on_failure": recipe.on_failure or "stop",
         "allow_no_effect": recipe.allow_no_effect,
         "hide_reward": recipe.hide_reward,
+        **{
+            name: str(value) if isinstance(value, Distribution) else value
+            for name, value in recipe.real_plant.items()
+        },
     }
 
 
 def literals_to_json(values: Mapping[str, Any]) -> dict[str, str]:
     """As Python writes them, because JSON has no tuple and no infinity."""
     return {key: repr(plain(value)) for key, value in values.items()}
+
+
+def as_json_value(value: Any) -> Any:
+    """For showing it. What JSON cannot hold becomes text."""
+    try:
+        return json.loads(json.dumps(value, allow_nan=False, default=_json_parts))
+    except (TypeError, ValueError):
+        return repr(value)
+
+
+def _json_parts(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else vars(value)
 
 
 def config_to_json(config: Config) -> dict[str, Any]:

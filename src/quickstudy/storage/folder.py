@@ -19,7 +19,7 @@ from quickstudy.storage.config import Config, config_from_json, config_to_json
 from quickstudy.storage.files import PARTIAL_SUFFIX, read_json, write_atomically
 from quickstudy.storage.replay_files import ReplayFiles, replay_in
 
-COMPARISON_FILE = "comparison.json"
+COMPARISON_FILE, STUDY_FILE = "comparison.json", "study.json"
 
 _LOCK = ".lock"
 _DEMONSTRATIONS = "demonstrations.safetensors"
@@ -36,6 +36,11 @@ class RunFolder:
 
     def read_config(self) -> Config:
         file = self.path / "config.json"
+        if not file.exists() and (self.path / STUDY_FILE).exists():
+            raise InputError(
+                f"{self.name} is a study. Its controller is the run {Path(self.name, 'belief')}. "
+                "To go on with it, repeat the study command."
+            )
         if not file.exists() and (self.path / COMPARISON_FILE).exists():
             raise InputError(
                 f"{self.name} is a comparison. Its runs are the folders NAME/seed-N inside it. To "

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import platformdirs
 
 from quickstudy.core.errors import InputError
+from quickstudy.core.user_code import pin_reference
 from quickstudy.envs.tasks.recipe import Recipe
 from quickstudy.storage.config import literals_to_json, recipe_to_json
 
@@ -42,6 +43,10 @@ def algorithm_code(
     name: str, import_path: str | None, options: Mapping[str, Any]
 ) -> NamedCode | None:
     return NamedCode(name, import_path, options) if ":" in name else None
+
+
+def baseline_code(reference: str) -> NamedCode:
+    return NamedCode(*pin_reference(reference), {})
 
 
 def remember(code: NamedCode | None) -> None:

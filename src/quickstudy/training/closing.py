@@ -7,7 +7,8 @@ from contextlib import AbstractContextManager
 from quickstudy.agents.agent import Agent
 from quickstudy.core.errors import warn
 from quickstudy.core.shell import shell_line
-from quickstudy.evaluation.held_out import EvalOptions, closing_options, run_evaluation
+from quickstudy.evaluation.closing_sizes import closing_options
+from quickstudy.evaluation.held_out import EvalOptions, run_evaluation
 from quickstudy.evaluation.results import Evaluation
 from quickstudy.storage.budget import Progress
 from quickstudy.training.run import Run

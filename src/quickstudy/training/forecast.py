@@ -7,6 +7,7 @@ from typing import NamedTuple
 from quickstudy.checks.timing import Timing
 from quickstudy.core.machine import usable_cores
 from quickstudy.core.types import Plan
+from quickstudy.evaluation.scoring import scored_rounds, scoring_batch
 from quickstudy.sampling.waves import plan_waves
 
 _ROW_SECONDS = 3e-4  # to call the policy and wake a worker
@@ -113,18 +114,19 @@ class Forecast:
         return self.sampling() + self.update()
 
     def scoring(self, tasks: int, episodes: int, *, every_stage: bool, growth: float = 1) -> float:
-        """As `score_stages` does it, if episodes were to grow by this factor."""
+        """An evaluation of `every_stage`, or a validation, if episodes were to grow so."""
         plan, length = self.plan, min(growth * self.length, self.horizon)
 
         def batch(size: int) -> float:
-            scored = plan.stages + 1 if plan.trial or every_stage else 1
-            adapting = 0 if plan.trial else plan.stages
+            scored, adapting = (plan.stages + 1, 0) if plan.trial else (1, plan.stages)
+            if every_stage:
+                scored, adapting = scored_rounds(plan), plan.stages
             return self._collections(size, episodes, scored, length) + self._collections(
                 size, plan.episodes, adapting, length
             )
 
-        whole, rest = divmod(tasks, plan.tasks)
-        seconds = self._correction * (whole * batch(plan.tasks) + batch(rest))
+        size = scoring_batch(plan) if every_stage else plan.tasks
+        seconds = self._correction * (tasks // size * batch(size) + batch(tasks % size))
         if self._recorded and plan.episodes > 1:  # its inner steps are a good part of its update
             seconds += self._update_seconds * tasks / plan.tasks / 2
         return seconds
@@ -140,8 +142,8 @@ class Forecast:
         self._recorded += 1
 
     def record_scoring(self, tasks: int, episodes: int, steps: int) -> None:
-        adapting = 0 if self.plan.trial else self.plan.stages * self.plan.episodes
-        played = tasks * ((self.plan.stages + 1) * episodes + adapting)
+        plan = self.plan
+        played = tasks * (scored_rounds(plan) * episodes + plan.stages * plan.episodes)
         self.length = min(max(self.length, steps / played), self.horizon)
 
     def _note_lengths(self, measured: Measured) -> None:

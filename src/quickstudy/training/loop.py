@@ -11,7 +11,7 @@ from quickstudy.core.activity import OutOfTime
 from quickstudy.core.errors import RunError
 from quickstudy.core.protocols import Algorithm, Goals
 from quickstudy.core.types import Metrics, Steps
-from quickstudy.evaluation.scoring import score_stages, validation_episodes
+from quickstudy.evaluation.scoring import validation_scores
 from quickstudy.evaluation.seen_tasks import TrainingCollect
 from quickstudy.sampling.jax_setup import compile_seconds
 from quickstudy.sampling.run_keys import run_key
@@ -190,13 +190,9 @@ class TrainingLoop:
         run, sampler = self._config.run, self._sampler
         assert run.validation_tasks is not None
         tasks = sampler.draw(run.validation_tasks, run_key(run.seed, "validate", 0), "validation")
-        key, plan = run_key(run.seed, "validate", 1), self._algorithm.plan(sampler.spec)
-        stages = range(plan.stages + 1) if plan.trial else [plan.stages]
-        episodes, start = validation_episodes(plan), time.monotonic() - compile_seconds()
+        key, start = run_key(run.seed, "validate", 1), time.monotonic() - compile_seconds()
         with self._timetable.training("validating"):
-            scores = score_stages(
-                self._algorithm, state, sampler, tasks, key, stages=stages, episodes=episodes
-            )
+            scores = validation_scores(self._algorithm, state, sampler, tasks, key)
         self._timetable.record_validation(time.monotonic() - compile_seconds() - start)
         return sum(each.aim(sampler.spec.team) for each in scores)
 

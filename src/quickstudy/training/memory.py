@@ -9,7 +9,8 @@ from quickstudy.core.family import Family
 from quickstudy.core.options import flag
 from quickstudy.core.protocols import Algorithm
 from quickstudy.core.types import Plan
-from quickstudy.evaluation.held_out import closing_bytes, scoring_bytes
+from quickstudy.evaluation.closing_sizes import closing_bytes
+from quickstudy.evaluation.held_out import scoring_bytes
 from quickstudy.evaluation.scoring import validation_episodes
 from quickstudy.sampling.layout import Layout
 

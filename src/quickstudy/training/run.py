@@ -239,4 +239,5 @@ def _goals_for(
 
 def _dynamics(config: Config) -> tuple[Any, ...]:
     recipe = recipe_to_json(config.recipe)
-    return config.env_name, recipe["env_args"], recipe["vary"], recipe["conditions"]
+    parts = ("env_args", "vary", "conditions")
+    return config.env_name, config.recipe.real_plant, *(recipe[part] for part in parts)

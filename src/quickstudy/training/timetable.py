@@ -19,9 +19,10 @@ from quickstudy.core.errors import InputError, RunError
 from quickstudy.core.family import Family
 from quickstudy.core.options import flag
 from quickstudy.core.protocols import Algorithm
-from quickstudy.evaluation.held_out import EvalOptions, closing_sizes, fewest_closing
+from quickstudy.evaluation.closing_sizes import closing_sizes, fewest_closing
+from quickstudy.evaluation.held_out import EvalOptions
 from quickstudy.evaluation.results import Evaluation
-from quickstudy.evaluation.scoring import validation_episodes
+from quickstudy.evaluation.scoring import scoring_batch, validation_episodes
 from quickstudy.evaluation.skill_scores import episodes_of_a_skill
 from quickstudy.pools.isolated import call_isolated
 from quickstudy.sampling.jax_setup import compile_seconds
@@ -307,7 +308,11 @@ class Timetable:
                 each, 1, every_stage=True, growth=growth
             )
         slots = max(episodes, plan.episodes if plan.stages else 1)
-        return self._closing_start() + forecast.opening(min(tasks, plan.tasks), slots) + seconds
+        return (
+            self._closing_start()
+            + forecast.opening(min(tasks, scoring_batch(plan)), slots)
+            + seconds
+        )
 
     def _closing_start(self) -> float:
         """It has workers of its own, and compiles for its own shapes."""

@@ -33,6 +33,7 @@ from quickstudy.algorithms.trials.calibration import Calibration
 from quickstudy.algorithms.trials.playing import Schedule, played
 from quickstudy.algorithms.trials.replaying import Steps, View, replayed, sums_before, with_trials
 from quickstudy.algorithms.trials.reward_units import RewardUnits
+from quickstudy.algorithms.trials.worst_case import row_chances
 from quickstudy.core.capabilities import Capabilities
 from quickstudy.core.episodes import by_episode, score_metrics
 from quickstudy.core.options import check_options, option
@@ -78,6 +79,9 @@ class Belief:
     )
     smoothness: float = option(
         10.0, "cost of changing the action; 0 is for return alone", at_least=0
+    )
+    worst_case: float | None = option(
+        None, "give half of the learning to this worst share of the tasks", above=0, at_most=1
     )
     gamma: float | None = option(
         None, "discount (default: 1 - 2/horizon, from 0.9 to 0.97)", at_least=0, at_most=0.9999
@@ -243,6 +247,7 @@ def estimator_loss(
     # A plant rests for far longer than a trial. So the window's first steps are drawn out, which
     # teaches that more of the same is no more evidence, and that what is forgotten is unknown.
     first = jax.tree.map(lambda x: x[:_DRAWN_OUT], window.transition.evidence(window.begins))
+    assert window.sums is not None
     start = estimator.memory.lingered(window.sums[0], first, wait)
     sums = sums_before(estimator, start, window.transition, window.begins)[0]
     losses = jax.tree.map(jnp.mean, jax.vmap(at_step)(sums, window.transition, window.task))
@@ -398,31 +403,30 @@ def _learned(
     # belief are blurred, by about the distance from one task to the next.
     blur = np.float32(np.clip(2 * float(state.trials) ** (-1 / max(numbers, 1)), 0.03, 0.3))
 
-    def samples(rows: int) -> Any:
+    def samples(rows: int, chances: np.ndarray | None) -> Any:
         check()
         shape = (_BLOCK, options.batch_size)
         noise = rng.standard_normal((*shape, 2, spec.action.size), np.float32)
         blurs = blur * rng.standard_normal((*shape, numbers), np.float32)
-        return rng.integers(rows, size=shape), noise, blurs
+        return rng.choice(rows, shape, p=chances), noise, blurs
 
     def windows(rows: int) -> Any:
         check()
-        shape = (_BLOCK, _WINDOWS)
+        shape, (shortest, longest) = (_BLOCK, _WINDOWS), np.log(_WAITS)
         firsts = rng.integers(max(rows - _WINDOW, 0) + 1, size=shape)
-        waits = np.exp(rng.uniform(*np.log(_WAITS), shape)) * rng.integers(2, size=shape)
+        waits = np.exp(rng.uniform(shortest, longest, shape)) * rng.integers(2, size=shape)
         return firsts, waits.astype(np.float32), rng.standard_normal((*shape, numbers), np.float32)
 
     reports, estimator_reports, size = [], [], _replayed_rows(schedule)
     for updates in map(len, np.array_split(np.arange(owed), max(round(owed / _ROUND), 1))):
         readers = (state.features, estimation and estimation.estimator.parameters, state.units)
         steps, rows = replayed(state.replay, size, rng, *readers, _gamma(options, spec))
-        sac, new = learn(update, options, sac, steps, partial(samples, rows), _BLOCK, updates)
+        gather = partial(samples, rows, row_chances(steps, rows, options.worst_case))
+        sac, new = learn(update, options, sac, steps, gather, _BLOCK, updates)
         reports += new
         if estimation is not None:
-            fewer, gather = (
-                math.ceil(updates / _UPDATES_PER_ESTIMATOR_UPDATE),
-                partial(windows, rows),
-            )
+            fewer = math.ceil(updates / _UPDATES_PER_ESTIMATOR_UPDATE)
+            gather = partial(windows, rows)
             estimation, new = learn(
                 update_estimator, options, estimation, steps, gather, _BLOCK, fewer
             )

@@ -24,7 +24,7 @@ _NEVER = 1e30
 
 class Tests(NamedTuple):
     said: Posterior  # [trials, moments]
-    truths: Float[AnyArray, "trials task"]
+    truths: Float[AnyArray, "trials moments task"]
     surprises: Float[AnyArray, " trials"]  # the greatest of each
     weights: Float[AnyArray, " trials"]  # 0 where there has been no trial yet
 
@@ -40,11 +40,12 @@ class Calibration(NamedTuple):
         numbers, size = (0, 0) if space is None else (space.numbers, space.size)
         shapes = [(_TRIALS, len(_MOMENTS), width) for width in (numbers, numbers, size - numbers)]
         said = Posterior(*(np.zeros(shape, np.float32) for shape in shapes))
-        tests = Tests(said, np.zeros((_TRIALS, size), np.float32), *np.zeros((2, _TRIALS), "f4"))
+        truths = np.zeros((_TRIALS, len(_MOMENTS), size), np.float32)
+        tests = Tests(said, truths, *np.zeros((2, _TRIALS), np.float32))
         return cls(tests, Trust(*np.zeros((2, size), np.float32)), np.array(_NEVER, np.float32))
 
     def after(self, trials: Rollout, space: TaskSpace | None) -> "Calibration":
-        """`trials` are [trials, T], with each one's task in `info`."""
+        """`trials` are [trials, T], with each step's θ in `info`."""
         last, extras = trials.valid.sum(axis=1, keepdims=True) - 1, trials.extras
         moments = (np.arange(len(last))[:, None], np.round(_MOMENTS * last).astype(int))
         new = Tests(
@@ -54,7 +55,7 @@ class Calibration(NamedTuple):
                     for name in Posterior._fields
                 )
             ),
-            trials.info["task"][:, 0],
+            trials.info["task"][moments],
             np.where(trials.valid, extras["surprise"], 0).max(axis=1),
             np.where(extras["is_calm"][:, 0], _CALM_WEIGHT, 1),
         )
@@ -72,7 +73,7 @@ def best_trust(tests: Tests, space: TaskSpace) -> Trust:
     grid = Trust(*(x.ravel().astype(np.float32) for x in np.meshgrid(_POWERS, _FLOORS)))
     each = Trust(*(np.tile(x[:, None, None, None], space.size) for x in grid))
     mean, std, log_probs = tests.said.tempered(each, space, np)  # [grid, trials, moments, ...]
-    numbers, flags = np.split(tests.truths[:, None], [space.numbers], axis=-1)
+    numbers, flags = np.split(tests.truths, [space.numbers], axis=-1)
     losses = [np.log(std) + 0.5 * ((numbers - mean) / std) ** 2]
     for span in spans(space.categories):
         loss = -(flags * log_probs)[..., span].sum(axis=-1, keepdims=True)

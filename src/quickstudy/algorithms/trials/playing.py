@@ -10,6 +10,8 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from quickstudy.core.courses import LATER, conditions_at
+from quickstudy.core.episodes import steps_in_episode
 from quickstudy.core.protocols import Actor, Collect
 from quickstudy.core.types import Rollout, Task
 from quickstudy.nets.situation import LONGEST_REPEATED
@@ -56,14 +58,18 @@ def played(
     vectors: Callable[[Sequence[Task]], np.ndarray],
     key: PRNGKeyArray,
 ) -> list[Rollout]:
-    """The whole trials, and then any short ones. They are [trials, T], with the task in `info`."""
+    """The whole trials, and then any short ones: [trials, T], with each step's θ in `info`."""
     keys = map(partial(jax.random.fold_in, key), itertools.count())
 
     def play(trials: int, rows: int) -> Rollout:
         tasks = collect.draw(trials, next(keys))
         found = collect.episodes(actor, tasks, next(keys), slots=1, quota=schedule.quota, rows=rows)
         found = as_rows(found._replace(memory=None))
-        return found._replace(info={"task": vectors(tasks)[:, None].repeat(rows, axis=1)})
+        if LATER not in tasks[0]:
+            return found._replace(info={"task": vectors(tasks)[:, None].repeat(rows, axis=1)})
+        steps = zip(tasks, steps_in_episode(found).tolist(), strict=True)
+        truths = [vectors([conditions_at(task, step) for step in own]) for task, own in steps]
+        return found._replace(info={"task": np.array(truths)})
 
     short = [play(schedule.short_trials, schedule.short_rows)] if schedule.short_trials else []
     whole = [play(schedule.trials, schedule.rows)]

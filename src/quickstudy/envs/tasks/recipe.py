@@ -6,17 +6,24 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from quickstudy.core.errors import InputError
-from quickstudy.core.options import checked_value
+from quickstudy.core.options import checked_value, flag
 from quickstudy.core.teams import Mode
 from quickstudy.core.types import Setter
 from quickstudy.core.user_code import pin_reference
 from quickstudy.envs.names import ALIASES
 from quickstudy.envs.tasks.conditions import Conditions
-from quickstudy.envs.tasks.distributions import Distribution, parse_distribution
+from quickstudy.envs.tasks.distributions import (
+    Distribution,
+    parse_distribution,
+    parse_literal,
+    plain,
+)
 
 OnFailure = Literal["stop", "end"]
 
-_LONGEST_HORIZON = 1_000_000
+REAL_PLANT = ("sensor_noise", "action_delay", "redraw_every", "drift")
+
+_LONGEST_HORIZON, _LONGEST_DELAY = 1_000_000, 1000
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,11 @@ class Recipe:
     on_failure: OnFailure | None = None  # None stops too, but gives way to a run's own setting
     allow_no_effect: bool = False
     hide_reward: bool = False
+    # For these, None gives way to a run's own setting, and 0 turns that off.
+    sensor_noise: Any = None  # a number, one for each column, or a distribution of either
+    action_delay: Any = None  # a number of steps, or a distribution
+    redraw_every: int | None = None
+    drift: int | None = None
 
     def __post_init__(self) -> None:
         for name in ("vary", "vary_ood"):
@@ -53,9 +65,21 @@ class Recipe:
             ("multi_agent", Mode, {}),
             ("discount_rate", float, {"at_least": 0}),
             ("on_failure", OnFailure, {}),
+            ("redraw_every", int, {"at_least": 0, "at_most": _LONGEST_HORIZON}),
+            ("drift", int, {"at_least": 0, "at_most": _LONGEST_HORIZON}),
         ):
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, checked_value(name, value, kind, **bounds))
+        for name in ("sensor_noise", "action_delay"):
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, _imperfection(name, value))
+        if self.redraw_every and self.drift:
+            raise InputError("Conditions either jump or glide. Drop --redraw-every or --drift.")
+
+    @property
+    def real_plant(self) -> dict[str, Any]:
+        """Those of these options that are on."""
+        return {name: getattr(self, name) for name in REAL_PLANT if getattr(self, name)}
 
     @property
     def label(self) -> str:
@@ -69,6 +93,7 @@ class Recipe:
         named = self if top.env is None else top
         measured = top.conditions.columns if top.conditions else {}
         conditions = self.conditions and self.conditions.without([*top.env_args, *top.vary])
+        changing = self if top.redraw_every is None and top.drift is None else top
         return Recipe(
             env=named.env,
             env_args={
@@ -87,6 +112,10 @@ class Recipe:
             on_failure=top.on_failure or self.on_failure,
             allow_no_effect=self.allow_no_effect or top.allow_no_effect,
             hide_reward=self.hide_reward or top.hide_reward,
+            sensor_noise=self.sensor_noise if top.sensor_noise is None else top.sensor_noise,
+            action_delay=self.action_delay if top.action_delay is None else top.action_delay,
+            redraw_every=changing.redraw_every,
+            drift=changing.drift,
         )
 
     def pinned(self) -> "Recipe":
@@ -103,6 +132,26 @@ def recipe_of(family: Any) -> Recipe:
     if not hasattr(family, "recipe"):
         raise InputError(f"{family!r} is not a task family. Make one with qs.tasks(...).")
     return family.recipe
+
+
+def values_of(given: Any) -> tuple[Any, ...]:
+    """A value itself, or a distribution's bounds or choices."""
+    return given.arguments if isinstance(given, Distribution) else (given,)
+
+
+def _imperfection(name: str, given: Any) -> Any:
+    if isinstance(given, str):
+        given = parse_distribution(given) if given[:1].isalpha() else parse_literal(given)
+    if isinstance(given, Distribution) and given.kind in ("normal", "scale"):
+        raise InputError(f"{flag(name)} needs bounds: give uniform, loguniform or choice.")
+    checked: list[Any] = []
+    for value in map(plain, values_of(given)):
+        if name == "action_delay":
+            checked.append(checked_value(name, value, int, at_least=0, at_most=_LONGEST_DELAY))
+        else:
+            kind: Any = tuple[float, ...] if isinstance(value, list | tuple) else float
+            checked.append(checked_value(name, value, kind, at_least=0))
+    return given if isinstance(given, Distribution) else checked[0]
 
 
 def _replacing(vary: Mapping[str, Distribution]) -> set[str]:

@@ -110,9 +110,10 @@ class _Writer:
                 self._stored(inputs[0])
             return self._term(inputs[0]).moved(lambda x: MOVES[kind](x, *given[1:], **attributes))
         if kind == "MatMul":
-            return _at(self._product(*inputs, like))
+            return _at(self._product(inputs[0], inputs[1], like))
         if kind == "ScatterElements":
-            return _at(self._scattered(*inputs, reduction=attributes["reduction"]))
+            x, places, updates = inputs
+            return _at(self._scattered(x, places, updates, attributes["reduction"]))
         if kind == "CumSum":
             return _at(self._accumulated(inputs[0], int(given[1]), attributes["reverse"]))
         if kind.startswith("Arg"):

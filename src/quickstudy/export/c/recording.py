@@ -31,7 +31,8 @@ def recorded(step: Step, actor: Any) -> Recording:
     nodes, memory = step.graph.nodes_for(list(step.outputs)), np.zeros(step.inputs["memory"].size)
     observations, rewards = _scale(actor, "observations", "normalizer"), _scale(actor, "rewards")
     for number in range(STEPS):
-        feed, start = {"memory": memory, "first": number in (0, SECOND_EPISODE)}, 0
+        feed: dict[str, Any] = {"memory": memory, "first": number in (0, SECOND_EPISODE)}
+        start = 0
         for name, port in ports.items():
             feed[name] = _typical(port, observations, start, rng)
             start += port.space.size if port.space else 0

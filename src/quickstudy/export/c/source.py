@@ -167,7 +167,7 @@ def _within_float32(space: ActionSpace) -> ActionSpace:
     if not isinstance(space, Box):
         return space
     with np.errstate(over="ignore"):
-        low, high = np.float32(space.low), np.float32(space.high)
+        low, high = np.array(space.low, np.float32), np.array(space.high, np.float32)
     low = np.where(low < np.array(space.low), np.nextafter(low, np.inf), low)
     high = np.where(high > np.array(space.high), np.nextafter(high, -np.inf), high)
     return dataclasses.replace(space, low=tuple(low.tolist()), high=tuple(high.tolist()))

@@ -30,6 +30,7 @@ class Blueprint:
     arguments: Mapping[str, Any]
     fixed: Mapping[str, Any] = field(default_factory=dict)  # --env-arg's other keys
     routes: Mapping[str, Route] = field(default_factory=dict)
+    live: Mapping[str, tuple[Route, ...]] = field(default_factory=dict)  # for mid-episode
     own_tasks: bool = False
     setter: Setter | None = None
     reset_seed: int | None = None
@@ -76,12 +77,20 @@ class HostInstance:
             self._built_for = built_for
 
         passed = {key: values[key] for key in values if isinstance(routes[key], BySetter)}
-        with self.loans:
-            if own:
-                find_in_layers(self.env, "reset_task", "set_task")(*own)
-            self.assignment.set_in_place(self.env, self._editors)
-            if blueprint.setter is not None and passed:
-                blueprint.setter(self.env, passed)
+        self._set(own, self.assignment, passed)
+
+    def change(self, task: Task) -> None:
+        """Take on other values in mid-episode, along the routes that `changing.py` has found."""
+        live = self._blueprint.live
+        values = {key: private_copy(task[key]) for key in live if key in task}
+        own = [values.pop(OWN_TASK)] if self._blueprint.own_tasks and OWN_TASK in values else []
+        passed = {key: values[key] for key in values if live[key] == (BySetter(),)}
+        # An argument may be kept in several places, and each needs a name.
+        named = [
+            (k + "'" * n, route, x) for k, x in values.items() for n, route in enumerate(live[k])
+        ]
+        routes, values = {k: route for k, route, _ in named}, {k: x for k, _, x in named}
+        self._set(own, Assignment(routes, values, self.loans), passed)
 
     def reset(self, seed: int | None) -> Any:
         blueprint = self._blueprint
@@ -117,6 +126,14 @@ class HostInstance:
         self.loans.clear()
         self._undoing.set_in_place(env, self._editors)
         self._close(env)
+
+    def _set(self, own: list[Any], assignment: Assignment, for_setter: Task) -> None:
+        with self.loans:
+            if own:
+                find_in_layers(self.env, "reset_task", "set_task")(*own)
+            assignment.set_in_place(self.env, self._editors)
+            if self._blueprint.setter is not None and for_setter:
+                self._blueprint.setter(self.env, for_setter)
 
     def _close(self, env: Any) -> None:
         if hasattr(env, "close") and not is_kept(self._blueprint.build, env):

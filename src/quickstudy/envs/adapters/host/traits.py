@@ -74,6 +74,8 @@ def examine(
         rebuilds=compounds or known.rebuilds,
         seeds_every_reset=seeds_every_reset or known.seeds_every_reset,
         one_start=one_start,
+        same_start=known.same_start,
+        scheduled=known.scheduled,
         worst_reward=_worst_reward(family, pulse) if family.recipe.on_failure == "end" else 0.0,
     )
     if normalizer and not remembers and (reproducible or bench.wrappers_repeat()):

@@ -45,7 +45,7 @@ class MujocoSimulations:
             raise InputError(f"MuJoCo cannot batch {name}'s model. Change it: {error}") from error
         self._frame_skip = int(env.frame_skip)
         self._failure = batch_module().SimulationError
-        self.state = self._data.state
+        self.state = [self._data.state]
         self._qpos, self._qvel, self._ctrl = map(self._data.bind, ("qpos", "qvel", "ctrl"))
         self._seconds = env.frame_skip * model.opt.timestep
         self._scaled: set[str] = set()

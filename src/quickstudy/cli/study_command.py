@@ -1,0 +1,110 @@
+"""`quickstudy study`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from quickstudy.algorithms.meta.belief import Belief
+from quickstudy.checks.ignored_options import refuse_ignored
+from quickstudy.cli.config_file import ConfigFile, read_config_file, with_known_settings
+from quickstudy.cli.environment_options import (
+    ENV_HELP,
+    add_environment_options,
+    claimed,
+    typed_recipe,
+)
+from quickstudy.cli.input_options import typed_out
+from quickstudy.cli.parser import Parser, as_json, number
+from quickstudy.cli.proof_options import add_proof_options, listed_baselines, typed_baselines
+from quickstudy.core.errors import InputError
+from quickstudy.core.options import flag
+from quickstudy.core.settings import field_names, take_options
+from quickstudy.envs.families import make_family
+from quickstudy.evaluation.held_out import EvalOptions
+from quickstudy.report.study.summary import read_study, summary, tunings
+from quickstudy.sampling.layout import Layout
+from quickstudy.storage import trust
+from quickstudy.storage.budget import Budget
+from quickstudy.storage.folder import STUDY_FILE, RunFolder, default_folder
+from quickstudy.studies.study import REPORT_FILE, Brief, belief_with, run_study
+
+_REFUSED = ("reveal_task", "ray", "device", "multi_agent", "discount_rate")
+
+
+def run(arguments: Sequence[str]) -> str:
+    parser = _parser()
+    typed = parser.parse(arguments)
+    file = read_config_file(typed["config"]) if "config" in typed else ConfigFile()
+    if file.options:
+        raise InputError(f"{file.path} is a run's. A study's --config is a TOML file of its flags.")
+    file = with_known_settings(file, "study", parser.flags(), {})
+    given, recipe = {**file.settings, **typed}, file.recipe.overlaid(typed_recipe(typed).pinned())
+    if recipe.env is None:
+        parser.error('Name a simulator, as in: study sim.py:Oven --vary "power=uniform(600,2400)".')
+    if refused := [name for name in _REFUSED if name in given or getattr(recipe, name, None)]:
+        raise InputError(f"study takes no {flag(refused[0])}. Leave it out, or use compare.")
+    for code in _named_by(file, typed):
+        trust.require_trust(code, file.path, "trust" in typed)
+
+    options = {name: given[name] for name in field_names(Belief) if name in given}
+    brief = Brief(
+        belief_with(options),
+        Budget(steps=given.get("steps"), minutes=given.get("minutes")),
+        typed_baselines(given),
+        take_options(EvalOptions, given),
+        claimed(Layout.of(given)),
+        given.get("observation_names"),
+        given.get("action_names"),
+    )
+    folder, family = (
+        RunFolder(typed_out(given) or default_folder("study", recipe.label)),
+        make_family(recipe),
+    )
+    refuse_ignored(options, brief.belief, family)
+    try:
+        result = run_study(family, brief, folder)
+    except KeyboardInterrupt as interrupt:
+        if (folder.path / STUDY_FILE).exists():
+            out = "" if "out" in given else f" with --out {folder.name}"
+            interrupt.add_note(f"The runs are saved. To go on, repeat the command{out}.")
+        raise
+    if "json" in given:
+        return as_json({**result.to_dict(), "folder": folder.name})
+    study = read_study(folder)
+    words, files = summary(study), ", ".join(study.findings.exports)
+    where = f"The report is {Path(folder.name, REPORT_FILE)}{f', beside {files}' * bool(files)}."
+    table = [result.table(), *tunings(result)]
+    return "\n".join([*table, "", words.headline, *words.lines, "", *words.advice, where])
+
+
+def _named_by(file: ConfigFile, typed: dict[str, Any]) -> list[trust.NamedCode | None]:
+    """The code that the file would run, and that the command itself does not name."""
+    found = [] if "env" in typed else [trust.environment_code(file.recipe)]
+    own = {} if "baseline" in typed else file.settings
+    return found + [trust.baseline_code(each) for each in listed_baselines(own)]
+
+
+def _parser() -> Parser:
+    parser = Parser("study", "ENV [--vary KEY=DIST] [--baseline FILE.py:NAME] [options]")
+    parser.add_argument("env", nargs="?", metavar="ENV", help=ENV_HELP)
+    text = "for the whole command (default: 5, unless --steps is given)"
+    parser.add_argument("--minutes", type=number, metavar="X", help=text)
+    parser.add_argument("--steps", type=number, metavar="N", help="of training, for each learner")
+    parser.add_argument("--seed", type=number, metavar="N", help="of everything (default: 0)")
+    text = "a new folder, or a study to go on with (default: under runs/)"
+    parser.add_argument("--out", metavar="DIR", help=text)
+    parser.add_argument("--config", metavar="FILE", help="a TOML file of these flags")
+    parser.add_argument("--trust", action="store_true", help="run the code that --config names")
+    for part in ("observation", "action"):
+        text = f"of the {part}'s columns, with commas between them (default: the simulator's own)"
+        parser.add_argument(f"--{part}-names", nargs="+", metavar="NAMES", help=text)
+    add_proof_options(parser, run_for=" (default: 10 horizons, on a fifth of the tasks)")
+    group = parser.add_options(
+        "scoring", EvalOptions, skip={"tasks", "episodes", "stages", "deterministic", "seed"}
+    )
+    text = "tasks to score (default: 100, or as many as there is time for)"
+    group.add_argument("--tasks", type=number, metavar="N", help=text)
+    group.add_argument("--episodes", type=number, metavar="N", help="on each task (default: 1)")
+    add_environment_options(parser)
+    parser.add_options("belief", Belief, skip={"knows"})
+    return parser

@@ -1,0 +1,1 @@
+"""What a real plant adds to its simulator: noise, delay, and conditions that change."""

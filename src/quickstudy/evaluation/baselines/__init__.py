@@ -1,0 +1,1 @@
+"""A user's own controller, tuned and scored beside the learner."""

@@ -1,0 +1,116 @@
+"""What `--baseline` and `--baseline-arg` name."""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from quickstudy.core.errors import InputError, suggestion
+from quickstudy.core.user_code import (
+    import_user_module,
+    load_attribute,
+    pin_reference,
+    split_reference,
+)
+from quickstudy.envs.tasks.distributions import Distribution, parse_distribution, parse_literal
+
+Given = str | Callable[..., Any]
+
+_A_CALL = re.compile(r"\s*\w+\s*\(.*\)\s*", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Baseline:
+    name: str
+    code: Any  # a function of the observation, or a class
+    arguments: Mapping[str, Any]  # each a value, or a distribution to tune in
+    reference: tuple[str, str | None] | None = None  # and the folder to import it from
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process cannot import a user's file by its module's name."""
+        if self.reference is None:
+            return Baseline, (self.name, self.code, self.arguments)
+        return _imported, (self.reference, self.arguments)
+
+    @property
+    def tuned(self) -> dict[str, Distribution]:
+        return {k: x for k, x in sorted(self.arguments.items()) if isinstance(x, Distribution)}
+
+
+def baselines_of(
+    given: Given | Sequence[Given] | None, arguments: Mapping[str, Any] | None
+) -> list[Baseline]:
+    """An argument goes to each that takes it, or as `NAME.kp` to one alone."""
+    listed: Any = given if isinstance(given, list | tuple) else [] if given is None else [given]
+    named = {each.name: each for each in map(_loaded, listed)}
+    codes = {name: each.code for name, each in named.items()}
+    if len(codes) < len(listed):
+        raise InputError("Two baselines have the same name. Rename one, or name it once.")
+    if arguments and not codes:
+        raise InputError("--baseline-arg needs a --baseline, as in --baseline pid.py:PI.")
+    own: dict[str, dict[str, Any]] = {name: {} for name in codes}
+    # Those for one alone come last, and win.
+    for key, value in sorted((arguments or {}).items(), key=lambda pair: "." in pair[0]):
+        owner, _, name = key.rpartition(".")
+        takers = [x for x in codes if owner in ("", x) and _takes(codes[x], name)]
+        if not takers:
+            known = [
+                f"{each}.{x}" if owner else x for each in codes for x in _parameters(codes[each])
+            ]
+            offer = suggestion(key, known) or f" They take: {', '.join(known) or 'none'}."
+            raise InputError(f"No baseline takes an argument {key!r}.{offer}")
+        for taker in takers:
+            own[taker][name] = _value(key, value)
+    for name, code in codes.items():
+        for key, each in _parameters(code).items():
+            is_named = each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+            if is_named and each.default is each.empty and key not in {*own[name], "action_mask"}:
+                raise InputError(
+                    f"The baseline {name} needs {key}. Give --baseline-arg {key}=VALUE, or a range "
+                    f'to tune it in, as in "{key}=loguniform(0.1,10)".'
+                )
+    return [replace(each, arguments=own[name]) for name, each in named.items()]
+
+
+def _loaded(given: Given) -> Baseline:
+    if isinstance(given, str):
+        found = _imported(pin_reference(given), {})
+    else:
+        found = Baseline(getattr(given, "__name__", "baseline").strip("<>"), given, {})
+    if not (hasattr(found.code, "act") if isinstance(found.code, type) else callable(found.code)):
+        raise InputError(
+            f"The baseline {found.name} must be a function from an observation to an action, or a "
+            "class with a method act(observation)."
+        )
+    return found
+
+
+def _imported(reference: tuple[str, str | None], arguments: Mapping[str, Any]) -> Baseline:
+    location, name = split_reference(reference[0])
+    code = load_attribute(import_user_module(location, reference[1]), location, name)
+    return Baseline(name, code, arguments, reference)
+
+
+def _parameters(code: Any) -> dict[str, inspect.Parameter]:
+    """A function's first is the observation."""
+    parameters = list(inspect.signature(code).parameters.items())
+    return dict(parameters if isinstance(code, type) else parameters[1:])
+
+
+def _takes(code: Any, name: str) -> bool:
+    parameters = _parameters(code)
+    return name in parameters or any(x.kind is x.VAR_KEYWORD for x in parameters.values())
+
+
+def _value(key: str, given: Any) -> Any:
+    if isinstance(given, str):
+        given = parse_distribution(given) if _A_CALL.fullmatch(given) else parse_literal(given)
+    is_range = isinstance(given, Distribution) and given.kind != "choice"
+    if is_range and (given.kind == "scale" or any(map(np.ndim, given.arguments))):
+        raise InputError(
+            f"To tune {key}, give uniform, loguniform or normal with two numbers, or choice."
+        )
+    return given

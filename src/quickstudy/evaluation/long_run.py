@@ -1,0 +1,121 @@
+"""`--run-for`: one episode on each task that goes on past the time limit."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from quickstudy.agents.agent import Agent
+from quickstudy.checks.refusals import require_memory
+from quickstudy.core.errors import InputError, RunError
+from quickstudy.core.family import Family
+from quickstudy.core.intervals import figure
+from quickstudy.core.spaces import ActionSpace, Box
+from quickstudy.core.types import Task
+from quickstudy.envs.endless import Endless
+from quickstudy.evaluation.scoring import scoring_batch
+from quickstudy.sampling.layout import Layout
+from quickstudy.sampling.request import task_streams
+from quickstudy.sampling.sampler import sampler_for
+
+TENTHS = 10
+
+
+class CannotRunOn(InputError):
+    """The simulator ends its episode, or fails, past its time limit."""
+
+
+@dataclass(frozen=True)
+class LongRun:
+    """Means per step, for each tenth of the run. A tenth that no episode reached has None."""
+
+    steps: int
+    reward: list[float | None]
+    action_change: list[float | None]  # as a share of the action's range
+    ended: float  # the share of episodes that the simulator ended early
+
+    def late_reward(self) -> str:
+        """Of the second half."""
+        late = [x for x in self.reward[TENTHS // 2 :] if x is not None]
+        ended = f" ({self.ended:.0%} of episodes end early)" * bool(self.ended)
+        return figure(float(np.mean(late))) + ended if late else "unknown (all episodes end early)"
+
+    def lines(self, who: str = "It") -> list[str]:
+        rewards, changes = (
+            [x for x in own if x is not None] for own in (self.reward, self.action_change)
+        )
+        ended = f" {self.ended:.0%} of the episodes ended early." if self.ended else ""
+        return [
+            f"{who} ran on for {self.steps:,} steps. A step's reward was {figure(rewards[0])} in "
+            f"the first tenth and {figure(rewards[-1])} in the last, where the action moved "
+            f"{changes[-1] if changes else 0:.1%} of its range a step.{ended}"
+        ]
+
+
+def long_run(
+    agent: Agent,
+    family: Family,
+    layout: Layout,
+    tasks: Sequence[Task],
+    key: PRNGKeyArray,
+    *,
+    steps: int,
+    stages: int,
+    deterministic: bool,
+) -> LongRun:
+    """A method that cannot adapt as it runs first adapts for `stages`."""
+    method, spec = agent._method, family.spec
+    if spec.team is not None:
+        raise InputError("--run-for is for one agent, with no --discount-rate.")
+    plan, tenth = method.plan(spec), np.arange(steps) * TENTHS // steps
+    size = min(scoring_batch(plan), len(tasks))
+    row_bytes = 30 * spec.observation.size + 32 * spec.action.size + 200
+    require_memory(size * steps * row_bytes, "This evaluation", "Lower --run-for or --tasks.")
+    totals, lengths = np.zeros((2, 2, TENTHS)), []
+    with (
+        sampler_for(family, layout) as usual,
+        sampler_for(Endless(family, steps), layout) as endless,
+    ):
+        for start in range(0, len(tasks), size):
+            batch, state = tasks[start : start + size], agent.state
+            for stage in range(0 if plan.trial else stages):
+                state = method.adapt(state, usual, batch, jax.random.fold_in(key, start + stage))
+            streams = task_streams(key, range(start, start + len(batch)), 1)
+            try:
+                rollout = endless._on_streams(method.actor(state, deterministic), batch, streams)
+            except RunError as error:
+                if not str(error).startswith(family.name):
+                    raise
+                raise CannotRunOn(
+                    f"{family.name} cannot run on for {steps:,} steps. {error}"
+                ) from error
+            valid, moves = rollout.valid[:, 0], action_changes(spec.action, rollout.action[:, 0])
+            has_last = valid & (np.arange(steps) > 0)[None]
+            for total, values, rows in zip(
+                totals, (rollout.reward[:, 0], moves), (valid, has_last), strict=True
+            ):
+                total += [
+                    np.bincount(tenth, x.sum(axis=0, dtype=float)) for x in (values * rows, rows)
+                ]
+            lengths += valid.sum(axis=1).tolist()
+    longest = max(lengths)
+    if spec.horizon <= longest < steps and lengths.count(longest) > len(lengths) / 2:
+        raise CannotRunOn(
+            f"{family.name} cannot run on: it ends its episode by itself after {longest:,} steps. "
+            "Have it report its time limit as truncated, and not as terminated."
+        )
+    reward, change = ([float(x / n) if n else None for x, n in each.T] for each in totals)
+    return LongRun(steps, reward, change, float(np.mean(np.less(lengths, steps))))
+
+
+def action_changes(space: ActionSpace, actions: np.ndarray) -> np.ndarray:
+    """From each step of [..., T, action] to the next, as a mean share of the range.
+
+    A component without bounds has the range ±1, and a discrete one changes by all or nothing.
+    """
+    if isinstance(space, Box):
+        actions = np.clip(actions, *space.policy_bounds) / 2
+    moves = np.abs(np.diff(actions, axis=-2, prepend=actions[..., :1, :]))
+    return (moves if isinstance(space, Box) else moves > 0).mean(axis=-1)

@@ -1,0 +1,103 @@
+"""Share a study's minutes between training and proof."""
+
+import json
+import math
+import time
+
+from quickstudy.core import activity
+from quickstudy.core.errors import InputError
+from quickstudy.core.family import Family
+from quickstudy.core.machine import usable_cores
+from quickstudy.core.types import Plan
+from quickstudy.storage.files import read_json, write_atomically
+from quickstudy.storage.folder import STUDY_FILE, RunFolder
+from quickstudy.training.forecast import contention
+
+TASKS = (100, 80, 60, 40, 20, 10, 5)  # to score, by the time that there is
+
+_SHORTEST_SECONDS = 60.0  # under this, starting and compiling alone could take it all
+_FIXED_SECONDS = 18.0  # of the proof: compiling, exporting and the page
+_OVERHEAD_SECONDS = 3e-5  # of a step, outside the simulator
+_UPDATE_SECONDS = 3e-3
+_PROOF_SHARE = 0.3
+
+
+class Clock:
+    """Minutes are a total for the folder, so a study that is repeated takes only the rest.
+
+    `training_ends` is when to begin no more iterations, and `ends` when all should be done. Only
+    the comparison may go on until the `last_moment`.
+    """
+
+    def __init__(
+        self, minutes: float | None, started: float, family: Family, plan: Plan, baselines: int
+    ) -> None:
+        self._minutes, self._started, self._spent = minutes, started, 0.0
+        self._horizon, self._baselines = family.spec.horizon, baselines
+        self._contention = contention() if minutes else 1.0
+        cost, self._step = family.known_cost, 2 * _OVERHEAD_SECONDS
+        if cost is not None:  # a slow simulator gets workers
+            own = cost.step_seconds + cost.build_seconds / self._horizon
+            self._step = _OVERHEAD_SECONDS + own / (
+                min(usable_cores(), 4) ** 0.7 if own > 2e-4 else 1
+            )
+        self.training_ends = self.ends = self.last_moment = math.inf
+        if minutes is not None:
+            self._require_enough(minutes, plan)
+
+    def start(self, folder: RunFolder) -> None:
+        self._file = folder.path / STUDY_FILE
+        recorded = read_json(self._file) if self._file.exists() else {"seconds": 0}
+        if not (isinstance(recorded, dict) and isinstance(recorded.get("seconds"), int | float)):
+            raise InputError(f"{self._file} is damaged: it lacks its seconds. Delete it.")
+        self._spent = recorded["seconds"]
+        self._write(self._spent)
+        if self._minutes is not None:
+            total = 60 * self._minutes
+            proof = self._proof(self._tasks_within(_PROOF_SHARE * total))
+            self.training_ends = self._started + total - self._spent - min(proof, total / 2)
+            # Proof that was cut off begins again, so it needs its whole time again.
+            left = max(total - self._spent, 1.5 * proof)
+            self.ends = self._started + max(min(left, total), _SHORTEST_SECONDS)
+            self.last_moment = self.ends + max(total, _SHORTEST_SECONDS) / 20
+
+    def note(self) -> None:
+        self._write(self._spent + time.monotonic() - self._started)
+
+    def note_trained(self, by_time: bool) -> None:
+        """If the minutes ended it, the same minutes train no further."""
+        if by_time and self._minutes is not None:
+            self._write(max(self._spent, 60 * self._minutes))
+
+    def tasks(self) -> int:
+        """The most that there is time for."""
+        return self._tasks_within(self.ends - time.monotonic())
+
+    def episode_seconds(self) -> float:
+        return self._contention * self._horizon * self._step
+
+    def _tasks_within(self, seconds: float) -> int:
+        enough = (n for n in TASKS if self._proof(n) <= max(seconds, self._proof(0) * 1.25))
+        return next(enough, TASKS[-1])
+
+    def _proof(self, tasks: int) -> float:
+        """Counted from what `measuring.py` plays for each scored task."""
+        episodes = tasks * (15 + 6 * self._baselines)
+        return self._contention * _FIXED_SECONDS + episodes * self.episode_seconds()
+
+    def _require_enough(self, minutes: float, plan: Plan) -> None:
+        steps = (plan.tasks * plan.rounds + plan.warm_up_episodes) * self._horizon
+        steps += 3 * plan.other_steps
+        learners = 3 + self._baselines
+        first = steps * learners * (self._step + _UPDATE_SECONDS / min(usable_cores(), learners))
+        needed = time.monotonic() - self._started + first + self._proof(TASKS[-1])
+        if needed > max(60 * minutes, _SHORTEST_SECONDS) and first > _FIXED_SECONDS:
+            raise InputError(
+                f"--minutes {minutes:g} is too short: the first iteration of each learner takes "
+                f"about {activity.in_words(first)} in all. With the proof, the least that would do "
+                f"is --minutes {math.ceil(1.3 * needed / 60)}. Or lower --horizon."
+            )
+
+    def _write(self, seconds: float) -> None:
+        text = json.dumps({"format_version": 1, "seconds": seconds})
+        write_atomically(self._file, f"{text}\n".encode())

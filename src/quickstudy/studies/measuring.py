@@ -1,0 +1,133 @@
+"""A study's proof. The comparison comes first, and the rest as far as the minutes go."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from quickstudy.agents.agent import Agent, load
+from quickstudy.agents.exporting import ExportOptions, export
+from quickstudy.core import activity
+from quickstudy.core.errors import InputError, RunError, warn
+from quickstudy.evaluation.baselines.tuning import Tuned
+from quickstudy.evaluation.fixed import fixed_agent
+from quickstudy.evaluation.held_out import EvalOptions, detailed_evaluation
+from quickstudy.evaluation.long_run import long_run
+from quickstudy.evaluation.scoring import scored_streams
+from quickstudy.experiments.comparison import scored_others
+from quickstudy.experiments.comparison_results import Comparison, Scored
+from quickstudy.experiments.findings import Findings
+from quickstudy.sampling.layout import Layout
+from quickstudy.sampling.run_keys import run_key
+from quickstudy.storage.folder import RunFolder
+from quickstudy.studies.bench import Bench
+from quickstudy.studies.clock import Clock
+from quickstudy.studies.jobs import Learner
+from quickstudy.studies.names import Names
+from quickstudy.studies.sweeps import condition_sweeps, decay_sweeps
+from quickstudy.studies.traces import jump_trace, traces
+
+_HORIZONS = 10  # of the long run
+_FEWEST_ASIDE, _MOST_ASIDE = 5, 20  # tasks, in each measurement besides the comparison
+_OUT_OF_TIME = "There was no time for it. Repeat the command, which keeps the runs."
+
+
+def measure(
+    learners: Sequence[Learner],
+    tuned: Sequence[Tuned],
+    options: EvalOptions,
+    layout: Layout,
+    names: Names,
+    folder: RunFolder,
+    clock: Clock,
+) -> tuple[Comparison, Findings]:
+    family, seed, findings = learners[0].run.family, options.seed, Findings()
+    agents = {each.name: load(each.folder.name) for each in learners}
+    like = dataclasses.replace(agents["belief"]._config, layout=layout)
+    steps = {name: agent._checkpoint.progress.env_steps for name, agent in agents.items()}
+    count, seeds = options.tasks or clock.tasks(), range(seed, seed + 1)
+    usual = dataclasses.replace(options, tasks=count, episodes=options.episodes or 1, run_for=None)
+
+    @contextmanager
+    def part(name: str) -> Iterator[None]:
+        try:
+            with activity.doing(f"measuring {name}", deadline=clock.ends):
+                activity.advance()
+                yield
+        except activity.OutOfTime:
+            findings.missing[name] = _OUT_OF_TIME
+        except (InputError, RunError) as reason:
+            findings.missing[name] = str(reason)
+
+    if short := [
+        x.baseline.name for x in tuned if not x.is_settled or 0 < x.steps < steps["belief"]
+    ]:
+        findings.missing["tuning"] = (
+            f"The minutes ran out before the gains of {', '.join(short)} had settled, so they may "
+            "be short of their best. Repeat the command with more."
+        )
+    _export(agents["belief"], names, folder, findings)
+    scored = []
+    try:
+        with activity.doing("scoring", deadline=clock.last_moment):
+            for name, role, run in learners:
+                own = usual if role == "method" else dataclasses.replace(usual, stages=None)
+                found = detailed_evaluation(agents[name], run.family, own, layout, repeat=seed)
+                scored.append(Scored(name, role, "belief", [found], steps[name]))
+            scored += scored_others(tuned, family, like, seeds, usual)
+    except activity.OutOfTime:
+        raise RunError(
+            "--minutes ran out during the scoring. The runs are saved. Repeat the command, or "
+            "give fewer --tasks."
+        ) from None
+    result = Comparison.of(scored, seeds, steps["belief"])
+
+    agents |= {x.baseline.name: fixed_agent(x.actor(family), like, family) for x in tuned}
+    bench = Bench(agents, [each.baseline.name for each in tuned], family, layout)
+    tasks, returns = scored[0].seeds[0].tasks, scored[0].seeds[0].returns.mean(axis=-1)
+    aside = int(np.clip(len(tasks) // 5, _FEWEST_ASIDE, _MOST_ASIDE))
+    typical, worst = int(np.argsort(returns[0])[len(tasks) // 2]), int(returns.min(axis=0).argmin())
+    key = run_key(seed, "evaluate", 1 + seed)
+    streams = np.concatenate([scored_streams(key, range(n, n + 1), 1) for n in (typical, worst)])
+
+    with part("traces"):
+        cases = {"On a typical task": tasks[typical], "On the worst task": tasks[worst]}
+        findings.traces += traces(bench, names, cases, streams)
+    with part("the long run"):
+        length = options.run_for or _HORIZONS * family.spec.horizon
+        ran = {
+            name: long_run(
+                agent,
+                family,
+                layout,
+                tasks[:aside],
+                key,
+                steps=length,
+                stages=0,
+                deterministic=True,
+            )
+            for name, agent in bench.only("belief").agents.items()
+        }
+        methods = (dataclasses.replace(x, long_run=ran.get(x.name)) for x in result.methods)
+        result = dataclasses.replace(result, methods=tuple(methods))
+    with part("the conditions"):
+        findings.sweeps.extend(condition_sweeps(bench, tasks[typical], aside, key))
+    with part("the jump"):
+        findings.traces.append(jump_trace(bench, names, tasks, tasks[typical], streams))
+    with part("noise and delay"):
+        findings.decay.extend(decay_sweeps(bench, aside, key))
+    return result, findings
+
+
+def _export(agent: Agent, names: Names, folder: RunFolder, findings: Findings) -> None:
+    for files in (["controller.c", "controller.h"], ["controller.onnx"]):
+        for name in files:  # an earlier command's, of an earlier checkpoint
+            (folder.path / name).unlink(missing_ok=True)
+        try:
+            with activity.doing(f"writing {files[0]}"):
+                export(agent, folder.path / files[0], ExportOptions(), names=names)
+            findings.exports += files
+        except InputError as reason:
+            findings.missing[files[0]] = str(reason)
+            warn(f"There is no {files[0]}: {reason}")
