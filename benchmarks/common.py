@@ -75,14 +75,22 @@ def measure_rows(description: str, rows: Sequence, measure: Callable, *columns: 
         sys.exit(f"Below the floor: {'; '.join(missed)}")
 
 
-def main(description: str, functions: list, columns: Sequence[str], extras: Sequence = ()) -> None:
+def main(
+    description: str,
+    functions: list,
+    columns: Sequence[str],
+    extras: Sequence = (),
+    takes_seeds: bool = False,
+) -> None:
     """Each function prints rows from the runs in a folder. `extras` run only if they are named."""
     rows = {each.__name__: each for each in (*functions, *extras)}
     parser = argparse.ArgumentParser(description=description.splitlines()[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--only", nargs="+", choices=rows, default=list(rows)[: len(functions)])
+    if takes_seeds:
+        parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     print_header(*columns)
     for name in arguments.only:
-        rows[name](arguments.folder.resolve())
+        rows[name](arguments.folder.resolve(), *([arguments.seeds] if takes_seeds else []))

@@ -1,63 +1,42 @@
-"""Draw docs/adaptation.svg from a run of `quickstudy train maml navigation`.
-
-The goals are the first four of the evaluation, and are not picked.
-"""
+"""Draw docs/study.svg from the folder of `make demo`. The task is its typical one, not a pick."""
 
 import argparse
 from pathlib import Path
 from xml.etree.ElementTree import Element, tostring
 
-from common import REPOSITORY, SCORING_SEED
+from common import REPOSITORY
 
-from quickstudy.cli.run_options import open_run
-from quickstudy.evaluation.held_out import EvalOptions
-from quickstudy.report.adaptation import curve_chart, run_curves
 from quickstudy.report.markup import tag
-from quickstudy.report.measuring import Measured, measure
-from quickstudy.report.paths import task_drawings
-from quickstudy.report.plot import BLUE, GREEN, GREY, ORANGE, canvas, label
+from quickstudy.report.plot import canvas, label
+from quickstudy.report.study import figures
+from quickstudy.report.study.summary import Study, read_study
+from quickstudy.storage.folder import RunFolder
 
-WIDTH, HEIGHT, PANEL, GAP, TOP = 860, 384, 154, 8, 30
-CHART_LEFT = 2 * PANEL + GAP + 36
+WIDTH, HEIGHT, PANEL, TOP = 860, 320, 420, 26
 TEXT = "#757e89"  # as far from white as from a dark page
 
 
-def placed(drawing: Element, x: int, y: int, width: int, height: int) -> Element:
-    drawing.attrib |= {"x": str(x), "y": str(y), "width": str(width), "height": str(height)}
-    return drawing
-
-
-def key(entries: list[tuple[str, str]], x: float) -> list[Element]:
-    parts = []
-    for name, colour in entries:
-        parts.append(tag("circle", cx=x + 5, cy=HEIGHT - 17, r=5, fill=colour))
-        parts.append(label(name, x + 15, HEIGHT - 12, "start", font_size=14))
-        x += 34 + 7.4 * len(name)
-    return parts
-
-
-def picture(measured: Measured) -> Element:
-    summary, step = measured.main.summary, PANEL + GAP
-    drawings = task_drawings(measured.trails, measured.main.tasks, 4)
-    curves, heading = run_curves(measured), {"font_size": 15, "font_weight": 600}
-    title = f"Return on {summary.tasks} held-out goals, with 95% intervals"
-    svg = canvas(
-        WIDTH,
-        HEIGHT,
-        tag("title", f"{summary.algorithm} on {summary.env}, before and after adapting"),
-        label("Paths to four hidden goals", 0, 16, "start", **heading),
-        *(
-            placed(drawing, step * (number % 2), TOP + step * (number // 2), PANEL, PANEL)
-            for number, drawing in enumerate(drawings)
+def picture(study: Study) -> Element:
+    colours, findings = figures.colours_of(study.result), study.findings
+    power = next(sweep for sweep in findings.sweeps if sweep.name == "power")
+    charts = {
+        "Temperature of a typical oven, in K": figures.trace_figures(findings.traces[0], colours)[
+            -1
+        ],
+        "Return against the heater's power; the trained range is grey": figures.sweep_figure(
+            power, colours
         ),
-        *key([("before", ORANGE), ("after adapting", BLUE), ("goal", GREEN)], 0),
-        label(title, CHART_LEFT + 8, 16, "start", **heading),
-        placed(curve_chart(curves, True), CHART_LEFT, TOP, WIDTH - CHART_LEFT, 2 * PANEL + GAP),
-        *key(
-            [("adapting", BLUE), ("without adapting", ORANGE), ("random play", GREY)],
-            CHART_LEFT + 60,
-        ),
-    )
+    }
+    parts = [tag("title", f"belief beside a tuned PI controller on {study.result.env}")]
+    for left, (title, figure) in zip((0, WIDTH - PANEL), charts.items(), strict=True):
+        chart = figure.find(".//svg")
+        chart.attrib |= {"x": str(left), "y": str(TOP), "width": str(PANEL), "height": "262"}
+        parts += [label(title, left, 16, "start", font_size=13, font_weight=600), chart]
+    for number, name in enumerate(power.returns):
+        x = 270 + 90 * number
+        parts.append(tag("circle", cx=x, cy=HEIGHT - 13, r=5, fill=colours[name]))
+        parts.append(label(name, x + 10, HEIGHT - 8, "start", font_size=14))
+    svg = canvas(WIDTH, HEIGHT, *parts)
     svg.attrib |= {"xmlns": "http://www.w3.org/2000/svg", "width": str(WIDTH), "color": TEXT}
     svg.set("font-family", "system-ui, sans-serif")
     return svg
@@ -65,12 +44,8 @@ def picture(measured: Measured) -> Element:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("run")
-    parser.add_argument("--out", type=Path, default=REPOSITORY / "docs" / "adaptation.svg")
+    parser.add_argument("study")
+    parser.add_argument("--out", type=Path, default=REPOSITORY / "docs" / "study.svg")
     arguments = parser.parse_args()
-    agent, family, layout = open_run({"run": arguments.run})
-    if family.name != "navigation" or not agent.algorithm.plan(agent.spec).stages:
-        parser.error("Give a run of `quickstudy train maml navigation`.")
-    measured = measure(agent, family, family, EvalOptions(seed=SCORING_SEED), layout)
-    arguments.out.write_text(tostring(picture(measured), "unicode") + "\n", encoding="utf-8")
-    print(f"{measured.main.summary}\nWrote {arguments.out}, {arguments.out.stat().st_size:,} bytes")
+    drawn = picture(read_study(RunFolder(arguments.study)))
+    arguments.out.write_text(tostring(drawn, "unicode") + "\n", encoding="utf-8")

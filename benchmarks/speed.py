@@ -123,12 +123,9 @@ def demo(arguments: argparse.Namespace) -> None:
             command, cwd=REPOSITORY, env=environment, capture_output=True, check=True
         )
         seconds = time.perf_counter() - start
-    before, after = (stage["return"]["mean"] for stage in json.loads(result.stdout)["curve"])
+    lead = json.loads(result.stdout)["methods"][0]["versus"]["PI"]
     print_row(
-        "`make demo`, no compilation cache",
-        f"{seconds:.1f} s; return {before:.1f} to {after:.1f}",
-        "",
-        "",
+        "`make demo`, no compilation cache", f"{seconds:.0f} s; {lead['mean']:.0f} above PI", "", ""
     )
 
 

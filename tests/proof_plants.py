@@ -35,11 +35,12 @@ class Scheduled(Echo):
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.start = 0.0
-        return np.float32([self.k, 0, 0]), {}
+        return np.float32([0, 0, 0]), {}
 
     def step(self, action):
-        self.start, self.k = self.steps // 3, self.k + self.np_random.random()
-        return super().step(action)
+        self.start = self.steps // 3
+        obs, *rest = super().step(action)
+        return obs + np.float32([self.np_random.random(), 0, 0]), *rest
 
 
 class Push(gym.Env):

@@ -191,7 +191,7 @@ def test_the_trial_total_is_of_the_trained_length():
 
 def test_deterministic_scoring_adapts_on_episodes_of_its_own():
     result = qs.evaluate(agent(), line_tasks(), num_tasks=32, deterministic=True, workers=0)
-    assert result.total_env_steps == 32 * 8 * (2 + 3 * 10) and result.gain.low > 0
+    assert result.total_env_steps == 32 * 8 * (2 + 3 * 10 + 10) and result.gain.low > 0
 
 
 def test_waves_and_the_scale_of_the_rewards_change_nothing():

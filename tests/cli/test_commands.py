@@ -23,7 +23,7 @@ def test_train_eval_adapt_resume(cli):
     trained = cli("train maml", *LINE, QUICK, "--vary-ood goal=uniform(2,3) --out run --json").json
     assert (trained["algorithm"], trained["split"], trained["held_out"]) == ("maml", "test", True)
     assert [stage["stage"] for stage in trained["curve"]] == [0, 1]
-    fields = {"stage", "env_steps", "return", "success", "discounted_return", "agents"}
+    fields = {"stage", "env_steps", "return", "success", "discounted_return", "agents", "worst"}
     assert set(trained["curve"][0]) == fields
     assert set(trained["curve"][0]["return"]) == {"mean", "low", "high", "std", "min", "max"}
     assert cli(f"eval run --json --tasks {trained['tasks']}").json["curve"] == trained["curve"]

@@ -34,15 +34,22 @@ def test_a_meta_learner_is_set_beside_the_three_controls(cli):
     by_seed = [curve[-1] for curve in rl2["returns_by_seed"]]
     interval = stats.t.interval(0.95, 2, np.mean(by_seed), stats.sem(by_seed))
     assert (last[1]["low"], last[1]["high"]) == pytest.approx(interval)
-    alone = cli("eval out/rl2/seed-0 --tasks 32 --episodes 2 --json").json
-    assert alone["curve"][-1]["return"]["mean"] == by_seed[0]
+    theirs = [curve[-1] for curve in control["returns_by_seed"]]
+    welch = stats.ttest_ind(by_seed, theirs, equal_var=False).confidence_interval()
+    assert (rl2["versus"]["ppo"]["low"], rl2["versus"]["ppo"]["high"]) == pytest.approx(welch)
+    assert rl2["adapts"] and control["adapts"] is None and "rl2" in control["versus"]
+    assert qs.load("out/ppo/seed-0").algorithm.anneal_iterations == 157  # of 256 steps
 
     rows = list(csv.DictReader(Path("out/results.csv").read_text().splitlines()))
     assert [row["method"] for row in rows] == ["rl2"] * 3 + ["ppo", "oracle", "random"]
     assert float(rows[2]["return_low"]) == last[1]["low"]
     assert json.loads(Path("out/comparison.json").read_text())["methods"] == result["methods"]
     again = cli(*command)
-    assert "rl2 is clearly above ppo" in again.out and "Training" not in again.err
+    assert (
+        "fixed controller" not in again.out
+        and "rl2 is clearly above ppo" in again.out
+        and "Training" not in again.err
+    )
 
 
 def test_it_goes_on_after_an_interruption(cli, monkeypatch):
@@ -71,6 +78,24 @@ def test_it_goes_on_after_an_interruption(cli, monkeypatch):
         assert refused.status == 2 and message in refused.err
     assert cli(*command, "--out parts").json["methods"] == whole["methods"]
     assert read_metrics("parts/ppo/seed-0") + read_metrics("parts/rl2/seed-1")[:2] == done
+
+
+def test_where_the_task_makes_no_difference_a_fixed_controller_will_do(cli):
+    family = "--vary goal=uniform(0.5,0.50001) --workers 0 --tasks 16 --episodes 1"
+    still = "--set ppo.learning-rate=1e-12 --baseline mine.py:idle --limit action[0]<9"
+    Path("mine.py").write_text("def idle(observation):\n    return 0")
+    settings = SETTINGS.replace("--set ppo.learning-rate=0.01", still)
+    result = cli(
+        "compare ppo",
+        LINE[0],
+        family,
+        settings[settings.index("--set ppo") :],
+        "--steps 1 --seeds 1",
+    )
+    assert "a fixed controller will do" in result.out and "not about the methods" in result.out
+    assert (
+        "idle was scored as it is" in result.out and "idle breaks action[0]<9 in 0.0%" in result.out
+    )
 
 
 def test_one_task_has_only_the_random_control_and_names_stay_text(cli):

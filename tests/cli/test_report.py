@@ -111,7 +111,7 @@ def test_the_paths_are_those_of_the_scored_episodes(name):
 
 def test_no_gain_is_said_plainly_with_what_to_try(report):
     page = report(copied("trained", "my run", options={"inner_lr": 1e-12}), FEW)
-    assert "Adapting gave no gain" in page.text and "Adapting helps" not in page.text
+    assert "no evidence that it adapts" in page.text and "It adapts" not in page.text
     assert 'quickstudy resume "my run" --iterations 6' in page.text
     assert "--inner-lr" in text_of(page.body.find(".//div[@class='verdict bad']"))
 
@@ -125,7 +125,9 @@ def test_the_training_range_is_the_runs_own_and_ood_tasks_lie_outside(cli, repor
     right = float(shade.get("x")) + float(shade.get("width"))
     outside = [float(dot.get("cx")) > right for dot in chart.iter("circle")]
     assert outside == ([False] * 12 + [True] * 12) * 2
-    assert "Adapting helps" in page.text and "12 held-out ood tasks" in page.text
+    # These goals all lie on one side, so what is learned on any of them serves the others.
+    assert "The return rose" in page.text and "no evidence that it adapts" in page.text
+    assert "12 held-out ood tasks" in page.text
 
 
 def test_nothing_between_a_few_training_values_is_marked_as_trained(cli, report):
@@ -231,7 +233,7 @@ def test_a_comparison_shows_its_controls_and_repeats(cli, report):
     page = report("both")
     controls = "maml ppo (does not adapt) oracle (told the task) random"
     assert controls in text_of(page.figure("Return in evaluation"))
-    assert "no gain beyond noise for maml" in page.text and "both/maml/seed-0" in page.text
+    assert "no evidence of adapting for maml" in page.text and "both/maml/seed-0" in page.text
     # compare refuses a folder whose runs have other settings.
     assert cli(*map(Word, page.commands[0]), "--out both --json").json == first
 

@@ -29,11 +29,19 @@ SPACE = TaskSpace.of([{"a": n, "b": n, "c": "xy"[n % 2]} for n in range(10)], {}
 
 
 def test_evidence_is_a_discounted_sum_since_the_trial_began():
-    memory, inputs = EvidenceMemory(3, 8, key=key()), np.random.default_rng(0).normal(size=(9, 3))
+    memory, inputs = (
+        EvidenceMemory(3, 8, 32, key=key()),
+        np.random.default_rng(0).normal(size=(9, 3)),
+    )
     empty, begins = memory.initial_state(), np.arange(9) == 4
     terms = [memory.step(empty, Evidence(x, np.False_))[0] for x in jnp.asarray(inputs)]
     sums = memory.sequence(jnp.asarray(empty), Evidence(jnp.asarray(inputs), begins))[1]
-    kept = np.array([1 - _RATES * weight[None] / (weight[None] + 0.3) for _, weight in terms])
+    kept = np.array(
+        [
+            1 - np.geomspace(*_RATES, 32)[None] * weight[None] / (weight[None] + 0.3)
+            for _, weight in terms
+        ]
+    )
     for now in range(9):
         since = range(4 if now >= 4 else 0, now + 1)
         expected = sum(np.prod(kept[then + 1 : now + 1], axis=0) * terms[then] for then in since)
@@ -41,7 +49,7 @@ def test_evidence_is_a_discounted_sum_since_the_trial_began():
 
 
 def test_lingering_is_taking_the_same_step_again_and_again():
-    memory, start = EvidenceMemory(3, 8, key=key()), jnp.ones((2, 32))
+    memory, start = EvidenceMemory(3, 8, 32, key=key()), jnp.ones((2, 32))
     same = Evidence(jnp.ones((300, 3)), np.zeros(300, bool))
     given = Evidence(jnp.ones((4, 3)).at[2:].set(5), np.arange(4) == 2)  # then another task's
     expected = memory.sequence(start, same)[0]

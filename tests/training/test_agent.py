@@ -109,10 +109,10 @@ def test_intervals_match_scipy():
     assert Estimate.of(scores[:1, :1]).low is None
 
 
-def test_the_closing_evaluation_costs_a_tenth_of_the_training(agent):
+def test_the_closing_evaluation_costs_a_tenth_of_the_training_and_the_swap(agent):
     tasks = closing_options(agent, line_tasks(), iterations=100).tasks
     spent = qs.evaluate(agent, line_tasks(), num_tasks=tasks, **HERE).total_env_steps
-    assert 0.08 < spent / (100 * 2 * 4 * 20 * 8) <= 0.1
+    assert 0.08 < spent / (100 * 2 * 4 * 20 * 8) <= 0.15
 
 
 def test_a_new_process_acts_as_this_one_does():

@@ -75,7 +75,8 @@ def _tenth_of_training(plan: Plan, family: Family, iterations: int) -> EvalOptio
         batches = max(round(affordable / (scored_rounds(plan) + plan.stages) / size), 1)
         return EvalOptions(tasks=min(batches * size, _MOST_CLOSING_TASKS), episodes=1)
     scored = default_episodes(family, _FEWEST_CLOSING_TASKS)
-    per_task = scored_rounds(plan) * scored + plan.stages * plan.episodes
+    adapting = 0 if plan.trial else plan.stages * plan.episodes
+    per_task = (plan.stages + 1) * scored + adapting
     tasks = min(int(affordable / per_task), _MOST_CLOSING_TASKS)
     if tasks > plan.tasks:
         tasks -= tasks % plan.tasks  # a partial batch would need another compilation

@@ -62,6 +62,7 @@ class EvalOptions:
     # Only some commands have flags for these.
     limit: tuple[str, ...] = derived(())
     run_for: int | None = derived(None)
+    paired: bool = derived(False)  # with other methods: they all meet the same starts
 
     def __post_init__(self) -> None:
         if isinstance(self.limit, str):
@@ -122,7 +123,7 @@ def detailed_evaluation(
             )
         last = LastEstimates(last_stage)
         notes = [limits.note, on_episodes, last.note if has_estimates(agent) else None]
-        scores, swapped = score_stages(
+        scores, swap_gains = score_stages(
             agent._method,
             agent.state,
             sampler,
@@ -131,6 +132,7 @@ def detailed_evaluation(
             last=last_stage,
             episodes=episodes,
             deterministic=options.deterministic,
+            paired=options.paired or plan.frugal,
             on_progress=on_progress,
             on_episodes=[note for note in notes if note is not None],
         )
@@ -152,7 +154,7 @@ def detailed_evaluation(
         f"trained on {config.env_name}": config.env_name != family.name,
     }
     curve, returns = _curve(scores, earlier_steps, family.spec.team), [x.returns for x in scores]
-    swap_gain = None if swapped is None else Estimate.of(returns[-1] - swapped)
+    swap_gain = None if swap_gains is None else Estimate.of(swap_gains)
     summary = Evaluation(
         algorithm=config.algorithm,
         env=family.name,

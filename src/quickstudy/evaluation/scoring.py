@@ -52,8 +52,8 @@ def scoring_batch(plan: Plan) -> int:
 
 
 def scored_rounds(plan: Plan) -> int:
-    """Of an evaluation: one for each stage, and the swap."""
-    return plan.stages + 1 + bool(plan.stages)
+    """Of an evaluation: each stage, the swap, and for a trial an episode to set against that."""
+    return plan.stages + 1 + bool(plan.stages) + (plan.trial and not plan.frugal)
 
 
 def validation_scores(
@@ -66,10 +66,9 @@ def validation_scores(
     """Of the stages that training aims at: all of a trial, or else the last."""
     plan, batches = algorithm.plan(sampler.spec), []
     for start in range(0, len(tasks), plan.tasks):
-        own, own_key = tasks[start : start + plan.tasks], jax.random.fold_in(key, start)
-        scoring_key, adapting_key = (own_key, own_key) if plan.trial else jax.random.split(own_key)
-        streams = slot_streams(scoring_key, len(own), validation_episodes(plan))
-        batch = _Batch(algorithm, state, sampler, own, streams, adapting_key, False, ())
+        own = tasks[start : start + plan.tasks]
+        randomness = _randomness(key, start, len(own), validation_episodes(plan), plan.trial)
+        batch = _Batch(algorithm, state, sampler, own, *randomness, False, ())
         if plan.trial:
             batches.append([*batch.in_one_trial(plan.stages + 1)])
         else:
@@ -86,42 +85,58 @@ def score_stages(
     key: PRNGKeyArray,
     *,
     last: int,
-    episodes: int = SCORED_EPISODES,
-    deterministic: bool = False,
-    on_progress: Callable[[float], None] | None = None,
-    on_episodes: Sequence[OnEpisodes] = (),
-    swaps: bool = True,
+    episodes: int,
+    deterministic: bool,
+    paired: bool,
+    on_progress: Callable[[float], None] | None,
+    on_episodes: Sequence[OnEpisodes],
 ) -> tuple[list[StageScores], np.ndarray | None]:
-    """Every stage's scores, and the last one's returns with what was learned on another task.
+    """Every stage's scores, and the swap gains, [tasks, episodes].
 
-    A task's starts follow from its number and the key alone. So they are the same for the first
-    stage, the last and the swap, and for every method, and a difference is not luck.
+    Stages that are scored apart meet the same starts, so a difference between them is not luck.
+    With `paired`, the last stage's starts are also the same for every method.
     """
-    plan, adapting_key = algorithm.plan(sampler.spec), jax.random.split(key)[1]
-    size, batches, swapped = scoring_batch(plan), [], []
-    # A trial's own episodes score its earlier stages at no cost, but only with sampled actions.
-    in_trial = last if plan.trial and not deterministic and last > 1 else 0
+    plan = algorithm.plan(sampler.spec)
+    size, batches, swap_gains = scoring_batch(plan), [], []
+    # Adapting always explores, so a trial's own episodes can score only sampled actions.
+    is_trial, swaps = plan.trial and not deterministic, last > 0 and len(tasks) > 1
+    in_trial = is_trial * (last if paired else last + 1)
     for start in range(0, len(tasks), size):
-        own, own_key = tasks[start : start + size], jax.random.fold_in(adapting_key, start)
-        streams = scored_streams(key, range(start, start + len(own)), episodes)
-        batch = _Batch(algorithm, state, sampler, own, streams, own_key, deterministic, on_episodes)
+        own = tasks[start : start + size]
+        streams, adapting_key = _randomness(key, start, len(own), episodes, is_trial)
+        if paired:
+            streams = scored_streams(key, range(start, start + len(own)), episodes)
+        batch = _Batch(
+            algorithm, state, sampler, own, streams, adapting_key, deterministic, on_episodes
+        )
         scores = [*batch.in_one_trial(in_trial)] if in_trial else []
-        for stage, (adapted, spent) in enumerate(batch.adapting(last)):
+        for stage, (adapted, spent) in enumerate(
+            batch.adapting(last * (swaps or in_trial <= last))
+        ):
             if stage >= in_trial:
                 scores.append(batch.scored(stage, adapted, spent))
             if on_progress is not None:
                 on_progress((start + len(own) * (stage + 1) / (last + 1)) / len(tasks))
         batches.append(scores)
-        if swaps and last and len(tasks) > 1:
+        if swaps:
+            usual = scores[-1].returns if in_trial <= last else batch.returns(adapted, 0)
             if len(own) == 1:  # it has no neighbour in its batch
                 *_, (adapted, _) = batch._replace(tasks=[tasks[start - 1]]).adapting(last)
-            actor = of_tasks(algorithm.actor(adapted, deterministic), np.roll(range(len(own)), 1))
-            swapped.append(slot_returns(sampler._on_streams(actor, own, streams)))
-    return _joined(batches), np.concatenate(swapped) if swapped else None
+            swap_gains.append(usual - batch.returns(adapted, 1))
+    return _joined(batches), np.concatenate(swap_gains) if swaps else None
+
+
+def _randomness(
+    key: PRNGKeyArray, start: int, tasks: int, episodes: int, is_trial: bool
+) -> tuple[np.ndarray, PRNGKeyArray]:
+    """A batch's streams for scoring, and its key for adapting."""
+    own = jax.random.fold_in(key, start)
+    scoring_key, adapting_key = jax.random.split(own)
+    return slot_streams(own if is_trial else scoring_key, tasks, episodes), adapting_key
 
 
 def scored_streams(key: PRNGKeyArray, numbers: range, episodes: int) -> np.ndarray:
-    """Those that `score_stages` plays the tasks of these numbers on."""
+    """Those on which a paired evaluation plays the tasks of these numbers."""
     return task_streams(jax.random.split(key)[0], numbers, episodes)
 
 
@@ -163,6 +178,12 @@ class _Batch(NamedTuple):
         scores = (slot_returns(rollout), slot_successes(rollout))
         steps, agents = steps_to_success(rollout, 1)[..., 0], self._agents(rollout, 1)[:, :, 0]
         return StageScores(spent, *scores, steps, agents)
+
+    def returns(self, state: Any, shift: int) -> np.ndarray:
+        """With what was learned on the task that lies `shift` places before."""
+        actor = self.algorithm.actor(state, self.deterministic)
+        actor = of_tasks(actor, np.roll(range(len(self.tasks)), shift))
+        return slot_returns(self.sampler._on_streams(actor, self.tasks, self.streams))
 
     def in_one_trial(self, quota: int) -> Iterator[StageScores]:
         actor = self.algorithm.actor(self.state)

@@ -67,7 +67,7 @@ def compare(
     """Runs that the folder already holds are kept, and trained on where they fall short."""
     _require_own_folder(folder)
     runs = [run for entrant in entrants for run in _runs_of(entrant, folder, seeds, steps)]
-    options = fitted_to(family, options)
+    options = dataclasses.replace(fitted_to(family, options), paired=True)
     _require_scorable(entrants, options)
     Limits(options.limit, family)  # which refuses one that names nothing
     require_own_names(baselines, [entrant.name for entrant in entrants])

@@ -66,7 +66,7 @@ class MujocoScene:
         mujoco, model, data = self._mujoco, self._model, self._data
         if self._renderer is None:
             self._renderer = mujoco.Renderer(model, PANEL_SIDE, PANEL_SIDE)
-        state = self._simulations.state[0]
+        state = self._simulations.state[0][0]
         mujoco.mj_setState(model, data, state, mujoco.mjtState.mjSTATE_INTEGRATION)
         mujoco.mj_forward(model, data)
         self._renderer.update_scene(data, self._camera)

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
@@ -47,7 +48,8 @@ def measure(
     like = dataclasses.replace(agents["belief"]._config, layout=layout)
     steps = {name: agent._checkpoint.progress.env_steps for name, agent in agents.items()}
     count, seeds = options.tasks or clock.tasks(), range(seed, seed + 1)
-    usual = dataclasses.replace(options, tasks=count, episodes=options.episodes or 1, run_for=None)
+    sizes: dict[str, Any] = {"tasks": count, "episodes": options.episodes or 1}
+    usual = dataclasses.replace(options, **sizes, run_for=None, paired=True)
 
     @contextmanager
     def part(name: str) -> Iterator[None]:

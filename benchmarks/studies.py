@@ -1,0 +1,54 @@
+"""`study` on the six simulators in examples/outside, each against its tuned classical controller.
+
+Run it in the environment of `make test-outside`, on an idle machine.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from common import REPOSITORY, SEEDS, print_header, print_row
+
+from quickstudy.core.intervals import Estimate, figure
+
+SCRIPTS = {script.stem: script for script in sorted(REPOSITORY.glob("examples/outside/*.sh"))}
+
+
+def studied(name: str, folder: Path) -> tuple[dict, float]:
+    out, record = folder / name, folder / f"{name}.seconds"
+    if not record.exists():
+        # The script's last words are --out and a name, so ours come later and win.
+        command = f'{SCRIPTS[name].read_text().rstrip()} --seed {SEEDS[0]} --out "$0"'
+        path, start = f"{Path(sys.executable).parent}:{os.environ['PATH']}", time.monotonic()
+        options = {"cwd": REPOSITORY, "env": os.environ | {"PATH": path}, "stdout": sys.stderr}
+        subprocess.run(["sh", "-c", command, out], check=True, **options)
+        record.write_text(f"{time.monotonic() - start}")
+    return json.loads((out / "comparison.json").read_text()), float(record.read_text())
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--only", nargs="+", choices=SCRIPTS, default=list(SCRIPTS))
+    given = parser.parse_args()
+    given.folder.mkdir(parents=True, exist_ok=True)
+    sizes = ("Simulator", "Seconds", "Steps", "Tasks")
+    print_header(
+        *sizes, "`belief`", "Baseline", "Lead", "Worst 5%, ours and its", "Blind", "Oracle"
+    )
+    for name in given.only:
+        result, seconds = studied(name, given.folder.resolve())
+        roles = {method["role"]: method for method in result["methods"]}
+        last = {role: method["curve"][-1] for role, method in roles.items()}
+        means = {role: figure(stage["return"]["mean"]) for role, stage in last.items()}
+        print_row(
+            *(name, f"{seconds:.0f}", f"{result['steps']:,}", result["tasks"]),
+            *(means["method"], means["baseline"]),
+            Estimate(**roles["method"]["versus"][roles["baseline"]["name"]]),
+            ", ".join(figure(last[role]["worst"]) for role in ("method", "baseline")),
+            *(means["non-adapting"], means["oracle"]),
+        )
