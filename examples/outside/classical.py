@@ -45,9 +45,8 @@ class Cascade:
 
     def __init__(self, a):
         self.loops = _drive_maker()(a=a, block_diagram=False, plot_references=False)
-        for stage in self.loops.stages:  # it leaves this one empty, which NumPy now refuses
-            if hasattr(stage, "resistance"):
-                stage.resistance = [0.016]
+        # It leaves the nominal resistance unset, which fails under today's NumPy.
+        self.loops.controller.torque_controller.torque_to_current_stage.resistance = [0.016]
 
     def reset(self):
         self.loops.reset()
