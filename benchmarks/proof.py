@@ -65,7 +65,7 @@ def true_alarms(folder, seeds):
 
 
 def jumps(folder, seeds):
-    """Against the same episodes on a plant that had the new conditions all along."""
+    """The steady cost is the lowest stretch on a plant that had the new conditions all along."""
 
     def all_along(task):
         later = {key: values[1] for key, values in task[LATER]["values"].items()}
@@ -77,9 +77,12 @@ def jumps(folder, seeds):
         family = plant(name, redraw_every=every)
         for seed in seeds:
             agent = trained(folder / f"{name}-jumps-{seed}", qs.Belief(), family, seed)
-            window = slice(every + quarter, every + quarter + horizon // 12)
-            costs = (played(agent, family, course=x).reward[..., window] for x in (dict, all_along))
-            ratios.append(f"{next(costs).mean() / next(costs).mean():.2f}")
+            jumping, steady = (
+                -played(agent, family, course=x).reward.mean(axis=(0, 1)) for x in (dict, all_along)
+            )
+            width = horizon // 12
+            lowest = np.convolve(steady, np.ones(width) / width, "valid").min()
+            ratios.append(f"{jumping[every + quarter :][:width].mean() / lowest:.2f}")
         print_row(
             f"{name}: cost a quarter episode after a jump, over the steady cost", ", ".join(ratios)
         )
