@@ -52,10 +52,11 @@ def false_alarms(folder, seeds):
 
 
 def true_alarms(folder, seeds):
-    fast = qs.tasks("cheetah-vel", env_args={"max_speed": 3}, horizon=200)
+    fast = qs.tasks("cheetah-vel")
     cases = [("crane", plant("crane"), x) for x in BRIEFLY] + [("cheetah-vel", fast, "rl2")]
     for name, family, method in cases:
-        algorithm, steps = qs.preset(method, family), STEPS if method == "belief" else 500_000
+        algorithm = qs.preset(method, family)
+        steps = STEPS if method == "belief" else 500_000 if name == "crane" else 1_300_000
         agent = trained(folder / f"{name}-{method}-{seeds[0]}", algorithm, family, seeds[0], steps)
         found = qs.evaluate(agent, family, num_tasks=60, episodes=2, seed=SCORING_SEED)
         text = (

@@ -62,6 +62,10 @@ dl { margin: 0; }
 dl div { display: flex; flex-wrap: wrap; gap: 0 12px; padding: 2px 0;
   border-bottom: 1px solid var(--rule); }
 dd { margin: 0 0 0 auto; text-align: right; }
+@media print {
+  td + td { white-space: normal; }
+  .scroll { overflow: visible; }
+}
 @media (max-width: 480px) {
   h2 { font-size: 23px; }
   th, td { padding-left: 8px; font-size: 12.5px; }
