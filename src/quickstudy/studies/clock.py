@@ -17,6 +17,7 @@ TASKS = (100, 80, 60, 40, 20, 10, 5)  # to score, by the time that there is
 
 _SHORTEST_SECONDS = 60.0  # under this, starting and compiling alone could take it all
 _FIXED_SECONDS = 18.0  # of the proof: compiling, exporting and the page
+_COMPILING_SHARE = 0.7  # what that takes on a slow machine, of the time that belief compiled for
 _OVERHEAD_SECONDS = 3e-5  # of a step, outside the simulator
 _UPDATE_SECONDS = 3e-3
 _PROOF_SHARE = 0.3
@@ -68,6 +69,10 @@ class Clock:
         """If the minutes ended it, the same minutes train no further."""
         if by_time and self._minutes is not None:
             self._write(max(self._spent, 60 * self._minutes))
+
+    def more_for_proof(self, compiling: float) -> float:
+        """The seconds that it needs beyond those kept for it, if belief compiled for so long."""
+        return max(_COMPILING_SHARE * compiling - self._contention * _FIXED_SECONDS, 0)
 
     def tasks(self) -> int:
         """The most that there is time for."""

@@ -7,6 +7,7 @@ import dataclasses
 import hashlib
 import inspect
 import json
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -22,6 +23,7 @@ from quickstudy.evaluation.baselines.naming import Baseline
 from quickstudy.evaluation.baselines.tuning import Tuned, generations_for, tune
 from quickstudy.experiments.comparison import require_same_settings
 from quickstudy.experiments.comparison_results import Role
+from quickstudy.sampling.jax_setup import compile_seconds
 from quickstudy.sampling.layout import Layout
 from quickstudy.storage.budget import Budget
 from quickstudy.storage.files import read_json, write_atomically
@@ -34,6 +36,8 @@ class Done(NamedTuple):
     steps: int
     wants_more: bool = False  # whatever the learner's steps, if there is time
     score: float | None = None
+    seconds: float = 0.0  # of the last iteration, without compiling, which the next is spared
+    compiling: float = 0.0  # seconds so far
 
 
 Ask = Callable[[Done], bool]
@@ -59,12 +63,15 @@ class Learner(NamedTuple):
         return load(self.folder.name, checkpoint="last")._checkpoint.progress.env_steps
 
     def work(self, ask: Ask) -> None:
-        steps = 0
+        steps, compiled_before = 0, compile_seconds()
+        worked = time.monotonic() - compiled_before
 
         def callback(metrics: Metrics) -> None:
-            nonlocal steps
-            steps = int(metrics["env_steps"])
-            if not ask(Done(steps, score=metrics.get("return"))):
+            nonlocal steps, worked
+            steps, compiled = int(metrics["env_steps"]), compile_seconds()
+            before, worked = worked, time.monotonic() - compiled
+            times = worked - before, compiled - compiled_before
+            if not ask(Done(steps, False, metrics.get("return"), *times)):
                 raise _Enough
 
         run = dataclasses.replace(self.run, start=None) if self.folder.holds_run() else self.run

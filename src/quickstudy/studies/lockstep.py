@@ -49,7 +49,7 @@ class _Pace:
         )
         self.steps = {x.name: x.steps() if isinstance(x, Learner) else 0 for x in jobs}
         tunes = any(isinstance(job, Tuning) for job in jobs)
-        self.began = self._last = time.monotonic()
+        self.began = time.monotonic()
         self.ends = clock.training_ends - tunes * _FINAL_EPISODES * clock.episode_seconds()
         self._iteration, self._score = math.inf, ""
         trained = self.steps[self.leader]
@@ -63,9 +63,10 @@ class _Pace:
     def note(self, name: str, done: Done) -> None:
         now, self.steps[name] = time.monotonic(), done.steps
         if name == self.leader:
-            self._iteration, self._last = min(now - self._last, 1.5 * self._iteration), now
+            self._iteration = min(done.seconds, 1.5 * self._iteration)
             # The others may have one more iteration to take after its last.
-            self.leads_on = done.steps < self.most_steps and now + 1.5 * self._iteration < self.ends
+            needed = 1.5 * self._iteration + self._clock.more_for_proof(done.compiling)
+            self.leads_on = done.steps < self.most_steps and now + needed < self.ends
             self._score = f", return {done.score:.4g}" if done.score is not None else ""
             self._clock.note()
         shares = (
