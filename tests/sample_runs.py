@@ -45,7 +45,8 @@ def next_metrics(run, copy):
 
 def record(folder):
     lines = []
-    for run in sorted(file.parent for file in folder.glob("*/config.json")):
+    configs = [*folder.glob("*/config.json"), *folder.glob("study/belief/config.json")]
+    for run in sorted(file.parent for file in configs):
         config = json.loads((run / "config.json").read_text())
         if config["environment"]["env"] is None:  # made in Python, so it has tests of its own
             continue
@@ -54,7 +55,7 @@ def record(folder):
             with tempfile.TemporaryDirectory() as scratch:
                 expected["next_metrics"] = next_metrics(run, Path(scratch, "run"))
         short = json.loads(json.dumps(expected), parse_float=lambda x: float(f"{float(x):.6g}"))
-        lines.append(f'"{run.name}": {json.dumps(short)}')
+        lines.append(f'"{run.relative_to(folder)}": {json.dumps(short)}')
     (folder / "expected.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 

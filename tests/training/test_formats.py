@@ -83,3 +83,9 @@ def test_a_comparison_goes_on_from_its_runs_and_eval_scores_them_as_it_did(cli):
         assert read_metrics(f"old/{name}/seed-0") == read_metrics(
             SAMPLES / f"comparison/{name}/seed-0"
         )
+
+
+def test_a_study_is_reported_from_its_files(cli):
+    assert cli("report", FORMATS[1] / "study", "--out page.html").status == 0
+    page = Path("page.html").read_text()
+    assert "-6.24 against -6.25" in page.replace("−", "-") and "Through a jump" in page
