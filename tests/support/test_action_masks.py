@@ -139,7 +139,8 @@ def test_the_commands_obey_masks(cli):
     assert cli("export adapted file.onnx").status == 0
     session = onnxruntime.InferenceSession("file.onnx")
     for choice, mask in enumerate(np.eye(4, dtype=bool)):
-        assert session.run(None, {"observation": np.array(1), "action_mask": mask}) == [choice - 1]
+        inputs = {"observation": np.array(1), "action_mask": mask}
+        assert session.run(["action", "ok"], inputs) == [choice - 1, True]
     assert qs.load("run").adapt(games.Barred()).controller().act(0, [0, 0, 1, 0]) == 1
 
 

@@ -47,6 +47,7 @@ VALUES = {
     "target_noise_clip": 0.0,
     "tolerance": 100.0,
     "validation_share": 0.0,
+    "worst_case": 0.2,
 }
 # What must be set for an option to come into play.
 BESIDE = {

@@ -146,7 +146,8 @@ def test_commands(cli, refused, name):
         "export run policy.onnx": (),
         "demos record run --episodes 2 --out recorded.npz": (),
     }
-    assert {x.split()[0] for x in always} | {"train", "adapt", "check", "list"} == set(COMMANDS)
+    others = {"train", "adapt", "check", "list", "study"}
+    assert {x.split()[0] for x in always} | others == set(COMMANDS)
     for command, rest in always.items():
         result = cli(command, *rest)
         assert result.status == 0, (command, result.err)
