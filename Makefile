@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 INSTALLER ?= $(BIN)/python -m pip install --quiet
 PYTEST = $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 DOC_EXAMPLES = tests/test_docs.py::test_examples_run
-APART = algorithms support cluster meta_world outside
+APART = algorithms cli support cluster meta_world outside
 
 # Other sets of packages have an environment each. uv shares their files.
 UV = $(BIN)/uv --quiet
@@ -30,11 +30,12 @@ BOUNDS_TESTS = $(addprefix tests/, \
 	training/test_formats.py::test_it_goes_on_as_it_would_have[format-1/pearl] \
 	)
 
-.PHONY: install demo test test-learners test-docs test-support test-exhaustive test-ray
-.PHONY: test-metaworld test-outside test-lowest test-newest lint
+.PHONY: install demo test test-cli test-learners test-docs test-support test-exhaustive
+.PHONY: test-ray test-metaworld test-outside test-lowest test-newest lint
 
 # These run each program so briefly that optimizing it costs far more than it saves.
-BRIEF = test test-docs test-support test-exhaustive test-ray test-outside test-lowest test-newest
+BRIEF = test test-cli test-docs test-support test-exhaustive test-ray test-outside \
+	test-lowest test-newest
 $(BRIEF): export JAX_DISABLE_MOST_OPTIMIZATIONS ?= 1
 
 install: $(VENV)/.installed
@@ -49,6 +50,9 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-test
 	$(PYTEST) --deselect $(DOC_EXAMPLES) $(APART:%=--ignore tests/%) -m 'not exhaustive'
 	$(PYTEST) tests/algorithms -m learns
+
+test-cli: $(VENV)/.installed-test
+	$(PYTEST) tests/cli -m 'not exhaustive'
 
 test-learners: $(VENV)/.installed-test
 	$(PYTEST) tests/algorithms -m 'not learns and not exhaustive'

@@ -65,6 +65,7 @@ def test_a_policy_learns_from_pixels(algorithm, arguments):
     assert np.mean(rewards) == 1
 
 
+@pytest.mark.exhaustive
 def test_rl2_adapts_from_pixels():
     tasks = qs.tasks(Camera, vary={"flipped": qs.choice(False, True)})
     algorithm = qs.RL2(memory_size=16, hidden_sizes=(16,), epochs=2)
