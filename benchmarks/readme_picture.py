@@ -1,4 +1,4 @@
-"""Draw docs/study.svg from the folder of `make demo`. The task is its typical one, not a pick."""
+"""Draw docs/study.svg from the README's study. The task is its typical one, not a pick."""
 
 import argparse
 from pathlib import Path
@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element, tostring
 from common import REPOSITORY
 
 from quickstudy.report.markup import tag
-from quickstudy.report.plot import canvas, label
+from quickstudy.report.plot import GREY, Plot, canvas, label
 from quickstudy.report.study import figures
 from quickstudy.report.study.summary import Study, read_study
 from quickstudy.storage.folder import RunFolder
@@ -19,17 +19,17 @@ TEXT = "#757e89"  # as far from white as from a dark page
 def picture(study: Study) -> Element:
     colours, findings = figures.colours_of(study.result), study.findings
     power = next(sweep for sweep in findings.sweeps if sweep.name == "power")
+    trace, plot = findings.traces[0], Plot("step", "kelvin")
+    plot.line(trace.steps["belief"], trace.columns["set-point"]["belief"], GREY, 1)
+    for name, values in reversed(trace.columns["temperature"].items()):
+        plot.line(trace.steps[name], values, colours[name], 1.6)
+    sweep = figures.sweep_figure(power, colours).find(".//svg")
     charts = {
-        "Temperature of a typical oven, in K": figures.trace_figures(findings.traces[0], colours)[
-            -1
-        ],
-        "Return against the heater's power; the trained range is grey": figures.sweep_figure(
-            power, colours
-        ),
+        "A typical oven, and its set-point in grey": plot.svg(),
+        "Heater's power in W, with the trained range in grey": sweep,
     }
     parts = [tag("title", f"belief beside a tuned PI controller on {study.result.env}")]
-    for left, (title, figure) in zip((0, WIDTH - PANEL), charts.items(), strict=True):
-        chart = figure.find(".//svg")
+    for left, (title, chart) in zip((0, WIDTH - PANEL), charts.items(), strict=True):
         chart.attrib |= {"x": str(left), "y": str(TOP), "width": str(PANEL), "height": "262"}
         parts += [label(title, left, 16, "start", font_size=13, font_weight=600), chart]
     for number, name in enumerate(power.returns):
