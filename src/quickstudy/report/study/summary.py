@@ -120,8 +120,8 @@ def _advice(study: Study, is_ahead: bool) -> Iterator[str]:
         yield "To set it beside your own controller, add --baseline pid.py:PI."
     elif not is_ahead:
         yield f"Until it wins, keep {max(baselines, key=lambda x: x.curve[0].returns.mean).name}."
-    if reason := study.findings.missing.get("tuning"):
-        yield reason
+    if unsettled := study.findings.missing.get("tuning"):
+        yield unsettled
     worse = [x.name for x in baselines if (x.curve[0].worst or 0) > (ours.curve[-1].worst or 0)]
     if is_ahead and worse and not options.get("worst_case"):
         yield f"{worse[0]} is better in the worst tasks. Try a new study with --worst-case 0.1."
