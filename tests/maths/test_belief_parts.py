@@ -56,6 +56,16 @@ def test_lingering_is_taking_the_same_step_again_and_again():
     np.testing.assert_allclose(memory.lingered(start, given, 300.0), expected, rtol=1e-3)
 
 
+def test_twice_is_each_tasks_steps_and_then_the_same_again():
+    memory, inputs = EvidenceMemory(3, 8, 32, key=key()), jax.random.normal(key(1), (9, 3))
+    given = Evidence(inputs, np.isin(np.arange(9), [0, 4, 5]))
+    found = memory.twice(given, memory.sequence(memory.initial_state(), given)[1])
+    for rows in (slice(0, 4), slice(4, 5), slice(5, 9)):
+        own = Evidence(inputs[rows], np.zeros(len(inputs[rows]), bool))
+        once = memory.sequence(memory.initial_state(), own)[0]
+        np.testing.assert_allclose(found[rows], memory.sequence(once, own)[1], 1e-5, 1e-6)
+
+
 def test_the_learner_replays_what_the_actor_saw():
     family, options = (
         qs.tasks(Slider, vary={"drift": "uniform(-1,1)"}),

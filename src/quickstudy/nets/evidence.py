@@ -42,6 +42,17 @@ class EvidenceMemory(Memory[Sums]):
         """No term depends on the sums, so the network takes all steps at once."""
         return jax.lax.scan(_added, state, (jax.vmap(self._terms)(xs.inputs), xs.begins))
 
+    def twice(self, xs: Evidence, after: Float[Array, "rows 2 channels"]) -> Sums:
+        """The sums after each step, had each task's steps all been taken in once before.
+
+        `after` is what `sequence` gave for them.
+        """
+        rows, terms = len(after), jax.vmap(self._terms)(xs.inputs)
+        is_last = jnp.append(xs.begins[1:], True)
+        ends = after[jax.lax.cummin(jnp.where(is_last, jnp.arange(rows), rows), reverse=True)]
+        terms += xs.begins[:, None, None] * (1 - jax.vmap(_forgotten)(terms)) * ends
+        return jax.lax.scan(_added, jnp.zeros_like(after[0]), (terms, xs.begins))[1]
+
     def lingered(self, state: Sums, xs: Evidence, steps: Float[Array, ""]) -> Sums:
         """After so many more steps, each like the mean of those of `xs` that are of this task."""
         is_own = jnp.cumsum(xs.begins) == 0

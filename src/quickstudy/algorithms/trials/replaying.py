@@ -107,5 +107,11 @@ def _as_steps(
         sums, after = sums_before(estimator, start, transitions, info["begins"])
         belief = jax.vmap(lambda each: estimator.posterior(each).vector())
         now, following = now._replace(belief=belief(sums)), following._replace(belief=belief(after))
+        if not features.crosses_episodes:
+            # Its trials have one episode, but a controller keeps its evidence for the next. So
+            # the estimator learns from every other trial as if that were a second episode.
+            again = estimator.memory.twice(transitions.evidence(info["begins"]), after)
+            is_second = (jnp.cumsum(info["begins"]) % 2 == 1) & ~info["begins"]
+            sums = jnp.where(is_second[:, None, None], jnp.roll(again, 1, axis=0), sums)
     reward, discount = units(stored.reward, stored.terminated, gamma), gamma * ~stored.terminated
     return Steps(now, following, transitions, reward, discount, info["task"], info["begins"], sums)
