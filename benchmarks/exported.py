@@ -23,7 +23,7 @@ from drive_onnx import OnnxController
 
 CRANE = "examples/crane.py:Crane --vary payload=uniform(1,5)"
 CORTEX_M4 = ["-O2", "-mcpu=cortex-m4", "-mthumb", "-mfloat-abi=hard", "-mfpu=fpv4-sp-d16"]
-CALLS, ROUNDS = 20_000, 7
+CALLS, ROUNDS = 2_000, 7
 
 TIMED = """
 #include <stdio.h>
