@@ -18,6 +18,7 @@ COMMAND = [sys.executable, "-m", "quickstudy"]
 SEEDS = (11, 12, 13)
 # Not the seed of the evaluation that closes a training, which is what tuning looked at.
 SCORING_SEED = 100
+CRANE = "examples/crane.py:Crane --vary payload=uniform(1,5)"
 
 
 def quickstudy(words: str, *paths: object, **options) -> dict:

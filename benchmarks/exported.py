@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
-from common import REPOSITORY, SEEDS, main, print_row, trained
+from common import CRANE, REPOSITORY, SEEDS, main, print_row, trained
 
 import quickstudy as qs
 
@@ -21,7 +21,6 @@ from c_controller import CController, compiled
 from crane import Crane
 from drive_onnx import OnnxController
 
-CRANE = "examples/crane.py:Crane --vary payload=uniform(1,5)"
 CORTEX_M4 = ["-O2", "-mcpu=cortex-m4", "-mthumb", "-mfloat-abi=hard", "-mfpu=fpv4-sp-d16"]
 CALLS, ROUNDS = 2_000, 7
 

@@ -6,16 +6,15 @@ import tempfile
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))
-from common import SEEDS, quickstudy
-
-CRANE = "examples/crane.py:Crane --vary payload=uniform(1,5) --workers 0"
+from common import CRANE, SEEDS, quickstudy
 
 
 def cpu_seconds(method: str, steps: int) -> float:
     """Of the whole command."""
     with tempfile.TemporaryDirectory() as folder:
         before = resource.getrusage(resource.RUSAGE_CHILDREN)
-        quickstudy(f"train {method} {CRANE} --steps {steps} --seed {SEEDS[0]} --out", folder)
+        words = f"train {method} {CRANE} --workers 0 --steps {steps} --seed {SEEDS[0]} --out"
+        quickstudy(words, folder)
         after = resource.getrusage(resource.RUSAGE_CHILDREN)
     return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
 
