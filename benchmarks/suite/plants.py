@@ -5,6 +5,7 @@ from pathlib import Path
 
 import quickstudy as qs
 from quickstudy.cli.parser import key_values
+from quickstudy.envs.tasks.distributions import parse_literal
 
 HERE = Path(__file__).resolve().parent
 EXAMPLES = HERE.parents[1] / "examples"
@@ -46,6 +47,10 @@ def _as_in_its_script(plant: str) -> tuple[str, dict, dict]:
     script = (EXAMPLES / "outside" / f"{plant}.sh").read_text()
     env, *words = shlex.split(script.partition("quickstudy study")[2].replace("\\\n", ""))
     flags = list(zip(words[::2], words[1::2], strict=True))
-    vary = key_values("--vary", [value for name, value in flags if name == "--vary"])
+    vary, env_args = (
+        key_values(flag, [value for name, value in flags if name == flag])
+        for flag in ("--vary", "--env-arg")
+    )
+    env_args = {key: parse_literal(value) for key, value in env_args.items()}
     horizon = {name[2:]: int(value) for name, value in flags if name == "--horizon"}
-    return env.replace("examples/", f"{EXAMPLES}/"), vary, horizon
+    return env.replace("examples/", f"{EXAMPLES}/"), vary, horizon | {"env_args": env_args}
