@@ -1,0 +1,66 @@
+"""When a study's jobs go on, by a clock that the test sets."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from quickstudy.studies import lockstep
+from quickstudy.studies.jobs import Done, Learner, Tuning
+
+
+class Untrained(Learner):
+    def steps(self):
+        return 0
+
+
+OURS, BLIND = (Untrained(name, None, None) for name in ("belief", "blind"))
+TUNING = Tuning(SimpleNamespace(name="PI"), None, None, None, 0)
+
+
+@pytest.fixture
+def ask(monkeypatch):
+    """Training ends at second 100, and each second of compiling takes one more from it."""
+    now = SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr(lockstep, "time", now)
+    clock = SimpleNamespace(
+        training_ends=100, episode_seconds=lambda: 0, more_for_proof=float, note=lambda: None
+    )
+    pace = lockstep._Pace([OURS, BLIND, TUNING], 10_000, clock, SimpleNamespace())
+
+    def ask(second, job, done):
+        now.monotonic = lambda: second
+        pace.note(job.name, done)
+        return pace.answer(job, done)
+
+    return ask
+
+
+@pytest.mark.parametrize(
+    ("done", "goes_on"),
+    [
+        (Done(400, seconds=6), True),
+        (Done(400, seconds=7), False),
+        (Done(400, seconds=1, compiling=9), False),
+        (Done(10_000, seconds=1), False),
+    ],
+)
+def test_belief_stops_while_the_others_can_still_catch_up(ask, done, goes_on):
+    assert ask(90, OURS, done) is goes_on
+
+
+def test_one_slow_iteration_does_not_end_it(ask):
+    assert ask(10, OURS, Done(400, seconds=2)) and ask(70, OURS, Done(800, seconds=60))
+
+
+def test_a_control_waits_for_belief_and_ends_level_with_it(ask):
+    assert ask(10, OURS, Done(400, seconds=1)) and ask(10, BLIND, Done(400))
+    assert ask(11, BLIND, Done(800)) is None
+    assert ask(99, OURS, Done(1200, seconds=1)) is False
+    assert ask(101, BLIND, Done(800)) is True and ask(102, BLIND, Done(1200)) is False
+
+
+def test_tuning_gets_beliefs_steps_and_more_while_there_is_time(ask):
+    assert ask(99, OURS, Done(1200, seconds=1)) is False
+    assert ask(99, TUNING, Done(5000, wants_more=True)) is True
+    assert ask(101, TUNING, Done(5000, wants_more=True)) is False
+    assert ask(101, TUNING, Done(1000)) is True
