@@ -89,6 +89,14 @@ def test_units_do_not_matter():
     assert_same(plain.estimation.average, raw.estimation.average, atol=1e-5)
 
 
+def test_it_acts_on_the_scales_that_it_learned_with():
+    two, three = (
+        qs.train(qs.Belief(**TINY), sliders(), iterations=n, workers=0).state for n in (2, 3)
+    )
+    assert_same(three.features, two.next_features)
+    assert three.next_features.rewards.rows == three.features.rewards.rows + 80
+
+
 def test_resuming_is_exact():
     for name, iterations in (("whole", 4), ("parts", 2)):
         qs.train(qs.Belief(**TINY), sliders(), iterations=iterations, workers=0, out=name)

@@ -1,6 +1,7 @@
 """`belief`'s maths, against slow loops, closed forms and brute force."""
 
 import itertools
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -13,14 +14,15 @@ from hypothesis import strategies as st
 
 import quickstudy as qs
 from quickstudy.actors.belief import Explorer
+from quickstudy.algorithms.meta import belief
 from quickstudy.algorithms.trials import calibration
 from quickstudy.algorithms.trials.playing import Schedule, played
-from quickstudy.algorithms.trials.replaying import replayed, with_trials
-from quickstudy.algorithms.trials.reward_units import RewardUnits
+from quickstudy.algorithms.trials.replaying import Steps, View, replayed, with_trials
+from quickstudy.algorithms.trials.reward_units import RewardUnits, value_of
 from quickstudy.core.spaces import Choices
 from quickstudy.core.task_space import TaskSpace
-from quickstudy.nets.estimator import Posterior, Trust
-from quickstudy.nets.evidence import _RATES, Evidence, EvidenceMemory
+from quickstudy.nets.estimator import Posterior, Transition, Trust
+from quickstudy.nets.evidence import _RATES, Evidence, EvidenceMemory, lingered, twice
 from quickstudy.nets.features import action_features
 from quickstudy.nets.normalizer import Whitener
 from quickstudy.nets.soft_networks import Critic, SoftPolicy
@@ -51,15 +53,18 @@ def test_evidence_is_a_discounted_sum_since_the_trial_began():
 def test_lingering_is_taking_the_same_step_again_and_again():
     memory, start = EvidenceMemory(3, 8, 32, key=key()), jnp.ones((2, 32))
     same = Evidence(jnp.ones((300, 3)), np.zeros(300, bool))
-    given = Evidence(jnp.ones((4, 3)).at[2:].set(5), np.arange(4) == 2)  # then another task's
+    terms = jax.vmap(memory.terms)(jnp.ones((4, 3)).at[2:].set(5))  # then another task's
     expected = memory.sequence(start, same)[0]
-    np.testing.assert_allclose(memory.lingered(start, given, 300.0), expected, rtol=1e-3)
+    np.testing.assert_allclose(
+        lingered(start, terms, np.arange(4) == 2, 300.0), expected, rtol=1e-3
+    )
 
 
 def test_twice_is_each_tasks_steps_and_then_the_same_again():
     memory, inputs = EvidenceMemory(3, 8, 32, key=key()), jax.random.normal(key(1), (9, 3))
     given = Evidence(inputs, np.isin(np.arange(9), [0, 4, 5]))
-    found = memory.twice(given, memory.sequence(memory.initial_state(), given)[1])
+    after = memory.sequence(memory.initial_state(), given)[1]
+    found = twice(jax.vmap(memory.terms)(inputs), given.begins, after)
     for rows in (slice(0, 4), slice(4, 5), slice(5, 9)):
         own = Evidence(inputs[rows], np.zeros(len(inputs[rows]), bool))
         once = memory.sequence(memory.initial_state(), own)[0]
@@ -94,11 +99,58 @@ def test_the_learner_replays_what_the_actor_saw():
 @given(st.integers(0, 10**6), st.integers(1, 30))
 def test_shifting_rewards_changes_every_return_by_the_same_amount(seed, length):
     rng, gamma = np.random.default_rng(seed), 0.9
-    rewards, units = rng.normal(size=length), RewardUnits(rng.normal(), rng.uniform(0.5, 2))
+    rewards, units = rng.normal(size=length), RewardUnits(rng.normal(), rng.uniform(0.5, 2), 1, 0)
     discounts = gamma ** np.arange(length)
     shifted = np.asarray(units(rewards, np.arange(length) == length - 1, gamma))
     expected = (discounts @ rewards - units.zero / (1 - gamma)) / units.size
     assert discounts @ shifted == pytest.approx(expected, abs=1e-4)
+
+
+def units_after(*iterations):
+    units = RewardUnits.empty()
+    for rewards in iterations:
+        flags = np.zeros(len(rewards), bool)
+        units = units.after(SimpleNamespace(reward=rewards, valid=~flags, terminated=flags), 0.9)
+    return units
+
+
+def test_the_unit_follows_a_controller_that_improves():
+    costs = -np.linspace(0, 1, 101)  # zero is -0.1, and 60% lie within 0.5 of it
+    assert units_after(costs).size == pytest.approx(0.5 / (1 - 0.9) / 4)
+    assert units_after(costs, *[costs / 100] * 200).size == pytest.approx(0.0125, rel=1e-3)
+    assert units_after(costs, *[costs * 1e-9] * 200).size == pytest.approx(1.25e-4, rel=1e-3)
+
+
+def test_the_unit_keeps_a_rare_prize_and_outlasts_rewards_that_do_not_differ():
+    prize, nothing = np.eye(1000)[0], np.zeros(1000)
+    assert units_after(nothing).size == 0
+    assert units_after(nothing, prize, *[nothing] * 50).size == pytest.approx(1)
+    assert units_after(-prize, *[nothing] * 50).size == pytest.approx(units_after(-prize).size)
+
+
+@given(st.floats(-20, 20))
+def test_a_values_slope_is_its_derivative(output):
+    value, slope = map(float, value_of(jnp.float32(output)))
+    assert value == pytest.approx(max(output, 0) + np.sinh(min(output, 0)), rel=1e-4, abs=1e-6)
+    assert jax.grad(lambda x: value_of(x)[0])(jnp.float32(output)) == pytest.approx(slope, 1e-4)
+
+
+@pytest.mark.parametrize("size", [1, 1000])
+def test_a_critic_is_at_rest_at_the_mean_of_returns_that_have_a_rare_loss(size):
+    spec = qs.tasks("Pendulum-v1", vary={"g": "uniform(2,14)"}).spec
+    state = qs.Belief(hidden_sizes=(4,), knows="nothing").init(spec, key())
+    view, none = View(jnp.zeros(state.features.situation_size), jnp.zeros(0), None), jnp.zeros(1)
+    rewards, task = -size * jnp.array([1.0] * 9 + [21.0]), jnp.zeros(0)
+
+    def loss(output, reward):
+        step = Steps(view, view, Transition(None, none, None, None), reward, 0, task, None, None)
+        return belief.critic_loss((lambda *_: output,), state.sac, step, none)
+
+    def slope(value):
+        return jax.vmap(jax.grad(loss), (None, 0))(jnp.arcsinh(value), rewards).mean()
+
+    assert slope(-3.0 * size) == pytest.approx(0, abs=1e-4)
+    assert slope(-3.3 * size) < -0.1 and slope(-2.7 * size) > 0.1
 
 
 def test_tempering_is_the_prior_times_the_likelihood_to_a_power():

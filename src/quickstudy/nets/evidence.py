@@ -17,6 +17,8 @@ _RATES = (0.2, 0.002)
 _HALF_WEIGHT = 0.3  # of a step that makes it forget half of that
 
 Sums = Float[AnyArray, "2 channels"]  # of weight × value, and of weight
+Rows, Flags = Float[Array, "rows 2 channels"], Bool[AnyArray, " rows"]
+_IS_VALUE = np.array([[True], [False]])
 
 
 class Evidence(NamedTuple):
@@ -36,35 +38,39 @@ class EvidenceMemory(Memory[Sums]):
         return np.zeros((2, len(self.encoder.biases[-1]) // 2), np.float32)
 
     def step(self, state: Sums, x: Evidence) -> tuple[Sums, Sums]:
-        return _added(state, (self._terms(x.inputs), x.begins))
+        return _added(state, (self.terms(x.inputs), x.begins))
 
     def sequence(self, state: Sums, xs: Evidence) -> tuple[Sums, Float[Array, "rows 2 channels"]]:
         """No term depends on the sums, so the network takes all steps at once."""
-        return jax.lax.scan(_added, state, (jax.vmap(self._terms)(xs.inputs), xs.begins))
+        return jax.lax.scan(_added, state, (jax.vmap(self.terms)(xs.inputs), xs.begins))
 
-    def twice(self, xs: Evidence, after: Float[Array, "rows 2 channels"]) -> Sums:
-        """The sums after each step, had each task's steps all been taken in once before.
+    def terms(self, inputs: Float[Array, " inputs"]) -> Sums:
+        """What a step adds."""
+        outputs = self.encoder(inputs).reshape(2, -1)
+        return jax.nn.softplus(outputs[1:]) * jnp.where(_IS_VALUE, outputs, 1)
 
-        `after` is what `sequence` gave for them.
-        """
-        rows, terms = len(after), jax.vmap(self._terms)(xs.inputs)
-        is_last = jnp.append(xs.begins[1:], True)
-        ends = after[jax.lax.cummin(jnp.where(is_last, jnp.arange(rows), rows), reverse=True)]
-        terms += xs.begins[:, None, None] * (1 - jax.vmap(_forgotten)(terms)) * ends
-        return jax.lax.scan(_added, jnp.zeros_like(after[0]), (terms, xs.begins))[1]
 
-    def lingered(self, state: Sums, xs: Evidence, steps: Float[Array, ""]) -> Sums:
-        """After so many more steps, each like the mean of those of `xs` that are of this task."""
-        is_own = jnp.cumsum(xs.begins) == 0
-        shares, terms = is_own / jnp.maximum(is_own.sum(), 1), jax.vmap(self._terms)(xs.inputs)
-        rates = jnp.tensordot(shares, jax.vmap(_forgotten)(terms), 1) + 1e-9
-        gone = -jnp.expm1(steps * jnp.log1p(-rates))
-        return (1 - gone) * state + gone / rates * jnp.tensordot(shares, terms, 1)
+def running_sums(start: Sums, terms: Rows, begins: Flags) -> tuple[Rows, Rows]:
+    """The sums before each step, and after it."""
+    after = jax.lax.scan(_added, start, (terms, begins))[1]
+    return jnp.where(begins[:, None, None], 0, jnp.concatenate([start[None], after[:-1]])), after
 
-    def _terms(self, inputs: Float[Array, " inputs"]) -> Sums:
-        value, raw = jnp.split(self.encoder(inputs), 2)
-        weight = jax.nn.softplus(raw)
-        return jnp.stack([weight * value, weight])
+
+def twice(terms: Rows, begins: Flags, after: Rows) -> Rows:
+    """The sums `after` each step, had each task's steps all been taken in once before."""
+    rows, is_last = len(after), jnp.append(begins[1:], True)
+    ends = after[jax.lax.cummin(jnp.where(is_last, jnp.arange(rows), rows), reverse=True)]
+    terms += begins[:, None, None] * (1 - jax.vmap(_forgotten)(terms)) * ends
+    return running_sums(jnp.zeros_like(after[0]), terms, begins)[1]
+
+
+def lingered(sums: Sums, terms: Rows, begins: Flags, steps: Float[Array, ""]) -> Sums:
+    """After so many more steps, each like the mean of those given that are of this task."""
+    is_own = (jnp.cumsum(begins) == 0)[:, None, None]
+    shares = is_own / jnp.maximum(is_own.sum(), 1)
+    rates = (shares * jax.vmap(_forgotten)(terms)).sum(axis=0) + 1e-9
+    gone = -jnp.expm1(steps * jnp.log1p(-rates))
+    return (1 - gone) * sums + gone / rates * (shares * terms).sum(axis=0)
 
 
 def summary(sums: Sums) -> Float[Array, " 2*channels"]:

@@ -43,6 +43,7 @@ class SoftPolicy(eqx.Module):
         inputs: Float[Array, " inputs"],
         mask: Float[Array, " flags"] | None,
         noise: Float[Array, " action"],
+        edge_cost: Float[Array, ""] | float = 1.0,
     ) -> tuple[Float[Array, " action"], Float[Array, ""], Float[Array, " action"]]:
         """An action's features and log-probability, and the features of the usual action.
 
@@ -50,7 +51,7 @@ class SoftPolicy(eqx.Module):
         """
         distribution = self(inputs, mask)
         if isinstance(distribution, SquashedGaussian):
-            return *distribution.with_noise(noise), distribution.mode()
+            return *distribution.with_noise(noise, edge_cost), distribution.mode()
         assert not isinstance(self.space, Box)
         parts = zip(jnp.exp(distribution.log_probs), self.space.counts, strict=True)
         mean = jnp.concatenate([shares[:count] - 1 / count for shares, count in parts])

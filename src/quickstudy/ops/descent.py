@@ -30,6 +30,10 @@ class TrainState(NamedTuple, Generic[Parameters]):
         shapes = jax.eval_shape(_optimizer(math.inf).init, parameters)
         return TrainState(parameters, jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes))
 
+    @property
+    def steps(self) -> Int[AnyArray, ""]:
+        return self.adam[-1].count
+
     def stepped(
         self,
         gradient: Parameters,

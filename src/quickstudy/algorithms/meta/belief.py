@@ -31,8 +31,8 @@ from quickstudy.algorithms.off_policy.learning import (
 )
 from quickstudy.algorithms.trials.calibration import Calibration
 from quickstudy.algorithms.trials.playing import Schedule, played
-from quickstudy.algorithms.trials.replaying import Steps, View, replayed, sums_before, with_trials
-from quickstudy.algorithms.trials.reward_units import RewardUnits
+from quickstudy.algorithms.trials.replaying import Steps, View, replayed, with_trials
+from quickstudy.algorithms.trials.reward_units import RewardUnits, value_of
 from quickstudy.algorithms.trials.worst_case import row_chances
 from quickstudy.core.capabilities import Capabilities
 from quickstudy.core.episodes import by_episode, score_metrics
@@ -41,7 +41,8 @@ from quickstudy.core.protocols import Collect
 from quickstudy.core.types import AnyArray, Metrics, Percept, PerTask, Plan, Rollout, Spec, Task
 from quickstudy.data.replay import Replay, row_bytes
 from quickstudy.nets.distributions import Gaussian
-from quickstudy.nets.estimator import Estimator
+from quickstudy.nets.estimator import Estimator, Transition
+from quickstudy.nets.evidence import Sums, lingered, running_sums
 from quickstudy.nets.situation import Features
 from quickstudy.nets.soft_networks import Critic, SoftPolicy
 from quickstudy.ops.batches import as_rows
@@ -50,7 +51,9 @@ from quickstudy.ops.host_random import host_rng
 
 _WARM_UP_ITERATIONS = 2  # of random actions, which the first iteration plays besides
 _TARGET_RATE, _AVERAGE_RATE = 0.04, 0.01  # the deployed networks are averages of the trained ones
-_INITIAL_TEMPERATURE = 0.1
+_INITIAL_TEMPERATURE, _LEAST_TEMPERATURE = 0.05, 0.002
+_LARGEST_ERROR = 10  # of a critic; beyond it the loss grows only in proportion (Huber)
+_EXPLORING_UPDATES, _LEAST_EDGE_COST = 6000, 0.2
 _WINDOWS, _WINDOW = 24, 32  # stretches of trials in an update of the estimator, and their steps
 _DRAWN_OUT, _WAITS = 6, (10, 1500)  # steps; and how many they become, in half of the windows
 _UPDATES_PER_ESTIMATOR_UPDATE = 4
@@ -177,7 +180,8 @@ class Estimation(NamedTuple):
 class State(NamedTuple):
     sac: SAC
     estimation: Estimation | None
-    features: Features
+    features: Features  # that the networks last learned with
+    next_features: Features  # with the trials since
     units: RewardUnits
     calibration: Calibration
     start: Any  # the BeliefState that a trial begins with; during adaptation, a PerTask of them
@@ -203,6 +207,7 @@ def initial_state(options: Belief, spec: Spec, key: PRNGKeyArray) -> State:
         SAC(TrainState.of(policy), policy, TrainState.of(critics), critics, log_temperature),
         None if estimator is None else Estimation(TrainState.of(estimator), estimator),
         features,
+        features,
         RewardUnits.empty(),
         Calibration.empty(spec.task),
         BeliefState.empty(features, estimator),
@@ -223,35 +228,24 @@ def _task_vectors(options: Belief, spec: Spec, tasks: Sequence[Task]) -> np.ndar
 
 
 def estimator_loss(
-    estimator: Estimator, window: Steps, wait: Float[Array, ""], noise: AnyArray
-) -> tuple[Float[Array, ""], Report]:
-    """−log p(θ | steps so far) at every step, and −log p(outcome | belief) for `unfamiliar`.
+    estimator: Estimator, sums: Sums, step: Transition, task: AnyArray, noise: AnyArray
+) -> Report:
+    """−log p(θ | the evidence before a step), and −log p(its outcome | belief) for `unfamiliar`.
 
     Where there is no θ, the prediction is what trains the belief, as in a variational autoencoder.
     """
-
-    def at_step(sums: AnyArray, step: Any, task: Float[Array, " task"]) -> Report:
-        posterior = estimator.posterior(sums)
-        mean, log_std, numbers = posterior.mean, jnp.log(posterior.std), estimator.numbers
-        if estimator.space is None:
-            prior = Gaussian(jnp.zeros(numbers), jnp.zeros(numbers))
-            estimate = _LATENT_KL_WEIGHT * Gaussian(mean, log_std).kl(prior)
-            posterior = posterior._replace(mean=mean + posterior.std * noise)
-        else:
-            estimate = _weighted_nll(Gaussian(task[:numbers] - mean, log_std)).sum()
-            estimate -= task[numbers:] @ posterior.log_probs
-            posterior = jax.lax.stop_gradient(posterior)
-        prediction = _weighted_nll(estimator.errors(posterior, step)) * estimator.observed(step)
-        return {"estimate_loss": estimate, "prediction_loss": prediction.mean()}
-
-    # A plant rests for far longer than a trial. So the window's first steps are drawn out, which
-    # teaches that more of the same is no more evidence, and that what is forgotten is unknown.
-    first = jax.tree.map(lambda x: x[:_DRAWN_OUT], window.transition.evidence(window.begins))
-    assert window.sums is not None
-    start = estimator.memory.lingered(window.sums[0], first, wait)
-    sums = sums_before(estimator, start, window.transition, window.begins)[0]
-    losses = jax.tree.map(jnp.mean, jax.vmap(at_step)(sums, window.transition, window.task))
-    return losses["estimate_loss"] + losses["prediction_loss"], losses
+    posterior = estimator.posterior(sums)
+    mean, log_std, numbers = posterior.mean, jnp.log(posterior.std), estimator.numbers
+    if estimator.space is None:
+        prior = Gaussian(jnp.zeros(numbers), jnp.zeros(numbers))
+        estimate = _LATENT_KL_WEIGHT * Gaussian(mean, log_std).kl(prior)
+        posterior = posterior._replace(mean=mean + posterior.std * noise)
+    else:
+        estimate = _weighted_nll(Gaussian(task[:numbers] - mean, log_std)).sum()
+        estimate -= task[numbers:] @ posterior.log_probs
+        posterior = jax.lax.stop_gradient(posterior)
+    prediction = _weighted_nll(estimator.errors(posterior, step)) * estimator.observed(step)
+    return {"estimate_loss": estimate, "prediction_loss": prediction.mean()}
 
 
 def _weighted_nll(error: Gaussian) -> Float[Array, " entries"]:
@@ -262,20 +256,29 @@ def _weighted_nll(error: Gaussian) -> Float[Array, " entries"]:
 def critic_loss(
     critics: tuple[Critic, ...], sac: SAC, step: Steps, noise: Float[Array, " action"]
 ) -> Float[Array, ""]:
-    """The soft Bellman error of one step."""
-    action, log_prob, _ = sac.policy.parameters.drawn(_inputs(step.next), step.next.mask, noise)
-    value = _values(sac.target_critics, step.next, step.task, action).min()
-    value -= jnp.exp(sac.log_temperature.parameters) * log_prob
-    target = jax.lax.stop_gradient(step.reward + step.discount * value)
-    return jnp.mean((_values(critics, step.now, step.task, step.transition.action) - target) ** 2)
+    """The Bellman error of one step. Entropy earns nothing, since the deployed policy has none.
+
+    The error is of values, so that their mean is learned, and the slope takes it to the output's
+    units. An error of outputs (Pohlen et al. 2018) would make light of rare losses.
+    """
+    action = sac.policy.parameters.drawn(_inputs(step.next), step.next.mask, noise)[0]
+    following = value_of(_outputs(sac.target_critics, step.next, step.task, action).min())[0]
+    target = jax.lax.stop_gradient(step.reward + step.discount * following)
+    values, slopes = value_of(_outputs(critics, step.now, step.task, step.transition.action))
+    errors = jnp.abs(values - target) / jax.lax.stop_gradient(slopes)
+    within = jnp.minimum(errors, _LARGEST_ERROR)
+    return jnp.mean(within * (2 * errors - within))
 
 
 def policy_loss(
     policy: SoftPolicy, sac: SAC, step: Steps, noise: Float[Array, " action"], smoothness: float
 ) -> tuple[Float[Array, ""], Report]:
     """SAC's for one step, and the cost of a different action at the next."""
-    action, log_prob, usual = policy.drawn(_inputs(step.now), step.now.mask, noise)
-    value = _values(sac.critics.parameters, step.now, step.task, action).min()
+    # Entropy keeps actions off their limits. At first that saves the policy from sticking at one,
+    # and later it would only keep a valve from opening fully.
+    edge_cost = jnp.clip(_EXPLORING_UPDATES / (1 + sac.policy.steps), _LEAST_EDGE_COST, 1)
+    action, log_prob, usual = policy.drawn(_inputs(step.now), step.now.mask, noise, edge_cost)
+    value = _outputs(sac.critics.parameters, step.now, step.task, action).min()
     following = policy.drawn(_inputs(step.next), step.next.mask, noise)[2]
     roughness = jnp.mean((following - usual) ** 2) * (step.discount > 0)
     # The temperature follows how much the choice of action matters, so it gives the cost its unit.
@@ -288,7 +291,7 @@ def _inputs(view: View) -> Float[Array, " inputs"]:
     return jnp.concatenate([view.situation, view.belief])
 
 
-def _values(critics: tuple[Critic, ...], view: View, task: AnyArray, action: AnyArray) -> AnyArray:
+def _outputs(critics: tuple[Critic, ...], view: View, task: AnyArray, action: AnyArray) -> AnyArray:
     return jnp.stack([critic(jnp.concatenate([_inputs(view), task]), action) for critic in critics])
 
 
@@ -300,11 +303,26 @@ def update_estimator(
 ) -> tuple[Estimation, Report]:
     """On stretches of trials, each begun from the evidence that came before it."""
     firsts, waits, noise = sample
-    windows = jax.tree.map(lambda x: x[firsts[:, None] + np.arange(_WINDOW)[None]], steps)
-    loss = partial(_mean, estimator_loss, (None, 0, 0, 0))
-    gradient, report = jax.grad(loss, has_aux=True)(
-        estimation.estimator.parameters, windows, waits, noise
-    )
+    # The networks take all rows as one batch, which XLA multiplies far faster than a batch of them.
+    rows = (np.arange(_WINDOW)[:, None] + firsts[None]).ravel()
+    batch, noise = jax.tree.map(lambda x: x[rows], steps), jnp.tile(noise, (_WINDOW, 1))
+
+    @partial(jax.vmap, in_axes=(0, 0, 1, 1), out_axes=1)
+    def sums_before(start: Sums, wait: Float[Array, ""], terms: Array, begins: Array) -> Array:
+        # A plant rests for far longer than a trial. So a window's first steps are drawn out, which
+        # teaches that more of the same is no more evidence, and that what is forgotten is unknown.
+        start = lingered(start, terms[:_DRAWN_OUT], begins[:_DRAWN_OUT], wait)
+        return running_sums(start, terms, begins)[0]
+
+    def loss(estimator: Estimator) -> tuple[Float[Array, ""], Report]:
+        terms = jax.vmap(estimator.memory.terms)(batch.transition.evidence(batch.begins).inputs)
+        windows = (x.reshape(_WINDOW, _WINDOWS, *x.shape[1:]) for x in (terms, batch.begins))
+        sums = sums_before(batch.sums[:_WINDOWS], waits, *windows).reshape(terms.shape)
+        each = (sums, batch.transition, batch.task, noise)
+        report = _mean(estimator_loss, (None, 0, 0, 0, 0), estimator, *each)
+        return report["estimate_loss"] + report["prediction_loss"], report
+
+    gradient, report = jax.grad(loss, has_aux=True)(estimation.estimator.parameters)
     estimator = estimation.estimator.stepped(gradient, 2 * options.learning_rate)
     rate = _UPDATES_PER_ESTIMATOR_UPDATE * _AVERAGE_RATE
     return Estimation(estimator, polyak(estimation.average, estimator.parameters, rate)), report
@@ -330,12 +348,15 @@ def update(options: Belief, sac: SAC, steps: Steps, sample: Any) -> tuple[SAC, R
         sac.policy.parameters, sac, *half, options.smoothness
     )
     policy = sac.policy.stepped(gradient, rate)
+    # Actions at their limits can meet the entropy's target alone, and the rest must still explore.
+    tuned = sac.log_temperature.stepped(report.pop("excess_entropy"), rate)
+    tuned = tuned._replace(parameters=jnp.maximum(tuned.parameters, math.log(_LEAST_TEMPERATURE)))
     sac = SAC(
         policy,
         polyak(sac.average_policy, policy.parameters, _AVERAGE_RATE),
         sac.critics,
         polyak(sac.target_critics, sac.critics.parameters, _TARGET_RATE),
-        sac.log_temperature.stepped(report.pop("excess_entropy"), rate),
+        tuned,
     )
     return sac, {
         "critic_loss": error,
@@ -365,6 +386,7 @@ def iterate(
     if is_first:
         for each in jax.random.split(warm_up_key, _WARM_UP_ITERATIONS):
             state = _remembered(options, state, spec, play(state, each))
+            state = state._replace(features=state.next_features)
     with in_background(partial(_learned, options, state, spec, host_rng(learn_key))) as learning:
         whole, *short = play(state, play_key)
     state, metrics = learning.result()
@@ -383,7 +405,7 @@ def _remembered(options: Belief, state: State, spec: Spec, played: list[Rollout]
     for trials in played:
         owed = state.updates_owed + options.updates_per_step * trials.valid.sum()
         state = state._replace(
-            features=state.features.updated(trials),
+            next_features=state.next_features.updated(trials),
             replay=with_trials(state.replay, trials),
             trials=np.array(state.trials + len(trials.valid)),
             updates_owed=np.array(owed),
@@ -396,6 +418,7 @@ def _learned(
 ) -> tuple[State, Metrics]:
     """Take the updates that are owed. `check` raises if they are no longer wanted."""
     schedule, owed = Schedule.of(options.iteration_steps, spec.horizon), int(state.updates_owed)
+    state = state._replace(features=state.next_features)
     sac, estimation = working_copy((state.sac, state.estimation))
     numbers = estimation.average.numbers if estimation else state.features.told_size
     numbers = numbers or (spec.task.numbers if spec.task else 0)

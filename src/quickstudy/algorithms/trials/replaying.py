@@ -9,9 +9,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from quickstudy.algorithms.trials.reward_units import RewardUnits
-from quickstudy.core.types import AnyArray, Rollout
+from quickstudy.core.types import Rollout
 from quickstudy.data.replay import Replay, Transitions
 from quickstudy.nets.estimator import Estimator, Transition
+from quickstudy.nets.evidence import running_sums, twice
 from quickstudy.nets.features import action_features
 from quickstudy.nets.situation import Features, Recent
 
@@ -68,14 +69,6 @@ def replayed(
     return _as_steps(*stored, features, estimator, units, gamma), len(places)
 
 
-def sums_before(
-    estimator: Estimator, start: AnyArray, transitions: Transition, begins: Bool[Array, " rows"]
-) -> tuple[Float[Array, "rows 2 channels"], Float[Array, "rows 2 channels"]]:
-    """The evidence before each step, and after it."""
-    after = estimator.memory.sequence(start, transitions.evidence(begins))[1]
-    return jnp.where(begins[:, None, None], 0, jnp.concatenate([start[None], after[:-1]])), after
-
-
 @partial(jax.jit, static_argnames="gamma")
 def _as_steps(
     stored: Transitions,
@@ -104,13 +97,14 @@ def _as_steps(
     sums = None
     if estimator is not None:
         start = jnp.asarray(estimator.memory.initial_state())
-        sums, after = sums_before(estimator, start, transitions, info["begins"])
+        terms = jax.vmap(estimator.memory.terms)(transitions.evidence(info["begins"]).inputs)
+        sums, after = running_sums(start, terms, info["begins"])
         belief = jax.vmap(lambda each: estimator.posterior(each).vector())
         now, following = now._replace(belief=belief(sums)), following._replace(belief=belief(after))
         if not features.crosses_episodes:
             # Its trials have one episode, but a controller keeps its evidence for the next. So
             # the estimator learns from every other trial as if that were a second episode.
-            again = estimator.memory.twice(transitions.evidence(info["begins"]), after)
+            again = twice(terms, info["begins"], after)
             is_second = (jnp.cumsum(info["begins"]) % 2 == 1) & ~info["begins"]
             sums = jnp.where(is_second[:, None, None], jnp.roll(again, 1, axis=0), sums)
     reward, discount = units(stored.reward, stored.terminated, gamma), gamma * ~stored.terminated
