@@ -1,10 +1,12 @@
 """When a study's jobs go on, by a clock that the test sets."""
 
+import math
 from types import SimpleNamespace
 
 import pytest
 
-from quickstudy.studies import lockstep
+from quickstudy.core.errors import InputError
+from quickstudy.studies import lockstep, measuring
 from quickstudy.studies.jobs import Done, Learner, Tuning
 
 
@@ -64,3 +66,14 @@ def test_tuning_gets_beliefs_steps_and_more_while_there_is_time(ask):
     assert ask(99, TUNING, Done(5000, wants_more=True)) is True
     assert ask(101, TUNING, Done(5000, wants_more=True)) is False
     assert ask(101, TUNING, Done(1000)) is True
+
+
+def test_measurements_are_named_as_missing_if_they_fail_or_the_time_is_already_over():
+    def refuse():
+        raise InputError("It cannot run on.")
+
+    done = []
+    parts = {"the long run": refuse, "the jump": lambda: done.append(1)}
+    assert measuring.missed(parts, math.inf) == {"the long run": "It cannot run on."}
+    late = measuring.missed(parts, 0)
+    assert done == [1] and [x[:18] for x in late.values()] == ["There was no time "] * 2

@@ -19,8 +19,11 @@ _SHORTEST_SECONDS = 60.0  # under this, starting and compiling alone could take 
 _FIXED_SECONDS = 18.0  # of the proof: compiling, exporting and the page
 _COMPILING_SHARE = 0.7  # what that takes on a slow machine, of the time that belief compiled for
 _OVERHEAD_SECONDS = 3e-5  # of a step, outside the simulator
-_UPDATE_SECONDS = 3e-3
+_UPDATE_SECONDS, _SLOW_STEP_SECONDS = 3e-3, 2e-3
 _PROOF_SHARE = 0.3
+_FEWEST_ASIDE, _MOST_ASIDE = 5, 20  # tasks, in each measurement besides the comparison
+# For each task, without a baseline's: of the comparison, and of those measurements together.
+_SCORED_EPISODES, _EPISODES_ASIDE = 6, 46
 
 
 class Clock:
@@ -37,11 +40,10 @@ class Clock:
         self._horizon, self._baselines = family.spec.horizon, baselines
         self._contention = contention() if minutes else 1.0
         cost, self._step = family.known_cost, 2 * _OVERHEAD_SECONDS
-        if cost is not None:  # a slow simulator gets workers
+        if cost is not None:  # only a slow simulator gains more from workers than their start costs
             own = cost.step_seconds + cost.build_seconds / self._horizon
-            self._step = _OVERHEAD_SECONDS + own / (
-                min(usable_cores(), 4) ** 0.7 if own > 2e-4 else 1
-            )
+            speed_up = min(usable_cores(), 4) ** 0.7 if own > _SLOW_STEP_SECONDS else 1
+            self._step = _OVERHEAD_SECONDS + own / speed_up
         self.training_ends = self.ends = self.last_moment = math.inf
         if minutes is not None:
             self._require_enough(minutes, plan)
@@ -78,6 +80,13 @@ class Clock:
         """The most that there is time for."""
         return self._tasks_within(self.ends - time.monotonic())
 
+    def tasks_aside(self, scored: int, scoring_seconds: float) -> int:
+        """For each picture, at the pace at which so many tasks were scored."""
+        left = self.ends - time.monotonic() - self._contention * _FIXED_SECONDS / 2
+        episode = max(scoring_seconds, 1e-3) / scored / (_SCORED_EPISODES + self._baselines)
+        affordable = left / (episode * _EPISODES_ASIDE * (1 + self._baselines / 2))
+        return int(max(min(affordable, scored // 5, _MOST_ASIDE), _FEWEST_ASIDE))
+
     def episode_seconds(self) -> float:
         return self._contention * self._horizon * self._step
 
@@ -86,8 +95,8 @@ class Clock:
         return next(enough, TASKS[-1])
 
     def _proof(self, tasks: int) -> float:
-        """Counted from what `measuring.py` plays for each scored task."""
-        episodes = tasks * (15 + 6 * self._baselines)
+        aside = _EPISODES_ASIDE * (1 + self._baselines / 2) / 5
+        episodes = tasks * (_SCORED_EPISODES + self._baselines + aside)
         return self._contention * _FIXED_SECONDS + episodes * self.episode_seconds()
 
     def _require_enough(self, minutes: float, plan: Plan) -> None:

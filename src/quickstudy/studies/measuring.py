@@ -1,8 +1,8 @@
 """A study's proof. The comparison comes first, and the rest as far as the minutes go."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from quickstudy.evaluation.scoring import scored_streams
 from quickstudy.experiments.comparison import scored_others
 from quickstudy.experiments.comparison_results import Comparison, Scored
 from quickstudy.experiments.findings import Findings
+from quickstudy.sampling.jax_setup import compile_seconds
 from quickstudy.sampling.layout import Layout
 from quickstudy.sampling.run_keys import run_key
 from quickstudy.storage.folder import RunFolder
@@ -30,7 +31,6 @@ from quickstudy.studies.sweeps import condition_sweeps, decay_sweeps
 from quickstudy.studies.traces import jump_trace, traces
 
 _HORIZONS = 10  # of the long run
-_FEWEST_ASIDE, _MOST_ASIDE = 5, 20  # tasks, in each measurement besides the comparison
 _OUT_OF_TIME = "There was no time for it. Repeat the command, which keeps the runs."
 
 
@@ -51,17 +51,6 @@ def measure(
     sizes: dict[str, Any] = {"tasks": count, "episodes": options.episodes or 1}
     usual = dataclasses.replace(options, **sizes, run_for=None, paired=True)
 
-    @contextmanager
-    def part(name: str) -> Iterator[None]:
-        try:
-            with activity.doing(f"measuring {name}", deadline=clock.ends):
-                activity.advance()
-                yield
-        except activity.OutOfTime:
-            findings.missing[name] = _OUT_OF_TIME
-        except (InputError, RunError) as reason:
-            findings.missing[name] = str(reason)
-
     if short := [
         x.baseline.name for x in tuned if not x.is_settled or 0 < x.steps < steps["belief"]
     ]:
@@ -70,7 +59,7 @@ def measure(
             "be short of their best. Repeat the command with more."
         )
     _export(agents["belief"], names, folder, findings)
-    scored = []
+    scored, began = [], time.monotonic() - compile_seconds()
     try:
         with activity.doing("scoring", deadline=clock.last_moment):
             for name, role, run in learners:
@@ -88,38 +77,48 @@ def measure(
     agents |= {x.baseline.name: fixed_agent(x.actor(family), like, family) for x in tuned}
     bench = Bench(agents, [each.baseline.name for each in tuned], family, layout)
     tasks, returns = scored[0].seeds[0].tasks, scored[0].seeds[0].returns.mean(axis=-1)
-    aside = int(np.clip(len(tasks) // 5, _FEWEST_ASIDE, _MOST_ASIDE))
+    aside = clock.tasks_aside(len(tasks), time.monotonic() - compile_seconds() - began)
     typical, worst = int(np.argsort(returns[0])[len(tasks) // 2]), int(returns.min(axis=0).argmin())
     key = run_key(seed, "evaluate", 1 + seed)
     streams = np.concatenate([scored_streams(key, range(n, n + 1), 1) for n in (typical, worst)])
 
-    with part("traces"):
-        cases = {"On a typical task": tasks[typical], "On the worst task": tasks[worst]}
-        findings.traces += traces(bench, names, cases, streams)
-    with part("the long run"):
-        length = options.run_for or _HORIZONS * family.spec.horizon
-        ran = {
-            name: long_run(
-                agent,
-                family,
-                layout,
-                tasks[:aside],
-                key,
-                steps=length,
-                stages=0,
-                deterministic=True,
-            )
-            for name, agent in bench.only("belief").agents.items()
-        }
-        methods = (dataclasses.replace(x, long_run=ran.get(x.name)) for x in result.methods)
-        result = dataclasses.replace(result, methods=tuple(methods))
-    with part("the conditions"):
-        findings.sweeps.extend(condition_sweeps(bench, tasks[typical], aside, key))
-    with part("the jump"):
-        findings.traces.append(jump_trace(bench, names, tasks, tasks[typical], streams))
-    with part("noise and delay"):
-        findings.decay.extend(decay_sweeps(bench, aside, key))
-    return result, findings
+    cases = {"On a typical task": tasks[typical], "On the worst task": tasks[worst]}
+    length, ran = options.run_for or _HORIZONS * family.spec.horizon, {}
+
+    def run_on() -> None:
+        sizes: dict[str, Any] = {"steps": length, "stages": 0, "deterministic": True}
+        for name, agent in bench.only("belief").agents.items():
+            ran[name] = long_run(agent, family, layout, tasks[:aside], key, **sizes)
+
+    parts: dict[str, Callable[[], None]] = {
+        "traces": lambda: findings.traces.extend(traces(bench, names, cases, streams)),
+        "the long run": run_on,
+        "the conditions": lambda: findings.sweeps.extend(
+            condition_sweeps(bench, tasks[typical], aside, key)
+        ),
+        "the jump": lambda: findings.traces.append(
+            jump_trace(bench, names, tasks, tasks[typical], streams)
+        ),
+        "noise and delay": lambda: findings.decay.extend(decay_sweeps(bench, aside, key)),
+    }
+    findings.missing.update(missed(parts, clock.ends))
+    methods = (dataclasses.replace(x, long_run=ran.get(x.name)) for x in result.methods)
+    return dataclasses.replace(result, methods=tuple(methods)), findings
+
+
+def missed(parts: dict[str, Callable[[], None]], deadline: float) -> dict[str, str]:
+    """Measure each in turn. It gives the reason for each that could not be."""
+    reasons = {}
+    for name, part in parts.items():
+        try:
+            with activity.doing(f"measuring {name}", deadline=deadline):
+                activity.advance()
+                part()
+        except activity.OutOfTime:
+            reasons[name] = _OUT_OF_TIME
+        except (InputError, RunError) as reason:
+            reasons[name] = str(reason)
+    return reasons
 
 
 def _export(agent: Agent, names: Names, folder: RunFolder, findings: Findings) -> None:
