@@ -9,4 +9,4 @@ quickstudy study gym_electric_motor:Cont-SC-PermExDc-v0 --horizon 200 \
     --vary "physical_system.mechanical_load.load_parameter.b=uniform(0,0.05)" \
     --baseline examples/outside/classical.py:Cascade \
     --baseline-arg "a=loguniform(1.5,30)" \
-    --minutes 6 --out drive
+    --minutes 5 --out drive

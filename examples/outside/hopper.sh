@@ -13,4 +13,4 @@ quickstudy study Hopper-v5 --horizon 500 \
     --baseline-arg "damping=loguniform(0.01,0.5)" \
     --baseline-arg "lean=uniform(-6,6)" \
     --baseline-arg "lean_rate=uniform(-1,1)" \
-    --minutes 6 --out hopper
+    --minutes 5 --out hopper

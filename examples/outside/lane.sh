@@ -9,4 +9,4 @@ quickstudy study highway_env:lane-keeping-v0 \
     --baseline-arg "heading=loguniform(0.02,5)" \
     --baseline-arg "slip=uniform(-0.2,0.2)" \
     --baseline-arg "yaw=uniform(-0.3,0.5)" \
-    --minutes 6 --out lane
+    --minutes 5 --out lane

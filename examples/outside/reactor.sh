@@ -7,4 +7,4 @@ quickstudy study examples/outside/reactor.py:Reactor \
     --baseline-arg "kp=loguniform(0.5,200)" \
     --baseline-arg "ki=loguniform(0.05,50)" \
     --baseline-arg "bias=uniform(-1,1)" \
-    --minutes 6 --out reactor
+    --minutes 5 --out reactor

@@ -7,4 +7,4 @@ quickstudy study gym_invmgmt:GymInvMgmt/Serial-v0 \
     --baseline-arg "depot=uniform(0,10)" \
     --baseline-arg "factory=uniform(0,5)" \
     --baseline-arg "smoothing=loguniform(0.05,1)" \
-    --minutes 6 --out stock
+    --minutes 5 --out stock

@@ -8,4 +8,4 @@ quickstudy study examples/outside/tank.py:Tank \
     --baseline-arg "kp=loguniform(0.2,30)" \
     --baseline-arg "ki=loguniform(0.01,5)" \
     --baseline-arg "bias=uniform(0,1)" \
-    --minutes 6 --out tank
+    --minutes 5 --out tank

@@ -17,7 +17,7 @@ from quickstudy.actors.belief import Explorer
 from quickstudy.algorithms.meta import belief
 from quickstudy.algorithms.trials import calibration
 from quickstudy.algorithms.trials.playing import Schedule, played
-from quickstudy.algorithms.trials.replaying import Steps, View, replayed, with_trials
+from quickstudy.algorithms.trials.replaying import Steps, View, has_clock, replayed, with_trials
 from quickstudy.algorithms.trials.reward_units import RewardUnits, value_of
 from quickstudy.core.spaces import Choices
 from quickstudy.core.task_space import TaskSpace
@@ -106,6 +106,24 @@ def test_shifting_rewards_changes_every_return_by_the_same_amount(seed, length):
     assert discounts @ shifted == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("column", "is_clock"),
+    [
+        (lambda start, step: 1 - step / 30, True),
+        (lambda start, step: start + step, False),  # it tells nothing of the limit
+        (lambda start, step: 5 + 0 * step, False),
+        (lambda start, step: start * step, False),
+    ],
+)
+def test_a_clock_is_a_column_that_counts_from_one_start(column, is_clock):
+    starts, steps = np.meshgrid([1.0, 2.0], np.arange(30), indexing="ij")
+    obs, final_obs = (
+        np.stack([np.sin(x), column(starts, x)], -1, dtype="f4") for x in (steps, steps + 1)
+    )
+    trials = SimpleNamespace(obs=obs, final_obs=final_obs, valid=steps < 29, first=steps == 0)
+    assert has_clock(trials) == is_clock
+
+
 def units_after(*iterations):
     units = RewardUnits.empty()
     for rewards in iterations:
@@ -117,8 +135,8 @@ def units_after(*iterations):
 def test_the_unit_follows_a_controller_that_improves():
     costs = -np.linspace(0, 1, 101)  # zero is -0.1, and 60% lie within 0.5 of it
     assert units_after(costs).size == pytest.approx(0.5 / (1 - 0.9) / 4)
-    assert units_after(costs, *[costs / 100] * 200).size == pytest.approx(0.0125, rel=1e-3)
-    assert units_after(costs, *[costs * 1e-9] * 200).size == pytest.approx(1.25e-4, rel=1e-3)
+    assert units_after(costs, *[costs / 10] * 200).size == pytest.approx(0.125, rel=1e-3)
+    assert units_after(costs, *[costs * 1e-9] * 200).size == pytest.approx(0.0375, rel=1e-3)
 
 
 def test_the_unit_keeps_a_rare_prize_and_outlasts_rewards_that_do_not_differ():

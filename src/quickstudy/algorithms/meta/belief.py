@@ -262,7 +262,9 @@ def critic_loss(
     units. An error of outputs (Pohlen et al. 2018) would make light of rare losses.
     """
     action = sac.policy.parameters.drawn(_inputs(step.next), step.next.mask, noise)[0]
-    following = value_of(_outputs(sac.target_critics, step.next, step.task, action).min())[0]
+    outputs = _outputs(sac.target_critics, step.next, step.task, action)
+    # The lower of two logarithms would be lower by a factor, which compounds and undoes γ.
+    following = value_of(outputs.mean())[0] - (outputs.mean() - outputs.min())
     target = jax.lax.stop_gradient(step.reward + step.discount * following)
     values, slopes = value_of(_outputs(critics, step.now, step.task, step.transition.action))
     errors = jnp.abs(values - target) / jax.lax.stop_gradient(slopes)

@@ -32,7 +32,7 @@ class Steps(NamedTuple):
     next: View  # the true successor's, also at a time limit
     transition: Transition
     reward: Float[Array, " rows"]
-    discount: Float[Array, " rows"]  # zero after a termination, but not after a time limit
+    discount: Float[Array, " rows"]  # zero after a termination, or a time limit that a clock shows
     task: Float[Array, "rows task"]
     begins: Bool[Array, " rows"]  # a trial
     sums: Float[Array, "rows 2 channels"] | None  # of the evidence before the step
@@ -47,10 +47,22 @@ def with_trials(replay: Replay, trials: Rollout) -> Replay:
         **recent,
         "begins": begins,
         "ended": trials.terminated | trials.truncated,
+        "is_over": trials.terminated | (trials.truncated & has_clock(trials)),
     }
     kept = trials._replace(first=begins, info=info, extras={}, memory=None)
     in_one_ring = jax.tree.map(lambda x: np.asarray(x)[trials.valid][None], kept)
     return replay.added(in_one_ring, np.zeros(1, int))
+
+
+def has_clock(trials: Rollout) -> bool:
+    """Whether an observation counts the steps.
+
+    Then no state past the time limit is ever trained, so that has to be an end (Pardo et al. 2018).
+    """
+    changes = (trials.final_obs - trials.obs)[trials.valid]
+    starts = trials.obs[trials.valid & trials.first]
+    is_steady = np.isclose(changes, changes[:1], rtol=0.01, atol=0).all(axis=0) & (changes[0] != 0)
+    return bool((is_steady & (starts == starts[:1]).all(axis=0)).any())
 
 
 def replayed(
@@ -107,5 +119,5 @@ def _as_steps(
             again = twice(terms, info["begins"], after)
             is_second = (jnp.cumsum(info["begins"]) % 2 == 1) & ~info["begins"]
             sums = jnp.where(is_second[:, None, None], jnp.roll(again, 1, axis=0), sums)
-    reward, discount = units(stored.reward, stored.terminated, gamma), gamma * ~stored.terminated
+    reward, discount = units(stored.reward, stored.terminated, gamma), gamma * ~info["is_over"]
     return Steps(now, following, transitions, reward, discount, info["task"], info["begins"], sums)
