@@ -17,7 +17,8 @@ _RATES = (0.2, 0.002)
 _HALF_WEIGHT = 0.3  # of a step that makes it forget half of that
 
 Sums = Float[AnyArray, "2 channels"]  # of weight × value, and of weight
-Rows, Flags = Float[Array, "rows 2 channels"], Bool[AnyArray, " rows"]
+Rows = Float[Array, "rows 2 channels"]
+Flags = Bool[AnyArray, " rows"]
 _IS_VALUE = np.array([[True], [False]])
 
 

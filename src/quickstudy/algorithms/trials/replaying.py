@@ -106,7 +106,7 @@ def _as_steps(
     if features.remembers:
         recent, axis = Recent(*(info[name] for name in Recent._fields)), 0
     now, following, transitions = jax.vmap(one, (0, axis, 0))(stored, recent, info["ended"])
-    sums = None
+    sums: Array | None = None
     if estimator is not None:
         start = jnp.asarray(estimator.memory.initial_state())
         terms = jax.vmap(estimator.memory.terms)(transitions.evidence(info["begins"]).inputs)
