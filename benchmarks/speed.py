@@ -104,6 +104,14 @@ def sampling(arguments: argparse.Namespace) -> None:
         )
 
 
+def vector(arguments: argparse.Namespace) -> None:
+    from sampling_speed import as_a_vector_env
+
+    ours, bare = as_a_vector_env("CartPole-v1", 64)
+    what = "Sampling Gymnasium's vector CartPole, 64 lanes"
+    print_row(what, f"{ours:,.0f} steps/s", f"a bare loop {bare:,.0f}", f"{ours / bare:.2f}×")
+
+
 def scaling(arguments: argparse.Namespace) -> None:
     times = {20: [], 200: []}
     for _ in range(ROUNDS):
@@ -147,7 +155,9 @@ def memory(arguments: argparse.Namespace) -> None:
     print_row("Peak memory of `train maml navigation`, no compilation cache", peaks, "", "")
 
 
-BENCHMARKS = {each.__name__: each for each in (maml, cheetah, sampling, scaling, demo, memory)}
+BENCHMARKS = {
+    each.__name__: each for each in (maml, cheetah, sampling, vector, scaling, demo, memory)
+}
 
 
 def main() -> None:

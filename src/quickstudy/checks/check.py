@@ -54,6 +54,8 @@ def check(family: Family, layout: Layout) -> dict[str, Any]:
         where = f"on the Ray cluster at {layout.ray}"
     elif family.backend == "native":
         where = f"in {max(layout.workers or 1, 1)} of MuJoCo's threads"
+    elif family.backend == "vector":
+        where = "as a vector environment"
     elif family.backend == "compiled":
         where = "compiled"
     else:

@@ -1,6 +1,6 @@
 """Try a task family out, and say what would spoil a run on it."""
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,6 @@ from quickstudy.envs.adapters.host.family import HostFamily
 from quickstudy.envs.adapters.host.instance import OWN_TASK
 from quickstudy.envs.keys.parameters import listed
 from quickstudy.envs.keys.routes import Attribute
-from quickstudy.envs.tasks.field_tasks import FieldTasks
 from quickstudy.pools.isolated import call_isolated
 from quickstudy.sampling.layout import Layout, can_use_workers
 from quickstudy.sampling.run_keys import run_key
@@ -143,7 +142,7 @@ def _host_problems(family: HostFamily, found: Survey) -> Problems:
     return [(topic, message) for holds, topic, message in candidates if holds]
 
 
-def _try_fields(family: FieldTasks) -> tuple[Problems, dict[str, Key], bool]:
+def _try_fields(family: Any) -> tuple[Problems, dict[str, Key], bool]:
     rng, varied = np.random.default_rng(0), {**family.variation.usual, **family.variation.ood}
     drawn = list({task_id(task): task for task in family.sample(rng, 64, "train")}.values())
     problems: Problems = []
@@ -154,12 +153,19 @@ def _try_fields(family: FieldTasks) -> tuple[Problems, dict[str, Key], bool]:
         return problems, {}, not problems
 
     key, actor = run_key(0, "evaluate"), RandomActor(family.spec)
+    is_vector = family.backend == "vector"
     with Sampler(family) as sampler:
 
         def differ(tasks: list[Task]) -> bool:
             rollouts = (sampler.episodes(actor, [task], key, slots=16) for task in tasks[:8])
             return len({each.final_obs.tobytes() + each.reward.tobytes() for each in rollouts}) > 1
 
+        if is_vector and differ([drawn[0]] * 2):
+            problem = (
+                f"{family.name} gave different episodes for the same seed and actions, so runs "
+                "will not repeat, and a key without effect goes unnoticed. Have reset use its seed."
+            )
+            problems.append(("seeding", problem))
         fixed = {name: drawn[0][name] for name in family.variation.usual}
         has_own = len({task_id({**task, **fixed}) for task in drawn}) > 1
         own_differ = has_own and differ([{**task, **fixed} for task in drawn])
@@ -171,7 +177,7 @@ def _try_fields(family: FieldTasks) -> tuple[Problems, dict[str, Key], bool]:
             problems.append(("tasks", problem))
         keys = {
             name: Key(
-                "a field of the task",
+                str(family.blueprint.route(name)) if is_vector else "a field of the task",
                 differ([{**drawn[0], name: np.asarray(each.sample(rng))} for _ in range(8)]),
             )
             for name, each in varied.items()

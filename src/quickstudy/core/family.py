@@ -22,7 +22,8 @@ class Family:
     varies: bool
     recipe: Any  # the `Recipe` that it was made from
     # Python steps a host environment, an engine steps a native batch, and JAX a compiled one.
-    backend: Literal["host", "native", "compiled"]
+    # A vector environment is a batch that Python steps.
+    backend: Literal["host", "native", "compiled", "vector"]
 
     team: Team | None = None  # unlike `spec.team`, this never costs a trial episode
     known_horizon: int | None = None
@@ -92,7 +93,7 @@ class Family:
 
     dynamics: Dynamics
 
-    # Of the native back end.
+    # Of the native and the vector back end.
 
     def open_batch(self, num_envs: int, threads: int) -> Simulations:
         raise NotImplementedError

@@ -146,6 +146,8 @@ class BatchStep(NamedTuple):
     reward: Float[AnyArray, " envs"]
     terminated: Bool[AnyArray, " envs"]
     diverged: Bool[AnyArray, " envs"]  # the physics failed, so the other fields mean nothing
+    truncated: Any = False  # a vector environment gives these two as well
+    success: Any = NO_SUCCESS_FLAG
 
 
 class Cost(NamedTuple):

@@ -3,6 +3,9 @@
 import dataclasses
 from typing import Any
 
+import numpy as np
+from gymnasium.vector import VectorEnv
+
 from quickstudy.core.errors import InputError, blamed_on
 from quickstudy.core.family import Family
 from quickstudy.core.protocols import Algorithm
@@ -17,6 +20,7 @@ from quickstudy.envs.adapters.meta_world import goals as meta_world
 from quickstudy.envs.adapters.meta_world.family import MetaWorldFamily
 from quickstudy.envs.adapters.mujoco.family import MujocoFamily
 from quickstudy.envs.adapters.mujoco.mujoco_env import MujocoEnv
+from quickstudy.envs.adapters.vector.family import VectorFamily
 from quickstudy.envs.names import with_default_arguments
 from quickstudy.envs.real_plant.family import RealPlant
 from quickstudy.envs.revealed import revealed
@@ -78,7 +82,7 @@ def _plain_family(recipe: Recipe) -> Family:
 
     source = Source(env, recipe.label, recipe.import_path)
     if (batched := _as_batched(source, recipe)) is not None:
-        return _batched_family(recipe, batched)
+        return batched
     blueprint = Blueprint(source, {}, setter=recipe.setter, reset_seed=recipe.reset_seed)
     return HostFamily(recipe, blueprint, recipe.horizon or source.declared_horizon)
 
@@ -103,23 +107,30 @@ def _batched_family(recipe: Recipe, env: CompiledEnv | MujocoEnv) -> Family:
     return MujocoFamily(dataclasses.replace(recipe, env_args=arguments), env)
 
 
-def _as_batched(source: Source, recipe: Recipe) -> CompiledEnv | MujocoEnv | None:
+def _as_batched(source: Source, recipe: Recipe) -> Family | None:
     if isinstance(source.creator, type):
+        if issubclass(source.creator, VectorEnv):
+            return VectorFamily(recipe, source)
         if not issubclass(source.creator, _BATCHED):
             return None
         source.check_arguments(recipe.env_args)
         if missing := sorted(getattr(source.creator, "__abstractmethods__", ())):
             raise InputError(f"{source.name} needs a method {missing[0]}. Define it.")
         with blamed_on(f"{source.name} failed while starting"):
-            return source(**recipe.env_args)
+            env = source(**recipe.env_args)
+        return _batched_family(recipe, env)
 
     # Only calling a factory shows what it makes.
+    named, rng, for_lanes = source.signature[0], np.random.default_rng(0), dict[str, Any]()
+    if "num_envs" in named:
+        drawn = {key: x for key, x in recipe.vary.items() if key in named and x.kind != "scale"}
+        for_lanes = {"num_envs": 1} | {key: x.sample(rng) for key, x in drawn.items()}
     try:
-        env = source(**recipe.env_args)
+        env = source(**for_lanes | dict(recipe.env_args))
     except Exception:
         return None  # it may need a varied argument; if not, the host family reports the error
     if isinstance(env, _BATCHED):
-        return env
+        return _batched_family(recipe, source(**recipe.env_args) if for_lanes else env)
     if hasattr(env, "close") and not is_kept(source, env):
         env.close()
-    return None
+    return VectorFamily(recipe, source) if isinstance(env, VectorEnv) else None

@@ -70,6 +70,8 @@ class GoalInterface:
 @contextmanager
 def open_goals(family: Family) -> Iterator[GoalInterface]:
     """A host environment answers from an extra instance, in this process."""
+    if family.backend == "vector":
+        raise InputError(f"{family.name} is a vector environment. For --her, name a single one.")
     _goal_columns(family)
     info = {name: x for name, x in example_info(family).items() if name not in _STALE}
     if family.backend != "host":

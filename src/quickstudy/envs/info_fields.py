@@ -26,7 +26,7 @@ def always_there(family: Family, name: str) -> bool:
 def _infos(family: Family, steps: int) -> list[dict[Any, Any]]:
     (task,) = family.sample(np.random.default_rng(0), 1, "train")
     action: Any = np.zeros(*family.spaces[1].policy_action)
-    if family.backend == "native":
+    if family.backend in ("native", "vector"):
         return []
     if family.backend == "compiled":
         key, dynamics = jax.random.key(0), family.dynamics

@@ -23,6 +23,8 @@ from quickstudy.pools import process
 def staged(family: Family, task: Task, timeout: float, in_process: bool) -> Iterator[Scene]:
     """A scene that has already drawn a frame, so what cannot be drawn is refused here."""
     plain = family.plain
+    if family.backend == "vector":
+        raise InputError(f"{family.name} is a vector environment. To play, name a single one.")
     with ExitStack() as stack:
         scene: Any
         if family.backend == "compiled":

@@ -11,6 +11,7 @@ from quickstudy.sampling.layout import Layout
 from quickstudy.sampling.native_backend import NativeBackend
 from quickstudy.sampling.request import Request, Usage
 from quickstudy.sampling.stops import Stop
+from quickstudy.sampling.vector_backend import VectorBackend
 
 
 class Backend(Protocol):
@@ -29,4 +30,6 @@ def local_backend(family: Family, layout: Layout, info_shapes: InfoShapes, usage
         return HostBackend(settings, workers, max_envs, layout.timeout, usage)
     if family.backend == "native":
         return NativeBackend(family, max(workers, 1), max_envs, usage)
+    if family.backend == "vector":
+        return VectorBackend(family, max_envs, usage)
     return CompiledBackend(name, family.dynamics, info_shapes, max_envs)

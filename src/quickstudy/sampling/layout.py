@@ -115,11 +115,12 @@ class Layout:
 
     def _workers_and_envs(self, family: Family, slots: int, at_once: bool) -> tuple[int, int]:
         if family.backend != "host":
-            max_envs = self.max_envs or max(_BATCHED_ENVS, slots if at_once else 0)
+            usual = _MOST_HOST_ENVS if family.backend == "vector" else _BATCHED_ENVS
+            max_envs = self.max_envs or max(usual, slots if at_once else 0)
             if family.backend == "native":
                 return usable_cores() if self.workers is None else self.workers, max_envs
             if self.workers:
-                warn(f"{family.name} is compiled and runs in this process, so it needs no workers.")
+                warn(f"{family.name} is batched and runs in this process, so it needs no workers.")
             return 0, max_envs
         if self.workers and not process.SUPPORTED:
             raise InputError("Worker processes need Linux or macOS. Use --workers 0.")
@@ -171,6 +172,8 @@ class Layout:
             max_envs = _host_envs(
                 family, family.cost(), math.ceil(slots / shards), 1, memory / shards
             )
+        elif family.backend == "vector":
+            return Layout(0, _MOST_HOST_ENVS)
         else:
             max_envs = _BATCHED_ENVS
         return Layout(1, max_envs, self.worker_timeout)

@@ -52,7 +52,7 @@ class Sampler:
         self._layout = Layout(workers, num_envs, worker_timeout, ray)
         if self._layout.conflicts:
             warn(TIMEOUT_CONFLICT)
-        if info and family.backend == "native":
+        if info and family.backend in ("native", "vector"):
             raise InputError(f"{family.name} has no info to record. Put it in the observation.")
         self._info_shapes = tuple((name, tuple(shape)) for name, shape in (info or {}).items())
         self._backend: Backend | None = None

@@ -1,4 +1,4 @@
-"""A real plant's imperfections, around a native batch of simulations."""
+"""A real plant's imperfections, around a batch of simulations."""
 
 from collections.abc import Sequence
 
@@ -19,7 +19,9 @@ class RealSimulations:
         self._imperfections, self._columns = imperfections, list(imperfections.columns)
         action = family.spaces[1]
         self._idle = action.legal(np.array([imperfections.idle], np.float32))[0]
-        self._sent = np.zeros((num_envs, imperfections.longest_delay + 1, action.size))
+        self._sent = np.zeros(
+            (num_envs, imperfections.longest_delay + 1, *action.shape), action.dtype
+        )
         self._steps, self._seeds = np.zeros(num_envs, np.int64), np.zeros(num_envs, np.uint64)
         self.state = [*self._inner.state, self._sent, self._steps, self._seeds]
 

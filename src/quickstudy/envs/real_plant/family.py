@@ -92,6 +92,11 @@ class RealPlant(Wrapped):
             return
         if not inner.varies:
             raise InputError(f"Nothing varies in {inner.name}, so {option} needs a --vary.")
+        if inner.backend == "vector":
+            raise InputError(
+                f"{inner.name} is a vector environment, so {', '.join(inner.variation.usual)} "
+                f"cannot change in mid-episode. For {option}, name a single one."
+            )
         self.label_keys = inner.label_keys | {LATER}
         splits: list[Split] = ["train", "ood"] if inner.variation.ood else ["train"]
         for split in splits:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 from quickstudy.core.errors import InputError, RunError, raised_by_user_code
 from quickstudy.core.family import Family
@@ -13,7 +13,7 @@ from quickstudy.envs.tasks.recipe import Recipe
 
 
 class BlueprintFamily(Family):
-    backend = "host"
+    backend: Literal["host", "vector"] = "host"
     recipe: Recipe
     blueprint: Blueprint
 
