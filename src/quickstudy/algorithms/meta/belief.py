@@ -52,6 +52,7 @@ from quickstudy.ops.host_random import host_rng
 _WARM_UP_ITERATIONS = 2  # of random actions, which the first iteration plays besides
 _TARGET_RATE, _AVERAGE_RATE = 0.04, 0.01  # the deployed networks are averages of the trained ones
 _INITIAL_TEMPERATURE, _LEAST_TEMPERATURE = 0.05, 0.002
+_LEAST_SMOOTHING = 0.02  # or else an actuator chatters between its limits
 _LARGEST_ERROR = 10  # of a critic; beyond it the loss grows only in proportion (Huber)
 _EXPLORING_UPDATES, _LEAST_EDGE_COST = 6000, 0.2
 _WINDOWS, _WINDOW = 24, 32  # stretches of trials in an update of the estimator, and their steps
@@ -284,7 +285,9 @@ def policy_loss(
     following = policy.drawn(_inputs(step.next), step.next.mask, noise)[2]
     roughness = jnp.mean((following - usual) ** 2) * (step.discount > 0)
     # The temperature follows how much the choice of action matters, so it gives the cost its unit.
-    loss = jnp.exp(sac.log_temperature.parameters) * (log_prob + smoothness * roughness) - value
+    temperature = jnp.exp(sac.log_temperature.parameters)
+    roughness *= smoothness * jnp.maximum(temperature, _LEAST_SMOOTHING)
+    loss = temperature * log_prob + roughness - value
     excess = -log_prob - policy.target_entropy(step.now.mask)
     return loss, {"value": value, "entropy": -log_prob, "excess_entropy": excess}
 
