@@ -66,7 +66,7 @@ def true_alarms(folder, seeds):
 
 
 def jumps(folder, seeds):
-    """The steady cost is the lowest stretch on a plant that had the new conditions all along."""
+    """Against a plant that had the new conditions all along: at the same steps, and at its best."""
 
     def all_along(task):
         later = {key: values[1] for key, values in task[LATER]["values"].items()}
@@ -83,9 +83,11 @@ def jumps(folder, seeds):
             )
             width = horizon // 12
             lowest = np.convolve(steady, np.ones(width) / width, "valid").min()
-            ratios.append(f"{jumping[every + quarter :][:width].mean() / lowest:.2f}")
+            cost, usual = (x[every + quarter :][:width].mean() for x in (jumping, steady))
+            ratios.append(f"{cost / usual:.2f} and {cost / lowest:.2f}")
         print_row(
-            f"{name}: cost a quarter episode after a jump, over the steady cost", ", ".join(ratios)
+            f"{name}: cost a quarter episode after a jump, over the two steady costs",
+            "; ".join(ratios),
         )
 
 
