@@ -31,6 +31,14 @@ class Stops(Echo):
         return obs, reward, is_over, False, info
 
 
+class Freezes(Echo):
+    def step(self, action):
+        if self.steps < 6:
+            self.obs, reward, *rest = super().step(action)
+            return self.obs, reward, *rest
+        return self.obs, 0.0, False, True, {}
+
+
 class Scheduled(Echo):
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)

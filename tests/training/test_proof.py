@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from proof_plants import Broken, Echo, Push, Scheduled, Stops, proportional, too_strong
+from proof_plants import Broken, Echo, Freezes, Push, Scheduled, Stops, proportional, too_strong
 
 import quickstudy as qs
 from quickstudy.actors.basic import RandomActor
@@ -106,6 +106,8 @@ def test_a_long_run_goes_past_the_limit_or_names_the_simulator():
     assert found.action_change == pytest.approx([1 / 3] * 10, abs=0.04)  # of two uniform draws
     with pytest.raises(qs.InputError, match=r"Stops cannot run on: .* after 6 steps"):
         qs.evaluate(agent, qs.tasks(Stops, vary=GAIN), num_tasks=4, run_for=60, **HERE)
+    with pytest.raises(qs.InputError, match="Freezes cannot run on: after 6 steps it stands still"):
+        qs.evaluate(agent, qs.tasks(Freezes, vary=GAIN), num_tasks=4, run_for=60, **HERE)
 
 
 @pytest.mark.parametrize("env", [Push, "navigation", "cheetah-vel"])

@@ -13,7 +13,7 @@ from quickstudy.core.errors import InputError, RunError
 from quickstudy.core.family import Family
 from quickstudy.core.intervals import figure
 from quickstudy.core.spaces import ActionSpace, Box
-from quickstudy.core.types import Task
+from quickstudy.core.types import Rollout, Task
 from quickstudy.envs.endless import Endless
 from quickstudy.evaluation.scoring import scoring_batch
 from quickstudy.sampling.layout import Layout
@@ -91,6 +91,11 @@ def long_run(
                 raise CannotRunOn(
                     f"{family.name} cannot run on for {steps:,} steps. {error}"
                 ) from error
+            if _freezes(rollout, spec.horizon):
+                raise CannotRunOn(
+                    f"{family.name} cannot run on: after {spec.horizon:,} steps it stands still "
+                    "and pays nothing. Have it go on stepping once it has reported its time limit."
+                )
             valid, moves = rollout.valid[:, 0], action_changes(spec.action, rollout.action[:, 0])
             has_last = valid & (np.arange(steps) > 0)[None]
             for total, values, rows in zip(
@@ -108,6 +113,14 @@ def long_run(
         )
     reward, change = ([float(x / n) if n else None for x, n in each.T] for each in totals)
     return LongRun(steps, reward, change, float(np.mean(np.less(lengths, steps))))
+
+
+def _freezes(rollout: Rollout, horizon: int) -> bool:
+    """Whether every episode that reaches the limit comes to a dead stop exactly there."""
+    if rollout.valid.shape[2] <= horizon or not (reached := rollout.valid[..., horizon]).any():
+        return False
+    is_still = ((rollout.final_obs == rollout.obs).all(axis=-1) & (rollout.reward == 0))[reached]
+    return bool(is_still[:, horizon:].all() and not is_still[:, horizon - 1].any())
 
 
 def action_changes(space: ActionSpace, actions: np.ndarray) -> np.ndarray:
