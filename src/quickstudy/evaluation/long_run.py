@@ -23,6 +23,10 @@ from quickstudy.sampling.sampler import sampler_for
 TENTHS = 10
 
 
+_TRUNCATE = "Have it report its time limit as truncated, and not as terminated."
+_RAISE_LIMIT = "Raise its own limit with --env-arg, and keep the horizon with --horizon."
+
+
 class CannotRunOn(InputError):
     """The simulator ends its episode, or fails, past its time limit."""
 
@@ -109,7 +113,7 @@ def long_run(
     if spec.horizon <= longest < steps and lengths.count(longest) > len(lengths) / 2:
         raise CannotRunOn(
             f"{family.name} cannot run on: it ends its episode by itself after {longest:,} steps. "
-            "Have it report its time limit as truncated, and not as terminated."
+            + (_RAISE_LIMIT if family.backend == "vector" else _TRUNCATE)
         )
     reward, change = ([float(x / n) if n else None for x, n in each.T] for each in totals)
     return LongRun(steps, reward, change, float(np.mean(np.less(lengths, steps))))
