@@ -76,6 +76,16 @@ def test_reptile_moves_toward_the_mean_of_the_adapted_policies():
             assert_same(algorithm.iterate(state, sampler, key())[0].policy, expected, atol=1e-6)
 
 
+def test_a_trained_reptile_shrinks_each_step_after_its_first():
+    algorithm, kls = qs.Reptile(**BASE), []
+    with qs.Sampler(line_tasks(), workers=0, num_envs=64) as sampler:
+        state, tasks = algorithm.init(sampler.spec, key()), sampler.draw(4, key())
+        for stage in range(algorithm.inner_steps):
+            state = algorithm.adapt(state, sampler, tasks, key(stage))
+            kls.append(state.step_kl.value)
+    assert (np.divide(kls[1:], kls[:-1]) < 0.3).all()
+
+
 def test_the_normalizer_can_be_frozen():
     rows_per_iteration = 2 * 4 * 20 * 8
     assert baseline(qs.MAML)[0].normalizer.rows == 2 * rows_per_iteration

@@ -300,9 +300,17 @@ def sample_trial(
 
 
 def adapt(
-    options: InnerOptions, state: State, collect: Collect, tasks: Sequence[Task], key: PRNGKeyArray
+    options: InnerOptions,
+    state: State,
+    collect: Collect,
+    tasks: Sequence[Task],
+    key: PRNGKeyArray,
+    full_steps: int | None = None,
 ) -> tuple[State, Round]:
-    """Sample a support on each task, and take one inner step on it."""
+    """Sample a support on each task, and take one inner step on it.
+
+    The first `full_steps` have the whole rate. By default those are the trained ones.
+    """
     if not isinstance(state.policy, PerTask):
         policies, kls = copy_for_tasks((state.policy, state.step_kl), len(tasks))
         state = state._replace(policy=PerTask(policies), step_kl=PerTask(kls))
@@ -310,7 +318,7 @@ def adapt(
 
     # Steps past the trained ones tend to overshoot: standardized advantages do not shrink near the
     # optimum. So each has a lower rate, and may move the policy only a share as far as the last.
-    extra_steps = max(0, int(state.stage) + 1 - options.inner_steps)
+    extra_steps = max(0, int(state.stage) + 1 - (full_steps or options.inner_steps))
     decay = options.later_step_decay**extra_steps
     kl_limits = options.later_step_decay**2 * state.step_kl.value
     kl_limits = kl_limits if extra_steps else np.full_like(kl_limits, np.inf)

@@ -74,7 +74,8 @@ class Reptile(OuterOptions, maml.InnerOptions):
     def adapt(
         self, state: State, collect: Collect, tasks: Sequence[Task], key: PRNGKeyArray
     ) -> State:
-        return maml.adapt(self, state, collect, tasks, key)[0]
+        # No outer loss has taught θ to keep the later steps from overshooting, so they shrink.
+        return maml.adapt(self, state, collect, tasks, key, full_steps=1)[0]
 
     def actor(self, state: State, deterministic: bool = False) -> Actor:
         return PolicyActor(state.policy, state.normalizer, deterministic)
