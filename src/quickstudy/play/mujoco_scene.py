@@ -54,7 +54,7 @@ class MujocoScene:
 
     def step(self, action: Any) -> tuple[Any, float, bool]:
         self._simulations.advance(_ENV_IDS, action[None])
-        obs, reward, terminated, diverged = (each[0] for each in self._simulations.outcome())
+        obs, reward, terminated, diverged = (x[0] for x in self._simulations.outcome()[:4])
         if diverged:
             raise RunError(
                 f"{self._family.name}'s physics diverged on {describe_task(self._task)}. Try "
