@@ -37,7 +37,8 @@ def environment_words(name, until="--baseline"):
 def drive(r_a, l_a, b):
     motor = {"motor_parameter": {"r_a": r_a, "l_a": l_a}}
     load = {"load_parameter": {"a": 0.0, "b": b, "c": 0.0, "j_load": 1e-4}}
-    env = gym.make("Cont-SC-PermExDc-v0", motor=motor, load=load, disable_env_checker=True)
+    parts = {"motor": motor, "load": load, "reward_function": {"violation_reward": -200}}
+    env = gym.make("Cont-SC-PermExDc-v0", **parts, disable_env_checker=True)
     return env.unwrapped
 
 
@@ -105,8 +106,9 @@ def test_they_are_short_and_run_on_the_newest_gymnasium():
 @pytest.mark.parametrize("name", NAMES)
 def test_a_drawn_condition_gives_the_episode_of_the_simulator_built_by_hand(name):
     env, *words = environment_words(name)
-    vary = dict(word.split("=") for word in words if "=" in word)
-    family = qs.tasks(env, vary=vary, horizon=25)
+    flags = list(zip(words[::2], words[1::2], strict=True))
+    vary, fixed = (dict(x.split("=") for k, x in flags if k == y) for y in ("--vary", "--env-arg"))
+    family = qs.tasks(env, vary=vary, env_args={k: float(x) for k, x in fixed.items()}, horizon=25)
     tasks = family.sample(np.random.default_rng(0), 4, "test")
     by_hand = lambda task: globals()[name](*(task[key] for key in vary))  # noqa: E731
     assert_same_episodes(family, tasks[:2], by_hand, 1e-5, quota=1)
