@@ -14,7 +14,7 @@ from quickstudy.core.types import NO_SUCCESS_FLAG, Spec
 from quickstudy.pools.bank import Job
 from quickstudy.pools.records import as_step, copy_records, record_dtype
 
-_KEPT_BATCHES = 3  # for training, validation, and a last partial batch
+KEPT_BATCHES = 3  # for training, validation, and a last partial batch
 
 
 class NativePool:
@@ -90,7 +90,7 @@ class NativePool:
 
     def _batch_of(self, num_envs: int) -> Simulations:
         if num_envs not in self._batches:
-            if len(self._batches) == _KEPT_BATCHES:
+            if len(self._batches) == KEPT_BATCHES:
                 self._batches.popitem()
             self._batches[num_envs] = self._family.open_batch(num_envs, self._threads)
         return self._batches[num_envs]

@@ -13,13 +13,12 @@ from quickstudy.core.errors import RunError
 from quickstudy.core.family import Family
 from quickstudy.core.tasks import describe_task
 from quickstudy.core.types import Rollout, Task
+from quickstudy.pools.native import KEPT_BATCHES
 from quickstudy.pools.records import as_step, copy_records, record_dtype
 from quickstudy.sampling.batched_actor import initial_memory, same_layout, take_apart
 from quickstudy.sampling.host_rows import Row, RowActor, held_for, rollout_of
 from quickstudy.sampling.request import Request, Usage, assemble
 from quickstudy.sampling.waves import Wave
-
-_KEPT_BATCHES = 3  # for training, validation, and a last partial batch
 
 
 class VectorBackend:
@@ -50,12 +49,12 @@ class VectorBackend:
             pool = self._pool_of(len(wave.tasks) * len(wave.slots))
             tasks = [request.tasks[task] for task in wave.tasks for _ in wave.slots]
             pool.assign(tasks, streams[..., 4].ravel())
+            if request.quota is None:
+                pool.begin(np.ones(len(tasks), bool), 0)
         actor = RowActor(form, arrays, held_streams, pool.records, self._usage)
         if request.quota is not None:
             return _whole_episodes(pool, actor, memory, request, wave)
 
-        if not (request.resume and self._stream):
-            pool.begin(np.ones(len(pool.records), bool), 0)
         steps, rows, first_memory = [copy_records(pool.records)], list[Row](), memory
         for row in range(request.rows):
             action, memory, extras = actor.act(memory, steps[-1], row)
@@ -66,7 +65,7 @@ class VectorBackend:
 
     def _pool_of(self, lanes: int) -> "_Pool":
         if lanes not in self._pools:
-            if len(self._pools) == _KEPT_BATCHES:
+            if len(self._pools) == KEPT_BATCHES:
                 self._pools.popitem()
             self._pools[lanes] = _Pool(self._family, lanes)
         return self._pools[lanes]

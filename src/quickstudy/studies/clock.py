@@ -38,6 +38,8 @@ class Clock:
     ) -> None:
         self._minutes, self._started, self._spent = minutes, started, 0.0
         self._horizon, self._baselines = family.spec.horizon, baselines
+        self._scored_episodes = _SCORED_EPISODES + baselines
+        self._episodes_aside = _EPISODES_ASIDE * (1 + baselines / 2)
         self._contention = contention() if minutes else 1.0
         cost, self._step = family.known_cost, 2 * _OVERHEAD_SECONDS
         if cost is not None:  # only a slow simulator gains more from workers than their start costs
@@ -83,8 +85,8 @@ class Clock:
     def tasks_aside(self, scored: int, scoring_seconds: float) -> int:
         """For each picture, at the pace at which so many tasks were scored."""
         left = self.ends - time.monotonic() - self._contention * _FIXED_SECONDS / 2
-        episode = max(scoring_seconds, 1e-3) / scored / (_SCORED_EPISODES + self._baselines)
-        affordable = left / (episode * _EPISODES_ASIDE * (1 + self._baselines / 2))
+        episode = max(scoring_seconds, 1e-3) / scored / self._scored_episodes
+        affordable = left / (episode * self._episodes_aside)
         return int(max(min(affordable, scored // 5, _MOST_ASIDE), _FEWEST_ASIDE))
 
     def episode_seconds(self) -> float:
@@ -95,8 +97,7 @@ class Clock:
         return next(enough, TASKS[-1])
 
     def _proof(self, tasks: int) -> float:
-        aside = _EPISODES_ASIDE * (1 + self._baselines / 2) / 5
-        episodes = tasks * (_SCORED_EPISODES + self._baselines + aside)
+        episodes = tasks * (self._scored_episodes + self._episodes_aside / 5)
         return self._contention * _FIXED_SECONDS + episodes * self.episode_seconds()
 
     def _require_enough(self, minutes: float, plan: Plan) -> None:

@@ -15,9 +15,7 @@ from quickstudy.core.types import AnyArray, Rollout
 _GOOD, _USUAL = 0.9, 0.6  # quantiles: of the reward, and of its distance from zero
 _ZERO_RATE, _SIZE_RATE = 0.1, 0.15  # the share of the way that an iteration goes
 _USUAL_VALUE = 4  # of that distance at every step
-_LEAST_SIZE = (
-    0.03  # of the first; under that, exploring alone costs many units, and learning cycles
-)
+_LEAST_SIZE = 0.03  # of the first; under it, exploring costs many units, and learning cycles
 _LOWEST_OUTPUT = -30  # sinh would soon overflow
 
 

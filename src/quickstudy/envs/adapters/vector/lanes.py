@@ -60,12 +60,7 @@ class Lanes:
                 final = final.copy()
                 final[ended] = [self._space.flatten(each) for each in info["final_obs"][ended]]
                 success = np.where(ended, _success(info.get("final_info", {})), success)
-            if (
-                not np.shape(reward)
-                == np.shape(terminated)
-                == np.shape(truncated)
-                == (self._count,)
-            ):
+            if any(np.shape(x) != (self._count,) for x in (reward, terminated, truncated)):
                 raise SpaceMismatch(f"the reward and both flags need the shape ({self._count},)")
         except (Exception, SystemExit) as error:
             raise self._blamed("step", error) from error
