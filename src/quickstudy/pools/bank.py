@@ -13,7 +13,7 @@ from quickstudy.core.rewards import one_number
 from quickstudy.core.spaces import SpaceMismatch, vector_shape
 from quickstudy.core.tasks import describe_task, task_id
 from quickstudy.core.types import FAILED, NO_SUCCESS_FLAG, InfoShapes, Spec, Task
-from quickstudy.pools.records import as_step
+from quickstudy.pools.records import as_step, is_finite
 
 
 class Job(NamedTuple):
@@ -142,7 +142,7 @@ class Bank:
         self._current[0] = env_id
         self._started_at[env_id] = self._row
         obs = self._spec.observation.flatten(self._instances[env_id].reset(seed))
-        if np.count_nonzero(np.isfinite(obs)) < obs.size:
+        if not is_finite(obs):
             raise RunError(f"{self._place()} gave an observation with NaN or infinity.")
         self._out.obs[env_id] = obs
 
@@ -180,9 +180,8 @@ class Bank:
         return {env_id: self._open[index][1] for env_id, index in chosen.items()}
 
     def _check_finite(self, values: np.ndarray, what: str) -> None:
-        finite = np.isfinite(values)
-        if np.count_nonzero(finite) < finite.size:
-            self._current[0] = int(np.argwhere(~finite)[0, 0])
+        if not is_finite(values):
+            self._current[0] = int(np.argwhere(~np.isfinite(values))[0, 0])
             raise RunError(f"{self._place()} gave {what} with NaN or infinity. {ON_FAILURE}")
 
     def _place(self) -> str:

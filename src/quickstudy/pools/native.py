@@ -12,7 +12,7 @@ from quickstudy.core.protocols import Simulations
 from quickstudy.core.tasks import describe_task
 from quickstudy.core.types import NO_SUCCESS_FLAG, Spec
 from quickstudy.pools.bank import Job
-from quickstudy.pools.records import as_step, copy_records, record_dtype
+from quickstudy.pools.records import as_step, copy_records, is_finite, record_dtype
 
 KEPT_BATCHES = 3  # for training, validation, and a last partial batch
 
@@ -105,7 +105,7 @@ class NativePool:
         self._check_finite(self._out.obs, "an observation")
 
     def _check_finite(self, values: np.ndarray, what: str) -> None:
-        if not np.isfinite(values).all():
+        if not is_finite(values):
             env_id = np.argwhere(~np.isfinite(values))[0, 0]
             when = f"at step {self._steps[env_id]}" if self._steps[env_id] else "in reset"
             place = f"{self._name} {when} on {describe_task(self._tasks[env_id])}"

@@ -29,13 +29,17 @@ def copy_records(records: np.ndarray) -> np.ndarray:
     return records.view(np.uint8).copy().view(records.dtype)
 
 
-def stack_records(rows: list[np.ndarray]) -> np.ndarray:
+def is_finite(values: np.ndarray) -> bool:
+    # On the few numbers of a row, `all` takes twice as long.
+    return np.count_nonzero(np.isfinite(values)) == values.size
+
+
+def stack_records(rows: list[np.ndarray]) -> Step:
     """[envs, rows], the order of a rollout, so that each field is then read front to back."""
     whole = np.dtype((np.void, rows[0].itemsize))
-    return np.stack([row.view(whole) for row in rows], axis=1).view(rows[0].dtype)
+    return as_step(np.stack([row.view(whole) for row in rows], axis=1).view(rows[0].dtype))
 
 
 def as_step(records: np.ndarray) -> Step:
-    info = records["info"]
-    fields = {name: records[name] for name in Step._fields if name != "info"}
-    return Step(**fields, info={name: info[name] for name in info.dtype.names or ()})
+    *fields, info = [records[name] for name in Step._fields]
+    return Step._make([*fields, {name: info[name] for name in info.dtype.names or ()}])

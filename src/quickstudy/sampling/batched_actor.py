@@ -97,7 +97,14 @@ def of_tasks(actor: Actor, tasks: np.ndarray) -> Actor:
 
 
 def initial_memory(form: ActorForm, arrays: list[Any], streams: Any) -> Any:
-    return None if form.in_python else _initial_memory(form, arrays, streams)
+    if form.in_python or form in _FORGETFUL:
+        return None
+    if (memory := _initial_memory(form, arrays, streams)) is None:
+        _FORGETFUL.add(form)
+    return memory
+
+
+_FORGETFUL: set[ActorForm] = set()  # a collection may be of one row, so a needless call counts
 
 
 @partial(jax.jit, static_argnums=0)

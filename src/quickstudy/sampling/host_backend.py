@@ -9,7 +9,6 @@ from collections.abc import Generator, Iterator
 from contextlib import ExitStack
 from typing import Any
 
-import jax
 import numpy as np
 
 from quickstudy.core.errors import RunError, warn
@@ -18,6 +17,7 @@ from quickstudy.core.types import Rollout
 from quickstudy.pools.bank import BankSettings
 from quickstudy.pools.in_process import InProcessPool
 from quickstudy.pools.process import MOST_RESTARTS, WorkerLost
+from quickstudy.pools.records import as_step, stack_records
 from quickstudy.pools.worker_pool import WorkerPool, ready_pools
 from quickstudy.sampling.batched_actor import ActorForm, initial_memory, same_layout, take_apart
 from quickstudy.sampling.host_rows import Row, RowActor, held_for, jobs_of, rollout_of
@@ -100,14 +100,12 @@ class _Shard:
         else:
             records = yield from self._reset(request, wave)
 
-        actor = RowActor(form, arrays, streams, records, self._usage)
+        actor = RowActor(form, arrays, streams, records.dtype, self._usage)
         first_memory, steps = memory, [records]
         outputs: list[Row] = []
         while len(outputs) < request.rows and np.count_nonzero(records["active"]):
-            action, next_memory, extras = actor.act(memory, records, len(outputs))
-            self.pool.step(action.reshape(len(records), -1))
-            # Off the critical path: a worker is already stepping.
-            extras = jax.tree.map(np.asarray, extras)
+            row, next_memory = actor.act(memory, as_step(records), len(outputs))
+            self.pool.step(row[0].reshape(len(records), -1))
             yield
             try:
                 records = self.pool.result()
@@ -118,12 +116,12 @@ class _Shard:
                 continue
             memory = next_memory
             steps.append(records)
-            outputs.append((action, extras))
+            outputs.append(row)
 
-        actor.finish(records)
+        actor.finish(as_step(records))
         self._last = (records, memory)
         self._usage.failures += int(sum(np.count_nonzero(each["failed"]) for each in steps[1:]))
-        return rollout_of(wave, steps, outputs, first_memory)
+        return rollout_of(wave, stack_records(steps), outputs, first_memory)
 
     def _reset(
         self, request: Request, wave: Wave, attempt: int = 0

@@ -1,5 +1,6 @@
 """What the back ends outside JAX share: one compiled actor call for each row of records."""
 
+import math
 import time
 from collections.abc import Callable
 from functools import lru_cache
@@ -10,15 +11,15 @@ import numpy as np
 
 from quickstudy.core import activity
 from quickstudy.core.errors import RunError
-from quickstudy.core.types import Percept, Rollout
+from quickstudy.core.types import Percept, Rollout, Step
 from quickstudy.pools.bank import Job
-from quickstudy.pools.records import as_step, stack_records
+from quickstudy.pools.records import is_finite
 from quickstudy.sampling.batched_actor import ActorForm, require_fitting_action
 from quickstudy.sampling.python_actor import Players
 from quickstudy.sampling.request import Request, Usage, action_key, host_seed
 from quickstudy.sampling.waves import Wave
 
-Row = tuple[np.ndarray, dict[str, np.ndarray]]  # the actions, and the actor's extras
+Row = tuple[np.ndarray, dict[str, Any]]  # the actions, and the actor's extras
 
 _ROWS_WORTH_A_TRANSFER = 16
 
@@ -27,32 +28,39 @@ class RowActor:
     """An actor on the slots of one wave."""
 
     def __init__(
-        self, form: ActorForm, arrays: list[Any], streams: Any, records: np.ndarray, usage: Usage
+        self, form: ActorForm, arrays: list[Any], streams: Any, record: np.dtype, usage: Usage
     ) -> None:
         self._arrays, self._streams, self._usage = arrays, streams, usage
-        self._players, action = None, records.dtype["action"]
+        self._players, obs, action = None, record["obs"], record["action"]
         if (actor := form.in_python) is not None:
             self._players = Players(actor, streams.shape[:2], (action.shape, action.base))
-        else:
-            self._act = _compiled_act(form, records.dtype["obs"], action)
+            return
+        self._act = _compiled_act(form, obs, action)
+        # Each argument of a compiled call costs a transfer, so a row's percepts go in one array.
+        shape = (math.prod(streams.shape[:2]), (obs.itemsize + 3) // 4 + 3)
+        self._packed = packed = np.zeros(shape, np.int32)
+        self._obs = packed.view(obs.base)[:, : obs.shape[0]]
+        self._reward, self._first, self._row = packed.view(np.float32)[:, -3], *packed.T[-2:]
 
-    def act(self, memory: Any, records: np.ndarray, row: int) -> tuple[np.ndarray, Any, Any]:
+    def act(self, memory: Any, step: Step, row: int) -> tuple[Row, Any]:
+        """Also gives the next memory. `step` has one axis of slots."""
         if self._players is not None:
-            return self._players.act(as_step(records)), None, {}
-        activity.advance(int(np.count_nonzero(records["active"])))
+            return (self._players.act(step), {}), None
+        activity.advance(int(np.count_nonzero(step.active)))
         start = time.perf_counter()
-        percepts = _pack_percepts(records, row)
-        action, memory, extras = self._act(self._arrays, memory, percepts, self._streams)
+        self._obs[...], self._reward[...], self._first[...] = step.obs, step.reward, step.first
+        self._row.fill(row)
+        action, memory, extras = self._act(self._arrays, memory, self._packed, self._streams)
         action = np.asarray(action)
         self._usage.policy_seconds += time.perf_counter() - start
-        if action.dtype.kind == "f" and not np.isfinite(action).all():
+        if action.dtype.kind == "f" and not is_finite(action):
             raise RunError("The policy gave an action with NaN or infinity.")
-        return action, memory, extras
+        return (action, extras), memory
 
-    def finish(self, records: np.ndarray) -> None:
+    def finish(self, step: Step) -> None:
         """With the results of the last actions."""
         if self._players is not None:
-            self._players.observe(as_step(records))
+            self._players.observe(step)
 
 
 def held_for(rows: int, arrays: list[Any]) -> list[Any]:
@@ -70,22 +78,18 @@ def jobs_of(request: Request, wave: Wave, attempt: int = 0) -> list[Job | None]:
     ]
 
 
-def rollout_of(wave: Wave, steps: list[np.ndarray], rows: list[Row], memory: Any) -> Rollout:
-    """`steps` has the records before the first row too."""
-    block = stack_records(steps).reshape(*wave.shape, -1)
-    action, extras = jax.tree.map(lambda *each: np.stack(each, axis=2), *rows)
-    before, after = as_step(block[:, :, :-1]), as_step(block[:, :, 1:])
-    return Rollout.of_transitions(before, action, extras, after)._replace(memory=memory)
+def rollout_of(wave: Wave, steps: Step, rows: list[Row], memory: Any) -> Rollout:
+    """`steps` is [slots, rows + 1], with the step before the first row."""
 
+    def joined(*each: Any) -> np.ndarray:
+        return np.moveaxis(np.array([np.asarray(x) for x in each]), 0, 2)
 
-def _pack_percepts(records: np.ndarray, row: int) -> np.ndarray:
-    """Each argument of a compiled call costs a transfer, so everything goes in one array."""
-    obs = records["obs"]
-    packed = np.empty((len(records), (obs[0].nbytes + 3) // 4 + 3), np.int32)
-    packed.view(obs.dtype)[:, : obs.shape[1]] = obs
-    packed.view(np.float32)[:, -3] = records["reward"]
-    packed[:, -2], packed[:, -1] = records["first"], row
-    return packed
+    def part(rows: slice) -> Step:
+        return jax.tree.map(lambda x: x.reshape(*wave.shape, *x.shape[1:])[:, :, rows], steps)
+
+    action, extras = jax.tree.map(joined, *rows)
+    rollout = Rollout.of_transitions(part(np.s_[:-1]), action, extras, part(np.s_[1:]))
+    return rollout._replace(memory=memory)
 
 
 @lru_cache(maxsize=64)

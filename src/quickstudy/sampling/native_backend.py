@@ -15,6 +15,7 @@ from quickstudy.core.family import Family
 from quickstudy.core.tasks import describe_task
 from quickstudy.core.types import Rollout
 from quickstudy.pools.native import NativePool
+from quickstudy.pools.records import as_step, stack_records
 from quickstudy.sampling.batched_actor import initial_memory, take_apart
 from quickstudy.sampling.host_rows import Row, RowActor, jobs_of, rollout_of
 from quickstudy.sampling.request import Request, Usage, assemble
@@ -117,21 +118,21 @@ class NativeBackend:
         memory = filled(memory, saved_memory) if saved_memory else memory
 
         steps, first_memory = [pool.result()], memory
-        actor = RowActor(form, arrays, streams, steps[0], self._usage)
+        actor = RowActor(form, arrays, streams, steps[0].dtype, self._usage)
         rows: list[Row] = []
         while len(rows) < request.rows and steps[-1]["active"].any():
-            action, memory, extras = actor.act(memory, steps[-1], len(rows))
-            pool.step(action.reshape(len(steps[0]), -1), engine)
+            row, memory = actor.act(memory, as_step(steps[-1]), len(rows))
+            pool.step(row[0].reshape(len(steps[0]), -1), engine)
             yield
             steps.append(pool.result())
-            rows.append((action, jax.tree.map(np.asarray, extras)))
+            rows.append(row)
 
-        actor.finish(steps[-1])
+        actor.finish(as_step(steps[-1]))
         diverged = np.stack([step["diverged"] for step in steps[1:]], -1).reshape(*wave.shape, -1)
         if diverged.any() and not self._usage.divergences:
             warn(f"A simulation of {self._name} diverged. Such steps are counted, and not used.")
         self._usage.divergences += int(diverged.sum())
-        return rollout_of(wave, steps, rows, first_memory), diverged, memory
+        return rollout_of(wave, stack_records(steps), rows, first_memory), diverged, memory
 
 
 def _to_its_end(turns: Turns[T]) -> T:

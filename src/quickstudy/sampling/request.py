@@ -14,9 +14,11 @@ from quickstudy.sampling.waves import Wave, plan_shares, plan_waves
 # Philox compiles several times faster than JAX's default generator on a CPU.
 GENERATOR = "philox4x32"
 
+_key_data = jax.jit(jax.random.key_data)  # in a third of the time
+
 
 def numpy_rng(key: PRNGKeyArray, *purpose: int) -> np.random.Generator:
-    return np.random.default_rng([*np.asarray(jax.random.key_data(key)).tolist(), *purpose])
+    return np.random.default_rng([*np.asarray(_key_data(key)).tolist(), *purpose])
 
 
 def slot_streams(key: PRNGKeyArray, tasks: int, slots: int) -> np.ndarray:
@@ -95,7 +97,8 @@ def assemble(request: Request, parts: Sequence[tuple[Wave, Rollout]]) -> Rollout
         return whole
 
     rows = jax.tree.map(join_rows, *(each._replace(memory=None) for each in rollouts))
-    padding = np.nonzero(~rows.valid)
-    for array in jax.tree.leaves(rows):
-        array[padding] = 0
+    if not rows.valid.all():
+        padding = np.nonzero(~rows.valid)
+        for array in jax.tree.leaves(rows):
+            array[padding] = 0
     return rows._replace(memory=jax.tree.map(join_memory, *(each.memory for each in rollouts)))

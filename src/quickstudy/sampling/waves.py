@@ -22,7 +22,7 @@ class Wave(NamedTuple):
 
     def take(self, array: np.ndarray) -> np.ndarray:
         """This wave's part of an array [K, E, ...]."""
-        return array[np.ix_(self.tasks, self.slots)]
+        return array[self.tasks[:, None], self.slots]
 
     def put(self, whole: np.ndarray, part: np.ndarray) -> None:
         """Write this wave's `part` [k, e, ...] into `whole` [K, E, ...]."""

@@ -60,7 +60,10 @@ class Lanes:
                 final = final.copy()
                 final[ended] = [self._space.flatten(each) for each in info["final_obs"][ended]]
                 success = np.where(ended, _success(info.get("final_info", {})), success)
-            if any(np.shape(x) != (self._count,) for x in (reward, terminated, truncated)):
+            # Copies, since a simulator may write into the same arrays at every step.
+            reward, terminated = np.array(reward, np.float32), np.array(terminated, bool)
+            truncated = np.array(truncated, bool)
+            if not reward.shape == terminated.shape == truncated.shape == (self._count,):
                 raise SpaceMismatch(f"the reward and both flags need the shape ({self._count},)")
         except (Exception, SystemExit) as error:
             raise self._blamed("step", error) from error
