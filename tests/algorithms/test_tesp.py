@@ -107,6 +107,26 @@ def test_the_outer_loss_starts_at_the_policy_that_sampled_the_query(sampler):
     np.testing.assert_allclose(flatten(gradient.rates)[0], by_chain_rule, atol=1e-6)
 
 
+def test_the_outer_step_pairs_each_round_with_the_embedding_that_sampled_it(sampler, monkeypatch):
+    seen = []
+    monkeypatch.setattr(tesp, "update", lambda _, x, *rest: (seen.append(rest), (x.meta, {}))[1])
+    ALGORITHM.iterate(agent().state, sampler, key())
+    ((experience, query),), policy = seen, agent().state.meta.parameters.policy
+    assert len(experience.embedding) == 8 * 3
+    old = jax.vmap(tesp.distributions, (None, 0, 0))(policy, experience.embedding, query.obs)
+    np.testing.assert_allclose(jax.vmap(ratios)(old, query), 1, atol=1e-3)
+
+
+def test_the_encoder_reads_each_action_times_the_rise_that_followed(sampler):
+    buffer = first_task(stages(sampler, sampler.draw(8, key()))[0][1].experience.value.buffer)
+    buffer = buffer._replace(valid=buffer.valid & (np.arange(buffer.valid.shape[1]) < 5)[None])
+    inputs = tesp.embed(lambda steps, valid: steps, agent().state.scales, buffer)
+    rises = np.diff(buffer.reward[:, :5])
+    expected = np.clip(buffer.action[:, 1:5, 0], -1, 1) * rises / np.sqrt(np.mean(rises**2))
+    np.testing.assert_allclose(inputs[:, 1:5, -1], expected, atol=1e-3)
+    assert not inputs[:, 0, -1].any() and not inputs[:, 5:, -1].any()
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "change",
@@ -118,6 +138,7 @@ def test_the_outer_loss_starts_at_the_policy_that_sampled_the_query(sampler):
         {"max_kl": 1e-4},
         {"gae_lambda": 0.3},
         {"inner_steps": 1},
+        {"outer_rounds": "last"},
         {"inner_lr": 0.05},
         {"normalize_observations": False},
     ],

@@ -67,11 +67,15 @@ _PROMP_NAVIGATION = {
 _POINT_GOAL = {**_NAVIGATION, "iterations": 120, "fast_batch_size": 10}
 _TESP_POINT_GOAL = {
     **_NAVIGATION_POLICY,
-    "iterations": 150,
-    "gae_lambda": 0.9,
-    "learning_rate": 5e-3,
+    "iterations": 250,
+    "meta_batch_size": 8,
+    "gamma": 0.9,
+    "gae_lambda": 0.8,
+    "min_std": 0.45,
+    "embedding_size": 4,
+    "outer_steps": 3,
     "max_kl": 0.05,
-    "validate_every": 10,
+    "validate_every": 25,
     "validation_tasks": 100,
 }
 

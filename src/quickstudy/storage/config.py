@@ -24,6 +24,11 @@ from quickstudy.storage.inputs import Inputs
 
 # Format 1 lacks the table of conditions, what a failure does, the traits and the preset.
 FORMAT_VERSION = 2
+# Its runs also lack these options, and behaved as these values do.
+_FORMAT_1_OPTIONS = {
+    "tesp": {"outer_rounds": "last", "encoder_inputs": "steps"},
+    **{name: {"overlap": False} for name in ("sac", "td3", "ddpg", "dqn")},
+}
 
 _LIBRARIES = (
     "quickstudy",
@@ -236,9 +241,10 @@ def _read_config(data: Mapping[str, Any]) -> Config:
     if (adapted := data["adaptation"]) is not None:
         task = None if adapted["task"] is None else _literals_from_json(adapted["task"])
         adaptation = Adaptation(task, int(adapted["stages"]), int(adapted["env_steps"]))
+    implied = _FORMAT_1_OPTIONS.get(data["algorithm"], {}) if data["format_version"] == 1 else {}
     return Config(
         algorithm=data["algorithm"],
-        options=dict(data["options"]),
+        options=implied | dict(data["options"]),
         env_name=data["env_name"],
         recipe=recipe,
         spec=Spec(observation, action, int(data["spec"]["horizon"]), team, space, hides_reward),

@@ -7,11 +7,16 @@ all tasks. A first round, with h = 0, only fills the buffer. Each later one also
 
 The outer step trains φ, α and the policy on PPO-loss + η mean(h²). As in the authors' code it is
 first order, so G is a constant, and it keeps the best of its iterates that stays within the KL.
+
+Where we differ, so that it learns from a fortieth of the authors' steps:
+- The outer step learns from every round that had an embedding, and not only from the last.
+- The encoder also reads each action times the rise in reward that followed it.
+- Advantages are standardized, so α starts a hundred times as high.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
 
 import equinox as eqx
 import jax
@@ -44,8 +49,9 @@ from quickstudy.nets.normalizer import Normalizer
 from quickstudy.nets.policy import Policy, layer_sizes
 from quickstudy.nets.task_encoder import TaskEncoder, conditioned
 from quickstudy.ops.descent import TrainState, adam_step
+from quickstudy.ops.masked import masked_mean
 from quickstudy.ops.surrogates import clipped_surrogate
-from quickstudy.ops.task_groups import copy_for_tasks, map_tasks, task_mean
+from quickstudy.ops.task_groups import copy_for_tasks, join_tasks, map_tasks, task_mean
 
 _LONGEST_INNER_GRADIENT = 60.0
 _LARGEST_RATE = 0.1
@@ -80,13 +86,19 @@ class Options:
     inner_steps: int = option(
         3, "gradient steps of adaptation in training", at_least=1, at_most=100
     )
-    inner_lr: float = option(1e-3, "the first value of each learned inner rate", at_least=0)
-    buffer_size: int = option(16, "best episodes that the encoder reads", at_least=1)
+    inner_lr: float = option(0.1, "the first value of each learned inner rate", at_least=0)
+    buffer_size: int = option(4, "best episodes that the encoder reads", at_least=1)
     encoder_size: int = option(32, "units of the encoder's GRU", at_least=1)
+    encoder_inputs: Literal["products", "steps"] = option(
+        "products", "steps is the paper's: no product of the action and the reward's rise"
+    )
     embedding_size: int = option(8, "numbers in a task's embedding", at_least=1)
     embedding_penalty: float = option(0.01, "on their mean square", at_least=0)
     learning_rate: float = option(2e-3, "Adam's, in the outer step", above=0)
     outer_steps: int = option(5, "most Adam steps in each iteration", at_least=1, at_most=1000)
+    outer_rounds: Literal["all", "last"] = option(
+        "all", "which rounds with an embedding the outer step learns from; last is the paper's"
+    )
     clip_range: float = option(0.15, "how far from 1 a probability ratio may gain", above=0)
     max_kl: float = option(0.02, "the largest mean KL of an iteration's steps", above=0)
 
@@ -118,6 +130,7 @@ class Scales(eqx.Module):
     observations: Normalizer
     rewards: Normalizer
     action_space: ActionSpace = eqx.field(static=True)
+    has_products: bool = eqx.field(static=True)
 
 
 class State(NamedTuple):
@@ -131,7 +144,13 @@ def embed(encoder: TaskEncoder, scales: Scales, buffer: BestEpisodes) -> Float[A
     """h = f(the best episodes), whose steps are (s, a, r)."""
     obs, reward = scales.observations(buffer.obs), scales.rewards(buffer.reward[..., None])
     action = action_features(scales.action_space, buffer.action)
-    return encoder(jnp.concatenate([obs, action, reward], axis=-1), buffer.valid)
+    inputs = [obs, action, reward]
+    if scales.has_products:
+        # Their mean says which way is better. A GRU is slow to find that small difference itself.
+        follows = jnp.asarray(buffer.valid).at[:, 0].set(False)[..., None]
+        rise = jnp.where(follows, reward - jnp.roll(reward, 1, axis=1), 0)
+        inputs.append(action * rise / jnp.sqrt(masked_mean(rise**2, follows) + 1e-8))
+    return encoder(jnp.concatenate(inputs, axis=-1), buffer.valid)
 
 
 def distributions(
@@ -230,6 +249,7 @@ class TESP(Options):
     def plan(self, spec: Spec) -> Plan:
         sizes = layer_sizes(spec, self.hidden_sizes)
         episodes = (self.inner_steps + 2) * self.fast_batch_size + 4 * self.buffer_size
+        episodes *= 2 if self.outer_rounds == "all" else 1
         floats = self.meta_batch_size * episodes * spec.horizon * (4 * (sizes[0] + sizes[-1]) + 16)
         widths = self.fast_batch_size * sum(sizes) + self.buffer_size * self.encoder_size
         largest = max(*sizes, 3 * self.encoder_size, self.embedding_size)
@@ -239,7 +259,9 @@ class TESP(Options):
     def init(self, spec: Spec, key: PRNGKeyArray) -> State:
         encoder_key, policy_key = jax.random.split(key)
         obs_size = without_mask(spec.observation).size
-        sizes = (obs_size + action_feature_size(spec.action) + 1, self.encoder_size)
+        has_products = self.encoder_inputs == "products"
+        actions = (1 + has_products) * action_feature_size(spec.action)
+        sizes = (obs_size + actions + 1, self.encoder_size)
         encoder = TaskEncoder(*sizes, self.embedding_size, spec.horizon, key=encoder_key)
         policy = Policy(
             spec,
@@ -257,27 +279,34 @@ class TESP(Options):
         buffer = BestEpisodes.empty(spec, self.buffer_size)
         return State(
             TrainState.of(MetaParameters(encoder, filled(self.inner_lr), policy)),
-            Scales(Normalizer.empty(obs_size), Normalizer.empty(1), spec.action),
+            Scales(Normalizer.empty(obs_size), Normalizer.empty(1), spec.action, has_products),
             Experience(buffer, filled(0), np.zeros(self.embedding_size, np.float32)),
             np.zeros((), np.int32),
         )
 
     def iterate(self, state: State, collect: Collect, key: PRNGKeyArray) -> tuple[State, Metrics]:
         task_key, query_key, *round_keys = jax.random.split(key, 3 + self.inner_steps)
-        tasks, adapted, rollouts = collect.draw(self.meta_batch_size, task_key), state, []
+        tasks, adapted = collect.draw(self.meta_batch_size, task_key), state
+        rollouts, experiences = [], []
         for round_key in round_keys:
             adapted, rollout = self._adapt(adapted, collect, tasks, round_key)
             rollouts.append(rollout)
-        query = collect.episodes(self.actor(adapted), tasks, query_key, slots=self.fast_batch_size)
-        experience, rollouts = adapted.experience.value, [*rollouts, query]
-        meta, metrics = update(self, state, experience, self._batch(state, query))
+            experiences.append(experience := adapted.experience.value)
+        slots = self.fast_batch_size
+        rollouts.append(collect.episodes(self.actor(adapted), tasks, query_key, slots=slots))
+
+        # Each round is the query of the experience before it, and counts as a task of its own.
+        pairs = list(zip(experiences, rollouts[1:], strict=True))
+        pairs = pairs if self.outer_rounds == "all" else pairs[-1:]
+        queries = join_tasks([(before, self._batch(state, query)) for before, query in pairs])
+        meta, metrics = update(self, state, *queries)
 
         observations, rewards = state.scales.observations, state.scales.rewards
         if self.normalize_observations:
             observations = updated_normalizer(observations, rollouts)
         for rollout in rollouts:
             rewards = rewards.updated(rollout.reward, rollout.valid)
-        scales = Scales(observations, rewards, state.scales.action_space)
+        scales = replace(state.scales, observations=observations, rewards=rewards)
 
         metrics |= trial_metrics(rollouts, collect.spec) | meta.parameters.policy.std_metrics()
         metrics["embedding_rms"] = float(np.sqrt(np.mean(experience.embedding**2)))
