@@ -52,7 +52,7 @@ def cartpole(folder: Path) -> None:
 
 
 def bits(folder: Path) -> None:
-    for name, flags in (("her", "30 --her"), ("alone", "30"), ("50", "50 --her --steps 4e5")):
+    for name, flags in (("her", "30 --her"), ("alone", "30"), ("50", "50 --her --steps 2e6")):
         arguments = f"dqn bit-flip --env-arg bits={flags}"
         print_seeds(folder, f"bits-{name}", arguments, "--episodes 1000 --num-envs 1000")
 

@@ -234,6 +234,29 @@ def test_the_number_of_environments_does_not_change_the_number_of_updates(num_en
     assert seen[-1]["env_steps"] == 600 and taken == sum(x["updates"] for x in seen) == 171
 
 
+@pytest.mark.parametrize("overlap, lag", [(False, 0), (True, 1)])
+def test_with_overlap_it_acts_one_run_of_updates_behind_and_loses_none(overlap, lag):
+    algorithm, taken = dataclasses.replace(METHODS["sac"], overlap=overlap, warmup_steps=0), []
+
+    def explorer(state):
+        taken.append(int(state.learner.policy.steps))
+        return algorithm.actor(state)
+
+    with qs.Sampler(line_tasks(), workers=0) as sampler:
+        start = algorithm.init(sampler.spec, key())
+        state, metrics = loop.iterate(algorithm, start, sampler, key(), explorer, sac.update)
+    assert taken == [40 * max(collection - lag, 0) for collection in range(5)]
+    assert state.learner.policy.steps == metrics["updates"] == 200
+
+
+@pytest.mark.parametrize(
+    "options, chance", [({}, 0.05), ({"her": True}, 0.3), ({"her": True, "epsilon": 0}, 0)]
+)
+def test_hindsight_explores_more_unless_told(options, chance, monkeypatch):
+    monkeypatch.setattr(loop, "iterate", lambda *arguments: arguments[-1](10**6))
+    assert qs.DQN(**options).iterate(None, None, None) == pytest.approx(chance)
+
+
 def test_scores_carry_across_collections():
     seen = []  # an episode spans three collections, and often two iterations
     algorithm = dataclasses.replace(METHODS["dqn"], update_every=4, iteration_steps=16)
@@ -252,7 +275,7 @@ def test_large_rewards_are_scaled_down():
 def test_a_resumed_run_equals_an_unbroken_one_though_the_ring_wraps(monkeypatch):
     algorithm = dataclasses.replace(METHODS["dqn"], her=True, buffer_size=300)
     qs.train(algorithm, BITS, iterations=6, out="whole")
-    learned, calls = loop._learned, iter(range(99))
+    learned, calls = loop._taught, iter(range(99))
 
     def interrupted(*arguments):
         if next(calls) == 19:  # the fourth iteration has by then written all its rows
@@ -260,7 +283,7 @@ def test_a_resumed_run_equals_an_unbroken_one_though_the_ring_wraps(monkeypatch)
         return learned(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(loop, "_learned", interrupted)
+        patch.setattr(loop, "_taught", interrupted)
         qs.train(algorithm, BITS, iterations=6, out="parts", validate_every=2)
     shutil.copytree("parts", "bare", ignore=shutil.ignore_patterns("replay"))
     qs.resume("parts", BITS)

@@ -1,8 +1,13 @@
-"""The actors of SAC, DDPG, TD3 and DQN."""
+"""The actors of SAC, DDPG, TD3 and DQN.
 
-import equinox as eqx
+One may be made for every step, and a plain dataclass is far cheaper to make than a module.
+"""
+
+from dataclasses import dataclass, field
+
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import register_dataclass
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from quickstudy.actors.basic import Action, Extras
@@ -12,7 +17,8 @@ from quickstudy.nets.feed_forward import FeedForward
 from quickstudy.nets.normalizer import Normalizer
 
 
-class _Memoryless(eqx.Module):
+@dataclass(frozen=True)
+class _Memoryless:
     network: FeedForward
     normalizer: Normalizer
 
@@ -20,23 +26,29 @@ class _Memoryless(eqx.Module):
         return None
 
 
+@register_dataclass
+@dataclass(frozen=True)
 class SquashedActor(_Memoryless):
-    deterministic: bool = eqx.field(static=True)
+    deterministic: bool = field(metadata={"static": True})
 
     def act(self, memory: None, percept: Percept, key: PRNGKeyArray) -> tuple[Action, None, Extras]:
         distribution = SquashedGaussian.of(self.network.perceive(percept, self.normalizer))
         return distribution.mode() if self.deterministic else distribution.sample(key), None, {}
 
 
+@register_dataclass
+@dataclass(frozen=True)
 class DeterministicActor(_Memoryless):
     def act(self, memory: None, percept: Percept, key: PRNGKeyArray) -> tuple[Action, None, Extras]:
         return jnp.tanh(self.network.perceive(percept, self.normalizer)), None, {}
 
 
+@register_dataclass
+@dataclass(frozen=True)
 class GreedyActor(_Memoryless):
     """The network gives a value for each combination of the action's parts."""
 
-    counts: tuple[int, ...] = eqx.field(static=True)
+    counts: tuple[int, ...] = field(metadata={"static": True})
 
     def act(self, memory: None, percept: Percept, key: PRNGKeyArray) -> tuple[Action, None, Extras]:
         inputs = self.network.layout.read(percept.obs, self.normalizer)

@@ -25,6 +25,8 @@ from quickstudy.nets.feed_forward import FeedForward
 from quickstudy.ops.descent import TrainState
 
 _MOST_ACTIONS = 4096
+# Hindsight teaches only goals that were reached, and a greedy policy that is lost goes in circles.
+_EPSILON, _HER_EPSILON = 0.05, 0.3
 
 
 class Learner(eqx.Module):
@@ -42,7 +44,12 @@ class DQN(OffPolicyOptions):
     batch_size: int = with_default(OffPolicyOptions, "batch_size", 128)
     updates_per_step: float = with_default(OffPolicyOptions, "updates_per_step", 0.25)
     target_rate: float = with_default(OffPolicyOptions, "target_rate", 0.02)
-    epsilon: float = option(0.05, "the final chance of a random action", at_least=0, at_most=1)
+    epsilon: float | None = option(
+        None,
+        f"the final chance of a random action (default: {_EPSILON}; with --her {_HER_EPSILON})",
+        at_least=0,
+        at_most=1,
+    )
     epsilon_steps: int = option(10_000, "steps over which it falls from 1 to that", at_least=1)
 
     def plan(self, spec: Spec) -> Plan:
@@ -56,8 +63,11 @@ class DQN(OffPolicyOptions):
         return loop.initial_state(self, spec, learner, task_key)
 
     def iterate(self, state: State, collect: Collect, key: PRNGKeyArray) -> tuple[State, Metrics]:
+        usual = _HER_EPSILON if self.her else _EPSILON
+        epsilon = usual if self.epsilon is None else self.epsilon
+
         def chance(steps: int) -> float:
-            return 1 - (1 - self.epsilon) * min(steps / self.epsilon_steps, 1)
+            return 1 - (1 - epsilon) * min(steps / self.epsilon_steps, 1)
 
         return loop.iterate(self, state, collect, key, self.actor, update, chance)
 

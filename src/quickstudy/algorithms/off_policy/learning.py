@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
@@ -160,8 +159,7 @@ def mean_report(reports: list[Report]) -> Metrics:
     return {"updates": updates, **{name: total / updates for name, total in totals.items()}}
 
 
-@partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
-def _updates(
+def repeated(
     update: Callable[..., Any],
     settings: Any,
     learner: Any,
@@ -178,3 +176,6 @@ def _updates(
 
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(one, 0, learner)[1])
     return jax.lax.fori_loop(0, count, step, (learner, zeros))
+
+
+_updates = jax.jit(repeated, static_argnums=(0, 1), donate_argnums=2)

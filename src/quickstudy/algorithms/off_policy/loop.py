@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +16,7 @@ from quickstudy.algorithms.held_tasks import task_turn, tasks_of_turn
 from quickstudy.algorithms.off_policy import learning
 from quickstudy.algorithms.off_policy.learning import Batch, Report, Scales
 from quickstudy.algorithms.off_policy.options import HINDSIGHT_GOALS, OffPolicyOptions
+from quickstudy.algorithms.off_policy.trainee import Trainee
 from quickstudy.core.errors import warn
 from quickstudy.core.protocols import Actor, Collect, Goals
 from quickstudy.core.types import AnyArray, Metrics, Plan, Rollout, Spec
@@ -78,23 +80,27 @@ def iterate(
     (collections, rows), spec, rng = _sizes(options), collect.spec, host_rng(key)
     goals: Goals | None = collect.goals if options.her else None  # type: ignore[attr-defined]
     drawn_for = None
-    scores, reports, wrong_rewards, uniform = [], [], 0, RandomActor(spec)
-    state = state._replace(learner=learning.working_copy(state.learner))
-    for rows_key in jax.random.split(key, collections):
-        if (turn := task_turn(collect, rows, state.collections)) != drawn_for:
-            tasks = tasks_of_turn(collect, options.num_envs, state.task_seed, turn, key)
-            drawn_for = turn
-        before = _steps_past_warm_up(options, state)
-        random: Any = np.float32(1 if before < 0 else chance(before))
-        actor = SometimesRandom(explorer(state), uniform, random)
-        rollout = as_rows(collect.rows(actor, tasks, rows_key, slots=1, rows=rows))
+    scores, wrong_rewards, uniform = [], 0, RandomActor(spec)
+    settings = (update, options, ObservationLayout.of(spec.observation))
+    with ThreadPoolExecutor(1) as executor:
+        trainee = Trainee(executor, _update_on_sample, settings, state.learner)
+        acting = trainee.latest
+        for rows_key in jax.random.split(key, collections):
+            if (turn := task_turn(collect, rows, state.collections)) != drawn_for:
+                tasks = tasks_of_turn(collect, options.num_envs, state.task_seed, turn, key)
+                drawn_for = turn
+            before = _steps_past_warm_up(options, state)
+            random: Any = np.float32(1 if before < 0 else chance(before))
+            state = state._replace(learner=acting() if options.overlap else trainee.latest())
+            actor = SometimesRandom(explorer(state), uniform, random)
+            rollout = as_rows(collect.rows(actor, tasks, rows_key, slots=1, rows=rows))
 
-        state = _remembered(options, state, spec, rollout, goals)
-        due = learning.updates_due(options, before, _steps_past_warm_up(options, state))
-        state, report = _learned(options, state, spec, update, goals, due, rng)
-        scores.append(rollout._replace(obs=None, final_obs=None, memory=None))
-        reports += report
-        wrong_rewards += 0 if goals is None else hindsight.wrong_rewards(rollout, goals)
+            state, acting = _remembered(options, state, spec, rollout, goals), trainee.latest
+            due = learning.updates_due(options, before, _steps_past_warm_up(options, state))
+            state = _taught(trainee, options, state, spec, goals, due, rng)
+            scores.append(rollout._replace(obs=None, final_obs=None, memory=None))
+            wrong_rewards += 0 if goals is None else hindsight.wrong_rewards(rollout, goals)
+    state = state._replace(learner=trainee.latest())
 
     # One may differ because a goal on the very edge of its tolerance was rounded to float32.
     if wrong_rewards > 1:
@@ -105,7 +111,7 @@ def iterate(
     statistics, metrics = state.statistics.after(
         jax.tree.map(lambda *x: np.concatenate(x, axis=1), *scores)
     )
-    return state._replace(statistics=statistics), metrics | learning.mean_report(reports)
+    return state._replace(statistics=statistics), metrics | learning.mean_report(trainee.reports)
 
 
 def _sizes(options: OffPolicyOptions) -> tuple[int, int]:
@@ -130,15 +136,15 @@ def _remembered(
     return state._replace(scales=scales, replay=replay, collections=np.array(state.collections + 1))
 
 
-def _learned(
+def _taught(
+    trainee: Trainee,
     options: OffPolicyOptions,
     state: State,
     spec: Spec,
-    update: Update,
     goals: Goals | None,
     count: int,
     rng: np.random.Generator,
-) -> tuple[State, list[Report]]:
+) -> State:
     steps, size = options.num_envs * _sizes(options)[1], options.batch_size
     block, reward_range = learning.block_size(options, spec, steps, size), state.reward_range
 
@@ -160,11 +166,8 @@ def _learned(
         blocks = jax.tree.map(lambda x: x.reshape(block, size, *x.shape[1:]), (batch, noise))
         return *blocks, np.tile(reward_range, (block, 1))
 
-    settings = (update, options, ObservationLayout.of(spec.observation))
-    learner, reports = learning.learn(
-        _update_on_sample, settings, state.learner, state.scales, gather, block, count
-    )
-    return state._replace(learner=learner, reward_range=reward_range), reports
+    trainee.learn(state.scales, gather, block, count)
+    return state._replace(reward_range=reward_range)
 
 
 def _update_on_sample(settings: Any, learner: Any, scales: Scales, sample: Any) -> Any:

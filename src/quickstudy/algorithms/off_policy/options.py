@@ -35,6 +35,7 @@ class OffPolicyOptions:
     num_envs: int = option(4, "environments that run side by side", at_least=1, at_most=100_000)
     warmup_steps: int = option(1000, "steps of random actions before any update", at_least=0)
     update_every: int = option(40, "steps, of all environments, between updates", at_least=1)
+    overlap: bool = option(True, "collect while it updates, with the policy from before that")
     iteration_steps: int = option(1000, "steps in an iteration", at_least=1)
     her: bool = option(False, "also replay steps with goals that were reached (hindsight)")
     her_strategy: hindsight.Strategy | None = option(
