@@ -52,3 +52,16 @@ class Doors(gym.Env):
     def step(self, action):
         assert action != 2, "a masked action"
         return 0, float(action in self.task), False, False, {"action_mask": np.int8([1, 1, 0])}
+
+
+class Tagged(Slider):
+    """It also shows its paint, which tells a listed unit from the others and no more."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (2,))
+
+    def __init__(self, drift=0.0, paint=0.0):
+        super().__init__(drift)
+        self.paint = paint
+
+    def _seen(self):
+        return np.array([self.place, self.paint], np.float32)

@@ -2,12 +2,13 @@
 
 import functools
 import threading
+import warnings
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import pytest
-from conditioned_plants import Doors, Slider
+from conditioned_plants import Doors, Slider, Tagged
 from helpers import REPOSITORY, assert_same, read_metrics
 
 import quickstudy as qs
@@ -195,3 +196,31 @@ def test_a_hidden_reward_never_reaches_the_actor(algorithm, hidden):
 def test_a_method_that_adapts_by_the_reward_is_refused(cli):
     result = cli("train maml", PLANT, FLAGS, "--hide-reward")
     assert result.status == 2 and "Use belief or rl2" in result.err
+
+
+def test_an_observation_that_names_a_listed_task_is_pointed_out_and_can_be_ignored():
+    drifts, paints = np.random.default_rng(0).uniform(-0.3, 0.3, (2, 30))
+    Path("units.csv").write_text("drift,paint\n" + "\n".join(map("{},{}".format, drifts, paints)))
+    listed = qs.tasks(Tagged, conditions="units.csv")
+    drawn = qs.tasks(Tagged, vary=dict.fromkeys(("drift", "paint"), "uniform(-0.3,0.3)"))
+
+    def trained_on(tasks, **options):
+        algorithm = qs.Belief(
+            **TINY | {"iteration_steps": 800, "updates_per_step": 0.01}, **options
+        )
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            agent = qs.train(algorithm, tasks, iterations=1, workers=0)
+        return agent, [str(x.message) for x in caught if "by heart" in str(x.message)]
+
+    def actions(agent, paint):
+        controller, places = agent.controller(), (0.5, 0.2, -0.1)
+        return np.array([controller.act(np.array([x, paint * x], np.float32)) for x in places])
+
+    shown, (warning,) = trained_on(listed)
+    assert warning.endswith("--ignored-observations 1.") and not trained_on(drawn)[1]
+    hidden, none = trained_on(listed, ignored_observations=(1,))
+    assert not none and (actions(hidden, -0.2) == actions(hidden, 0.2)).all()
+    assert (actions(shown, -0.2) != actions(shown, 0.2)).any()
+    with pytest.raises(qs.InputError, match="from 0 to 1"):
+        trained_on(listed, ignored_observations=(2,))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from quickstudy.core.errors import InputError
 from quickstudy.core.masks import Span, flag_span
 from quickstudy.core.spaces import ActionSpace, Group, without_mask
 from quickstudy.core.types import AnyArray, Rollout, Spec
@@ -60,13 +61,18 @@ class Features(eqx.Module):
     review_steps: int = eqx.field(static=True)  # no trial of training is longer
     # Or else training never shows the estimator what an episode's last step means for the next.
     crosses_episodes: bool = eqx.field(static=True)
+    ignored: tuple[int, ...] = eqx.field(static=True)  # places in the observation
 
     @classmethod
-    def empty(cls, spec: Spec, *, remembers: bool, told_task: bool) -> "Features":
+    def empty(
+        cls, spec: Spec, *, remembers: bool, told_task: bool, ignored: tuple[int, ...] = ()
+    ) -> "Features":
         layout, space = ObservationLayout.of(spec.observation), without_mask(spec.observation)
         own = layout.vector_size
         if told_task and isinstance(space, Group):  # the task follows the plant's own observation
             own = space.members[0].size
+        if max(ignored, default=-1) >= own:
+            raise InputError(f"--ignored-observations counts from 0 to {own - 1} here.")
         return cls(
             observations=Normalizer.empty(layout.vector_size),
             whitener=Whitener.empty(own) if own <= _MOST_WHITENED else None,
@@ -80,6 +86,7 @@ class Features(eqx.Module):
             hides_reward=spec.hides_reward,
             review_steps=max(2 * spec.horizon, 80),
             crosses_episodes=spec.horizon <= LONGEST_REPEATED,
+            ignored=ignored,
         )
 
     def updated(self, rollout: Rollout) -> "Features":
@@ -88,7 +95,7 @@ class Features(eqx.Module):
         observations, whitener = self.observations.updated(obs, rollout.valid), self.whitener
         if whitener is not None:  # in NumPy, since JAX would compile for each number of rows
             rows = (obs[rollout.valid] - observations.mean) / np.asarray(observations.std())
-            whitener = whitener.updated(rows[:, : self._own].astype(float))
+            whitener = whitener.updated(rows[:, : self._own].astype(float) * self.shown)
         return replace(
             self,
             observations=observations,
@@ -111,6 +118,10 @@ class Features(eqx.Module):
         return self._own + 2
 
     @property
+    def shown(self) -> Bool[np.ndarray, " own"]:
+        return ~np.isin(np.arange(self._own), self.ignored)
+
+    @property
     def _own(self) -> int:
         return len(self.changes.mean)
 
@@ -121,6 +132,7 @@ class Features(eqx.Module):
 
     def situation(self, obs: Float[Array, " obs"], recent: Recent) -> Float[Array, " situation"]:
         present = self.observations(self.layout.vector(obs))[: self._own]
+        present = jnp.where(self.shown, present, 0) if self.ignored else present
         present = present if self.whitener is None else self.whitener(present)
         if not self.remembers:
             return present
@@ -138,6 +150,7 @@ class Features(eqx.Module):
 
     def change(self, before: Float[Array, " obs"], after: Float[Array, " obs"]) -> Any:
         change = after[: self._own] - before[: self._own]
+        change = jnp.where(self.shown, change, 0) if self.ignored else change
         most = jnp.abs(self.changes.mean) + _LARGEST_CHANGE * self.changes.std()
         return jnp.where(self.changes.rows > 0, jnp.clip(change, -most, most), change)
 

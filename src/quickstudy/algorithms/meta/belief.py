@@ -30,6 +30,7 @@ from quickstudy.algorithms.off_policy.learning import (
     working_copy,
 )
 from quickstudy.algorithms.trials.calibration import Calibration
+from quickstudy.algorithms.trials.few_tasks import gap_between, list_length, warn_of_names
 from quickstudy.algorithms.trials.playing import Schedule, played
 from quickstudy.algorithms.trials.replaying import Steps, View, replayed, with_trials
 from quickstudy.algorithms.trials.reward_units import RewardUnits, value_of
@@ -86,6 +87,9 @@ class Belief:
     )
     worst_case: float | None = option(
         None, "give half of the learning to this worst share of the tasks", above=0, at_most=1
+    )
+    ignored_observations: tuple[int, ...] = option(
+        (), "places in the observation, from 0, that the networks are not shown", at_least=0
     )
     gamma: float | None = option(
         None, "discount (default: 1 - 2/horizon, from 0.9 to 0.97)", at_least=0, at_most=0.9999
@@ -197,7 +201,8 @@ def initial_state(options: Belief, spec: Spec, key: PRNGKeyArray) -> State:
     new_rows = (1 + _WARM_UP_ITERATIONS) * Schedule.of(
         options.iteration_steps, spec.horizon
     ).most_steps
-    features = Features.empty(spec, remembers=knows != "nothing", told_task=knows == "truth")
+    sees = {"remembers": knows != "nothing", "told_task": knows == "truth"}
+    features = Features.empty(spec, ignored=options.ignored_observations, **sees)
     estimator = Estimator(features, spec.task, key=estimator_key) if knows == "estimate" else None
     inputs = features.situation_size + (estimator.belief_size if estimator else features.told_size)
     policy = SoftPolicy(inputs, hidden, spec.action, key=policy_key)
@@ -307,10 +312,12 @@ def update_estimator(
     options: Belief, estimation: Estimation, steps: Steps, sample: Any
 ) -> tuple[Estimation, Report]:
     """On stretches of trials, each begun from the evidence that came before it."""
-    firsts, waits, noise = sample
-    # The networks take all rows as one batch, which XLA multiplies far faster than a batch of them.
+    firsts, waits, noise, gap = sample
+    # The networks take all rows as one batch, which XLA multiplies faster than a batch of them.
     rows = (np.arange(_WINDOW)[:, None] + firsts[None]).ravel()
     batch, noise = jax.tree.map(lambda x: x[rows], steps), jnp.tile(noise, (_WINDOW, 1))
+    # Or else it would name one of a list's tasks for certain, also for a task between them.
+    batch = batch._replace(task=_blurred(batch.task, gap * noise))
 
     @partial(jax.vmap, in_axes=(0, 0, 1, 1), out_axes=1)
     def sums_before(start: Sums, wait: Float[Array, ""], terms: Array, begins: Array) -> Array:
@@ -336,12 +343,8 @@ def update_estimator(
 def update(options: Belief, sac: SAC, steps: Steps, sample: Any) -> tuple[SAC, Report]:
     rows, noise, blur = sample
     batch, rate = jax.tree.map(lambda x: x[rows], steps), options.learning_rate
-
-    def blurred(x: Float[Array, "rows _"]) -> Float[Array, "rows _"]:
-        return x + jnp.pad(blur, ((0, 0), (0, x.shape[1])))[:, : x.shape[1]]
-
-    now, following = (x._replace(belief=blurred(x.belief)) for x in (batch.now, batch.next))
-    batch = batch._replace(now=now, next=following, task=blurred(batch.task))
+    now, following = (x._replace(belief=_blurred(x.belief, blur)) for x in (batch.now, batch.next))
+    batch = batch._replace(now=now, next=following, task=_blurred(batch.task, blur))
 
     loss = partial(_mean, critic_loss, (None, None, 0, 0))
     error, gradient = jax.value_and_grad(loss)(sac.critics.parameters, sac, batch, noise[:, 0])
@@ -368,6 +371,10 @@ def update(options: Belief, sac: SAC, steps: Steps, sample: Any) -> tuple[SAC, R
         "temperature": jnp.exp(sac.log_temperature.parameters),
         **report,
     }
+
+
+def _blurred(x: Float[Array, "rows _"], blur: Float[Array, "rows numbers"]) -> Array:
+    return x + jnp.pad(blur, ((0, 0), (0, x.shape[1])))[:, : x.shape[1]]
 
 
 def _mean(loss: Callable[..., Any], axes: tuple[int | None, ...], *arguments: Any) -> Any:
@@ -429,7 +436,7 @@ def _learned(
     numbers = numbers or (spec.task.numbers if spec.task else 0)
     # Among few tasks θ names the trial, and the critics would learn trials by heart. So θ and the
     # belief are blurred, by about the distance from one task to the next.
-    blur = np.float32(np.clip(2 * float(state.trials) ** (-1 / max(numbers, 1)), 0.03, 0.3))
+    blur = gap_between(int(state.trials), numbers)
 
     def samples(rows: int, chances: np.ndarray | None) -> Any:
         check()
@@ -438,14 +445,15 @@ def _learned(
         blurs = blur * rng.standard_normal((*shape, numbers), np.float32)
         return rng.choice(rows, shape, p=chances), noise, blurs
 
-    def windows(rows: int) -> Any:
+    def windows(rows: int, gap: np.float32) -> Any:
         check()
         shape, (shortest, longest) = (_BLOCK, _WINDOWS), np.log(_WAITS)
         firsts = rng.integers(max(rows - _WINDOW, 0) + 1, size=shape)
         waits = np.exp(rng.uniform(shortest, longest, shape)) * rng.integers(2, size=shape)
-        return firsts, waits.astype(np.float32), rng.standard_normal((*shape, numbers), np.float32)
+        noise = rng.standard_normal((*shape, numbers), np.float32)
+        return firsts, waits.astype(np.float32), noise, np.full(_BLOCK, gap)
 
-    reports, estimator_reports, size = [], [], _replayed_rows(schedule)
+    reports, estimator_reports, size, listed = [], [], _replayed_rows(schedule), 0
     for updates in map(len, np.array_split(np.arange(owed), max(round(owed / _ROUND), 1))):
         readers = (state.features, estimation and estimation.estimator.parameters, state.units)
         steps, rows = replayed(state.replay, size, rng, *readers, _gamma(options, spec))
@@ -454,11 +462,16 @@ def _learned(
         reports += new
         if estimation is not None:
             fewer = math.ceil(updates / _UPDATES_PER_ESTIMATOR_UPDATE)
-            gather = partial(windows, rows)
+            tasks, begins = (np.asarray(x)[:rows] for x in (steps.task, steps.begins))
+            listed = list_length(tasks[begins, :numbers])
+            gap = gap_between(listed, numbers) if listed else np.float32(0)
+            gather = partial(windows, rows, gap)
             estimation, new = learn(
                 update_estimator, options, estimation, steps, gather, _BLOCK, fewer
             )
             estimator_reports += new
+    if listed:
+        warn_of_names(state.replay, state.features)
     left = np.array(state.updates_owed - owed)
     state = state._replace(sac=sac, estimation=estimation, updates_owed=left)
     return state, mean_report(estimator_reports) | mean_report(reports)
