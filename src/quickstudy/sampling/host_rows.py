@@ -40,7 +40,8 @@ class RowActor:
         shape = (math.prod(streams.shape[:2]), (obs.itemsize + 3) // 4 + 3)
         self._packed = packed = np.zeros(shape, np.int32)
         self._obs = packed.view(obs.base)[:, : obs.shape[0]]
-        self._reward, self._first, self._row = packed.view(np.float32)[:, -3], *packed.T[-2:]
+        self._reward = packed.view(np.float32)[:, -3]
+        self._first, self._row = packed[:, -2], packed[:, -1]
 
     def act(self, memory: Any, step: Step, row: int) -> tuple[Row, Any]:
         """Also gives the next memory. `step` has one axis of slots."""

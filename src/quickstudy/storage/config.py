@@ -25,7 +25,7 @@ from quickstudy.storage.inputs import Inputs
 # Format 1 lacks the table of conditions, what a failure does, the traits and the preset.
 FORMAT_VERSION = 2
 # Its runs also lack these options, and behaved as these values do.
-_FORMAT_1_OPTIONS = {
+_FORMAT_1_OPTIONS: dict[str, dict[str, Any]] = {
     "tesp": {"outer_rounds": "last", "encoder_inputs": "steps"},
     **{name: {"overlap": False} for name in ("sac", "td3", "ddpg", "dqn")},
 }

@@ -25,7 +25,7 @@ class Trainee:
     def latest(self) -> Callable[[], Any]:
         """Waits for the updates that have been asked for so far, and gives the learner."""
         arrays = self._arrays
-        return lambda: self._structure.unflatten(arrays.result())
+        return lambda: jax.tree.unflatten(self._structure, arrays.result())
 
     def learn(self, shared: Any, gather: Callable[[], Any], block: int, count: int) -> None:
         """As `learning.learn`, but it returns before the last block has run."""

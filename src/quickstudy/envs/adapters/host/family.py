@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from quickstudy.core.errors import InputError, suggestion, warn
+from quickstudy.core.errors import InputError
 from quickstudy.core.global_random import seeded_globals
 from quickstudy.core.spaces import (
     ActionSpace,
@@ -25,40 +25,25 @@ from quickstudy.envs.adapters.host import masks, probes, traits
 from quickstudy.envs.adapters.host.base import BlueprintFamily
 from quickstudy.envs.adapters.host.failures import EndingOnFailure
 from quickstudy.envs.adapters.host.instance import OWN_TASK, Blueprint, HostInstance
-from quickstudy.envs.adapters.host.routing import Router
 from quickstudy.envs.adapters.host.sources import Source
 from quickstudy.envs.adapters.teams.description import declared_rows, describe_team, members_of
 from quickstudy.envs.adapters.teams.instance import TeamInstance
-from quickstudy.envs.keys.paths import MISSING
-from quickstudy.envs.keys.routes import Argument, ResetOption
 from quickstudy.envs.tasks.distributions import task_value
 from quickstudy.envs.tasks.recipe import Recipe
-from quickstudy.envs.tasks.variation import Variation
 from quickstudy.envs.wrappers import find_in_layers
 
 
 class HostFamily(BlueprintFamily):
     """Its tasks hold the varied values and, under OWN_TASK, the environment's own task."""
 
-    has_keys = True
-
     def __init__(self, recipe: Recipe, blueprint: Blueprint, horizon: int | None) -> None:
-        self.recipe, self.name, self.blueprint = recipe, recipe.label, blueprint
+        super().__init__(recipe, blueprint)
         self.known_horizon = horizon
         self.measured_cost: Cost | None = None
         self._is_examined = blueprint.borrowed  # the user's live plant is not ours to try out
 
-        rng = np.random.default_rng(0)
-        usual, beyond = (
-            {key: MISSING if x.kind == "scale" else x.sample(rng) for key, x in varied.items()}
-            for varied in (recipe.vary, recipe.vary_ood)
-        )
-        self._examples = {key: value for key, value in usual.items() if value is not MISSING}
-        cells = recipe.conditions.examples() if recipe.conditions else {}
-        self._examples |= cells
         with self._router() as router:
-            router.add(recipe.env_args, beyond | usual, cells)
-            self.variation = Variation.of(recipe, self._measured_keys(router), router.nominal)
+            self._route_keys(router)
             with router.plain() as instance:
                 env = instance.env
                 self.team = team = describe_team(instance, recipe)
@@ -76,10 +61,6 @@ class HostFamily(BlueprintFamily):
         if self.known_horizon is None:
             self.known_horizon = probes.find_horizon(self).steps
         return super().spec
-
-    @property
-    def env_class(self) -> Any:
-        return getattr(self.blueprint.build, "creator", None)
 
     @property
     def known_cost(self) -> Cost | None:
@@ -159,10 +140,7 @@ class HostFamily(BlueprintFamily):
         if self.blueprint.own_tasks and task:
             task = self._gather_own(task)
         own = [OWN_TASK] if self.blueprint.own_tasks else []
-        with self._router() as router:
-            router.add({}, {key: value for key, value in task.items() if key not in own}, {})
-            router.require_arguments(task)
-        self._check_unvaried_keys(task)
+        self._route_task(task, own)
         with self.blame(task), closing(self.open(task)) as instance:
             self.check_spaces(instance.env, describe_task(task))
         return task
@@ -195,26 +173,6 @@ class HostFamily(BlueprintFamily):
         rest = {key: value for key, value in values.items() if key not in fields}
         return {**rest, OWN_TASK: build(**{field: values[field] for field in fields})}
 
-    def _check_unvaried_keys(self, task: Task) -> None:
-        """**kwargs, a dict or reset's options may swallow a misspelt key that was never tried."""
-        varied = {*self.variation.usual, *self.variation.ood}
-        for key in sorted(task.keys() - varied):
-            route = self.blueprint.route(key)
-            if isinstance(route, ResetOption):
-                place = "reset"
-            elif isinstance(route, Argument) and not route.is_declared:
-                place = route.path[0] if route.path[1:] else "**kwargs"
-            else:
-                continue
-            if offer := suggestion(key, varied - task.keys()):
-                raise InputError(f"{self.name} names no argument {key!r}.{offer}")
-            warn(f"{key} goes to {self.name}'s {place}, and may have no effect there.")
-
-    def _measured_keys(self, router: Router) -> list[str]:
-        if (table := self.recipe.conditions) is None:
-            return []
-        return table.keys_among(router.blueprint.routes, self.name, router.known_keys())
-
     def _sample_own(self, rng: np.random.Generator, count: int) -> list[Any]:
         seed = int(rng.integers(2**31))
         with (
@@ -235,13 +193,6 @@ class HostFamily(BlueprintFamily):
                 "as it is asked for; they may repeat."
             )
         return tasks
-
-    @contextmanager
-    def _router(self) -> Iterator[Router]:
-        """The family keeps the routes that it finds."""
-        router = Router(self.name, self.blueprint, self._examples, self.blame)
-        yield router
-        self.blueprint = router.blueprint
 
 
 def spaces_of(env: Any, name: str) -> tuple[Space, ActionSpace]:

@@ -15,10 +15,8 @@ from quickstudy.envs.adapters.host.instance import Blueprint
 from quickstudy.envs.adapters.host.routing import Router
 from quickstudy.envs.adapters.host.sources import Source
 from quickstudy.envs.adapters.vector.lanes import Lanes, pool_config
-from quickstudy.envs.keys.paths import MISSING
 from quickstudy.envs.tasks.distributions import task_value
 from quickstudy.envs.tasks.recipe import Recipe
-from quickstudy.envs.tasks.variation import Variation
 from quickstudy.envs.wrappers import find_in_layers, layers
 
 
@@ -26,10 +24,9 @@ class VectorFamily(BlueprintFamily):
     """Keys find their routes as on any simulator, in an instance with one lane."""
 
     backend = "vector"
-    has_keys = True
 
     def __init__(self, recipe: Recipe, source: Source) -> None:
-        self.recipe, self.name = recipe, recipe.label
+        super().__init__(recipe, Blueprint(source, {"num_envs": 1}, reset_seed=recipe.reset_seed))
         named, takes_any = source.signature
         if "num_envs" not in named and not takes_any:
             raise InputError(
@@ -41,31 +38,15 @@ class VectorFamily(BlueprintFamily):
         if "num_envs" in recipe.env_args:
             raise InputError("The batch sets num_envs. Drop that --env-arg; --num-envs caps it.")
         self.takes_seed = "seed" in named or takes_any
-        self.blueprint = Blueprint(source, {"num_envs": 1}, reset_seed=recipe.reset_seed)
-
-        rng, varied = np.random.default_rng(0), {**recipe.vary_ood, **recipe.vary}
-        examples = {k: MISSING if x.kind == "scale" else x.sample(rng) for k, x in varied.items()}
-        cells = recipe.conditions.examples() if recipe.conditions else {}
-        self._examples = {
-            k: x for k, x in examples.items() if k in recipe.vary and x is not MISSING
-        }
-        self._examples |= cells
-        router = self._router()
-        router.add(recipe.env_args, examples, cells)
-        self.blueprint, table = router.blueprint, recipe.conditions
-        known = router.known_keys() if table else {}
-        columns = table.keys_among(self.blueprint.routes, self.name, known) if table else []
-        self.variation = Variation.of(recipe, columns, lambda key: _of_a_lane(router.nominal(key)))
+        with self._router() as router:
+            self._route_keys(router)
+            with router.plain() as instance:
+                self._describe(instance.env)
         self.varies = bool(self.variation.usual)
-        with router.plain() as instance:
-            self._describe(instance.env)
-
-    @property
-    def env_class(self) -> Any:
-        return getattr(self.blueprint.build, "creator", None)
 
     def parameters(self) -> dict[str, Any]:
-        found = {} if self._is_pool else self._router().parameters()  # EnvPool takes no arrays
+        with self._router() as router:
+            found = {} if self._is_pool else router.parameters()  # EnvPool takes no arrays
         return {key: _of_a_lane(x) for key, x in found.items() if key != "num_envs"}
 
     def sample(self, rng: np.random.Generator, count: int, split: Split) -> list[Task]:
@@ -76,17 +57,15 @@ class VectorFamily(BlueprintFamily):
 
     def task_from(self, values: Mapping[str, Any]) -> Task:
         """What the values leave out keeps its default."""
-        task, router = {key: task_value(value) for key, value in values.items()}, self._router()
-        router.add({}, task, {})
-        router.require_arguments(task)
-        self.blueprint = router.blueprint
+        task = {key: task_value(value) for key, value in values.items()}
+        self._route_task(task)
         return task
 
     def open_batch(self, num_envs: int, threads: int) -> Lanes:
         return Lanes(self, num_envs)
 
-    def _router(self) -> Router:
-        return Router(self.name, self.blueprint, self._examples, self.blame)
+    def _nominal(self, router: Router, key: str) -> Any:
+        return _of_a_lane(router.nominal(key))
 
     def _describe(self, env: Any) -> None:
         for name in (type(layer).__name__ for layer in layers(env)):
