@@ -8,15 +8,20 @@ from quickstudy.envs.builtin.bus_line import HOLDS
 
 
 def discounted_returns(env, rule, episodes: int, seed: int) -> np.ndarray:
-    """Of each episode, as the mean of the agents'. `rule` maps one observation to an action."""
+    """`rule` maps one observation to an action."""
+    return team_returns(env, lambda seen: {k: rule(x) for k, x in seen.items()}, episodes, seed)
+
+
+def team_returns(env, act, episodes: int, seed: int) -> np.ndarray:
+    """Discounted, for each episode, as the mean of the agents'."""
     totals = np.zeros(episodes)
     for episode in range(episodes):
-        observations, done = env.reset(seed=seed + episode), False
-        while not done:
-            actions = {agent: rule(obs) for agent, obs in observations.items()}
-            observations, payments, terminated, truncated = env.step(actions)
-            done = terminated or truncated
+        observations = env.reset(seed=seed + episode)
+        for _ in range(getattr(env, "max_episode_steps", 10**9)):
+            observations, payments, terminated, truncated = env.step(act(observations))
             totals[episode] += sum(x * math.exp(-env.discount_rate * t) for t, _, x in payments)
+            if terminated or truncated:
+                break
     return totals / len(env.possible_agents)
 
 

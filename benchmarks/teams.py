@@ -19,7 +19,14 @@ from common import (
     read_metrics,
     trained,
 )
-from rules import against_random, discounted_returns, hold_to_headway, nearest_fire, random_returns
+from rules import (
+    against_random,
+    discounted_returns,
+    hold_to_headway,
+    nearest_fire,
+    random_returns,
+    team_returns,
+)
 
 import quickstudy as qs
 from quickstudy.envs.builtin.bus_line import BusLine
@@ -101,6 +108,19 @@ def wildfire(folder: Path) -> None:
         print_row(f"`{arguments}`", cost(runs), score, "" if step else others)
 
 
+def wildfire_at_length(folder: Path) -> None:
+    """By its authors' method, and paired with the best rule over the same starts."""
+    arguments = "trpo wildfire --horizon 100 --num-envs 128 --max-kl 0.02 --iterations 250"
+    runs, starts = (
+        runs_of(folder, "wildfire-trpo", f"{arguments} --validate-every 1e9", seeds=1),
+        (3000, SCORING_SEED),
+    )
+    own = team_returns(Wildfire(), qs.load(runs[0]).controller(deterministic=False).act, *starts)
+    ruled = discounted_returns(Wildfire(), nearest_fire(polite=True), *starts)
+    lead = f"nearest free fire {over_seeds(ruled)}; the lead is {over_seeds(own - ruled, 3)}"
+    print_row(f"`{arguments}`", cost(runs), over_seeds(own), lead)
+
+
 def bus(folder: Path) -> None:
     tuned = {x: discounted_returns(BusLine(), hold_to_headway(x), 20, 0) for x in range(5, 13)}
     best = max(tuned, key=lambda target: tuned[target].mean())
@@ -113,5 +133,5 @@ def bus(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    rows = [spread, pursuit, tic_tac_toe, wildfire, bus]
+    rows = [spread, pursuit, tic_tac_toe, wildfire, wildfire_at_length, bus]
     main(__doc__, rows, ("`quickstudy train ...`", "Training", "Score", "Compared with"))

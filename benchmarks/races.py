@@ -1,0 +1,93 @@
+"""Print the seconds to a return, in docs/benchmarks.md. Run nothing else meanwhile.
+
+python benchmarks/races.py --only pendulum --peers-python FILE   # has sbx-rl and rltools[mkl]
+python benchmarks/races.py --only crane
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import mean, median
+
+from common import CRANE, SCORING_SEED, SEEDS, print_header, print_row, quickstudy, read_metrics
+
+RACERS = Path(__file__).with_name("pendulum_racers.py")
+LIBRARIES = ("quickstudy", "sbx", "rltools", "stable_baselines3")
+
+
+def racer(python: str, library: str, cache: str, *numbers: object) -> tuple[str, float]:
+    """What it printed last, and the seconds of the whole process."""
+    settings = {
+        "JAX_COMPILATION_CACHE_DIR": cache,
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    settings |= {"OMP_NUM_THREADS": "1"}  # the faster for PyTorch and for MKL, at these sizes
+    command = [sys.executable if library == "quickstudy" else python, RACERS, library]
+    start = time.perf_counter()
+    result = subprocess.run(
+        [*command, *map(str, numbers)], capture_output=True, text=True, env=os.environ | settings
+    )
+    if result.returncode:
+        sys.exit(f"{library} failed:\n{result.stderr}")
+    return result.stdout.splitlines()[-1], time.perf_counter() - start
+
+
+def pendulum(arguments: argparse.Namespace) -> None:
+    """A first run finds the steps that a seed needs, and compiles. A second is timed over those."""
+    found = {library: [] for library in LIBRARIES}
+    with tempfile.TemporaryDirectory() as cache:
+        for seed in range(SEEDS[0], SEEDS[0] + 5):
+            for library, own in found.items():
+                if not (steps := racer(arguments.peers_python, library, cache, seed)[0]):
+                    sys.exit(f"{library} never got there with seed {seed}.")
+                own.append(
+                    (int(steps), racer(arguments.peers_python, library, cache, seed, steps)[1])
+                )
+    ours = median(seconds for _, seconds in found["quickstudy"])
+    for library, own in found.items():
+        steps, seconds = zip(*own, strict=True)
+        times = f"{median(seconds):.1f} s ({min(seconds):.1f} to {max(seconds):.1f})"
+        what = f"Pendulum-v1 to -200, {library}"
+        print_row(what, f"{median(steps):,}", times, f"{median(seconds) / ours:.1f}×")
+
+
+def crane(arguments: argparse.Namespace) -> None:
+    """`belief` is trained on until it passes the return of the `rl2` with the same seed."""
+
+    def trained(run: str) -> tuple[float, int, float]:
+        curve = quickstudy(f"eval --tasks 100 --seed {SCORING_SEED}", run)["curve"]
+        last = read_metrics(Path(run))[-1]
+        return curve[-1]["return"]["mean"], last["env_steps"], last["seconds"]
+
+    pairs = []
+    for seed in SEEDS:
+        with tempfile.TemporaryDirectory() as theirs, tempfile.TemporaryDirectory() as ours:
+            quickstudy(f"train rl2 {CRANE} --steps 500000 --seed {seed} --out", theirs)
+            quickstudy(f"train belief {CRANE} --steps 4000 --seed {seed} --out", ours)
+            target = trained(theirs)
+            while (reached := trained(ours))[0] < target[0]:
+                if reached[1] > 60_000:
+                    sys.exit(f"belief never reached {target[0]:.2f} with seed {seed}.")
+                quickstudy(f"resume --steps {round(1.25 * reached[1])}", ours)
+        pairs.append((reached, target))
+    ours = mean(seconds for (*_, seconds), _ in pairs)
+    for name, runs in zip(("belief", "rl2"), zip(*pairs, strict=True), strict=True):
+        returns, steps, seconds = zip(*runs, strict=True)
+        times = f"{mean(seconds):.0f} s ({min(seconds):.0f} to {max(seconds):.0f})"
+        what = f"The crane to {mean(returns):.2f}, `{name}`"
+        print_row(what, f"{mean(steps):,.0f}", times, f"{mean(seconds) / ours:.1f}×")
+
+
+if __name__ == "__main__":
+    races = {each.__name__: each for each in (pendulum, crane)}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--peers-python", default="python")
+    parser.add_argument("--only", nargs="+", choices=races, default=list(races))
+    parsed = parser.parse_args()
+    print_header("What", "Steps", "Time", "Over ours")
+    for chosen in parsed.only:
+        races[chosen](parsed)
