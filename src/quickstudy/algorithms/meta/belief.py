@@ -59,6 +59,7 @@ _EXPLORING_UPDATES, _LEAST_EDGE_COST = 6000, 0.2
 _WINDOWS, _WINDOW = 24, 32  # stretches of trials in an update of the estimator, and their steps
 _DRAWN_OUT, _WAITS = 6, (10, 1500)  # steps; and how many they become, in half of the windows
 _UPDATES_PER_ESTIMATOR_UPDATE = 4
+_USUAL_INPUTS = 48  # of the estimator: about ten numbers of observation and action
 _LATENT_KL_WEIGHT = 0.003
 _ROUND, _BLOCK = 400, 25  # updates until the beliefs are worked out anew; and in a compiled call
 
@@ -95,7 +96,7 @@ class Belief:
         None, "discount (default: 1 - 2/horizon, from 0.9 to 0.97)", at_least=0, at_most=0.9999
     )
     hidden_sizes: tuple[int, ...] = option((128, 128), "widths of the hidden layers", at_least=1)
-    learning_rate: float = option(2e-3, "Adam's; the estimator's is twice that", above=0)
+    learning_rate: float = option(2e-3, "Adam's; the estimator's is up to twice that", above=0)
     batch_size: int = option(128, "replayed steps in an update", at_least=1)
     buffer_size: int = option(1_000_000, "the most steps that are kept for replay", at_least=1)
     updates_per_step: float = option(
@@ -335,7 +336,9 @@ def update_estimator(
         return report["estimate_loss"] + report["prediction_loss"], report
 
     gradient, report = jax.grad(loss, has_aux=True)(estimation.estimator.parameters)
-    estimator = estimation.estimator.stepped(gradient, 2 * options.learning_rate)
+    # Adam moves each weight alike, so a unit with many inputs would be thrown about until it died.
+    share = min(_USUAL_INPUTS / len(estimation.average.memory.encoder.weights[0]), 1)
+    estimator = estimation.estimator.stepped(gradient, 2 * share * options.learning_rate)
     rate = _UPDATES_PER_ESTIMATOR_UPDATE * _AVERAGE_RATE
     return Estimation(estimator, polyak(estimation.average, estimator.parameters, rate)), report
 
