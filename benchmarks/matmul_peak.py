@@ -1,5 +1,6 @@
 """Print each update's share of this machine's matrix-multiply peak. Run nothing else meanwhile."""
 
+import dataclasses
 import math
 import time
 from functools import partial
@@ -49,7 +50,11 @@ def sac_updates(width: int, rows: int):
 def belief_updates():
     vary, options = {"payload": qs.uniform(1, 5)}, qs.Belief()
     tasks = qs.tasks(f"{REPOSITORY}/examples/crane.py:Crane", vary=vary)
-    state, shape = qs.train(options, tasks, iterations=1).state, (BLOCK, options.batch_size)
+    key, shape = jax.random.key(0), (BLOCK, options.batch_size)
+    spec = dataclasses.replace(tasks.spec, task=tasks.task_space())
+    with qs.Sampler(tasks) as sampler:
+        sampler.spec = spec
+        state, _ = options.iterate(options.init(spec, key), sampler, key)
     readers = (state.features, state.estimation.average, state.units)
     steps, rows = replayed(state.replay, 4096, rng, *readers, 0.95)
     samples = rng.integers(rows, size=shape), normal(*shape, 2, 1), normal(*shape, 1)

@@ -10,7 +10,7 @@ import sys
 import gymnasium as gym
 
 CHECK_EVERY, MOST_STEPS, TARGET = 400, 20_000, -200
-# The best that a small search found for each, on seed 0.
+# Chosen by hand for a short race, and the same for all. RLtools keeps its own sizes.
 RATE, GAMMA, TARGET_RATE, WIDTH, BATCH, WARM_UP = 5e-3, 0.97, 0.05, 64, 128, 400
 
 
