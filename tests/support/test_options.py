@@ -57,6 +57,8 @@ BESIDE = {
     "her_goals": {"her": True},
     "her_strategy": {"her": True},
     "memory_size": {"recurrent": True},
+    # The first collection of an iteration never lags, and random actions hide a lag.
+    "overlap": {"iteration_steps": 100, "epsilon_steps": 1},
     "patience": {"learning_rate": 10.0},
     "recovery_steps": {"tolerance": 0.0, "tolerance_growth": 0.0},
 }
