@@ -3,6 +3,7 @@
 import dataclasses
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import equinox as eqx
 import jax
@@ -250,11 +251,19 @@ def test_with_overlap_it_acts_one_run_of_updates_behind_and_loses_none(overlap, 
 
 
 @pytest.mark.parametrize(
-    "options, chance", [({}, 0.05), ({"her": True}, 0.3), ({"her": True, "epsilon": 0}, 0)]
+    "options, counts, chance",
+    [
+        ({}, (50,), 0.05),
+        ({"her": True}, (4,), 0.05),
+        ({"her": True}, (5, 5), 0.15),
+        ({"her": True}, (200,), 0.3),
+        ({"her": True, "epsilon": 0}, (50,), 0),
+    ],
 )
-def test_hindsight_explores_more_unless_told(options, chance, monkeypatch):
+def test_hindsight_explores_more_among_more_actions(options, counts, chance, monkeypatch):
     monkeypatch.setattr(loop, "iterate", lambda *arguments: arguments[-1](10**6))
-    assert qs.DQN(**options).iterate(None, None, None) == pytest.approx(chance)
+    state = SimpleNamespace(learner=dqn.Learner(None, None, counts))
+    assert qs.DQN(**options).iterate(state, None, None) == pytest.approx(chance)
 
 
 def test_scores_carry_across_collections():

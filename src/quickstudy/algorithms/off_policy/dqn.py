@@ -25,8 +25,10 @@ from quickstudy.nets.feed_forward import FeedForward
 from quickstudy.ops.descent import TrainState
 
 _MOST_ACTIONS = 4096
+_EPSILON = 0.05
 # Hindsight teaches only goals that were reached, and a greedy policy that is lost goes in circles.
-_EPSILON, _HER_EPSILON = 0.05, 0.3
+# So each action keeps its chance of being tried, however many there are.
+_EPSILON_PER_ACTION, _MOST_EPSILON = 0.006, 0.3
 
 
 class Learner(eqx.Module):
@@ -46,7 +48,8 @@ class DQN(OffPolicyOptions):
     target_rate: float = with_default(OffPolicyOptions, "target_rate", 0.02)
     epsilon: float | None = option(
         None,
-        f"the final chance of a random action (default: {_EPSILON}; with --her {_HER_EPSILON})",
+        f"the final chance of a random action (default: {_EPSILON}; with --her "
+        f"{_EPSILON_PER_ACTION} for each action, from that to {_MOST_EPSILON})",
         at_least=0,
         at_most=1,
     )
@@ -63,7 +66,8 @@ class DQN(OffPolicyOptions):
         return loop.initial_state(self, spec, learner, task_key)
 
     def iterate(self, state: State, collect: Collect, key: PRNGKeyArray) -> tuple[State, Metrics]:
-        usual = _HER_EPSILON if self.her else _EPSILON
+        for_hindsight = self.her * _EPSILON_PER_ACTION * math.prod(state.learner.counts)
+        usual = min(max(for_hindsight, _EPSILON), _MOST_EPSILON)
         epsilon = usual if self.epsilon is None else self.epsilon
 
         def chance(steps: int) -> float:
