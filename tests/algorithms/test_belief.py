@@ -12,6 +12,7 @@ from conditioned_plants import Doors, Slider, Tagged
 from helpers import REPOSITORY, assert_same, read_metrics
 
 import quickstudy as qs
+from quickstudy.algorithms.trials.few_tasks import naming
 
 PLANT = Path(f"{REPOSITORY}/tests/conditioned_plants.py:Slider")
 VARY = {"drift": "uniform(-0.3,0.3)", "wiring": "choice(right,wrong)", "paint": "uniform(0,10)"}
@@ -196,6 +197,22 @@ def test_a_hidden_reward_never_reaches_the_actor(algorithm, hidden):
 def test_a_method_that_adapts_by_the_reward_is_refused(cli):
     result = cli("train maml", PLANT, FLAGS, "--hide-reward")
     assert result.status == 2 and "Use belief or rl2" in result.err
+
+
+def test_a_name_is_what_the_task_alone_decides():
+    rng = np.random.default_rng(0)
+    tasks = rng.normal(size=(30, 2))[rng.integers(30, size=100)]
+    acted, rare = rng.normal(size=100), rng.random(100) < 0.1
+    columns = {
+        "settles in its own way": 0.02 + 1e-6 * np.sin(99 * tasks[:, 0]),
+        "is now and then pushed": tasks[:, 1] + rare * acted,
+        "follows the actions too": tasks[:, 1] + 0.3 * acted,
+        "has two cases": np.sign(tasks[:, 0]),
+        "is constant": np.ones(100),
+    }
+    obs = np.column_stack(list(columns.values()))
+    assert naming(obs, tasks).tolist() == [True, True, False, False, False]
+    assert not naming(obs, rng.normal(size=(100, 2))).any()
 
 
 def test_an_observation_that_names_a_listed_task_is_pointed_out_and_can_be_ignored():

@@ -1,7 +1,7 @@
 """Where training has only a list of tasks, `belief` could learn them by heart."""
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from quickstudy.core.errors import warn
 from quickstudy.data.replay import Replay
@@ -10,6 +10,7 @@ from quickstudy.nets.situation import Features
 _FEWEST = 16  # distinct values; fewer are a few cases, which new tasks will have too
 _MOST_DISTINCT = 0.8  # as a share of the trials
 _STILL = 0.01  # of the spread between trials
+_STEP = 5  # of a trial: by then the actions have had an effect, and a loose part has settled
 _READ_ROWS = 16_384
 
 
@@ -25,19 +26,33 @@ def list_length(values: Float[np.ndarray, "trials _"]) -> int:
 
 
 def warn_of_names(replay: Replay, features: Features) -> None:
-    """An observation that is fixed for each task names it. A network then looks the task up by
+    """An observation that the task alone decides names it. A network then looks the task up by
     that name, and never learns to find it out (Yin et al. 2020, arXiv 1912.03820).
 
-    A set-point is just as fixed, and only the user can tell the two apart.
+    A set-point is such an observation too, and only the user can tell the two apart.
     """
     places = replay.whole_episodes(np.random.default_rng(0), _READ_ROWS)
-    obs, begins = replay.transitions(*places).obs, replay.info(*places)["begins"]
-    obs = features.layout.vector(obs, np)[:, : len(features.shown)]
-    drift = np.median(np.abs(obs - obs[begins][np.cumsum(begins) - 1]), axis=0)
-    is_name = (drift < _STILL * obs[begins].std(axis=0, dtype=float)) & features.shown
-    if list_length(obs[begins][:, is_name]):
+    info, obs = replay.info(*places), replay.transitions(*places).obs
+    trial = np.cumsum(info["begins"]) - 1
+    is_read = np.arange(len(trial)) - np.flatnonzero(info["begins"])[trial] == _STEP
+    obs = features.layout.vector(obs[is_read], np)[:, : len(features.shown)]
+    if names := np.flatnonzero(naming(obs, info["task"][is_read]) & features.shown).tolist():
+        hidden = " ".join(map(str, sorted({*names, *features.ignored})))
         warn(
             "Some observations are fixed for each training task, so belief can learn those tasks "
-            "by heart and fail on new ones. Unless control needs them, add "
-            f"--ignored-observations {' '.join(map(str, np.flatnonzero(is_name)))}."
+            "by heart and fail on new ones. Unless control needs them, give "
+            f"--ignored-observations {hidden}."
         )
+
+
+def naming(
+    obs: Float[np.ndarray, "trials obs"], tasks: Float[np.ndarray, "trials task"]
+) -> Bool[np.ndarray, " obs"]:
+    """Which entries agree between trials of one task, and tell many tasks apart."""
+    _, firsts, task = np.unique(tasks, axis=0, return_index=True, return_inverse=True)
+    again = np.setdiff1d(np.arange(len(obs)), firsts)
+    if not len(again):
+        return np.zeros(obs.shape[1], bool)
+    drift = np.median(np.abs(obs - obs[firsts][task.ravel()])[again], axis=0)
+    values = np.array([len(np.unique(each)) for each in obs[firsts].T])
+    return (drift < _STILL * obs[firsts].std(axis=0, dtype=float)) & (values >= _FEWEST)
