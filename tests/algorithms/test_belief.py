@@ -5,6 +5,8 @@ import threading
 import warnings
 from pathlib import Path
 
+import equinox as eqx
+import jax
 import numpy as np
 import onnxruntime
 import pytest
@@ -12,7 +14,9 @@ from conditioned_plants import Doors, Slider, Tagged
 from helpers import REPOSITORY, assert_same, read_metrics
 
 import quickstudy as qs
+from quickstudy.algorithms.meta.belief import idle_loss
 from quickstudy.algorithms.trials.few_tasks import naming
+from quickstudy.nets.evidence import EvidenceMemory
 
 PLANT = Path(f"{REPOSITORY}/tests/conditioned_plants.py:Slider")
 VARY = {"drift": "uniform(-0.3,0.3)", "wiring": "choice(right,wrong)", "paint": "uniform(0,10)"}
@@ -79,6 +83,18 @@ def test_it_learns_tasks_that_are_no_vectors_with_masked_discrete_actions():
     assert result.curve[1].returns.mean > 9 and result.estimates is None
     with pytest.raises(qs.InputError, match="has no estimate"):
         agent.controller().estimate()
+
+
+def test_a_channel_that_has_shut_is_opened_and_the_rest_are_left_alone():
+    memory = EvidenceMemory(3, 8, 2, key=jax.random.key(0))
+    inputs = np.random.default_rng(0).standard_normal((50, 3), np.float32)
+
+    def loss(biases):
+        changed = eqx.tree_at(lambda x: x.encoder.biases[-1], memory, biases)
+        return idle_loss(jax.vmap(changed.terms)(inputs))
+
+    *others, shut = jax.grad(loss)(np.array([0, 0, 0, -30], np.float32))
+    assert shut < -20 and not any(others)
 
 
 def test_units_do_not_matter():

@@ -61,6 +61,7 @@ _DRAWN_OUT, _WAITS = 6, (10, 1500)  # steps; and how many they become, in half o
 _UPDATES_PER_ESTIMATOR_UPDATE = 4
 _USUAL_INPUTS = 48  # of the estimator: about ten numbers of observation and action
 _LATENT_KL_WEIGHT = 0.003
+_LEAST_WEIGHT = 0.03  # of a step's evidence, on average
 _ROUND, _BLOCK = 400, 25  # updates until the beliefs are worked out anew; and in a compiled call
 
 
@@ -255,6 +256,12 @@ def estimator_loss(
     return {"estimate_loss": estimate, "prediction_loss": prediction.mean()}
 
 
+def idle_loss(terms: Float[Array, "rows 2 channels"]) -> Float[Array, ""]:
+    """A channel that gives no step any weight gets no gradient, and would stay shut for ever."""
+    usual = jnp.log(terms[:, 1].mean(axis=0) + 1e-20)
+    return jnp.mean(jax.nn.relu(math.log(_LEAST_WEIGHT) - usual) ** 2)
+
+
 def _weighted_nll(error: Gaussian) -> Float[Array, " entries"]:
     nll = error.log_std + 0.5 * (error.mean * jnp.exp(-error.log_std)) ** 2
     return jax.lax.stop_gradient(jnp.exp(error.log_std)) * nll
@@ -333,7 +340,7 @@ def update_estimator(
         sums = sums_before(batch.sums[:_WINDOWS], waits, *windows).reshape(terms.shape)
         each = (sums, batch.transition, batch.task, noise)
         report = _mean(estimator_loss, (None, 0, 0, 0, 0), estimator, *each)
-        return report["estimate_loss"] + report["prediction_loss"], report
+        return report["estimate_loss"] + report["prediction_loss"] + idle_loss(terms), report
 
     gradient, report = jax.grad(loss, has_aux=True)(estimation.estimator.parameters)
     # Adam moves each weight alike, so a unit with many inputs would be thrown about until it died.
