@@ -11,7 +11,8 @@ first order, so G is a constant, and it keeps the best of its iterates that stay
 Where we differ, so that it learns from a fortieth of the authors' steps:
 - The outer step learns from every round that had an embedding, and not only from the last.
 - The encoder also reads each action times the rise in reward that followed it.
-- Advantages are standardized, so α starts a hundred times as high.
+- G's terms are cut to a short length, and α stays positive. The authors' α may change sign, and
+  its parts then cancel on the trained tasks alone: beyond those, steps go astray.
 """
 
 from collections.abc import Sequence
@@ -53,7 +54,7 @@ from quickstudy.ops.masked import masked_mean
 from quickstudy.ops.surrogates import clipped_surrogate
 from quickstudy.ops.task_groups import copy_for_tasks, join_tasks, map_tasks, task_mean
 
-_LONGEST_INNER_GRADIENT = 60.0
+_LONGEST_INNER_GRADIENT = {"descent": 0.5, "free": 60.0}
 _LARGEST_RATE = 0.1
 # The options' names in TESP's PyTorch port.
 _ALIASES = {
@@ -87,6 +88,9 @@ class Options:
         3, "gradient steps of adaptation in training", at_least=1, at_most=100
     )
     inner_lr: float = option(0.1, "the first value of each learned inner rate", at_least=0)
+    inner_rule: Literal["descent", "free"] = option(
+        "descent", "free is the paper's: rates of either sign, on gradients of almost any length"
+    )
     buffer_size: int = option(4, "best episodes that the encoder reads", at_least=1)
     encoder_size: int = option(32, "units of the encoder's GRU", at_least=1)
     encoder_inputs: Literal["products", "steps"] = option(
@@ -173,7 +177,7 @@ def adapted_embedding(
 
 
 def inner_step(
-    meta: MetaParameters, scales: Scales, experience: Experience, support: Batch
+    meta: MetaParameters, scales: Scales, longest: float, experience: Experience, support: Batch
 ) -> TaskEncoder:
     """G, with this round's gradient at φ′ added. The policy does not adapt."""
 
@@ -182,7 +186,7 @@ def inner_step(
         return reinforce(distributions(meta.policy, h, support.obs), support)
 
     gradient = jax.grad(inner_loss)(adapted_encoder(meta, experience))
-    clipped, _ = optax.clip_by_global_norm(_LONGEST_INNER_GRADIENT).update(gradient, None)
+    clipped, _ = optax.clip_by_global_norm(longest).update(gradient, None)
     return jax.tree.map(jnp.add, experience.gradient_sum, clipped)
 
 
@@ -222,7 +226,7 @@ def update(
     rate, steps = options.learning_rate, 0
     for _ in range(options.outer_steps):
         candidate, adam = adam_step(current, gradient, np.float32(rate))
-        candidate = _bounded(candidate, max(_LARGEST_RATE, options.inner_lr))
+        candidate = _bounded(options, candidate)
         next_gradient, (loss, kl) = gradient_at(candidate)
         if kl < options.max_kl:
             current, gradient, steps = TrainState(candidate, adam), next_gradient, steps + 1
@@ -235,8 +239,10 @@ def update(
     return TrainState(best, current.adam), metrics
 
 
-def _bounded(meta: MetaParameters, largest_rate: float) -> MetaParameters:
-    rates = jax.tree.map(lambda x: np.clip(np.asarray(x), -largest_rate, largest_rate), meta.rates)
+def _bounded(options: Options, meta: MetaParameters) -> MetaParameters:
+    most = max(_LARGEST_RATE, options.inner_lr)
+    least = -most if options.inner_rule == "free" else 0
+    rates = jax.tree.map(lambda x: np.clip(np.asarray(x), least, most), meta.rates)
     return MetaParameters(meta.encoder, rates, meta.policy.with_std_floor())
 
 
@@ -287,18 +293,20 @@ class TESP(Options):
     def iterate(self, state: State, collect: Collect, key: PRNGKeyArray) -> tuple[State, Metrics]:
         task_key, query_key, *round_keys = jax.random.split(key, 3 + self.inner_steps)
         tasks, adapted = collect.draw(self.meta_batch_size, task_key), state
-        rollouts, experiences = [], []
+        rollouts, experiences, batches = [], [], []
         for round_key in round_keys:
-            adapted, rollout = self._adapt(adapted, collect, tasks, round_key)
+            adapted, rollout, support = self._adapt(adapted, collect, tasks, round_key)
             rollouts.append(rollout)
-            experiences.append(experience := adapted.experience.value)
+            experiences.append(adapted.experience.value)
+            batches.append(support)
         slots = self.fast_batch_size
         rollouts.append(collect.episodes(self.actor(adapted), tasks, query_key, slots=slots))
 
         # Each round is the query of the experience before it, and counts as a task of its own.
-        pairs = list(zip(experiences, rollouts[1:], strict=True))
-        pairs = pairs if self.outer_rounds == "all" else pairs[-1:]
-        queries = join_tasks([(before, self._batch(state, query)) for before, query in pairs])
+        pairs = list(
+            zip(experiences, [*batches[1:], self._batch(state, rollouts[-1])], strict=True)
+        )
+        queries = join_tasks(pairs if self.outer_rounds == "all" else pairs[-1:])
         meta, metrics = update(self, state, *queries)
 
         observations, rewards = state.scales.observations, state.scales.rewards
@@ -309,7 +317,7 @@ class TESP(Options):
         scales = replace(state.scales, observations=observations, rewards=rewards)
 
         metrics |= trial_metrics(rollouts, collect.spec) | meta.parameters.policy.std_metrics()
-        metrics["embedding_rms"] = float(np.sqrt(np.mean(experience.embedding**2)))
+        metrics["embedding_rms"] = float(np.sqrt(np.mean(experiences[-1].embedding ** 2)))
         return state._replace(meta=meta, scales=scales), metrics
 
     def adapt(
@@ -325,21 +333,22 @@ class TESP(Options):
 
     def _adapt(
         self, state: State, collect: Collect, tasks: Sequence[Task], key: PRNGKeyArray
-    ) -> tuple[State, Rollout]:
+    ) -> tuple[State, Rollout, Batch | None]:
         """Sample a round on each task, step the encoder, keep the best episodes, and embed them."""
         if not isinstance(state.experience, PerTask):
             state = state._replace(experience=PerTask(copy_for_tasks(state.experience, len(tasks))))
         rollout = collect.episodes(self.actor(state), tasks, key, slots=self.fast_batch_size)
         experience, shared = state.experience.value, (state.meta.parameters, state.scales)
-        if state.stage:
+        support = self._batch(state, rollout) if state.stage else None
+        if support is not None:
             # On the buffer that this round was sampled with, so before its episodes join it.
-            support = self._batch(state, rollout)
-            sums = map_tasks(inner_step, shared, (experience, support), experience.buffer.rows)
+            given = (*shared, _LONGEST_INNER_GRADIENT[self.inner_rule])
+            sums = map_tasks(inner_step, given, (experience, support), experience.buffer.rows)
             experience = experience._replace(gradient_sum=sums)
         experience = experience._replace(buffer=experience.buffer.merged(rollout))
         h = map_tasks(adapted_embedding, shared, (experience,), experience.buffer.rows)
         experience, stage = experience._replace(embedding=h), np.asarray(state.stage + 1, np.int32)
-        return state._replace(experience=PerTask(experience), stage=stage), rollout
+        return state._replace(experience=PerTask(experience), stage=stage), rollout, support
 
     def _batch(self, state: State, rollout: Rollout) -> Batch:
         policy, normalizer = state.meta.parameters.policy, state.scales.observations
