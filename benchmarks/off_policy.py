@@ -42,9 +42,8 @@ def print_seeds(folder: Path, name: str, arguments: str, evaluation: str) -> Non
 
 def pendulum(folder: Path) -> None:
     for name in ("sac", "td3", "ddpg"):
-        print_seeds(
-            folder, name, f"{name} Pendulum-v1", "--episodes 400 --num-envs 50 --deterministic"
-        )
+        arguments = f"{name} Pendulum-v1 --steps 2e4"
+        print_seeds(folder, name, arguments, "--episodes 400 --num-envs 50 --deterministic")
 
 
 def cartpole(folder: Path) -> None:
@@ -82,7 +81,7 @@ def velocity(folder: Path) -> None:
 
 
 def fetch(folder: Path) -> None:
-    arguments = "sac gymnasium_robotics:FetchReach-v4 --her"
+    arguments = "sac gymnasium_robotics:FetchReach-v4 --her --steps 2e4"
     print_seeds(folder, "fetch", arguments, "--episodes 100 --deterministic")
 
 

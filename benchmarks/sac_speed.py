@@ -17,7 +17,8 @@ from common import COMMAND, print_header, print_row, quickstudy, read_metrics
 # The peers' defaults.
 SETTINGS = (
     "--num-envs 1 --hidden-sizes 256 256 --batch-size 256 --updates-per-step 1 --warmup-steps 100 "
-    "--learning-rate 3e-4 --no-normalize-observations --validate-every 1e9"
+    "--learning-rate 3e-4 --gamma 0.99 --target-rate 0.005 "
+    "--no-normalize-observations --validate-every 1e9"
 )
 PEER = """
 import importlib, sys, time

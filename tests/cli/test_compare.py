@@ -10,6 +10,7 @@ from scipy import stats
 
 import quickstudy as qs
 from quickstudy.cli import compare_command
+from quickstudy.storage.folder import RunFolder
 from quickstudy.training import loop
 
 LINE = (simulator("Line"), f"{GOALS} --workers 0 --tasks 32 --episodes 2")
@@ -70,7 +71,7 @@ def test_it_goes_on_after_an_interruption(cli, monkeypatch):
     done = read_metrics("parts/ppo/seed-0") + read_metrics("parts/rl2/seed-1")
 
     for change, message in [
-        ("--set rl2.gamma=0.5", "has gamma 0.99, not 0.5"),
+        ("--set rl2.gamma=0.5", "has gamma 0.95, not 0.5"),
         ("--env-arg offset=1", "env_args"),
         ("--steps 100", "would not be fair"),
     ]:
@@ -143,5 +144,5 @@ def test_a_folder_that_holds_something_else_is_left_alone(cli):
 @pytest.mark.parametrize(("cap", "width"), [(256, 64), (8, 8)])
 def test_a_cap_on_environments_keeps_a_presets_batch_if_it_fits(cap, width):
     family, given = qs.tasks("cheetah-vel"), {"algorithms": "ppo", "num_envs": cap}
-    entrants = compare_command._entrants(given, family.recipe, family)
+    entrants = compare_command._entrants(given, family.recipe, family, RunFolder("new"))
     assert [each.settings.algorithm.num_envs for each in entrants] == [width, width]

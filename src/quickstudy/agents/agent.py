@@ -26,6 +26,7 @@ from quickstudy.core.options import checked_value
 from quickstudy.core.protocols import Algorithm, TaskFamily
 from quickstudy.core.spaces import Masked
 from quickstudy.core.types import Spec, Task, Traits
+from quickstudy.core.unchosen import worked_out
 from quickstudy.envs.adapters.host.masks import expect_masks
 from quickstudy.envs.families import family_for, live_family
 from quickstudy.envs.tasks.recipe import Recipe, recipe_of
@@ -276,6 +277,7 @@ def restore_algorithm(config: Config, given: Any = None) -> Algorithm[Any]:
     algorithm = algorithm_class(config.algorithm) if given is None else given
     if isinstance(algorithm, type):
         algorithm = make_algorithm(algorithm, config.options)
+    algorithm = worked_out(algorithm, config.spec, config.options)
     plan = algorithm.plan(config.spec)
     require_memory(plan.memory_bytes / plan.tasks, "This run", "Check its config.json.")
     return algorithm

@@ -53,8 +53,8 @@ def run(arguments: Sequence[str]) -> str:
     claimed(Layout.of(given))
     recipe = typed_recipe(given).pinned()
     family = make_family(recipe)
-    entrants, baselines = _entrants(given, recipe, family), typed_baselines(given)
     folder = RunFolder(typed_out(given) or default_folder("compare", recipe.label))
+    entrants, baselines = _entrants(given, recipe, family, folder), typed_baselines(given)
 
     @contextlib.contextmanager
     def watch(title: str, preset: str | None) -> Iterator[Callback]:
@@ -97,13 +97,16 @@ def _parser() -> Parser:
     return parser
 
 
-def _entrants(given: Mapping[str, Any], recipe: Recipe, family: Family) -> list[Entrant]:
+def _entrants(
+    given: Mapping[str, Any], recipe: Recipe, family: Family, folder: RunFolder
+) -> list[Entrant]:
     lineup = line_up(given["algorithms"], family, oracle="no_oracle" not in given)
     texts = _changes(given.get("set", ()), list(lineup))
     changes = {
         name: read_settings(name, each.reference, texts[name]) for name, each in lineup.items()
     }
-    return entrants_of(lineup, changes, recipe, family, Layout.of(given), typed_inputs(given))
+    shared = Layout.of(given), typed_inputs(given), folder
+    return entrants_of(lineup, changes, recipe, family, *shared)
 
 
 def _changes(pairs: Sequence[str], names: list[str]) -> dict[str, dict[str, str]]:

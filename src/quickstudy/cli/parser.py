@@ -11,6 +11,7 @@ from typing import Any, Literal, NoReturn
 from quickstudy.cli.commands import COMMANDS
 from quickstudy.core.errors import InputError, suggestion
 from quickstudy.core.options import flag, option_types
+from quickstudy.core.unchosen import Unchosen
 
 
 class HelpWanted(Exception):
@@ -42,7 +43,9 @@ class Parser(argparse.ArgumentParser):
             if flag(field.name) in self._option_string_actions:
                 raise InputError(f"{title} cannot use the name {field.name}: the command has it.")
             text = field.metadata.get("help", "")
-            if field.default not in (None, dataclasses.MISSING):
+            if isinstance(field.default, Unchosen):
+                text += f" (default: {field.default.help})"
+            elif field.default not in (None, dataclasses.MISSING):
                 text += f" (default: {as_typed(field.default)})"
             details = _reading(kinds[field.name])
             group.add_argument(flag(field.name), help=text.replace("%", "%%"), **details)

@@ -8,6 +8,7 @@ import typing
 from typing import Any, Literal, TypeVar
 
 from quickstudy.core.errors import InputError
+from quickstudy.core.unchosen import Unchosen
 
 T = TypeVar("T")
 
@@ -58,7 +59,7 @@ def check_options(options: Any) -> None:
     kinds = option_types(options)
     for field in dataclasses.fields(options):
         value = getattr(options, field.name)
-        if value is None and field.default is None:
+        if isinstance(value, Unchosen) or (value is None and field.default is None):
             continue
         checked = checked_value(field.name, value, kinds[field.name], **field.metadata)
         object.__setattr__(options, field.name, checked)

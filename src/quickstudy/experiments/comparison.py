@@ -107,6 +107,7 @@ def _runs_of(entrant: Entrant, root: RunFolder, seeds: range, steps: int) -> Ite
     prepared = prepare_run(settings, entrant.family, None)
     config, start = prepared.config, prepared.start
     assert start is not None
+    entrant = entrant._replace(settings=settings._replace(algorithm=prepared.algorithm))
     for seed in seeds:
         seeded = dataclasses.replace(config, run=dataclasses.replace(config.run, seed=seed))
         folder = RunFolder(f"{root.name.rstrip('/')}/{entrant.name}/seed-{seed}")

@@ -3,9 +3,10 @@
 import dataclasses
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from quickstudy.algorithms.registry import algorithm_class, capabilities_of
+from quickstudy.algorithms.registry import ALGORITHMS, algorithm_class, capabilities_of
 from quickstudy.checks.ignored_options import refuse_ignored
 from quickstudy.core.errors import InputError
 from quickstudy.core.family import Family
@@ -16,6 +17,7 @@ from quickstudy.envs.tasks.recipe import Recipe
 from quickstudy.experiments.comparison_results import Role
 from quickstudy.experiments.configure import configure, usual_option
 from quickstudy.sampling.layout import Layout
+from quickstudy.storage.folder import RunFolder
 from quickstudy.storage.inputs import Inputs
 from quickstudy.training.settings import Settings
 from quickstudy.training.warm_start import require_spread_used
@@ -80,6 +82,7 @@ def entrants_of(
     family: Family,
     layout: Layout,
     inputs: Inputs,
+    folder: RunFolder,
 ) -> list[Entrant]:
     """`changes` has each one's own settings. The layout and the inputs are for all."""
     entrants = []
@@ -89,7 +92,8 @@ def entrants_of(
             own = {**changes[like], **own, **_controls(reference).get(role, {})}
         if role == "oracle":
             own_family = make_family(dataclasses.replace(recipe, reveal_task=True))
-        settings = _settings(reference, own, recipe, family, layout, inputs)
+        begun = _begun_with(folder.path / name) if reference[0] in ALGORITHMS else {}
+        settings = _settings(reference, own, begun, recipe, family, layout, inputs)
         anneals = role != "method" and reference[0] == _CONTROL and "anneal_iterations" not in own
         entrants.append(Entrant(name, role, settings, own_family, anneals))
     if inputs.demos is not None and not any(x.settings.inputs.demos for x in entrants):
@@ -99,9 +103,19 @@ def entrants_of(
     return sorted(entrants, key=lambda entrant: entrant.role != "method")
 
 
+def _begun_with(folder: Path) -> dict[str, Any]:
+    """A comparison goes on as it began, though the defaults and presets may have changed since."""
+    runs = (RunFolder(path) for path in sorted(folder.glob("seed-*")))
+    config = next((run.read_config() for run in runs if run.holds_run()), None)
+    if config is None:
+        return {}
+    return {**config.options, **{name: x for name, x in vars(config.run).items() if name != "seed"}}
+
+
 def _settings(
     reference: Reference,
     own: Mapping[str, Any],
+    begun: Mapping[str, Any],
     recipe: Recipe,
     family: Family,
     layout: Layout,
@@ -113,9 +127,9 @@ def _settings(
     require_spread_used(own, inputs)
     chosen = {name: x for name, x in layout.settings().items() if x is not None}
     if layout.max_envs is not None:  # a cap narrows a batch, and never widens one
-        batch = usual_option(reference, recipe, own, "num_envs")
+        batch = begun.get("num_envs") or usual_option(reference, recipe, own, "num_envs")
         chosen["num_envs"] = min(layout.max_envs, batch or layout.max_envs)
-    settings = configure(reference, recipe, {**chosen, **own}, inputs)
+    settings = configure(reference, recipe, {**begun, **chosen, **own}, inputs)
     refuse_ignored(own, settings.algorithm, family)
     if settings.algorithm.plan(Spec(*family.spaces, horizon=1)).demonstrations:
         inputs = dataclasses.replace(inputs, demos=shared.demos, columns=shared.columns)

@@ -85,7 +85,7 @@ def _annealed_over(iterations: int) -> dict[str, int]:
 
 
 # Steps are nearly free in the compiled families, so each batch is used once.
-_RL2_ONCE = {"hidden_sizes": (32,), "activation": "relu", "epochs": 1, "learning_rate": 0.01}
+_RL2_ONCE = {"hidden_sizes": (32,), "epochs": 1, "learning_rate": 0.01}
 _RL2_BANDIT = {
     **_RL2_ONCE,
     **_annealed_over(1000),
@@ -201,6 +201,7 @@ _RL2_REACH = {
     **_ROBOT,
     "iterations": 150,
     "anneal_iterations": 170,
+    "initial_std": 1.0,
     "meta_batch_size": 10,
     "minibatch_trials": 5,
     "epochs": 5,
@@ -214,25 +215,9 @@ _PPO_REACH = {
     "num_envs": 20,
     "rollout_steps": 500,
     "minibatch_size": 500,
+    "initial_std": 1.0,
     "epochs": 5,
     "validate_every": 50,
-}
-_PENDULUM = {
-    "steps": 20_000,
-    "hidden_sizes": (64, 64),
-    "batch_size": 128,
-    "gamma": 0.98,
-    "validate_every": 5,
-    "validation_tasks": 32,
-}
-_DQN_CARTPOLE = {
-    "steps": 60_000,
-    "hidden_sizes": (64, 64),
-    "updates_per_step": 0.5,
-    "validate_every": 1,
-    "num_envs": 8,
-    "update_every": 80,
-    "iteration_steps": 4000,
 }
 _DQN_BIT_FLIP = {
     "steps": 200_000,
@@ -246,7 +231,6 @@ _DQN_BIT_FLIP = {
     "validate_every": 10,
     "validation_tasks": 256,
 }
-_FETCH_REACH = {**_PENDULUM, "gamma": 0.95, "validate_every": 10}
 _PEARL_NAVIGATION = {
     "steps": 85_000,
     "hidden_sizes": (64, 64),
@@ -293,6 +277,7 @@ _PPO_TIC_TAC_TOE = {
     "num_envs": 64,
     "rollout_steps": 64,
     "learning_rate": 3e-3,
+    "gamma": 0.99,
     "entropy_weight": 0.3,
 }
 _SKILLS_SWIMMER = {
@@ -330,14 +315,8 @@ PRESETS = (
     Preset("rl2", "bandit", _RL2_BANDIT),
     Preset("maml", "tabular", _TABULAR),
     Preset("rl2", "tabular", _RL2_TABULAR),
-    Preset("ppo", "CartPole-v1", _annealed_over(60)),
-    Preset("trpo", "CartPole-v1", {"iterations": 60}),
-    Preset("a2c", "CartPole-v1", _annealed_over(200)),
     Preset("ppo", "HalfCheetah-v5", _PPO_CHEETAH),
-    *(Preset(name, "Pendulum-v1", _PENDULUM) for name in ("sac", "td3", "ddpg")),
-    Preset("dqn", "CartPole-v1", _DQN_CARTPOLE),
     Preset("dqn", "bit-flip", _DQN_BIT_FLIP),
-    Preset("sac", "gymnasium_robotics:FetchReach-*", _FETCH_REACH),
     Preset("pearl", "navigation", _PEARL_NAVIGATION, {"actions": "scale"}),
     Preset("pearl", "cheetah-vel", _PEARL_CHEETAH_VEL, {"action_scale": 1}),
     Preset("sac", "cheetah-vel", _SAC_CHEETAH_VEL, {"action_scale": 1}),

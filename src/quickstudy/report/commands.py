@@ -10,6 +10,7 @@ from quickstudy.algorithms.registry import ALGORITHMS, algorithm_class, make_alg
 from quickstudy.core.errors import InputError
 from quickstudy.core.options import flag
 from quickstudy.core.shell import shell_line
+from quickstudy.core.unchosen import default_for
 from quickstudy.envs.tasks.recipe import Recipe
 from quickstudy.experiments.comparison_results import Comparison
 from quickstudy.experiments.presets import find_preset
@@ -96,13 +97,14 @@ def _settings(config: Config) -> dict[str, Any]:
 def _changed_options(config: Config) -> dict[str, Any]:
     """Those that neither the preset nor the default gives. A user's class is not imported."""
     settings, fields = _settings(config), dataclasses.fields(RunOptions)
-    run = RunOptions()
+    run, scaled = RunOptions(), {}
     if config.algorithm in ALGORITHMS:
         fields += dataclasses.fields(cls := algorithm_class(config.algorithm))
         with contextlib.suppress(InputError):
-            plan = make_algorithm(cls, config.options).plan(config.spec)
-            run = run.resolved(plan, config.spec.horizon)
-    defaults = {field.name: field.default for field in fields} | vars(run)
+            algorithm = make_algorithm(cls, config.options)
+            run = run.resolved(algorithm.plan(config.spec), config.spec.horizon)
+            scaled = {x.name: default_for(x.default, algorithm, config.spec) for x in fields}
+    defaults = {field.name: field.default for field in fields} | scaled | vars(run)
     refused = {field.name for field in fields if "derived" in field.metadata}
     if config.inputs.init and not config.inputs.reset_std:
         refused.add("initial_std")

@@ -15,6 +15,7 @@ from quickstudy.core.errors import InputError, warn
 from quickstudy.core.family import Family
 from quickstudy.core.protocols import Algorithm
 from quickstudy.core.types import Plan, Spec, Steps
+from quickstudy.core.unchosen import worked_out
 from quickstudy.envs.families import family_for
 from quickstudy.envs.goals import GoalInterface, open_goals
 from quickstudy.envs.info_fields import info_shapes
@@ -161,6 +162,7 @@ def prepare_run(
         spec = dataclasses.replace(spec, task=recorded.task, hides_reward=hides_reward)
     elif capabilities_of(type(algorithm)).reads_tasks:
         spec = dataclasses.replace(spec, task=family.task_space())
+    algorithm = worked_out(algorithm, spec)
     plan = algorithm.plan(spec)
     require_possible(name, plan)
     require_memory_for_run(algorithm, family)

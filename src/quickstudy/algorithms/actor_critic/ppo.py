@@ -11,10 +11,11 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from quickstudy.algorithms.actor_critic import on_policy
 from quickstudy.algorithms.actor_critic.learner import Batch, distributions, fit
 from quickstudy.algorithms.actor_critic.on_policy import Start, State
+from quickstudy.algorithms.defaults import DISCOUNT, SPREAD
 from quickstudy.algorithms.options import PolicyOptions
 from quickstudy.core.capabilities import Capabilities
 from quickstudy.core.errors import InputError
-from quickstudy.core.options import option
+from quickstudy.core.options import option, with_default
 from quickstudy.core.protocols import Actor, Collect
 from quickstudy.core.types import Metrics, Plan, Spec, Task
 from quickstudy.nets.distributions import entropy_by_row, log_prob_by_row
@@ -31,6 +32,8 @@ class PPO(PolicyOptions):
 
     capabilities = Capabilities(masks=True, teams="any", starts_from="init")
 
+    gamma: float = with_default(PolicyOptions, "gamma", DISCOUNT)
+    initial_std: float = with_default(PolicyOptions, "initial_std", SPREAD)
     num_envs: int = option(16, "environments that run side by side", at_least=1, at_most=100_000)
     rollout_steps: int = option(128, "steps of each environment in a batch", at_least=1)
     learning_rate: float = option(1e-3, "Adam's, at the start", above=0)

@@ -22,6 +22,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt
 
 from quickstudy.actors.basic import RandomActor
 from quickstudy.actors.posterior import PosteriorActor
+from quickstudy.algorithms.defaults import DISCOUNT
 from quickstudy.algorithms.off_policy import learning, sac
 from quickstudy.algorithms.off_policy.learning import Critics, Report, Scales
 from quickstudy.algorithms.off_policy.sac import SAC
@@ -61,7 +62,7 @@ class PEARL:
     hidden_sizes: tuple[int, ...] = option((128, 128), "widths of the hidden layers", at_least=1)
     activation: Activation = option("relu", "of the hidden layers")
     normalize_observations: bool = option(True, "standardize them by running statistics")
-    gamma: float = option(0.99, "discount", at_least=0, at_most=1)
+    gamma: float = option(DISCOUNT, "discount", at_least=0, at_most=1)
     learning_rate: float = option(1e-3, "Adam's", above=0)
     batch_size: int = option(16, "replayed steps of each task in an update", at_least=1)
     buffer_size: int = option(1_000_000, "the most steps that are kept for replay", at_least=1)

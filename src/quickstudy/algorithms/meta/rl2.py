@@ -29,6 +29,7 @@ from quickstudy.algorithms.actor_critic.learner import (
     in_standard_units,
     memory_bytes,
 )
+from quickstudy.algorithms.defaults import DISCOUNT, RELU, SPREAD
 from quickstudy.algorithms.options import check_policy_options
 from quickstudy.core.capabilities import Capabilities
 from quickstudy.core.episodes import action_metrics, by_episode, score_metrics
@@ -62,10 +63,10 @@ class RL2:
     )
 
     hidden_sizes: tuple[int, ...] = option((64,), "widths of the hidden layers", at_least=1)
-    activation: Activation = option("tanh", "of the hidden layers")
+    activation: Activation = option(RELU, "of the hidden layers")
     normalize_observations: bool = option(True, "standardize them by running statistics")
-    gamma: float = option(0.99, "discount", at_least=0, at_most=1)
-    initial_std: float = option(1.0, "spread of continuous actions; the bounds are ±1", above=0)
+    gamma: float = option(DISCOUNT, "discount", at_least=0, at_most=1)
+    initial_std: float = option(SPREAD, "spread of continuous actions; the bounds are ±1", above=0)
     min_std: float = option(0.01, "floor of that spread", above=0)
     gae_lambda: float = option(0.8, "GAE's λ", at_least=0, at_most=1)
     learning_rate: float = option(4e-3, "Adam's, at the start", above=0)

@@ -20,7 +20,7 @@ from quickstudy.algorithms.off_policy.learning import Batch, Critics, Report, po
 from quickstudy.algorithms.off_policy.loop import State
 from quickstudy.algorithms.off_policy.options import OffPolicyOptions
 from quickstudy.core.capabilities import Capabilities
-from quickstudy.core.options import option
+from quickstudy.core.options import option, with_default
 from quickstudy.core.protocols import Actor, Collect
 from quickstudy.core.types import AnyArray, Metrics, Plan, Spec, Task
 from quickstudy.nets.feed_forward import FeedForward
@@ -44,6 +44,8 @@ class DDPG(OffPolicyOptions):
 
     capabilities = Capabilities(actions="continuous", squashes=True, masks=True, samples=False)
 
+    # With one critic, overrated actions would spread too fast through a quicker target.
+    target_rate: float = with_default(OffPolicyOptions, "target_rate", 0.005)
     noise: Literal["gaussian", "ou"] = option("gaussian", "in training; ou is Ornstein-Uhlenbeck")
     noise_std: float = option(0.1, "of each step's new noise; the bounds are ±1", at_least=0)
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from jaxtyping import PRNGKeyArray
 
+from quickstudy.algorithms.defaults import BATCH_SIZE, DISCOUNT, TARGET_RATE, WIDTHS
 from quickstudy.core.errors import InputError
 from quickstudy.core.options import check_options, option
 from quickstudy.core.types import Spec
@@ -16,18 +17,18 @@ HINDSIGHT_GOALS = 4
 
 @dataclass(frozen=True, kw_only=True)
 class OffPolicyOptions:
-    hidden_sizes: tuple[int, ...] = option((256, 256), "widths of the hidden layers", at_least=1)
+    hidden_sizes: tuple[int, ...] = option(WIDTHS, "widths of the hidden layers", at_least=1)
     activation: Activation = option("relu", "of the hidden layers")
     normalize_observations: bool = option(True, "standardize them by running statistics")
-    gamma: float = option(0.99, "discount", at_least=0, at_most=1)
+    gamma: float = option(DISCOUNT, "discount", at_least=0, at_most=1)
     learning_rate: float = option(1e-3, "Adam's", above=0)
-    batch_size: int = option(256, "replayed steps in an update", at_least=1)
+    batch_size: int = option(BATCH_SIZE, "replayed steps in an update", at_least=1)
     buffer_size: int = option(1_000_000, "the most steps that are kept for replay", at_least=1)
     updates_per_step: float = option(
         1.0, "updates for each environment step", above=0, at_most=1000
     )
     target_rate: float = option(
-        0.005, "share of the way that a target network moves in an update", above=0, at_most=1
+        TARGET_RATE, "share of the way that a target network moves in an update", above=0, at_most=1
     )
     reward_scale: float | None = option(
         None, "factor on rewards (default: what brings the warm-up's down to about 1)", above=0
