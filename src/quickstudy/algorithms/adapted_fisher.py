@@ -24,7 +24,7 @@ from quickstudy.nets.curvature import Fisher, Hessian
 from quickstudy.nets.policy import Policy
 from quickstudy.ops.flat import FlatLayout, flatten
 from quickstudy.ops.masked import spread_sample
-from quickstudy.ops.task_groups import group_tasks, join_tasks, per_task, task_mean
+from quickstudy.ops.task_groups import group_tasks, join_tasks, map_groups, task_mean
 
 _FEWEST_ROWS = 128
 
@@ -45,9 +45,9 @@ def fisher_vector_product(
     policy = jax.tree.map(lambda x: x[0], rounds[0].policy)
     parameters, layout = flatten((policy, rates if isinstance(rates, Policy) else None))
     steps = _Steps(rates, layout, first_order)
-    factors = _factors(steps, group_tasks(tasks, kept))
+    factors = map_groups(_factors, (steps,), group_tasks((tasks,), kept))
     return lambda vector: task_mean(
-        join_tasks(_product((steps, vector.astype(parameters.dtype)), factors))
+        join_tasks(map_groups(_product, (steps, vector.astype(parameters.dtype)), factors))
     )
 
 
@@ -66,35 +66,35 @@ class _Factors(NamedTuple):
     fisher: Fisher
 
 
-@per_task
 def _factors(shared: _Steps, rounds: list[tuple[Policy, Batch, Policy]]) -> _Factors:
     *supports, (adapted, query, _) = rounds
     steps = []
     for policy, support, gradient in supports:
-        loss = partial(reinforce, batch=support)
+        loss = jax.tree_util.Partial(reinforce, batch=support)
         hessian = None if shared.first_order else Hessian.at(policy, support.obs, loss)
         steps.append((gradient, hessian))
     valid = query.valid.astype(query.advantage.dtype)
     return _Factors(steps, Fisher.at(adapted, query.obs, valid / valid.sum()))
 
 
-@per_task
 def _product(
-    shared: tuple[_Steps, Float[Array, " parameters"]], factors: _Factors
+    steps: _Steps,
+    vector: Float[Array, " parameters"],
+    along: list[tuple[Policy, Hessian | None]],
+    fisher: Fisher,
 ) -> Float[Array, " parameters"]:
-    steps, vector = shared
     change, rate_change = steps.layout.unflatten(vector)
     rates = jax.tree.broadcast(steps.rates, change)
-    for gradient, hessian in factors.steps:  # P
+    for gradient, hessian in along:  # P
         if hessian is not None:
             change = _minus(change, _times(rates, hessian.times(change)))
         if rate_change is not None:
             change = _minus(change, _times(rate_change, gradient))
 
-    pulled = factors.fisher.times(change)
+    pulled = fisher.times(change)
 
     pulled_rates = jax.tree.map(jnp.zeros_like, rate_change)
-    for gradient, hessian in reversed(factors.steps):  # Pᵀ
+    for gradient, hessian in reversed(along):  # Pᵀ
         if pulled_rates is not None:
             pulled_rates = _minus(pulled_rates, _times(pulled, gradient))
         if hessian is not None:

@@ -15,6 +15,7 @@ from quickstudy.cli.commands import COMMANDS
 from quickstudy.cli.display import displayed
 from quickstudy.cli.parser import HelpWanted
 from quickstudy.core.errors import InputError, QuickstudyWarning, RunError, suggestion
+from quickstudy.core.machine import IS_COMMAND
 
 _HELP = "\n".join(
     [
@@ -47,6 +48,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # Importing and tracing make many objects that last, which the default would scan over and over.
     gc.set_threshold(20_000, 50)
+    IS_COMMAND.set()
     try:
         status = run(sys.argv[1:], results, started)
         results.close()

@@ -2,6 +2,7 @@
 
 import math
 import os
+import threading
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
@@ -9,6 +10,7 @@ import platformdirs
 import psutil
 
 _PROCESS = Path("/proc/self")
+IS_COMMAND = threading.Event()  # set if this process is the `quickstudy` command
 
 
 def usable_cores() -> int:

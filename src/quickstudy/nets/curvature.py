@@ -11,6 +11,7 @@ of two changes, ⟨δ, dh V⟩.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -22,6 +23,9 @@ from quickstudy.nets.policy import Policy
 
 # With inputs this few, the second layer's ⟨δ, dh V⟩ is summed over the rows once, in advance.
 _NARROW_INPUT = 16
+
+Loss = Callable[[Distribution], Float[Array, ""]]
+Head = tuple[Float[Array, "rows outputs"], Any]  # the network's outputs, and the log of the spread
 
 
 class _Pass(NamedTuple):
@@ -37,6 +41,13 @@ class _Pass(NamedTuple):
         self, outputs: Float[Array, "rows outputs"], log_std: Float[Array, " action"] | None
     ) -> Distribution:
         return jax.vmap(self.policy.distribution, (0, None, 0))(outputs, log_std, self.masks)
+
+    def head_gradient(self, loss: Loss, head: Head) -> Head:
+        return jax.grad(lambda head: loss(self.distributions(*head)))(head)
+
+    def head_hessian_times(self, loss: Loss, change: Head) -> Head:
+        head = (self.outputs, self.policy.log_std)
+        return jax.jvp(partial(self.head_gradient, loss), (head,), (change,))[1]
 
     def slope(self, layer: int) -> Float[Array, "rows _width"]:
         """The derivative of the activation that gives this layer's input."""
@@ -72,7 +83,7 @@ class Hessian(NamedTuple):
     """Of loss(distributions), where those are the policy's on the rows `obs`."""
 
     forward: _Pass
-    head: Any  # the Hessian of the loss in the network's outputs and the spread
+    loss: Loss  # a `Partial`, if this is to leave a compiled call
     bends: list[Float[Array, "rows _width"]]  # δ⊙(f″/f′) of each hidden layer
     deltas: dict[int, Float[Array, "rows _width"]]  # where ⟨δ, dh V⟩ is summed anew for each vector
     coupling: Float[Array, "inputs+1 first_width second_width"] | None
@@ -82,12 +93,10 @@ class Hessian(NamedTuple):
         cls,
         policy: Policy,
         obs: Float[Array, "rows inputs"],
-        loss: Callable[[Distribution], Float[Array, ""]],
+        loss: Loss,
     ) -> "Hessian":
         forward = _forward(policy, obs)
-        gradient = jax.grad(lambda head: loss(forward.distributions(*head)))
-        (delta, _), head = jax.linearize(gradient, (forward.outputs, policy.log_std))
-        deltas = [delta]
+        deltas = [forward.head_gradient(loss, (forward.outputs, policy.log_std))[0]]
         for layer, weight in reversed(list(enumerate(policy.network.weights))[1:]):
             deltas.insert(0, (deltas[0] @ weight.T) * forward.slope(layer))
 
@@ -99,12 +108,12 @@ class Hessian(NamedTuple):
             with_bias = jnp.pad(features.T, ((0, 1), (0, 0)), constant_values=1)
             slopes = network.slope_at(forward.inputs_t[1])
             coupling = (with_bias[:, None] * slopes[None]) @ by_rows.pop(1)
-        return cls(forward, head, bends, by_rows, coupling)
+        return cls(forward, loss, bends, by_rows, coupling)
 
     def times(self, change: Policy) -> Policy:
         forward, changed = self.forward, change.network.weights
         dz = forward.push(change)
-        error, log_std = self.head((dz[-1], change.log_std))
+        error, log_std = forward.head_hessian_times(self.loss, (dz[-1], change.log_std))
 
         def second_order(layer: int) -> Float[Array, "rows _width"]:
             term = self.bends[layer] * dz[layer]
@@ -127,25 +136,24 @@ class Fisher(NamedTuple):
     """The Hessian of the KL from the policy, summed over the rows `obs` with `row_weights`."""
 
     forward: _Pass
-    head: Any
+    row_weights: Float[Array, " rows"]
 
     @classmethod
     def at(
         cls, policy: Policy, obs: Float[Array, "rows inputs"], row_weights: Float[Array, " rows"]
     ) -> "Fisher":
-        forward = _forward(policy, obs)
-        point = (forward.outputs, policy.log_std)
-        here = forward.distributions(*point)
-
-        def kl(head: tuple[Array, Array | None]) -> Array:
-            return jnp.sum(row_weights * kl_by_row(here, forward.distributions(*head)))
-
-        # The KL's gradient is zero here, so the network's own curvature drops out.
-        return cls(forward, jax.linearize(jax.grad(kl), point)[1])
+        return cls(_forward(policy, obs), row_weights)
 
     def times(self, change: Policy) -> Policy:
-        error, log_std = self.head((self.forward.push(change)[-1], change.log_std))
-        return _like(change, *self.forward.pull(error), log_std)
+        forward = self.forward
+        here = forward.distributions(forward.outputs, forward.policy.log_std)
+
+        def kl(other: Distribution) -> Array:
+            return jnp.sum(self.row_weights * kl_by_row(here, other))
+
+        # The KL's gradient is zero here, so the network's own curvature drops out.
+        error, log_std = forward.head_hessian_times(kl, (forward.push(change)[-1], change.log_std))
+        return _like(change, *forward.pull(error), log_std)
 
 
 def _forward(policy: Policy, obs: Float[Array, "rows inputs"]) -> _Pass:

@@ -6,6 +6,7 @@ from jaxtyping import Array, Bool, Float
 
 from quickstudy.ops.masked import masked_mean, standardize
 from quickstudy.ops.returns import discounted_sums, generalized_advantages
+from quickstudy.traces import kept
 
 _RIDGE = 1e-5
 _FLOAT32_RESOLUTION = 1e-7
@@ -48,6 +49,7 @@ def standardized_advantages(
 
 
 @jax.jit
+@kept
 def _for_each_task(
     obs: Float[Array, "tasks episodes time obs"],
     rewards: Float[Array, "tasks episodes time"],

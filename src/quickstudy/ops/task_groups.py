@@ -7,13 +7,14 @@ Results keep their order, so timing never changes them.
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
 from quickstudy.core.machine import usable_cores
+from quickstudy.traces import kept
 
 T = TypeVar("T")
 
@@ -35,7 +36,7 @@ def map_tasks(
     `rows` is how many each task has, which decides how many are taken at once. What is compiled is
     kept, so `function` must not be made anew.
     """
-    return join_tasks(_compiled(function)(shared, group_tasks(tasks, rows)))
+    return join_tasks(map_groups(function, shared, group_tasks(tasks, rows)))
 
 
 def task_mean(tree: Any) -> Any:
@@ -44,11 +45,6 @@ def task_mean(tree: Any) -> Any:
 
 def copy_for_tasks(tree: Any, tasks: int) -> Any:
     return jax.tree.map(lambda x: np.broadcast_to(x, (tasks, *x.shape)), tree)
-
-
-@cache
-def _compiled(function: Callable[..., Any]) -> Callable[[Any, list[Any]], list[Any]]:
-    return per_task(lambda shared, task: function(*shared, *task))
 
 
 def group_tasks(tree: Any, rows_per_task: int) -> list[Any]:
@@ -68,23 +64,22 @@ def join_tasks(groups: list[Any]) -> Any:
     return jax.tree.map(lambda *leaves: np.concatenate(leaves), *groups)
 
 
-def per_task(function: Callable[[Any, Any], Any]) -> Callable[[Any, list[Any]], list[Any]]:
-    """Turn function(shared, one task's data) into function(shared, groups) -> groups."""
+def map_groups(
+    function: Callable[..., Any], shared: tuple[Any, ...], groups: list[Any]
+) -> list[Any]:
+    """`map_tasks` for tasks that are in groups already, and stay so."""
 
-    @jax.jit
-    def batched(shared: Any, group: Any) -> Any:
-        if len(jax.tree.leaves(group)[0]) > 1:
-            return jax.vmap(function, in_axes=(None, 0))(shared, group)
-        # Under `vmap`, even over one task, XLA fuses less.
-        result = function(shared, jax.tree.map(lambda leaf: leaf[0], group))
-        return jax.tree.map(lambda leaf: leaf[None], result)
+    def call(group: Any) -> Any:
+        return jax.block_until_ready(_on_group(function, shared, group))
 
-    def run(shared: Any, groups: list[Any]) -> list[Any]:
-        def call(group: Any) -> Any:
-            return jax.block_until_ready(batched(shared, group))
+    return [call(groups[0])] if len(groups) == 1 else list(_threads.map(call, groups))
 
-        if len(groups) == 1:
-            return [call(groups[0])]
-        return list(_threads.map(call, groups))
 
-    return run
+@partial(jax.jit, static_argnums=0)
+@kept
+def _on_group(function: Callable[..., Any], shared: tuple[Any, ...], group: Any) -> Any:
+    if len(jax.tree.leaves(group)[0]) > 1:
+        return jax.vmap(partial(function, *shared))(*group)
+    # Under `vmap`, even over one task, XLA fuses less.
+    result = function(*shared, *jax.tree.map(lambda leaf: leaf[0], group))
+    return jax.tree.map(lambda leaf: leaf[None], result)

@@ -13,6 +13,7 @@ from quickstudy.core.errors import InputError
 from quickstudy.core.protocols import Actor
 from quickstudy.core.types import PerTask
 from quickstudy.sampling.python_actor import PythonActor
+from quickstudy.traces import kept
 
 
 def is_per_task(node: Any) -> bool:
@@ -108,6 +109,7 @@ _FORGETFUL: set[ActorForm] = set()  # a collection may be of one row, so a needl
 
 
 @partial(jax.jit, static_argnums=0)
+@kept
 def _initial_memory(form: ActorForm, arrays: list[Any], streams: Any) -> Any:
     return form.over_slots(lambda actor, _: actor.initial_memory())(arrays, streams)
 

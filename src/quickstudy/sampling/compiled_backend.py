@@ -25,6 +25,7 @@ from quickstudy.sampling.batched_actor import (
 from quickstudy.sampling.python_actor import Players, PythonActor
 from quickstudy.sampling.request import Request, action_key, assemble, environment_key
 from quickstudy.sampling.stops import Stop, filled, plain_arrays
+from quickstudy.traces import kept
 
 
 class CompiledBackend:
@@ -125,6 +126,7 @@ def _in_python(
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
+@kept
 def _run(
     pool: CompiledPool,
     form: ActorForm,

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -18,6 +18,7 @@ from quickstudy.sampling.batched_actor import ActorForm, require_fitting_action
 from quickstudy.sampling.python_actor import Players
 from quickstudy.sampling.request import Request, Usage, action_key, host_seed
 from quickstudy.sampling.waves import Wave
+from quickstudy.traces import kept
 
 Row = tuple[np.ndarray, dict[str, Any]]  # the actions, and the actor's extras
 
@@ -97,15 +98,25 @@ def rollout_of(wave: Wave, steps: Step, rows: list[Row], memory: Any) -> Rollout
 def _compiled_act(form: ActorForm, obs_type: np.dtype, action_type: np.dtype) -> Callable[..., Any]:
     """Not static arguments, which would be hashed and compared at every row."""
 
+    return jax.jit(partial(_act, form, obs_type, action_type))
+
+
+@kept
+def _act(
+    form: ActorForm,
+    obs_type: np.dtype,
+    action_type: np.dtype,
+    arrays: list[Any],
+    memory: Any,
+    percepts: Any,
+    streams: Any,
+) -> Any:
     def one_slot(actor: Any, memory: Any, packed: Any, stream: Any) -> Any:
         obs = packed[:-3].view(obs_type.base)[: obs_type.shape[0]]
         percept = Percept(obs, packed[-3].view(np.float32), packed[-2] > 0)
         return actor.act(memory, percept, action_key(stream, packed[-1]))
 
-    def act(arrays: list[Any], memory: Any, percepts: Any, streams: Any) -> Any:
-        percepts = percepts.reshape(*streams.shape[:2], -1)
-        outputs = form.over_slots(one_slot)(arrays, memory, percepts, streams)
-        require_fitting_action(outputs[0], action_type.shape, action_type.base)
-        return outputs
-
-    return jax.jit(act)
+    percepts = percepts.reshape(*streams.shape[:2], -1)
+    outputs = form.over_slots(one_slot)(arrays, memory, percepts, streams)
+    require_fitting_action(outputs[0], action_type.shape, action_type.base)
+    return outputs

@@ -7,7 +7,8 @@ from typing import Any
 
 import jax
 
-from quickstudy.core.machine import cache_folder
+from quickstudy.core.machine import IS_COMMAND, cache_folder
+from quickstudy.traces import keep_traces_in
 
 _LARGEST_BYTES = 1 << 30
 _MOST_SPANS = 10_000
@@ -63,6 +64,8 @@ def _use_compile_cache() -> None:
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache entry")
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
+    if IS_COMMAND.is_set():  # a program may have patched or reloaded our code, which no file shows
+        keep_traces_in(folder)
 
 
 def _remove_oldest(folder: Path) -> None:

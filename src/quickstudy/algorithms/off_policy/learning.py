@@ -18,6 +18,7 @@ from quickstudy.nets import cnn
 from quickstudy.nets.features import Observation, ObservationLayout
 from quickstudy.nets.feed_forward import FeedForward
 from quickstudy.nets.normalizer import Normalizer
+from quickstudy.traces import kept
 
 Learner = TypeVar("Learner")
 Report = dict[str, Float[AnyArray, ""]]
@@ -178,4 +179,4 @@ def repeated(
     return jax.lax.fori_loop(0, count, step, (learner, zeros))
 
 
-_updates = jax.jit(repeated, static_argnums=(0, 1), donate_argnums=2)
+_updates = jax.jit(kept(repeated), static_argnums=(0, 1), donate_argnums=2)

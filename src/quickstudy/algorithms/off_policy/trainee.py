@@ -10,6 +10,7 @@ import numpy as np
 
 from quickstudy.algorithms.off_policy.learning import Report, repeated
 from quickstudy.core import activity
+from quickstudy.traces import kept
 
 
 class Trainee:
@@ -46,7 +47,7 @@ def _compiled(update: Any, settings: Any, structure: Any) -> Callable[..., Any]:
     """On a plain list, since a call may take one update, and modules are slow to take apart."""
 
     def updates(arrays: list[Any], *rest: Any) -> tuple[list[Any], Report]:
-        learner, report = repeated(update, settings, structure.unflatten(arrays), *rest)
+        learner, report = kept(repeated)(update, settings, structure.unflatten(arrays), *rest)
         return jax.tree.leaves(learner), report
 
     return jax.jit(updates)

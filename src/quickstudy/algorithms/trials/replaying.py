@@ -15,6 +15,7 @@ from quickstudy.nets.estimator import Estimator, Transition
 from quickstudy.nets.evidence import running_sums, twice
 from quickstudy.nets.features import action_features
 from quickstudy.nets.situation import Features, Recent
+from quickstudy.traces import kept
 
 
 class View(NamedTuple):
@@ -82,6 +83,7 @@ def replayed(
 
 
 @partial(jax.jit, static_argnames="gamma")
+@kept
 def _as_steps(
     stored: Transitions,
     info: dict[str, Array],
