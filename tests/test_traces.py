@@ -15,6 +15,7 @@ from helpers import assert_same
 
 import quickstudy as qs
 from quickstudy import traces
+from quickstudy.core.spaces import Box
 from quickstudy.nets.mlp import MLP
 from quickstudy.ops.masked import masked_mean
 
@@ -60,6 +61,13 @@ def test_each_different_call_is_traced_once(start):
     ]
     assert [start(*call) for call in calls] == [True] * len(calls)
     assert [start(*call) for call in calls] == [False] * len(calls)
+
+
+def test_a_space_is_the_same_once_it_has_been_used(start):
+    space = Box((1,), (-1.0,), (2.0,), "float32")
+    assert start(space) and start(Box((1,), (-1.0,), (3.0,), "float32"))
+    space.legal(np.zeros(1))
+    assert not start(space)
 
 
 def test_other_settings_or_source_are_traced_anew(start, monkeypatch):

@@ -11,7 +11,7 @@ import io
 import pickle
 import sys
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import cache, cached_property, wraps
 from importlib import metadata
 from pathlib import Path
 from types import FunctionType
@@ -91,6 +91,14 @@ def _name_of(call: Any) -> str | None:
 
 class _Describer(pickle.Pickler):
     """Writes data by value. It writes code by name, and so only code that `_software` covers."""
+
+    def reducer_override(self, part: Any) -> Any:
+        """What a `cached_property` holds follows from the rest, and is there only at times."""
+        cls = type(part)
+        cached = [name for name, x in vars(cls).items() if isinstance(x, cached_property)]
+        if not cached:
+            return NotImplemented
+        return cls, (), {name: x for name, x in vars(part).items() if name not in cached}
 
     def persistent_id(self, part: Any) -> str | None:
         if (
