@@ -26,7 +26,7 @@ from quickstudy.storage.inputs import Inputs
 FORMAT_VERSION = 2
 # Its runs also lack these options, and behaved as these values do.
 _FORMAT_1_OPTIONS: dict[str, dict[str, Any]] = {
-    "tesp": {"outer_rounds": "last", "encoder_inputs": "steps", "inner_rule": "free"},
+    "tesp": {"outer_rounds": "last", "encoder_inputs": "steps"},
     **{name: {"overlap": False} for name in ("sac", "td3", "ddpg", "dqn")},
 }
 

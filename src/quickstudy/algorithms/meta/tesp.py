@@ -11,8 +11,7 @@ first order, so G is a constant, and it keeps the best of its iterates that stay
 Where we differ, so that it learns from a fortieth of the authors' steps:
 - The outer step learns from every round that had an embedding, and not only from the last.
 - The encoder also reads each action times the rise in reward that followed it.
-- G's terms are cut to a short length, and α stays positive. The authors' α may change sign, and
-  its parts then cancel on the trained tasks alone: beyond those, steps go astray.
+- Advantages are standardized, so α starts a hundred times as high.
 """
 
 from collections.abc import Sequence
@@ -54,7 +53,7 @@ from quickstudy.ops.masked import masked_mean
 from quickstudy.ops.surrogates import clipped_surrogate
 from quickstudy.ops.task_groups import copy_for_tasks, join_tasks, map_tasks, task_mean
 
-_LONGEST_INNER_GRADIENT = {"descent": 0.5, "free": 60.0}
+_LONGEST_INNER_GRADIENT = 60.0
 _LARGEST_RATE = 0.1
 # The options' names in TESP's PyTorch port.
 _ALIASES = {
@@ -88,9 +87,6 @@ class Options:
         3, "gradient steps of adaptation in training", at_least=1, at_most=100
     )
     inner_lr: float = option(0.1, "the first value of each learned inner rate", at_least=0)
-    inner_rule: Literal["descent", "free"] = option(
-        "descent", "free is the paper's: rates of either sign, on gradients of almost any length"
-    )
     buffer_size: int = option(4, "best episodes that the encoder reads", at_least=1)
     encoder_size: int = option(32, "units of the encoder's GRU", at_least=1)
     encoder_inputs: Literal["products", "steps"] = option(
@@ -177,7 +173,7 @@ def adapted_embedding(
 
 
 def inner_step(
-    meta: MetaParameters, scales: Scales, longest: float, experience: Experience, support: Batch
+    meta: MetaParameters, scales: Scales, experience: Experience, support: Batch
 ) -> TaskEncoder:
     """G, with this round's gradient at φ′ added. The policy does not adapt."""
 
@@ -186,7 +182,7 @@ def inner_step(
         return reinforce(distributions(meta.policy, h, support.obs), support)
 
     gradient = jax.grad(inner_loss)(adapted_encoder(meta, experience))
-    clipped, _ = optax.clip_by_global_norm(longest).update(gradient, None)
+    clipped, _ = optax.clip_by_global_norm(_LONGEST_INNER_GRADIENT).update(gradient, None)
     return jax.tree.map(jnp.add, experience.gradient_sum, clipped)
 
 
@@ -226,7 +222,7 @@ def update(
     rate, steps = options.learning_rate, 0
     for _ in range(options.outer_steps):
         candidate, adam = adam_step(current, gradient, np.float32(rate))
-        candidate = _bounded(options, candidate)
+        candidate = _bounded(candidate, max(_LARGEST_RATE, options.inner_lr))
         next_gradient, (loss, kl) = gradient_at(candidate)
         if kl < options.max_kl:
             current, gradient, steps = TrainState(candidate, adam), next_gradient, steps + 1
@@ -239,10 +235,8 @@ def update(
     return TrainState(best, current.adam), metrics
 
 
-def _bounded(options: Options, meta: MetaParameters) -> MetaParameters:
-    most = max(_LARGEST_RATE, options.inner_lr)
-    least = -most if options.inner_rule == "free" else 0
-    rates = jax.tree.map(lambda x: np.clip(np.asarray(x), least, most), meta.rates)
+def _bounded(meta: MetaParameters, largest_rate: float) -> MetaParameters:
+    rates = jax.tree.map(lambda x: np.clip(np.asarray(x), -largest_rate, largest_rate), meta.rates)
     return MetaParameters(meta.encoder, rates, meta.policy.with_std_floor())
 
 
@@ -342,8 +336,7 @@ class TESP(Options):
         support = self._batch(state, rollout) if state.stage else None
         if support is not None:
             # On the buffer that this round was sampled with, so before its episodes join it.
-            given = (*shared, _LONGEST_INNER_GRADIENT[self.inner_rule])
-            sums = map_tasks(inner_step, given, (experience, support), experience.buffer.rows)
+            sums = map_tasks(inner_step, shared, (experience, support), experience.buffer.rows)
             experience = experience._replace(gradient_sum=sums)
         experience = experience._replace(buffer=experience.buffer.merged(rollout))
         h = map_tasks(adapted_embedding, shared, (experience,), experience.buffer.rows)
