@@ -39,10 +39,13 @@ def kept(function: F) -> F:
 
     @wraps(function)
     def recalled(*arguments: Any) -> Any:
+        # A saved program is for the default back end, and beside a GPU a run may choose the CPU.
+        if _folder is None or jax.default_backend() != "cpu":
+            return function(*arguments)
         leaves, structure = jax.tree.flatten(arguments)
         traced = {n: x for n, x in enumerate(leaves) if isinstance(x, jax.core.Tracer)}
         types = [repr(jax.typeof(x)) if n in traced else [x] for n, x in enumerate(leaves)]
-        if _folder is None or (name := _name_of((place, structure, types))) is None:
+        if (name := _name_of((place, structure, types))) is None:
             return function(*arguments)
 
         def trace() -> bytes:
@@ -50,8 +53,9 @@ def kept(function: F) -> F:
 
             def flat(*arrays: Any) -> list[Any]:
                 given = dict(enumerate(leaves)) | dict(zip(traced, arrays, strict=True))
-                outputs, found = jax.tree.flatten(function(*structure.unflatten(given.values())))
-                places.append(found.unflatten(range(len(outputs))))
+                result = function(*jax.tree.unflatten(structure, given.values()))
+                outputs, found = jax.tree.flatten(result)
+                places.append(jax.tree.unflatten(found, range(len(outputs))))
                 return outputs
 
             program = jax.export.export(jax.jit(flat))(*traced.values())
@@ -83,7 +87,7 @@ def _name_of(call: Any) -> str | None:
     describer = _Describer(file := io.BytesIO())
     describer.fast = True  # or else equal calls would differ by which of their parts are one object
     try:
-        describer.dump((_software(), repr(jax.config.values), jax.default_backend(), call))
+        describer.dump((_software(), repr(jax.config.values), call))
     except (pickle.PicklingError, TypeError, ValueError):
         return None
     return hashlib.sha256(file.getvalue()).hexdigest()

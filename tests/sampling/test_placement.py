@@ -42,7 +42,7 @@ def test_the_policy_and_every_thread_of_the_learner_use_the_chosen_device():
     """A second CPU device stands in for the GPU."""
     result = run_script(SECOND_DEVICE)
     assert result.returncode == 0, result.stderr
-    assert all(name in result.stdout for name in ("(act)", "_fit_policy", "fit_critic"))
+    assert all(name in result.stdout for name in ("(_act)", "_fit_policy", "fit_critic"))
     assert "False" not in result.stdout
 
 
