@@ -51,7 +51,12 @@ VALUES = {
 }
 # What must be set for an option to come into play.
 BESIDE = {
-    "anneal_clip_range": {"clip_range": 1e-5, "anneal_iterations": 1},
+    "anneal_clip_range": {
+        "clip_range": 0.01,
+        "anneal_iterations": 1,
+        "learning_rate": 0.05,
+        "epochs": 4,
+    },
     "curvature_fraction": {"fast_batch_size": 80, "num_envs": 80, "batch_episodes": 160},
     "epsilon": {"epsilon_steps": 1},
     "her_goals": {"her": True},
