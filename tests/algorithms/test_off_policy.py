@@ -82,7 +82,7 @@ def test_dqn_learns_from_pixels():
 def test_hindsight_solves_what_dqn_alone_does_not():
     def success(her):
         algorithm = dataclasses.replace(METHODS["dqn"], her=her)
-        agent = qs.train(algorithm, BITS, steps=10_000, validate_every=99)
+        agent = qs.train(algorithm, BITS, steps=20_000, validate_every=99)
         return qs.evaluate(agent, BITS).curve[0].success.mean
 
     assert success(her=True) > 0.7 and success(her=False) < 0.2
