@@ -455,7 +455,45 @@ def _learned(
         blurs = blur * rng.standard_normal((*shape, numbers), np.float32)
         return rng.choice(rows, shape, p=chances), noise, blurs
 
-    def windows(rows: int, gap: np.float32) -> Any:
+    reports, estimator_reports, size, listed = [], [], _replayed_rows(schedule), 0
+    for updates in map(len, np.array_split(np.arange(owed), max(round(owed / _ROUND), 1))):
+        readers = (state.features, estimation and estimation.estimator.parameters, state.units)
+        steps, rows = replayed(state.replay, size, rng, *readers, _gamma(options, spec))
+        if estimation is not None:
+            tasks, begins = (np.asarray(x)[:rows] for x in (steps.task, steps.begins))
+            listed = list_length(tasks[begins, :numbers])
+        # Within a round neither needs the other, and neither is large enough to fill two cores.
+        own = (estimation, steps, rows, listed, updates, int(rng.integers(2**63)))
+        with in_background(partial(_estimated, options, *own)) as beside:
+            gather = partial(samples, rows, row_chances(steps, rows, options.worst_case))
+            sac, new = learn(update, options, sac, steps, gather, _BLOCK, updates)
+        estimation, estimator_new = beside.result()
+        reports += new
+        estimator_reports += estimator_new
+    if listed:
+        warn_of_names(state.replay, state.features)
+    left = np.array(state.updates_owed - owed)
+    state = state._replace(sac=sac, estimation=estimation, updates_owed=left)
+    return state, mean_report(estimator_reports) | mean_report(reports)
+
+
+def _estimated(
+    options: Belief,
+    estimation: Estimation | None,
+    steps: Steps,
+    rows: int,
+    listed: int,
+    updates: int,
+    seed: int,
+    check: Callable[[], None],
+) -> tuple[Estimation | None, list[Report]]:
+    """The estimator's share of a round of updates. `listed` counts the tasks, if they are few."""
+    if estimation is None:
+        return None, []
+    rng, numbers = np.random.default_rng(seed), estimation.average.numbers
+    gap = gap_between(listed, numbers) if listed else np.float32(0)
+
+    def windows() -> Any:
         check()
         shape, (shortest, longest) = (_BLOCK, _WINDOWS), np.log(_WAITS)
         firsts = rng.integers(max(rows - _WINDOW, 0) + 1, size=shape)
@@ -463,28 +501,8 @@ def _learned(
         noise = rng.standard_normal((*shape, numbers), np.float32)
         return firsts, waits.astype(np.float32), noise, np.full(_BLOCK, gap)
 
-    reports, estimator_reports, size, listed = [], [], _replayed_rows(schedule), 0
-    for updates in map(len, np.array_split(np.arange(owed), max(round(owed / _ROUND), 1))):
-        readers = (state.features, estimation and estimation.estimator.parameters, state.units)
-        steps, rows = replayed(state.replay, size, rng, *readers, _gamma(options, spec))
-        gather = partial(samples, rows, row_chances(steps, rows, options.worst_case))
-        sac, new = learn(update, options, sac, steps, gather, _BLOCK, updates)
-        reports += new
-        if estimation is not None:
-            fewer = math.ceil(updates / _UPDATES_PER_ESTIMATOR_UPDATE)
-            tasks, begins = (np.asarray(x)[:rows] for x in (steps.task, steps.begins))
-            listed = list_length(tasks[begins, :numbers])
-            gap = gap_between(listed, numbers) if listed else np.float32(0)
-            gather = partial(windows, rows, gap)
-            estimation, new = learn(
-                update_estimator, options, estimation, steps, gather, _BLOCK, fewer
-            )
-            estimator_reports += new
-    if listed:
-        warn_of_names(state.replay, state.features)
-    left = np.array(state.updates_owed - owed)
-    state = state._replace(sac=sac, estimation=estimation, updates_owed=left)
-    return state, mean_report(estimator_reports) | mean_report(reports)
+    fewer = math.ceil(updates / _UPDATES_PER_ESTIMATOR_UPDATE)
+    return learn(update_estimator, options, estimation, steps, windows, _BLOCK, fewer)
 
 
 # Adapting
