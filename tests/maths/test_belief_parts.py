@@ -213,6 +213,7 @@ def test_an_iteration_is_at_least_two_whole_trials_and_fits_its_room(steps, hori
     schedule = Schedule.of(steps, horizon)
     assert schedule.trials >= 2 and schedule.rows == schedule.quota * horizon
     assert schedule.short_rows < schedule.rows
+    assert schedule.trials % 2 == schedule.short_trials % 2 == 0  # two workers share them
     taken = schedule.short_steps + schedule.trials * schedule.rows
     while taken < steps:
         taken += schedule.trials * schedule.rows

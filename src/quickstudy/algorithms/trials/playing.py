@@ -36,11 +36,9 @@ class Schedule(NamedTuple):
         quota = max(2, math.ceil(40 / horizon)) if horizon <= LONGEST_REPEATED else 1
         rows, short_rows = quota * horizon, max(20, horizon // 8)
         if rows <= 3 * short_rows:
-            return cls(steps, quota, rows, max(2, math.ceil(steps / rows)), 0, 0)
-        trials = max(2, round(2 / 3 * steps / rows))
-        return cls(
-            steps, quota, rows, trials, short_rows, math.ceil(trials * rows / 2 / short_rows)
-        )
+            return cls(steps, quota, rows, _even(steps / rows), 0, 0)
+        trials = _even(round(2 / 3 * steps / rows))
+        return cls(steps, quota, rows, trials, short_rows, _even(trials * rows / 2 / short_rows))
 
     @property
     def short_steps(self) -> int:
@@ -49,6 +47,11 @@ class Schedule(NamedTuple):
     @property
     def most_steps(self) -> int:
         return max(self.steps, self.short_steps) + self.trials * self.rows
+
+
+def _even(trials: float) -> int:
+    """Or else one of two workers would wait while the other played the last trial."""
+    return 2 * max(math.ceil(trials / 2), 1)
 
 
 def played(
