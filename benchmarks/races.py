@@ -56,24 +56,28 @@ def pendulum(arguments: argparse.Namespace) -> None:
 
 
 def crane(arguments: argparse.Namespace) -> None:
-    """`belief` is trained on until it passes the return of the `rl2` with the same seed."""
+    """First runs compile, and find when `belief` passes that seed's `rl2`. Reruns are timed."""
 
-    def trained(run: str) -> tuple[float, int, float]:
+    def scored(run: str) -> tuple[float, int, float]:
         curve = quickstudy(f"eval --tasks 100 --seed {SCORING_SEED}", run)["curve"]
         last = read_metrics(Path(run))[-1]
         return curve[-1]["return"]["mean"], last["env_steps"], last["seconds"]
 
+    def trained(method: str, steps: int, seed: int) -> tuple[float, int, float]:
+        with tempfile.TemporaryDirectory() as run:
+            quickstudy(f"train {method} {CRANE} --steps {steps} --seed {seed} --out", run)
+            return scored(run)
+
     pairs = []
     for seed in SEEDS:
-        with tempfile.TemporaryDirectory() as theirs, tempfile.TemporaryDirectory() as ours:
-            quickstudy(f"train rl2 {CRANE} --steps 500000 --seed {seed} --out", theirs)
-            quickstudy(f"train belief {CRANE} --steps 4000 --seed {seed} --out", ours)
-            target = trained(theirs)
-            while (reached := trained(ours))[0] < target[0]:
+        target = trained("rl2", 500_000, seed)[0]
+        with tempfile.TemporaryDirectory() as run:
+            quickstudy(f"train belief {CRANE} --steps 4000 --seed {seed} --out", run)
+            while (reached := scored(run))[0] < target:
                 if reached[1] > 60_000:
-                    sys.exit(f"belief never reached {target[0]:.2f} with seed {seed}.")
-                quickstudy(f"resume --steps {round(1.25 * reached[1])}", ours)
-        pairs.append((reached, target))
+                    sys.exit(f"belief never reached {target:.2f} with seed {seed}.")
+                quickstudy(f"resume --steps {round(1.25 * reached[1])}", run)
+        pairs.append((trained("belief", reached[1], seed), trained("rl2", 500_000, seed)))
     ours = mean(seconds for (*_, seconds), _ in pairs)
     for name, runs in zip(("belief", "rl2"), zip(*pairs, strict=True), strict=True):
         returns, steps, seconds = zip(*runs, strict=True)
