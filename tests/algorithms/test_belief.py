@@ -34,7 +34,7 @@ def sliders(**arguments):
 
 @functools.cache
 def trained():
-    return qs.train(qs.Belief(**SMALL), sliders(), steps=5000, workers=0)
+    return qs.train(qs.Belief(**SMALL), sliders(), steps=10_000, workers=0)
 
 
 def driven(controller, plant, steps, seed=0):
