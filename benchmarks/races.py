@@ -10,10 +10,20 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from statistics import mean, median
 
-from common import CRANE, SCORING_SEED, SEEDS, print_header, print_row, quickstudy, read_metrics
+from common import (
+    CRANE,
+    SCORING_SEED,
+    SEEDS,
+    print_header,
+    print_row,
+    quickstudy,
+    read_metrics,
+    trained,
+)
 
 RACERS = Path(__file__).with_name("pendulum_racers.py")
 LIBRARIES = ("quickstudy", "sbx", "rltools", "stable_baselines3")
@@ -58,26 +68,24 @@ def pendulum(arguments: argparse.Namespace) -> None:
 def crane(arguments: argparse.Namespace) -> None:
     """First runs compile, and find when `belief` passes that seed's `rl2`. Reruns are timed."""
 
-    def scored(run: str) -> tuple[float, int, float]:
+    def scored(run: Path) -> tuple[float, int, float]:
         curve = quickstudy(f"eval --tasks 100 --seed {SCORING_SEED}", run)["curve"]
-        last = read_metrics(Path(run))[-1]
+        last = read_metrics(run)[-1]
         return curve[-1]["return"]["mean"], last["env_steps"], last["seconds"]
-
-    def trained(method: str, steps: int, seed: int) -> tuple[float, int, float]:
-        with tempfile.TemporaryDirectory() as run:
-            quickstudy(f"train {method} {CRANE} --steps {steps} --seed {seed} --out", run)
-            return scored(run)
 
     pairs = []
     for seed in SEEDS:
-        target = trained("rl2", 500_000, seed)[0]
-        with tempfile.TemporaryDirectory() as run:
-            quickstudy(f"train belief {CRANE} --steps 4000 --seed {seed} --out", run)
+        rl2, belief = (f"{name} {CRANE} --seed {seed}" for name in ("rl2", "belief"))
+        with tempfile.TemporaryDirectory() as scratch:
+            train = partial(trained, Path(scratch))
+            target = scored(train("first-rl2", f"{rl2} --steps 500000"))[0]
+            run = train("first-belief", f"{belief} --steps 4000")
             while (reached := scored(run))[0] < target:
                 if reached[1] > 60_000:
                     sys.exit(f"belief never reached {target:.2f} with seed {seed}.")
                 quickstudy(f"resume --steps {round(1.25 * reached[1])}", run)
-        pairs.append((trained("belief", reached[1], seed), trained("rl2", 500_000, seed)))
+            ours = scored(train("belief", f"{belief} --steps {reached[1]}"))
+            pairs.append((ours, scored(train("rl2", f"{rl2} --steps 500000"))))
     ours = mean(seconds for (*_, seconds), _ in pairs)
     for name, runs in zip(("belief", "rl2"), zip(*pairs, strict=True), strict=True):
         returns, steps, seconds = zip(*runs, strict=True)
