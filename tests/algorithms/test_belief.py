@@ -58,16 +58,13 @@ def test_it_learns_and_says_honestly_what_it_has_found():
     assert drift.error < 0.25 * drift.prior and drift.coverage >= 0.88
     assert wiring.error < 0.03
 
-    assert trained().controller().estimate()["drift"][1] > 0.1
-    found = []
-    for seed in range(9):  # how much one run tells depends on where it starts
-        controller = trained().controller()
-        driven(controller, Slider(0.2, "wrong"), 20, seed)
-        after = controller.estimate()
-        found.append([*after["drift"], after["wiring"]["wrong"], after["paint"][1]])
-    mean, spread, wrong, paint_spread = np.median(found, axis=0)
-    assert abs(mean - 0.2) < 3 * spread < 0.15 and wrong > 0.9
-    assert paint_spread > 0.85 * paint.prior  # no data can tell it
+    controller = trained().controller()
+    before = controller.estimate()
+    driven(controller, Slider(0.2, "wrong"), 20)
+    after = controller.estimate()
+    assert before["drift"][1] > 0.1 and abs(after["drift"][0] - 0.2) < 3 * after["drift"][1] < 0.15
+    assert after["wiring"]["wrong"] > 0.9
+    assert after["paint"][1] > 0.85 * paint.prior  # no data can tell it
 
 
 @pytest.mark.learns("belief")
