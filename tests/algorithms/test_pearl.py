@@ -123,7 +123,7 @@ def test_it_learns_to_adapt_and_its_belief_steers_it(cli):
     sizes = {"train_tasks": 32, "meta_batch_size": 16, "batch_size": 8, "context_size": 16}
     algorithm = dataclasses.replace(SMALL, **sizes, hidden_sizes=(32, 32), encoder_sizes=(32, 32))
     tasks = line_tasks()
-    agent = qs.train(algorithm, tasks, iterations=10, workers=0, out="run")
+    agent = qs.train(algorithm, tasks, iterations=20, workers=0, out="run")
     first, _, third = qs.evaluate(agent, tasks, num_tasks=40, episodes=2).curve
     assert third.env_steps == 16 and third.returns.low > max(first.returns.high, -2)
 
