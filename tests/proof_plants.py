@@ -70,6 +70,26 @@ class Push(gym.Env):
         return np.float32([self.x]), -abs(self.x), False, False, {}
 
 
+class Trips(gym.Env):
+    """Effort is paid for, but costs 5 if it is past the limit."""
+
+    observation_space, action_space, max_episode_steps = box(1), box(1, 2), 1
+
+    def __init__(self, limit=1.0):
+        self.limit = limit
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.float32([0]), {}
+
+    def step(self, action):
+        return np.float32([0]), float(action[0] - 5 * (action[0] > self.limit)), False, False, {}
+
+
+def steady(observation, effort):
+    return [effort]
+
+
 def proportional(observation, kp=1.0):
     return np.clip(-kp * observation, -1, 1)
 

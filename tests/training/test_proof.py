@@ -5,7 +5,18 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from proof_plants import Broken, Echo, Freezes, Push, Scheduled, Stops, proportional, too_strong
+from proof_plants import (
+    Broken,
+    Echo,
+    Freezes,
+    Push,
+    Scheduled,
+    Stops,
+    Trips,
+    proportional,
+    steady,
+    too_strong,
+)
 
 import quickstudy as qs
 from quickstudy.actors.basic import RandomActor
@@ -157,6 +168,17 @@ def test_tuning_finds_the_deadbeat_gain_with_at_least_the_learners_steps():
     found = qs.evaluate(agent, family, num_tasks=8, **tuned, **HERE)
     assert found.baselines[0].arguments["kp"] == pytest.approx(0.5, rel=0.05)
     assert found.baselines[0].trained_steps >= 9000 and "clearly below proportional" in str(found)
+
+
+def test_tuning_stops_short_of_an_edge_that_few_tasks_show():
+    """The best effort is the lowest limit. Past it, a unit more earns 1 and costs 5 on average."""
+    tuned, losses = {"baseline": steady, "baseline_arg": {"effort": "uniform(0,2)"}}, []
+    for lowest in np.linspace(0.1, 0.9, 21):
+        family = qs.tasks(Trips, vary={"limit": f"uniform({lowest},{lowest + 1})"})
+        found = qs.evaluate(agent_on(family), family, num_tasks=4, **tuned, **HERE)
+        excess = found.baselines[0].arguments["effort"] - lowest
+        losses.append(max(4 * excess, -excess))
+    assert np.mean(losses) < 0.25
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,10 @@ from quickstudy.sampling.layout import Layout
 from quickstudy.sampling.run_keys import run_key
 from quickstudy.sampling.sampler import Sampler, sampler_for
 
-_POPULATION, _FINALISTS = 8, 4
+_POPULATION = 8
+# Noisy ranks can shrink the search early, around gains that were lucky. Adapting its learning rate
+# prevents that (Nomura et al. 2023), but with more gains than these it would not arrive in time.
+_FEW_GAINS = 4
 _MOST_TASKS, _FINAL_TASKS = 64, 24  # for a candidate, and the fewest for a finalist
 
 # Given the steps and the generations so far, whether to go on.
@@ -71,11 +74,16 @@ def tune(
     needed = generations_for(baseline)
     go_on = go_on or (lambda taken, generations: taken < steps or generations < needed)
     search = CMA(
-        np.full(size, 0.5), 0.3, np.tile([0.0, 1.0], (size, 1)), seed=0, population_size=_POPULATION
+        np.full(size, 0.5),
+        0.3,
+        np.tile([0.0, 1.0], (size, 1)),
+        seed=0,
+        population_size=_POPULATION,
+        lr_adapt=size <= _FEW_GAINS,
     )
     ample = int(min(steps / (2 * needed * _POPULATION * family.spec.horizon), _MOST_TASKS))
     known = {} if played is None else played
-    leaders, taken = list[np.ndarray](), 0
+    means, taken = list[np.ndarray](), 0
 
     def costs(sampler: Sampler, points: list[np.ndarray], count: int) -> Iterator[float]:
         nonlocal taken
@@ -95,16 +103,18 @@ def tune(
         activity.doing(f"tuning {baseline.name}"),
         suppress(activity.OutOfTime),
     ):
-        while not leaders or go_on(taken, search.generation):
+        while best is None or go_on(taken, search.generation):
             points = [search.ask() for _ in range(_POPULATION)]
-            # At first they differ so much that two tasks rank them.
-            count = max(ample, min(2 + 6 * search.generation // needed, 8))
+            # From 2 tasks to 16. At first the candidates differ so much that two rank them.
+            count = max(ample, int(2 * 8 ** min(search.generation / needed, 1) ** 2))
             found = [*costs(sampler, points, count)]
             search.tell(list(zip(points, found, strict=True)))
-            leaders.append(best := points[int(np.argmin(found))])
-        # A generation's best was partly lucky, so they meet again.
-        finalists = [np.clip(search.mean, 0, 1), *leaders[1 - _FINALISTS :]]
-        best = finalists[int(np.argmin([*costs(sampler, finalists, max(_FINAL_TASKS, ample))]))]
+            best = points[int(np.argmin(found))]
+            means.append(np.clip(search.mean, 0, 1))
+        # Ranks on a few tasks favour gains that are unstable on a rare one, and the search drifts
+        # toward those. So its end meets its earlier stages, on more tasks.
+        finalists = [best, *(means[(len(means) - 1) * third // 3] for third in (3, 2, 1))]
+        best = finalists[int(np.argmin([*costs(sampler, finalists, max(_FINAL_TASKS, 3 * count))]))]
     tuned = _candidate(baseline, search.mean if best is None else best)
     return tuned._replace(steps=taken, is_settled=search.generation >= needed)
 
