@@ -16,7 +16,7 @@ from quickstudy.studies.clock import Clock
 from quickstudy.studies.jobs import Done, Learner, Tuning
 
 _ALONE_SHARE = 0.4  # of the time for training, that belief gets if the others have to wait
-_FINAL_EPISODES = 100  # in which a baseline's finalists meet
+_FINAL_EPISODES = 100  # kept for a baseline's finalists; a settled search takes about twice that
 
 Job = Learner | Tuning
 

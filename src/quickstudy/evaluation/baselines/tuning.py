@@ -105,8 +105,9 @@ def tune(
     ):
         while best is None or go_on(taken, search.generation):
             points = [search.ask() for _ in range(_POPULATION)]
+            progress = min(search.generation / needed, 1)
             # From 2 tasks to 16. At first the candidates differ so much that two rank them.
-            count = max(ample, int(2 * 8 ** min(search.generation / needed, 1) ** 2))
+            count = max(ample, int(2 * 8 ** (progress**2)))
             found = [*costs(sampler, points, count)]
             search.tell(list(zip(points, found, strict=True)))
             best = points[int(np.argmin(found))]
