@@ -156,6 +156,7 @@ class Cost(NamedTuple):
     step_seconds: float
     build_seconds: float
     memory_bytes: int
+    reset_seconds: float = 0.0
 
 
 @dataclass(frozen=True)

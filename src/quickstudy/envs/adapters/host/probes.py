@@ -151,8 +151,11 @@ def measure_cost(family: BlueprintFamily, pulse: Pulse = no_pulse) -> Cost:
     memory, start = process.memory_info().rss, time.perf_counter()
     with seeded_globals(0), open_instance(family, task, pulse) as instance:
         build_seconds = time.perf_counter() - start
-        for _ in episode(family, instance, task, Trial(0), 1, pulse):
-            memory_bytes = max(process.memory_info().rss - memory, 0)
+        first = episode(family, instance, task, Trial(0), 1, pulse)
+        next(first)
+        reset_seconds = time.perf_counter() - start - build_seconds
+        next(first)
+        memory_bytes = max(process.memory_info().rss - memory, 0)
 
         durations = []
         untimed_step = instance.step
@@ -170,4 +173,4 @@ def measure_cost(family: BlueprintFamily, pulse: Pulse = no_pulse) -> Cost:
         for _ in chain.from_iterable(episodes):
             if durations and time.monotonic() > deadline:
                 break
-    return Cost(float(np.median(durations)), build_seconds, memory_bytes)
+    return Cost(float(np.median(durations)), build_seconds, memory_bytes, reset_seconds)

@@ -9,13 +9,14 @@ from unittest import mock
 
 import numpy as np
 
-from quickstudy.core.errors import InputError, RunError, raised_by_user_code
+from quickstudy.core.errors import InputError, RunError
 from quickstudy.core.global_random import seeded_globals
 from quickstudy.core.tasks import task_id
 from quickstudy.core.types import Task, Traits
 from quickstudy.envs.adapters.host import probes
 from quickstudy.envs.adapters.host.base import BlueprintFamily
 from quickstudy.envs.adapters.host.comparing import same, seeded_entropy
+from quickstudy.envs.adapters.host.failures import worst_reward
 from quickstudy.envs.adapters.host.probes import Live, Row, Trial, alike
 from quickstudy.envs.keys.parameters import numbers_in
 from quickstudy.envs.keys.routes import needs_constructor
@@ -25,7 +26,6 @@ from quickstudy.envs.wrappers import layers, unwrapped
 BRIEF = 3  # steps of each episode, where nothing is about to be trained
 
 _SEEDS, _SEED_SECONDS = 10, 0.5
-_REWARD_EPISODES, _REWARD_SECONDS = 16, 2.0
 _STATISTIC = re.compile(r"(^|[._])(mean|var|variance|std|rms|mu|sigma|m2|min|max)($|[._])", re.I)
 
 
@@ -76,7 +76,7 @@ def examine(
         one_start=one_start,
         same_start=known.same_start,
         scheduled=known.scheduled,
-        worst_reward=_worst_reward(family, pulse) if family.recipe.on_failure == "end" else 0.0,
+        worst_reward=worst_reward(family, pulse),
     )
     if normalizer and not remembers and (reproducible or bench.wrappers_repeat()):
         normalizer = None  # its statistics are only a log
@@ -243,27 +243,3 @@ def _statistics(wrapper: Any) -> int:
     named_so = "norm" in type(wrapper).__name__.lower()
     numbers = numbers_in(own, private=True).items()
     return task_id({key: value for key, value in numbers if named_so or _STATISTIC.search(key)})
-
-
-def _worst_reward(family: BlueprintFamily, pulse: probes.Pulse) -> float:
-    """In random episodes, some with held actions, which go farther astray."""
-    deadline = time.monotonic() + _REWARD_SECONDS
-    whole: list[float] = []
-    cut: list[float] = []
-    error = None
-    for seed, task in enumerate(family.sample(np.random.default_rng(0), _REWARD_EPISODES, "train")):
-        trial, rows = Trial(seed, seed, hold=1 + seed % 2 * 9), []
-        with seeded_globals(seed), probes.open_instance(family, task, pulse) as instance:
-            for row in probes.episode(family, instance, task, trial, family.spec.horizon, pulse):
-                rows.append(row)
-                if len(rows) > BRIEF and time.monotonic() > deadline:
-                    break
-            error = instance.error or error
-        # The rewards before a failure are often absurd already.
-        (cut if rows[-1].failed else whole).extend(row.reward for row in rows[1:] if not row.failed)
-        if (whole or cut) and time.monotonic() > deadline:
-            break
-    if not (whole or cut):
-        assert error is not None
-        raise raised_by_user_code(f"{family.name} failed at the first step of every episode", error)
-    return min(0.0, *(whole or cut))
