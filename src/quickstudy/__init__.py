@@ -3,10 +3,11 @@
 Names load on first use, so that workers and `quickstudy --help` never import JAX.
 """
 
+import os
+import signal
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
-
-from quickstudy.envs.names import register_with_gymnasium
 
 if TYPE_CHECKING:
     from quickstudy.actors.basic import RandomActor as RandomActor
@@ -122,4 +123,13 @@ def __dir__() -> list[str]:
     return __all__
 
 
-register_with_gymnasium()
+def _is_the_command() -> bool:
+    program = sys.orig_argv[-len(sys.argv)] if sys.argv[:1] == ["-m"] else "".join(sys.argv[:1])
+    return program.rpartition(os.sep)[2] == __name__
+
+
+if _is_the_command():
+    # Until it is ready for Ctrl-C, that ends it without a traceback. It registers the ids later.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+else:
+    import_module("quickstudy.envs.names").register_with_gymnasium()

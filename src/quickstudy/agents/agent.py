@@ -27,6 +27,7 @@ from quickstudy.core.protocols import Algorithm, TaskFamily
 from quickstudy.core.spaces import Masked
 from quickstudy.core.types import Spec, Task, Traits
 from quickstudy.core.unchosen import worked_out
+from quickstudy.data.demos.task_marks import UNKNOWN_TASK
 from quickstudy.envs.adapters.host.masks import expect_masks
 from quickstudy.envs.families import family_for, live_family
 from quickstudy.envs.tasks.recipe import Recipe, recipe_of
@@ -248,8 +249,10 @@ def _adapted(agent: Agent, config: Config, state: Any, added: Adaptation) -> Age
     earlier = config.adaptation or Adaptation(None, 0, 0)
     task = None if added.task is None else dict(added.task)
     total = Adaptation(task, earlier.stages + added.stages, earlier.env_steps + added.env_steps)
-    config = dataclasses.replace(config, adaptation=total)
-    return Agent(agent.algorithm, config, agent._checkpoint._replace(state=state))
+    config, seen = dataclasses.replace(config, adaptation=total), agent._checkpoint.seen_tasks
+    if earlier.stages and repr(earlier.task) != repr(task):  # the config names only the last one
+        seen = np.union1d(seen, np.array([UNKNOWN_TASK], np.uint64))
+    return Agent(agent.algorithm, config, agent._checkpoint._replace(state=state, seen_tasks=seen))
 
 
 def load(

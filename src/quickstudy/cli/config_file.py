@@ -102,6 +102,7 @@ def _from_toml(name: str, text: str) -> ConfigFile:
         discount_rate=settings.pop("discount_rate", None),
         conditions=read_conditions(settings.pop("conditions", None)),
         on_failure=settings.pop("on_failure", None),
+        on_end=settings.pop("on_end", None),
         allow_no_effect=settings.pop("allow_no_effect", False),
         hide_reward=settings.pop("hide_reward", False),
         **{name: settings.pop(name, None) for name in REAL_PLANT},

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from quickstudy.core import activity
+from quickstudy.core import activity, watchdog
 from quickstudy.core.activity import Activity
 
 _TICK_SECONDS = 0.25
@@ -62,7 +62,9 @@ def status(root: Activity) -> tuple[float | None, str]:
 
 
 def overdue(root: Activity) -> str:
-    """A compiled call, or a simulator in this process, cannot be interrupted."""
+    """A compiled call cannot be interrupted."""
+    if watchdog.own_page().calling():  # a hang has a timeout and a message of its own
+        return ""
     late = time.monotonic() - _OVERDUE_SECONDS
     return next((x.overdue for x in root.chain() if x.overdue and x.deadline < late), "")
 

@@ -6,12 +6,13 @@ from typing import Any, get_args
 import jax
 
 from quickstudy.cli.parser import Parser, key_values, number
+from quickstudy.core import watchdog
 from quickstudy.core.errors import InputError
 from quickstudy.core.options import flag
 from quickstudy.core.teams import Mode
 from quickstudy.envs.tasks.conditions import read_conditions
 from quickstudy.envs.tasks.distributions import parse_distribution, parse_literal
-from quickstudy.envs.tasks.recipe import REAL_PLANT, OnFailure, Recipe
+from quickstudy.envs.tasks.recipe import REAL_PLANT, OnEnd, OnFailure, Recipe
 from quickstudy.sampling.layout import TIMEOUT_CONFLICT, Layout
 
 ENV_HELP = (
@@ -38,6 +39,8 @@ def add_environment_options(
     group.add_argument("--allow-no-effect", action="store_true", help=text)
     text = "what an exception or NaN from step does: stop the run (the default), or end the episode"
     group.add_argument("--on-failure", metavar="|".join(get_args(OnFailure)), help=text)
+    text = "what terminated means; a failure is charged the worst reward for each step that is left"
+    group.add_argument("--on-end", metavar="|".join(get_args(OnEnd)), help=text)
     group.add_argument("--horizon", type=number, metavar="N", help="most steps in an episode")
     group.add_argument(
         "--reset-seed", type=number, metavar="N", help="start every episode from the same state"
@@ -66,12 +69,17 @@ def add_environment_options(
             group.add_argument("--num-envs", type=number, metavar="N", help=text)
 
 
-def claimed(layout: Layout) -> Layout:
-    """Call this before JAX computes anything: its first array takes most of a GPU's memory."""
+def claimed(layout: Layout, minutes: float | None = None) -> Layout:
+    """Call this before JAX computes anything: its first array takes most of a GPU's memory.
+
+    Its timeout then holds for the rest of the command.
+    """
     if layout.conflicts:
         raise InputError(TIMEOUT_CONFLICT)
     if layout.device == "cpu":
         jax.config.update("jax_platforms", "cpu")
+    watchdog.patience.set(watchdog.Patience().within(None, minutes))
+    watchdog.patience.set(watchdog.patience.get().within(layout.timeout, None))
     return layout
 
 
@@ -94,6 +102,7 @@ def typed_recipe(given: Mapping[str, Any]) -> Recipe:
         discount_rate=given.get("discount_rate"),
         conditions=read_conditions(given.get("conditions")),
         on_failure=given.get("on_failure"),
+        on_end=given.get("on_end"),
         allow_no_effect="allow_no_effect" in given,
         hide_reward="hide_reward" in given,
         **{name: given.get(name) for name in REAL_PLANT},

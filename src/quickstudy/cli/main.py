@@ -8,14 +8,14 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Sequence
-from importlib import import_module, metadata
+from importlib import import_module
 from typing import Any, TextIO
 
 from quickstudy.cli.commands import COMMANDS
 from quickstudy.cli.display import displayed
-from quickstudy.cli.parser import HelpWanted
+from quickstudy.core import activity, watchdog
 from quickstudy.core.errors import InputError, QuickstudyWarning, RunError, suggestion
-from quickstudy.core.machine import IS_COMMAND
+from quickstudy.core.interrupts import Interrupts
 
 _HELP = "\n".join(
     [
@@ -41,25 +41,39 @@ _HELP = "\n".join(
 def main() -> None:
     # The system's own start time may be that of a shell which became this process.
     started = time.monotonic() - time.process_time()
-    # Native code in a simulator may print too, so the descriptor itself is pointed at stderr.
     sys.stdout.flush()
     results = os.fdopen(os.dup(1), "w", errors="backslashreplace")
+    errors = os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace")
+    # Native code in a simulator may print too, so the descriptor itself is pointed away.
     os.dup2(2, 1)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if hasattr(os, "fork"):
+        from quickstudy.cli.supervisor import supervised
+
+        supervised()
+    sys.stderr = errors
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    sys.breakpointhook = _break_at_the_terminal
     # Importing and tracing make many objects that last, which the default would scan over and over.
     gc.set_threshold(20_000, 50)
-    IS_COMMAND.set()
     try:
-        status = run(sys.argv[1:], results, started)
-        results.close()
+        with Interrupts():
+            import_module("quickstudy.core.machine").IS_COMMAND.set()
+            import_module("quickstudy.envs.names").register_with_gymnasium()
+            status = run(sys.argv[1:], results, started)
+            results.close()
     except BrokenPipeError:  # as in `quickstudy list | head -1`
         status = 0
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        status = 130
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     sys.exit(status)
 
 
 def run(arguments: Sequence[str], results: TextIO, process_started: float | None = None) -> int:
     """Run a command and give its exit status. Only its result goes to `results`."""
-    with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
+    prints = sys.stderr if process_started is None else sys.stdout
+    with warnings.catch_warnings(), contextlib.redirect_stdout(prints):
         warnings.simplefilter("always", QuickstudyWarning)
         warnings.showwarning = _warning_printer()
         try:
@@ -79,18 +93,31 @@ def _dispatch(arguments: Sequence[str], process_started: float | None) -> str:
         return _HELP
     name, *rest = arguments
     if name == "--version":
-        return f"quickstudy {metadata.version('quickstudy')}"
+        return f"quickstudy {import_module('importlib.metadata').version('quickstudy')}"
     if name not in COMMANDS:
         raise InputError(
             f"There is no command {name!r}.{suggestion(name, COMMANDS)} "
             f"There are: {', '.join(COMMANDS)}."
         )
 
+    from quickstudy.cli.parser import HelpWanted  # it imports NumPy, which must follow the fork
+
     try:
-        with displayed(f"quickstudy {name}", process_started):
+        with (
+            displayed(f"quickstudy {name}", process_started),
+            activity.allowing(watchdog.DEFAULT_TIMEOUT),
+        ):
             return import_module(f"quickstudy.cli.{name}_command").run(rest)
     except HelpWanted as wanted:
         return str(wanted)
+
+
+def _break_at_the_terminal(*arguments: Any, **named: Any) -> None:
+    """A debugger repeats its lines, which the supervisor would leave out."""
+    import pdb
+
+    sys.stdout = sys.stderr
+    pdb.Pdb().set_trace(sys._getframe(1))
 
 
 def _warning_printer() -> Callable[..., None]:

@@ -31,7 +31,7 @@ def run(arguments: Sequence[str]) -> str:
     for first, second in (("task", "split"), ("video", "loop")):
         if first in given and second in given:
             parser.error(f"--{second} would have no effect beside --{first}. Drop one of them.")
-    options = take_options(EvalOptions, given | {"tasks": 1})
+    options = take_options(EvalOptions, {"deterministic": False} | given | {"tasks": 1})
     texts = key_values("--task", given.get("task", ()))
     values = {key: parse_literal(text) for key, text in texts.items()}
     run_folder(given).read_config()

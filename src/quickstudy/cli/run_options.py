@@ -12,6 +12,7 @@ from quickstudy.core.errors import InputError
 from quickstudy.core.family import Family
 from quickstudy.core.machine import usable_cores
 from quickstudy.sampling.layout import LAYOUT_SETTINGS, Layout
+from quickstudy.storage.budget import Budget
 from quickstudy.storage.config import Config
 from quickstudy.storage.folder import RunFolder
 
@@ -56,4 +57,4 @@ def open_agent(given: Mapping[str, Any]) -> Agent:
 
 def typed_layout(config: Config, given: Mapping[str, Any]) -> Layout:
     typed = {name: given[name] for name in LAYOUT_SETTINGS if name in given}
-    return claimed(config.layout.relaunched(**typed))
+    return claimed(config.layout.relaunched(**typed), Budget(minutes=given.get("minutes")).minutes)

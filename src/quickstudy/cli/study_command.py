@@ -17,7 +17,7 @@ from quickstudy.cli.input_options import typed_out
 from quickstudy.cli.parser import Parser, as_json, number
 from quickstudy.cli.proof_options import add_proof_options, listed_baselines, typed_baselines
 from quickstudy.core.errors import InputError
-from quickstudy.core.options import flag
+from quickstudy.core.options import checked_value, flag
 from quickstudy.core.settings import field_names, take_options
 from quickstudy.envs.families import make_family
 from quickstudy.evaluation.held_out import EvalOptions
@@ -26,7 +26,8 @@ from quickstudy.sampling.layout import Layout
 from quickstudy.storage import trust
 from quickstudy.storage.budget import Budget
 from quickstudy.storage.folder import STUDY_FILE, RunFolder, default_folder
-from quickstudy.studies.study import REPORT_FILE, Brief, belief_with, run_study
+from quickstudy.studies.results import REPORT_FILE
+from quickstudy.studies.study import MINUTES, Brief, belief_with, run_study
 
 _REFUSED = ("reveal_task", "ray", "device", "multi_agent", "discount_rate")
 
@@ -47,14 +48,16 @@ def run(arguments: Sequence[str]) -> str:
         trust.require_trust(code, file.path, "trust" in typed)
 
     options = {name: given[name] for name in field_names(Belief) if name in given}
+    budget = Budget(steps=given.get("steps"), minutes=given.get("minutes"))
     brief = Brief(
         belief_with(options),
-        Budget(steps=given.get("steps"), minutes=given.get("minutes")),
+        budget,
         typed_baselines(given),
         take_options(EvalOptions, given),
-        claimed(Layout.of(given)),
+        claimed(Layout.of(given), budget.minutes if budget else MINUTES),
         given.get("observation_names"),
         given.get("action_names"),
+        checked_value("give_reward", given.get("give_reward", False), bool),
     )
     folder, family = (
         RunFolder(typed_out(given) or default_folder("study", recipe.label)),
@@ -66,7 +69,7 @@ def run(arguments: Sequence[str]) -> str:
     except KeyboardInterrupt as interrupt:
         if (folder.path / STUDY_FILE).exists():
             out = "" if "out" in given else f" with --out {folder.name}"
-            interrupt.add_note(f"The runs are saved. To go on, repeat the command{out}.")
+            interrupt.add_note(f"Its work is saved. To go on, repeat the command{out}.")
         raise
     if "json" in given:
         return as_json({**result.to_dict(), "folder": folder.name})
@@ -98,6 +101,8 @@ def _parser() -> Parser:
     for part in ("observation", "action"):
         text = f"of the {part}'s columns, with commas between them (default: the simulator's own)"
         parser.add_argument(f"--{part}-names", nargs="+", metavar="NAMES", help=text)
+    text = "let the controller see the reward, if your plant reports one"
+    parser.add_argument("--give-reward", action="store_true", help=text)
     add_proof_options(parser, run_for=" (default: 10 horizons, on a fifth of the tasks)")
     group = parser.add_options(
         "scoring", EvalOptions, skip={"tasks", "episodes", "stages", "deterministic", "seed"}

@@ -59,7 +59,7 @@ def run(arguments: Sequence[str]) -> str:
     settings = configure((name, import_path), recipe, chosen, inputs)
     if file.options and file.algorithm == name:  # they leave a preset nothing to set
         settings = settings._replace(preset=file.preset)
-    claimed(settings.layout)
+    claimed(settings.layout, chosen.get("minutes") and settings.budget.minutes)
     folder = RunFolder(typed_out(chosen) or default_folder(name, recipe.label))
     folder.require_unused()
 
@@ -130,4 +130,4 @@ def _known_settings(cls: type) -> list[str]:
     known = [*(key for group in groups for key in field_names(group)), *LAYOUT_SETTINGS]
     known += ["out", "env", "env_arg", "vary", "vary_ood", "horizon", "reset_seed", "reveal_task"]
     known += ["multi_agent", "discount_rate", "conditions", "on_failure", "allow_no_effect"]
-    return [*known, "hide_reward", *REAL_PLANT]
+    return [*known, "on_end", "hide_reward", *REAL_PLANT]

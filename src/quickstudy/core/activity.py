@@ -11,6 +11,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
+from quickstudy.core import watchdog
+from quickstudy.core.errors import Hang
+
 
 class OutOfTime(BaseException):
     """The deadline has passed. Like Ctrl-C, it is no error of the code that it interrupts."""
@@ -55,6 +58,18 @@ def doing(
     finally:
         _open.reset(token)
         outer.inner = None
+
+
+@contextmanager
+def allowing(step: float | None = None, *, minutes: float | None = None) -> Iterator[None]:
+    """Inside the block, a call into a user's code is stopped after `step` seconds."""
+    token = watchdog.patience.set(watchdog.patience.get().within(step, minutes))
+    try:
+        yield
+    except watchdog.Hung as hung:
+        raise Hang(*hung.args) from None
+    finally:
+        watchdog.patience.reset(token)
 
 
 def advance(steps: int = 0) -> None:

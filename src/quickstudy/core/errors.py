@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
+from quickstudy.core.watchdog import Watched
+
 ON_FAILURE = "If it may fail now and then, --on-failure end ends such an episode and goes on."
 
 
@@ -17,6 +19,10 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """Something failed while running: the environment, a worker or the disk."""
+
+
+class Hang(RunError):
+    """A user's code hung, or kept taking its process down. To try again would only cost time."""
 
 
 class QuickstudyWarning(UserWarning):
@@ -61,9 +67,10 @@ def raised_by_user_code(where: str, error: BaseException, advice: str = "") -> R
 
 @contextmanager
 def blamed_on(where: str) -> Iterator[None]:
-    """Around a call into a user's code."""
+    """Around a call into a user's code. `where` is as in "Oven failed while starting"."""
     try:
-        yield
+        with Watched(where.replace(" failed", "", 1), starting=True):
+            yield
     except (InputError, RunError):
         raise
     except Exception as error:

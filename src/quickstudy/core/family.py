@@ -89,6 +89,10 @@ class Family:
         """How its settings depart from a benchmark's rules. None if it has no such rules."""
         return None
 
+    def worst_reward(self) -> float:
+        """What a failure is charged for each step that its episode had left."""
+        return self.traits.worst_reward
+
     # Of the compiled back end.
 
     dynamics: Dynamics

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -75,15 +76,22 @@ class Estimate:
     @classmethod
     def of_difference(cls, ours: Sequence[float], theirs: Sequence[float]) -> "Estimate":
         """Welch's interval, of the means of two methods' seeds."""
+        first, second = (cls.of(np.array(x)[:, None]) for x in (ours, theirs))
+        paired = cls.of(np.subtract(ours, theirs)[:, None])
+        welch = first.less(second, len(ours))
+        return replace(paired, low=welch.low, high=welch.high)
+
+    def less(self, other: "Estimate", count: int) -> "Estimate":
+        """The difference, with Welch's interval, where each is of `count` samples."""
         from scipy import stats
 
-        found = cls.of(np.subtract(ours, theirs)[:, None])
-        ours_error, their_error = (np.var(x, ddof=1) / len(x) for x in (ours, theirs))
-        if not (error := ours_error + their_error):
-            return found
-        freedom = (len(ours) - 1) / ((ours_error / error) ** 2 + (their_error / error) ** 2)
-        low, high = stats.t.interval(0.95, freedom, found.mean, math.sqrt(error))
-        return replace(found, low=float(low), high=float(high))
+        mean, variance = self.mean - other.mean, self.std**2 + other.std**2
+        ends: Any = (None, None) if count < 2 else (mean, mean)
+        if count > 1 and variance:
+            freedom = (count - 1) / sum((x.std**2 / variance) ** 2 for x in (self, other))
+            ends = map(float, stats.t.interval(0.95, freedom, mean, math.sqrt(variance / count)))
+        low, high = ends
+        return Estimate(mean, low, high, variance**0.5, self.min - other.max, self.max - other.min)
 
     def within(self, least: float, most: float) -> "Estimate":
         if self.low is None or self.high is None:

@@ -1,4 +1,4 @@
-"""A reward must be one number, whatever it comes wrapped in."""
+"""A reward must be one number, whatever it comes wrapped in. A failure has a charge."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,6 +6,13 @@ from typing import Any
 import numpy as np
 
 from quickstudy.core.errors import InputError
+
+_LARGEST_CHARGE = 1e15  # whose square a float32 still holds
+
+
+def charge(worst_reward: Any, steps_left: Any, xp: Any = np) -> Any:
+    """For an episode that ends in failure, so that ending early never pays."""
+    return xp.maximum(worst_reward * xp.maximum(steps_left, 0), -_LARGEST_CHARGE)
 
 
 def one_number(reward: Any, name: str) -> float:

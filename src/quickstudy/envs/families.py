@@ -21,6 +21,7 @@ from quickstudy.envs.adapters.meta_world.family import MetaWorldFamily
 from quickstudy.envs.adapters.mujoco.family import MujocoFamily
 from quickstudy.envs.adapters.mujoco.mujoco_env import MujocoEnv
 from quickstudy.envs.adapters.vector.family import VectorFamily
+from quickstudy.envs.charged import Charged
 from quickstudy.envs.names import with_default_arguments
 from quickstudy.envs.real_plant.family import RealPlant
 from quickstudy.envs.revealed import revealed
@@ -51,6 +52,12 @@ def make_family(recipe: Recipe) -> Family:
                 raise InputError(
                     f"{option} does not work with several agents or with --discount-rate."
                 )
+    return with_options(family, recipe)
+
+
+def with_options(plain: Family, recipe: Recipe) -> Family:
+    """The plain family inside the wrappers that the recipe asks for."""
+    family = Charged(plain) if recipe.on_end == "failure" else plain
     if recipe.real_plant:
         family = RealPlant(family, recipe)
     return revealed(family) if recipe.reveal_task else family

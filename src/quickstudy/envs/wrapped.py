@@ -10,6 +10,7 @@ _FORWARDED = (
     *("sample", "task_from", "parameters", "distinct_tasks", "task_fields", "observed"),
     *("scored_tasks", "scored_episodes", "departures", "label_keys", "team", "env"),
     *("cost", "examine", "adopt", "recall", "cut_short", "open", "open_batch", "reveals_task"),
+    "worst_reward",
 )
 
 

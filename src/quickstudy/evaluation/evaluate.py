@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from quickstudy.actors.basic import RandomActor
 from quickstudy.agents.agent import Agent
 from quickstudy.core.errors import warn
 from quickstudy.core.family import Family, as_family
@@ -12,7 +13,8 @@ from quickstudy.core.protocols import TaskFamily
 from quickstudy.envs.families import family_for
 from quickstudy.envs.tasks.recipe import recipe_of
 from quickstudy.evaluation.baselines.naming import Baseline, Given, baselines_of
-from quickstudy.evaluation.baselines.tuning import Tuned, try_baseline, tune
+from quickstudy.evaluation.baselines.tuning import Tuned, tune
+from quickstudy.evaluation.baselines.vetting import try_baseline
 from quickstudy.evaluation.fixed import fixed_agent
 from quickstudy.evaluation.held_out import (
     DetailedEvaluation,
@@ -22,6 +24,7 @@ from quickstudy.evaluation.held_out import (
 )
 from quickstudy.evaluation.results import Evaluation, ScoredBaseline
 from quickstudy.evaluation.scoring import OnEpisodes
+from quickstudy.evaluation.verdict import Contender, Rival, judge
 from quickstudy.sampling.device import Device
 from quickstudy.sampling.layout import TIMEOUT_CONFLICT, Layout
 from quickstudy.storage.config import Config, as_json_value
@@ -35,7 +38,7 @@ def evaluate(
     stages: int | None = None,
     episodes: int | None = None,
     split: TestSplit | None = None,
-    deterministic: bool = False,
+    deterministic: bool = True,
     seed: int = 0,
     workers: int | None = None,
     num_envs: int | None = None,
@@ -58,7 +61,8 @@ def evaluate(
         family_for(agent.algorithm, as_family(tasks)),
         baselines_of(baseline, baseline_arg),
     )
-    return beside_baselines(agent, family, options, layout, baselines).summary
+    with layout.patience():
+        return beside_baselines(agent, family, options, layout, baselines).summary
 
 
 def beside_baselines(
@@ -75,19 +79,34 @@ def beside_baselines(
         try_baseline(baseline, family, layout)
     options = dataclasses.replace(options, paired=bool(baselines))
     ours = detailed_evaluation(agent, family, options, layout, on_progress, 0, on_episodes)
-    scored, versus = [], {}
+    if not baselines:
+        return ours
+    random = score_random(agent._config, family, options, layout)
+    scored, versus, rivals = [], {}, []
     for baseline in baselines:
         tuned = tune(baseline, family, layout, agent._checkpoint.progress.env_steps)
         theirs = score_baseline(tuned, agent._config, family, options, layout)
         own, arguments = theirs.summary, as_json_value(tuned.arguments)
-        scored.append(
-            ScoredBaseline(
-                baseline.name, arguments, tuned.steps, own.curve, own.limits, own.long_run
-            )
-        )
+        scores = (own.curve, own.limits, own.long_run, own.ended)
+        scored.append(ScoredBaseline(baseline.name, arguments, tuned.steps, *scores))
         versus[baseline.name] = Estimate.of(ours.returns[-1] - theirs.returns[0])
-    summary = dataclasses.replace(ours.summary, baselines=tuple(scored), versus=versus or None)
+        leads = (
+            Estimate.of(a.returns[0] - b.returns[0]) for a, b in ((ours, theirs), (theirs, random))
+        )
+        rivals.append(Rival(Contender(baseline.name, own.curve, own.long_run), *leads))
+    main = ours.summary
+    contender = Contender(main.algorithm, main.curve, main.long_run)
+    verdict = judge(contender, rivals, random.summary.curve[0])
+    summary = dataclasses.replace(main, baselines=tuple(scored), versus=versus, verdict=verdict)
     return ours._replace(summary=summary)
+
+
+def score_random(
+    like: Config, family: Family, options: EvalOptions, layout: Layout, repeat: int = 0
+) -> DetailedEvaluation:
+    agent = fixed_agent(RandomActor(family.spec), like, family)
+    options = dataclasses.replace(options, stages=None, run_for=None)
+    return detailed_evaluation(agent, family, options, layout, repeat=repeat)
 
 
 def score_baseline(

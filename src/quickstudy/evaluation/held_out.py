@@ -22,10 +22,11 @@ from quickstudy.envs.info_fields import info_shapes
 from quickstudy.envs.tasks.recipe import recipe_of
 from quickstudy.evaluation import meta_world_scores as protocol
 from quickstudy.evaluation.adaptation import adapts
+from quickstudy.evaluation.endings import Endings
 from quickstudy.evaluation.estimates import LastEstimates, has_estimates
 from quickstudy.evaluation.limits import Limit, Limits
 from quickstudy.evaluation.long_run import TENTHS, long_run
-from quickstudy.evaluation.results import Evaluation, Stage
+from quickstudy.evaluation.results import Evaluation
 from quickstudy.evaluation.scoring import (
     SCORED_EPISODES,
     OnEpisodes,
@@ -33,8 +34,9 @@ from quickstudy.evaluation.scoring import (
     score_stages,
     scoring_batch,
 )
-from quickstudy.evaluation.seen_tasks import any_seen
+from quickstudy.evaluation.seen_tasks import is_held_out
 from quickstudy.evaluation.skill_scores import episodes_of_a_skill, score_skills, skill_paths
+from quickstudy.evaluation.stages import Stage
 from quickstudy.sampling.layout import Layout
 from quickstudy.sampling.run_keys import run_key
 from quickstudy.sampling.sampler import Sampler, sampler_for
@@ -57,7 +59,7 @@ class EvalOptions:
         None, "scored episodes per task and stage (default: 10, or 100 on one task)", at_least=1
     )
     split: TestSplit | None = option(None, "which tasks (default: test, or an adapted run's own)")
-    deterministic: bool = option(False, "score the likeliest actions; adapting still explores")
+    deterministic: bool = option(True, "score the likeliest actions, which an export takes")
     seed: int = option(0, "of the tasks and episodes", at_least=0)
     # Only some commands have flags for these.
     limit: tuple[str, ...] = derived(())
@@ -121,8 +123,13 @@ def detailed_evaluation(
             ran_on = long_run(
                 agent, family, layout, tasks, key, **sizes, deterministic=options.deterministic
             )
-        last = LastEstimates(last_stage)
-        notes = [limits.note, on_episodes, last.note if has_estimates(agent) else None]
+        last, endings = LastEstimates(last_stage), Endings(family)
+        notes = [
+            limits.note,
+            endings.note,
+            on_episodes,
+            last.note if has_estimates(agent) else None,
+        ]
         scores, swap_gains = score_stages(
             agent._method,
             agent.state,
@@ -147,13 +154,18 @@ def detailed_evaluation(
         trial = [each.returns for each in scores[: plan.stages + 1]]
         trial_return = Estimate.of_returns(np.sum(trial, axis=0))
     earlier_steps = adaptation.env_steps if adaptation and split == "adapted" else 0
-    held_out = split != "train" and not any_seen(tasks, agent._checkpoint.seen_tasks)
+    held_out = is_held_out(agent, tasks, split)
     departures = {
         "not the test split": split != "test",
         "the goals occurred in training": split == "test" and not held_out,
         f"trained on {config.env_name}": config.env_name != family.name,
     }
     curve, returns = _curve(scores, earlier_steps, family.spec.team), [x.returns for x in scores]
+    failed = sampler.usage.failures / max(sampler.usage.episodes, 1)  # whatever --on-end says
+    curve = tuple(
+        replace(stage, tripped=max(endings.tripped(n), failed), limits=limits.in_stage(n))
+        for n, stage in enumerate(curve)
+    )
     swap_gain = None if swap_gains is None else Estimate.of(swap_gains)
     summary = Evaluation(
         algorithm=config.algorithm,
@@ -179,6 +191,7 @@ def detailed_evaluation(
         worst_tasks=_worst_tasks(tasks, np.array(returns)) if len(tasks) > 1 else (),
         limits=limits.shares(),
         long_run=ran_on,
+        ended=endings.ended(),
     )
     return DetailedEvaluation(summary, tasks, np.array(returns), paths)
 

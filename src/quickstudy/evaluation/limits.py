@@ -82,6 +82,9 @@ class Limits:
             holds = limit.holds(values.reshape(*rollout.valid.shape, -1))
             self._broken[text][stage].append((rows & ~holds).any(axis=-1))
 
+    def in_stage(self, stage: int) -> dict[str, float] | None:
+        return {k: float(np.concatenate(x[stage]).mean()) for k, x in self._broken.items()} or None
+
     def shares(self) -> dict[str, Estimate] | None:
         return {
             text: Estimate.of_shares(np.hstack([*map(np.concatenate, stages.values())]))

@@ -15,6 +15,8 @@ from quickstudy.core.intervals import figure
 from quickstudy.core.spaces import ActionSpace, Box
 from quickstudy.core.types import Rollout, Task
 from quickstudy.envs.endless import Endless
+from quickstudy.evaluation.adaptation import NEGLIGIBLE
+from quickstudy.evaluation.endings import on_end, trips
 from quickstudy.evaluation.scoring import scoring_batch
 from quickstudy.sampling.layout import Layout
 from quickstudy.sampling.request import task_streams
@@ -31,6 +33,10 @@ class CannotRunOn(InputError):
     """The simulator ends its episode, or fails, past its time limit."""
 
 
+class FailsLate(CannotRunOn):
+    """It fails. Under another controller it may not."""
+
+
 @dataclass(frozen=True)
 class LongRun:
     """Means per step, for each tenth of the run. A tenth that no episode reached has None."""
@@ -39,17 +45,32 @@ class LongRun:
     reward: list[float | None]
     action_change: list[float | None]  # as a share of the action's range
     ended: float  # the share of episodes that the simulator ended early
+    tripped: float = 0.0  # the share that ended in failure
+    # For each task, the mean reward within the time limit and in the second half.
+    early: Sequence[float] = ()
+    late: Sequence[float | None] = ()
+    scale: float = 0.0  # of early rewards: their size, or their spread if that is less
+
+    def late_mean(self) -> float | None:
+        """The reward per step in the second half."""
+        late = [x for x in self.reward[TENTHS // 2 :] if x is not None]
+        return float(np.mean(late)) if late else None
+
+    def movement(self) -> float:
+        return float(np.mean([x for x in self.action_change if x is not None] or [0]))
 
     def late_reward(self) -> str:
-        """Of the second half."""
-        late = [x for x in self.reward[TENTHS // 2 :] if x is not None]
-        ended = f" ({self.ended:.0%} of episodes end early)" * bool(self.ended)
-        return figure(float(np.mean(late))) + ended if late else "unknown (all episodes end early)"
+        late, ended = self.late_mean(), f" ({self.ended:.0%} of episodes end early)"
+        if late is None:
+            return "unknown (all episodes end early)"
+        return figure(late) + ended * bool(self.ended)
 
     def lines(self, who: str = "It") -> list[str]:
         rewards, changes = (
             [x for x in own if x is not None] for own in (self.reward, self.action_change)
         )
+        if not rewards:
+            return [f"{who} made the simulator fail in a run of {self.steps:,} steps."]
         ended = f" {self.ended:.0%} of the episodes ended early." if self.ended else ""
         return [
             f"{who} ran on for {self.steps:,} steps. A step's reward was {figure(rewards[0])} in "
@@ -78,6 +99,7 @@ def long_run(
     row_bytes = 30 * spec.observation.size + 32 * spec.action.size + 200
     require_memory(size * steps * row_bytes, "This evaluation", "Lower --run-for or --tasks.")
     totals, lengths = np.zeros((2, 2, TENTHS)), []
+    tripped, early, late = list[bool](), list[np.ndarray](), list[np.ndarray]()
     with (
         sampler_for(family, layout) as usual,
         sampler_for(Endless(family, steps), layout) as endless,
@@ -92,7 +114,7 @@ def long_run(
             except RunError as error:
                 if not str(error).startswith(family.name):
                     raise
-                raise CannotRunOn(
+                raise FailsLate(
                     f"{family.name} cannot run on for {steps:,} steps. {error}"
                 ) from error
             if _freezes(rollout, spec.horizon):
@@ -102,21 +124,42 @@ def long_run(
                 )
             valid, moves = rollout.valid[:, 0], action_changes(spec.action, rollout.action[:, 0])
             has_last = valid & (np.arange(steps) > 0)[None]
-            for total, values, rows in zip(
-                totals, (rollout.reward[:, 0], moves), (valid, has_last), strict=True
-            ):
+            failed = trips(family, rollout, rollout.valid, steps)[:, 0]
+            reward, paid = rollout.reward[:, 0], valid
+            if on_end(family) == "failure":  # each step that is left is charged, where it falls
+                is_left = failed[:, None] & (
+                    np.arange(steps)[None] >= valid.sum(axis=1)[:, None] - 1
+                )
+                worst = reward.min(axis=1, where=~is_left, initial=family.worst_reward())
+                reward, paid = np.where(is_left, worst[:, None], reward), valid | is_left
+            tripped += failed.tolist()
+            for own, rows in zip(reward, paid, strict=True):
+                early.append(own[rows][: min(spec.horizon, steps // 2)])
+                late.append(own[rows][steps // 2 :])
+            for total, values, rows in zip(totals, (reward, moves), (paid, has_last), strict=True):
                 total += [
                     np.bincount(tenth, x.sum(axis=0, dtype=float)) for x in (values * rows, rows)
                 ]
             lengths += valid.sum(axis=1).tolist()
+        failures = endless.usage.failures
     longest = max(lengths)
     if spec.horizon <= longest < steps and lengths.count(longest) > len(lengths) / 2:
         raise CannotRunOn(
             f"{family.name} cannot run on: it ends its episode by itself after {longest:,} steps. "
             + (_RAISE_LIMIT if family.backend == "vector" else _TRUNCATE)
         )
-    reward, change = ([float(x / n) if n else None for x, n in each.T] for each in totals)
-    return LongRun(steps, reward, change, float(np.mean(np.less(lengths, steps))))
+    rewards, changes = ([float(x / n) if n else None for x, n in each.T] for each in totals)
+    pooled = np.concatenate(early, dtype=float)
+    return LongRun(
+        steps,
+        rewards,
+        changes,
+        ended=float(np.mean(np.less(lengths, steps))),
+        tripped=max(sum(tripped), failures) / len(tasks),
+        early=[float(own.mean()) for own in early],
+        late=[float(own.mean()) if own.size else None for own in late],
+        scale=float(min(abs(pooled.mean()), pooled.std())) + NEGLIGIBLE * abs(float(pooled.mean())),
+    )
 
 
 def _freezes(rollout: Rollout, horizon: int) -> bool:

@@ -13,35 +13,10 @@ from quickstudy.evaluation.limits import limit_lines
 from quickstudy.evaluation.long_run import LongRun
 from quickstudy.evaluation.meta_world_scores import MetaWorldScores
 from quickstudy.evaluation.skill_scores import SkillScores
+from quickstudy.evaluation.stages import Stage, shown_stages, stage_titles
+from quickstudy.evaluation.verdict import Verdict
 
-_MOST_SHOWN_STAGES = 12
-
-
-@dataclass(frozen=True)
-class Stage:
-    stage: int
-    env_steps: float
-    returns: Estimate
-    success: Estimate | None
-    discounted_return: Estimate | None = None  # by elapsed time; the mean of a team's agents
-    agents: dict[str, Estimate] | None = None  # each one's return
-    worst: float | None = None  # the mean return of the worst 5% of tasks
-
-    def to_dict(self) -> dict[str, Any]:
-        fields = dataclasses.asdict(self).items()
-        return {"return" if key == "returns" else key: value for key, value in fields}
-
-    def cells(self) -> tuple[str, ...]:
-        others = (str(each or "") for each in (self.success, self.discounted_return))
-        worst = "" if self.worst is None else figure(self.worst)
-        return str(self.stage), f"{self.env_steps:,.0f}", str(self.returns), worst, *others
-
-
-def stage_titles(stages: Sequence[Stage]) -> tuple[str, ...]:
-    success = "success" * any(each.success for each in stages)
-    discounted = "discounted return" * any(each.discounted_return for each in stages)
-    worst = "worst 5%" * any(each.worst is not None for each in stages)
-    return "stage", "steps on the task", "return (95% interval)", worst, success, discounted
+HELD_OUT = {True: "held out", False: "not held out", None: "perhaps not held out"}
 
 
 @dataclass(frozen=True)
@@ -52,6 +27,7 @@ class ScoredBaseline:
     curve: tuple[Stage, ...]
     limits: dict[str, Estimate] | None
     long_run: LongRun | None
+    ended: Estimate | None
     role: str = "baseline"
 
 
@@ -60,7 +36,7 @@ class Evaluation:
     algorithm: str
     env: str
     split: str
-    held_out: bool
+    held_out: bool | None  # None where it cannot be known
     tasks: int
     episodes: int
     deterministic: bool
@@ -69,11 +45,11 @@ class Evaluation:
     total_env_steps: int
     trial_return: Estimate | None = None  # the total of the trained stages, if they form one trial
     task_revealed: bool = False
-    divergences: int = 0  # simulations that failed, and were run again
+    divergences: int = 0  # MuJoCo simulations that failed
     metaworld: MetaWorldScores | None = None
     agent_steps: int | None = None  # a team's decisions in the scored episodes
     skills: SkillScores | None = None
-    failures: int = 0  # episodes that --on-failure ended
+    failures: int = 0  # episodes that --on-failure or a divergence ended
     estimates: dict[str, Accuracy] | None = None  # of each condition, after the last stage
     adapts: bool | None = None
     swap_gain: Estimate | None = None  # the last stage's return, less that with another's learning
@@ -84,6 +60,8 @@ class Evaluation:
     long_run: LongRun | None = None
     baselines: tuple[ScoredBaseline, ...] = ()
     versus: dict[str, Estimate] | None = None  # the last stage's return, less each baseline's
+    ended: Estimate | None = None  # the share of scored episodes that terminated
+    verdict: Verdict | None = None  # beside a baseline
 
     def to_dict(self) -> dict[str, Any]:
         """The document that `--json` prints."""
@@ -103,13 +81,15 @@ class Evaluation:
     def proof(self) -> list[str]:
         """Where it is worst, and how it does on the limits, on a long run and beside baselines."""
         lines = [worst_line(self.worst_tasks[0], len(self.curve) > 1)] if self.worst_tasks else []
+        lines += trip_lines(self.curve)
         lines += limit_lines(self.limits) + (self.long_run.lines() if self.long_run else [])
         for each in self.baselines:
             lead, (stage,) = (self.versus or {})[each.name], each.curve
             lines += [
                 f"{baseline_words(each.name, each.arguments, each.trained_steps)} It scores "
                 f"{stage.returns}, and {figure(stage.worst or 0)} in the worst 5%.",
-                versus_line(self.algorithm, each.name, lead),
+                *return_lines(self.algorithm, self.curve, each.name, lead, self.verdict),
+                *trip_lines(each.curve, each.name),
                 *limit_lines(each.limits, each.name),
                 *(each.long_run.lines(each.name) if each.long_run else ()),
             ]
@@ -126,13 +106,16 @@ class Evaluation:
             total += aligned(accuracy_rows(self.estimates))
         if self.skills:
             total.append(str(self.skills))
-        if self.divergences:
-            total.append(f"{self.divergences} simulations diverged, and were run again.")
         if self.failures:
             total.append(failures_note(self.failures))
         if self.metaworld:
             total += [*aligned(self.metaworld.rows()), *self.metaworld.notes()]
-        return "\n".join([self._heading(), *aligned(rows), *total, *self._verdict(), *self.proof()])
+        total += [
+            *self._adaptation(),
+            *self.proof(),
+            *(self.verdict.lines() if self.verdict else ()),
+        ]
+        return "\n".join([self._heading(), *aligned(rows), *total])
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         """What a notebook shows."""
@@ -143,8 +126,7 @@ class Evaluation:
             tasks = "the task that it adapted to"
         else:
             tasks = f"{self.tasks} {self.split} task{'s' * (self.tasks > 1)}"
-        held_out = "held out" if self.held_out else "not held out"
-        held_out += ", task revealed" * self.task_revealed
+        held_out = HELD_OUT[self.held_out] + ", task revealed" * self.task_revealed
         each = " each" if self.tasks > 1 else ""
         actions = "deterministic" if self.deterministic else "sampled"
         return (
@@ -152,7 +134,7 @@ class Evaluation:
             f"{self.episodes} episodes{each} with {actions} actions"
         )
 
-    def _verdict(self) -> list[str]:
+    def _adaptation(self) -> list[str]:
         if (words := self.adaptation()) is None:
             return []
         if words.mood != "bad":
@@ -166,6 +148,21 @@ def versus_line(ours: str, theirs: str, lead: Estimate) -> str:
         return f"{ours} cannot be told from {theirs}: the difference is {lead}."
     side, by = ("above", lead) if lead.sign() > 0 else ("below", -lead)
     return f"{ours} is clearly {side} {theirs}, by {by}."
+
+
+def return_lines(
+    ours: str, curve: Sequence[Stage], theirs: str, lead: Estimate, verdict: Verdict | None
+) -> list[str]:
+    """The last stage's lead. Under a veto a higher return is no win, and is not called one."""
+    stage = "After adapting, " * (len(curve) > 1)
+    if verdict is not None and verdict.vetoes:
+        return [f"{stage}{ours}'s return differs from {theirs}'s by {lead}."]
+    return [stage + versus_line(ours, theirs, lead)]
+
+
+def trip_lines(curve: Sequence[Stage], who: str = "It") -> list[str]:
+    share = max((stage.tripped for stage in curve), default=0)
+    return [f"{who} ends {share:.1%} of episodes in failure."] * bool(share)
 
 
 def baseline_words(name: str, arguments: Mapping[str, Any], steps: float) -> str:
@@ -198,14 +195,6 @@ def failures_note(count: int) -> str:
         f"The simulator failed in {count} episode{'s' * (count > 1)}. Each ended there, and was "
         "charged the worst reward for the steps that it had left."
     )
-
-
-def shown_stages(curve: Sequence[Stage]) -> list[Stage]:
-    """All of a short curve. A long one changes most at its start, so the gaps grow."""
-    if len(curve) <= _MOST_SHOWN_STAGES:
-        return list(curve)
-    rounded = {step * 10**power for step in (0, 1, 2, 5) for power in range(3)}
-    return [each for each in curve if each.stage in rounded or each is curve[-1]]
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:

@@ -98,8 +98,7 @@ def score_stages(
     """
     plan = algorithm.plan(sampler.spec)
     size, batches, swap_gains = scoring_batch(plan), [], []
-    # Adapting always explores, so a trial's own episodes can score only sampled actions.
-    is_trial, swaps = plan.trial and not deterministic, last > 0 and len(tasks) > 1
+    is_trial, swaps = plan.trial, last > 0 and len(tasks) > 1
     in_trial = is_trial * (last if paired else last + 1)
     for start in range(0, len(tasks), size):
         own = tasks[start : start + size]
@@ -186,7 +185,7 @@ class _Batch(NamedTuple):
         return slot_returns(self.sampler._on_streams(actor, self.tasks, self.streams))
 
     def in_one_trial(self, quota: int) -> Iterator[StageScores]:
-        actor = self.algorithm.actor(self.state)
+        actor = self.algorithm.actor(self.state, self.deterministic)
         rollout = self.sampler._on_streams(actor, self.tasks, self.streams, quota)
         returns, lengths, successes = by_episode(rollout, quota)
         steps, agents = steps_to_success(rollout, quota), self._agents(rollout, quota)

@@ -1,10 +1,12 @@
 """Which tasks training has drawn, so that an evaluation can say whether it is held out."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from quickstudy.agents.agent import Agent
 from quickstudy.core.courses import at_start
 from quickstudy.core.protocols import Actor, Goals
 from quickstudy.core.tasks import task_id
@@ -50,8 +52,22 @@ class TrainingCollect:
         return self._sampler.rows(actor, tasks, key, slots=slots, rows=rows)
 
 
-def any_seen(tasks: Iterable[Task], seen: np.ndarray) -> bool:
-    return bool(np.isin(_ids(tasks), seen).any() or (seen == UNKNOWN_TASK).any())
+def is_held_out(agent: Agent, tasks: Sequence[Task], split: str) -> bool | None:
+    """None if it has learned from episodes whose tasks are unknown."""
+    seen, adaptation = agent._checkpoint.seen_tasks, agent._config.adaptation
+    if split in ("train", "adapted") or np.isin(_ids(tasks), seen).any():
+        return False
+    if adaptation is not None and adaptation.task is None:
+        return None
+    if adaptation is not None and any(_agree(adaptation.task, task) for task in tasks):
+        return False
+    return None if (seen == UNKNOWN_TASK).any() else True
+
+
+def _agree(described: Any, task: Task) -> bool:
+    """A user may describe a task by some of its keys."""
+    shared = described.keys() & task.keys()
+    return bool(shared) and all(np.array_equal(described[key], task[key]) for key in shared)
 
 
 def _ids(tasks: Iterable[Task]) -> np.ndarray:

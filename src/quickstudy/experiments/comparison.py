@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from quickstudy.actors.basic import RandomActor
 from quickstudy.agents.agent import load
+from quickstudy.checks.fingerprint import Fingerprint
 from quickstudy.core import activity
 from quickstudy.core.errors import InputError
 from quickstudy.core.family import Family
 from quickstudy.core.text_files import read_text
 from quickstudy.evaluation.baselines.naming import Baseline
-from quickstudy.evaluation.baselines.tuning import Tuned, try_baseline, tune
-from quickstudy.evaluation.evaluate import score_baseline
-from quickstudy.evaluation.fixed import fixed_agent
+from quickstudy.evaluation.baselines.tuning import Tuned, tune
+from quickstudy.evaluation.baselines.vetting import try_baseline
+from quickstudy.evaluation.evaluate import score_baseline, score_random
 from quickstudy.evaluation.held_out import (
     EvalOptions,
     detailed_evaluation,
@@ -33,7 +33,7 @@ from quickstudy.storage.config import Config, as_json_value, recipe_to_json
 from quickstudy.storage.files import write_atomically
 from quickstudy.storage.folder import COMPARISON_FILE, RunFolder
 from quickstudy.training.loop import Callback
-from quickstudy.training.run import Run, prepare_run
+from quickstudy.training.run import Run, fingerprint_of, prepare_run
 from quickstudy.training.starting_point import StartingPoint
 from quickstudy.training.timetable import Timetable
 
@@ -52,6 +52,7 @@ class _Seed(NamedTuple):
     config: Config
     folder: RunFolder
     start: StartingPoint
+    fingerprint: Fingerprint
 
 
 def compare(
@@ -66,7 +67,9 @@ def compare(
 ) -> Comparison:
     """Runs that the folder already holds are kept, and trained on where they fall short."""
     _require_own_folder(folder)
-    runs = [run for entrant in entrants for run in _runs_of(entrant, folder, seeds, steps)]
+    runs: list[_Seed] = []
+    for entrant in entrants:
+        runs += _runs_of(entrant, folder, seeds, steps, runs[0].fingerprint if runs else None)
     options = dataclasses.replace(fitted_to(family, options), paired=True)
     _require_scorable(entrants, options)
     Limits(options.limit, family)  # which refuses one that names nothing
@@ -102,19 +105,23 @@ def _require_scorable(entrants: Sequence[Entrant], options: EvalOptions) -> None
         require_room_to_score(plan, spec, options.tasks or 1, options.episodes or 1, stages)
 
 
-def _runs_of(entrant: Entrant, root: RunFolder, seeds: range, steps: int) -> Iterator[_Seed]:
+def _runs_of(
+    entrant: Entrant, root: RunFolder, seeds: range, steps: int, fingerprint: Fingerprint | None
+) -> Iterator[_Seed]:
     settings = entrant.settings._replace(budget=Budget(steps=steps))
     prepared = prepare_run(settings, entrant.family, None)
     config, start = prepared.config, prepared.start
     assert start is not None
+    fingerprint = fingerprint or fingerprint_of(entrant.family, config.layout)
     entrant = entrant._replace(settings=settings._replace(algorithm=prepared.algorithm))
     for seed in seeds:
         seeded = dataclasses.replace(config, run=dataclasses.replace(config.run, seed=seed))
         folder = RunFolder(f"{root.name.rstrip('/')}/{entrant.name}/seed-{seed}")
-        run = _Seed(entrant, seeded, folder, start)
+        run = _Seed(entrant, seeded, folder, start, fingerprint)
         run = _annealed_to_budget(run) if entrant.anneals_to_budget else run
         if run.folder.holds_run():
             require_same_settings(folder, run.config, run.entrant.settings.algorithm)
+            require_same_simulator(folder, dataclasses.replace(prepared, fingerprint=fingerprint))
             _require_fair_budget(run)
             _require_same_demonstrations(run)
             _require_same_start(run)
@@ -141,7 +148,9 @@ def _annealed_to_budget(run: _Seed) -> _Seed:
 def require_same_settings(folder: RunFolder, wanted: Config, algorithm: Any) -> None:
     def settings(config: Config) -> dict[str, Any]:
         named = {"algorithm": config.algorithm, **recipe_to_json(config.recipe), **config.options}
-        del named["import_path"]
+        # These change no step that was learned from.
+        del named["import_path"], named["on_failure"], named["allow_no_effect"]
+        named["on_end"] = named["on_end"] if named["on_end"] == "failure" else None
         return json.loads(json.dumps(named | vars(config.run) | vars(config.inputs), default=repr))
 
     recorded = folder.read_config()
@@ -156,6 +165,14 @@ def require_same_settings(folder: RunFolder, wanted: Config, algorithm: Any) -> 
                 f"{folder.name} has {name} {was.get(name)}, not {now.get(name)}. Repeat the "
                 "command that began it, or give a new folder with --out."
             )
+
+
+def require_same_simulator(folder: RunFolder, run: Run) -> None:
+    if run.simulator_changed(folder):
+        raise InputError(
+            f"{run.family.name} has changed since {folder.name} was trained on it: the same seeds "
+            "and actions give other episodes. Restore it, or give a new folder with --out."
+        )
 
 
 def _require_fair_budget(run: _Seed) -> None:
@@ -191,7 +208,7 @@ def _require_same_start(run: _Seed) -> None:
 
 
 def _train(run: _Seed, watch: Watch) -> None:
-    entrant, config, folder, start = run
+    entrant, config, folder, start, fingerprint = run
     begun = folder.holds_run()
     if begun and config.budget.share_used(_progress(run)) >= 1:
         return
@@ -199,7 +216,7 @@ def _train(run: _Seed, watch: Watch) -> None:
         write_atomically(folder.path.with_name(_START_FILE), start.policy_digest().encode())
     with watch(f"{entrant.name}, seed {config.run.seed}", config.preset) as callback:
         algorithm, family = entrant.settings.algorithm, entrant.family
-        Run(algorithm, family, config, folder, None if begun else start).train(
+        Run(algorithm, family, config, folder, None if begun else start, fingerprint).train(
             callback, Timetable()
         )
 
@@ -215,7 +232,7 @@ def _scored(runs: list[_Seed], options: EvalOptions) -> Scored:
     entrant, evaluations = runs[0].entrant, []
     if not entrant.settings.algorithm.plan(entrant.family.spec).stages:
         options = dataclasses.replace(options, stages=None)
-    for own, config, folder, _ in runs:
+    for own, config, folder, *_ in runs:
         agent = load(folder.name, algorithm=own.settings.algorithm)
         layout, seed = config.layout, config.run.seed
         with activity.doing(f"evaluating {entrant.name}, seed {seed}"):
@@ -234,9 +251,7 @@ def scored_others(
         with activity.doing(f"evaluating {name}"):
             own = [score_baseline(each, like, family, options, layout, seed) for seed in seeds]
         scored.append(Scored(name, "baseline", name, own, each.steps, arguments))
-    agent = fixed_agent(RandomActor(family.spec), like, family)
-    options = dataclasses.replace(options, stages=None, run_for=None)
-    own = [detailed_evaluation(agent, family, options, layout, repeat=seed) for seed in seeds]
+    own = [score_random(like, family, options, layout, seed) for seed in seeds]
     return [*scored, Scored("random", "random", "random", own, 0)]
 
 
@@ -265,5 +280,5 @@ def claimed_folder(folder: RunFolder) -> Iterator[None]:
 
 
 def _write_document(folder: RunFolder, document: dict[str, Any]) -> None:
-    text = json.dumps({"format_version": 1, **document}, indent=2) + "\n"
+    text = json.dumps({"format_version": 2, **document}, indent=2) + "\n"
     write_atomically(folder.path / COMPARISON_FILE, text.encode())

@@ -3,7 +3,7 @@
 import csv
 import dataclasses
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -16,17 +16,20 @@ from quickstudy.evaluation.held_out import DetailedEvaluation
 from quickstudy.evaluation.limits import limit_lines
 from quickstudy.evaluation.long_run import LongRun
 from quickstudy.evaluation.results import (
-    Stage,
+    HELD_OUT,
     aligned,
     baseline_words,
-    shown_stages,
-    stage_titles,
-    versus_line,
+    return_lines,
+    trip_lines,
 )
+from quickstudy.evaluation.stages import Stage, shown_stages, stage_titles
+from quickstudy.evaluation.verdict import Contender, Rival, Verdict, judge
 
 Role = Literal["method", "non-adapting", "oracle", "baseline", "random"]
 
 NOTES = {"non-adapting": " (does not adapt)", "oracle": " (told the task)"}
+# A lead below this share of a return, and of what training gained, is of no matter.
+_NO_MATTER = 0.05
 ONE_SEED = (
     "There is one seed, so this is about these very controllers, and not about the methods. "
     "Another seed would train others."
@@ -43,8 +46,8 @@ class Scored(NamedTuple):
     trained_steps: float
     arguments: dict[str, Any] | None = None  # of a baseline
 
-    def lead_over(self, other: "Scored") -> Estimate:
-        ours, theirs = ([each.returns[-1] for each in x.seeds] for x in (self, other))
+    def lead_over(self, other: "Scored", stage: int = -1) -> Estimate:
+        ours, theirs = ([each.returns[stage] for each in x.seeds] for x in (self, other))
         if len(ours) == 1:
             return Estimate.of(ours[0] - theirs[0])
         return Estimate.of_difference([x.mean() for x in ours], [x.mean() for x in theirs])
@@ -58,11 +61,11 @@ class Method:
     role: Role
     algorithm: str
     trained_steps: float
-    held_out: bool
+    held_out: bool | None
     curve: tuple[Stage, ...]
     trial_return: Estimate | None
     returns_by_seed: tuple[tuple[float, ...], ...]
-    failures: int = 0  # scored episodes that --on-failure ended, over all seeds
+    failures: int = 0  # scored episodes that the simulator failed in, over all seeds
     gain: Estimate | None = None
     swap_gain: Estimate | None = None
     adapts: bool | None = None
@@ -73,6 +76,8 @@ class Method:
     estimates: dict[str, Accuracy] | None = None
     worst_tasks: tuple[dict[str, Any], ...] = ()
     long_run: LongRun | None = None
+    ended: Estimate | None = None  # the share of its scored episodes that terminated
+    first_versus: dict[str, Estimate] = field(default_factory=dict)  # its lead in a first episode
 
     @classmethod
     def of(cls, scored: Scored, others: Sequence[Scored]) -> "Method":
@@ -86,7 +91,7 @@ class Method:
         return cls(
             *scored[:3],
             float(scored.trained_steps),
-            all(seed.held_out for seed in seeds),
+            _all_held_out(seed.held_out for seed in seeds),
             curve,
             _if_any([seed.trial_return for seed in seeds], _of_returns),
             tuple(tuple(stage.returns.mean for stage in seed.curve) for seed in seeds),
@@ -100,7 +105,13 @@ class Method:
             seeds[0].estimates,
             seeds[0].worst_tasks,
             seeds[0].long_run,
+            _if_any([seed.ended for seed in seeds], _of_shares),
+            {other.name: scored.lead_over(other, 0) for other in others if other is not scored},
         )
+
+    @property
+    def contender(self) -> Contender:
+        return Contender(self.name, self.curve, self.long_run)
 
     def adaptation(self) -> Words | None:
         if self.gain is None:
@@ -113,21 +124,33 @@ class Method:
 class Comparison:
     env: str
     split: str
-    held_out: bool
+    held_out: bool | None
     tasks: int
     episodes: int
     deterministic: bool
     seeds: tuple[int, ...]
     steps: int
     methods: tuple[Method, ...]
+    verdict: Verdict | None = None
 
     @classmethod
     def of(cls, scored: Sequence[Scored], seeds: range, steps: int) -> "Comparison":
         """The last is random play, which took the options as they were given."""
         methods, last = [Method.of(each, scored) for each in scored], scored[-1].seeds[0].summary
-        held_out = all(method.held_out for method in methods)
+        held_out = _all_held_out(method.held_out for method in methods)
         scoring = (last.tasks, last.episodes, last.deterministic)
-        return cls(last.env, last.split, held_out, *scoring, (*seeds,), steps, (*methods,))
+        return cls(last.env, last.split, held_out, *scoring, (*seeds,), steps, (*methods,)).judged()
+
+    def judged(self, cautions: Sequence[str] = (), unproven: Sequence[str] = ()) -> "Comparison":
+        """With the verdict on the method that is best in a first episode."""
+        learners = self.with_role("method") or self.with_role("non-adapting")
+        ours, random = max(learners, key=lambda x: x.curve[0].returns.mean), self.methods[-1]
+        rivals = [
+            Rival(each.contender, ours.first_versus[each.name], each.first_versus[random.name])
+            for each in self.with_role("baseline")
+        ]
+        verdict = judge(ours.contender, rivals, random.curve[0], cautions, unproven)
+        return dataclasses.replace(self, verdict=verdict)
 
     def with_role(self, *roles: Role) -> list[Method]:
         return [each for each in self.methods if each.role in roles]
@@ -178,12 +201,11 @@ class Comparison:
 
     def heading(self) -> str:
         tasks = f"{self.tasks} {self.split} task{'s' * (self.tasks > 1)}"
-        held_out = "held out" if self.held_out else "not held out"
         if len(self.seeds) > 1:
             over = f"{len(self.seeds)} seeds"
         else:
             over = f"{'tasks' if self.tasks > 1 else 'episodes'}, as there is one seed"
-        return f"{self.env}: {tasks} ({held_out}), with intervals over {over}"
+        return f"{self.env}: {tasks} ({HELD_OUT[self.held_out]}), with intervals over {over}"
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         """What a notebook shows."""
@@ -199,16 +221,17 @@ class Comparison:
                 lines.append(f"{method.name}'s trial total is {method.trial_return}.")
             if words := method.adaptation():
                 lines.append(f"{method.name}: {words.headline} {words.evidence}")
-            lines += [
-                "After adapting, " * (len(method.curve) > 1)
-                + versus_line(method.name, x.name, lead)
-                for x in self.with_role("non-adapting", "baseline")
-                if (lead := method.versus.get(x.name))
-            ]
-        lines += filter(None, [self.nothing_to_adapt_to()])
+            for each in self.with_role("non-adapting", "baseline"):
+                if lead := method.versus.get(each.name):
+                    verdict = self.verdict if each.role == "baseline" else None
+                    lines += return_lines(method.name, method.curve, each.name, lead, verdict)
+        lines += filter(None, [self.worth_of_adapting()])
         for each in self.with_role("method", "non-adapting", "baseline"):
-            lines += limit_lines(each.limits, each.name)
+            lines += trip_lines(each.curve, each.name) + limit_lines(each.limits, each.name)
             lines += each.long_run.lines(each.name) if each.long_run else []
+        if self.verdict is not None and self.with_role("baseline"):
+            headline, *rest = self.verdict.lines()
+            lines += [f"Of {self.verdict.controller}: {headline}", *rest]
         if len(self.seeds) == 1:
             lines.append(ONE_SEED)
         learners = self.with_role("method", "non-adapting", "oracle")
@@ -219,26 +242,36 @@ class Comparison:
             )
         return lines
 
-    def nothing_to_adapt_to(self) -> str | None:
-        """If neither being told the task nor finding it out beats the control."""
-        for oracle, control in zip(
-            self.with_role("oracle"), self.with_role("non-adapting"), strict=False
-        ):
-            knowing = [oracle, *(each for each in self.methods if each.adapts)]
+    def worth_of_adapting(self) -> str | None:
+        """What it comes to, unless being told the task or finding it out beats the control."""
+        pairs = zip(self.with_role("oracle"), self.with_role("non-adapting"), strict=False)
+        for oracle, control in pairs:
+            knowing = [oracle, *self.with_role("method")]
             leads = [each.versus[control.name] for each in knowing if each.versus]
-            if leads and all(
-                lead.sign(NEGLIGIBLE * abs(control.curve[0].returns.mean)) <= 0 for lead in leads
-            ):
+            score = abs(control.curve[0].returns.mean)
+            if not leads or any(lead.sign(NEGLIGIBLE * score) > 0 for lead in leads):
+                return None
+            lead, learned = leads[0], control.versus["random"]
+            margin = _NO_MATTER * min(score, learned.mean) if learned.sign() > 0 else 0
+            ends = [-(lead.low or 0), *(x.high for x in leads if x.high is not None)]
+            if lead.low is not None and max(ends) < margin:
                 return (
-                    f"The oracle, which is told the task, is no better than {control.name}: its "
-                    f"lead is {leads[0]}. At this budget there is nothing to adapt to, and a fixed "
+                    f"The oracle, which is told the task, is level with {control.name}: its lead "
+                    f"is {lead}. At this budget there is nothing to adapt to, and a fixed "
                     "controller will do."
                 )
+            return (
+                f"The oracle, which is told the task, leads {control.name} by {lead}. That does "
+                "not show whether adapting is worth anything here. More training or tasks may."
+            )
         return None
 
 
 def _stage(seeds: Sequence[Stage]) -> Stage:
     agents = {k: _of_returns([(x.agents or {})[k] for x in seeds]) for k in seeds[0].agents or ()}
+    limits = {
+        k: float(np.mean([(x.limits or {})[k] for x in seeds])) for k in seeds[0].limits or ()
+    }
     return Stage(
         seeds[0].stage,
         float(np.mean([each.env_steps for each in seeds])),
@@ -247,7 +280,13 @@ def _stage(seeds: Sequence[Stage]) -> Stage:
         _if_any([each.discounted_return for each in seeds], _of_returns),
         agents or None,
         float(np.mean([each.worst or 0 for each in seeds])),
+        float(np.mean([each.tripped for each in seeds])),
+        limits or None,
     )
+
+
+def _all_held_out(flags: Iterable[bool | None]) -> bool | None:
+    return min(flags, key=[False, None, True].index)
 
 
 def _of_means(seeds: Sequence[Estimate]) -> Estimate:

@@ -9,7 +9,7 @@ from quickstudy.core.teams import Mode
 from quickstudy.envs.families import make_family
 from quickstudy.envs.tasks.conditions import read_conditions
 from quickstudy.envs.tasks.distributions import Distribution
-from quickstudy.envs.tasks.recipe import OnFailure, Recipe
+from quickstudy.envs.tasks.recipe import OnEnd, OnFailure, Recipe
 from quickstudy.sampling.jax_setup import set_up_jax
 
 
@@ -33,6 +33,7 @@ def tasks(
     action_delay: int | Distribution | str | None = None,
     redraw_every: int | None = None,
     drift: int | None = None,
+    on_end: OnEnd | None = None,
 ) -> TaskFamily:
     """A task family from a name, a class or a function that makes an environment.
 
@@ -49,5 +50,5 @@ def tasks(
     table = read_conditions(conditions)
     guards = (on_failure, allow_no_effect, hide_reward)
     real_plant: tuple[Any, Any, Any, Any] = (sensor_noise, action_delay, redraw_every, drift)
-    recipe = Recipe(env, arguments, usual, ood, *settings, table, *guards, *real_plant)
+    recipe = Recipe(env, arguments, usual, ood, *settings, table, *guards, *real_plant, on_end)
     return make_family(recipe.pinned())

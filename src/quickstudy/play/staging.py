@@ -11,6 +11,7 @@ from typing import Any
 from quickstudy.core.errors import InputError, RunError, blamed_on
 from quickstudy.core.family import Family
 from quickstudy.core.types import Task
+from quickstudy.core.watchdog import STARTUP_SECONDS
 from quickstudy.envs.adapters.host.sources import Source
 from quickstudy.play import opengl
 from quickstudy.play.host_scene import HostScene
@@ -87,7 +88,7 @@ class _ChildScene:
         self._child.stop()
 
     def _call(self, method: str, arguments: tuple[Any, ...]) -> Any:
-        patience = max(self._timeout, 0 if method in self._begun else process.STARTUP_SECONDS)
+        patience = max(self._timeout, 0 if method in self._begun else STARTUP_SECONDS)
         self._begun.add(method)
         self._child.send(pickle.dumps((method, arguments)))
         try:

@@ -143,7 +143,7 @@ class Bank:
         self._started_at[env_id] = self._row
         obs = self._spec.observation.flatten(self._instances[env_id].reset(seed))
         if not is_finite(obs):
-            raise RunError(f"{self._place()} gave an observation with NaN or infinity.")
+            raise RunError(f"{self.place()} gave an observation with NaN or infinity.")
         self._out.obs[env_id] = obs
 
     def _assign(self, jobs: Sequence[Job | None]) -> dict[int, Instance]:
@@ -182,9 +182,9 @@ class Bank:
     def _check_finite(self, values: np.ndarray, what: str) -> None:
         if not is_finite(values):
             self._current[0] = int(np.argwhere(~np.isfinite(values))[0, 0])
-            raise RunError(f"{self._place()} gave {what} with NaN or infinity. {ON_FAILURE}")
+            raise RunError(f"{self.place()} gave {what} with NaN or infinity. {ON_FAILURE}")
 
-    def _place(self) -> str:
+    def place(self) -> str:
         env_id = max(self._current[0], 0)
         job, step = self._jobs[env_id], self._row - self._started_at[env_id]
         assert job is not None
@@ -196,7 +196,7 @@ class Bank:
             return type(error)(*error.args)
         if isinstance(error, SpaceMismatch):
             return RunError(
-                f"{self._place()} gave an observation that does not fit its space: {error}."
+                f"{self.place()} gave an observation that does not fit its space: {error}."
             )
         in_step = self._row > self._started_at[max(self._current[0], 0)]
-        return raised_by_user_code(f"{self._place()} failed", error, ON_FAILURE * in_step)
+        return raised_by_user_code(f"{self.place()} failed", error, ON_FAILURE * in_step)

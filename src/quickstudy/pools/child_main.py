@@ -1,36 +1,21 @@
 """The entry point of a child process."""
 
 import contextlib
-import fcntl
 import os
 import pickle
 import signal
 import sys
-import threading
 
 from quickstudy.core.errors import InputError, RunError, raised_by_user_code
+from quickstudy.core.watchdog import end_with_parent
 from quickstudy.pools.relay import RelayingConnection
-
-
-def _end_with_parent(lifeline: int) -> None:
-    """Nothing is written to the lifeline, so it only becomes readable when the parent is gone."""
-
-    def watch() -> None:
-        os.read(lifeline, 1)
-        os.killpg(0, signal.SIGKILL)
-
-    threading.Thread(target=watch, daemon=True).start()
-    # Native code can hang while it holds the GIL, and then the thread never runs. On Linux the
-    # kernel's SIGIO ends the process group without it.
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def main() -> None:
     channel, lifeline = map(int, sys.argv[1:])
     del sys.argv[1:]  # a simulator may parse them
     os.set_inheritable(channel, False)
-    _end_with_parent(lifeline)
+    end_with_parent(lifeline, -os.getpid())
     # A scheduler signals every process of a job. The parent saves first, and then stops us.
     signal.signal(signal.SIGTERM, lambda number, frame: None)
 

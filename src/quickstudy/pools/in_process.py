@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from quickstudy.core import activity
+from quickstudy.core import activity, watchdog
 from quickstudy.pools.bank import Bank, BankSettings, Job
 from quickstudy.pools.records import copy_records, record_dtype
 
@@ -15,6 +15,7 @@ class _TimedCurrent(list[int]):
 
     def __setitem__(self, index: Any, env_id: Any) -> None:
         activity.advance()
+        watchdog.own_page().place[0] = env_id
         super().__setitem__(index, env_id)
 
 
@@ -22,16 +23,20 @@ class InProcessPool:
     """Has the interface of `WorkerPool`, and is ready as soon as a call returns."""
 
     def __init__(self, settings: BankSettings) -> None:
-        self._bank = Bank(settings, _TimedCurrent([0]) if activity.has_deadline() else [0])
+        current = _TimedCurrent([0]) if activity.has_deadline() else watchdog.own_page().place
+        self._bank = Bank(settings, current)
         self._dtype = record_dtype(settings.spec, settings.info_shapes)
+        self._watched = watchdog.Watched(settings.name, place=self._bank.place)
 
     def reset(self, jobs: Sequence[Job | None], quota: int | None) -> None:
         self._records = np.zeros(len(jobs), self._dtype)
-        self._bank.reset(self._records, jobs, quota)
+        with self._watched:
+            self._bank.reset(self._records, jobs, quota)
 
     def step(self, actions: np.ndarray) -> None:
         self._records["action"] = actions
-        self._bank.step()
+        with self._watched:
+            self._bank.step()
 
     def result(self) -> np.ndarray:
         return copy_records(self._records)

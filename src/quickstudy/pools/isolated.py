@@ -5,17 +5,12 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, TypeVar
 
+from quickstudy.core import watchdog
 from quickstudy.core.activity import advance
 from quickstudy.core.errors import InputError, RunError
 from quickstudy.core.tasks import describe_task
 from quickstudy.core.types import Task
-from quickstudy.pools.process import (
-    DEFAULT_TIMEOUT,
-    MOST_RESTARTS,
-    STARTUP_SECONDS,
-    Child,
-    WorkerLost,
-)
+from quickstudy.pools.process import MOST_RESTARTS, Child, WorkerLost
 
 T = TypeVar("T")
 
@@ -29,10 +24,10 @@ class _Pulse(NamedTuple):
 
 def call_isolated(function: Callable[..., T], *arguments: Any, timeout: float | None) -> T:
     """function(*arguments, pulse), where it calls pulse(task, step) as a sign of life."""
-    timeout = timeout or DEFAULT_TIMEOUT
+    timeout = timeout or watchdog.patience.get().default_timeout()
     for _ in range(1 + MOST_RESTARTS):
         child = Child(_answer, function, arguments)
-        activity, patience = "while starting", max(timeout, STARTUP_SECONDS)
+        activity, patience = "while starting", max(timeout, watchdog.STARTUP_SECONDS)
         try:
             while child.connection.poll(patience):
                 message = child.receive()

@@ -9,6 +9,7 @@ from quickstudy.core.errors import RunError
 from quickstudy.core.family import Family
 from quickstudy.core.keyed_noise import keyed_bits
 from quickstudy.core.protocols import Simulations
+from quickstudy.core.rewards import charge
 from quickstudy.core.tasks import describe_task
 from quickstudy.core.types import NO_SUCCESS_FLAG, Spec
 from quickstudy.pools.bank import Job
@@ -18,7 +19,7 @@ KEPT_BATCHES = 3  # for training, validation, and a last partial batch
 
 
 class NativePool:
-    """Like `InProcessPool`. An environment that diverges ends its episode, and says so."""
+    """Like `InProcessPool`. A simulation that diverges has failed, and is charged for it."""
 
     def __init__(self, family: Family, name: str, spec: Spec, threads: int) -> None:
         self._family, self._name, self._spec, self._threads = family, name, spec, threads
@@ -73,17 +74,21 @@ class NativePool:
         diverged = self._records["diverged"][:] = result.diverged & running
         good = running & ~diverged
         out.final_obs[:] = result.obs if good.all() else np.where(good[:, None], result.obs, 0)
-        out.obs[:], out.reward[:] = out.final_obs, np.where(good, result.reward, 0)
+        out.reward[:] = np.where(good, result.reward, 0)
+        if diverged.any():  # the engine's state means nothing, so the last good one stands
+            out.final_obs[diverged], left = out.obs[diverged], self._spec.horizon - self._steps
+            out.reward[diverged] = charge(self._family.worst_reward(), left[diverged])
+        out.obs[:] = out.final_obs
         self._steps += running
         self._check_finite(out.final_obs, "an observation")
         self._check_finite(out.reward, "a reward")
 
-        out.terminated[:] = good & result.terminated.astype(bool)
-        out.truncated[:] = diverged | (running & (self._steps >= self._spec.horizon))
+        out.terminated[:] = diverged | (good & result.terminated.astype(bool))
+        out.truncated[:] = running & (self._steps >= self._spec.horizon)
         ended = out.terminated | out.truncated
         self._episodes += ended
         if self._quota is not None:
-            out.active[:] = good & (self._episodes < self._quota)
+            out.active[:] = running & (self._episodes < self._quota)
         out.first[:] = ended & out.active
         if out.first.any():
             self._reset_envs(np.flatnonzero(out.first))

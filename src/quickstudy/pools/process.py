@@ -20,12 +20,11 @@ from typing import Any
 import cloudpickle
 
 from quickstudy.core.errors import InputError
+from quickstudy.core.watchdog import STARTUP_SECONDS as STARTUP_SECONDS
+from quickstudy.core.watchdog import fate
 from quickstudy.pools.relay import Warned
 
 SUPPORTED = os.name == "posix"
-# Starting includes the simulator's imports, which a short step timeout must not cut off.
-STARTUP_SECONDS = 120.0
-DEFAULT_TIMEOUT = 60.0
 MOST_RESTARTS = 3
 
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
@@ -124,5 +123,5 @@ class Child:
             message = self.connection.recv_bytes()
         except (EOFError, OSError):
             self.stop()
-            raise WorkerLost(f"died with exit code {self._process.returncode}") from None
+            raise WorkerLost(fate(self._process.returncode)) from None
         return pickle.loads(message) if message else None

@@ -9,8 +9,9 @@ import numpy as np
 
 from quickstudy.core import activity
 from quickstudy.core.tasks import describe_task
+from quickstudy.core.watchdog import STARTUP_SECONDS
 from quickstudy.pools.bank import BankSettings, Job
-from quickstudy.pools.process import STARTUP_SECONDS, Child, WorkerLost, pack
+from quickstudy.pools.process import Child, WorkerLost, pack
 from quickstudy.pools.records import copy_records, record_dtype
 from quickstudy.pools.shared_memory import map_current_env, map_records, new_shared_file
 from quickstudy.pools.worker import serve

@@ -124,7 +124,7 @@ def _environment_flags(recipe: Recipe) -> Iterator[Flag]:
     yield from _pairs("vary", recipe.vary)
     yield from _pairs("vary_ood", recipe.vary_ood)
     yield from _flags({"conditions": recipe.conditions and recipe.conditions.file})
-    names = ("horizon", "reset_seed", "multi_agent", "discount_rate")
+    names = ("horizon", "reset_seed", "multi_agent", "discount_rate", "on_end")
     yield from _flags({name: getattr(recipe, name) for name in names})
     yield from _flags({"on_failure": "end" if recipe.on_failure == "end" else None})
     real_plant = recipe.real_plant.items()

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from quickstudy.actors.basic import RandomActor
 from quickstudy.agents.agent import Agent
 from quickstudy.core.errors import InputError
 from quickstudy.core.family import Family
@@ -14,8 +13,7 @@ from quickstudy.core.types import Task, Traits
 from quickstudy.envs.tasks.conditions import Conditions
 from quickstudy.envs.tasks.recipe import recipe_of
 from quickstudy.evaluation.baselines.naming import Baseline
-from quickstudy.evaluation.evaluate import beside_baselines
-from quickstudy.evaluation.fixed import fixed_agent
+from quickstudy.evaluation.evaluate import beside_baselines, score_random
 from quickstudy.evaluation.held_out import DetailedEvaluation, EvalOptions, detailed_evaluation
 from quickstudy.report.paths import Trails
 from quickstudy.sampling.layout import Layout
@@ -49,9 +47,8 @@ def measure(
     main = beside_baselines(agent, family, options, layout, baselines, on_progress, trails.keep)
     ood = random = None
     if not main.skill_paths:  # skills ignore the reward
-        player = fixed_agent(RandomActor(family.spec), agent._config, family)
-        unstaged = dataclasses.replace(options, tasks=len(main.tasks), stages=None)
-        random = detailed_evaluation(player, family, unstaged, layout, on_progress)
+        same_tasks = dataclasses.replace(options, tasks=len(main.tasks))
+        random = score_random(agent._config, family, same_tasks, layout)
         if main.summary.split in ("train", "test") and _has_ood(family):
             beyond = dataclasses.replace(options, split="ood")
             ood = detailed_evaluation(agent, family, beyond, layout, on_progress)

@@ -85,6 +85,8 @@ def _verdict(result: Comparison) -> Element:
     best = max(result.methods, key=lambda x: (x.role != "oracle", x.curve[-1].returns.mean))
     told = ", of those not told the task" * bool(result.with_role("oracle"))
     headline = f"{best.name} has the highest mean{told}: {best.curve[-1].returns}."
+    if (verdict := result.verdict) is not None and verdict.deploy is not None:
+        return verdict_box(verdict.mood, f"Of {verdict.controller}: {verdict.headline}", *parts)
     if not (flat := [each.name for each in result.methods if each.adapts is False]):
         return verdict_box("good" if best.adapts else "plain", headline, *parts)
     advice = (

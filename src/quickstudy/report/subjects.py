@@ -11,7 +11,8 @@ from quickstudy.core.intervals import Estimate
 from quickstudy.evaluation.adaptation import adapts
 from quickstudy.evaluation.estimates import Accuracy
 from quickstudy.evaluation.long_run import LongRun
-from quickstudy.evaluation.results import Stage
+from quickstudy.evaluation.stages import Stage
+from quickstudy.evaluation.verdict import Verdict
 from quickstudy.experiments.comparison_results import Comparison, Method
 from quickstudy.report.history import History, is_drawable, read_history
 from quickstudy.report.measuring import Measured
@@ -69,19 +70,45 @@ def read_comparison(folder: RunFolder) -> Comparison | None:
     try:
         if not document["methods"]:
             return None
-        fields = {field.name: document[field.name] for field in dataclasses.fields(Comparison)}
+        names = (field.name for field in dataclasses.fields(Comparison) if field.name != "verdict")
+        fields = {name: document[name] for name in names}
+        fields["held_out"] = _flag(fields["held_out"])
         fields |= {name: int(fields[name]) for name in ("tasks", "episodes", "steps")}
         fields["seeds"] = tuple(map(int, fields["seeds"]))
         fields["methods"] = tuple(_method(each, fields["methods"]) for each in fields["methods"])
         if not (fields["seeds"] and all(method.curve for method in fields["methods"])):
             raise ValueError("it has no scores")
-        return Comparison(**fields)
+        if (verdict := document.get("verdict")) is None:
+            return _judged_from_summaries(Comparison(**fields))
+        lists = {name: tuple(map(str, verdict[name])) for name in ("vetoes", "reasons", "cautions")}
+        return Comparison(**fields, verdict=Verdict(**verdict | lists))
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         problem = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise InputError(
             f"{folder.name}'s {COMPARISON_FILE} is damaged: {problem}. Repeat the compare "
             "command, which keeps the runs and writes it anew."
         ) from error
+
+
+def _judged_from_summaries(result: Comparison) -> Comparison:
+    """Format 1 has no verdict, and no paired leads in a first episode. Welch's stand in."""
+    count = len(result.seeds) if result.seeds[1:] else result.tasks
+
+    def completed(ours: Method) -> Method:
+        first = ours.curve[0].returns
+        leads = {x.name: first.less(x.curve[0].returns, count) for x in result.methods}
+        limits = {text: share.mean for text, share in (ours.limits or {}).items()}
+        curve = tuple(dataclasses.replace(stage, limits=limits or None) for stage in ours.curve)
+        if (run := ours.long_run) is not None and run.reward[0] is not None:
+            early, scale = run.reward[0], abs(run.reward[0])
+            run = dataclasses.replace(
+                run, tripped=run.ended, early=[early], late=[run.late_mean()], scale=scale
+            )
+        return dataclasses.replace(ours, curve=curve, long_run=run, first_versus=leads)
+
+    unproven = ["Its trips were not counted. Repeat the command, which keeps the runs."]
+    methods = tuple(map(completed, result.methods))
+    return dataclasses.replace(result, methods=methods).judged(unproven=unproven)
 
 
 def _method(written: Mapping[str, Any], everyone: list[Any]) -> Method:
@@ -93,6 +120,8 @@ def _method(written: Mapping[str, Any], everyone: list[Any]) -> Method:
             _estimate(stage["success"]) if stage["success"] else None,
             _estimate(stage["discounted_return"]) if stage.get("discounted_return") else None,
             worst=None if stage.get("worst") is None else _number(stage["worst"]),
+            tripped=_number(stage.get("tripped", 0)),
+            limits={str(k): _number(x) for k, x in (stage.get("limits") or {}).items()} or None,
         )
         for stage in written["curve"]
     )
@@ -110,7 +139,7 @@ def _method(written: Mapping[str, Any], everyone: list[Any]) -> Method:
         written["role"],
         str(written["algorithm"]),
         _number(written["trained_steps"]),
-        bool(written["held_out"]),
+        _flag(written["held_out"]),
         curve,
         written["trial_return"] and _estimate(written["trial_return"]),
         tuple(tuple(map(_number, seed)) for seed in written["returns_by_seed"]),
@@ -123,7 +152,14 @@ def _method(written: Mapping[str, Any], everyone: list[Any]) -> Method:
         estimates={str(k): Accuracy(**x) for k, x in (written.get("estimates") or {}).items()},
         worst_tasks=tuple(written.get("worst_tasks", ())),
         long_run=written.get("long_run") and LongRun(**written["long_run"]),
+        failures=int(written.get("failures", 0)),
+        ended=written.get("ended") and _estimate(written["ended"]),
+        first_versus={str(k): _estimate(x) for k, x in written.get("first_versus", {}).items()},
     )
+
+
+def _flag(written: Any) -> bool | None:
+    return None if written is None else bool(written)
 
 
 def _estimate(written: Mapping[str, Any]) -> Estimate:

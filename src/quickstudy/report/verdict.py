@@ -9,7 +9,7 @@ from quickstudy.checks.scenarios import scenario_warning
 from quickstudy.core.intervals import Estimate, figure
 from quickstudy.core.shell import shell_word
 from quickstudy.evaluation.held_out import DetailedEvaluation
-from quickstudy.evaluation.results import Evaluation, failures_note, versus_line
+from quickstudy.evaluation.results import HELD_OUT, Evaluation, failures_note
 from quickstudy.report.history import History
 from quickstudy.report.markup import counted, tag
 from quickstudy.report.measuring import Measured
@@ -31,8 +31,8 @@ def verdict(run: str, config: Config, history: History, measured: Measured) -> E
     if main.skills is not None:
         return verdict_box("plain", str(main.skills))
     mood, headline, lines = "plain", f"It scores {main.curve[-1].returns}.", []
-    for name, lead in (main.versus or {}).items():
-        headline += f" {versus_line('That', name, lead)}"
+    if main.verdict is not None:
+        headline, *lines = main.verdict.lines()
     if (words := main.adaptation()) is None:
         lines.append(
             f"That is the mean return on {_tasks(main)}. {_why_one_stage(config, history)}"
@@ -40,8 +40,8 @@ def verdict(run: str, config: Config, history: History, measured: Measured) -> E
     else:
         mood, headline = words.mood, f"{headline} {words.headline}"
         lines += [f"On {_tasks(main)}, {_change(main)}", words.evidence]
-    if main.versus:  # the user's own controller is the measure, if there is one
-        mood = "good" if all(lead.sign() > 0 for lead in main.versus.values()) else "bad"
+    if main.verdict is not None:  # the user's own controller is the measure, if there is one
+        mood = main.verdict.mood
     if measured.ood is not None:
         ood = measured.ood.summary
         lines.append(f"On {_tasks(ood)}, {_change(ood)}")
@@ -95,8 +95,11 @@ def _tasks(evaluation: Evaluation) -> str:
         return "the task that it adapted to"
     if evaluation.tasks == 1:
         return "one task"
-    tasks = counted(evaluation.tasks, f"{'held-out ' * evaluation.held_out}{evaluation.split} task")
-    return tasks if evaluation.held_out else f"{tasks} (not held out)"
+    if evaluation.held_out:
+        return counted(evaluation.tasks, f"held-out {evaluation.split} task")
+    return (
+        f"{counted(evaluation.tasks, f'{evaluation.split} task')} ({HELD_OUT[evaluation.held_out]})"
+    )
 
 
 def _change(evaluation: Evaluation) -> str:

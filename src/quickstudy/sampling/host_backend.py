@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from quickstudy.core.errors import RunError, warn
+from quickstudy.core.errors import Hang, warn
 from quickstudy.core.global_random import seeded_globals
 from quickstudy.core.types import Rollout
 from quickstudy.pools.bank import BankSettings
@@ -146,7 +146,7 @@ class _Shard:
 
     def _count_restart(self, lost: WorkerLost) -> None:
         if self._restarts == MOST_RESTARTS:
-            raise RunError(
+            raise Hang(
                 f"{lost}, after {MOST_RESTARTS} replacements in one collection. To debug the "
                 "environment in this process, use --workers 0."
             ) from None

@@ -1,19 +1,24 @@
 """Where a run works: its workers, live environments, cluster and device."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import astuple, dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
+from quickstudy.core import activity, watchdog
 from quickstudy.core.errors import InputError, warn
 from quickstudy.core.family import Family
 from quickstudy.core.machine import usable_cores, usable_memory
 from quickstudy.core.options import check_options, checked_value, derived, option
 from quickstudy.core.types import Cost
+from quickstudy.core.watchdog import DEFAULT_TIMEOUT
 from quickstudy.pools import process
 from quickstudy.pools.isolated import call_isolated
 from quickstudy.sampling.device import Device, find_device
 from quickstudy.sampling.ray_connection import check_address, connect
+
+T = TypeVar("T")
 
 _BATCHED_ENVS = 4096
 _MOST_HOST_ENVS = 512
@@ -26,7 +31,7 @@ _UNTIMED_COST = Cost(1e-4, 0.0, 0)
 # The names of its fields in flags, keywords and config.json.
 LAYOUT_SETTINGS = ("workers", "num_envs", "worker_timeout", "ray", "device")
 TIMEOUT_CONFLICT = (
-    "--worker-timeout conflicts with --workers 0: only a worker can be stopped when it hangs. "
+    "--worker-timeout conflicts with --workers 0: only a worker can be replaced when it hangs. "
     "Leave one of them out."
 )
 
@@ -45,8 +50,8 @@ class Layout:
     max_envs: int | None = derived(None)
     worker_timeout: float | None = option(
         None,
-        "seconds that one step or reset may take before its worker is replaced; giving it asks "
-        f"for a worker (default: {process.DEFAULT_TIMEOUT:g})",
+        "seconds that one step, reset or baseline's action may take; giving it asks for a worker, "
+        f"which is replaced if it hangs (default: {DEFAULT_TIMEOUT:g}, or a sixth of --minutes)",
         above=0,
     )
     ray: str | None = option(None, "sample on the Ray cluster at this HOST:PORT, or auto")
@@ -72,7 +77,20 @@ class Layout:
 
     @property
     def timeout(self) -> float:
-        return self.worker_timeout or process.DEFAULT_TIMEOUT
+        """Asking for no workers gives up the default, for a debugger's sake."""
+        if self.worker_timeout not in (None, DEFAULT_TIMEOUT):
+            return self.worker_timeout or 0
+        return watchdog.patience.get().default_timeout(self._recorded_timeout or math.inf)
+
+    @contextmanager
+    def patience(self, minutes: float | None = None) -> Iterator[None]:
+        """Inside the block, the timeout holds for a user's code in this process too."""
+        with activity.allowing(minutes=minutes), activity.allowing(self.timeout):
+            yield
+
+    @property
+    def _recorded_timeout(self) -> float | None:
+        return self.worker_timeout or (None if self.workers == 0 else DEFAULT_TIMEOUT)
 
     @property
     def side_by_side(self) -> bool:
@@ -81,8 +99,8 @@ class Layout:
 
     @property
     def conflicts(self) -> bool:
-        """Of a layout as it was asked for. A resolved one always has a timeout."""
-        return self.workers == 0 and self.worker_timeout is not None
+        """A layout that was resolved to no workers has the default timeout."""
+        return self.workers == 0 and self.worker_timeout not in (None, DEFAULT_TIMEOUT)
 
     def require_available(self) -> None:
         if self.device is not None:
@@ -98,7 +116,9 @@ class Layout:
         the run may have been moved, or be a stranger's."""
         same_kind = (self.ray is None) == (given.get("ray") is None)
         workers, timeout = self.workers if same_kind else None, self.worker_timeout
-        if timeout == process.DEFAULT_TIMEOUT or given.get("workers", workers) == 0:
+        if given.get("workers", workers) == 0:  # by the user's word, or else by its low cost
+            timeout = None if given.get("workers") == 0 else timeout and DEFAULT_TIMEOUT
+        elif timeout == DEFAULT_TIMEOUT:
             timeout = None
         if given.get("worker_timeout") is not None:
             workers = workers or None
@@ -109,9 +129,17 @@ class Layout:
         """Fill in the defaults for collections of `slots` slots, which may all have to be live."""
         self._examine(family.plain)
         if self.ray is not None:  # the defaults depend on the cluster at each start
-            return replace(self, worker_timeout=self.timeout)
+            return replace(self, worker_timeout=self._recorded_timeout)
         workers, max_envs = self._workers_and_envs(family, slots, at_once)
-        return replace(self, workers=workers, max_envs=max_envs, worker_timeout=self.timeout)
+        timeout = self._recorded_timeout
+        return replace(self, workers=workers, max_envs=max_envs, worker_timeout=timeout)
+
+    def probed(self, probe: Callable[..., T], family: Family, *arguments: Any) -> T:
+        """probe(family, *arguments, pulse), in a child if the simulator is to run in workers."""
+        if self.workers and family.backend == "host" and can_use_workers(family):
+            return call_isolated(probe, family, *arguments, timeout=self.timeout)
+        with self.patience():
+            return probe(family, *arguments, watchdog.pulse)
 
     def _workers_and_envs(self, family: Family, slots: int, at_once: bool) -> tuple[int, int]:
         if family.backend != "host":
@@ -134,13 +162,13 @@ class Layout:
         )
         workers = self.workers
         if workers is None:
-            pays = min(max_envs, slots) * self._cost(family).step_seconds > _WORTH_WORKERS_SECONDS
+            cost = self._cost(family)
+            step = cost.step_seconds + cost.reset_seconds / family.spec.horizon
+            pays = min(max_envs, slots) * step > _WORTH_WORKERS_SECONDS
             workers = usable_cores() if pays and usable_cores() > 1 else 0
             workers = workers or int(self.worker_timeout is not None)
             if workers and not can_use_workers(family):
                 workers = 0
-                if self.worker_timeout is not None:
-                    warn(f"{family.name} cannot go to a worker, so --worker-timeout does nothing.")
         elif self.max_envs is None:
             max_envs = max(max_envs, workers)
         return min(workers, max_envs), max_envs
@@ -160,7 +188,8 @@ class Layout:
             examine = type(family).examine
             family.adopt(call_isolated(examine, family, self.side_by_side, timeout=self.timeout))
         else:
-            family.adopt(family.examine(self.side_by_side, lambda task, step: None))
+            with self.patience():
+                family.adopt(family.examine(self.side_by_side, lambda task, step: None))
 
     def of_one_shard(self, family: Family, slots: int, shards: int, memory: float) -> "Layout":
         """A shard has one core. Its host environments are in a worker, whose hangs it can see."""

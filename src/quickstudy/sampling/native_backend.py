@@ -1,4 +1,4 @@
-"""Collect from a native batch of simulations, and keep whatever diverged out of the rollout."""
+"""Collect from a native batch of simulations."""
 
 import math
 from collections.abc import Generator
@@ -12,7 +12,6 @@ import numpy as np
 
 from quickstudy.core.errors import RunError, warn
 from quickstudy.core.family import Family
-from quickstudy.core.tasks import describe_task
 from quickstudy.core.types import Rollout
 from quickstudy.pools.native import NativePool
 from quickstudy.pools.records import as_step, stack_records
@@ -22,7 +21,7 @@ from quickstudy.sampling.request import Request, Usage, assemble
 from quickstudy.sampling.stops import Stop, filled, plain_arrays
 from quickstudy.sampling.waves import Wave
 
-_MOST_ATTEMPTS = 10
+_MOST_DIVERGED = 10  # steps, in a wave without a good one
 _FEWEST_ENVS_TO_HALVE = 256  # below this, twice the calls cost more than the overlap saves
 
 T = TypeVar("T")
@@ -38,7 +37,6 @@ class NativeBackend:
         self._threads, self._max_envs = threads, max_envs
         self._pools = [NativePool(family, family.name, family.spec, threads) for _ in range(2)]
         self.stopped_at: Stop | None = None
-        self._diverged_running = 0  # steps of a stream, since the last collection with a good one
 
     def collect(self, request: Request) -> Rollout:
         if request.quota is None:
@@ -54,9 +52,9 @@ class NativeBackend:
 
             def half(pool: NativePool, waves: list[Wave]) -> Turns[None]:
                 for wave in waves:
-                    parts.append(
-                        (wave, (yield from self._whole_episodes(pool, engine, request, wave)))
-                    )
+                    pool.reset(jobs_of(request, wave), request.quota)
+                    rollout, _ = yield from self._run(pool, engine, request, wave)
+                    parts.append((wave, rollout))
 
             for _ in zip_longest(*map(half, self._pools, plan)):
                 pass
@@ -66,41 +64,13 @@ class NativeBackend:
         for pool in self._pools:
             pool.close()
 
-    def _whole_episodes(
-        self, pool: NativePool, engine: Executor | None, request: Request, wave: Wave
-    ) -> Turns[Rollout]:
-        """A slot that diverges is run again from its start, on other random numbers."""
-        rollout, lost = None, np.ones(wave.shape, bool)
-        for _ in range(_MOST_ATTEMPTS):
-            jobs = zip(jobs_of(request, wave), lost.flat, strict=True)
-            pool.reset([job if is_lost else None for job, is_lost in jobs], request.quota)
-            latest, diverged, _ = yield from self._run(pool, engine, request, wave)
-            rollout = latest if rollout is None else _replace_slots(rollout, latest, lost)
-            if not (lost := np.asarray(diverged.any(axis=2))).any():
-                return rollout
-            request = request._replace(streams=request.streams + np.uint32(2))
-        task = request.tasks[wave.tasks[np.argwhere(lost)[0, 0]]]
-        raise RunError(
-            f"{self._name} diverged {_MOST_ATTEMPTS} times running on {describe_task(task)}. "
-            "Lower the model's timestep or its actuators' strength, or narrow what varies."
-        )
-
     def _go_on(self, request: Request, wave: Wave) -> Rollout:
-        """A stream cannot be repeated, so an episode that diverges ends at its last good row."""
         start = (self.stopped_at or {}) if request.resume else {}
         pool = self._pools[0]
         pool.reset(jobs_of(request, wave), None, start.get("slots", []))
-        rollout, diverged, memory = _to_its_end(
-            self._run(pool, None, request, wave, start.get("memory"))
-        )
+        rollout, memory = _to_its_end(self._run(pool, None, request, wave, start.get("memory")))
         self.stopped_at = {"slots": pool.snapshot(), "memory": plain_arrays(memory)}
-        self._diverged_running = self._diverged_running + diverged.size if diverged.all() else 0
-        if self._diverged_running >= _MOST_ATTEMPTS:
-            raise RunError(f"{self._name} diverged at every step. Lower the model's timestep.")
-
-        is_last_good = np.pad(diverged[..., 1:], ((0, 0), (0, 0), (0, 1))) & ~rollout.terminated
-        valid, truncated = rollout.valid & ~diverged, rollout.truncated | is_last_good
-        return rollout._replace(valid=valid, truncated=truncated)
+        return rollout
 
     def _run(
         self,
@@ -109,8 +79,8 @@ class NativeBackend:
         request: Request,
         wave: Wave,
         saved_memory: list[Any] | None = None,
-    ) -> Turns[tuple[Rollout, np.ndarray, Any]]:
-        """Also gives which rows diverged, and the actor's memory after the last."""
+    ) -> Turns[tuple[Rollout, Any]]:
+        """Also gives the actor's memory after the last."""
         form, arrays = take_apart(request.actor, len(request.tasks))
         arrays = jax.device_put(form.for_tasks(arrays, wave.tasks))
         streams = jax.device_put(wave.take(request.streams))
@@ -128,11 +98,18 @@ class NativeBackend:
             rows.append(row)
 
         actor.finish(as_step(steps[-1]))
-        diverged = np.stack([step["diverged"] for step in steps[1:]], -1).reshape(*wave.shape, -1)
-        if diverged.any() and not self._usage.divergences:
-            warn(f"A simulation of {self._name} diverged. Such steps are counted, and not used.")
-        self._usage.divergences += int(diverged.sum())
-        return rollout_of(wave, stack_records(steps), rows, first_memory), diverged, memory
+        diverged = sum(np.count_nonzero(step["diverged"]) for step in steps[1:])
+        if diverged and not self._usage.divergences:
+            warn(f"A simulation of {self._name} diverged. Such an episode counts as a failure.")
+        self._usage.divergences += int(diverged)
+        self._usage.failures += int(diverged)
+        rollout = rollout_of(wave, stack_records(steps), rows, first_memory)
+        if diverged >= _MOST_DIVERGED and diverged == np.count_nonzero(rollout.valid):
+            raise RunError(
+                f"{self._name} diverged at every step. Lower the model's timestep or its "
+                "actuators' strength, or narrow what varies."
+            )
+        return rollout, memory
 
 
 def _to_its_end(turns: Turns[T]) -> T:
@@ -141,14 +118,3 @@ def _to_its_end(turns: Turns[T]) -> T:
             next(turns)
         except StopIteration as end:
             return end.value
-
-
-def _replace_slots(rollout: Rollout, other: Rollout, slots: np.ndarray) -> Rollout:
-    def replace(kept: np.ndarray, new: np.ndarray) -> np.ndarray:
-        rows = max(kept.shape[2], new.shape[2])
-        merged = np.zeros((*slots.shape, rows, *kept.shape[3:]), kept.dtype)
-        merged[~slots, : kept.shape[2]], merged[slots, : new.shape[2]] = kept[~slots], new[slots]
-        return merged
-
-    both = (each._replace(memory=None) for each in (rollout, other))
-    return jax.tree.map(replace, *both)._replace(memory=rollout.memory)

@@ -75,7 +75,7 @@ class Usage:
     policy_seconds: float = 0.0
     worker_restarts: int = 0
     divergences: int = 0
-    failures: int = 0  # episodes that --on-failure ended
+    failures: int = 0  # episodes that --on-failure or a divergence ended
     episodes: int = 0  # that ended
     compile_seconds: float = 0.0  # part of the other times
 

@@ -102,7 +102,7 @@ class Sampler:
         return rollout
 
     def _on_streams(
-        self, actor: Actor, tasks: Sequence[Task], streams: np.ndarray, quota: int = 1
+        self, actor: Actor | PythonActor, tasks: Sequence[Task], streams: np.ndarray, quota: int = 1
     ) -> Rollout:
         """Whole episodes. Actors that are given the same streams meet the same starts."""
         return self._collect(
@@ -153,7 +153,8 @@ class Sampler:
 
         start, policy_seconds = time.perf_counter(), self.usage.policy_seconds
         compiled = compile_seconds()
-        rollout = backend.collect(request)
+        with activity.allowing(self._layout.timeout):
+            rollout = backend.collect(request)
         if self.family.backend != "host":
             require_actions_allowed(self.family.name, self.spec, rollout)
         self.usage.compile_seconds += compile_seconds() - compiled

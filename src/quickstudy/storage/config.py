@@ -22,9 +22,10 @@ from quickstudy.sampling.layout import Layout
 from quickstudy.storage.budget import Budget
 from quickstudy.storage.inputs import Inputs
 
-# Format 1 lacks the table of conditions, what a failure does, the traits and the preset.
-FORMAT_VERSION = 2
-# Its runs also lack these options, and behaved as these values do.
+# Format 2 lacks what an episode's end means, and the simulator's fingerprint. Format 1 also lacks
+# the table of conditions, what a failure does, the traits and the preset.
+FORMAT_VERSION = 3
+# Runs of format 1 also lack these options, and behaved as these values do.
 _FORMAT_1_OPTIONS: dict[str, dict[str, Any]] = {
     "tesp": {"outer_rounds": "last", "encoder_inputs": "steps"},
     **{name: {"overlap": False} for name in ("sac", "td3", "ddpg", "dqn")},
@@ -141,6 +142,7 @@ def recipe_to_json(recipe: Recipe) -> dict[str, Any]:
         "import_path": recipe.import_path,
         "conditions": recipe.conditions and dataclasses.asdict(recipe.conditions),
         "on_failure": recipe.on_failure or "stop",
+        "on_end": recipe.on_end,
         "allow_no_effect": recipe.allow_no_effect,
         "hide_reward": recipe.hide_reward,
         **{

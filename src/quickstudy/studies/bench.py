@@ -10,7 +10,7 @@ import numpy as np
 from quickstudy.agents.agent import Agent
 from quickstudy.core.family import Family
 from quickstudy.core.types import Rollout, Task
-from quickstudy.envs.real_plant.family import RealPlant
+from quickstudy.envs.families import with_options
 from quickstudy.envs.revealed import revealed
 from quickstudy.sampling.layout import Layout
 from quickstudy.sampling.sampler import sampler_for
@@ -35,8 +35,7 @@ class Bench(NamedTuple):
     def on_a_plant(self, **options: Any) -> "Bench":
         """With other options of a real plant."""
         recipe = dataclasses.replace(self.family.recipe, **options)
-        plain = self.family.plain
-        return self._replace(family=RealPlant(plain, recipe) if recipe.real_plant else plain)
+        return self._replace(family=with_options(self.family.plain, recipe))
 
     @contextmanager
     def playing(self) -> Iterator[Play]:

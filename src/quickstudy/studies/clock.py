@@ -1,14 +1,20 @@
 """Share a study's minutes between training and proof."""
 
+import dataclasses
 import json
 import math
 import time
+from collections.abc import Sequence
+from typing import Any
 
+from quickstudy.checks.timing import time_episodes
 from quickstudy.core import activity
 from quickstudy.core.errors import InputError
 from quickstudy.core.family import Family
 from quickstudy.core.machine import usable_cores
-from quickstudy.core.types import Plan
+from quickstudy.core.protocols import Algorithm
+from quickstudy.evaluation.baselines.naming import Baseline
+from quickstudy.sampling.layout import Layout
 from quickstudy.storage.files import read_json, write_atomically
 from quickstudy.storage.folder import STUDY_FILE, RunFolder
 from quickstudy.training.forecast import contention
@@ -20,7 +26,7 @@ _FIXED_SECONDS = 18.0  # of the proof: compiling, exporting and the page
 _COMPILING_SHARE = 0.7  # what that takes on a slow machine, of the time that belief compiled for
 _OVERHEAD_SECONDS = 3e-5  # of a step, outside the simulator
 _UPDATE_SECONDS, _SLOW_STEP_SECONDS = 3e-3, 2e-3
-_PROOF_SHARE = 0.3
+_PROOF_SHARE, _TIMING_SECONDS = 0.3, 0.5
 _FEWEST_ASIDE, _MOST_ASIDE = 5, 20  # tasks, in each measurement besides the comparison
 # For each task, without a baseline's: of the comparison, and of those measurements together.
 _SCORED_EPISODES, _EPISODES_ASIDE = 6, 46
@@ -34,21 +40,27 @@ class Clock:
     """
 
     def __init__(
-        self, minutes: float | None, started: float, family: Family, plan: Plan, baselines: int
+        self,
+        minutes: float | None,
+        started: float,
+        family: Family,
+        layout: Layout,
+        belief: Algorithm[Any],
+        baselines: Sequence[Baseline],
     ) -> None:
+        """It times the simulator, so that too few minutes are refused before any other check."""
         self._minutes, self._started, self._spent = minutes, started, 0.0
-        self._horizon, self._baselines = family.spec.horizon, baselines
-        self._scored_episodes = _SCORED_EPISODES + baselines
-        self._episodes_aside = _EPISODES_ASIDE * (1 + baselines / 2)
-        self._contention = contention() if minutes else 1.0
-        cost, self._step = family.known_cost, 2 * _OVERHEAD_SECONDS
-        if cost is not None:  # only a slow simulator gains more from workers than their start costs
-            own = cost.step_seconds + cost.build_seconds / self._horizon
-            speed_up = min(usable_cores(), 4) ** 0.7 if own > _SLOW_STEP_SECONDS else 1
-            self._step = _OVERHEAD_SECONDS + own / speed_up
-        self.training_ends = self.ends = self.last_moment = math.inf
+        self._baselines = len(baselines)
+        self._scored_episodes = _SCORED_EPISODES + len(baselines)
+        self._episodes_aside = _EPISODES_ASIDE * (1 + len(baselines) / 2)
+        self._contention, self._step, self._start = 1.0, 2 * _OVERHEAD_SECONDS, 0.0
+        self.training_ends = self.tuning_ends = self.ends = self.last_moment = math.inf
+        if minutes is not None and family.backend == "host":
+            self._time(family, layout)
+        self._spec, self._belief = family.spec, belief
         if minutes is not None:
-            self._require_enough(minutes, plan)
+            self._contention = contention()
+            self.require_enough()
 
     def start(self, folder: RunFolder) -> None:
         self._file = folder.path / STUDY_FILE
@@ -64,6 +76,7 @@ class Clock:
             # Proof that was cut off begins again, so it needs its whole time again.
             left = max(total - self._spent, 1.5 * proof)
             self.ends = self._started + max(min(left, total), _SHORTEST_SECONDS)
+            self.tuning_ends = self.training_ends + (self.ends - self.training_ends) / 3
             self.last_moment = self.ends + max(total, _SHORTEST_SECONDS) / 20
 
     def note(self) -> None:
@@ -90,7 +103,7 @@ class Clock:
         return int(max(min(affordable, scored // 5, _MOST_ASIDE), _FEWEST_ASIDE))
 
     def episode_seconds(self) -> float:
-        return self._contention * self._horizon * self._step
+        return self._contention * (self._spec.horizon * self._step + self._start)
 
     def _tasks_within(self, seconds: float) -> int:
         enough = (n for n in TASKS if self._proof(n) <= max(seconds, self._proof(0) * 1.25))
@@ -100,18 +113,35 @@ class Clock:
         episodes = tasks * (self._scored_episodes + self._episodes_aside / 5)
         return self._contention * _FIXED_SECONDS + episodes * self.episode_seconds()
 
-    def _require_enough(self, minutes: float, plan: Plan) -> None:
-        steps = (plan.tasks * plan.rounds + plan.warm_up_episodes) * self._horizon
+    def require_enough(self) -> None:
+        if self._minutes is None:
+            return
+        plan, spec, learners = self._belief.plan(self._spec), self._spec, 3 + self._baselines
+        episodes = plan.tasks * plan.rounds + plan.warm_up_episodes
+        steps = (plan.tasks * plan.rounds + plan.warm_up_episodes) * spec.horizon
         steps += 3 * plan.other_steps
-        learners = 3 + self._baselines
-        first = steps * learners * (self._step + _UPDATE_SECONDS / min(usable_cores(), learners))
+        update = _UPDATE_SECONDS / min(usable_cores(), learners)
+        first = learners * (steps * (self._step + update) + episodes * self._start)
         needed = time.monotonic() - self._started + first + self._proof(TASKS[-1])
-        if needed > max(60 * minutes, _SHORTEST_SECONDS) and first > _FIXED_SECONDS:
+        is_slow = first + self._proof(TASKS[-1]) - self._proof(0) > _FIXED_SECONDS
+        if needed > max(60 * self._minutes, _SHORTEST_SECONDS) and is_slow:
             raise InputError(
-                f"--minutes {minutes:g} is too short: the first iteration of each learner takes "
-                f"about {activity.in_words(first)} in all. With the proof, the least that would do "
-                f"is --minutes {math.ceil(1.3 * needed / 60)}. Or lower --horizon."
+                f"--minutes {self._minutes:g} is too short: the first iteration of each learner "
+                f"takes about {activity.in_words(first)} in all, at "
+                f"{activity.in_words(self.episode_seconds())} an episode. With the proof, the "
+                f"least that would do is --minutes {math.ceil(1.3 * needed / 60)}."
             )
+
+    def _time(self, family: Family, layout: Layout) -> None:
+        # Only an explicit choice of workers is known so early. Without one, it runs in a child.
+        isolated = layout if layout.workers == 0 else dataclasses.replace(layout, workers=1)
+        with activity.doing(f"timing {family.name}"):
+            timing = isolated.probed(time_episodes, family.plain, _TIMING_SECONDS)
+        if timing is not None:  # only a slow simulator gains more from workers than they cost
+            start = timing.reset + timing.assign
+            is_slow = timing.step + start / family.spec.horizon > _SLOW_STEP_SECONDS
+            speed_up = min(usable_cores(), 4) ** 0.7 if is_slow else 1
+            self._step, self._start = _OVERHEAD_SECONDS + timing.step / speed_up, start / speed_up
 
     def _write(self, seconds: float) -> None:
         text = json.dumps({"format_version": 1, "seconds": seconds})

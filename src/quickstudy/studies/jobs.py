@@ -5,7 +5,6 @@ A job asks after each piece of work whether to go on, and keeps its results in t
 
 import dataclasses
 import hashlib
-import inspect
 import json
 import time
 from collections.abc import Callable
@@ -17,11 +16,12 @@ from quickstudy.agents.agent import load
 from quickstudy.core import activity
 from quickstudy.core.errors import InputError, warn
 from quickstudy.core.family import Family
+from quickstudy.core.sources import source_digest
 from quickstudy.core.types import Metrics
 from quickstudy.envs.revealed import revealed
 from quickstudy.evaluation.baselines.naming import Baseline
 from quickstudy.evaluation.baselines.tuning import Tuned, generations_for, tune
-from quickstudy.experiments.comparison import require_same_settings
+from quickstudy.experiments.comparison import require_same_settings, require_same_simulator
 from quickstudy.experiments.comparison_results import Role
 from quickstudy.sampling.jax_setup import compile_seconds
 from quickstudy.sampling.layout import Layout
@@ -100,7 +100,11 @@ def learners(run: Run, root: RunFolder) -> list[Learner]:
         folder = RunFolder(Path(root.name, name))
         if folder.holds_run():
             require_same_settings(folder, config, own)
-        found.append(Learner(name, role, Run(own, family, config, folder, run.start)))
+            if role == "method":
+                require_same_simulator(folder, run)
+        found.append(
+            Learner(name, role, Run(own, family, config, folder, run.start, run.fingerprint))
+        )
     return found
 
 
@@ -110,6 +114,7 @@ class Tuning(NamedTuple):
     layout: Layout
     root: Path
     deadline: float
+    actions: bytes = b""  # that it took in a trial episode
 
     @property
     def name(self) -> str:
@@ -125,16 +130,14 @@ class Tuning(NamedTuple):
             return is_further or ask(Done(steps, generations < generations_for(self.baseline)))
 
         with activity.doing("", deadline=self.deadline):
-            tuned = tune(self.baseline, self.family, self.layout, 0, go_on, played)
+            tuned = tune(self.baseline, self.family, self.layout, go_on, played)
         write_atomically(file, json.dumps(played).encode())
         return tuned
 
     def _memory(self) -> tuple[Path, dict[str, Any]]:
-        """Its name changes with the baseline's source, so an edited one is tuned anew."""
-        source = repr(self.baseline.code)
-        with suppress(OSError, TypeError):
-            source = Path(inspect.getfile(self.baseline.code)).read_bytes().hex() + self.name
-        digest = hashlib.sha256(f"{source} {self.baseline.arguments}".encode()).hexdigest()
+        """Its name changes with the baseline's code and actions, so an edited one is tuned anew."""
+        own = f"{self.name} {self.baseline.arguments} {self.family.recipe.on_failure}".encode()
+        digest = hashlib.sha256(source_digest(self.baseline.code) + self.actions + own).hexdigest()
         file = self.root / "tuning" / f"{digest[:16]}.json"
         played = read_json(file) if file.exists() else {}
         return file, played if isinstance(played, dict) else {}

@@ -1,6 +1,7 @@
 """Run a study's jobs side by side, so that each of the others gets as many steps as belief."""
 
 import math
+import os
 import pickle
 import time
 from collections.abc import Callable, Sequence
@@ -8,15 +9,16 @@ from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any, NamedTuple
 
-from quickstudy.core import activity
+from quickstudy.core import activity, watchdog
 from quickstudy.core.errors import InputError, RunError
+from quickstudy.evaluation.baselines.tuning import POOL_TASKS
 from quickstudy.pools import process
+from quickstudy.pools.shared_memory import new_shared_file
 from quickstudy.sampling.jax_setup import set_up_jax
 from quickstudy.studies.clock import Clock
 from quickstudy.studies.jobs import Done, Learner, Tuning
 
 _ALONE_SHARE = 0.4  # of the time for training, that belief gets if the others have to wait
-_FINAL_EPISODES = 100  # kept for a baseline's finalists; a settled search takes about twice that
 
 Job = Learner | Tuning
 
@@ -50,7 +52,7 @@ class _Pace:
         self.steps = {x.name: x.steps() if isinstance(x, Learner) else 0 for x in jobs}
         tunes = any(isinstance(job, Tuning) for job in jobs)
         self.began = time.monotonic()
-        self.ends = clock.training_ends - tunes * _FINAL_EPISODES * clock.episode_seconds()
+        self.ends = clock.training_ends - tunes * POOL_TASKS * clock.episode_seconds()
         self._iteration, self._score = math.inf, ""
         trained = self.steps[self.leader]
         self.leads_on = not trained or (trained < most_steps and self.began < self.ends)
@@ -108,24 +110,27 @@ def _side_by_side(jobs: Sequence[Job], pace: _Pace, clock: Clock) -> dict[str, A
     results: dict[str, Any] = {}
     waiting: dict[str, Done] = {}
     with ExitStack() as stack:
-        children = {job.name: process.Child(_work, job) for job in jobs}
-        for child in children.values():
-            stack.callback(child.stop)
+        children, pages = {}, {}
+        for job in jobs:
+            stack.callback(os.close, file := new_shared_file())
+            os.ftruncate(file, watchdog.PAGE_BYTES)
+            arguments, pages[job.name] = (job, file, watchdog.patience.get()), watchdog.Page(file)
+            children[job.name] = process.Child(_work, *arguments, shared_files=(file,))
+            stack.callback(children[job.name].stop)
         for child in children.values():  # so that they all save at once
             stack.callback(child.ask_to_stop)
         while running := {children[x.name].connection: x for x in jobs if x.name not in results}:
-            if time.monotonic() > clock.ends:
-                raise RunError(
-                    f"--minutes ran out while {next(iter(running.values())).name} was still "
-                    "training. The runs are saved. Repeat the command with more."
-                )
+            for page in pages.values():
+                if hang := page.hang():
+                    raise RunError(hang)
             for job in [running[each] for each in wait(list(running), timeout=0.5)]:  # type: ignore[index]
                 try:
                     message = children[job.name].receive()
                 except process.WorkerLost as lost:
                     raise RunError(
-                        f"The process of {job.name} {lost}. Repeat the command to go on, or give "
-                        "--workers 0 to debug it in this process."
+                        pages[job.name].crash(str(lost))
+                        or f"The process of {job.name} {lost}. Repeat the command to go on, or "
+                        "give --workers 0 to debug it in this process."
                     ) from None
                 if isinstance(message, _Result):
                     results[job.name] = message.value
@@ -139,16 +144,19 @@ def _side_by_side(jobs: Sequence[Job], pace: _Pace, clock: Clock) -> dict[str, A
     return results
 
 
-def _work(connection: Connection, job: Job) -> None:
+def _work(connection: Connection, job: Job, page_file: int, patience: watchdog.Patience) -> None:
     def ask(done: Done) -> bool:
         connection.send(done)
         return connection.recv()
 
     set_up_jax()
+    watchdog.use_page(watchdog.Page(page_file))
+    watchdog.patience.set(patience)
     work: Callable[..., Any] = job.work
     with suppress(KeyboardInterrupt):
         try:
-            result = work(ask)
+            with activity.allowing():
+                result = work(ask)
             # The parent has the baseline, whose class may have come here by value.
             connection.send(_Result(result and result._replace(baseline=None)))
         except (InputError, RunError) as error:

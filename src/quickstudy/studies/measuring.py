@@ -1,8 +1,10 @@
 """A study's proof. The comparison comes first, and the rest as far as the minutes go."""
 
 import dataclasses
+import itertools
+import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,24 +12,26 @@ import numpy as np
 from quickstudy.agents.agent import Agent, load
 from quickstudy.agents.exporting import ExportOptions, export
 from quickstudy.core import activity
-from quickstudy.core.errors import InputError, RunError, warn
+from quickstudy.core.errors import Hang, InputError, RunError, warn
+from quickstudy.core.intervals import figure
 from quickstudy.evaluation.baselines.tuning import Tuned
 from quickstudy.evaluation.fixed import fixed_agent
 from quickstudy.evaluation.held_out import EvalOptions, detailed_evaluation
-from quickstudy.evaluation.long_run import long_run
+from quickstudy.evaluation.long_run import TENTHS, FailsLate, LongRun, long_run
 from quickstudy.evaluation.scoring import scored_streams
 from quickstudy.experiments.comparison import scored_others
 from quickstudy.experiments.comparison_results import Comparison, Scored
-from quickstudy.experiments.findings import Findings
+from quickstudy.experiments.findings import Findings, Sweep
 from quickstudy.sampling.jax_setup import compile_seconds
 from quickstudy.sampling.layout import Layout
 from quickstudy.sampling.run_keys import run_key
 from quickstudy.storage.folder import RunFolder
 from quickstudy.studies.bench import Bench
-from quickstudy.studies.clock import Clock
+from quickstudy.studies.clock import TASKS, Clock
 from quickstudy.studies.jobs import Learner
 from quickstudy.studies.names import Names
-from quickstudy.studies.sweeps import condition_sweeps, decay_sweeps
+from quickstudy.studies.results import EXPORTS
+from quickstudy.studies.sweeps import DELAY_SWEEP, condition_sweeps, decay_sweeps
 from quickstudy.studies.traces import jump_trace, traces
 
 _HORIZONS = 10  # of the long run
@@ -51,6 +55,7 @@ def measure(
     sizes: dict[str, Any] = {"tasks": count, "episodes": options.episodes or 1}
     usual = dataclasses.replace(options, **sizes, run_for=None, paired=True)
 
+    unproven = []
     if short := [
         x.baseline.name for x in tuned if not x.is_settled or 0 < x.steps < steps["belief"]
     ]:
@@ -58,20 +63,26 @@ def measure(
             f"The minutes ran out before the gains of {', '.join(short)} had settled, so they may "
             "be short of their best. Repeat the command with more."
         )
+        unproven.append(findings.missing["tuning"])
     _export(agents["belief"], names, folder, findings)
-    scored, began = [], time.monotonic() - compile_seconds()
+    began = time.monotonic() - compile_seconds()
+
+    def scores(options: EvalOptions) -> list[Scored]:
+        found = []
+        for name, role, run in learners:
+            own = detailed_evaluation(agents[name], run.family, options, layout, repeat=seed)
+            found.append(Scored(name, role, "belief", [own], steps[name]))
+        return found + scored_others(tuned, family, like, seeds, options)
+
+    # A study that has trained always gives a report. So if the tasks that it chose turn out too
+    # many, it scores the fewest, however late that is.
+    may_shrink = options.tasks is None and count > TASKS[-1]
     try:
-        with activity.doing("scoring", deadline=clock.last_moment):
-            for name, role, run in learners:
-                own = usual if role == "method" else dataclasses.replace(usual, stages=None)
-                found = detailed_evaluation(agents[name], run.family, own, layout, repeat=seed)
-                scored.append(Scored(name, role, "belief", [found], steps[name]))
-            scored += scored_others(tuned, family, like, seeds, usual)
+        with activity.doing("scoring", deadline=clock.last_moment if may_shrink else math.inf):
+            scored = scores(usual)
     except activity.OutOfTime:
-        raise RunError(
-            "--minutes ran out during the scoring. The runs are saved. Repeat the command, or "
-            "give fewer --tasks."
-        ) from None
+        with activity.doing("scoring"):
+            scored = scores(dataclasses.replace(usual, tasks=TASKS[-1]))
     result = Comparison.of(scored, seeds, steps["belief"])
 
     agents |= {x.baseline.name: fixed_agent(x.actor(family), like, family) for x in tuned}
@@ -87,23 +98,53 @@ def measure(
 
     def run_on() -> None:
         sizes: dict[str, Any] = {"steps": length, "stages": 0, "deterministic": True}
-        for name, agent in bench.only("belief").agents.items():
-            ran[name] = long_run(agent, family, layout, tasks[:aside], key, **sizes)
+        # The others go first. If the simulator then fails under belief alone, belief has lost it.
+        for name in (*bench.baselines, "belief"):
+            try:
+                ran[name] = long_run(agents[name], family, layout, tasks[:aside], key, **sizes)
+            except FailsLate as failure:
+                if name != "belief" or not ran:
+                    ran.clear()
+                    raise
+                findings.missing["the long run"] = str(failure)
+                ran[name] = LongRun(length, [None] * TENTHS, [None] * TENTHS, 1.0, 1.0)
 
     parts: dict[str, Callable[[], None]] = {
+        "the long run": run_on,  # the verdict rests on it
+        "noise and delay": lambda: findings.decay.extend(decay_sweeps(bench, aside, key)),
         "traces": lambda: findings.traces.extend(traces(bench, names, cases, streams)),
-        "the long run": run_on,
         "the conditions": lambda: findings.sweeps.extend(
             condition_sweeps(bench, tasks[typical], aside, key)
         ),
         "the jump": lambda: findings.traces.append(
             jump_trace(bench, names, tasks, tasks[typical], streams)
         ),
-        "noise and delay": lambda: findings.decay.extend(decay_sweeps(bench, aside, key)),
     }
     findings.missing.update(missed(parts, clock.ends))
     methods = (dataclasses.replace(x, long_run=ran.get(x.name)) for x in result.methods)
-    return dataclasses.replace(result, methods=tuple(methods)), findings
+    if findings.missing.get("the long run") == _OUT_OF_TIME:
+        unproven.append("There was no time for a long run. Repeat the command.")
+    cautions = [*_behind_in(findings.decay, bench.baselines)]
+    if not agents["belief"].spec.hides_reward:
+        cautions.append("It needs the reward at every step, which a plant may not report.")
+    return dataclasses.replace(result, methods=tuple(methods)).judged(cautions, unproven), findings
+
+
+def _behind_in(sweeps: Sequence[Sweep], baselines: Sequence[str]) -> Iterator[str]:
+    """Where a baseline overtakes it. The first point of a sweep has no noise or no delay."""
+    for sweep, name in itertools.product(sweeps, baselines):
+        points = zip(sweep.values, sweep.returns["belief"], sweep.returns[name], strict=True)
+        for value, ours, theirs in itertools.islice(points, 1, None):
+            if ours < theirs:
+                scores = f"{figure(ours)} against {figure(theirs)}"
+                yield f"With {_amount(sweep, value)} it is behind {name}: {scores}."
+                break
+
+
+def _amount(sweep: Sweep, value: float) -> str:
+    if sweep.name == DELAY_SWEEP:
+        return f"{value:g} step{'s' * (value > 1)} of delay"
+    return f"sensor noise of {value:g}% of each column's spread"
 
 
 def missed(parts: dict[str, Callable[[], None]], deadline: float) -> dict[str, str]:
@@ -116,15 +157,15 @@ def missed(parts: dict[str, Callable[[], None]], deadline: float) -> dict[str, s
                 part()
         except activity.OutOfTime:
             reasons[name] = _OUT_OF_TIME
+        except Hang:
+            raise
         except (InputError, RunError) as reason:
             reasons[name] = str(reason)
     return reasons
 
 
 def _export(agent: Agent, names: Names, folder: RunFolder, findings: Findings) -> None:
-    for files in (["controller.c", "controller.h"], ["controller.onnx"]):
-        for name in files:  # an earlier command's, of an earlier checkpoint
-            (folder.path / name).unlink(missing_ok=True)
+    for files in EXPORTS:
         try:
             with activity.doing(f"writing {files[0]}"):
                 export(agent, folder.path / files[0], ExportOptions(), names=names)

@@ -1,18 +1,24 @@
 """Check, train, prove, report and export. The command and `qs.study` both come here."""
 
+import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 from quickstudy.algorithms.meta.belief import Belief
 from quickstudy.algorithms.registry import make_algorithm
+from quickstudy.checks.fairness import require_fair
+from quickstudy.checks.refusals import require_suitable
 from quickstudy.core import activity
-from quickstudy.core.errors import InputError
+from quickstudy.core.errors import InputError, warn
 from quickstudy.core.family import Family, as_family
+from quickstudy.core.interrupts import Interrupts
+from quickstudy.core.options import checked_value
 from quickstudy.core.protocols import TaskFamily
 from quickstudy.envs.tasks.recipe import recipe_of
 from quickstudy.evaluation.baselines.naming import Baseline, Given, baselines_of
-from quickstudy.evaluation.baselines.tuning import Tuned, try_baseline
+from quickstudy.evaluation.baselines.tuning import Tuned
+from quickstudy.evaluation.baselines.vetting import try_baseline
 from quickstudy.evaluation.held_out import EvalOptions, TestSplit, require_room_to_score
 from quickstudy.evaluation.limits import Limits
 from quickstudy.experiments.comparison import require_own_names, write_comparison
@@ -31,13 +37,11 @@ from quickstudy.studies.jobs import Tuning, learners
 from quickstudy.studies.lockstep import Job, in_lockstep
 from quickstudy.studies.measuring import measure
 from quickstudy.studies.names import column_names
-from quickstudy.training.interrupts import Interrupts
-from quickstudy.training.run import prepare_run
+from quickstudy.studies.results import REPORT_FILE, finish_replacing, staged
+from quickstudy.training.run import Run, fingerprint_of, prepare_run
 from quickstudy.training.settings import Settings
 
-REPORT_FILE = "report.html"
-
-_MINUTES = 5
+MINUTES = 5
 _NEVER = 10**12
 
 
@@ -51,6 +55,7 @@ class Brief(NamedTuple):
     layout: Layout
     observation_names: Sequence[str] | str | None
     action_names: Sequence[str] | str | None
+    give_reward: bool
 
 
 def study(
@@ -69,6 +74,7 @@ def study(
     split: TestSplit | None = None,
     observation_names: Sequence[str] | None = None,
     action_names: Sequence[str] | None = None,
+    give_reward: bool = False,
     workers: int | None = None,
     num_envs: int | None = None,
     worker_timeout: float | None = None,
@@ -81,10 +87,11 @@ def study(
         belief_with(options),
         Budget(steps=steps, minutes=minutes),
         baselines_of(baseline, baseline_arg),
-        EvalOptions(num_tasks, None, episodes, split, False, seed, limits, run_for),
+        EvalOptions(num_tasks, None, episodes, split, True, seed, limits, run_for),
         Layout(workers, num_envs, worker_timeout),
         observation_names,
         action_names,
+        checked_value("give_reward", give_reward, bool),
     )
     folder = RunFolder(out or default_folder("study", recipe.label))
     return run_study(as_family(tasks), brief, folder)
@@ -97,24 +104,30 @@ def belief_with(options: Mapping[str, Any]) -> Any:
 
 
 def run_study(family: Family, brief: Brief, folder: RunFolder) -> Comparison:
+    minutes = brief.budget.minutes if brief.budget else MINUTES
+    with brief.layout.patience(minutes):
+        return _study(family, brief, folder, minutes)
+
+
+def _study(family: Family, brief: Brief, folder: RunFolder, minutes: float | None) -> Comparison:
     started, layout, scoring = activity.command_started(), brief.layout, brief.scoring
     if not (folder.path / STUDY_FILE).exists():
         folder.require_unused()
     require_own_names(brief.baselines, ("belief", "blind", "oracle"))
-    # The deployed networks are averages, so the last is as good as a validated one.
-    values = {**layout.settings(), "seed": scoring.seed, "validate_every": _NEVER, "steps": _NEVER}
-    run = prepare_run(Settings.of(brief.belief, values, Inputs(), None), family, None)
-    trained, plan = learners(run, folder), brief.belief.plan(run.config.spec)
+    require_suitable("belief", brief.belief, family)
+    clock = Clock(minutes, started, family, layout, brief.belief, brief.baselines)
+    run = _prepared(family, brief, folder)
+    trained = learners(run, folder)
     names = column_names(family, brief.observation_names, brief.action_names)
     _require_scorable(family, brief)
-    minutes = brief.budget.minutes if brief.budget else _MINUTES
-    clock = Clock(minutes, started, family, plan, len(brief.baselines))
+    actions = {x.name: try_baseline(x, family, layout).tobytes() for x in brief.baselines}
+    clock.require_enough()
 
     with Interrupts(), folder.locked():
         clock.start(folder)
-        deadline = clock.training_ends + (clock.ends - clock.training_ends) / 3
+        finish_replacing(folder)
         tunings = [
-            Tuning(each, family, layout, folder.path, deadline if minutes else clock.ends)
+            Tuning(each, family, layout, folder.path, clock.tuning_ends, actions[each.name])
             for each in brief.baselines
             if each.tuned
         ]
@@ -125,11 +138,42 @@ def run_study(family: Family, brief: Brief, folder: RunFolder) -> Comparison:
             found[x.name]._replace(baseline=x) if x.tuned else Tuned(x, dict(x.arguments), 0)
             for x in brief.baselines
         ]
-        result, findings = measure(trained, tuned, scoring, layout, names, folder, clock)
-        write_comparison(folder, result)
-        findings.write(folder)
-        write_page(folder.path / REPORT_FILE, study_page(folder))
+        with staged(folder) as results:
+            result, findings = measure(trained, tuned, scoring, layout, names, results, clock)
+            write_comparison(results, result)
+            findings.write(results)
+            write_page(results.path / REPORT_FILE, study_page(folder, results))
     return result
+
+
+def _prepared(family: Family, brief: Brief, folder: RunFolder) -> Run:
+    """belief's run. The family is unchanged, so a baseline that takes the reward gets it."""
+    # The deployed networks are averages, so the last is as good as a validated one.
+    values = {"seed": brief.scoring.seed, "validate_every": _NEVER, "steps": _NEVER}
+    settings = Settings.of(brief.belief, brief.layout.settings() | values, Inputs(), None)
+    run, hides = prepare_run(settings, family, None), _hides_reward(family, brief, folder)
+    config = run.config
+    with activity.doing(f"trying {family.name} out"):
+        config.layout.probed(require_fair, family.plain, hides and not family.recipe.hide_reward)
+        fingerprint = fingerprint_of(family, config.layout)
+    recipe = dataclasses.replace(config.recipe, hide_reward=hides)
+    spec = dataclasses.replace(config.spec, hides_reward=hides)
+    config = dataclasses.replace(config, recipe=recipe, spec=spec)
+    return dataclasses.replace(run, config=config, fingerprint=fingerprint)
+
+
+def _hides_reward(family: Family, brief: Brief, folder: RunFolder) -> bool:
+    if brief.give_reward and family.recipe.hide_reward:
+        raise InputError("--give-reward and --hide-reward contradict each other. Drop one.")
+    earlier = RunFolder(folder.path / "belief")
+    if brief.give_reward or family.recipe.hide_reward or not earlier.holds_run():
+        return not brief.give_reward
+    if not (hides := earlier.read_config().recipe.hide_reward):
+        warn(
+            f"{folder.name}'s controller was trained with the reward, and goes on so, as with "
+            "--give-reward. For one that does without it, give a new folder with --out."
+        )
+    return hides
 
 
 def _require_scorable(family: Family, brief: Brief) -> None:
@@ -140,8 +184,6 @@ def _require_scorable(family: Family, brief: Brief) -> None:
         brief.belief.plan(spec), spec, scoring.tasks or 1, scoring.episodes or 1, 1
     )
     Limits(scoring.limit, family)
-    for baseline in brief.baselines:
-        try_baseline(baseline, family, brief.layout)
 
 
 def _can_be_sent(jobs: Sequence[Job]) -> bool:

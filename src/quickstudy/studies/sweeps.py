@@ -18,6 +18,8 @@ from quickstudy.experiments.findings import Series, Sweep
 from quickstudy.sampling.request import numpy_rng, task_streams
 from quickstudy.studies.bench import Bench, Play
 
+DELAY_SWEEP = "steps of delay"
+
 _EXAMPLES, _MOST_ENTRIES, _MOST_SWEEPS = 1000, 4, 8
 _BEYOND, _STARTS = 0.3, 2  # of the trained range, on each side
 _NOISES, _DELAYS = (0, 0.01, 0.03, 0.1, 0.3), (0, 1, 2, 4)  # shares of a column's spread; steps
@@ -124,4 +126,4 @@ def decay_sweeps(bench: Bench, count: int, key: PRNGKeyArray) -> Iterator[Sweep]
     if flag_span(*spaces) is None:
         is_same = not bench.family.recipe.sensor_noise and not bench.family.recipe.action_delay
         delayed = [clean if is_same and not n else played(action_delay=n) for n in _DELAYS]
-        yield Sweep("steps of delay", list(_DELAYS), means(delayed))
+        yield Sweep(DELAY_SWEEP, list(_DELAYS), means(delayed))

@@ -9,6 +9,7 @@ from typing import Any
 from quickstudy.checks.own_algorithm import as_metrics, warn_of_another_form
 from quickstudy.core.activity import OutOfTime
 from quickstudy.core.errors import RunError
+from quickstudy.core.interrupts import Interrupts
 from quickstudy.core.protocols import Algorithm, Goals
 from quickstudy.core.types import Metrics, Steps
 from quickstudy.evaluation.scoring import validation_scores
@@ -22,7 +23,6 @@ from quickstudy.storage.config import Config
 from quickstudy.storage.folder import RunFolder
 from quickstudy.storage.metrics_log import MetricsLog
 from quickstudy.training.forecast import Measured
-from quickstudy.training.interrupts import Interrupts
 from quickstudy.training.timetable import Timetable
 
 Callback = Callable[[Metrics], object]

@@ -2,12 +2,14 @@
 
 import contextlib
 import dataclasses
+from pathlib import Path
 from typing import Any
 
 from quickstudy.agents.agent import Agent, initial_state, restore_algorithm
 from quickstudy.algorithms.registry import capabilities_of
 from quickstudy.algorithms.teams.team_method import method_for
 from quickstudy.checks.findings import require_trainable
+from quickstudy.checks.fingerprint import Fingerprint
 from quickstudy.checks.own_algorithm import require_possible
 from quickstudy.checks.refusals import require_same_spaces, require_suitable
 from quickstudy.core import activity
@@ -29,6 +31,7 @@ from quickstudy.storage.budget import Budget, Progress, default_budget
 from quickstudy.storage.checkpoint import Checkpoint
 from quickstudy.storage.config import Config, recipe_to_json, recordable
 from quickstudy.storage.folder import RunFolder
+from quickstudy.storage.replay_files import replay_in
 from quickstudy.training.loop import Callback, TrainingLoop
 from quickstudy.training.memory import require_memory_for_run, require_room_for_envs
 from quickstudy.training.settings import Settings, name_of
@@ -45,6 +48,7 @@ class Run:
     config: Config
     folder: RunFolder | None
     start: StartingPoint | None  # None goes on from what the folder holds
+    fingerprint: Fingerprint | None = None  # of the simulator, if old steps may be learned from
 
     def train(self, callback: Callback | None, timetable: Timetable) -> tuple[Agent, Progress]:
         """The agent that validated best, and how far training came."""
@@ -56,6 +60,12 @@ class Run:
         with self.folder.created(self.config) if self.folder else contextlib.nullcontext():
             first = self._first_checkpoint(self.start)
             return self._loop(first, first, self.start.demonstrations, callback, timetable)
+
+    def simulator_changed(self, folder: RunFolder) -> bool:
+        def again() -> Fingerprint:
+            return fingerprint_of(self.family, self.config.layout)
+
+        return self.fingerprint is not None and self.fingerprint.departs_from(folder.path, again)
 
     @property
     def _plan(self) -> Plan:
@@ -79,11 +89,15 @@ class Run:
             return Agent(self.algorithm, config, best), progress
 
         last = last._replace(state=folder.replay.load(last.state))
-        has_replay = self._plan.replay_bytes and progress.iteration
-        if has_replay and _dynamics(recorded) != _dynamics(config):
-            warn(
-                "The environment has changed, and the replay buffer still holds the old one's "
-                "steps. To drop them, delete the run's checkpoints/replay folder."
+        replay = replay_in(last.state)
+        has_rows = replay is not None and replay.written.any()
+        if has_rows and (
+            _dynamics(recorded) != _dynamics(config) or self.simulator_changed(folder)
+        ):
+            raise InputError(
+                f"The environment has changed, and {folder.name}'s replay buffer holds the old "
+                "one's steps. Restore the environment, or to go on from the networks alone, delete "
+                f"{Path(folder.name, 'checkpoints', 'replay')}."
             )
         folder.write_config(config)
         try:
@@ -124,6 +138,8 @@ class Run:
     ) -> tuple[Agent, Progress]:
         config, method = self.config, method_for(self.algorithm, self.config.spec)
         trust.remember(trust.environment_code(config.recipe))
+        if self.folder is not None and self.fingerprint is not None:
+            self.fingerprint.save(self.folder.path)
         with _goals_for(self._plan, self.family) as goals:
             info = info_shapes(self.family, self._plan.info)
             info |= {} if goals is None else {name: x.shape for name, x in goals.info.items()}
@@ -184,8 +200,10 @@ def prepare_run(
         inputs=inputs.recordable(),
         traits=family.traits,
     )
+    is_kept = folder is not None and plan.replay_bytes > 0
+    fingerprint = fingerprint_of(family, config.layout) if is_kept else None
     if resumes:
-        return Run(algorithm, family, config, folder, None)
+        return Run(algorithm, family, config, folder, None, fingerprint)
     between_validations = plan.rows * (config.run.validate_every or 0)
     if family.backend in ("host", "vector") and 0 < between_validations < spec.horizon:
         warn(
@@ -193,7 +211,9 @@ def prepare_run(
             f"{between_validations} of {spec.horizon}. Raise --validate-every."
         )
     trust.remember(trust.algorithm_code(settings.name, settings.import_path, config.options))
-    return Run(algorithm, family, config, folder, read_inputs(algorithm, family, inputs))
+    return Run(
+        algorithm, family, config, folder, read_inputs(algorithm, family, inputs), fingerprint
+    )
 
 
 def prepare_to_resume(
@@ -225,6 +245,11 @@ def prepare_to_resume(
     return dataclasses.replace(run, config=config)
 
 
+def fingerprint_of(family: Family, layout: Layout) -> Fingerprint:
+    """Of the simulator itself. The options around it are among a run's settings."""
+    return layout.probed(Fingerprint.of, family.plain)
+
+
 def _try_out(family: Family, layout: Layout) -> None:
     if layout.conflicts:
         warn(TIMEOUT_CONFLICT)
@@ -242,4 +267,5 @@ def _goals_for(
 def _dynamics(config: Config) -> tuple[Any, ...]:
     recipe = recipe_to_json(config.recipe)
     parts = ("env_args", "vary", "conditions")
-    return config.env_name, config.recipe.real_plant, *(recipe[part] for part in parts)
+    is_charged = config.recipe.on_end == "failure"
+    return config.env_name, config.recipe.real_plant, is_charged, *(recipe[part] for part in parts)

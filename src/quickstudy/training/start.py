@@ -68,10 +68,11 @@ def train(
     values = layered(preset.values, {name: x for name, x in given.items() if x is not None})
     inputs = Inputs(demos, None, init, reset_std, skills)
     settings = Settings.of(algorithm, values, inputs, preset.name)
-    run = prepare_run(settings, as_family(tasks), None if out is None else RunFolder(out))
-    if preset.name:
-        print(f"Training with the preset {preset.name}", file=sys.stderr)
-    return run.train(callback, timetable)[0]
+    with settings.layout.patience(minutes):
+        run = prepare_run(settings, as_family(tasks), None if out is None else RunFolder(out))
+        if preset.name:
+            print(f"Training with the preset {preset.name}", file=sys.stderr)
+        return run.train(callback, timetable)[0]
 
 
 def resume(
@@ -91,5 +92,6 @@ def resume(
     timetable, folder = Timetable(asked=minutes is not None), RunFolder(run)
     recorded, budget = folder.read_config().layout, Budget(iterations, steps, minutes)
     layout = recorded.relaunched(ray=ray, device=device, worker_timeout=worker_timeout)
-    resumed = prepare_to_resume(folder, as_family(tasks), algorithm, budget, layout)
-    return resumed.train(callback, timetable)[0]
+    with layout.patience(minutes):
+        resumed = prepare_to_resume(folder, as_family(tasks), algorithm, budget, layout)
+        return resumed.train(callback, timetable)[0]

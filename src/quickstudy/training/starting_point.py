@@ -10,7 +10,7 @@ import numpy as np
 
 from quickstudy.agents.agent import Agent, load
 from quickstudy.algorithms.registry import builtins_that, capabilities_of
-from quickstudy.core.errors import InputError, listed, warn
+from quickstudy.core.errors import InputError, listed
 from quickstudy.core.family import Family
 from quickstudy.core.protocols import Algorithm
 from quickstudy.core.types import Steps
@@ -76,12 +76,7 @@ def read_inputs(algorithm: Algorithm[Any], family: Family, given: Inputs) -> Sta
 
         found = read_demonstrations(given.demos, given.columns, family.spec.horizon)
         steps = fitted_steps(found, *family.spaces)
-        shown = {task_of(each) for each in found.episodes} - {None}
-        if UNKNOWN_TASK in shown and family.varies:
-            warn(
-                f"{found.name} comes from `demos record` and does not say on which tasks, so no "
-                "result of this run counts as held out. Record it again."
-            )
+        shown = {task_of(each) or UNKNOWN_TASK for each in found.episodes}
         seen = np.union1d(seen, np.array(list(shown), np.uint64))
     return StartingPoint(steps, start, seen)
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from quickstudy.algorithms.registry import capabilities_of
 from quickstudy.checks.timing import Timing, time_episodes
-from quickstudy.core import activity
+from quickstudy.core import activity, watchdog
 from quickstudy.core.activity import OutOfTime, in_words
 from quickstudy.core.errors import InputError, RunError
 from quickstudy.core.family import Family
@@ -195,7 +195,8 @@ class Timetable:
                 if layout.workers:
                     timing = call_isolated(time_episodes, family, patience, timeout=layout.timeout)
                 else:
-                    timing = time_episodes(family, patience)
+                    with watchdog.Watched(family.name):
+                        timing = time_episodes(family, patience, watchdog.pulse)
                 if timing and layout.workers:
                     self._worker_seconds = max(time.monotonic() - own.started - timing.seconds, 0)
         plan, progress = self._algorithm.plan(family.spec), self._progress

@@ -8,7 +8,7 @@ from pathlib import Path
 from quickstudy.data.demos.episodes import Episode
 
 KEY = "quickstudy_task"
-UNKNOWN_TASK = 0  # one that quickstudy drew and did not note, and so perhaps a test task
+UNKNOWN_TASK = 0  # of an episode that names none, and so perhaps a test task
 
 _EARLY_HEADER = re.compile(r"episode,step,(obs_\d+,)+(action_\d+,)+reward,terminated,truncated")
 _EARLY_METADATA = {

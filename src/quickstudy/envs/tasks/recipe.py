@@ -20,6 +20,7 @@ from quickstudy.envs.tasks.distributions import (
 )
 
 OnFailure = Literal["stop", "end"]
+OnEnd = Literal["failure", "success", "natural"]
 
 REAL_PLANT = ("sensor_noise", "action_delay", "redraw_every", "drift")
 
@@ -50,6 +51,7 @@ class Recipe:
     action_delay: Any = None  # a number of steps, or a distribution
     redraw_every: int | None = None
     drift: int | None = None
+    on_end: OnEnd | None = None  # what `terminated` means
 
     def __post_init__(self) -> None:
         for name in ("vary", "vary_ood"):
@@ -65,6 +67,7 @@ class Recipe:
             ("multi_agent", Mode, {}),
             ("discount_rate", float, {"at_least": 0}),
             ("on_failure", OnFailure, {}),
+            ("on_end", OnEnd, {}),
             ("redraw_every", int, {"at_least": 0, "at_most": _LONGEST_HORIZON}),
             ("drift", int, {"at_least": 0, "at_most": _LONGEST_HORIZON}),
         ):
@@ -116,6 +119,7 @@ class Recipe:
             action_delay=self.action_delay if top.action_delay is None else top.action_delay,
             redraw_every=changing.redraw_every,
             drift=changing.drift,
+            on_end=top.on_end or self.on_end,
         )
 
     def pinned(self) -> "Recipe":

@@ -66,11 +66,11 @@ def baselines_of(
             own[taker][name] = _value(key, value)
     for name, code in codes.items():
         for key, each in _parameters(code).items():
-            is_named = each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
-            if is_named and each.default is each.empty and key not in {*own[name], "action_mask"}:
+            if _is_needed(each) and key not in own[name]:
                 raise InputError(
                     f"The baseline {name} needs {key}. Give --baseline-arg {key}=VALUE, or a range "
-                    f'to tune it in, as in "{key}=loguniform(0.1,10)".'
+                    f'to tune it in, as in "{key}=loguniform(0.1,10)". Of the plant, it gets the '
+                    "observation alone."
                 )
     return [replace(each, arguments=own[name]) for name, each in named.items()]
 
@@ -85,6 +85,13 @@ def _loaded(given: Given) -> Baseline:
             f"The baseline {found.name} must be a function from an observation to an action, or a "
             "class with a method act(observation)."
         )
+    act = getattr(found.code, "act", None) if isinstance(found.code, type) else None
+    others = list(inspect.signature(act).parameters.values())[2:] if inspect.isfunction(act) else []
+    if needed := [each.name for each in others if _is_needed(each)]:
+        raise InputError(
+            f"{found.name}.act needs {needed[0]}, but a baseline gets the observation alone, as "
+            "the learned controller does. Put what it needs in the observation."
+        )
     return found
 
 
@@ -98,6 +105,11 @@ def _parameters(code: Any) -> dict[str, inspect.Parameter]:
     """A function's first is the observation."""
     parameters = list(inspect.signature(code).parameters.items())
     return dict(parameters if isinstance(code, type) else parameters[1:])
+
+
+def _is_needed(parameter: inspect.Parameter) -> bool:
+    is_named = parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+    return is_named and parameter.default is parameter.empty and parameter.name != "action_mask"
 
 
 def _takes(code: Any, name: str) -> bool:

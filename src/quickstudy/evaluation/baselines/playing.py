@@ -12,9 +12,11 @@ from quickstudy.core.errors import RunError, raised_by_user_code
 from quickstudy.core.masks import flag_span
 from quickstudy.core.spaces import Box, Masked, SpaceMismatch, unflattened
 from quickstudy.core.types import Spec
+from quickstudy.core.watchdog import Watched
 from quickstudy.evaluation.baselines.naming import Baseline
 from quickstudy.sampling.python_actor import Player, PythonActor
 
+_STARTING = "while starting"
 _ROUNDING = 1e-6  # of an action's range
 
 
@@ -36,9 +38,10 @@ class BaselineActor(PythonActor):
 class _Player:
     def __init__(self, actor: BaselineActor) -> None:
         self._actor, code, spec = actor, actor.baseline.code, actor.spec
+        self._watched = Watched(str(actor))
         self._span = flag_span(spec.observation, spec.action)
         if isinstance(code, type):
-            self._own = self._called("while starting", partial(code, **actor.arguments))
+            self._own = self._called(_STARTING, partial(code, **actor.arguments))
             self._act = self._own.act
         else:
             self._own, self._act = None, partial(code, **actor.arguments)
@@ -87,7 +90,8 @@ class _Player:
 
     def _called(self, doing: str, function: Callable[..., Any], *arguments: Any) -> Any:
         try:
-            return function(*arguments)
+            with Watched(str(self._actor), starting=True) if doing == _STARTING else self._watched:
+                return function(*arguments)
         except (Exception, SystemExit) as error:
             error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
             raise raised_by_user_code(f"{self._actor} failed {doing}", error) from error

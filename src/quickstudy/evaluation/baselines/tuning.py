@@ -1,19 +1,23 @@
 """Tune a baseline's gains on training tasks, by CMA-ES (Hansen 2016)."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from quickstudy.core import activity
-from quickstudy.core.episodes import mean_return
-from quickstudy.core.errors import InputError
+from quickstudy.core.courses import LATER
+from quickstudy.core.episodes import slot_returns
+from quickstudy.core.errors import Hang, RunError
 from quickstudy.core.family import Family
+from quickstudy.core.types import Task
 from quickstudy.envs.tasks.distributions import Distribution
 from quickstudy.evaluation.baselines.naming import Baseline
 from quickstudy.evaluation.baselines.playing import BaselineActor
 from quickstudy.sampling.layout import Layout
+from quickstudy.sampling.request import task_streams
 from quickstudy.sampling.run_keys import run_key
 from quickstudy.sampling.sampler import Sampler, sampler_for
 
@@ -21,7 +25,9 @@ _POPULATION = 8
 # Noisy ranks can shrink the search early, around gains that were lucky. Adapting its learning rate
 # prevents that (Nomura et al. 2023), but with more gains than these it would not arrive in time.
 _FEW_GAINS = 4
-_MOST_TASKS, _FINAL_TASKS = 64, 24  # for a candidate, and the fewest for a finalist
+_DRAWS, _MOST_CORNERS = 192, 16
+POOL_TASKS = _DRAWS + _MOST_CORNERS  # the most on which a finalist is played
+_FEWEST_TASKS, _MOST_TASKS = 3, 64  # for a candidate
 
 # Given the steps and the generations so far, whether to go on.
 GoOn = Callable[[int, int], bool]
@@ -42,37 +48,28 @@ def generations_for(baseline: Baseline) -> int:
     return 15 + 5 * len(baseline.tuned)
 
 
-def try_baseline(baseline: Baseline, family: Family, layout: Layout) -> None:
-    """A few steps, so that a fault shows before anything is trained."""
-    if family.team is not None:
-        raise InputError("--baseline is for one agent, with no --discount-rate.")
-    middle, key = np.full(len(baseline.tuned), 0.5), run_key(0, "train")
-    with sampler_for(family, layout.without_ray()) as sampler:
-        actor = _candidate(baseline, middle).actor(family)
-        sampler.episodes(
-            actor, sampler.draw(1, key), key, slots=1, rows=min(family.spec.horizon, 5)
-        )
-
-
 def tune(
     baseline: Baseline,
     family: Family,
     layout: Layout,
-    steps: int,
-    go_on: GoOn | None = None,
+    budget: int | GoOn,
     played: dict[str, list[float]] | None = None,
 ) -> Tuned:
-    """By default it takes at least `steps`, which are the learner's, and enough generations.
+    """A `budget` of steps is the learner's. It takes at least those, and enough generations.
 
-    A generation's candidates meet the same tasks and starts, and each generation new ones. `played`
-    gains each candidate's result, so a search that is given it again skips to where it was.
+    A generation's candidates meet the same few tasks of a pool. Ranks on so few would favour gains
+    that are unstable on a rare task. So at each third of the search its mean is played on the
+    whole pool, and the tasks that cost most are drawn more often from then on. The best of those
+    finalists wins.
+
+    `played` gains each result, so a search that is given it again skips to where it was.
     """
     if not (size := len(baseline.tuned)):
-        return _candidate(baseline, np.zeros(0))
+        return candidate(baseline, np.zeros(0))
     from cmaes import CMA  # slow to import
 
     needed = generations_for(baseline)
-    go_on = go_on or (lambda taken, generations: taken < steps or generations < needed)
+    go_on = budget if callable(budget) else lambda steps, done: steps < budget or done < needed
     search = CMA(
         np.full(size, 0.5),
         0.3,
@@ -81,46 +78,101 @@ def tune(
         population_size=_POPULATION,
         lr_adapt=size <= _FEW_GAINS,
     )
-    ample = int(min(steps / (2 * needed * _POPULATION * family.spec.horizon), _MOST_TASKS))
-    known = {} if played is None else played
-    means, taken = list[np.ndarray](), 0
-
-    def costs(sampler: Sampler, points: list[np.ndarray], count: int) -> Iterator[float]:
-        nonlocal taken
-        key = run_key(0, "train", search.generation)
-        tasks = sampler.draw(count, key)
-        for each in (_candidate(baseline, point) for point in points):
-            name = f"{search.generation} {count} {each.arguments}"
-            if name not in known:
-                rollout = sampler.episodes(each.actor(family), tasks, key, slots=1)
-                known[name] = [-mean_return(rollout), int(rollout.valid.sum())]
-            taken += int(known[name][1])
-            yield known[name][0]
-
-    best = None
+    best, finalists = search.mean, list[tuple[float, int, np.ndarray]]()
     with (
         sampler_for(family, layout.without_ray()) as sampler,
         activity.doing(f"tuning {baseline.name}"),
         suppress(activity.OutOfTime),
     ):
-        while best is None or go_on(taken, search.generation):
-            points = [search.ask() for _ in range(_POPULATION)]
-            progress = min(search.generation / needed, 1)
-            # From 2 tasks to 16. At first the candidates differ so much that two rank them.
-            count = max(ample, int(2 * 8 ** (progress**2)))
-            found = [*costs(sampler, points, count)]
+        pool, goes_on = _Pool(sampler, {} if played is None else played), True
+        while goes_on:
+            points, generation = [search.ask() for _ in range(_POPULATION)], search.generation
+            # At first the candidates differ so much that a few tasks rank them.
+            growth = 5 ** min((generation / needed) ** 2, 2)
+            count = min(int(_FEWEST_TASKS * growth), _MOST_TASKS)
+            found = pool.estimates([candidate(baseline, x) for x in points], generation, count)
             search.tell(list(zip(points, found, strict=True)))
-            best = points[int(np.argmin(found))]
-            means.append(np.clip(search.mean, 0, 1))
-        # Ranks on a few tasks favour gains that are unstable on a rare one, and the search drifts
-        # toward those. So its end meets its earlier stages, on more tasks.
-        finalists = [best, *(means[(len(means) - 1) * third // 3] for third in (3, 2, 1))]
-        best = finalists[int(np.argmin([*costs(sampler, finalists, max(_FINAL_TASKS, 3 * count))]))]
-    tuned = _candidate(baseline, search.mean if best is None else best)
-    return tuned._replace(steps=taken, is_settled=search.generation >= needed)
+            best, generation = points[int(np.argmin(found))], generation + 1
+            goes_on = go_on(pool.steps, generation)
+            if not goes_on or generation in (needed // 3, 2 * needed // 3, needed):
+                mean = np.clip(search.mean, 0, 1)
+                cost = pool.screened(candidate(baseline, mean), generation)
+                finalists.append((cost, generation, mean))
+    tuned = candidate(baseline, min(finalists)[2] if finalists else best)
+    return tuned._replace(steps=pool.steps, is_settled=any(x[1] >= needed for x in finalists))
 
 
-def _candidate(baseline: Baseline, point: np.ndarray) -> Tuned:
+class _Pool:
+    """Training tasks and the ranges' corners, each with a start of its own."""
+
+    def __init__(self, sampler: Sampler, played: dict[str, list[float]]) -> None:
+        self._sampler, self._played, self.steps = sampler, played, 0
+        self._key = run_key(0, "train")
+        drawn = sampler.draw(_DRAWS, self._key)
+        self._tasks = [*drawn, *_corners(sampler.family, drawn)]
+        # By how much each task has cost more than most. Until that is known, the corners may.
+        self._excess = 1.0 * (np.arange(len(self._tasks)) >= _DRAWS)
+        self._failure: RunError | None = None
+
+    def estimates(self, candidates: list[Tuned], generation: int, count: int) -> list[float]:
+        """Of each one's mean cost on the pool, by importance sampling (systematic, so that the
+        hard tasks come up in every generation)."""
+        rng, size = np.random.default_rng(generation), len(self._tasks)
+        excess = self._excess if self._excess.any() else np.ones(size)
+        chances = 0.7 / size + 0.3 * excess / excess.sum()
+        order = np.lexsort((rng.random(size), excess))
+        places = np.searchsorted(
+            np.cumsum(chances[order]), (np.arange(count) + rng.random()) / count
+        )
+        chosen = order[np.minimum(places, size - 1)]
+        costs = [self._costs(each, chosen, generation, "some") for each in candidates]
+        if self._failure is not None and np.isinf(costs).all():
+            raise self._failure
+        return [float(np.mean(each / (size * chances[chosen]))) for each in costs]
+
+    def screened(self, finalist: Tuned, generation: int) -> float:
+        """Its mean cost on the whole pool."""
+        costs = self._costs(finalist, np.arange(len(self._tasks)), generation, "all")
+        if np.isfinite(costs).all():
+            excess = np.maximum(costs - np.quantile(costs, 0.9), 0)
+            # A task that was hard for earlier gains is a danger still.
+            self._excess = np.add(*(x / (x.sum() or 1) for x in (self._excess, excess)))
+        return float(costs.mean())
+
+    def _costs(self, tuned: Tuned, chosen: np.ndarray, generation: int, kind: str) -> np.ndarray:
+        """Gains under which the baseline or the simulator fails are the worst there are."""
+        name = f"{generation} {kind} {tuned.arguments}"
+        if name not in self._played:
+            tasks, usage = [self._tasks[n] for n in chosen], self._sampler.usage
+            streams = task_streams(self._key, range(len(self._tasks)), 1)[chosen]
+            before, actor = usage.env_steps, tuned.actor(self._sampler.family)
+            try:
+                costs = -slot_returns(self._sampler._on_streams(actor, tasks, streams))[:, 0]
+            except Hang:
+                raise
+            except RunError as failure:
+                self._failure = failure
+                return np.full(len(chosen), math.inf)
+            self._played[name] = [usage.env_steps - before, *costs.tolist()]
+        self.steps += int(self._played[name][0])
+        return np.array(self._played[name][1:])
+
+
+def _corners(family: Family, drawn: list[Task]) -> list[Task]:
+    """Where there are many, those with all keys low and all high, and others at random."""
+    ranges = family.variation.drawn if family.has_keys and LATER not in drawn[0] else {}
+    keys = [key for key, each in ranges.items() if each.kind != "choice" and key in drawn[0]]
+    many = family.sample(np.random.default_rng(0), 10 * _DRAWS, "train") if keys else []
+    ends = {k: [pick((x[k] for x in many), key=np.sum) for pick in (min, max)] for k in keys}
+    sides = np.random.default_rng(0).integers(2, size=(8 * _MOST_CORNERS, len(keys))).tolist()
+    distinct = dict.fromkeys(map(tuple, [[0] * len(keys), [1] * len(keys), *sides]) if keys else ())
+    return [
+        {**base, **{key: ends[key][side] for key, side in zip(keys, corner, strict=True)}}
+        for base, corner in zip(drawn[:_MOST_CORNERS], distinct, strict=False)
+    ]
+
+
+def candidate(baseline: Baseline, point: np.ndarray) -> Tuned:
     pairs = zip(baseline.tuned.items(), point.tolist(), strict=True)
     values = {key: _quantile(distribution, share) for (key, distribution), share in pairs}
     return Tuned(baseline, {**baseline.arguments, **values}, 0)

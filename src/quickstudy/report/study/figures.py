@@ -80,7 +80,7 @@ def estimate_figures(trace: Trace, untold: Sequence[str]) -> Parts:
         is_untold = any(name == key or name.startswith((f"{key}[", f"{key}=")) for key in untold)
         title = f"{name}, {trace.title[0].lower()}{trace.title[1:]}"
         figures.append(
-            figure(title, plot.svg(), caption="The data cannot tell this key." * is_untold)
+            figure(title, plot.svg(), caption="It has not learned to tell this key." * is_untold)
         )
     return figures
 

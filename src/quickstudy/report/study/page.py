@@ -19,9 +19,9 @@ from quickstudy.report.verdict import verdict_box
 from quickstudy.storage.folder import RunFolder
 
 
-def study_page(folder: RunFolder) -> str:
+def study_page(folder: RunFolder, results: RunFolder | None = None) -> str:
     try:
-        return document([_article(read_study(folder))])
+        return document([_article(read_study(folder, results))])
     except InputError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
@@ -63,12 +63,14 @@ def _article(study: Study) -> Element:
 
 def _scores(study: Study) -> Parts:
     result, ours = study.result, study.ours
+    has_trips = any(each.contender.tripped for each in result.methods)
     rows = [
         (
             each.name + NOTES.get(each.role, "") + f", episode {stage.stage + 1}" * (each is ours),
             str(stage.returns),
             figure(stage.worst or 0),
-            str(ours.versus.get(each.name, "")),
+            str(ours.first_versus[each.name]) if each is not ours else "",
+            f"{stage.tripped:.1%}" * has_trips,
             str(stage.success or ""),
         )
         for each in result.methods
@@ -79,7 +81,17 @@ def _scores(study: Study) -> Parts:
         tag(
             "p", f"{result.heading()}. All met the same tasks and starts. The intervals are of 95%."
         ),
-        table(("controller", "return", "worst 5%", "belief's lead", success), rows),
+        table(
+            (
+                "controller",
+                "return",
+                "worst 5%",
+                "lead of belief's episode 1",
+                "failed" * has_trips,
+                success,
+            ),
+            rows,
+        ),
     ]
     parts += [tag("p", text) for text in tunings(result)]
     if ours.limits:

@@ -14,6 +14,7 @@ from quickstudy.core.spaces import describe_action_space, describe_space
 from quickstudy.core.tasks import task_id
 from quickstudy.core.types import Spec, Task
 from quickstudy.envs.adapters.compiled.compiled_env import CompiledEnv
+from quickstudy.envs.adapters.compiled.gymnasium_view import GymnasiumView
 from quickstudy.envs.tasks.field_tasks import FieldTasks
 from quickstudy.envs.tasks.recipe import Recipe
 
@@ -64,3 +65,23 @@ class CompiledFamily(FieldTasks):
         settings = (type(env), task_id(vars(env)))
         self.dynamics = FlatDynamics(env, settings, self.spec, recipe.reset_seed)
         super().__init__(recipe, env, optional_fields or {})
+
+    def open(self, task: Task) -> "_Instance":
+        """For a few trial episodes. The sampler uses `dynamics`."""
+        return _Instance(self.env, task, self.spec.horizon)
+
+
+class _Instance:
+    def __init__(self, env: CompiledEnv, task: Task, horizon: int) -> None:
+        self._view = view = GymnasiumView(env, task)
+        view.max_episode_steps = horizon
+        self.step: Any = view.step
+
+    def assign(self, task: Task) -> None:
+        self._view.set_task(task)
+
+    def close(self) -> None:
+        self._view.close()
+
+    def reset(self, seed: int | None) -> Any:
+        return self._view.reset(seed=seed)[0]

@@ -1,24 +1,21 @@
 """`--on-failure end`: a step that raises, or that gives NaN or infinity, ends its episode."""
 
-import time
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from quickstudy.core.errors import InputError, raised_by_user_code
-from quickstudy.core.global_random import seeded_globals
-from quickstudy.core.rewards import one_number
+from quickstudy.core.errors import InputError
+from quickstudy.core.rewards import charge, one_number
 from quickstudy.core.spaces import describe_space
 from quickstudy.core.types import FAILED
+from quickstudy.envs import random_play
 from quickstudy.envs.adapters.host import probes
 from quickstudy.envs.adapters.host.base import BlueprintFamily
 from quickstudy.envs.adapters.host.instance import HostInstance
 from quickstudy.envs.keys.writing import private_copy
 
 _LARGEST = float(np.finfo(np.float32).max)
-_LARGEST_CHARGE = 1e15  # whose square a float32 still holds
-_REWARD_EPISODES, _REWARD_SECONDS, _FEWEST_STEPS = 16, 2.0, 3
 
 
 class EndingOnFailure:
@@ -64,31 +61,11 @@ class EndingOnFailure:
 
     def _failure(self, error: BaseException) -> tuple[Any, ...]:
         self.error = error
-        charge = max(self._worst * max(self._left, 1), -_LARGEST_CHARGE)
-        return self._last, charge, True, False, FAILED
+        return self._last, charge(self._worst, max(self._left, 1)), True, False, FAILED
 
 
 def worst_reward(family: BlueprintFamily, pulse: probes.Pulse) -> float:
-    """In random episodes, some with held actions, which go farther astray."""
-    if family.recipe.on_failure != "end":
+    """It is looked for only where a failure is charged by it."""
+    if family.recipe.on_failure != "end" and family.recipe.on_end != "failure":
         return 0.0
-    deadline = time.monotonic() + _REWARD_SECONDS
-    whole: list[float] = []
-    cut: list[float] = []
-    error = None
-    for seed, task in enumerate(family.sample(np.random.default_rng(0), _REWARD_EPISODES, "train")):
-        trial, rows = probes.Trial(seed, seed, hold=1 + seed % 2 * 9), []
-        with seeded_globals(seed), probes.open_instance(family, task, pulse) as instance:
-            for row in probes.episode(family, instance, task, trial, family.spec.horizon, pulse):
-                rows.append(row)
-                if len(rows) > _FEWEST_STEPS and time.monotonic() > deadline:
-                    break
-            error = instance.error or error
-        # The rewards before a failure are often absurd already.
-        (cut if rows[-1].failed else whole).extend(row.reward for row in rows[1:] if not row.failed)
-        if (whole or cut) and time.monotonic() > deadline:
-            break
-    if not (whole or cut):
-        assert error is not None
-        raise raised_by_user_code(f"{family.name} failed at the first step of every episode", error)
-    return min(0.0, *(whole or cut))
+    return random_play.worst_reward(family, pulse)

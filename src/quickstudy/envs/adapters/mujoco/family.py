@@ -13,6 +13,7 @@ from quickstudy.core.options import checked_value
 from quickstudy.core.spaces import Box
 from quickstudy.envs.adapters.mujoco.mujoco_env import MujocoEnv, import_mujoco
 from quickstudy.envs.adapters.mujoco.simulations import FACTORS, MujocoSimulations
+from quickstudy.envs.random_play import worst_reward
 from quickstudy.envs.tasks.field_tasks import FieldTasks
 from quickstudy.envs.tasks.recipe import Recipe
 
@@ -22,6 +23,7 @@ class MujocoFamily(FieldTasks):
 
     backend = "native"
     env: MujocoEnv
+    _worst_reward: float | None = None
 
     def __init__(self, recipe: Recipe, env: MujocoEnv) -> None:
         self.env, self.model = env, _load_model(recipe.label, env)
@@ -40,6 +42,11 @@ class MujocoFamily(FieldTasks):
     def open_batch(self, num_envs: int, threads: int) -> MujocoSimulations:
         reset_seed = self.recipe.reset_seed
         return MujocoSimulations(self.name, self.env, self.model, num_envs, threads, reset_seed)
+
+    def worst_reward(self) -> float:
+        if self._worst_reward is None:  # most runs never diverge, and so never ask
+            self._worst_reward = worst_reward(self)
+        return self._worst_reward
 
     def _field(self, key: str, value: Any) -> np.ndarray:
         array = super()._field(key, value)

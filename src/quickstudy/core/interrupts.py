@@ -2,9 +2,13 @@
 
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Self
+
+_ECHO_SECONDS = 0.5  # a signal to the whole group comes twice, as the supervisor passes it on
+_last_at = -_ECHO_SECONDS
 
 
 class Interrupts:
@@ -36,6 +40,9 @@ class Interrupts:
             raise KeyboardInterrupt
 
     def _handle(self, number: int, frame: Any) -> None:
-        self._received = True
+        global _last_at
+        if time.monotonic() - _last_at < _ECHO_SECONDS:
+            return
+        self._received, _last_at = True, time.monotonic()
         if not self._held:
             raise KeyboardInterrupt
