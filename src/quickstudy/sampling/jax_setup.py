@@ -1,17 +1,21 @@
 """The settings of JAX that hold for the whole process."""
 
+import re
 import threading
 import warnings
 from pathlib import Path
 from typing import Any
 
 import jax
+from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
-from quickstudy.core.machine import IS_COMMAND, cache_folder
+from quickstudy.core.errors import warn
+from quickstudy.core.machine import IS_COMMAND, SharedFolder, cache_folder, private_folder
 from quickstudy.traces import keep_traces_in
 
 _LARGEST_BYTES = 1 << 30
 _MOST_SPANS = 10_000
+_ENTRY = re.compile(r".+-[0-9a-f]{64}-cache|[0-9a-f]{64}-trace")  # JAX's names, and ours
 
 
 class _CompileClock:
@@ -52,14 +56,23 @@ def set_up_jax() -> None:
 
 def _use_compile_cache() -> None:
     """Whoever can write to the cache can run code here, so it is private and never in a run."""
-    if jax.config.values["jax_compilation_cache_dir"] is not None:  # by us, or by the user
-        return
-    folder = cache_folder("compiled")
+    if (chosen := jax.config.values["jax_compilation_cache_dir"]) is not None:  # by us or the user
+        try:
+            if chosen and "://" not in str(chosen):
+                private_folder(Path(chosen))
+            return
+        except SharedFolder as error:
+            warn(f"JAX's compilation cache is not used: {error} Give it a folder of your own.")
+            jax.config.update("jax_compilation_cache_dir", None)
+            keep_traces_in(None)
+            reset_cache()
+        except OSError:
+            return  # JAX goes without a cache that it cannot open
     try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder = cache_folder("compiled")
         _remove_oldest(folder)
     except OSError:
-        return  # a read-only home only makes the start slower
+        return  # that only makes the start slower
     # A killed process or a full disk can cut an entry short. JAX then compiles afresh.
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache entry")
     jax.config.update("jax_compilation_cache_dir", str(folder))
@@ -70,9 +83,8 @@ def _use_compile_cache() -> None:
 
 def _remove_oldest(folder: Path) -> None:
     """JAX's own size limit would lock and list the whole folder at every write."""
-    entries = sorted(
-        ((path.stat(), path) for path in folder.iterdir()), key=lambda e: e[0].st_mtime
-    )
+    ours = (path for path in folder.iterdir() if _ENTRY.fullmatch(path.name))
+    entries = sorted(((path.stat(), path) for path in ours), key=lambda e: e[0].st_mtime)
     excess = sum(stat.st_size for stat, _ in entries) - _LARGEST_BYTES
     for stat, path in entries:
         if excess <= 0:

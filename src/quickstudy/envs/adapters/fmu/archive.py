@@ -1,6 +1,7 @@
 """Unpack an FMU once, into the cache, where every instance and process finds it.
 
 The folder is named by the file's content. No process owns it, so a killed one leaves nothing over.
+The cache may lie among the user's own files, so every name that we write or delete has our prefix.
 """
 
 import contextlib
@@ -20,6 +21,7 @@ from quickstudy.core.machine import cache_folder
 DESCRIPTION = "modelDescription.xml"
 _MOST_BYTES = 8 * 2**30
 _KEPT_SECONDS = 30 * 24 * 3600
+_UNPACKED = re.compile(r"quickstudy-[0-9a-f]{32}")
 
 
 def unpacked(path: Path) -> Path:
@@ -28,15 +30,15 @@ def unpacked(path: Path) -> Path:
             digest = hashlib.file_digest(file, "sha256").hexdigest()[:32]
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    cache = cache_folder("fmus").absolute()
-    folder, partial = cache / digest, cache / "partial"
     try:
-        cache.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with FileLock(cache / "lock"):
+        cache = cache_folder("fmus")
+        folder, partial = cache / f"quickstudy-{digest}", cache / "quickstudy-partial"
+        with FileLock(cache / "quickstudy-lock", mode=0o600):
             if not folder.is_dir():
-                _forget_unused(cache)
                 shutil.rmtree(partial, ignore_errors=True)  # of a process that was killed
+                _forget_unused(cache, partial)
                 try:
+                    partial.mkdir(mode=0o700)
                     _extract(path, partial)
                     partial.rename(folder)
                 finally:
@@ -44,8 +46,8 @@ def unpacked(path: Path) -> Path:
             folder.touch()
     except OSError as error:
         raise InputError(
-            f"Cannot unpack {path} into {cache}: {error.strerror}. Set QUICKSTUDY_CACHE_DIR to a "
-            "folder with room that you can write to."
+            f"Cannot unpack {path} into the cache: {str(error).rstrip('.')}. Set "
+            "QUICKSTUDY_CACHE_DIR to a folder of your own that has room."
         ) from error
     return folder
 
@@ -87,10 +89,10 @@ def _check(path: Path, entries: list[zipfile.ZipInfo]) -> None:
         )
 
 
-def _forget_unused(cache: Path) -> None:
+def _forget_unused(cache: Path, partial: Path) -> None:
     """Each export of a model is another folder."""
-    for folder in cache.iterdir():
+    for folder in [each for each in cache.iterdir() if _UNPACKED.fullmatch(each.name)]:
         with contextlib.suppress(OSError):
-            if folder.is_dir() and time.time() - folder.stat().st_mtime > _KEPT_SECONDS:
+            if time.time() - folder.stat().st_mtime > _KEPT_SECONDS:
                 # Renamed first, so that half a folder is never taken for a whole one.
-                shutil.rmtree(folder.rename(folder.with_suffix(".old")))
+                shutil.rmtree(folder.rename(partial))

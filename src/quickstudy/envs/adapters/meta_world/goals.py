@@ -35,16 +35,14 @@ def benchmark_goals(name: str, seed: int) -> dict[str, Goals]:
     """Those of `train` and of `test`."""
     benchmark, *arguments = _parts(name)
     label = "-".join([metadata.version("metaworld"), benchmark, *arguments, str(seed)])
-    path = cache_folder("metaworld") / f"{label}.json"
-    try:
-        return _as_goals(json.loads(path.read_text()))
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        positions = _build(getattr(import_metaworld(name), benchmark)(*arguments, seed=seed))
-    with contextlib.suppress(OSError):  # a read-only home only makes the start slower
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+        return _as_goals(json.loads((cache_folder("metaworld") / f"{label}.json").read_text()))
+    positions = _build(getattr(import_metaworld(name), benchmark)(*arguments, seed=seed))
+    with contextlib.suppress(OSError):  # a full disk only makes the next start slower
+        folder = cache_folder("metaworld")
+        with tempfile.NamedTemporaryFile("w", dir=folder, delete=False) as file:
             json.dump(positions, file)
-        Path(file.name).replace(path)
+        Path(file.name).replace(folder / f"{label}.json")
     return _as_goals(positions)
 
 
