@@ -1,5 +1,6 @@
 """FMUs that the tests build, against the closed form of a first-order lag."""
 
+import ctypes
 import json
 import math
 import os
@@ -14,9 +15,12 @@ import cloudpickle
 import fmpy
 import gymnasium
 import numpy as np
+import onnxruntime
 import pytest
+from c_controller import CController
+from export_cases import perturbed
 from fmpy import fmi2, fmi3
-from helpers import REPOSITORY, read_metrics
+from helpers import REPOSITORY, played, read_metrics
 
 import quickstudy as qs
 from quickstudy.envs.adapters.fmu import archive
@@ -26,7 +30,7 @@ VARIABLE_STEP = 'canHandleVariableCommunicationStepSize="true"'
 ALONE = {"sound": "alone", VARIABLE_STEP: 'canBeInstantiatedOnlyOncePerProcess="true"'}
 FMI_1 = """<fmiModelDescription fmiVersion="1.0" modelIdentifier="lag" numberOfContinuousStates="0">
 <ModelVariables/><Implementation/></fmiModelDescription>"""
-DISCARD, ERROR, FATAL, ASKS_TO_END = 2, 3, 4, 5
+WARNING, DISCARD, ERROR, FATAL, ASKS_TO_END, SILENT_WARNING = range(1, 7)
 
 
 @pytest.fixture(autouse=True)
@@ -116,14 +120,17 @@ def test_the_example_follows_the_closed_form(tank, example):
     assert len(example.read_text().splitlines()) <= 25
 
 
-def test_an_exception_in_a_python_model_is_quoted_and_survived(tank):
-    env = tank(leak=0.0)
-    with pytest.raises(RuntimeError, match=r"(?s)while initialising.*division by zero"):
-        env.reset()
-    assert after(env, [0], options={"leak": 0.5, "level": 1}) == lagged(0, start=1)
+def test_an_exception_in_a_python_model_is_quoted_and_fatal(tank):
+    # A copy, which has a library of its own in this test's cache.
+    own = shutil.copy(Path(tank._FmuEnv__folder, tank.fmu), Path("own.fmu").absolute())
+    tank = type("Own", (tank,), {"fmu": own})
+    tank().reset()
     paths = list(sys.path)
     tank().reset()
     assert sorted(sys.path) == sorted(paths)
+    for env in (tank(leak=0.0), tank()):
+        with pytest.raises(qs.RunError, match=r"(?s)leak=0.*division by zero.*every exception"):
+            env.reset()
 
 
 def test_a_start_is_random_unless_a_key_sets_it(tank):
@@ -186,7 +193,6 @@ def test_a_wrong_key_or_value_is_refused_and_changes_nothing(lag):
     for key, value, message in [
         ("lag.tua", 1, r"Did you mean lag.tau\? Its parameters and start values are: x, lag.tau"),
         ("rate", 1, "calculates it"),
-        ("u", 1, "the controller sets it"),
         ("lag.tau", 0, "a number of at least 0.01 up to 100"),
         ("lag.tau", math.nan, "not nan"),
         ("lag.tau", "2", "not '2'"),
@@ -230,6 +236,56 @@ def test_actions_fit_the_inputs_types_and_ranges(lag):
     assert after(env, [7, 1.6, 0.4, 2]) == lagged(2 * (1 + 2))
 
 
+def test_an_input_starts_within_its_range_or_at_the_value_given(lag):
+    def start(ranges, drawn=None, **given):
+        made = lag(inputs=ranges, outputs=["der(x)"], start_values=lambda self, rng: drawn)
+        return made(**given).reset()[0][0]  # the sum of u, gear and gain
+
+    assert start({"u": (-2, 2)}) == 1
+    assert start({"u": (0.5, 4)}) == 1.5
+    assert start({"u": (-3, -1), "gear": (2, 5), "gain": (4, 8)}) == -1 + 2 + 4
+    assert start({"u": (0.5, 4)}, u=3) == start({"u": (0.5, 4)}, {"u": 3}) == 4
+    assert start({"u": (0.5, 4)}, {"u": 3}, u=2) == 3
+    tasks = qs.tasks(lag(inputs={"u": (0.5, 4)}, outputs=["der(x)"]), env_args={"u": 3}, horizon=2)
+    assert (played(tasks, [{}], quota=1).obs[..., 0, :] == 4).all()
+
+
+@pytest.mark.parametrize("version", [2])
+def test_every_form_of_a_controller_gives_the_whole_numbers_that_the_plant_got(lag):
+    ranges, got = {"u": (0, 1), "boost": (False, True), "gear": (-3, 3)}, []
+    plant = lag(inputs=ranges, reward=lambda self, values: got.append(values) or 0.0)
+    tasks = qs.tasks(plant, horizon=4)
+    ppo = qs.PPO(hidden_sizes=(8,), num_envs=2, rollout_steps=4)
+    qs.train(ppo, tasks, iterations=1, workers=0, out="run")
+
+    # The last release did not store which actions are whole numbers. Resuming adds that.
+    config = json.loads(Path("run/config.json").read_text())
+    assert config["spec"]["action"].pop("whole") == [1, 2]
+    Path("run/config.json").write_text(json.dumps(config))
+    assert qs.load("run").controller().act([0.0]).shape == (3,)
+    qs.resume("run", tasks, iterations=2)
+
+    agent = qs.load("run")
+    state = perturbed(agent.state, np.random.default_rng(0))
+    agent._checkpoint = agent._checkpoint._replace(state=state)
+    for file in ("out.c", "out.onnx"):
+        agent.export(file)
+    controller, program = agent.controller(deterministic=True), CController("out.c")
+    session, env, gears = onnxruntime.InferenceSession("out.onnx"), plant(), set()
+    env.reset()
+    for obs in np.linspace(-3, 3, 30, dtype="f4")[:, None]:
+        env.step(action := controller.act(obs))
+        gears.add(got[-1]["gear"])
+        for each in (action, program.step(obs)[1], session.run(None, {"observation": obs})[0]):
+            assert each[0] == pytest.approx(got[-1]["u"], abs=1e-5)
+            assert list(each[1:]) == [got[-1]["boost"], got[-1]["gear"]]
+    assert len(gears) > 1 and any(0 < each["u"] < 1 for each in got[-30:])
+    assert program.call("self_test") == 0
+    header = Path("out.h").read_text()
+    for line in ("[0]  0 to 1", "[1]  a whole number, 0 to 1", "[2]  a whole number, -3 to 3"):
+        assert f"action{line}" in header
+
+
 def test_a_subclass_ends_episodes_by_a_number_of_its_own(lag):
     ends = lag(limit=0.9, terminated=lambda self, values: values["x"] > self.limit)
     env = ends(limit=0.5)
@@ -238,7 +294,7 @@ def test_a_subclass_ends_episodes_by_a_number_of_its_own(lag):
 
 
 @pytest.mark.parametrize("reuse", [False, True])
-@pytest.mark.parametrize("fault", [DISCARD, ERROR, FATAL])
+@pytest.mark.parametrize("fault", [DISCARD, ERROR])
 def test_a_failed_step_raises_and_the_next_episode_is_sound(lag, fault, reuse):
     env = lag(reuse_instance=reuse)()
     with pytest.raises(RuntimeError, match=r"(?s)failed at time 2: .*residual 7") as failure:
@@ -246,17 +302,58 @@ def test_a_failed_step_raises_and_the_next_episode_is_sound(lag, fault, reuse):
     assert failure.type is RuntimeError
     with pytest.raises(gymnasium.error.ResetNeeded):
         env.step([1])
-    with pytest.raises(RuntimeError, match="while initialising"):
+    with pytest.raises(RuntimeError, match=r"while initialising with lag\.tau=13"):
         env.reset(options={"lag.tau": 13})
     assert after(env, [1]) == lagged(1)
 
 
-def test_an_fmu_may_end_the_episode_and_its_log_is_not_printed(lag, capfd):
+def forbidden_calls(made):
+    (binary,) = archive.unpacked(made.fmu).glob("binaries/*/*")
+    return ctypes.c_int.in_dll(ctypes.CDLL(binary), "forbidden_calls").value
+
+
+@pytest.mark.parametrize("reuse", [False, True])
+@pytest.mark.parametrize("options", [{"fault": FATAL}, {"lag.tau": 14}])
+def test_after_a_fatal_status_no_instance_is_called(lag, options, reuse):
+    made = lag(reuse_instance=reuse)
+    failing, stepped, restarted, closed, dropped = (made() for _ in range(5))
+    for env in (stepped, restarted, closed, dropped):
+        env.reset()
+    calls = [lambda: after(failing, [1], options=options), lambda: stepped.step([1])]
+    for call in (*calls, restarted.reset, failing.reset, made().reset):
+        with pytest.raises(qs.RunError, match=f"(?s){next(iter(options))}=.*FMI forbids"):
+            call()
+    closed.close()
+    del env, dropped
+    assert forbidden_calls(made) == 0
+
+
+@pytest.mark.parametrize("version", [2])
+def test_on_failure_end_charges_a_discarded_step_and_stops_at_a_fatal_one(lag):
+    made = lag(reward=lambda self, values: -1.0)
+    tasks = qs.tasks(made, vary={"fault": qs.choice(0, DISCARD)}, horizon=9, on_failure="end")
+    rollout = played(tasks, [{"fault": DISCARD}], quota=1)
+    assert rollout.valid.sum() == 3 and rollout.reward[rollout.valid].sum() == -9
+    with pytest.raises(qs.RunError, match="FMI forbids"):
+        played(tasks, [{"fault": FATAL}])
+    assert forbidden_calls(made) == 0
+
+
+def test_an_fmu_may_end_the_episode_and_its_log_is_not_printed(lag, capfd, recwarn):
     env = lag()(fault=ASKS_TO_END)
     env.reset()
     assert [env.step([1])[2] for _ in range(3)] == [False, False, True]
-    assert after(env, [1], options={"fault": 1}) == lagged(1)  # a warning
     assert capfd.readouterr() == ("", "")
+    assert not [each for each in recwarn if each.category is qs.QuickstudyWarning]
+
+
+@pytest.mark.parametrize(("fault", "text"), [(WARNING, "residual 7"), (SILENT_WARNING, "DoStep")])
+def test_a_warning_is_shown_once_and_the_episode_goes_on(lag, fault, text):
+    made = lag()
+    with pytest.warns(qs.QuickstudyWarning, match=f"lag0.fmu warns: .*{text}") as shown:
+        for _ in range(2):
+            after(made(fault=fault), [1], steps=6)
+    assert len(shown) == 1
 
 
 @pytest.mark.parametrize(
@@ -269,11 +366,16 @@ def test_episodes_are_alike_whatever_the_fmus_reset_does(lag, flaw, reuse, uses)
     assert ends[:, 0] == lagged(3) and ends[-1, 1] == uses
 
 
-def test_a_fixed_communication_step_is_kept(lag):
+def test_a_fixed_communication_step_is_kept(lag, version):
     fixed = lag({"sound": "fixed step", VARIABLE_STEP: ""}, outputs=["x", "calls"])
     assert list(after(fixed(), [1])) == [lagged(1), 12]
     with pytest.raises(qs.InputError, match=r"steps by 0\.25"):
         fixed(step_size=0.6)
+    inner = lag({VARIABLE_STEP: f'{VARIABLE_STEP} fixedInternalStepSize="0.25"'})
+    assert after(inner(step_size=30.1), [1]) == lagged(1, time=90.3)
+    if version == 3:  # FMI 2 has no such attribute
+        with pytest.raises(qs.InputError, match=r"steps by 0\.25"):
+            inner(step_size=0.6)
     assert after(lag(step_size=None)(), [1]) == lagged(1, time=0.75)
 
 
@@ -288,8 +390,8 @@ def test_one_instance_in_a_process(lag):
     second.close()
     assert first.step([1])[0] == lagged(1)
     first.close()
-    with pytest.raises(RuntimeError, match="fatal"):
-        after(second, [1], options={"fault": FATAL})
+    with pytest.raises(RuntimeError, match="residual"):
+        after(second, [1], options={"fault": ERROR})
     assert [after(second, [1]) for _ in range(2)] == [lagged(2)] * 2
     del second  # never closed
     assert after(first, [1]) == lagged(1)
@@ -341,19 +443,35 @@ def test_a_file_that_is_no_fmu_says_so(lag, cache, monkeypatch):
 
 
 @pytest.mark.parametrize("version", [2])
-def test_it_is_unpacked_once_and_leftovers_go(lag, cache):
-    for name in ("partial", "unused", "recent"):
-        (cache / name / "binaries").mkdir(parents=True)
-    os.utime(cache / "unused", (0, 0))
+def test_it_is_unpacked_once_and_only_our_own_leftovers_go(lag, cache):
+    unused, recent = (archive.unpacked(lag({"Lag": name}).fmu) for name in ("Old", "New"))
+    theirs = [cache / name for name in ("boiler", "partial", "0" * 32, "quickstudy-notes")]
+    for folder in theirs:
+        shutil.copytree(unused, folder)
+    (cache / "lock").write_text("mine")
+    (cache / "quickstudy-partial" / "binaries").mkdir(parents=True)
+    for folder in (unused, *theirs):
+        os.utime(folder, (0, 0))
     made = lag()
     envs = [made(gain=gain) for gain in range(200)]
     for env in envs:
         env.reset()
     assert [env.step([1])[0][0] for env in envs] == lagged(np.arange(200), time=1)
-    (folder,) = [each for each in cache.iterdir() if each.is_dir() and each.name != "recent"]
+    (folder,) = {each for each in cache.iterdir() if each.is_dir()} - {recent, *theirs}
     (folder / "mark").touch()
-    assert archive.unpacked(made.fmu) == folder and (folder / "mark").exists()
-    assert (cache / "recent").exists()
+    assert archive.unpacked(made.fmu) == folder != unused and (folder / "mark").exists()
+    assert all((each / "modelDescription.xml").exists() for each in (recent, *theirs))
+    assert (cache / "lock").read_text() == "mine"
+
+
+@pytest.mark.parametrize("version", [2])
+def test_no_binary_is_loaded_from_a_shared_cache(lag, cache):
+    made = lag()
+    (binary,) = archive.unpacked(made.fmu).glob("binaries/*/*")
+    binary.write_text("not the FMU's own")
+    cache.chmod(0o777)
+    with pytest.warns(qs.QuickstudyWarning, match="other users can write"):
+        assert after(made(), [1]) == lagged(1)
 
 
 def test_a_worker_needs_no_jax_nor_the_scripts_file_and_leaves_no_folder(tank):

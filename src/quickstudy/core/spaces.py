@@ -5,7 +5,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -31,6 +31,9 @@ class Box:
     low: tuple[float, ...]
     high: tuple[float, ...]
     dtype: str
+    # The flat indices of the whole numbers among real values, such as an FMU's switches. No
+    # network depends on them, so a run that was stored without them still fits its simulator.
+    whole: tuple[int, ...] = field(default=(), compare=False)
 
     @property
     def size(self) -> int:
@@ -47,6 +50,11 @@ class Box:
         has_sides = len(self.shape) in (2, 3) and sorted(self.shape)[-2] >= _SMALLEST_IMAGE_SIDE
         return self.dtype == "uint8" and has_sides
 
+    @cached_property
+    def is_whole(self) -> np.ndarray:
+        """Which of the flat entries are whole numbers."""
+        return np.isin(np.arange(self.size), self.whole) | (not self.dtype.startswith("float"))
+
     def flatten(self, value: Any, xp: Any = np) -> Any:
         if not self.is_image:
             return _shaped(value, self.shape, xp, np.float32).reshape(-1)
@@ -62,8 +70,8 @@ class Box:
         """Map [-1, 1] onto the bounds and clip. A dimension that lacks a bound is not scaled."""
         low, high, centre, half_range = self._scaling
         scaled = xp.minimum(xp.maximum(centre + half_range * action, low), high)
-        if not self.dtype.startswith("float"):
-            scaled = xp.round(scaled)
+        if self.whole or not self.dtype.startswith("float"):
+            scaled = xp.where(self.is_whole, xp.round(scaled), scaled)
         shaped = scaled.reshape(*action.shape[:-1], *self.shape)
         return shaped.astype(self.dtype) if xp is np else shaped
 
@@ -232,7 +240,7 @@ def describe_space(space: Any) -> Space:
     if "Box" in kinds:
         shape = tuple(map(int, space.shape))
         low, high = (_compact(np.asarray(bound)) for bound in (space.low, space.high))
-        return Box(shape, low, high, np.dtype(space.dtype).name)
+        return Box(shape, low, high, np.dtype(space.dtype).name, getattr(space, "whole", ()))
     for kind in kinds & {"Discrete", "MultiDiscrete", "MultiBinary"}:
         shape = tuple(map(int, space.shape))
         counts = 2 if kind == "MultiBinary" else space.n if kind == "Discrete" else space.nvec
@@ -326,7 +334,8 @@ def space_to_json(space: Space) -> dict[str, Any]:
         return {"kind": space.kind, **common, "counts": space.counts, "starts": space.starts}
     # JSON has no infinity.
     low, high = ([x if math.isfinite(x) else str(x) for x in b] for b in (space.low, space.high))
-    return {"kind": "Box", **common, "low": low, "high": high}
+    whole = {"whole": space.whole} if space.whole else {}
+    return {"kind": "Box", **common, "low": low, "high": high, **whole}
 
 
 def space_from_json(data: Mapping[str, Any]) -> Space:
@@ -338,6 +347,7 @@ def space_from_json(data: Mapping[str, Any]) -> Space:
         return Group(keys, tuple(map(space_from_json, data["members"])))
     shape, dtype = tuple(map(int, data["shape"])), np.dtype(data["dtype"]).name
     if data["kind"] == "Box":
-        return Box(shape, tuple(map(float, data["low"])), tuple(map(float, data["high"])), dtype)
+        low, high = (tuple(map(float, data[end])) for end in ("low", "high"))
+        return Box(shape, low, high, dtype, tuple(map(int, data.get("whole", ()))))
     counts, starts = tuple(map(int, data["counts"])), tuple(map(int, data["starts"]))
     return Choices(data["kind"], shape, counts, starts, dtype)

@@ -10,8 +10,8 @@
 
 enum { TAU, GAIN, U, X, K, DX, RATE, N, MODE, ON, FAULT, LOAD, CALLS, GEAR, BOOST, USES, ROWS };
 enum { OK, WARNING, DISCARD, ERROR, FATAL };
-enum { FRESH, CONFIGURING, INITIALISING, STEPPING, FAILED, DEAD };
-enum { ASKS_TO_END = 5 };
+enum { FRESH, CONFIGURING, INITIALISING, STEPPING, FAILED };
+enum { ASKS_TO_END = 5, SILENT_WARNING };
 
 typedef void Log2(void *, const char *, int, const char *, const char *, ...);
 typedef void Log3(void *, int, const char *, const char *);
@@ -26,6 +26,11 @@ typedef struct {
 
 static int instances;
 
+/* After a fatal status no instance may be called, so every call is counted from then on. */
+static bool dead;
+int forbidden_calls;
+static int called(int status) { return forbidden_calls += dead, dead |= status == FATAL, status; }
+
 static bool has(Lag *m, const char *flaw) { return !strcmp(m->flaw, flaw); }
 
 static void clear(Lag *m) {
@@ -36,6 +41,7 @@ static void clear(Lag *m) {
 }
 
 static Lag *create(const char *token) {
+    called(OK);
     if (!strcmp(token, "unlicensed") || (!strcmp(token, "alone") && instances)) return NULL;
     instances++;
     Lag *m = calloc(1, sizeof *m);
@@ -57,10 +63,11 @@ static int step(Lag *m, double time, double size) {
     if (m->state != STEPPING || fabs(time - m->time) > 1e-9) return ERROR;
     if (has(m, "fixed step")) size = 0.25;
     int fault = time >= 2 ? m->v[FAULT][0] : OK, status = fault == ASKS_TO_END ? DISCARD : fault;
-    if (m->log2) m->log2(NULL, "lag", status, "", "residual %d", 7);
-    if (m->log3) m->log3(NULL, status, "", "residual 7");
+    if (fault == SILENT_WARNING) return m->time += size, WARNING;
+    if (m->log2) m->log2(NULL, "lag", status, "", "residual %d", 5 + (int)time);
+    if (m->log3) m->log3(NULL, status, "", time == 2 ? "residual 7" : "residual 1.5e-3");
     m->ends = fault == ASKS_TO_END;
-    if (status > WARNING) return m->state = status == FATAL ? DEAD : FAILED, status;
+    if (status > WARNING) return m->state = FAILED, status;
     double gain = m->v[GAIN][0] * m->v[MODE][0] * m->v[ON][0];
     for (int i = 0; i < m->v[N][0]; i++) {
         double push = m->v[U][i] + m->v[GEAR][0] + m->v[BOOST][0];
@@ -72,14 +79,10 @@ static int step(Lag *m, double time, double size) {
     return status;
 }
 
-static void destroy(Lag *m) {
-    if (m->state == DEAD) abort();
-    free(m);
-}
-
 static int initialised(Lag *m) {
     m->v[RATE][0] = 1 / m->v[TAU][0], m->v[USES][0]++, m->state = STEPPING;
-    return m->v[TAU][0] == 13 ? ERROR : OK;
+    m->v[DX][0] = m->v[U][0] + m->v[GEAR][0] + m->v[GAIN][0]; /* shows the start values */
+    return m->v[TAU][0] == 13 ? ERROR : m->v[TAU][0] == 14 ? FATAL : OK;
 }
 
 static bool may_set(Lag *m, unsigned r) {
@@ -92,21 +95,21 @@ static bool may_set(Lag *m, unsigned r) {
     int fmi##V##Get##NAME(Lag *m, const unsigned *r, size_t n, T *values __VA_ARGS__) { \
         if (GIVEN != COUNT(m, *r)) return ERROR; \
         for (size_t i = 0; i < GIVEN; i++) values[i] = m->v[*r][i]; \
-        return OK; \
+        return called(OK); \
     } \
     int fmi##V##Set##NAME(Lag *m, const unsigned *r, size_t n, const T *values __VA_ARGS__) { \
         if (GIVEN != COUNT(m, *r) || !may_set(m, *r)) return ERROR; \
         for (size_t i = 0; i < GIVEN; i++) m->v[*r][i] = values[i]; \
-        return OK; \
+        return called(OK); \
     }
 #define ACCESS2(NAME, T) ACCESS(2, NAME, T, n, )
 #define ACCESS3(NAME, T) ACCESS(3, NAME, T, count, , size_t count)
 #define COMMON(V) \
-    int fmi##V##Reset(Lag *m) { return reset(m); } \
-    int fmi##V##Terminate(Lag *m) { return OK; } \
-    void fmi##V##FreeInstance(Lag *m) { destroy(m); } \
+    int fmi##V##Reset(Lag *m) { return called(reset(m)); } \
+    int fmi##V##Terminate(Lag *m) { return called(OK); } \
+    void fmi##V##FreeInstance(Lag *m) { called(OK), free(m); } \
     int fmi##V##EnterInitializationMode(Lag *m) { return m->state = INITIALISING, OK; } \
-    int fmi##V##ExitInitializationMode(Lag *m) { return initialised(m); }
+    int fmi##V##ExitInitializationMode(Lag *m) { return called(initialised(m)); }
 
 COMMON(2) ACCESS2(Real, double) ACCESS2(Integer, int) ACCESS2(Boolean, int)
 COMMON(3) ACCESS3(Float64, double) ACCESS3(Float32, float) ACCESS3(Boolean, bool)
@@ -118,8 +121,8 @@ Lag *fmi2Instantiate(char *name, int kind, char *token, char *resources, Log2 **
     return m;
 }
 int fmi2SetupExperiment(Lag *m) { return OK; }
-int fmi2DoStep(Lag *m, double time, double size) { return step(m, time, size); }
-int fmi2GetBooleanStatus(Lag *m, int kind, int *value) { return *value = m->ends, OK; }
+int fmi2DoStep(Lag *m, double time, double size) { return called(step(m, time, size)); }
+int fmi2GetBooleanStatus(Lag *m, int kind, int *value) { return *value = m->ends, called(OK); }
 
 Lag *fmi3InstantiateCoSimulation(char *name, char *token, char *resources, bool visible,
                                  bool logs, bool events, bool early, void *wanted, size_t count,
@@ -131,6 +134,6 @@ Lag *fmi3InstantiateCoSimulation(char *name, char *token, char *resources, bool 
 int fmi3EnterConfigurationMode(Lag *m) { return m->state = CONFIGURING, OK; }
 int fmi3ExitConfigurationMode(Lag *m) { return m->state = FRESH, OK; }
 int fmi3DoStep(Lag *m, double time, double size, bool final, bool *event, bool *ends) {
-    int status = step(m, time, size);
+    int status = called(step(m, time, size));
     return *ends = m->ends, status;
 }

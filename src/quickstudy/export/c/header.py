@@ -127,7 +127,10 @@ def _entries(ports: Mapping[str, Port], names: Sequence[str] | None) -> list[tup
     for name, port in ports.items():
         if isinstance(space := port.space, Box):
             low, high = (np.broadcast_to(x, port.size) for x in (space.low, space.high))
-            bounds = [f"{a:.7g} to {b:.7g}" for a, b in zip(low, high, strict=True)]
+            bounds = [
+                f"a whole number, {a:.0f} to {b:.0f}" if is_whole else f"{a:.7g} to {b:.7g}"
+                for a, b, is_whole in zip(low, high, space.is_whole, strict=True)
+            ]
         elif isinstance(space, Choices):
             spans = zip(space.starts, space.counts, strict=True)
             bounds = [f"a whole number, {start} to {start + count - 1}" for start, count in spans]

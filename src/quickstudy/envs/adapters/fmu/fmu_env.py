@@ -12,11 +12,13 @@ from typing import Any, ClassVar
 import gymnasium
 import numpy as np
 
-from quickstudy.core.errors import InputError, warn
+from quickstudy.core.errors import InputError
 from quickstudy.envs.adapters.fmu.model import Model, load_model
 from quickstudy.envs.adapters.fmu.parameters import Parameters
 from quickstudy.envs.adapters.fmu.ports import Inputs, output_ports
 from quickstudy.envs.adapters.fmu.variables import Variable, right_names
+
+_MANY_INTERNAL_STEPS = 100  # in a step, whose length is then right to within 1%
 
 
 class FmuEnv(gymnasium.Env[np.ndarray, Any]):
@@ -101,7 +103,8 @@ class FmuEnv(gymnasium.Env[np.ndarray, Any]):
         self.__substeps = _substeps(model, self.step_size)
         if self.__simulation is None:
             self.__simulation = Simulation(model, self.one_per_process, self.reuse_instance)
-        self.__simulation.start(parameters.given.values())
+        starts = {variable.slot: (variable, value) for variable, value in self.__inputs.starts}
+        self.__simulation.start({**starts, **parameters.given}.values())
         observation = _flat(self.__read())
         self.__in_episode = True
         return observation, {}
@@ -176,11 +179,12 @@ def _substeps(model: Model, step_size: Any) -> tuple[float, int]:
         return step_size, 1
     count = round(step_size / own)
     fits = math.isclose(count * own, step_size, rel_tol=1e-6)
-    advice = f"{file} steps by {own:g}. Make `step_size` a multiple of that, not {step_size:g}."
-    if flags.canHandleVariableCommunicationStepSize:
-        if flags.fixedInternalStepSize and not fits:
-            warn(advice)
+    if flags.canHandleVariableCommunicationStepSize and (
+        fits or not flags.fixedInternalStepSize or count >= _MANY_INTERNAL_STEPS
+    ):
         return step_size, 1
     if not fits:
-        raise InputError(advice)
+        raise InputError(
+            f"{file} steps by {own:g}. Make `step_size` a multiple of that, not {step_size:g}."
+        )
     return own, count

@@ -21,7 +21,7 @@ class Parameters:
     """It never changes, so values that are refused leave no trace."""
 
     model: Model
-    driven: Collection[str]  # the controller's inputs
+    driven: Collection[str]  # the controller's inputs: they take a start value, but are no keys
     given: Mapping[tuple[str, int], tuple[Variable, np.ndarray]] = field(default_factory=dict)
 
     @property
@@ -102,9 +102,7 @@ class Parameters:
             variable, index = variables.get(match[1]), tuple(map(int, match[2].split(",")))
         if variable is None or (index and not variable.dimensions):
             problem = f"{file} has no parameter {key!r}."
-        elif variable.name in self.driven:
-            problem = f"{key} is among `inputs`, so the controller sets it."
-        elif not variable.has_start:
+        elif not variable.has_start and variable.name not in self.driven:
             problem = (
                 f"{key} cannot be set: {file} calculates it, or holds it constant. Set what it is "
                 "derived from, or export the FMU again with it as a parameter."

@@ -15,6 +15,14 @@ Port = tuple[Variable, Shape]
 _MOST_CHOICES = 16  # a whole number with more values than this is an amount, such as a duty cycle
 
 
+class MixedBox(spaces.Box):
+    """`whole` has the indices of its whole numbers. Controllers and exports round those."""
+
+    def __init__(self, low: np.ndarray, high: np.ndarray, whole: tuple[int, ...]) -> None:
+        super().__init__(low.astype(np.float32), high.astype(np.float32))
+        self.whole = whole
+
+
 class Inputs:
     def __init__(self, ranges: Mapping[str, Any], parameters: Parameters) -> None:
         model = parameters.model
@@ -35,11 +43,16 @@ class Inputs:
             self._ports.append((known[name], parameters.shape(known[name])))
             bounds.append(_bounds(*self._ports[-1], ends))
         self._low, self._high = low, high = np.concatenate(bounds, axis=1)
+        # The FMU's own start values that lie outside their ranges, moved to the nearer end.
+        own = [np.resize(0 if x.start is None else x.start, shape) for x, shape in self._ports]
+        moved = zip(self.of(np.concatenate(own, axis=None, dtype=float)), own, strict=True)
+        self.starts = [(x, value) for (x, value), start in moved if np.any(value != start)]
 
         self.space: spaces.Space[Any]
         counts = high - low + 1
-        if any(each.dtype.kind == "f" for each, _ in self._ports) or counts.max() > _MOST_CHOICES:
-            self.space = spaces.Box(low.astype(np.float32), high.astype(np.float32))
+        is_whole = [x.dtype.kind != "f" for x, shape in self._ports for _ in np.ndindex(shape)]
+        if not all(is_whole) or counts.max() > _MOST_CHOICES:
+            self.space = MixedBox(low, high, tuple(np.flatnonzero(is_whole).tolist()))
         elif counts.size == 1:
             self.space = spaces.Discrete(int(counts[0]), start=int(low[0]))
         else:

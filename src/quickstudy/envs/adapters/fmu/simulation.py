@@ -6,9 +6,9 @@ import ctypes
 import functools
 import gc
 import math
+import re
 import sys
 import weakref
-from collections import deque
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NoReturn
@@ -17,18 +17,76 @@ import numpy as np
 from fmpy import calloc, fmi2, fmi3, free
 from fmpy.fmi1 import FMICallException
 
-from quickstudy.core.errors import InputError
+from quickstudy.core.errors import InputError, RunError, warn
 from quickstudy.envs.adapters.fmu.model import Model
 from quickstudy.envs.adapters.fmu.variables import Shape, Variable
 
 Values = Iterable[tuple[Variable, np.ndarray]]
 
 _WARNING, _DISCARD, _FATAL = 1, 2, 4
-_FAILURE_CATEGORIES = ("logStatusDiscard", "logStatusError", "logStatusFatal")
+_CATEGORIES = ("logStatusWarning", "logStatusDiscard", "logStatusError", "logStatusFatal")
+_MOST_QUOTED = 5
+_NUMBER = re.compile(r"[-+]?\b\d[\w.+-]*")
 
-# What FMUs log is never printed. The last complaints explain a call that fails.
-_complaints: deque[bytes] = deque(maxlen=5)
+_complaints: list[tuple[int, str]] = []  # logged during the present call, with their statuses
+_warned: set[tuple[Path, str]] = set()
+_corrupted: dict[Path, str] = {}  # the FMUs that have returned Fatal, with the message for it
 _sole_instances: weakref.WeakValueDictionary[Path, "Simulation"] = weakref.WeakValueDictionary()
+
+
+class _Failure(Exception):
+    """A call that failed, with what the FMU logged during it."""
+
+    def __init__(self, error: Exception) -> None:
+        said = "".join(f"\n  {text}" for _, text in _complaints[-_MOST_QUOTED:])
+        super().__init__(f"{error}{said}")
+        self.status = getattr(error, "status", None)
+
+
+class _Statuses:
+    """FMPy makes every call through `_call`, so the standard's rules on statuses are kept here."""
+
+    model: Model
+    values: Values = ()  # that it was last initialised with
+
+    def _call(self, function: str, *arguments: Any) -> Any:
+        model = self.model
+        if model.folder in _corrupted:
+            raise RunError(_corrupted[model.folder])
+        _complaints.clear()
+        try:
+            result = super()._call(function, *arguments)  # type: ignore[misc]
+        except FMICallException as error:
+            failure = _Failure(error)
+            if error.status == _FATAL:
+                _corrupted[model.folder] = (
+                    f"{model.path.name} failed after a start with {_listed(self.values)}: "
+                    f"{failure}\nAfter a fatal status, FMI forbids any call to the FMU in this "
+                    "process, so even --on-failure end cannot go on. Correct the model, or narrow "
+                    "the ranges of its inputs and keys."
+                    + " PythonFMU makes every exception fatal."
+                    * model.is_python
+                )
+                raise RunError(_corrupted[model.folder]) from None
+            self._show(text for status, text in _complaints if status == _WARNING)
+            raise failure from None
+        if _complaints or result == _WARNING:
+            self._show([text for _, text in _complaints] or [f"{function} gave no reason."])
+        return result
+
+    def _show(self, texts: Iterable[str]) -> None:
+        """A warning that differs from an earlier one only in its numbers is the same warning."""
+        for text in texts:
+            if (kind := (self.model.folder, _NUMBER.sub("", text))) not in _warned:
+                _warned.add(kind)
+                warn(f"{self.model.path.name} warns: {text}")
+
+
+# FMPy reads the version from the start of the class's name.
+class FMU2Checked(_Statuses, fmi2.FMU2Slave): ...
+
+
+class FMU3Checked(_Statuses, fmi3.FMU3Slave): ...
 
 
 class Simulation:
@@ -47,9 +105,9 @@ class Simulation:
             self.close()
             self._instantiate()
         self.running, self._steps = False, 0
-        values, fmu, tolerance = list(values), self._fmu, self._model.default("tolerance")
+        fmu, tolerance = self._fmu, self._model.default("tolerance")
+        fmu.values = values = list(values)
         sizes = [each for each in values if each[0].causality == "structuralParameter"]
-        _complaints.clear()
         try:
             if sizes:
                 fmu.enterConfigurationMode()
@@ -64,14 +122,13 @@ class Simulation:
                 fmu.enterInitializationMode(tolerance, self._start_time)
             self._set(each for each in values if each[0].causality == "input")
             fmu.exitInitializationMode()
-        except FMICallException as error:
-            self._fail("while initialising", error)
+        except _Failure as error:
+            self._fail(f"while initialising with {_listed(values)}", error)
         self.running = True
 
     def advance(self, inputs: Values, size: float, count: int) -> bool:
         """Take `count` communication steps. True if the FMU asks to end the simulation."""
         step = self._step_fmi2 if self._model.is_fmi2 else self._step_fmi3
-        _complaints.clear()
         time = self._start_time + self._steps * size
         try:
             self._set(inputs)
@@ -80,7 +137,7 @@ class Simulation:
                 self._steps += 1
                 if step(time, size):
                     return True
-        except FMICallException as error:
+        except _Failure as error:
             self._fail(f"at time {time:g}", error)
         return False
 
@@ -88,7 +145,7 @@ class Simulation:
         count = [math.prod(shape)] if shape else []
         try:
             values = getattr(self._fmu, f"get{variable.kind}")([variable.reference], *count)
-        except FMICallException as error:
+        except _Failure as error:
             self._fail(f"while giving {variable.name}", error)
         return np.array(values, variable.dtype).reshape(shape)
 
@@ -97,12 +154,11 @@ class Simulation:
         running, self.running = self.running, False
         if fmu is None:
             return
-        try:
-            if running:
+        if running:
+            with contextlib.suppress(_Failure, RunError):
                 fmu.terminate()
-        except FMICallException as error:
-            if error.status == _FATAL:
-                fmu.component = None
+        if self._model.folder in _corrupted:  # it may not even be freed
+            return
         if fmu.component:
             (fmu.fmi2FreeInstance if self._model.is_fmi2 else fmu.fmi3FreeInstance)(fmu.component)
         if self._alone:
@@ -115,11 +171,12 @@ class Simulation:
 
     def _instantiate(self) -> None:
         model = self._model
+        if model.folder in _corrupted:
+            raise RunError(_corrupted[model.folder])
         if self._alone:
             self._fmu = fmu = self._load_alone()
         else:
             self._fmu = fmu = copy.copy(_shared_library(model))
-        _complaints.clear()
         try:
             # PythonFMU tells of an exception only with all logging on. Others then log each call.
             if model.is_fmi2:
@@ -127,12 +184,12 @@ class Simulation:
             else:
                 fmu.instantiate(logMessage=_log_fmi3, loggingOn=model.is_python)
         except Exception as error:  # FMPy raises no narrower kind
-            self._fail("to start; it may need a licence, or the tool that made it", error)
+            self._fail("to start; it may need a licence, or the tool that made it", _Failure(error))
         declared = [each.name for each in model.description.logCategories]
         if model.is_python:
             sys.path[:] = dict.fromkeys(sys.path)  # each instance adds its folder again
-        elif categories := [name for name in declared if name in _FAILURE_CATEGORIES]:
-            with contextlib.suppress(FMICallException):
+        elif categories := [name for name in declared if name in _CATEGORIES]:
+            with contextlib.suppress(_Failure):
                 fmu.setDebugLogging(True, categories)
 
     def _load_alone(self) -> Any:
@@ -151,9 +208,8 @@ class Simulation:
     def _reset(self) -> bool:
         try:
             self._fmu.reset()
-        except FMICallException as error:
-            self._reuse = False
-            self._give_up(error)
+        except _Failure:
+            self._reuse = self.running = False
         return self._reuse
 
     def _set(self, values: Values) -> None:
@@ -163,8 +219,8 @@ class Simulation:
     def _step_fmi2(self, time: float, size: float) -> bool:
         try:
             self._fmu.doStep(time, size)
-        except FMICallException as error:
-            with contextlib.suppress(FMICallException):  # it need not support the question
+        except _Failure as error:
+            with contextlib.suppress(_Failure):  # it need not support the question
                 if error.status == _DISCARD and self._fmu.getBooleanStatus(fmi2.fmi2Terminated):
                     return True
             raise
@@ -176,28 +232,26 @@ class Simulation:
         answers = [ctypes.byref(each) for each in (event, ends, early, ctypes.c_double())]
         try:
             self._fmu.fmi3DoStep(self._fmu.component, time, size, True, *answers)
-        except FMICallException as error:
+        except _Failure as error:
             if not (error.status == _DISCARD and ends.value):
                 raise
         return ends.value
 
-    def _give_up(self, error: Exception) -> None:
+    def _fail(self, when: str, error: _Failure) -> NoReturn:
         self.running = False
-        if getattr(error, "status", None) == _FATAL:
-            self._fmu.component = None  # the standard allows no further call, even to free it
         self.close()
+        raise RuntimeError(f"{self._model.path.name} failed {when}: {error}") from None
 
-    def _fail(self, when: str, error: Exception) -> NoReturn:
-        said = "".join(f"\n  {line.decode(errors='replace').strip()}" for line in _complaints)
-        self._give_up(error)
-        raise RuntimeError(f"{self._model.path.name} failed {when}: {error}{said}") from None
+
+def _listed(values: Values) -> str:
+    return ", ".join(f"{variable.name}={value}" for variable, value in values) or "its own values"
 
 
 def _load_library(model: Model) -> Any:
     description = model.description
     try:
         with contextlib.chdir("."):  # FMPy stays in the library's folder if loading fails
-            return (fmi2.FMU2Slave if model.is_fmi2 else fmi3.FMU3Slave)(
+            library = (FMU2Checked if model.is_fmi2 else FMU3Checked)(
                 guid=description.guid,
                 modelIdentifier=description.coSimulation.modelIdentifier,
                 unzipDirectory=str(model.folder),
@@ -207,6 +261,8 @@ def _load_library(model: Model) -> Any:
             f"The binary in {model.path} does not load here: {error}\nInstall any library that "
             "it needs, or export the FMU again for this machine."
         ) from error
+    library.model = model
+    return library
 
 
 # Binding a library's functions takes far longer than an instance does.
@@ -215,7 +271,7 @@ _shared_library = functools.cache(_load_library)
 
 def _log_fmi3(environment: Any, status: int, category: bytes, message: bytes | None) -> None:
     if status >= _WARNING and message:
-        _complaints.append(message)
+        _complaints.append((status, message.decode(errors="replace").strip()))
 
 
 def _log_fmi2(environment: Any, instance: bytes, *entry: Any) -> None:
