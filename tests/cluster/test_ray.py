@@ -127,6 +127,16 @@ def test_a_run_goes_on_unchanged_when_a_node_is_killed(cluster, own_simulator):
     add_node(cluster, 1)
 
 
+def test_a_data_file_that_was_not_sent_is_explained(cluster, own_simulator):
+    Path("sim/line.py").write_text(SIMULATOR.replace('"gain.txt"', '"GAIN.TXT".lower()'))
+    family = qs.tasks(own_simulator, env_args={"gate": "no gate"})
+    with (
+        qs.Sampler(family, ray=cluster.address, workers=1) as sampler,
+        pytest.raises(qs.RunError, match=r"(?s)gain\.txt.*spells out its name"),
+    ):
+        sampler.episodes(qs.RandomActor(sampler.spec), [{}], key(), slots=1)
+
+
 def test_a_mujoco_stream_outlives_a_frozen_shard(cluster):
     family = qs.tasks(f"{REPOSITORY}/examples/puck.py:Puck", vary={"mass": qs.uniform(1, 2)})
     both = Both(family, cluster.address, workers=3, worker_timeout=5)  # more shards than CPUs

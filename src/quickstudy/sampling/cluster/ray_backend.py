@@ -5,6 +5,7 @@ rollout wherever and however often it is run.
 """
 
 import contextlib
+import re
 import time
 from collections import Counter
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ from quickstudy.sampling.waves import Wave, plan_shares
 _WATCH_SECONDS = 1.0
 _CLOSING_SECONDS = 5.0
 _SAME_SOFTWARE = "Every node needs quickstudy, and the same packages as this machine."
+_NO_FILE = re.compile("FileNotFoundError|no (such )?file|opening file", re.IGNORECASE)
 
 
 @dataclass
@@ -59,9 +61,8 @@ class RayBackend:
         self._reserves = count <= self._free_cpus
 
         own = layout.of_one_shard(family, slots, count, total.get("memory", 0))
-        self._opening = ray.put(
-            Opening(versions(), shipping.gather(), pack((family, own, info_shapes)))
-        )
+        settings = pack((family, own, info_shapes))
+        self._opening = ray.put(Opening(versions(), shipping.gather(settings), settings))
         self._shards: dict[int, _Remote] = {}
         self._warned: set[str] = set()
         # Kept here, so that it outlives a shard. Each part's name ends in its block's place.
@@ -174,7 +175,8 @@ class RayBackend:
                 raise RunError(f"Shard {number} cannot start. {_SAME_SOFTWARE}\n{error}") from None
             return "was lost, with its node or its process"
         if isinstance(answer, InputError | RunError):
-            raise type(answer)(f"Shard {number}: {answer}")
+            advice = f"\n{shipping.DATA_ADVICE}" if _NO_FILE.search(str(answer)) else ""
+            raise type(answer)(f"Shard {number}: {answer}{advice}")
         shard.call, shard.answered = None, True
         return answer
 

@@ -1,24 +1,34 @@
 """Take a user's own code to nodes that do not share its file system.
 
-That is every module in use that is not installed: a package with its folder, and a lone file with
-the folder around it, where its models and data usually are.
+That is every module in use that is not installed. A package goes with its folder. A lone file may
+lie among private ones, so it takes along only what it imports and the data files that it names.
 """
 
+import ast
+import glob
 import os
+import pickletools
+import re
 import sys
 import sysconfig
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path, PurePath
 from typing import NamedTuple
 
 from quickstudy.core.errors import InputError
 from quickstudy.core.user_code import FILE_MODULE_PREFIX, import_user_module, use_copies
 
+DATA_ADVICE = (
+    "A data file goes to the nodes only if it lies beside or below your code, and the code or an "
+    '--env-arg spells out its name or a pattern such as "data/*.csv". Name it so, or put it on '
+    "every node and give its absolute path."
+)
 _MOST_BYTES, _MOST_FILES = 100_000_000, 10_000
 _NOT_SHIPPED = ("quickstudy", "__main__", "__mp_main__", "sitecustomize", "usercustomize")
 _INSTALLED = {"site-packages", "dist-packages"}
 # A folder that holds one of these is a virtual environment, a run or a comparison.
 _OUTPUT_MARKS = ("pyvenv.cfg", "conda-meta", "metrics.jsonl", "comparison.json")
+_PATTERN = re.compile(r"[\w.*/-]+\.\w+")  # with an ending, since a bare "*" may mean anything
 
 
 class Shipment(NamedTuple):
@@ -44,22 +54,27 @@ class Shipment(NamedTuple):
             import_user_module(file)
 
 
-def gather() -> Shipment:
+def gather(settings: bytes) -> Shipment:
+    """`settings` is the pickled task family, whose arguments may name data files."""
+    arguments = _names_in(value for _, value, _ in pickletools.genops(settings))
     folders: dict[str, dict[str, bytes]] = {}
     modules, size, count = dict(_own_modules()), 0, 0
-    for base, top in sorted({_home(name, file) for name, file in modules.items()}):
+    pending = [(_base(name, file), file) for name, file in modules.items()]
+    while pending:
+        base, path = pending.pop()
         files = folders.setdefault(str(base), {})
-        for path in _files_in(top):
-            if (name := str(path.relative_to(base))) in files:
-                continue
-            size, count = size + path.stat().st_size, count + 1
-            if size > _MOST_BYTES or count > _MOST_FILES:
-                raise InputError(
-                    f"--ray sends {top} to every node, but that would be over "
-                    f"{_MOST_BYTES // 10**6} MB or {_MOST_FILES:,} files. Give your code a folder "
-                    "of its own, or install it on the nodes with pip."
-                )
-            files[name] = path.read_bytes()
+        if (name := str(path.relative_to(base))) in files:
+            continue
+        size, count = size + path.stat().st_size, count + 1
+        if size > _MOST_BYTES or count > _MOST_FILES:
+            raise InputError(
+                f"--ray would send over {_MOST_BYTES // 10**6} MB or {_MOST_FILES:,} files to "
+                f"every node, among them {path}. Put large data on the nodes and give its absolute "
+                "path, or install your package there with pip."
+            )
+        files[name] = path.read_bytes()
+        needed = _needed_by(path, files[name], base, arguments)
+        pending += [(base, x) for x in needed if os.access(x, os.R_OK) and x.is_file()]
     named = [str(file) for name, file in modules.items() if name.startswith(FILE_MODULE_PREFIX)]
     return Shipment(folders, named, str(Path.cwd()))
 
@@ -75,20 +90,55 @@ def _own_modules() -> Iterator[tuple[str, Path]]:
             yield name, path
 
 
-def _home(name: str, file: Path) -> tuple[Path, Path]:
-    """The folder that a module is imported from, and the one to send."""
-    depth = name.count(".") + (file.stem == "__init__" and not name.startswith(FILE_MODULE_PREFIX))
-    return file.parents[depth], file.parents[max(depth - 1, 0)]
+def _base(name: str, file: Path) -> Path:
+    """The folder that a module is imported from."""
+    is_package = file.stem == "__init__" and not name.startswith(FILE_MODULE_PREFIX)
+    return file.parents[name.count(".") + is_package]
 
 
-def _files_in(top: Path) -> Iterator[Path]:
+def _needed_by(file: Path, content: bytes, base: Path, arguments: set[str]) -> Iterator[Path]:
+    """Some of these may not exist."""
+    if file.name == "__init__.py" and file.parent != base:
+        yield from _files_in(file.parent)
+    if file.suffix == ".xml":  # a MuJoCo model names its meshes and its other parts
+        quoted = re.findall(r"""=\s*["']([^"']*)""", content.decode(errors="replace"))
+        yield from _files_in(file.parent, _names_in(quoted))
+    if file.suffix != ".py":
+        return
+    try:
+        nodes = list(ast.walk(ast.parse(content)))
+    except (SyntaxError, ValueError):  # so it imports nothing
+        return
+    for node in nodes:  # also the imports in functions that have not run yet
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            start = file.parents[level - 1] if (level := getattr(node, "level", 0)) else base
+            for alias in node.names if start.is_relative_to(base) else ():
+                parts = f"{getattr(node, 'module', None) or ''}.{alias.name}".strip(".").split(".")
+                for path in (start.joinpath(*parts[: n + 1]) for n in range(len(parts))):
+                    yield from (path.with_suffix(".py"), path / "__init__.py")
+    names = _names_in(node.value for node in nodes if isinstance(node, ast.Constant))
+    for folder in {file.parent, base}:
+        yield from _files_in(folder, names | arguments)
+
+
+def _names_in(values: Iterable[object]) -> set[str]:
+    """The patterns among them, and each part of a relative path, since code may join those."""
+    paths = [PurePath(value) for value in values if isinstance(value, str)]
+    paths = [path for path in paths if not path.is_absolute() and ".." not in path.parts]
+    return {name for path in paths for name in (*path.parts, path.as_posix())}
+
+
+def _files_in(top: Path, only: Collection[str] | None = None) -> Iterator[Path]:
+    """`only` has the names of the files and subfolders to take, and patterns for more files."""
+    patterns = [name for name in only or () if "*" in name and _PATTERN.fullmatch(name)]
     for folder, subfolders, names in os.walk(top, followlinks=True):
         # A link to a folder that leads here would never end.
         above = [Path(folder).resolve(), *(each.resolve() for each in Path(folder).parents)]
-        inner = {name: Path(folder, name) for name in subfolders}
+        inner = {name: Path(folder, name) for name in subfolders if only is None or name in only}
         subfolders[:] = [n for n, x in inner.items() if _is_source(x) and x.resolve() not in above]
-        paths = (Path(folder, name) for name in names if not name.startswith("."))
-        yield from (path for path in paths if os.access(path, os.R_OK) and path.is_file())
+        names = [x for x in names if not x.startswith(".") and (only is None or x in only)]
+        names += [x for pattern in patterns for x in glob.glob(pattern, root_dir=folder)]  # noqa: PTH207
+        yield from (Path(folder, name) for name in names)
 
 
 def _is_source(folder: Path) -> bool:
