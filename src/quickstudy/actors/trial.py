@@ -13,8 +13,6 @@ from quickstudy.nets.distributions import choose
 from quickstudy.nets.features import action_features, action_of
 from quickstudy.nets.normalizer import Normalizer
 
-_HORIZONS, _STEPS = 4, 200  # an episode is taken to end once it has run for both
-
 
 class History(NamedTuple):
     """The last step, also across the end of an episode, and the clock."""
@@ -47,8 +45,8 @@ class Carry(NamedTuple):
 class TrialActor(eqx.Module):
     """Past the trained trial, each episode begins as the last trained one did.
 
-    The network has never seen a longer trial, and would drift. So it would in an endless episode,
-    which it therefore cuts into long ones.
+    The network has never seen a longer trial or a longer episode, and loses control in either. So
+    once an episode has run past the trained horizon, the actor starts the next one by itself.
     """
 
     policy: Any  # RL²'s `TrialNetwork`
@@ -76,7 +74,7 @@ class TrialActor(eqx.Module):
         has_acted = now.step > 0  # until then the state holds the last reward itself
         if not self.policy.hides_reward:
             now = now._replace(reward=jnp.where(has_acted, percept.reward[None], now.reward))
-        first = percept.first | (now.step >= jnp.maximum(_HORIZONS * self.horizon, _STEPS))
+        first = percept.first | (now.step > self.horizon)
         begins = first & has_acted
         is_trained = now.episode + 1 < self.trial_episodes
         episode_start = _where(begins & is_trained, now.at_next_episode(), episode_start)
