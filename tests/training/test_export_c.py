@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -32,6 +33,7 @@ from quickstudy.export.c.source import build_source
 
 pytestmark = pytest.mark.filterwarnings("ignore::quickstudy.QuickstudyWarning")
 
+EXAMPLES = Path(__file__).parents[2] / "examples"
 FIT = [k for k, x in CASES.items() if not x.team and "image" not in k and "nested" not in k]
 
 
@@ -149,13 +151,18 @@ def test_at_rest_the_estimate_does_not_drift_and_a_change_moves_it():
     assert (sums_after(every, 1.9) > going_on + 3).all()
 
 
-def test_rl2_cuts_an_endless_episode_into_long_ones():
-    agent, obs = agent_of(CASES["rl2"]), np.random.default_rng(0).normal(size=(700, 3))
+def test_rl2_never_runs_on_past_its_trained_horizon():
+    (agent, program), obs = exported("rl2"), np.random.default_rng(0).normal(size=(60, 3))
+    agent.export("out.onnx")
+    file = runpy.run_path(str(EXAMPLES / "drive_onnx.py"))["OnnxController"]("out.onnx")
     endless, cut = agent.controller(True), agent.controller(True)
-    for step, each in enumerate(obs, 1):
-        assert endless.act(each) == cut.act(each)
+    for step, each in enumerate(obs):
+        wanted = cut.act(each)
+        found = endless.act(each), file.act(each), program.step(each, step > 0, step == 0)[1]
+        np.testing.assert_allclose(found, [wanted] * 3, atol=1e-4)
+        cut.observe(1, step % 6 == 5)  # the horizon is 5, and its last observation is taken too
         endless.observe(1, False)
-        cut.observe(1, step % 200 == 0)
+        file.observe(1, False)
 
 
 @pytest.mark.parametrize(("horizon", "counts"), [(100, True), (101, False)])
@@ -229,6 +236,32 @@ def test_the_header_is_the_manual_and_users_text_stays_text():
 
 
 @pytest.mark.parametrize(
+    "space",
+    [
+        spaces.Box(-100, 100, (2,), np.int8),
+        spaces.Box(0, 200, (2,), np.uint8),
+        spaces.Box(1, 20_000_000, (2,), np.int64),
+        spaces.Box(0, 1, (2,), bool),
+    ],
+    ids=lambda space: space.dtype.name,
+)
+def test_a_box_of_whole_numbers_gives_whole_numbers(space):
+    agent = agent_of(Case("ppo", action=space))
+    for file in ("out.c", "out.onnx"):
+        agent.export(file)
+    file = runpy.run_path(str(EXAMPLES / "drive_onnx.py"))["OnnxController"]("out.onnx")
+    controller, program, seen = agent.controller(True), CController("out.c"), set()
+    for obs in np.random.default_rng(0).normal(size=(20, 3)):
+        wanted, in_c = controller.act(obs), program.step(obs)[1]
+        assert wanted in space and file.act(obs) in space and not (in_c % 1).any()
+        np.testing.assert_allclose(np.float64([in_c, file.act(obs)]), [1.0 * wanted] * 2, rtol=1e-5)
+        seen.add(tuple(wanted))
+    assert len(seen) > 1 and program.call("self_test") == 0
+    low, high = int(space.low[1]), int(space.high[1])
+    assert f"action[1]  a whole number, {low} to {high}\n" in Path("out.h").read_text()
+
+
+@pytest.mark.parametrize(
     ("stem", "name"),
     [("Oven_2", "Oven_2"), ("my.oven", "my_oven"), ("_x", "x"), ("炉", "controller")],
 )
@@ -260,8 +293,7 @@ def test_a_users_own_actor_becomes_c():
 def test_the_c_example_closes_the_loop():
     crane = Case("belief", spaces.Box(-9, 9, (6,)), spaces.Box(-1, 1, (2,)), {"buffer_size": 9})
     agent_of(crane).export("crane.c")
-    example = Path(__file__).parents[2] / "examples" / "crane_main.c"
-    compiled("cc", *STRICT, "-I.", example, "crane.c", "-lm", "-o", "crane")
+    compiled("cc", *STRICT, "-I.", EXAMPLES / "crane_main.c", "crane.c", "-lm", "-o", "crane")
     lines = subprocess.check_output(["./crane", "2", "50"], text=True).splitlines()
     assert [int(line.split()[3]) for line in lines] == list(range(5, 51, 5))
     assert all(re.search(r"misses by \d.* payload at \d", line) for line in lines)

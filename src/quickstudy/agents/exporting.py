@@ -29,9 +29,9 @@ from quickstudy.core.teams import Member, Team
 from quickstudy.export.c.header import c_file, footprint, header_file, identifier
 from quickstudy.export.c.source import build_source
 from quickstudy.export.distilling import distilled
+from quickstudy.export.provenance import provenance
 from quickstudy.export.wiring import Wiring
 from quickstudy.sampling.sampler import Sampler
-from quickstudy.storage.config import recordable_task
 from quickstudy.storage.files import write_atomically
 
 if TYPE_CHECKING:
@@ -232,32 +232,12 @@ def _chosen_seat(team: Team, actors: Mapping[Any, Actor], agent: str | None) -> 
 
 
 def _about(agent: Agent, options: ExportOptions) -> dict[str, Any]:
-    config, adaptation = agent._config, agent._config.adaptation
     chosen = {"skill": options.skill, "agent": options.agent}
     return {
-        "algorithm": config.algorithm,
-        "env": config.env_name,
-        "horizon": config.spec.horizon,
+        **provenance(agent._config),
         "iteration": agent._checkpoint.progress.iteration,
-        "trained_on": _trained_on(agent),
-        "adapted_stages": adaptation.stages if adaptation else 0,
-        "adapted_task": recordable_task(adaptation.task) if adaptation else None,
         **{name: value for name, value in chosen.items() if value is not None},
     }
-
-
-def _trained_on(agent: Agent) -> dict[str, str]:
-    recipe, space, found = agent._config.recipe, agent.spec.task, {}
-    for each in space.quantities if space else ():
-        mean = each.flat_moments(np.zeros(each.size), np.ones(each.size), np)[0]
-        means = ", ".join(f"{x:.4g}" for x in mean)
-        found[each.name] = f"about {means}, with a standard deviation of {each.spread:.3g}"
-    for key, values in (recipe.conditions.columns if recipe.conditions else {}).items():
-        if all(isinstance(x, int | float) for x in values):
-            found[key] = f"measured units from {min(values):.6g} to {max(values):.6g}"
-        else:
-            found[key] = f"one of {', '.join(dict.fromkeys(map(str, values)))}"
-    return found | {key: str(each) for key, each in recipe.vary.items()}
 
 
 def _check_expectations(
@@ -286,6 +266,6 @@ def _advice(agent: Agent, wiring: Wiring, options: ExportOptions) -> list[str]:
     if isinstance(wiring.actor, TrialActor) and not options.sample:
         lines.append(
             "It adapts as it runs, and takes its likeliest actions. To let it explore as in "
-            "training and in eval, export with --sample."
+            "training, export with --sample."
         )
     return lines

@@ -17,6 +17,7 @@ from quickstudy.export.graph import Graph, Tensor
 from quickstudy.export.memory import PackedMemory
 from quickstudy.export.noise import Entropy, feed_draws
 from quickstudy.export.ports import Path, Port, port_names
+from quickstudy.export.provenance import entry_names
 from quickstudy.export.translation import translate
 from quickstudy.export.wiring import Wiring
 from quickstudy.sampling.run_keys import run_key
@@ -76,11 +77,12 @@ def build_step(wiring: Wiring, *, for_c: bool = False) -> Step:
         results.append(result)
     if for_c:
         inputs = [port._replace(dtype=np.float32) for port in inputs]
-        outputs = [x if x.dtype == bool else x._replace(dtype=np.float32) for x in outputs]
+        flags = ("ok", "unfamiliar")
+        outputs = [x if x.path[0] in flags else x._replace(dtype=np.float32) for x in outputs]
     for port, result in zip(outputs, results, strict=True):
         graph.cast(result, port.dtype, to_name=names[port.path])
     taken = {names[port.path]: port for port in inputs if port.path in given}
-    estimated = actor.estimator.space.entry_names if "estimate" in findings else []
+    estimated = entry_names(actor.estimator.space) if "estimate" in findings else []
     return Step(
         graph, taken, {names[x.path]: x for x in outputs}, estimated, {names[x] for x in unused}
     )

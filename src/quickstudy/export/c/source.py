@@ -158,7 +158,8 @@ def _tolerances(space: ActionSpace, actions: np.ndarray) -> np.ndarray:
     """A ten-thousandth of the range, and what float32 loses at the action's size."""
     if not isinstance(space, Box):
         return np.zeros(len(space.counts), np.float32)
-    ranges = np.ptp(space.legal(np.array([[-1.0], [1.0]]).repeat(space.size, 1)), axis=0).ravel()
+    ends = space.legal(np.array([[-1.0], [1.0]]).repeat(space.size, 1))
+    ranges = np.ptp(ends.astype(float), axis=0).ravel()  # a small integer type would overflow
     return as_written(1e-4 * ranges + 1e-6 * np.abs(actions).max(axis=0))
 
 

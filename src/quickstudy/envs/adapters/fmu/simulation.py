@@ -83,10 +83,10 @@ class _Statuses:
 
 
 # FMPy reads the version from the start of the class's name.
-class FMU2Checked(_Statuses, fmi2.FMU2Slave): ...
+class FMU2Checked(_Statuses, fmi2.FMU2Slave): ...  # type: ignore[misc]
 
 
-class FMU3Checked(_Statuses, fmi3.FMU3Slave): ...
+class FMU3Checked(_Statuses, fmi3.FMU3Slave): ...  # type: ignore[misc]
 
 
 class Simulation:
