@@ -43,11 +43,8 @@ def test_it_has_no_label_and_no_held_out_value(algorithm):
 
     text, about = exported(qs.load("run"))
     assert not [x for x in ("SN-", "serial", "batch_code", "770100", "units.csv") if x in text]
-    if isinstance(algorithm, qs.Belief):
-        span = f"measured units from {min(trained):g} to {max(trained):g}"
-        assert about["trained_on"] == {"goal": span} and f"goal = {span}" in text
-    else:
-        assert about["trained_on"] == {}
+    span = f"measured units from {min(trained):g} to {max(trained):g}"
+    assert about["trained_on"] == {"goal": span} and f"goal = {span}" in text
 
 
 def test_it_has_no_folder_and_no_argument_of_the_simulator(monkeypatch):

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import re
 import signal
 import sys
 import time
@@ -129,8 +130,10 @@ def _warning_printer() -> Callable[..., None]:
 
         # Gymnasium colours its warnings, and labels them.
         text = Text.from_ansi(str(message)).plain.strip().removeprefix("WARN: ")
-        if text not in shown:
-            shown.add(text)
+        # Each worker gives an FMU's warning with numbers of its own.
+        kind = re.sub(r"[-+]?\b\d[\w.+-]*", "", text) if ".fmu warns: " in text else text
+        if kind not in shown:
+            shown.add(kind)
             print(f"warning: {text}", file=sys.stderr)
 
     return show

@@ -61,14 +61,10 @@ def without_folders(value: Any) -> Any:
 
 
 def _trained_on(config: Config) -> dict[str, str]:
-    space, table, found = config.spec.task, config.recipe.conditions, {}
+    space, found = config.spec.task, {}
     for each in space.quantities if space else ():
         mean = each.flat_moments(np.zeros(each.size), np.ones(each.size), np)[0]
         means = ", ".join(f"{x:.4g}" for x in mean)
         found[each.name] = f"about {means}, with a standard deviation of {each.spread:.3g}"
-    units: list[Task] = []
-    # Only the task space tells a table's keys from its labels. `adapt` may have changed the table.
-    if space and table and config.adaptation is None:
-        keys = [key for key in table.columns if any(x.path[0] == key for x in space.parts)]
-        units = table.split(keys)["train"] if keys else []
-    return found | ranges(config.recipe.vary, units)
+    # A run of an earlier format has no `trained_on`.
+    return found | dict(config.trained_on or ranges(config.recipe.vary, ()))

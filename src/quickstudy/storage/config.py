@@ -105,6 +105,7 @@ class Config:
     inputs: Inputs = field(default_factory=Inputs)
     traits: Traits = field(default_factory=Traits)
     preset: str | None = None  # its name
+    trained_on: Mapping[str, str] = field(default_factory=dict)  # each key's range, for exports
 
 
 def recordable(recipe: Recipe) -> Recipe:
@@ -180,6 +181,7 @@ def config_to_json(config: Config) -> dict[str, Any]:
         "algorithm": config.algorithm,
         "algorithm_import_path": config.algorithm_import_path,
         "preset": config.preset,
+        "trained_on": dict(config.trained_on),
         "options": dict(config.options),
         "env_name": config.env_name,
         "environment": recipe_to_json(config.recipe),
@@ -258,6 +260,7 @@ def _read_config(data: Mapping[str, Any]) -> Config:
         inputs=Inputs(**data.get("inputs", {})),
         traits=Traits(**data.get("traits", {})),
         preset=preset,
+        trained_on={key: str(x) for key, x in data.get("trained_on", {}).items()},
     )
 
 

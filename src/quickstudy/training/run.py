@@ -22,6 +22,7 @@ from quickstudy.envs.families import family_for
 from quickstudy.envs.goals import GoalInterface, open_goals
 from quickstudy.envs.info_fields import info_shapes
 from quickstudy.envs.tasks.recipe import recipe_of
+from quickstudy.export.provenance import ranges
 from quickstudy.sampling.device import on_device
 from quickstudy.sampling.jax_setup import set_up_jax
 from quickstudy.sampling.layout import TIMEOUT_CONFLICT, Layout
@@ -199,6 +200,9 @@ def prepare_run(
         layout=layout.resolved(family, plan.tasks * plan.episodes, at_once=plan.rows > 0),
         inputs=inputs.recordable(),
         traits=family.traits,
+        trained_on=ranges(
+            recipe.vary, family.variation.units["train"] if recipe.conditions else ()
+        ),
     )
     is_kept = folder is not None and plan.replay_bytes > 0
     fingerprint = fingerprint_of(family, config.layout) if is_kept else None

@@ -258,6 +258,8 @@ def update(options: RL2, state: State, batch: Batch, key: PRNGKeyArray) -> tuple
 def iterate(
     options: RL2, state: State, collect: Collect, key: PRNGKeyArray
 ) -> tuple[State, Metrics]:
+    # A resumed run may have longer episodes, which the actor must not cut.
+    state = state._replace(horizon=np.maximum(state.horizon, collect.spec.horizon, dtype=np.int32))
     task_key, sample_key, order_key = jax.random.split(key, 3)
     tasks, quota = collect.draw(options.meta_batch_size, task_key), options.trial_episodes
     rollout = collect.episodes(options.actor(state), tasks, sample_key, slots=1, quota=quota)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from quickstudy.core.errors import InputError
+from quickstudy.core.errors import InputError, RunError
 from quickstudy.core.rewards import charge, one_number
 from quickstudy.core.spaces import describe_space
 from quickstudy.core.types import FAILED
@@ -46,7 +46,7 @@ class EndingOnFailure:
     def _step(self, action: Any) -> tuple[Any, ...]:
         try:
             obs, reward, *rest = self._host.step(action)
-        except InputError:
+        except (InputError, RunError):  # such as an FMU that may not be called again
             raise
         except (Exception, SystemExit) as error:
             return self._failure(error)
