@@ -26,6 +26,7 @@ _GRACE_SECONDS = 3.0  # that a parent leaves for the process's own thread
 _HANGS_IN_THE_MINUTES = 6  # so that a worker can hang and be replaced three times
 _LIMIT, _CALLS, _PLACE, _TEXT = 0, 1, 16, 24  # two numbers, and then two offsets
 _ADVICE = "If it needs longer, raise --worker-timeout."
+_OURS = __file__.rpartition("core")[0]
 _MAIN_THREAD = threading.main_thread().ident or 0
 _SIGNAL = getattr(signal, "SIGURG", None)  # which programs hardly use, and ignore by default
 
@@ -148,7 +149,8 @@ class Watched:
         if page.numbers[_LIMIT]:
             page.write(outer)
         if error is not None and kind is Hung and not error.args:
-            frames = traceback.format_list(traceback.extract_tb(trace)[:-1][-3:])
+            theirs = [x for x in traceback.extract_tb(trace) if not x.filename.startswith(_OURS)]
+            frames = traceback.format_list(theirs[-3:])
             error.args = (f"{self._place()} hung for {limit:.3g} s:\n{''.join(frames)}{_ADVICE}",)
 
 

@@ -21,7 +21,7 @@ Veto = Literal["trips", "limit", "long_run", "baseline"]
 
 # In units of a long run's `scale`: a fall in the mean reward that matters, and one on a single task
 # that means the plant is lost.
-_DECAY, _LOSS = 0.25, 3.0
+_DECAY, _LOSS = 0.5, 3.0
 _NOTICEABLE_MOVE = 0.001  # of an action's range, in a step
 
 

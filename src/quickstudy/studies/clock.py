@@ -5,14 +5,14 @@ import json
 import math
 import time
 from collections.abc import Sequence
-from typing import Any
 
+from quickstudy.algorithms.meta.belief import Belief
+from quickstudy.algorithms.trials.playing import Schedule
 from quickstudy.checks.timing import time_episodes
 from quickstudy.core import activity
 from quickstudy.core.errors import InputError
 from quickstudy.core.family import Family
 from quickstudy.core.machine import usable_cores
-from quickstudy.core.protocols import Algorithm
 from quickstudy.evaluation.baselines.naming import Baseline
 from quickstudy.sampling.layout import Layout
 from quickstudy.storage.files import read_json, write_atomically
@@ -45,7 +45,7 @@ class Clock:
         started: float,
         family: Family,
         layout: Layout,
-        belief: Algorithm[Any],
+        belief: Belief,
         baselines: Sequence[Baseline],
     ) -> None:
         """It times the simulator, so that too few minutes are refused before any other check."""
@@ -116,10 +116,11 @@ class Clock:
     def require_enough(self) -> None:
         if self._minutes is None:
             return
-        plan, spec, learners = self._belief.plan(self._spec), self._spec, 3 + self._baselines
-        episodes = plan.tasks * plan.rounds + plan.warm_up_episodes
-        steps = (plan.tasks * plan.rounds + plan.warm_up_episodes) * spec.horizon
-        steps += 3 * plan.other_steps
+        schedule = Schedule.of(self._belief.iteration_steps, self._spec.horizon)
+        plan, learners = self._belief.plan(self._spec), 3 + self._baselines
+        rounds = 1 + plan.warm_up_episodes / (plan.tasks * plan.rounds)
+        episodes = rounds * (schedule.trials * schedule.quota + schedule.short_trials)
+        steps = rounds * (schedule.trials * schedule.rows + schedule.short_steps)
         update = _UPDATE_SECONDS / min(usable_cores(), learners)
         first = learners * (steps * (self._step + update) + episodes * self._start)
         needed = time.monotonic() - self._started + first + self._proof(TASKS[-1])
