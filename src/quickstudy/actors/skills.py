@@ -12,6 +12,7 @@ from quickstudy.actors.basic import Action, Extras
 from quickstudy.core.masks import Span
 from quickstudy.core.protocols import Actor
 from quickstudy.core.types import AnyArray, Percept
+from quickstudy.nets.normalizer import Normalizer
 
 
 def skill_inputs(
@@ -37,8 +38,14 @@ class Body(eqx.Module):
         skill: Int[AnyArray, "*rows"],
         count: int,
         xp: Any = jnp,
+        normalizer: Normalizer | None = None,
     ) -> Float[AnyArray, "*rows inputs"]:
-        inputs = skill_inputs(obs[..., np.array(self.columns, int)], skill, count, xp)
+        """With the policy's `normalizer`, a constant column is held at its value. Its products
+        vary with the skill, so they would otherwise still reach the policy."""
+        body, own = obs[..., np.array(self.columns, int)], slice(len(self.columns))
+        if normalizer is not None:
+            body = xp.where(normalizer.constant(xp)[own], normalizer.mean[own], body)
+        inputs = skill_inputs(body, skill, count, xp)
         if self.mask_span is None:
             return inputs
         return xp.concatenate([inputs, obs[..., slice(*self.mask_span)]], -1)
@@ -47,14 +54,14 @@ class Body(eqx.Module):
 class Repertoire(eqx.Module):
     """One policy for all the skills. It sees only some columns of the observation."""
 
-    actor: Actor
+    actor: Any  # a NetworkActor
     body: Body
     count: int = eqx.field(static=True)
 
     def perform(
         self, skill: Int[AnyArray, "*rows"], percept: Percept, key: PRNGKeyArray
     ) -> tuple[Action, Extras]:
-        inputs = self.body.inputs(percept.obs, skill, self.count)
+        inputs = self.body.inputs(percept.obs, skill, self.count, jnp, self.actor.normalizer)
         action, _, extras = self.actor.act(None, percept._replace(obs=inputs), key)
         return action, extras
 

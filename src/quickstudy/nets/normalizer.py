@@ -1,15 +1,18 @@
 """Running statistics of observations, rewards or returns."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Shaped
+from jaxtyping import Bool, Float, Shaped
 
 from quickstudy.core.types import AnyArray
 
 _CLIP = 10.0
-_SETTLED_ROWS = 1e30
+_SETTLED_ROWS = np.float32(1e30)
+_FEWEST_ROWS = 20  # fewer do not show that a column is constant
+# The spread that rounding leaves: a few float32 steps at the mean, or float64's error around zero.
+_RELATIVE_ROUNDING, _ABSOLUTE_ROUNDING = 2.5e-7, 1e-10
 _BLOCK_VALUES = 1 << 20
 _WHITENING_RATE, _WHITENING_FLOOR = (
     0.05,
@@ -29,7 +32,11 @@ class Normalizer(NamedTuple):
         return cls(np.zeros(size, np.float32), np.ones(size, np.float32), np.zeros((), np.float32))
 
     def __call__(self, obs: Shaped[AnyArray, "*rows size"]) -> Float[AnyArray, "*rows size"]:
-        """Standardize `obs` [..., D]."""
+        """Standardize `obs` [..., D]. A constant column gives 0, whatever it holds now: its
+        weights were never trained, and its scale would magnify the smallest change."""
+        return jnp.where(jnp.broadcast_to(self.constant(), obs.shape), 0, self.standardized(obs))
+
+    def standardized(self, obs: Shaped[AnyArray, "*rows size"]) -> Float[AnyArray, "*rows size"]:
         mean, std = (jnp.broadcast_to(each, obs.shape) for each in (self.mean, self.std()))
         return jnp.where(self.rows > 0, jnp.clip((obs - mean) / std, -_CLIP, _CLIP), obs)
 
@@ -37,9 +44,18 @@ class Normalizer(NamedTuple):
         # The floor is float32's resolution at the mean, so a constant input stays at zero.
         return jnp.maximum(jnp.sqrt(self.variance), 1e-6 * jnp.abs(self.mean) + 1e-8)
 
+    def constant(self, xp: Any = jnp) -> Bool[AnyArray, " size"]:
+        """Which columns have never changed by more than rounding."""
+        rounding = _RELATIVE_ROUNDING * xp.abs(self.mean) + _ABSOLUTE_ROUNDING
+        rounding *= self.rows < _SETTLED_ROWS  # `settled` has taken the rounding out
+        return (xp.sqrt(self.variance) <= rounding) & (self.rows >= _FEWEST_ROWS)
+
     def settled(self) -> "Normalizer":
-        """New rows no longer move it, so a policy that was fitted to it stays as it is."""
-        return self._replace(rows=np.array(_SETTLED_ROWS if self.rows else 0, np.float32))
+        """New rows no longer move it, so a policy that was fitted to it stays as it is. They only
+        give a scale to a constant column that begins to change."""
+        rows = np.array(_SETTLED_ROWS if self.rows else 0, np.float32)
+        is_constant = self._replace(rows=np.float32(_FEWEST_ROWS)).constant(np)
+        return Normalizer(self.mean, np.where(is_constant, np.float32(0), self.variance), rows)
 
     def updated(
         self, obs: Shaped[AnyArray, "*rows size"], valid: Shaped[AnyArray, "*rows"]
@@ -48,6 +64,10 @@ class Normalizer(NamedTuple):
         if not np.any(valid):
             return self
         flat, kept = np.asarray(obs).reshape(np.size(valid), len(self.mean)), np.ravel(valid)
+        if self.rows >= _SETTLED_ROWS:
+            moves = np.abs(np.compress(kept, flat, axis=0) - np.asarray(self.mean)).max(axis=0)
+            begins = self.constant(np) & (moves > np.asarray(self.std()))
+            return self._replace(variance=np.where(begins, moves**2, self.variance).astype("f4"))
         count, width = np.count_nonzero(kept), max(_BLOCK_VALUES // len(flat), 16)
         new_mean, new_variance = np.zeros((2, len(self.mean)))
         for start in range(0, len(self.mean), width):  # all at once would take five copies

@@ -95,7 +95,8 @@ class Features(eqx.Module):
         observations, whitener = self.observations.updated(obs, rollout.valid), self.whitener
         if whitener is not None:  # in NumPy, since JAX would compile for each number of rows
             rows = (obs[rollout.valid] - observations.mean) / np.asarray(observations.std())
-            whitener = whitener.updated(rows[:, : self._own].astype(float) * self.shown)
+            rows = (rows * ~observations.constant(np))[:, : self._own]
+            whitener = whitener.updated(rows.astype(float) * self.shown)
         return replace(
             self,
             observations=observations,
@@ -138,7 +139,8 @@ class Features(eqx.Module):
             return present
         reward, has_last = jnp.split(recent.reward, 2)
         paid = jnp.zeros(1) if self.hides_reward else has_last * self.rewards(reward)
-        changes = self.changes(recent.changes).ravel()
+        # Not `self.changes(...)`: the average of a constant change, as a clock's, still varies.
+        changes = self.changes.standardized(recent.changes).ravel()
         return jnp.concatenate([present, recent.actions.ravel(), changes, paid, has_last])
 
     def told(self, obs: Float[Array, " obs"]) -> Float[Array, " told"]:
@@ -149,8 +151,10 @@ class Features(eqx.Module):
         return self.mask_span and obs[slice(*self.mask_span)]
 
     def change(self, before: Float[Array, " obs"], after: Float[Array, " obs"]) -> Any:
+        """A change that never varied in training, such as a set-point's 0, is taken as it was."""
         change = after[: self._own] - before[: self._own]
-        change = jnp.where(self.shown, change, 0) if self.ignored else change
+        change = jnp.where(self.changes.constant(), self.changes.mean, change)
+        change = jnp.where(self.shown & ~self.observations.constant()[: self._own], change, 0)
         most = jnp.abs(self.changes.mean) + _LARGEST_CHANGE * self.changes.std()
         return jnp.where(self.changes.rows > 0, jnp.clip(change, -most, most), change)
 
@@ -158,13 +162,14 @@ class Features(eqx.Module):
         self, before: Float[Array, " obs"], after: Float[Array, " obs"], reward: Float[Array, ""]
     ) -> Bool[Array, ""]:
         """Whether a reading of this step lies far from all that training has seen."""
-        readings = [(self.observations, self.layout.vector(x)) for x in (before, after)]
-        readings += [] if self.hides_reward else [(self.rewards, reward[None])]
-        # What never varied in training, such as a fixed set-point, has no scale to go by.
-        flags = [
-            (jnp.abs(x - scale.mean) > _WILD * scale.std()) & (scale.variance * scale.rows > 0)
-            for scale, x in readings
-        ]
+
+        def is_far(scale: Normalizer, x: Float[Array, " size"]) -> Bool[Array, " size"]:
+            has_scale = (scale.variance * scale.rows > 0) & ~scale.constant()
+            return (jnp.abs(x - scale.mean) > _WILD * scale.std()) & has_scale
+
+        shown = np.append(self.shown, np.ones(self.told_size, bool))
+        flags = [is_far(self.observations, self.layout.vector(x)) & shown for x in (before, after)]
+        flags += [] if self.hides_reward else [is_far(self.rewards, reward[None])]
         return jnp.concatenate(flags).any()
 
     def outcome(
@@ -178,4 +183,5 @@ class Features(eqx.Module):
         if not self.hides_reward:
             rise = before.reward[1:] * self.reward_changes(reward - before.reward[:1])
             paid = jnp.concatenate([self.rewards(reward), rise])
-        return jnp.concatenate([jnp.where(ended, 0, self.changes(after.changes[0])), paid])
+        change = self.changes.standardized(after.changes[0])
+        return jnp.concatenate([jnp.where(ended, 0, change), paid])

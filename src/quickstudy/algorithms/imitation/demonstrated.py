@@ -20,10 +20,8 @@ def demonstrations(collect: Collect) -> Steps:
 
 
 def settled_normalizer(layout: ObservationLayout, obs: np.ndarray) -> Normalizer:
-    """An input that the demonstrations never moved is not scaled: any move would swamp the rest."""
     found = Normalizer.empty(layout.vector_size).updated(layout.vector(obs, np), np.ones(len(obs)))
-    constant = np.sqrt(found.variance) <= 1e-6 * np.abs(found.mean)
-    return found._replace(variance=np.where(constant, np.float32(1), found.variance)).settled()
+    return found.settled()
 
 
 def expected_actions(distributions: Distribution) -> Float[Array, "rows width"]:

@@ -219,6 +219,15 @@ def _features(steps: Rollout | Transitions) -> np.ndarray:
     return np.concatenate(parts, axis=-1)
 
 
+@partial(jax.jit, static_argnums=2)
+def _standardized(
+    normalizer: Normalizer, features: Float[Array, "tasks steps features"], obs_size: int
+) -> Float[Array, "tasks steps features"]:
+    """The move of a constant column is left out with it, since that was only ever rounding."""
+    is_still = jnp.pad(normalizer.constant()[:obs_size], (features.shape[-1] - obs_size, 0))
+    return jnp.where(is_still[None, None], 0, normalizer(features))
+
+
 # The loss
 
 
@@ -272,7 +281,7 @@ def update(
     kl_weight = options.kl_weight * jnp.where(rewards_vary, batch.reward.var(), 1)
 
     trained = (learner.sac.critics.parameters, learner.encoder.parameters)
-    context = context_normalizer(sample.context)
+    context = _standardized(context_normalizer, sample.context, steps.obs.shape[1])
     (critic_gradient, encoder_gradient), (latents, report) = jax.grad(inference_loss, has_aux=True)(
         trained, learner.sac, batch, context, sample.latent_noise, kl_weight
     )
@@ -414,7 +423,8 @@ def adapt(state: State, rollout: Rollout) -> State:
     shape = (len(rollout.valid), belief.precision.shape[-1])
     belief = Belief(*(np.broadcast_to(each, shape) for each in belief))
     encoder, features = state.learner.encoder.parameters, _features(rollout)
-    belief = _given(belief, encoder, state.context_normalizer, features, rollout.valid)
+    context = _standardized(state.context_normalizer, features, rollout.obs.shape[-1])
+    belief = _given(belief, encoder, context, rollout.valid)
     return state._replace(belief=PerTask(belief))
 
 
@@ -422,9 +432,8 @@ def adapt(state: State, rollout: Rollout) -> State:
 def _given(
     beliefs: Belief,
     encoder: MLP,
-    normalizer: Normalizer,
-    features: Float[Array, "tasks steps features"],
+    context: Float[Array, "tasks steps features"],
     valid: Bool[Array, "tasks steps"],
 ) -> Belief:
-    factors = jax.vmap(jax.vmap(encoder))(normalizer(features))
+    factors = jax.vmap(jax.vmap(encoder))(context)
     return jax.vmap(Belief.given)(beliefs, factors, valid)
