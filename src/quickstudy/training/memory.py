@@ -1,8 +1,9 @@
-"""The memory that a whole run takes at its peak."""
+"""Refuse a run that is too large: for the memory, or in one iteration for its budget."""
 
 from typing import Any
 
 from quickstudy.checks.refusals import require_memory
+from quickstudy.checks.timing import Timing, time_episodes
 from quickstudy.core import activity
 from quickstudy.core.errors import InputError
 from quickstudy.core.family import Family
@@ -12,10 +13,17 @@ from quickstudy.core.types import Plan
 from quickstudy.evaluation.closing_sizes import closing_bytes
 from quickstudy.evaluation.held_out import scoring_bytes
 from quickstudy.evaluation.scoring import validation_episodes
-from quickstudy.sampling.layout import Layout
+from quickstudy.pools.isolated import call_isolated
+from quickstudy.sampling.layout import Layout, can_use_workers
+from quickstudy.storage.budget import Budget
+from quickstudy.training.forecast import Forecast
 
 _PROCESS_BYTES = 700 << 20  # JAX and its compiled programs
 _LARGE_BYTES = 2 << 30
+_MOST_OVERRUN = 3  # times --steps
+# Steps of an iteration that any budget may have. A frugal method makes an update for each.
+_SMALL_ITERATION, _SMALL_FRUGAL_ITERATION = 250_000, 20_000
+_TIMING_SECONDS = 2.0
 _SIZE_OPTIONS = (
     "meta_batch_size",
     "fast_batch_size",
@@ -50,6 +58,38 @@ def require_memory_for_run(algorithm: Algorithm[Any], family: Family) -> None:
     if needed >= _LARGE_BYTES:
         buffer = ", once its replay buffer is full" * (plan.replay_bytes > needed / 10)
         activity.tell(f"This run will need up to {needed / 2**30:.1f} GiB of memory{buffer}.")
+
+
+def require_iteration_within_budget(
+    plan: Plan, family: Family, budget: Budget, layout: Layout
+) -> None:
+    """However small the budget, a run takes one iteration. Refuse a long one far beyond --steps."""
+    horizon, small = (
+        family.spec.horizon,
+        _SMALL_FRUGAL_ITERATION if plan.frugal else _SMALL_ITERATION,
+    )
+    steps = _first_iteration_steps(plan, horizon, horizon)
+    if budget.steps is None or steps <= (most := max(small, _MOST_OVERRUN * budget.steps)):
+        return
+    if family.backend == "host" and not plan.rows:  # its episodes may end long before the horizon
+        if layout.workers != 0 and can_use_workers(family):
+            timing = call_isolated(time_episodes, family, _TIMING_SECONDS, timeout=layout.timeout)
+        else:
+            timing = time_episodes(family, _TIMING_SECONDS)
+        steps = _first_iteration_steps(plan, horizon, (timing and timing.length) or horizon)
+    if steps > most:
+        shorter = f"shorten the episodes, of up to {horizon:,} steps, with --horizon"
+        raise InputError(
+            f"The first iteration alone would take about {steps:,} steps, and --steps is "
+            f"{budget.steps:,}. Give --steps {steps} or more, or "
+            f"{'make an iteration smaller' if plan.rows else shorter}."
+        )
+
+
+def _first_iteration_steps(plan: Plan, horizon: int, length: float) -> int:
+    """If episodes last `length` steps."""
+    plan = plan._replace(other_steps=round(plan.other_steps * length / horizon))
+    return round(Forecast(plan, horizon, Timing(0, length=length), 0, 1).steps(warm_up=True))
 
 
 def require_room_for_envs(plan: Plan, family: Family, layout: Layout) -> None:
