@@ -23,7 +23,7 @@ def replayed(family, strategy="future", share=1.0):
         with qs.Sampler(family, info={k: x.shape for k, x in goals.info.items()}) as sampler:
             for number in range(41):  # the ring wraps, and the last episodes are unfinished
                 rollout = sampler.rows(qs.RandomActor(spec), [{}] * 3, key(number), slots=1, rows=5)
-                assert not hindsight.wrong_rewards(as_rows(rollout), goals)
+                hindsight.require_true_relabelling(as_rows(rollout), goals)
                 replay = replay.added(as_rows(rollout), np.arange(3))
         rows = replay.uniform_rows(rng, 4000)
         new = hindsight.relabelled(replay, *rows, goals, strategy, share, spec.horizon, rng)
@@ -115,14 +115,68 @@ def test_discrete_goals_reach_the_environment_as_its_own_values():
         assert goals.reward(np.eye(5)[[0, 4]], np.eye(5)[[3, 1]], {}).tolist() == [-19, 19]
 
 
-def test_a_reward_that_step_does_not_pay_gets_a_warning():
-    class Dense(Seeker):
-        def compute_reward(self, achieved_goal, desired_goal, info):
-            return -np.linalg.norm(achieved_goal - desired_goal)
+class Dense(Seeker):
+    """It pays the distance, and ends near the goal."""
 
-    with pytest.warns(qs.QuickstudyWarning, match="does not give the rewards"):
-        algorithm = qs.SAC(her=True, num_envs=1, update_every=1, iteration_steps=5)
-        qs.train(algorithm, qs.tasks(Dense), iterations=1, workers=0)
+    def step(self, action):
+        obs, _, *rest, info = super().step(action)
+        distance = np.linalg.norm(self.position - self.goal)
+        return obs, -distance, *rest, {**info, "distance": distance}
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return -np.linalg.norm(achieved_goal - desired_goal)
+
+
+class Unpaid(Seeker):
+    compute_reward = Dense.compute_reward
+
+
+class RareBonus(Seeker):
+    def step(self, action):
+        obs, reward, *rest, info = super().step(action)
+        return obs, reward + info["is_success"], *rest, info
+
+
+class FromInfo(Dense):
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return -info["distance"]
+
+
+class DenseAndTelling(Dense):
+    compute_terminated = Telling.compute_terminated
+
+
+class OnTheEdge(Seeker):
+    """Every step lies just outside the tolerance, and once rounded to float32 often inside."""
+
+    def step(self, action):
+        self.position = self.goal + np.array([self.tolerance + 1e-12, 0])
+        return super().step(0 * action)
+
+
+def warm_up(env, **options):
+    algorithm = qs.SAC(her=True, hidden_sizes=(8,), iteration_steps=400)
+    return qs.train(algorithm, qs.tasks(env, **options), iterations=1, workers=0)
+
+
+@pytest.mark.parametrize(
+    ("env", "options", "message"),
+    [
+        (Unpaid, {}, "compute_reward gives .* for a step that paid"),
+        (RareBonus, {}, "compute_reward gives .* for a step that paid"),
+        (FromInfo, {}, "gives the same whether a goal is met or not"),
+        (Dense, {}, "Add a method compute_terminated"),
+        (Seeker, {"on_failure": "end"}, "cannot be used with --on-failure end"),
+    ],
+)
+def test_goals_that_would_be_relabelled_wrongly_are_refused(env, options, message):
+    with pytest.raises(qs.InputError, match=message):
+        warm_up(env, **options)
+
+
+@pytest.mark.parametrize("env", [DenseAndTelling, OnTheEdge])
+def test_sound_goals_are_not_refused(env):
+    assert warm_up(env).state.collections == 10
 
 
 @pytest.mark.parametrize(
@@ -150,4 +204,4 @@ def test_what_is_missing_is_named(arguments, message, cli):
 def test_info_reaches_the_reward_from_worker_processes(cli):
     options = "--her --workers 2 --iterations 1 --iteration-steps 80 --warmup-steps 40"
     result = cli("train ddpg", simulator("Seeker"), options, "--hidden-sizes 8 --batch-size 16")
-    assert result.status == 0 and "does not give the rewards" not in result.err
+    assert result.status == 0, result.err

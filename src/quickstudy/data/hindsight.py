@@ -5,13 +5,18 @@ Some steps are replayed as if a goal that their episode reached had been the aim
 
 from typing import Literal
 
+import jax
 import numpy as np
 
+from quickstudy.core.errors import InputError
 from quickstudy.core.protocols import Goals
 from quickstudy.core.types import Rollout
 from quickstudy.data.replay import Columns, Replay, Transitions
 
 Strategy = Literal["future", "final", "episode"]
+
+_RELATIVE_ERROR, _ABSOLUTE_ERROR = 1e-3, 1e-4  # of a reward
+_PROBED_ROWS = 4096
 
 
 def relabelled(
@@ -76,10 +81,55 @@ def with_reached_goals(obs: np.ndarray, goals: Goals) -> np.ndarray:
     return obs
 
 
-def wrong_rewards(rollout: Rollout, goals: Goals) -> int:
-    """The steps for which `compute_reward` is not the reward that `step` paid."""
-    valid = rollout.valid
-    achieved, desired = rollout.final_obs[valid][:, goals.achieved], rollout.obs[valid]
-    info = {name: values[valid] for name, values in rollout.info.items()}
-    computed = goals.reward(achieved, desired[:, goals.desired], info)
-    return int(np.count_nonzero(~np.isclose(computed, rollout.reward[valid], 1e-3, 1e-4)))
+def require_true_relabelling(rollout: Rollout, goals: Goals) -> None:
+    """Refuse goal functions that misjudge steps that were really taken."""
+    steps = jax.tree.map(lambda x: x[rollout.valid], rollout._replace(memory=None))
+    achieved, desired = steps.final_obs[:, goals.achieved], steps.obs[:, goals.desired]
+    computed = goals.reward(achieved, desired, steps.info)
+    wrong = ~np.isclose(computed, steps.reward, _RELATIVE_ERROR, _ABSOLUTE_ERROR)
+    # The environment may show a new goal one step late.
+    for goal in (desired, steps.final_obs[:, goals.desired]):
+        if wrong.any():
+            wrong &= ~_may_pay(goals, achieved, goal, steps.info, steps.reward)
+    if wrong.any():
+        raise InputError(
+            f"compute_reward gives {computed[wrong][0]:.6g} for a step that paid "
+            f"{steps.reward[wrong][0]:.6g}, so --her would learn from wrong rewards. It must give "
+            "what step pays, from the observed goals and the numbers in info alone. Make it so, "
+            "or leave out --her."
+        )
+    won = steps.terminated & (steps.success == 1)
+    if won.any() and goals.terminated(achieved, desired, steps.info) is None:
+        exact = goals.reward(achieved, achieved, steps.info)
+        if not np.isclose(exact, steps.reward, _RELATIVE_ERROR, _ABSOLUTE_ERROR)[won].all():
+            raise InputError(
+                "Reaching the goal ends an episode, and the reward does not show when it is "
+                "reached, so --her would keep that ending for other goals. Add a method "
+                "compute_terminated(achieved_goal, desired_goal, info), or leave out --her."
+            )
+
+
+def require_goal_to_matter(replay: Replay, goals: Goals) -> None:
+    """A reward that is read from `info`, or from the simulator's state, stays the old goal's."""
+    rows = replay.uniform_rows(np.random.default_rng(0), _PROBED_ROWS)
+    steps, info = replay.transitions(*rows), replay.info(*rows)
+    achieved, desired = steps.final_obs[:, goals.achieved], steps.obs[:, goals.desired]
+    exact = goals.reward(achieved, achieved, info)
+    others = (desired, np.roll(achieved, 1, axis=0))
+    if all((goals.reward(achieved, goal, info) == exact).all() for goal in others):
+        raise InputError(
+            "compute_reward gives the same whether a goal is met or not, so --her would learn "
+            "from wrong rewards. Work the reward out from its achieved_goal and desired_goal, or "
+            "leave out --her."
+        )
+
+
+def _may_pay(
+    goals: Goals, achieved: np.ndarray, desired: np.ndarray, info: Columns, paid: np.ndarray
+) -> np.ndarray:
+    """Whether `paid` is the reward of goals that round to these in float32."""
+    towards = np.sign(desired - achieved)
+    own, other = (towards * np.spacing(np.abs(x)) * (x % 1 != 0) for x in (achieved, desired))
+    rewards = [goals.reward(achieved + k * own, desired - k * other, info) for k in (-2, 0, 2)]
+    nearest = np.clip(paid, np.min(rewards, axis=0), np.max(rewards, axis=0))
+    return np.isclose(nearest, paid, _RELATIVE_ERROR, _ABSOLUTE_ERROR)

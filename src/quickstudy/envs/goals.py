@@ -73,6 +73,11 @@ def open_goals(family: Family) -> Iterator[GoalInterface]:
     if family.backend == "vector":
         raise InputError(f"{family.name} is a vector environment. For --her, name a single one.")
     _goal_columns(family)
+    if family.recipe.on_failure == "end":
+        raise InputError(
+            "--her cannot be used with --on-failure end: a relabelled step would lose the charge "
+            "for its failure. Leave one out."
+        )
     info = {name: x for name, x in example_info(family).items() if name not in _STALE}
     if family.backend != "host":
         yield GoalInterface(family, family.env, info)

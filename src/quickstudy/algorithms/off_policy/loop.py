@@ -17,7 +17,6 @@ from quickstudy.algorithms.off_policy import learning
 from quickstudy.algorithms.off_policy.learning import Batch, Report, Scales
 from quickstudy.algorithms.off_policy.options import HINDSIGHT_GOALS, OffPolicyOptions
 from quickstudy.algorithms.off_policy.trainee import Trainee
-from quickstudy.core.errors import warn
 from quickstudy.core.protocols import Actor, Collect, Goals
 from quickstudy.core.types import AnyArray, Metrics, Plan, Rollout, Spec
 from quickstudy.data import hindsight
@@ -27,6 +26,8 @@ from quickstudy.ops.batches import as_rows
 from quickstudy.ops.host_random import host_rng
 
 Update = Callable[[Any, Any, Batch], tuple[Any, Report]]  # of the options, a learner and a batch
+
+_FEWEST_PROBED_STEPS = 200  # and a whole episode in each environment, before hindsight is judged
 
 
 class State(NamedTuple):
@@ -80,7 +81,7 @@ def iterate(
     (collections, rows), spec, rng = _sizes(options), collect.spec, host_rng(key)
     goals: Goals | None = collect.goals if options.her else None  # type: ignore[attr-defined]
     drawn_for = None
-    scores, wrong_rewards, uniform = [], 0, RandomActor(spec)
+    scores, uniform = [], RandomActor(spec)
     settings = (update, options, ObservationLayout.of(spec.observation))
     with ThreadPoolExecutor(1) as executor:
         trainee = Trainee(executor, _update_on_sample, settings, state.learner)
@@ -99,15 +100,8 @@ def iterate(
             due = learning.updates_due(options, before, _steps_past_warm_up(options, state))
             state = _taught(trainee, options, state, spec, goals, due, rng)
             scores.append(rollout._replace(obs=None, final_obs=None, memory=None))
-            wrong_rewards += 0 if goals is None else hindsight.wrong_rewards(rollout, goals)
     state = state._replace(learner=trainee.latest())
 
-    # One may differ because a goal on the very edge of its tolerance was rounded to float32.
-    if wrong_rewards > 1:
-        warn(
-            "compute_reward does not give the rewards that step pays, so --her learns from wrong "
-            "ones. It may depend only on its arguments, and on numbers in info."
-        )
     statistics, metrics = state.statistics.after(
         jax.tree.map(lambda *x: np.concatenate(x, axis=1), *scores)
     )
@@ -129,10 +123,14 @@ def _remembered(
 ) -> State:
     warm_up = _steps_past_warm_up(options, state) < 0 or not state.scales.rewards.rows
     scales = state.scales.after(options, spec, rollout, warm_up)
+    replay = state.replay.added(rollout, np.arange(options.num_envs))
     if goals is not None:
+        hindsight.require_true_relabelling(rollout, goals)
+        enough = max(options.num_envs * spec.horizon, _FEWEST_PROBED_STEPS)
+        if state.replay.written.sum() < enough <= replay.written.sum():
+            hindsight.require_goal_to_matter(replay, goals)
         reached = rollout._replace(obs=hindsight.with_reached_goals(rollout.final_obs, goals))
         scales = scales.after(options, spec, reached, warm_up=False)
-    replay = state.replay.added(rollout, np.arange(options.num_envs))
     return state._replace(scales=scales, replay=replay, collections=np.array(state.collections + 1))
 
 
