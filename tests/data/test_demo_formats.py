@@ -107,6 +107,15 @@ def test_stacked_episodes_that_no_flag_ends_come_with_a_warning():
     assert len(qs.read_episodes(npz(**arrays, dones=[[0, 1]] * 4))) == 4
     with pytest.warns(qs.QuickstudyWarning, match=r"\[steps, environments\]"):
         qs.read_episodes(npz(**arrays, dones=[[0, 0]] * 3 + [[0, 1]]))
+    assert len(qs.read_episodes(npz(**arrays), columns={"episode": "none"})) == 4
+
+
+def test_episodes_padded_with_zeros_are_refused():
+    obs, actions = np.full((3, 6, 2), 0.5), np.ones((3, 5, 1))
+    assert len(qs.read_episodes(npz(obs=obs, actions=actions))) == 3
+    obs[1, 3:] = actions[1, 2:] = 0
+    with pytest.raises(qs.InputError, match="without padding"):
+        qs.read_episodes(npz(obs=obs, actions=actions))
 
 
 def test_the_order_of_an_hdf5_groups_members_must_be_chosen():

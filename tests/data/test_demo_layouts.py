@@ -42,6 +42,7 @@ def test_a_flag_of_success_does_not_split_a_group():
     own = groups("traj_{}", lambda x: arrays(x, dones=np.arange(len(x.actions)) == 0))
     with pytest.warns(qs.QuickstudyWarning, match="before the last step"):
         assert_episodes(qs.read_episodes(write_hdf5("a", own)), EXPECTED)
+    assert_episodes(qs.read_episodes("a", columns={"episode": "none"}), EXPECTED)
 
 
 def test_a_groups_own_names_are_shown_and_can_be_chosen():

@@ -12,9 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import quickstudy as qs
+from quickstudy.core.masks import masked
 from quickstudy.core.spaces import describe_space
 from quickstudy.data.demos.fitting import fitted_steps
-from quickstudy.data.demos.reading import read_demonstrations
+from quickstudy.data.demos.reading import read_demonstrations, read_in_sequence
 
 EXPECTED = episodes()
 CLEAN = table(EXPECTED)
@@ -207,7 +208,7 @@ def test_json_lines_in_any_encoding(encoding):
 
 
 WARNED = {
-    "blank time": ("time,obs,action\n0,1,1\n,2,1\n0,3,1\n", "line 3, column 'time'", [[1, 2, 3]]),
+    "blank time": ("time,obs,action\n0,1,1\n,2,1\n0,3,1\n", "line 4, column 'time'", [[1, 2, 3]]),
     "dates": ("time,obs,action\n10:00,1,1\n10:01,2,1\n", "read as one", [[1, 2]]),
     "only env": ("env_id,obs,action\n0,1,1\n1,2,1\n0,3,1\n", "read as one", [[1, 3], [2]]),
     "t reorders": ("ep,t,obs,action\n0,9,1,1\n0,8,2,1\n", "'t' is taken for a clock", [[2, 1]]),
@@ -227,6 +228,56 @@ def test_a_guess_comes_with_a_warning(form, recwarn):
     text, message, observations = WARNED[form]
     assert [each.observations.tolist() for each in read(text)] == observations
     assert any(message in str(each.message) for each in recwarn)
+
+
+NEWEST_FIRST = "ep,time,obs,action\n0,10:00,1,1\n0,9:59,2,1\n"
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("text", "role", "observations"),
+    [
+        (NEWEST_FIRST, "step", [[1, 2]]),
+        (WARNED["t reorders"][0], "step", [[1, 2]]),
+        (WARNED["t splits"][0], "step", [[1, 2, 3]]),
+        (WARNED["json across environments"][0], "episode", [[1, 2], [1, 2]]),
+        ("obs,action\n1,0\n2,0\n3,0\n", "episode", [[1, 2, 3]]),
+    ],
+)
+def test_adapting_refuses_a_guess_at_the_sequence_until_it_is_settled(text, role, observations):
+    Path("demos").write_text(text)
+    with pytest.raises(qs.InputError, match=f"which step follows which.*--columns {role}=none"):
+        read_in_sequence("demos", None, horizon=2)
+    found = read_in_sequence("demos", {role: "none"}, horizon=2)
+    assert [each.observations.tolist() for each in found.episodes] == observations
+
+
+def test_adapting_takes_a_short_unmarked_log_whose_times_rise():
+    Path("demos").write_text("time,obs,action\n9:59,1,1\n10:00,2,1\n")
+    with pytest.warns(qs.QuickstudyWarning, match="read as one"):
+        (episode,) = read_in_sequence("demos", None, horizon=2).episodes
+    assert episode.observations.tolist() == [1, 2]
+
+
+def test_actions_in_other_units_are_refused_and_a_policys_noise_is_clipped():
+    def fitted(actions):
+        Path("demos").write_text("ep,obs,action\n" + "".join(f"0,0,{x}\n" for x in actions))
+        valve = describe_space(spaces.Box(0, 1, (1,)))
+        return fitted_steps(read_demonstrations("demos"), valve, valve).action.ravel().tolist()
+
+    with pytest.warns(qs.QuickstudyWarning, match="25.0% of demos's actions lie outside"):
+        assert fitted([0.5, 1.2, 0, 1]) == [0, 1, -1, 1]
+    for percent in ([40, 55, 60, 0], [0, 0, 0, 100], [1.1, 1.2, 1.1, 1]):
+        with pytest.raises(qs.InputError, match="Convert them to the environment's units"):
+            fitted(percent)
+
+
+def test_an_action_that_its_own_mask_forbids_is_refused():
+    Path("demos").write_text("ep,obs,action\n0,5 1 0,0\n0,5 0 1,1\n1,5 1 1,0\n1,5 0 1,0\n")
+    action = describe_space(spaces.Discrete(2))
+    observation = masked(describe_space(spaces.Box(0, 9, (1,))), action)
+    with pytest.raises(qs.InputError, match="episode 1, step 1: the action is forbidden"):
+        fitted_steps(read_demonstrations("demos"), observation, action)
 
 
 @pytest.mark.filterwarnings("error")
@@ -258,7 +309,7 @@ def test_a_folders_columns_are_matched_by_name():
         assert (each.observations.tolist(), each.actions.tolist()) == ([[1, 2]], [[3, 4]])
     assert qs.read_episodes(".")[1].actions.tolist() == [[3, 4]]
     Path("b.csv").write_text("obs_x,obs_v,action_brake,action_steer\n1,2,3,4\n")
-    with pytest.warns(qs.QuickstudyWarning, match="'action_brake'.*by position"):
+    with pytest.raises(qs.InputError, match=r"'action_brake'.*cannot be matched"):
         qs.read_episodes(".")
 
 

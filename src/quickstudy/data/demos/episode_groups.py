@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from quickstudy.core.errors import InputError, warn
+from quickstudy.core.errors import InputError
 from quickstudy.data.demos.episodes import Demonstrations, Episode
 from quickstudy.data.demos.folder_listing import series_of
+from quickstudy.data.demos.guards import guess
 from quickstudy.data.demos.npz_file import for_each_step
 from quickstudy.data.demos.roles import (
     ENDINGS,
@@ -64,10 +65,12 @@ def _episode(name: str, datasets: Datasets, columns: Columns) -> tuple[Episode, 
 
 def read_groups(name: str, groups: dict[str, Datasets], columns: Columns) -> Demonstrations:
     read = {key: _episode(f"{name}, {key}", x, columns) for key, x in groups.items()}
-    if early := [key for key, (_, is_early) in read.items() if is_early]:
-        warn(
+    early = [key for key, (_, is_early) in read.items() if is_early]
+    if early and "episode" not in columns:
+        guess(
             f"In {name}, a flag ends {listed(early)} before the last step, as one for success "
-            "may. Each group is read as one episode; if it holds more, give each its own."
+            "may. Each group is read as one episode; if it holds more, give each its own. If "
+            "not, give --columns episode=none."
         )
     roles = hdf5_roles(name, next(iter(groups.values())), columns)
     return Demonstrations(name, "hdf5", [x for x, _ in read.values()], "obs" in columns, roles)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from quickstudy.core.errors import InputError, warn
+from quickstudy.core.masks import flag_span
 from quickstudy.core.spaces import (
     ActionSpace,
     Box,
@@ -26,19 +27,21 @@ from quickstudy.data.demos.episodes import (
     each_member,
     members,
 )
-from quickstudy.data.demos.masks import split_masks, with_actions_allowed
+from quickstudy.data.demos.masks import split_masks
 from quickstudy.data.demos.roles import natural_order
 from quickstudy.data.demos.tables import flat as flat_rows
 
 _ROUNDING = 1e-3  # of a bound's range; a recording may be off by this much
+# A policy's noise takes some actions past a bound. Beyond this share of the steps, or this mean
+# excess as a share of the range, the cause is other units.
+_MOST_OUTSIDE, _MOST_EXCESS = 0.5, 0.2
 
 
 def fitted_steps(found: Demonstrations, observation: Space, action: ActionSpace) -> Steps:
     episodes = fitted_episodes(found, observation, action)
     obs = np.concatenate([np.asarray(x.observations)[: len(x.actions)] for x in episodes])
     numbers = np.repeat(np.arange(len(episodes)), [len(x.actions) for x in episodes])
-    steps = Steps(obs, np.concatenate([x.actions for x in episodes]), numbers)
-    return with_actions_allowed(found.name, steps, observation, action)
+    return Steps(obs, np.concatenate([x.actions for x in episodes]), numbers)
 
 
 def fitted_episodes(
@@ -57,10 +60,28 @@ def fitted_episodes(
     obs = obs.astype(flat_dtype(observation), copy=False)
     actions = _actions(found.name, steps, np.concatenate([x.actions for x in episodes]), action)
     pieces = (np.split(x, np.cumsum(counts)[:-1]) for x, counts in ((obs, seen), (actions, steps)))
-    return [
+    episodes = [
         each._replace(observations=own_obs, actions=own_actions)
         for each, own_obs, own_actions in zip(episodes, *pieces, strict=True)
     ]
+    if isinstance(action, Choices) and (span := flag_span(observation, action)):
+        _require_allowed(found.name, episodes, np.cumsum((span[0], *action.counts[:-1])))
+    return episodes
+
+
+def _require_allowed(name: str, episodes: list[Episode], first_flags: np.ndarray) -> None:
+    """`first_flags` are the columns at which the mask of each part of the action begins."""
+    for number, each in enumerate(episodes):
+        obs = np.asarray(each.observations)[: len(each.actions)]
+        is_forbidden = (np.take_along_axis(obs, each.actions + first_flags, axis=1) <= 0).any(
+            axis=1
+        )
+        if is_forbidden.any():
+            raise InputError(
+                f"{name}, episode {number}, step {is_forbidden.argmax()}: the action is forbidden "
+                "by its own action mask. Check that each mask is that of its own step, with 1 for "
+                "what is allowed, or delete the steps that broke it."
+            )
 
 
 def raw_observations(space: Space, flat: np.ndarray) -> Observations:
@@ -139,12 +160,16 @@ def _actions(name: str, lengths: list[int], values: np.ndarray, space: ActionSpa
     clipped = np.clip(actions, low, high)
     odd = np.abs(clipped) > np.finfo(np.float32).max
     _refuse_any(name, lengths, odd, "the action", values, "within the range of float32")
-    outside = float((np.abs(actions - clipped) > 2 * _ROUNDING).any(axis=1).mean())
-    if outside:
-        warn(
-            f"{outside:.1%} of {name}'s actions lie outside {space}, and are clipped to it. If "
-            "that is many, check their units."
+    excess = np.abs(actions - clipped) / 2  # as a share of the range
+    is_outside = excess > _ROUNDING
+    outside = f"{is_outside.any(axis=1).mean():.1%} of {name}'s actions lie outside {space}"
+    if is_outside.mean(axis=0).max() > _MOST_OUTSIDE or excess.mean(axis=0).max() > _MOST_EXCESS:
+        raise InputError(
+            f"{outside}: they run from {values.min():g} to {values.max():g}. Convert them to the "
+            "environment's units, or if the plant clipped them, clip them in the file."
         )
+    if is_outside.any():
+        warn(f"{outside}, and are clipped to it, as a policy's own are.")
     return clipped.astype(np.float32)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from quickstudy.core.errors import warn
+from quickstudy.core.errors import InputError, warn
 from quickstudy.data.demos.checking import checked, require_alike
 from quickstudy.data.demos.episodes import Demonstrations, members
 from quickstudy.data.demos.folder_listing import SUFFIXES, files_in, folders_below, series_of
@@ -116,8 +116,8 @@ def _order_of_first(part: Demonstrations, first: Demonstrations) -> Columns:
         if spelt.keys() == set(wanted):
             order |= {role: [spelt[x] for x in wanted]} if list(spelt) != wanted else {}
         elif any(len(set(map(stem, names))) > 1 for names in (own, usual)):
-            warn(
-                f"{part.name}'s {listed(own)} are matched by position with {first.name}'s "
-                f"{listed(usual)}. Give them the same names."
+            raise InputError(
+                f"{part.name} has the columns {listed(own)}, and {first.name} has "
+                f"{listed(usual)}, so they cannot be matched. Give them the same names."
             )
     return order

@@ -1,10 +1,11 @@
 """What a reader checks before it trusts a file."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from quickstudy.core.errors import InputError, import_extra
+from quickstudy.core.errors import InputError, QuickstudyWarning, import_extra
 
 LARGEST_BYTES = 2 << 30
 
@@ -12,6 +13,21 @@ PICKLE_ADVICE = (
     "Loading one can run any code, so quickstudy never does. If you trust it, load it yourself "
     "and save it with numpy.savez(file, observations=..., actions=..., rewards=..., dones=...)."
 )
+
+
+class SequenceGuess(QuickstudyWarning):
+    """Each observation has its own action, but which step follows which is a guess.
+
+    Cloning does not depend on that, and adapting does.
+    """
+
+
+class UnmarkedEpisode(SequenceGuess):
+    """Nothing marks an ending, so all the rows are taken for one episode."""
+
+
+def guess(message: str, kind: type[SequenceGuess] = SequenceGuess) -> None:
+    warnings.warn(message, kind, stacklevel=2)
 
 
 def require_within_limit(name: object, size: float) -> None:

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from quickstudy.core.errors import InputError, warn
+from quickstudy.core.errors import InputError
 from quickstudy.data.demos.episodes import Demonstrations, Episode
-from quickstudy.data.demos.guards import damage_reported
+from quickstudy.data.demos.guards import damage_reported, guess
 from quickstudy.data.demos.rllib_packing import Unpacker, is_packed
 from quickstudy.data.demos.roles import ENDINGS, Columns, Roles, find_roles
 from quickstudy.data.demos.steps import split_episodes
@@ -136,10 +136,12 @@ def _warn_of_vector_steps(
     lengths = {len(values[roles.columns_of("action")[0]]) for _, values in records}
     flags = [values.get(roles.scalars.get("done", "")) for _, values in records]
     unended = any(isinstance(each, list) and not any(each) for each in flags)
-    if len(records) > 1 and len(lengths) == 1 and (unended or len(episodes) > len(records)):
-        warn(
+    is_odd = (unended or len(episodes) > len(records)) and "episode" not in roles.chosen
+    if len(records) > 1 and len(lengths) == 1 and is_odd:
+        guess(
             f"The lists in {name} are read as steps that follow one another, though its flags do "
-            "not end them. If they are across environments, give each its own line and an env_id."
+            "not end them. If they are across environments, give each its own line and an env_id. "
+            "If not, give --columns episode=none."
         )
 
 

@@ -5,10 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from quickstudy.core.errors import warn
-from quickstudy.core.masks import flag_span
-from quickstudy.core.spaces import ActionSpace, Choices, Masked, Space, flat_parts
-from quickstudy.core.types import Steps
+from quickstudy.core.spaces import Masked, flat_parts
 from quickstudy.data.demos.episodes import Observations, members
 
 
@@ -26,21 +23,3 @@ def split_masks(obs: Observations, space: Masked) -> tuple[Observations, np.ndar
         if np.isin(whole[:, width:], (0, 1)).all():
             return whole[:, :width], whole[:, width:] > 0
     return obs, np.ones((rows, flags.size), bool)
-
-
-def with_actions_allowed(name: str, steps: Steps, observation: Space, action: ActionSpace) -> Steps:
-    """A demonstrated action that its own mask forbids would have an infinite loss."""
-    if (span := flag_span(observation, action)) is None:
-        return steps
-    assert isinstance(action, Choices)
-    columns = steps.action + np.cumsum((span[0], *action.counts[:-1]))[None]
-    flags = np.take_along_axis(steps.obs, columns, axis=1)
-    if not (forbidden := (flags <= 0).any(axis=1)).any():
-        return steps
-    warn(
-        f"{forbidden.mean():.1%} of {name}'s actions are forbidden by their own action masks, and "
-        "are learned as if they were allowed. Check that each mask is that of its own step."
-    )
-    obs = steps.obs.copy()
-    np.put_along_axis(obs, columns, np.where(flags > 0, flags, 1), axis=1)
-    return steps._replace(obs=obs)

@@ -11,10 +11,15 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from quickstudy.core.errors import InputError, warn
+from quickstudy.core.errors import InputError
 from quickstudy.core.text_files import SPREADSHEET
 from quickstudy.data.demos.episodes import Demonstrations, Episode
-from quickstudy.data.demos.guards import PICKLE_ADVICE, damage_reported, require_within_limit
+from quickstudy.data.demos.guards import (
+    PICKLE_ADVICE,
+    damage_reported,
+    guess,
+    require_within_limit,
+)
 from quickstudy.data.demos.roles import ENDINGS, Columns, Roles, find_roles
 from quickstudy.data.demos.steps import split_episodes
 from quickstudy.data.demos.tables import ArrayTable, numeric
@@ -133,11 +138,21 @@ def _require_episode_in_each_row(name: str, arrays: dict[str, np.ndarray], roles
             ended |= flags[:, 0 if role == "first" else -1]
         if role != "reward" and misplaced.any():
             raise refusal
-    if not shown and not ended.all():
-        warn(
+    if not ended.all() and _are_padded(obs, actions):
+        raise refusal
+    if not shown and not ended.all() and "episode" not in roles.chosen:
+        guess(
             f"{name} is read as {len(actions)} episodes of {actions.shape[1]} steps, though no "
-            f"flag ends each. That is wrong if its axes are [steps, environments]. {advice}"
+            f"flag ends each. That is wrong if its axes are [steps, environments]. {advice} If it "
+            "is right, give --columns episode=none."
         )
+
+
+def _are_padded(obs: np.ndarray, actions: np.ndarray) -> bool:
+    """Whether some episodes end in two steps of zeros, which real readings never do."""
+    is_used = [(x[:, -2:] != 0).reshape(len(x), -1).any(axis=1) for x in (obs, actions)]
+    has_fractions = obs.dtype.kind == "f" and (obs != obs.round()).any()
+    return bool(has_fractions and not (is_used[0] | is_used[1]).all())
 
 
 class _Arrays(Mapping[str, np.ndarray]):

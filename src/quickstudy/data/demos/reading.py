@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,12 @@ from quickstudy.data.demos import arrow_folders
 from quickstudy.data.demos.checking import checked
 from quickstudy.data.demos.episodes import Demonstrations, Episode
 from quickstudy.data.demos.folder_of_files import read_folder_of_files
-from quickstudy.data.demos.guards import damage_reported, require_within_limit
+from quickstudy.data.demos.guards import (
+    SequenceGuess,
+    UnmarkedEpisode,
+    damage_reported,
+    require_within_limit,
+)
 from quickstudy.data.demos.roles import (
     Columns,
     checked_columns,
@@ -46,6 +52,24 @@ def read_demonstrations(
         return checked(read(name, path, roles, horizon))
     except OSError as error:
         raise InputError(f"Cannot read {name}: {error.strerror}. Check the path.") from error
+
+
+def read_in_sequence(
+    source: str | os.PathLike[str] | Sequence[Episode],
+    columns: Mapping[str, str | Sequence[str]] | None,
+    horizon: int,
+) -> Demonstrations:
+    """For a use that takes each step as the outcome of the one before. A guess at that is refused,
+    unless it is only that a table is one episode, and it is no longer than one."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", SequenceGuess)
+        found = read_demonstrations(source, columns, horizon)
+    are_short = all(len(each.actions) <= horizon for each in found.episodes)
+    for each in caught:
+        if each.category is SequenceGuess or (each.category is UnmarkedEpisode and not are_short):
+            raise InputError(f"Adapting needs to know which step follows which. {each.message}")
+        warnings.warn(each.message, stacklevel=2)
+    return found
 
 
 def _read_folder(name: str, path: Path, columns: Columns, horizon: int | None) -> Demonstrations:

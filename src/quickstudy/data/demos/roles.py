@@ -30,6 +30,7 @@ _SCALARS = {
 ROLES = (*_VECTORS, *_SCALARS)
 ENDINGS = ("terminated", "truncated", "done")
 
+_NONE = "none"  # in place of a name: no column has that role
 _MOST_SHOWN = 30
 _ABOUT_AN_ACTION = re.compile(r"prob|log_?p|logit|dist|mask", re.I)
 
@@ -39,7 +40,7 @@ Columns = Mapping[str, Sequence[str]]  # the user's own names for some roles
 class Roles(NamedTuple):
     vectors: dict[str, dict[str, list[str]]]  # the columns of each member; "" if it has only one
     scalars: dict[str, str]
-    chosen: frozenset[str]  # the roles that the user named
+    chosen: frozenset[str]  # the roles that the user named, or said that there are none of
     left_out: list[str]  # named like a part of the observation or the action
 
     @property
@@ -82,7 +83,8 @@ def require_only(file: object, columns: Columns, *roles: str) -> None:
 
 
 def find_roles(file: object, names: Sequence[str], columns: Columns) -> Roles:
-    chosen = {role: picked(file, names, patterns) for role, patterns in columns.items()}
+    absent = [x for x in _SCALARS if list(columns.get(x, ())) == [_NONE] and _NONE not in names]
+    chosen = {role: [] if role in absent else picked(file, names, x) for role, x in columns.items()}
     taken = {name for each in chosen.values() for name in each}
     free = [name for name in names if name not in taken]
     roles = Roles({}, {}, frozenset(chosen), [])
@@ -102,9 +104,9 @@ def find_roles(file: object, names: Sequence[str], columns: Columns) -> Roles:
                 used = set(roles.names)
                 free = [name for name in free if name not in used]
     for role, usual in _SCALARS.items():
-        found_names = chosen.get(role) or [
-            x for y in usual.split() for x in free if plain_name(x) == y
-        ]
+        found_names = chosen.get(
+            role, [x for y in usual.split() for x in free if plain_name(x) == y]
+        )
         if len(chosen.get(role, ())) > 1:
             raise InputError(f"--columns {role} takes one name, not {listed(found_names)}.")
         if found_names:

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from quickstudy.core.errors import InputError, warn
+from quickstudy.core.errors import InputError
 from quickstudy.data.demos.episodes import Episode, Observations, rows_of, shapes_of, with_last
-from quickstudy.data.demos.roles import Roles
+from quickstudy.data.demos.guards import UnmarkedEpisode, guess
+from quickstudy.data.demos.roles import Roles, natural_order
 from quickstudy.data.demos.tables import Table, flat, require_finite
 from quickstudy.data.demos.task_marks import marked_task, on_task
 
@@ -46,7 +47,7 @@ class _Columns:
         self._table, self._scalars, self._count = table, roles.scalars, len(actions)
         action_columns = roles.columns_of("action")
         self._guessed_clock = "" if "step" in roles.chosen else roles.scalars.get("step", "")
-        self._action = action_columns[0]
+        self._action, self._chosen = action_columns[0], roles.chosen
         self._blank = np.isnan(actions.reshape(len(actions), -1)).all(axis=1) & table.has_blanks
         for name in action_columns:
             require_finite(table, name, self._blank)
@@ -81,15 +82,19 @@ class _Columns:
             if "episode" in self._scalars and (restarts & ~starts[1:]).any():
                 self._warn_of_vague_clock("begins another episode under the same label")
             starts[1:] |= restarts
+        elif "step" in self._scalars:
+            self._check_text_times(order, starts)
         if horizon is not None:
             began = np.maximum.accumulate(np.where(starts, np.arange(self._count), 0))
             starts |= (np.arange(self._count) - began) % horizon == 0
         marked = self._flags or "episode" in self._scalars or clock is not None
-        if self._count > 1 and not marked and horizon is None:
+        if self._count > 1 and not marked and horizon is None and "episode" not in self._chosen:
             each = " for each environment" if "env" in self._scalars else ""
-            warn(
+            guess(
                 f"Nothing in {self._table.name} marks where episodes end, so it is read as one"
-                f"{each}. If a column does, name it, as in --columns episode=run or done=finished."
+                f"{each}. If a column does, name it, as in --columns episode=run or done=finished. "
+                "If it is one unbroken recording, give --columns episode=none.",
+                UnmarkedEpisode,
             )
         return order, np.flatnonzero(starts)
 
@@ -139,19 +144,29 @@ class _Columns:
     def _clock(self) -> np.ndarray | None:
         try:
             clock = self._scalar("step")
-        except InputError as error:
+        except InputError:
             if self._guessed_clock.strip().lower() != "time":  # which may well hold dates
                 raise
-            warn(f"The rows keep their order, since the time cannot be used as a clock. {error}")
             return None
         # Only an episode's last observation may lack a time, and it comes after all the others.
         return None if clock is None else np.nan_to_num(clock, nan=1e300)
 
+    def _check_text_times(self, order: np.ndarray, starts: np.ndarray) -> None:
+        """Times that are not all numbers order nothing, but they can confirm the rows' order."""
+        name = self._scalars["step"]
+        times = [natural_order(self._table.cell(row, name)) for row in order]
+        if falls := [x for x in np.flatnonzero(~starts) if times[x] < times[x - 1]]:
+            guess(
+                f"{self._table.place(order[falls[0]], name)} does not follow the time before it, "
+                "and the rows keep their order, since the times are not all numbers. Sort and "
+                "mark the episodes, or if the order is right, give --columns step=none."
+            )
+
     def _warn_of_vague_clock(self, effect: str) -> None:
         if (name := self._guessed_clock).strip().lower() in _VAGUE_CLOCKS:
-            warn(
+            guess(
                 f"In {self._table.name}, {name!r} is taken for a clock, which {effect}. If it is "
-                f"one, say so with --columns step={name}. If not, rename it."
+                f"one, say so with --columns step={name}. If not, give --columns step=none."
             )
 
     def _restarts(self, clock: np.ndarray, order: np.ndarray, starts: np.ndarray) -> np.ndarray:
