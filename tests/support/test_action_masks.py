@@ -155,8 +155,8 @@ def test_demonstrations_may_bring_their_masks():
     assert flags(coins) == [[1] * 4] * 2
     assert flags({"action_mask": masks, "observation": coins}) == masks.tolist()
     assert flags(np.column_stack([coins, masks])) == masks.tolist()
-    with pytest.warns(qs.QuickstudyWarning, match="50.0% of demos's actions are forbidden"):
-        assert flags(np.column_stack([coins, masks]), np.array([2, 2]))[1] == [1, 1, 0, 1]
+    with pytest.raises(qs.InputError, match="step 1: the action is forbidden"):
+        flags(np.column_stack([coins, masks]), np.array([2, 2]))
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
+from quickstudy.actors.constant_columns import constant_columns
 from quickstudy.actors.skills import SkillActor
 from quickstudy.actors.trial import TrialActor
 from quickstudy.agents.controller import Controller
@@ -67,8 +68,10 @@ def export(
     controller = agent.controller(not options.sample, skill=options.skill)
     wiring = wiring_of(controller, options.agent, options.action_mask)
     about = _about(agent, options)
+    is_flat = not any(isinstance(x, Choices) for x in flat_parts(agent.spec.observation))
+    if is_flat and agent.spec.team is None:
+        about["constant_observations"] = constant_columns(wiring.actor, agent.spec.observation)
     if names is not None:
-        is_flat = not any(isinstance(x, Choices) for x in flat_parts(agent.spec.observation))
         about |= {"observation_names": names[0] if is_flat else None, "action_names": names[1]}
     if len(paths) == 1:
         contents, lines, draws = _as_onnx(about, wiring, options)

@@ -9,7 +9,7 @@ from quickstudy.core.errors import InputError, listed, warn
 from quickstudy.core.types import NO_SUCCESS_FLAG, Rollout, Spec
 from quickstudy.data.demos.episodes import Episode
 from quickstudy.data.demos.fitting import fitted_episodes
-from quickstudy.data.demos.reading import read_demonstrations
+from quickstudy.data.demos.reading import read_in_sequence
 
 
 def adapted_state(
@@ -28,7 +28,7 @@ def adapted_state(
             f"{name} cannot adapt from recorded episodes: its gradient step needs actions that "
             f"its own policy has just drawn. Adapt it on the environment, or use {able}."
         )
-    found = read_demonstrations(source, columns, spec.horizon)
+    found = read_in_sequence(source, columns, spec.horizon)
     if not spec.hides_reward and any(each.rewards is None for each in found.episodes):
         raise InputError(
             f"{found.name} has no rewards, and {name} tells the task by them. Add them, or name "

@@ -73,10 +73,10 @@ def open_goals(family: Family) -> Iterator[GoalInterface]:
     if family.backend == "vector":
         raise InputError(f"{family.name} is a vector environment. For --her, name a single one.")
     _goal_columns(family)
-    if family.recipe.on_failure == "end":
+    if family.recipe.on_failure == "end" or family.recipe.on_end == "failure":
         raise InputError(
-            "--her cannot be used with --on-failure end: a relabelled step would lose the charge "
-            "for its failure. Leave one out."
+            "--her cannot be used with --on-failure end or --on-end failure: a relabelled step "
+            "would lose the charge for its failure. Leave one out."
         )
     info = {name: x for name, x in example_info(family).items() if name not in _STALE}
     if family.backend != "host":

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from quickstudy.actors.constant_columns import warn_of_constant_columns
 from quickstudy.agents.agent import Agent, load
 from quickstudy.agents.exporting import ExportOptions, export
 from quickstudy.core import activity
@@ -64,7 +65,9 @@ def measure(
             "be short of their best. Repeat the command with more."
         )
         unproven.append(findings.missing["tuning"])
-    _export(agents["belief"], names, folder, findings)
+    ours = agents["belief"]
+    warn_of_constant_columns(ours.algorithm.actor(ours.state), ours.spec, names.observation)
+    _export(ours, names, folder, findings)
     began = time.monotonic() - compile_seconds()
 
     def scores(options: EvalOptions) -> list[Scored]:
@@ -125,7 +128,7 @@ def measure(
     if findings.missing.get("the long run") == _OUT_OF_TIME:
         unproven.append("There was no time for a long run. Repeat the command.")
     cautions = [*_behind_in(findings.decay, bench.baselines)]
-    if not agents["belief"].spec.hides_reward:
+    if not ours.spec.hides_reward:
         cautions.append("It needs the reward at every step, which a plant may not report.")
     return dataclasses.replace(result, methods=tuple(methods)).judged(cautions, unproven), findings
 

@@ -38,6 +38,7 @@ from quickstudy.studies.lockstep import Job, in_lockstep
 from quickstudy.studies.measuring import measure
 from quickstudy.studies.names import column_names
 from quickstudy.studies.results import REPORT_FILE, finish_replacing, staged
+from quickstudy.training.memory import require_iteration_within_budget
 from quickstudy.training.run import Run, fingerprint_of, prepare_run
 from quickstudy.training.settings import Settings
 
@@ -115,6 +116,7 @@ def _study(family: Family, brief: Brief, folder: RunFolder, minutes: float | Non
         folder.require_unused()
     require_own_names(brief.baselines, ("belief", "blind", "oracle"))
     require_suitable("belief", brief.belief, family)
+    require_iteration_within_budget(brief.belief.plan(family.spec), family, brief.budget, layout)
     clock = Clock(minutes, started, family, layout, brief.belief, brief.baselines)
     run = _prepared(family, brief, folder)
     trained = learners(run, folder)

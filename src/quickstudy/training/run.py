@@ -5,6 +5,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+from quickstudy.actors.constant_columns import warn_of_constant_columns
 from quickstudy.agents.agent import Agent, initial_state, restore_algorithm
 from quickstudy.algorithms.registry import capabilities_of
 from quickstudy.algorithms.teams.team_method import method_for
@@ -34,7 +35,11 @@ from quickstudy.storage.config import Config, recipe_to_json, recordable
 from quickstudy.storage.folder import RunFolder
 from quickstudy.storage.replay_files import replay_in
 from quickstudy.training.loop import Callback, TrainingLoop
-from quickstudy.training.memory import require_memory_for_run, require_room_for_envs
+from quickstudy.training.memory import (
+    require_iteration_within_budget,
+    require_memory_for_run,
+    require_room_for_envs,
+)
 from quickstudy.training.settings import Settings, name_of
 from quickstudy.training.starting_point import StartingPoint, read_inputs, require_wanted
 from quickstudy.training.timetable import Timetable
@@ -148,6 +153,7 @@ class Run:
                 given = (goals, demonstrations, self.folder, last, best, timetable)
                 loop = TrainingLoop(method, config, sampler, *given)
                 loop.run(callback)
+        warn_of_constant_columns(method.actor(loop.best.state), config.spec)
         return Agent(self.algorithm, config, loop.best), loop.last.progress
 
 
@@ -182,6 +188,8 @@ def prepare_run(
     algorithm = worked_out(algorithm, spec)
     plan = algorithm.plan(spec)
     require_possible(name, plan)
+    if not resumes:
+        require_iteration_within_budget(plan, family, settings.budget, layout)
     require_memory_for_run(algorithm, family)
     info_shapes(family, plan.info)  # which refuses a field that the environment lacks
     with _goals_for(plan, family):  # which refuses an environment that has none

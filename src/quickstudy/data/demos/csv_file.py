@@ -13,7 +13,6 @@ from quickstudy.data.demos.csv_layout import Header, find_header
 from quickstudy.data.demos.episodes import Demonstrations
 from quickstudy.data.demos.roles import Columns
 from quickstudy.data.demos.steps import split_episodes
-from quickstudy.data.demos.task_marks import is_unmarked_table, of_unknown_tasks
 
 
 def read_csv(name: str, content: bytes, columns: Columns) -> Demonstrations:
@@ -21,8 +20,6 @@ def read_csv(name: str, content: bytes, columns: Columns) -> Demonstrations:
     header = find_header(name, content, columns)
     table = _Table(name, header, CsvColumns(name, header, content))
     episodes = split_episodes(table, header.roles)
-    if is_unmarked_table(header.names, episodes[0]):
-        episodes = of_unknown_tasks(episodes)
     return Demonstrations(name, "csv", episodes, roles=header.roles)
 
 

@@ -34,7 +34,7 @@ def read_hdf5(
         datasets = _own_datasets(h5py, name, file)
         groups = _numbered(datasets, "episode_")
         if groups and all(map(_is_minari, groups.values())):
-            return _minari(name, file, groups, columns, path.with_name("metadata.json"))
+            return _minari(name, file, groups, columns)
         groups = _numbered(datasets, "data/demo_")
         if groups and any(_is_robomimic(group, columns) for group in groups.values()):
             require_only(name, columns, "obs", "action")
@@ -109,9 +109,7 @@ def _is_minari(group: Datasets) -> bool:
     return heads >= _MINARI and "next_observations" not in heads
 
 
-def _minari(
-    name: str, file: Any, groups: dict[str, Datasets], columns: Columns, metadata: Path
-) -> Demonstrations:
+def _minari(name: str, file: Any, groups: dict[str, Datasets], columns: Columns) -> Demonstrations:
     require_only(name, columns, "obs")
     episodes: list[Episode] = []
     sizes: list[int] = []
@@ -119,8 +117,6 @@ def _minari(
         episode = minari_episode(f"{name}, {key}", _read(name, group), columns, sizes)
         mark = file[key].attrs.get(task_marks.KEY)
         episodes.append(episode if mark is None else on_task(episode, marked_task(mark)))
-    if task_marks.is_own_dataset(metadata):
-        episodes = task_marks.of_unknown_tasks(episodes)
     return Demonstrations(name, "minari", episodes, "obs" in columns)
 
 

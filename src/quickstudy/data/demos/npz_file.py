@@ -23,7 +23,6 @@ from quickstudy.data.demos.guards import (
 from quickstudy.data.demos.roles import ENDINGS, Columns, Roles, find_roles
 from quickstudy.data.demos.steps import split_episodes
 from quickstudy.data.demos.tables import ArrayTable, numeric
-from quickstudy.data.demos.task_marks import of_unknown_tasks
 
 VERSION_KEY, VERSION = "quickstudy_format", 1
 
@@ -41,8 +40,6 @@ def read_npz(name: str, path: Path, columns: Columns, alone: bool = False) -> De
             arrays[next(iter(arrays))]  # often a pickled dict, which is then the thing to say
         roles = find_roles(name, list(arrays), columns)
         episodes = array_episodes(name, {key: arrays[key] for key in roles.names}, roles, alone)
-        if VERSION_KEY in arrays:
-            episodes = of_unknown_tasks(episodes)
         kind = "baselines" if "ep_rets" in arrays else "npz"
         if "episode_returns" in arrays and "episode_starts" in arrays:
             _require_returns(name, episodes, arrays["episode_returns"])

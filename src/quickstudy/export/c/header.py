@@ -32,6 +32,8 @@ def c_file(source: Source, header_name: str) -> str:
 def header_file(source: Source, name: str, about: Mapping[str, Any]) -> str:
     step, upper = source.step, name.upper()
     observations = _entries(observed_ports(step), about.get("observation_names"))
+    for place in about.get("constant_observations", ()):
+        observations[place] = observations[place][0], "ignored: it never changed in training"
     actions = _entries({"action": step.outputs["action"]}, about.get("action_names"))
     sizes = {"OBSERVATION": len(observations), "ACTION": len(actions)}
     sizes |= {"ESTIMATE": len(step.estimated)} if step.estimated else {}
