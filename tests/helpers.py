@@ -11,8 +11,11 @@ import psutil
 
 import quickstudy as qs
 from quickstudy.data.replay import Store
+from quickstudy.envs.tasks.recipe import Recipe
+from quickstudy.evaluation.fixed import fixed_agent
 from quickstudy.sampling.request import host_seed, slot_streams
 from quickstudy.sampling.run_keys import run_key
+from quickstudy.storage.config import Config
 
 SIMULATORS = Path(__file__).with_name("simulators.py")
 REPOSITORY = Path(__file__).parents[1]
@@ -34,6 +37,12 @@ def simulator(name):
 
 def line_tasks(name="Line", **arguments):
     return qs.tasks(str(simulator(name)), vary={"goal": qs.uniform(-1, 1)}, env_args=arguments)
+
+
+def agent_on(family, actor=None):
+    """An agent that only plays this actor."""
+    config = Config("made up", {}, family.name, Recipe(None), family.spec)
+    return fixed_agent(actor or qs.RandomActor(family.spec), config, family)
 
 
 def arrays_of(tree):

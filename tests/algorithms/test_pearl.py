@@ -158,7 +158,7 @@ def test_a_resumed_run_equals_an_unbroken_one_and_keeps_its_tasks():
     qs.resume("parts", line_tasks(), iterations=4)
     assert_same(*(qs.load(run, checkpoint="last").state for run in ("whole", "parts")))
     config = Path("parts/config.json").read_text()
-    with pytest.raises(qs.InputError, match="other tasks"), pytest.warns(match="has changed"):
+    with pytest.raises(qs.InputError, match="has changed"):
         qs.resume("parts", qs.tasks(Line, vary={"goal": qs.uniform(2, 3)}), iterations=5)
     assert Path("parts/config.json").read_text() == config
 

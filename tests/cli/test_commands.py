@@ -24,7 +24,7 @@ def test_train_eval_adapt_resume(cli):
     assert (trained["algorithm"], trained["split"], trained["held_out"]) == ("maml", "test", True)
     assert [stage["stage"] for stage in trained["curve"]] == [0, 1]
     fields = {"stage", "env_steps", "return", "success", "discounted_return", "agents", "worst"}
-    assert set(trained["curve"][0]) == fields
+    assert set(trained["curve"][0]) == fields | {"tripped", "limits"}
     assert set(trained["curve"][0]["return"]) == {"mean", "low", "high", "std", "min", "max"}
     assert cli(f"eval run --json --tasks {trained['tasks']}").json["curve"] == trained["curve"]
 
@@ -51,7 +51,7 @@ def test_a_compiled_run_adapts_to_a_named_or_a_drawn_task(cli):
     assert cli("adapt run --task goal=[30,40] --out far").status == 0
     assert cli("eval far --json").json["curve"][0]["return"]["mean"] < -4000
     assert "goal=[" in cli("adapt run --out drawn").out
-    assert cli("eval drawn --json").json["held_out"]
+    assert cli("eval drawn --json").json["held_out"] is False
     assert "Did you mean goal" in cli("adapt run --task gaol=[1,1] --out other").err
 
 

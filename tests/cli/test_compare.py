@@ -81,7 +81,7 @@ def test_it_goes_on_after_an_interruption(cli, monkeypatch):
     assert read_metrics("parts/ppo/seed-0") + read_metrics("parts/rl2/seed-1")[:2] == done
 
 
-def test_where_the_task_makes_no_difference_a_fixed_controller_will_do(cli):
+def test_controls_that_have_learned_nothing_are_no_evidence(cli):
     family = "--vary goal=uniform(0.5,0.50001) --workers 0 --tasks 16 --episodes 1"
     still = "--set ppo.learning-rate=1e-12 --baseline mine.py:idle --limit action[0]<9"
     Path("mine.py").write_text("def idle(observation):\n    return 0")
@@ -93,7 +93,8 @@ def test_where_the_task_makes_no_difference_a_fixed_controller_will_do(cli):
         settings[settings.index("--set ppo") :],
         "--steps 1 --seeds 1",
     )
-    assert "a fixed controller will do" in result.out and "not about the methods" in result.out
+    assert "a fixed controller will do" not in result.out and "does not show" in result.out
+    assert "not about the methods" in result.out
     assert (
         "idle was scored as it is" in result.out and "idle breaks action[0]<9 in 0.0%" in result.out
     )

@@ -43,8 +43,9 @@ def test_a_signal_to_every_process_saves_and_exits(number):
     with start_command(*TRAIN, "--minutes 4 --workers 2") as process:
         try:
             wait_until(lambda: logged_iterations() > 3)
-            workers = psutil.Process(process.pid).children()
-            for each in (process, *(workers if number == signal.SIGTERM else ())):
+            (command,) = psutil.Process(process.pid).children()
+            workers = command.children()
+            for each in (process, command, *(workers if number == signal.SIGTERM else ())):
                 each.send_signal(number)
             out, err = process.communicate(timeout=60)
         finally:

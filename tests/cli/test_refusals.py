@@ -111,7 +111,7 @@ def test_bad_command(cli, command, words):
 @pytest.mark.parametrize(
     ("edit", "words"),
     [
-        (lambda c: c.update(format_version=3), "Upgrade"),
+        (lambda c: c.update(format_version=99), "Upgrade"),
         (lambda c: c.update(format_version="one"), "damaged"),
         (lambda c: c.pop("spec"), "lacks 'spec'"),
         (lambda c: c.update(environment=3), "damaged"),

@@ -13,12 +13,12 @@ import quickstudy as qs
 
 PLANT = "proof_plants.py:Push --vary sign=choice(-1.0,1.0) --vary gain=uniform(0.2,0.6)"
 BASELINE = "--baseline proof_plants.py:proportional --baseline-arg kp=loguniform(0.1,10)"
-SMALL = "--hidden-sizes 32 32 --tasks 20 --iteration-steps 200"
+SMALL = "--hidden-sizes 32 32 --tasks 40 --iteration-steps 200"
 
 
 @pytest.fixture(autouse=True)
 def _plants(_own_folder):
-    for name in ("proof_plants.py", "simulators.py"):
+    for name in ("proof_plants.py", "process_plants.py", "sleepers.py", "simulators.py"):
         shutil.copy(Path(__file__).parents[1] / name, name)
 
 
@@ -31,11 +31,11 @@ def test_it_proves_reports_and_exports_and_goes_on_after_a_kill(cli, monkeypatch
             begun.poll() is not None or (metrics.exists() and len(read_metrics("out/belief")) > 1)
         )
     )
-    children = psutil.Process(begun.pid).children()
+    children = psutil.Process(begun.pid).children(recursive=True)
     begun.send_signal(signal.SIGKILL)
     begun.communicate()
     wait_until(lambda: not any(map(is_running, children)))
-    assert len(children) == 4
+    assert len(children) == 5
     first = read_metrics("out/belief")[0]
 
     result = cli(*command, "--json --workers 0").json
@@ -57,7 +57,7 @@ def test_it_proves_reports_and_exports_and_goes_on_after_a_kill(cli, monkeypatch
     assert lead["low"] > 0 and lead["mean"] == pytest.approx(means[0] - means[1])
     assert len(ours["long_run"]["reward"]) == len(baseline["long_run"]["action_change"]) == 10
     assert set(ours["estimates"]) == {"sign", "gain"} and "obs[0]<=1.5" in baseline["limits"]
-    alone = cli("eval out/belief --tasks 20 --episodes 1 --json").json
+    alone = cli("eval out/belief --tasks 40 --episodes 1 --json").json
     assert alone["curve"] == ours["curve"]
 
     page, findings = (
@@ -96,6 +96,14 @@ def test_it_proves_reports_and_exports_and_goes_on_after_a_kill(cli, monkeypatch
         (f"{PLANT} --minutes 0", 2, "above 0"),
         (f"{PLANT} --split ood", 2, "no ood split"),
         (f"{PLANT} --baseline proof_plants.py:Broken", 1, "ZeroDivisionError"),
+        (f"{PLANT} --give-reward --hide-reward", 2, "contradict each other"),
+        ("process_plants.py:Spilling --vary inflow=uniform(0.4,0.6)", 2, "--on-end failure"),
+        ("process_plants.py:Tank --vary price=uniform(0,1)", 2, "--give-reward"),
+        (
+            "sleepers.py:Sleeper --vary goal=uniform(0,1) --env-arg reset=0.5 --minutes 1",
+            2,
+            "too short",
+        ),
         (f"{PLANT} --config theirs.toml", 2, "pass --trust"),
     ],
 )

@@ -35,7 +35,7 @@ def test_a_timeout_gets_a_worker_also_for_a_run_that_had_none(cli):
         ).status
         == 0
     )
-    assert recorded_layout() == (0, 60.0)
+    assert recorded_layout() == (0, None)
     Path("trigger").touch()
     result = cli("eval run --tasks 4 --episodes 5 --worker-timeout 0.5")
     assert result.status == 0 and "hung" in result.err and not Path("trigger").exists()

@@ -200,26 +200,32 @@ class Reckless(eqx.Module):
         return jnp.full(2, jnp.where(jax.random.uniform(key) < self.chance, 9e9, 0.5)), None, {}
 
 
-def test_a_slot_that_diverges_is_run_again():
-    with qs.Sampler(qs.tasks(Fragile)) as sampler:
-        with pytest.warns(qs.QuickstudyWarning, match="diverged"):
+class Costly(Fragile):
+    def reward(self, task, data, velocity):
+        return np.full(len(velocity), -2.0)
+
+
+def test_an_episode_that_diverges_has_failed_and_is_charged_for_its_steps():
+    with qs.Sampler(qs.tasks(Costly)) as sampler:
+        with pytest.warns(qs.QuickstudyWarning, match="counts as a failure"):
             rollout = sampler.episodes(Reckless(np.float32(0.03)), [{}], key(), slots=20, quota=2)
-        assert sampler.usage.divergences > 3 and sampler.usage.env_steps == 240
-        assert rollout.valid.all() and (rollout.reward == 1.5).all()
-        assert (rollout.obs == rollout.obs[:, :1]).all()
-        with pytest.raises(qs.RunError, match="diverged 10 times"):
+        exploded = (rollout.action[..., 0] > 1) & rollout.valid
+        assert sampler.usage.divergences == sampler.usage.failures == exploded.sum() > 3
+        assert (rollout.terminated == exploded).all() and sampler.usage.env_steps < 240
+        assert (rollout.reward.sum(axis=-1) == -2 * 2 * sampler.spec.horizon).all()
+        assert (rollout.final_obs[exploded] == rollout.obs[exploded]).all()
+        with pytest.raises(qs.RunError, match="diverged at every step"):
             sampler.episodes(Reckless(np.float32(1)), [{}], key(), slots=20)
 
 
 @pytest.mark.filterwarnings("ignore:A simulation")
-def test_a_stream_that_diverges_is_cut_at_its_last_good_row():
+def test_a_stream_goes_on_after_a_divergence_with_a_new_episode():
     with qs.Sampler(qs.tasks(Fragile)) as sampler:
         rollout = sampler.rows(Reckless(np.float32(0.1)), [{}], key(), slots=20, rows=12)
-    valid, holes = rollout.valid, ~rollout.valid
-    assert sampler.usage.divergences == holes.sum() > 10
-    assert (rollout.reward[valid] == 1.5).all() and not rollout.terminated.any()
-    assert rollout.truncated[..., :-1][valid[..., :-1] & holes[..., 1:]].all()
-    assert rollout.first[..., 1:][holes[..., :-1] & valid[..., 1:]].all()
+    failed = rollout.terminated
+    assert rollout.valid.all() and sampler.usage.divergences == failed.sum() > 10
+    assert (rollout.reward[~failed] == 1.5).all() and (rollout.reward[failed] <= 0).all()
+    assert rollout.first[..., 1:][failed[..., :-1]].all()
 
 
 def test_a_stream_is_not_disturbed_by_resuming_or_validating():

@@ -1,6 +1,7 @@
 """--device, and the parts of --ray that need no cluster. tests/cluster has the rest."""
 
 import json
+import pickle
 import socket
 import sys
 import types
@@ -11,7 +12,6 @@ import pytest
 from helpers import REPOSITORY, run_script
 
 import quickstudy as qs
-from quickstudy.core.user_code import import_user_module
 from quickstudy.sampling.cluster import shipping
 from quickstudy.sampling.layout import Layout
 
@@ -103,44 +103,46 @@ def test_a_runs_own_cluster_and_device_are_never_used_unasked(cli, monkeypatch):
 
 @pytest.fixture
 def project(monkeypatch):
-    sent = ["sim.py", "model.xml", "data/demand.csv"]
+    sent = ["sim/__init__.py", "sim/model.xml", "sim/data/demand.csv"]
     kept = [".env", ".git/config", "env/pyvenv.cfg", "env/lib/x.py", "runs/a/metrics.jsonl"]
+    kept = [f"sim/{name}" for name in kept]
     for name in sent + kept:
         Path("project", name).parent.mkdir(parents=True, exist_ok=True)
         Path("project", name).write_text("")
     monkeypatch.setattr(sys, "path", sys.path.copy())
-    module = import_user_module(str(Path("project/sim.py").absolute()))
+    module = types.ModuleType("sim")
+    module.__file__ = str(Path("project/sim/__init__.py").absolute())
     modules = {module.__name__: module, "json": json, "jax": jax, "quickstudy": qs}
     monkeypatch.setattr(shipping, "sys", types.SimpleNamespace(modules=modules))
     return sent
 
 
 def test_only_a_users_own_code_and_its_data_are_sent(project):
-    ((folder, files),) = shipping.gather().folders.items()
+    ((folder, files),) = shipping.gather(pickle.dumps(None)).folders.items()
     assert Path(folder).name == "project" and sorted(files) == sorted(project)
 
 
 def test_linked_folders_are_sent_but_not_for_ever(project):
     Path("shared").mkdir()
     Path("shared/mesh.stl").write_text("")
-    Path("project/assets").symlink_to("../shared")
-    Path("shared/back").symlink_to("../project")
-    ((_, files),) = shipping.gather().folders.items()
-    assert sorted(files) == sorted([*project, "assets/mesh.stl"])
+    Path("project/sim/assets").symlink_to("../../shared")
+    Path("shared/back").symlink_to("../project/sim")
+    ((_, files),) = shipping.gather(pickle.dumps(None)).folders.items()
+    assert sorted(files) == sorted([*project, "sim/assets/mesh.stl"])
 
 
 def test_a_node_reads_the_data_that_was_sent_and_not_its_own(project, monkeypatch, tmp_path):
     monkeypatch.chdir("project")
-    shipment = shipping.gather()._replace(named_files=[])
-    Path("data/demand.csv").write_text("stale")
+    shipment = shipping.gather(pickle.dumps(None))._replace(named_files=[])
+    Path("sim/data/demand.csv").write_text("stale")
     monkeypatch.setattr(shipping, "sys", sys)
     monkeypatch.setattr(shipping, "use_copies", lambda copies: None)
     shipment.unpack(tmp_path / "node")
-    assert Path("data/demand.csv").read_text() == ""
+    assert Path("sim/data/demand.csv").read_text() == ""
 
 
 def test_a_folder_that_is_too_large_is_refused_unread(project):
-    with Path("project/data/video.bin").open("wb") as file:
+    with Path("project/sim/data/video.bin").open("wb") as file:
         file.truncate(10**11)
     with pytest.raises(qs.InputError, match="over 100 MB"):
-        shipping.gather()
+        shipping.gather(pickle.dumps(None))

@@ -68,12 +68,13 @@ def test_evaluation_repeats_and_leaves_the_agent_alone(agent):
     assert notebook == [str(first)]
 
 
-def test_deterministic_scoring_still_explores_while_adapting(agent):
+def test_scoring_takes_the_likeliest_actions_and_still_explores_while_adapting(agent):
     tasks = qs.tasks(Line, vary={"goal": qs.choice(0.7)}, reset_seed=0)
-    result = qs.evaluate(agent, tasks, num_tasks=1, deterministic=True, **HERE)
+    result = qs.evaluate(agent, tasks, num_tasks=1, **HERE)
     assert [stage.returns.std for stage in result.curve] == pytest.approx([0, 0], abs=1e-5)
     assert result.gain.mean > 1
-    assert qs.evaluate(agent, tasks, num_tasks=1, **HERE).curve[0].returns.std > 0.1
+    sampled = qs.evaluate(agent, tasks, num_tasks=1, deterministic=False, **HERE)
+    assert sampled.curve[0].returns.std > 0.1
 
 
 def test_an_inner_rate_of_zero_gives_no_gain_and_says_so():

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
+import helpers
 import numpy as np
 import pytest
 from proof_plants import (
@@ -23,13 +24,11 @@ from quickstudy.actors.basic import RandomActor
 from quickstudy.algorithms.trials.replaying import Steps
 from quickstudy.algorithms.trials.worst_case import row_chances
 from quickstudy.checks.check import check
-from quickstudy.envs.tasks.recipe import Recipe
-from quickstudy.evaluation.fixed import Fixed, fixed_agent
+from quickstudy.evaluation.fixed import Fixed
 from quickstudy.report.history import History
 from quickstudy.sampling.layout import Layout
 from quickstudy.sampling.run_keys import run_key
 from quickstudy.storage.budget import Progress
-from quickstudy.storage.config import Config
 
 HERE = {"workers": 0}
 GAIN, SIGN = {"gain": "uniform(1,2)"}, {"sign": "choice(-1.0,1.0)"}
@@ -60,9 +59,8 @@ class Learns(Fixed):
 
 
 def agent_on(family, actor=None, algorithm=None):
-    config = Config("made up", {}, family.name, Recipe(None), family.spec)
-    agent = fixed_agent(actor or Proportional(np.float32(0)), config, family)
-    return qs.Agent(algorithm, config, agent._checkpoint) if algorithm else agent
+    agent = helpers.agent_on(family, actor or Proportional(np.float32(0)))
+    return qs.Agent(algorithm, agent._config, agent._checkpoint) if algorithm else agent
 
 
 def test_a_gain_that_any_task_would_give_is_no_adaptation():

@@ -2,9 +2,11 @@
 
 import pytest
 from helpers import REPOSITORY, line_tasks
+from simulators import Line
 
 import quickstudy as qs
-from quickstudy.data.demos.task_marks import UNKNOWN_TASK, task_of
+from quickstudy.data.demos.task_marks import task_of
+from quickstudy.sampling.run_keys import run_key
 
 SAMPLES = REPOSITORY / "tests" / "samples"
 NETWORK = {"hidden_sizes": (8,)}
@@ -55,13 +57,22 @@ def test_seen_tasks_pass_on_to_a_resumed_run_and_to_one_started_from_it(record):
 
 @pytest.mark.parametrize("name", ["demos.npz", "demos.csv", "demos-v0"])
 def test_a_recording_that_names_no_tasks_could_be_of_any(name):
-    assert set(map(task_of, qs.read_episodes(SAMPLES / "format-1" / name))) == {UNKNOWN_TASK}
-
-
-def test_the_clone_of_such_a_recording_is_never_held_out():
     tasks = qs.tasks("Pendulum-v1", vary={"g": qs.uniform(8, 12)}, horizon=5)
-    with pytest.warns(qs.QuickstudyWarning, match="does not say on which tasks"):
-        clone = trained(CLONE, tasks, demos=SAMPLES / "format-1" / "demos.npz")
-    assert not is_held_out(clone, seed=7, tasks=tasks)
-    others = [qs.Episode(*each) for each in qs.read_episodes(SAMPLES / "format-1" / "demos.npz")]
-    assert is_held_out(trained(CLONE, tasks, demos=others), tasks=tasks)
+    logs = [qs.Episode(*each) for each in qs.read_episodes(SAMPLES / "format-1" / name)]
+    for demos in (SAMPLES / "format-1" / name, logs):
+        assert is_held_out(trained(CLONE, tasks, demos=demos), tasks=tasks) is None
+
+
+def test_what_an_agent_has_adapted_to_is_not_held_out():
+    agent = trained(qs.MAML(**NETWORK, meta_batch_size=2, fast_batch_size=2))
+    with qs.Sampler(TASKS) as sampler:
+        (scored,) = sampler.draw(1, run_key(0, "evaluate", 0), "test")
+
+    def held_out(adapted, split="test"):
+        return qs.evaluate(adapted, TASKS, num_tasks=4, episodes=1, split=split, workers=0).held_out
+
+    elsewhere = agent.adapt(TASKS, task={"goal": 0.123})
+    assert held_out(elsewhere) is True and held_out(elsewhere, None) is False
+    assert held_out(there := agent.adapt(TASKS, task=scored)) is False
+    assert held_out(there.adapt(TASKS, task={"goal": 0.123})) is None
+    assert held_out(agent.adapt(Line())) is None

@@ -10,10 +10,10 @@ import mmap
 import os
 import signal
 import threading
-import time
 import traceback
 from collections.abc import Callable
 from contextvars import ContextVar
+from time import monotonic
 from typing import Any, NamedTuple
 
 DEFAULT_TIMEOUT = 60.0
@@ -72,7 +72,7 @@ class Page:
 
     def is_stuck(self, grace: float = 0.0) -> bool:
         """To be polled. Time spent suspended, as after Ctrl-Z, does not count."""
-        now, limit, call = time.monotonic(), self.numbers[_LIMIT], self.call()
+        now, limit, call = monotonic(), self.numbers[_LIMIT], self.call()
         waited = self._still_seconds + min(now - self._seen_at, 4 * POLL_SECONDS)
         self._still_seconds = waited if limit and call == self._seen else 0.0
         self._seen, self._seen_at = call, now
@@ -189,8 +189,7 @@ def _start_thread() -> None:
 
     def watch() -> None:
         nonlocal stuck_call
-        while _SIGNAL is not None:
-            time.sleep(POLL_SECONDS)
+        while _SIGNAL is not None and not threading.Event().wait(POLL_SECONDS):
             if _page.is_stuck():
                 stuck_call = _page.call()
                 signal.pthread_kill(_MAIN_THREAD, _SIGNAL)

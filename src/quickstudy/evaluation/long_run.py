@@ -34,7 +34,7 @@ class CannotRunOn(InputError):
 
 
 class FailsLate(CannotRunOn):
-    """It fails. Under another controller it may not."""
+    """It did so under this controller. Under another it may not."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class LongRun:
             [x for x in own if x is not None] for own in (self.reward, self.action_change)
         )
         if not rewards:
-            return [f"{who} made the simulator fail in a run of {self.steps:,} steps."]
+            return [f"{who} did not get through a run of {self.steps:,} steps."]
         ended = f" {self.ended:.0%} of the episodes ended early." if self.ended else ""
         return [
             f"{who} ran on for {self.steps:,} steps. A step's reward was {figure(rewards[0])} in "
@@ -142,9 +142,11 @@ def long_run(
                 ]
             lengths += valid.sum(axis=1).tolist()
         failures = endless.usage.failures
-    longest = max(lengths)
-    if spec.horizon <= longest < steps and lengths.count(longest) > len(lengths) / 2:
-        raise CannotRunOn(
+    # A time limit ends every episode that reaches it. Trips come at different steps.
+    longest, reached = max(lengths), [each for each in lengths if each >= spec.horizon]
+    is_limit = longest < steps and set(reached) == {longest} and len(reached) > len(lengths) / 2
+    if is_limit and (longest == spec.horizon or on_end(family) != "failure" or not any(tripped)):
+        raise FailsLate(
             f"{family.name} cannot run on: it ends its episode by itself after {longest:,} steps. "
             + (_RAISE_LIMIT if family.backend == "vector" else _TRUNCATE)
         )

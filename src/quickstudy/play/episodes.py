@@ -16,6 +16,7 @@ from quickstudy.core.protocols import Actor
 from quickstudy.core.spaces import Masked
 from quickstudy.core.tasks import describe_task
 from quickstudy.core.types import Task
+from quickstudy.core.watchdog import DEFAULT_TIMEOUT
 from quickstudy.evaluation.held_out import EvalOptions, choose_tasks, require_room_to_score
 from quickstudy.play.reel import MOST_BYTES, Reel
 from quickstudy.play.scene import PANEL_SIDE, Scene
@@ -59,7 +60,7 @@ def record_film(
 
     with sampler_for(family, layout) as sampler:
         task = family.task_from(values) if values else choose_tasks(agent, sampler, options)[0][0]
-        with staged(family, task, layout.timeout, in_process) as scene:
+        with staged(family, task, layout.worker_timeout or DEFAULT_TIMEOUT, in_process) as scene:
             actors = _actors(agent, sampler, task, stages, options, on_progress)
             side = (
                 PANEL_SIDE if len(actors) <= 2 else int(1.5 * PANEL_SIDE / math.sqrt(len(actors)))

@@ -107,9 +107,10 @@ class _Pool:
 
     def __init__(self, sampler: Sampler, played: dict[str, list[float]]) -> None:
         self._sampler, self._played, self.steps = sampler, played, 0
-        self._key = run_key(0, "train")
-        drawn = sampler.draw(_DRAWS, self._key)
+        key = run_key(0, "train")
+        drawn = sampler.draw(_DRAWS, key)
         self._tasks = [*drawn, *_corners(sampler.family, drawn)]
+        self._streams = task_streams(key, range(len(self._tasks)), 1)
         # By how much each task has cost more than most. Until that is known, the corners may.
         self._excess = 1.0 * (np.arange(len(self._tasks)) >= _DRAWS)
         self._failure: RunError | None = None
@@ -144,7 +145,7 @@ class _Pool:
         name = f"{generation} {kind} {tuned.arguments}"
         if name not in self._played:
             tasks, usage = [self._tasks[n] for n in chosen], self._sampler.usage
-            streams = task_streams(self._key, range(len(self._tasks)), 1)[chosen]
+            streams = self._streams[chosen]
             before, actor = usage.env_steps, tuned.actor(self._sampler.family)
             try:
                 costs = -slot_returns(self._sampler._on_streams(actor, tasks, streams))[:, 0]
