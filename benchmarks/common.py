@@ -18,6 +18,7 @@ COMMAND = [sys.executable, "-m", "quickstudy"]
 SEEDS = (11, 12, 13)
 # Not the seed of the evaluation that closes a training, which is what tuning looked at.
 SCORING_SEED = 100
+SAMPLED = "--no-deterministic"  # as the papers score their policies
 CRANE = "examples/crane.py:Crane --vary payload=uniform(1,5)"
 
 

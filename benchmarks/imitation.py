@@ -10,6 +10,7 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+from common import SAMPLED
 from common import (
     COMMAND,
     REPOSITORY,
@@ -57,7 +58,7 @@ def print_methods(folder: Path, name: str, env: str, files: dict[int, Path], ste
         ):
             runs[title] = trained(folder, f"{name}-{title}-{seed}", f"{arguments} --steps {steps}")
         for flag in ("", "--deterministic"):
-            evaluation = f"eval --episodes 16 --seed {SCORING_SEED} {flag}"
+            evaluation = f"eval {SAMPLED} --episodes 16 --seed {SCORING_SEED} {flag}"
             returns = [quickstudy(evaluation, x)["curve"][0]["return"] for x in runs.values()]
             recorded = quickstudy("demos inspect", file)["mean_return"]
             scores.setdefault(flag, []).append([recorded, *(each["mean"] for each in returns)])

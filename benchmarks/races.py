@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 from statistics import mean, median
 
+from common import SAMPLED
 from common import (
     CRANE,
     SCORING_SEED,
@@ -69,7 +70,7 @@ def crane(arguments: argparse.Namespace) -> None:
     """First runs compile, and find when `belief` passes that seed's `rl2`. Reruns are timed."""
 
     def scored(run: Path) -> tuple[float, int, float]:
-        curve = quickstudy(f"eval --tasks 100 --seed {SCORING_SEED}", run)["curve"]
+        curve = quickstudy(f"eval {SAMPLED} --tasks 100 --seed {SCORING_SEED}", run)["curve"]
         last = read_metrics(run)[-1]
         return curve[-1]["return"]["mean"], last["env_steps"], last["seconds"]
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 from bandit_rules import classical_scores
+from common import SAMPLED
 from common import (
     SEEDS,
     measure_rows,
@@ -52,7 +53,7 @@ def measure(row: Row) -> bool:
     for seed in SEEDS[: row.seeds]:
         with tempfile.TemporaryDirectory() as run:
             seconds.append(timed_training(row.arguments, seed, run))
-            result = quickstudy(f"eval {row.evaluation} --seed {seed}", run)
+            result = quickstudy(f"eval {SAMPLED} {row.evaluation} --seed {seed}", run)
         scores.append(result["trial_return"] if row.trial else result["curve"][-1]["return"])
 
     means, digits = [score["mean"] for score in scores], 3 if row.pulls == 10 else 2

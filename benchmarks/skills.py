@@ -7,6 +7,7 @@ The runs are kept in FOLDER, and one that is already there is not trained again.
 
 from pathlib import Path
 
+from common import SAMPLED
 from common import (
     SCORING_SEED,
     SEEDS,
@@ -30,7 +31,7 @@ def swimmer(folder: Path) -> None:
         state = agent.algorithm.init(agent.spec, run_key(seed, "init"))
         blank = qs.Agent(agent.algorithm, agent._config, agent._checkpoint._replace(state=state))
         for scores, each in ((learned, agent), (untrained, blank)):
-            scores.append(qs.evaluate(each, tasks, episodes=120, seed=SCORING_SEED).skills)
+            scores.append(qs.evaluate(each, tasks, episodes=120, deterministic=False, seed=SCORING_SEED).skills)
     steps = f"{read_metrics(run)[-1]['env_steps'] / 1e6:.2f}M"
     for name in ("accuracy", "distance"):
         cells = [over_seeds([getattr(x, name) for x in each]) for each in (learned, untrained)]
@@ -47,7 +48,7 @@ def print_manager(folder: Path, name: str, env: str) -> None:
         manager = trained(folder, f"manager-{name}-{seed}", f"manager {own} --skills {skills}")
         steps = sum(read_metrics(run)[-1]["env_steps"] for run in (skills, manager))
         flat = trained(folder, f"trpo-{name}-{seed}", f"trpo {own} --steps {steps}")
-        evaluation = f"eval --episodes 200 --seed {SCORING_SEED}"
+        evaluation = f"eval {SAMPLED} --episodes 200 --seed {SCORING_SEED}"
         scores.append(
             [quickstudy(evaluation, x)["curve"][0]["return"]["mean"] for x in (manager, flat)]
         )

@@ -38,17 +38,19 @@ if __name__ == "__main__":
     given.folder.mkdir(parents=True, exist_ok=True)
     sizes = ("Simulator", "Seconds", "Steps", "Tasks")
     print_header(
-        *sizes, "`belief`", "Baseline", "Lead", "Worst 5%, ours and its", "Blind", "Oracle"
+        *sizes, "`belief`", "Baseline", "Lead", "Worst 5%, ours and its", "Blind", "Oracle", "Verdict"
     )
     for name in given.only:
         result, seconds = studied(name, given.folder.resolve())
+        verdict = result["verdict"]
         roles = {method["role"]: method for method in result["methods"]}
-        last = {role: method["curve"][-1] for role, method in roles.items()}
-        means = {role: figure(stage["return"]["mean"]) for role, stage in last.items()}
+        first = {role: method["curve"][0] for role, method in roles.items()}
+        means = {role: figure(stage["return"]["mean"]) for role, stage in first.items()}
         print_row(
             *(name, f"{seconds:.0f}", f"{result['steps']:,}", result["tasks"]),
             *(means["method"], means["baseline"]),
-            Estimate(**roles["method"]["versus"][roles["baseline"]["name"]]),
-            ", ".join(figure(last[role]["worst"]) for role in ("method", "baseline")),
+            Estimate(**roles["method"]["first_versus"][roles["baseline"]["name"]]),
+            ", ".join(figure(first[role]["worst"]) for role in ("method", "baseline")),
             *(means["non-adapting"], means["oracle"]),
+            "deploy" if verdict["deploy"] else f"keep the baseline {verdict['vetoes'] or ''}",
         )

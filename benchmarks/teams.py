@@ -9,6 +9,7 @@ from importlib import import_module
 from pathlib import Path
 
 import numpy as np
+from common import SAMPLED
 from common import (
     SCORING_SEED,
     SEEDS,
@@ -52,7 +53,7 @@ def cost(runs: list[Path]) -> str:
 
 
 def scores(runs: list[Path], field: str, episodes: int, flags: str = "") -> list[dict]:
-    evaluation = f"eval --episodes {episodes} --seed {SCORING_SEED} {flags}"
+    evaluation = f"eval {SAMPLED} --episodes {episodes} --seed {SCORING_SEED} {flags}"
     return [quickstudy(evaluation, run)["curve"][0][field] for run in runs]
 
 

@@ -37,7 +37,7 @@ def environment_words(name, until="--baseline"):
 def drive(r_a, l_a, b):
     motor = {"motor_parameter": {"r_a": r_a, "l_a": l_a}}
     load = {"load_parameter": {"a": 0.0, "b": b, "c": 0.0, "j_load": 1e-4}}
-    parts = {"motor": motor, "load": load, "reward_function": {"violation_reward": -200}}
+    parts = {"motor": motor, "load": load}
     env = gym.make("Cont-SC-PermExDc-v0", **parts, disable_env_checker=True)
     return env.unwrapped
 

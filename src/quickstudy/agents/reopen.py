@@ -1,5 +1,6 @@
 """Rebuild a run's algorithm and environment for a command, running only code that is trusted."""
 
+from dataclasses import replace
 from typing import Any
 
 from quickstudy.algorithms.registry import algorithm_class
@@ -44,7 +45,7 @@ def _other_simulator(recorded: Recipe, given: Recipe) -> Family:
     except InputError as refusal:
         # Another simulator need not take the first one's arguments.
         try:
-            family = make_family(given)
+            family = make_family(replace(given, on_end=given.on_end or recorded.on_end))
         except InputError:
             raise refusal from None
         warn(f"The run's own environment options are left out: {refusal}")
