@@ -84,8 +84,9 @@ class Goals(Barred):
         return {"achieved_goal": coin, "desired_goal": 1}, super().show(coin)[1]
 
     def step(self, action):
-        obs, _, *rest = super().step(action)
-        return obs, float(self.coin), *rest
+        _, _, *rest = super().step(action)
+        self.coin = (self.coin + int(action)) % 2
+        return {"achieved_goal": self.coin, "desired_goal": 1}, float(self.coin), *rest
 
     def compute_reward(self, achieved, desired, info):
         return 1.0 * (achieved == desired)

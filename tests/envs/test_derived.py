@@ -260,7 +260,7 @@ def test_a_reset_that_goes_on_from_the_attribute(change, starts_again):
         return GoingOn(source=task["mass"])
 
     family = qs.tasks(GoingOn, vary={"mass": "choice(2.5)"}, vary_ood={"mass": "scale(2,2)"})
-    assert_same_episodes(family, [{"mass": 2.5}, {"mass": 0.5}], by_hand)
+    assert_same_episodes(family, [{"mass": 2.5}, {"mass": 0.5}], by_hand, quota=1)
     assert family.sample(np.random.default_rng(0), 1, "ood") == [{"mass": 2}]
 
 

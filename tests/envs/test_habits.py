@@ -173,14 +173,51 @@ def test_frozen_or_logged_statistics_are_fine():
         assert not require_trainable(qs.tasks(lambda mass: wrapper(Slider(mass)), vary=MASS), HERE)  # noqa: B023
 
 
-def test_state_that_outlives_a_reset_draws_a_warning():
-    class Wearing(Slider):
-        def step(self, action):
-            self.drag += 0.01
-            return super().step(action)
+class Wearing(Slider):
+    def step(self, action):
+        self.drag += 0.1 * abs(action[0])
+        return super().step(action)
 
+
+def test_state_that_outlives_a_reset_reaches_no_other_episode():
+    family = qs.tasks(Wearing, vary=MASS)
+    tasks = drawn(family, 1) * 3
+
+    class Renewed(Wearing):
+        def reset(self, **options):
+            self.drag = 0.0
+            return super().reset(**options)
+
+    assert_same_episodes(family, tasks, lambda task: Renewed(task["mass"]), quota=1)
     ((_, message),) = require_trainable(qs.tasks(Wearing, vary=MASS), HERE)
-    assert "depends on the ones before" in message
+    assert "rebuilt for each episode" in message
+
+
+def test_a_parts_own_generator_gives_each_episode_its_own_noise():
+    class Sensed(Slider):
+        def __init__(self):
+            super().__init__()
+            self.sensor = {"rng": np.random.default_rng(0)}
+
+        def step(self, action):
+            _, *rest = super().step(action)
+            return self.sensor["rng"].random(2), *rest
+
+    one, many = (played(qs.tasks(Sensed), [{}] * 3, num_envs=n).final_obs for n in (1, 3))
+    assert np.array_equal(one, many) and len(np.unique(one)) == one.size
+
+
+def test_a_reset_that_moves_on_to_the_next_scenario_is_refused():
+    class Rotating(Slider):
+        day = 0
+
+        def reset(self, **options):
+            self.day += 1
+            self.drag = self.day % 7 / 10
+            return super().reset(**options)
+
+    with pytest.raises(qs.InputError, match=r"depends on the ones before.*np_random"):
+        played(qs.tasks(Rotating, vary=MASS), [{}])
 
 
 def test_a_script_sees_none_of_our_arguments(cli, monkeypatch):
@@ -284,7 +321,7 @@ class Gusty(Ignoring):
 def test_randomness_is_not_taken_for_an_effect(env):
     found = try_out(qs.tasks(env, vary=MASS | {"colour": qs.uniform(1, 3)}), HERE)
     assert {name: x.effect for name, x in found.keys.items()} == {"mass": True, "colour": False}
-    assert found.refusal is None and any("in colour" in message for _, message in found.problems)
+    assert "in colour" in found.refusal and "in mass" not in found.refusal
 
 
 def test_an_effect_that_needs_held_actions_is_found():

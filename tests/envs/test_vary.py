@@ -181,13 +181,13 @@ def test_a_key_that_changes_the_spaces_is_refused(option):
         problems(Sized, **{option: {"limit": qs.choice(1.0, 2.0)}})
 
 
-def test_own_tasks_that_do_nothing_draw_a_warning():
+def test_own_tasks_that_do_nothing_are_refused():
     class Deaf(OwnTasks):
         def set_task(self, task):
             pass
 
     class DeafCompiled(qs.CompiledEnv):
-        observation_space, action_space, horizon = box(1), box(1), 2
+        observation_space, action_space, horizon = box(1), box(1, 1), 2
 
         def sample_task(self, rng):
             return {"goal": rng.random()}
@@ -199,8 +199,9 @@ def test_own_tasks_that_do_nothing_draw_a_warning():
             return None, action, action[0], False, {}
 
     for env in (Deaf, DeafCompiled):
-        ((_, message),) = problems(env)
-        assert "do not differ" in message
+        with pytest.raises(qs.InputError, match="do not differ"):
+            problems(env)
+        assert [topic for topic, _ in problems(env, allow_no_effect=True)] == ["tasks"]
     assert not problems(OwnTasks) and not problems(OldGym)
 
 
@@ -265,8 +266,9 @@ def test_kwargs_do_not_hide_a_misspelt_key():
 
     with pytest.raises(qs.InputError, match="Did you mean goal"):
         opened(swallowing, {"gaol": 1}, vary={"goal": ANY})
-    with pytest.warns(qs.QuickstudyWarning, match="may have no effect"):
+    with pytest.raises(qs.InputError, match="'wind', and giving it changed nothing"):
         opened(swallowing, {"wind": 1}, vary={"goal": ANY})
+    assert opened(swallowing, {"goal": 0}).goal == 0  # the simulator's own value
     with pytest.raises(qs.InputError, match="'wind'"):
         qs.tasks(lambda **kwargs: Line(**kwargs), env_args={"wind": 1})
 

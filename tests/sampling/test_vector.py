@@ -4,15 +4,19 @@ from typing import NamedTuple
 
 import gymnasium as gym
 import jax
+import masked_simulators as games
 import numpy as np
 import pytest
 from gymnasium.envs.classic_control.cartpole import CartPoleEnv, CartPoleVectorEnv
 from gymnasium.vector import AutoresetMode
-from helpers import assert_same, key
+from gymnasium.wrappers import vector
+from helpers import assert_same, key, played
+from plants import OneEngine, Slider
 
 import quickstudy as qs
 from quickstudy.actors.basic import RandomActor
 from quickstudy.checks.findings import try_out
+from quickstudy.core.masks import flag_span
 from quickstudy.sampling.layout import Layout
 
 CARTPOLES = "gymnasium.envs.classic_control.cartpole:CartPoleVectorEnv"
@@ -174,3 +178,82 @@ def test_a_simulator_that_cannot_take_arrays_is_told_of_them():
 
     with pytest.raises(qs.RunError, match="an entry for each lane"):
         qs.train(qs.PPO(), qs.tasks(pendulums, vary={"g": "uniform(2,9)"}), iterations=1)
+
+
+def lanes_of(make, kind=gym.vector.SyncVectorEnv, around=lambda env: env, **options):
+    return lambda num_envs: around(kind([make] * num_envs, **options))
+
+
+class Centred(gym.ObservationWrapper):
+    def observation(self, obs):
+        self.mean = 0.9 * getattr(self, "mean", 0) + 0.1 * obs
+        return obs - self.mean
+
+
+def normalized():
+    return gym.wrappers.NormalizeObservation(Slider())
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lanes_of(normalized), "wrapped in NormalizeObservation"),
+        (lanes_of(normalized, around=vector.RecordEpisodeStatistics), "in NormalizeObservation"),
+        (lanes_of(Slider, around=vector.NormalizeReward), "wrapped in NormalizeReward"),
+        (lanes_of(lambda: Centred(Slider())), "wrapped in Centred"),
+        (lanes_of(OneEngine), "members of .* share state"),
+    ],
+)
+def test_what_is_refused_in_one_environment_is_refused_in_lanes(make, message):
+    with pytest.raises(qs.InputError, match=message):
+        played(qs.tasks(make), [{}])
+
+
+def test_members_in_other_processes_are_looked_into():
+    with pytest.raises(qs.InputError, match="wrapped in NormalizeObservation"):
+        qs.tasks(lanes_of(normalized, gym.vector.AsyncVectorEnv, context="spawn"))
+
+
+def ending(game):
+    class Ending(game):
+        """Lanes end at different steps, so some idle."""
+
+        def step(self, action):
+            obs, reward, _, _, info = super().step(action)
+            return obs, reward, self.steps == 6 or action == 2, False, info
+
+    return Ending
+
+
+@MODES
+@pytest.mark.parametrize("game", [games.Barred, games.ByMethod, games.InDict])
+def test_no_lane_plays_a_masked_action(mode, game):
+    """The game asserts that."""
+    around = vector.DictInfoToList if mode == AutoresetMode.NEXT_STEP else lambda env: env
+    family = qs.tasks(lanes_of(ending(game), around=around, autoreset_mode=mode))
+    assert family.spaces == qs.tasks(game).spaces and not try_out(family, Layout()).problems
+    with qs.Sampler(family) as sampler:
+        actor = RandomActor(sampler.spec)
+        whole = sampler.episodes(actor, [{}] * 2, key(), slots=4, quota=2)
+        stream = sampler.rows(actor, [{}] * 2, key(), slots=4, rows=20)
+    for rollout in (whole, stream):
+        flags = rollout.obs[rollout.valid][:, slice(*flag_span(*family.spaces))]
+        assert (flags.sum(axis=1) == 3).all() and len(np.unique(rollout.action[rollout.valid])) == 4
+
+
+def test_a_revealed_task_leaves_the_masks_of_lanes_in_their_place():
+    def make(num_envs, pay=1.0):
+        pays = np.broadcast_to(pay, num_envs)
+        return gym.vector.SyncVectorEnv([lambda x=x: games.Barred(x) for x in pays])
+
+    rollout = played(qs.tasks(make, vary={"pay": "uniform(2,3)"}, reveal_task=True), [{"pay": 2.5}])
+    assert (rollout.obs[..., 2] == 2.5).all() and (rollout.obs[..., 3:].sum(axis=-1) == 3).all()
+
+
+@pytest.mark.parametrize(
+    ("at", "mask", "message"),
+    [(3, [0, 0, 0, 0], "allows no action"), (0, None, "none after reset")],
+)
+def test_an_unusable_mask_in_a_lane_is_named(at, mask, message):
+    with pytest.raises((qs.InputError, qs.RunError), match=message):
+        played(qs.tasks(lanes_of(lambda: games.Spoilt(at, mask))), [{}])

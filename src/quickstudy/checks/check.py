@@ -8,10 +8,11 @@ import numpy as np
 from quickstudy.actors.basic import RandomActor
 from quickstudy.algorithms.registry import builtins_that
 from quickstudy.checks.findings import try_out
+from quickstudy.checks.refusals import lacks_bounds
 from quickstudy.checks.scenarios import scenario_warning
 from quickstudy.core.episodes import slot_returns
 from quickstudy.core.family import Family
-from quickstudy.core.types import Rollout
+from quickstudy.core.types import SLOW_SECONDS, Rollout
 from quickstudy.envs.tasks.distributions import plain as plain_value
 from quickstudy.sampling.jax_setup import set_up_jax
 from quickstudy.sampling.layout import Layout
@@ -21,7 +22,11 @@ from quickstudy.sampling.sampler import sampler_for
 _TRIAL_SECONDS, _LONGEST_EPISODE_SECONDS = 1.0, 2.0
 _MOST_TRIAL_TASKS, _MOST_TRIAL_SLOTS, _MOST_TRIAL_FLOATS = 20, 20, 10_000_000
 _SEEDED = "The same seed and actions give the same episode."
-_REFUSED = "No key has an effect, so training will refuse it, unless given --allow-no-effect."
+_REFUSED = "Training will refuse it, unless given --allow-no-effect."
+_NO_BOUNDS = (
+    "An action lacks a bound, so study and the methods that squash their actions will refuse it. "
+    "Give each action the actuator's lowest and highest value."
+)
 _TASKS_DIFFER = "Two tasks give different episodes for the same seed and actions."
 _ONE_TASK = (
     'There is only one task. For a meta-learner, give --vary "KEY=uniform(1,5)", or add '
@@ -47,8 +52,14 @@ def check(family: Family, layout: Layout) -> dict[str, Any]:
     wants_parameters = not keys or not all(key.effect for key in keys.values())
     parameters = family.parameters() if wants_parameters else {}
     hidden_tasks = family.varies and not family.reveals_task
+    if unbounded := lacks_bounds(family):
+        problems.append(("spaces", _NO_BOUNDS))
     suitable = builtins_that(
-        lambda x: (hidden_tasks or not x.needs_tasks) and not x.misfit(*family.spaces, spec.team)
+        lambda x: (
+            (hidden_tasks or not x.needs_tasks)
+            and not (unbounded and x.squashes)
+            and not x.misfit(*family.spaces, spec.team)
+        )
     )
     if layout.ray:
         where = f"on the Ray cluster at {layout.ray}"
@@ -66,7 +77,7 @@ def check(family: Family, layout: Layout) -> dict[str, Any]:
         Finding("spaces", True, spaces if spec.team is None else f"Agents: {spec.team}."),
         Finding("seeding", True, scenario_warning(traits) or _SEEDED),
         Finding("episodes", True, _describe_episodes(rollout, spec.horizon, failures)),
-        *([Finding("instances", True, "")] if traits.one_per_process or traits.rebuilds else []),
+        *([Finding("instances", True, "")] if "instances" in dict(problems) else []),
         Finding("tasks", True, _TASKS_DIFFER if family.varies else _ONE_TASK),
         Finding(
             "speed", True, f"{steps_per_second:,.0f} steps per second with random actions, {where}."
@@ -77,7 +88,7 @@ def check(family: Family, layout: Layout) -> dict[str, Any]:
         problems.append(("tasks", _REFUSED))
     for index, (topic, _, good_news) in enumerate(findings):
         if messages := [message for about, message in problems if about == topic]:
-            facts = [good_news] if topic == "episodes" else []
+            facts = [good_news] if topic in ("spaces", "episodes") else []
             if topic == "seeding" and not traits.one_start:  # which its problem would say again
                 messages += filter(None, [scenario_warning(traits)])
             findings[index] = Finding(topic, False, " ".join(facts + messages))
@@ -97,17 +108,21 @@ def _trial(family: Family, layout: Layout) -> tuple[Rollout, float, int, Layout]
     """Random episodes through the real sampler, as many as take about a second."""
     spec = family.spec
     affordable = _MOST_TRIAL_FLOATS / (spec.horizon * spec.observation.size)
+    is_slow = False
     if family.backend == "host":
-        affordable = min(affordable, _TRIAL_SECONDS / (spec.horizon * family.cost().step_seconds))
-    count = int(np.clip(affordable, 2, _MOST_TRIAL_TASKS))
-    slots = int(np.clip(affordable / count, 1, _MOST_TRIAL_SLOTS))
+        cost = family.cost()
+        seconds = cost.reset_seconds + spec.horizon * cost.step_seconds
+        affordable = min(affordable, _TRIAL_SECONDS / seconds)
+        is_slow = cost.fixed_seconds > SLOW_SECONDS
+    count = 2 if is_slow else int(np.clip(affordable, 2, _MOST_TRIAL_TASKS))
+    slots = 1 if is_slow else int(np.clip(affordable / count, 1, _MOST_TRIAL_SLOTS))
     layout = layout.resolved(family, _MOST_TRIAL_TASKS * _MOST_TRIAL_SLOTS)  # as in training
 
     key, actor = run_key(0, "evaluate"), RandomActor(spec)
     with sampler_for(family, layout) as sampler:
         tasks = sampler.draw(count, key)
-        # It starts the workers and compiles. On the host, no program depends on the rows.
-        sampler.episodes(actor, tasks, key, slots=slots, rows=20 * (family.backend == "host"))
+        if not is_slow:  # start the workers and compile; on the host, the rows do not matter
+            sampler.episodes(actor, tasks, key, slots=slots, rows=20 * (family.backend == "host"))
         start, earlier = time.perf_counter(), sampler.usage.failures
         rollout = sampler.episodes(actor, tasks, key, slots=slots)
         speed = int(rollout.valid.sum()) / (time.perf_counter() - start)

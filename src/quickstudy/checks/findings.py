@@ -1,27 +1,35 @@
 """Try a task family out, and say what would spoil a run on it."""
 
+from collections.abc import Sequence
+from functools import partial
+from itertools import count
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from quickstudy.actors.basic import RandomActor
+from quickstudy.checks.effects import Case, Effect, EffectTest, action_effects, key_groups
 from quickstudy.checks.scenarios import ONE_START
 from quickstudy.checks.survey import Survey, survey
+from quickstudy.core import errors
 from quickstudy.core.errors import InputError, suggestion
 from quickstudy.core.family import Family
+from quickstudy.core.masks import require_no_stray_mask
 from quickstudy.core.tasks import task_id
-from quickstudy.core.types import Task
 from quickstudy.envs.adapters.host.family import HostFamily
 from quickstudy.envs.adapters.host.instance import OWN_TASK
+from quickstudy.envs.adapters.host.probes import Row, Script, Trial, alike, trial_tasks
 from quickstudy.envs.keys.parameters import listed
-from quickstudy.envs.keys.routes import Attribute
 from quickstudy.pools.isolated import call_isolated
 from quickstudy.sampling.layout import Layout, can_use_workers
+from quickstudy.sampling.python_actor import PythonActor
 from quickstudy.sampling.run_keys import run_key
 from quickstudy.sampling.sampler import Sampler
 
-Topic = Literal["seeding", "episodes", "instances", "tasks"]
+Topic = Literal["spaces", "seeding", "episodes", "instances", "tasks"]
 Problems = list[tuple[Topic, str]]
+
+_SLOTS, _ROW_SECONDS = 8, 1e-3  # of a batched family's trial episodes
+_TOO_RARE = "If the effect is too rare for trial episodes to meet, pass --allow-no-effect."
 
 
 class Key(NamedTuple):
@@ -33,6 +41,13 @@ class Findings(NamedTuple):
     problems: Problems
     keys: dict[str, Key]
     refusal: str | None = None  # why it cannot be trained on
+
+
+class _Tried(NamedTuple):
+    problems: Problems
+    keys: dict[str, Effect]
+    actions: dict[str, Effect]
+    own_tasks: Effect  # True as well if the simulator draws no tasks itself
 
 
 def require_trainable(family: Family, layout: Layout) -> Problems:
@@ -48,46 +63,57 @@ def try_out(family: Family, layout: Layout) -> Findings:
     if not family.has_keys:  # a benchmark, which our tests cover
         return Findings([], {})
     plain = family.plain
-    on_host = family.backend == "host"
-    problems, keys, own_differ = _try_host(plain, layout) if on_host else _try_fields(plain)
+    tried = _try_host(plain, layout) if family.backend == "host" else _try_batched(plain)
+    problems, is_allowed = tried.problems, family.recipe.allow_no_effect
+    if dead := [name for name, effect in tried.actions.items() if not effect]:
+        problem = (
+            f"Moving {errors.listed(dead)} changed no observation or reward of {family.name} in "
+            "trial episodes. Check that step passes each action on to the plant."
+        )
+        if False in tried.actions.values() and not is_allowed:
+            raise InputError(f"{problem} {_TOO_RARE}")
+        problems.append(("spaces", problem))
 
+    has_routes = family.backend in ("host", "vector")
+    keys = {
+        name: Key(
+            str(plain.blueprint.route(name)) if has_routes else "a field of the task", bool(x)
+        )
+        for name, x in tried.keys.items()
+    }
     inert = [name for name, key in keys.items() if not key.effect]
     parameters = family.parameters() if inert else {}
-    problems += [("tasks", _inert(name, keys[name], parameters)) for name in inert]
+    reasons = [_inert(name, keys[name], parameters) for name in inert]
+    if not tried.own_tasks:
+        reasons.append(
+            f"The tasks that {family.name} draws do not differ: they had no effect on any "
+            "observation or reward in trial episodes. Check that reset and step use the task."
+        )
+    problems += [("tasks", reason) for reason in reasons]
+
     # A key with one value is not meant to make tasks differ.
-    varied = [name for name, each in plain.variation.usual.items() if not each.is_constant]
-    if not varied or own_differ or family.recipe.allow_no_effect or set(varied) - set(inert):
+    drawn = [*plain.variation.usual.items(), *plain.variation.ood.items()]
+    effects = [tried.keys[name] for name, each in drawn if not each.is_constant]
+    if is_allowed or not (False in (*effects, tried.own_tasks) or (effects and not any(effects))):
         return Findings(problems, keys)
-    reasons = " ".join(_inert(name, keys[name], parameters) for name in varied)
-    refusal = (
-        f"No key has an effect on {family.name}, so there is nothing to adapt to. {reasons} If "
-        f"the effect is too rare for random actions to meet, pass --allow-no-effect."
-        + listed(parameters, varied[0])
-    )
+    refusal = f"A proof on {family.name} would claim conditions that it never met."
+    refusal = " ".join([refusal, *reasons, _TOO_RARE]) + listed(parameters, "".join(inert[:1]))
     return Findings(problems, keys, refusal)
 
 
-def _try_host(family: HostFamily, layout: Layout) -> tuple[Problems, dict[str, Key], bool]:
+def _try_host(family: HostFamily, layout: Layout) -> _Tried:
     if layout.workers != 0 and can_use_workers(family):
         found = call_isolated(survey, family, layout.side_by_side, timeout=layout.worker_timeout)
     else:
         found = survey(family, layout.side_by_side)
     found.applied_to(family)
-    if (wrapper := found.habits.normalizer) is not None:
-        raise InputError(
-            f"{family.name} is wrapped in {wrapper}, whose running statistics differ between "
-            "instances and would be in no checkpoint or export. Remove it: quickstudy normalizes "
-            "observations and rewards by itself."
-        )
-    effects = dict(found.effects)
-    own_differ = family.blueprint.own_tasks and effects.pop(OWN_TASK)
-    keys = {name: Key(str(family.blueprint.route(name)), x) for name, x in effects.items()}
-    return _host_problems(family, found), keys, own_differ
+    keys = dict(found.effects)
+    own_tasks = keys.pop(OWN_TASK) if family.blueprint.own_tasks else True
+    return _Tried(_host_problems(family, found), keys, found.actions, own_tasks)
 
 
 def _host_problems(family: HostFamily, found: Survey) -> Problems:
-    name, habits, routes = family.name, found.habits, family.blueprint.routes
-    unwatched = [k for k, x in routes.items() if isinstance(x, Attribute) and x.origin is None]
+    name, habits = family.name, found.habits
     candidates: list[tuple[bool, Topic, str]] = [
         (
             found.horizon.guessed,
@@ -108,10 +134,10 @@ def _host_problems(family: HostFamily, found: Survey) -> Problems:
             "is given: super().reset(seed=seed).",
         ),
         (
-            habits.remembers,
-            "seeding",
-            f"An episode of {name} depends on the ones before it, even with the same seed, so "
-            "results will depend on --workers and --num-envs. Have reset clear all its state.",
+            habits.traits.remembers,
+            "instances",
+            f"An episode of {name} depends on the ones before it, even with the same seed, so it "
+            "is rebuilt for each episode. It is faster if reset clears all its state.",
         ),
         (
             habits.traits.one_per_process,
@@ -126,63 +152,58 @@ def _host_problems(family: HostFamily, found: Survey) -> Problems:
             f"A task leaves a trace in {name}: tasks A, B and A do not give A's episode twice. So "
             "it is rebuilt for each task. It is faster if a task is set from the nominal values.",
         ),
-        (
-            bool(unwatched),
-            "tasks",
-            f"{name} is not made anew by a constructor that can be watched, so whatever it has "
-            f"derived from {', '.join(unwatched)} keeps its old value. Name its class instead.",
-        ),
-        (
-            family.blueprint.own_tasks and not found.effects[OWN_TASK],
-            "tasks",
-            f"The tasks of {name}.sample_tasks do not differ: they had no effect on any "
-            "observation or reward in trial episodes. Check reset_task or set_task.",
-        ),
     ]
     return [(topic, message) for holds, topic, message in candidates if holds]
 
 
-def _try_fields(family: Any) -> tuple[Problems, dict[str, Key], bool]:
-    rng, varied = np.random.default_rng(0), {**family.variation.usual, **family.variation.ood}
-    drawn = list({task_id(task): task for task in family.sample(rng, 64, "train")}.values())
+def _try_batched(family: Any) -> _Tried:
+    require_no_stray_mask(family.name, *family.spaces)
+    varied = {**family.variation.usual, **family.variation.ood}
+    drawn = list({task_id(task): task for task in trial_tasks(family)}.values())
     problems: Problems = []
     if family.varies and len(drawn) == 1 and not family.variation.units:
         problem = f"The tasks of {family.name} do not differ: 64 draws all gave the same one."
         problems.append(("tasks", problem))
-    if not varied and (problems or family.is_builtin):  # which saves a compilation
-        return problems, {}, not problems
+    if family.is_builtin and not varied:  # which saves a compilation
+        return _Tried(problems, {}, {}, True)
 
-    key, actor = run_key(0, "evaluate"), RandomActor(family.spec)
-    is_vector = family.backend == "vector"
     with Sampler(family) as sampler:
-
-        def differ(tasks: list[Task]) -> bool:
-            rollouts = (sampler.episodes(actor, [task], key, slots=16) for task in tasks[:8])
-            return len({each.final_obs.tobytes() + each.reward.tobytes() for each in rollouts}) > 1
-
-        if is_vector and differ([drawn[0]] * 2):
+        play, usual = partial(_play_batch, sampler), Case(drawn[0], Trial(0))
+        test = EffectTest(family, play, drawn[0], _ROW_SECONDS)
+        if family.backend == "vector" and not alike(play(usual, 50), play(usual, 50)):
+            test.look_for_noise()
             problem = (
                 f"{family.name} gave different episodes for the same seed and actions, so runs "
-                "will not repeat, and a key without effect goes unnoticed. Have reset use its seed."
+                "will not repeat. Have reset use its seed."
             )
             problems.append(("seeding", problem))
         fixed = {name: drawn[0][name] for name in family.variation.usual}
-        has_own = len({task_id({**task, **fixed}) for task in drawn}) > 1
-        own_differ = has_own and differ([{**task, **fixed} for task in drawn])
-        if has_own and not own_differ:
-            problem = (
-                f"The tasks of {family.name} do not differ: they had no effect on any observation "
-                "or reward in trial episodes. Check that reset and step use the task."
-            )
-            problems.append(("tasks", problem))
-        keys = {
-            name: Key(
-                str(family.blueprint.route(name)) if is_vector else "a field of the task",
-                differ([{**drawn[0], name: np.asarray(each.sample(rng))} for _ in range(8)]),
-            )
-            for name, each in varied.items()
-        }
-    return problems, keys, own_differ
+        own = list({task_id(x): x for x in ({**task, **fixed} for task in drawn)}.values())
+        return _Tried(
+            problems,
+            {name: test.of_key(key_groups(family, name, drawn)) for name in varied},
+            {} if family.is_builtin else action_effects(family, test, drawn),
+            family.is_builtin or len(own) == 1 or test.of_key([own]),
+        )
+
+
+class _Scripted(PythonActor):
+    def __init__(self, family: Family, trial: Trial) -> None:
+        self._family, self._trial, self._seeds = family, trial, count(_SLOTS * trial.actions)
+
+    def player(self) -> Script:
+        return Script(self._family, self._trial._replace(actions=next(self._seeds)))
+
+
+def _play_batch(sampler: Sampler, case: Case, steps: int, _: Sequence[Row] = (), /) -> list[Row]:
+    """Several episodes side by side, as the rows of one."""
+    actor, key = _Scripted(sampler.family, case.trial), run_key(case.trial.seed or 0, "evaluate")
+    rows = min(steps, sampler.spec.horizon)
+    played = sampler.episodes(actor, [case.task], key, slots=_SLOTS, rows=rows)
+    obs = np.concatenate([played.obs[0, :, :1], played.final_obs[0]], axis=1)
+    rewards = [0.0, *played.reward[0].sum(axis=0, dtype=float)]
+    length = played.valid[0].sum(axis=1).max()
+    return [Row(obs[:, step].ravel(), rewards[step]) for step in range(length + 1)]
 
 
 def _inert(name: str, key: Key, parameters: dict[str, object]) -> str:

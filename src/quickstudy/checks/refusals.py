@@ -2,14 +2,13 @@
 
 from typing import Any
 
-import numpy as np
-
 from quickstudy.algorithms.registry import builtins_that, capabilities_of
-from quickstudy.core.errors import InputError, listed, warn
+from quickstudy.checks.effects import needs_bounds, unbounded_columns
+from quickstudy.core.errors import InputError, listed
 from quickstudy.core.family import Family
 from quickstudy.core.machine import usable_memory
 from quickstudy.core.protocols import Algorithm
-from quickstudy.core.spaces import Box, Space, without_bounds
+from quickstudy.core.spaces import Space, without_bounds
 from quickstudy.core.teams import Team
 from quickstudy.core.types import Spec
 
@@ -26,12 +25,8 @@ def require_suitable(name: str, algorithm: Algorithm[Any], family: Family) -> No
             f"{family.name}'s decisions take varying time. Give --discount-rate R, where 1/R is "
             "how far ahead in simulated time its agents should look."
         )
-    action, squashes = family.spaces[1], can.squashes
-    if squashes and isinstance(action, Box) and np.abs(action.policy_bounds).max() > 1.001:
-        warn(
-            f"{name} acts only within ±1 where an action lacks a bound, and {family.name}'s are "
-            f"{action}. Give them both bounds."
-        )
+    if can.squashes and lacks_bounds(family):
+        raise needs_bounds(family, f"{name} would keep them within ±1")
     # Any horizon will do, and finding the true one could take a while.
     adapts = algorithm.plan(Spec(*family.spaces, horizon=1)).stages > 0
     if adapts and not family.varies:
@@ -47,6 +42,14 @@ def require_suitable(name: str, algorithm: Algorithm[Any], family: Family) -> No
             f"{name} learns to find out the task, so --reveal-task would defeat it. Use that with "
             "a method that does not adapt, such as ppo."
         )
+
+
+def lacks_bounds(family: Family) -> bool:
+    """Whether an action may need to go beyond ±1 in a policy's units."""
+    if family.is_builtin:  # they clip within ±1, unless they are told to scale
+        return family.recipe.env_args.get("action_scale", 1) > 1
+    seats = [family.spaces[1]] if family.team is None else [x.action for x in family.team.seats]
+    return any(map(unbounded_columns, seats))
 
 
 def require_can_hide_reward(name: str, algorithm: Algorithm[Any], family: Family) -> None:

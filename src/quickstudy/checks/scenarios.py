@@ -1,47 +1,38 @@
 """Held-out conditions are not held-out scenarios. Find what is the same in every episode."""
 
-from itertools import islice
+import dataclasses
+from collections.abc import Callable
 
 import numpy as np
 
 from quickstudy.core.errors import listed
-from quickstudy.core.global_random import seeded_globals
-from quickstudy.core.types import Task, Traits
-from quickstudy.envs.adapters.host import probes
-from quickstudy.envs.adapters.host.base import BlueprintFamily
+from quickstudy.core.types import Traits
+from quickstudy.envs.adapters.host.probes import Row, Trial, alike
 
 ONE_START = (
     "The seed changes nothing: the same actions always give the same episode, so the proof covers "
     "one start."
 )
-_SEEDS, _MOST_NAMED = 6, 5
+_SEEDS, _SLOW_SEEDS, _MOST_NAMED = 6, 3, 5
 
 
-def repeated_parts(
-    family: BlueprintFamily, task: Task, steps: int, pulse: probes.Pulse
-) -> tuple[bool, tuple[int, ...]]:
-    """Whether the start is always the same, and the columns that always take the same course."""
-    with probes.open_instance(family, task, pulse) as instance:
-
-        def seen(seed: int, steps: int) -> np.ndarray:
-            with seeded_globals(seed):
-                rows = probes.episode(
-                    family, instance, task, probes.Trial(seed, seed), steps, pulse
-                )
-                return np.array([row.obs for row in islice(rows, steps + 1)])
-
-        first = seen(0, 1)
-        same_start = all(np.array_equal(first[0], seen(n, 0)[0]) for n in range(1, _SEEDS))
-        if not (first[-1] == seen(1, 1)[-1]).any():
-            return same_start, ()
-        first = seen(0, steps)
-        is_scheduled = np.ptp(first, axis=0) > 0
-        for seed in range(1, _SEEDS):
-            if is_scheduled.any():
-                other = seen(seed, steps)[: len(first)]
-                shared = first[: len(other)]
-                is_scheduled &= (shared == other).all(axis=0) & (np.ptp(shared, axis=0) > 0)
-    return same_start, tuple(np.flatnonzero(is_scheduled).tolist())
+def repeated_parts(traits: Traits, episode: Callable[[Trial], list[Row]], is_slow: bool) -> Traits:
+    """Add whether the start is always the same, and which columns always take the same course."""
+    usual = episode(Trial(0))
+    # These episodes are longer than those that found one start, and randomness may come late.
+    one_start = traits.one_start and alike(usual, episode(Trial(1)))
+    first = np.array([row.obs for row in usual])
+    same_start, is_scheduled = True, np.ptp(first, axis=0) > 0
+    for seed in range(1, _SLOW_SEEDS if is_slow else _SEEDS):
+        if same_start or is_scheduled.any():
+            rows = episode(Trial(seed, actions=seed - 1))[: len(first)]
+            other, shared = np.array([row.obs for row in rows]), first[: len(rows)]
+            same_start &= np.array_equal(shared[0], other[0])
+            is_scheduled &= (shared == other).all(axis=0) & (np.ptp(shared, axis=0) > 0)
+    scheduled = tuple(np.flatnonzero(is_scheduled).tolist())
+    return dataclasses.replace(
+        traits, one_start=one_start, same_start=same_start, scheduled=scheduled
+    )
 
 
 def scenario_warning(traits: Traits) -> str | None:

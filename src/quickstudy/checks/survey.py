@@ -1,30 +1,29 @@
-"""Find out, before training, how a host family must be run and whether its tasks really differ."""
+"""Find out, before training, how a host family must be run, and what has an effect on it."""
 
 import dataclasses
 import time
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from functools import reduce
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from quickstudy.checks.effects import EffectTest
+from quickstudy.checks.effects import GLANCE, Case, Effect, EffectTest, action_effects, key_groups
 from quickstudy.checks.scenarios import repeated_parts
-from quickstudy.core.errors import InputError
+from quickstudy.core.errors import InputError, listed
 from quickstudy.core.global_random import seeded_globals
 from quickstudy.core.tasks import task_id
-from quickstudy.core.types import Cost, Task
+from quickstudy.core.types import SLOW_SECONDS, Cost, Task
 from quickstudy.envs.adapters.host import probes, traits
+from quickstudy.envs.adapters.host.comparing import same
 from quickstudy.envs.adapters.host.family import HostFamily, declared_horizon
 from quickstudy.envs.adapters.host.instance import OWN_TASK, Blueprint
-from quickstudy.envs.adapters.host.masks import require_no_late_masks
-from quickstudy.envs.adapters.host.probes import Trial, alike
+from quickstudy.envs.adapters.host.probes import Row, Trial, alike
 from quickstudy.envs.keys.models import is_geometry
-from quickstudy.envs.keys.parameters import is_numeric, numbers_in
+from quickstudy.envs.keys.parameters import numbers_in
 from quickstudy.envs.keys.routes import Attribute, ModelField, needs_constructor
 from quickstudy.envs.wrappers import unwrapped
 
-_DRAWS, _VALUES_PER_KEY, _BASES = 64, 8, 3
-_BUILDING_SECONDS = 1.0
+_BUILDING_SECONDS = 1.0  # for the values between the keys' lowest and highest
 # The most steps of an episode, and the most seconds that they may take.
 _SHORT, _LONG = (100, 0.1), (1000, 1.0)
 
@@ -33,9 +32,9 @@ class Survey(NamedTuple):
     horizon: probes.Horizon
     cost: Cost
     habits: traits.Examination
-    effects: dict[str, bool]  # whether some value of a key changed an observation or a reward
+    effects: dict[str, Effect]  # of each key, on the observations and the reward
+    actions: dict[str, Effect]
     in_place: tuple[str, ...]  # keys that need no new instance, though the constructor reads them
-    steps: int  # of the longest trial episodes
 
     def applied_to(self, family: HostFamily) -> None:
         family.known_horizon, family.measured_cost = self.horizon.steps, self.cost
@@ -46,83 +45,109 @@ class Survey(NamedTuple):
 
 def survey(family: HostFamily, side_by_side: bool, pulse: probes.Pulse = probes.no_pulse) -> Survey:
     """`side_by_side` says that a process may hold more than one instance."""
-    require_no_late_masks(family)
     if family.known_horizon is None:
         horizon = probes.find_horizon(family, pulse)
     else:
         horizon = probes.Horizon(family.known_horizon, guessed=False)
     family.known_horizon = horizon.steps
-    cost = probes.measure_cost(family, pulse)
+    family.measured_cost = cost = probes.measure_cost(family, pulse)
+    is_slow = cost.fixed_seconds > SLOW_SECONDS
     short, long = (
         min(max(int(seconds / max(cost.step_seconds, 1e-7)), traits.BRIEF), most, horizon.steps)
         for most, seconds in (_SHORT, _LONG)
     )
+    short = long if is_slow else short  # so that a few episodes serve all the checks
 
-    rng = np.random.default_rng(0)
-    drawn = family.sample(rng, _DRAWS, "train")
-    groups = {key: _groups(family, key, drawn, rng) for key in _keys(family)}
-    for key, (tasks, *_) in groups.items():
-        _require_same_shapes(family, key, tasks, pulse)
-
-    habits = traits.examine(family, side_by_side, short, pulse)
-    if habits.traits.one_start and long > short:  # its randomness may come late
-        episodes = (probes.trace(family, drawn[0], Trial(seed), long, pulse) for seed in (0, 1))
-        if not alike(*episodes):
-            certain = dataclasses.replace(habits.traits, one_start=False)
-            habits = habits._replace(traits=certain, reseeds=False)
-    family.adopt(habits.traits)
-    same_start, scheduled = repeated_parts(family, drawn[0], long, pulse)
-    found = dataclasses.replace(habits.traits, same_start=same_start, scheduled=scheduled)
-    habits = habits._replace(traits=found)
-
-    test = EffectTest(family, long, pulse)
-    effects = {key: test.differ(own, habits.reproducible) for key, own in groups.items()}
-    pairs = {key: tasks[:2] for key, (tasks, *_) in groups.items()}
-    in_place = _keys_to_set_in_place(family, pairs, short, pulse)
-    family.blueprint = reduce(_set_in_place, in_place, family.blueprint)
-    if cost.build_seconds < _BUILDING_SECONDS:
-        # The first build read the source, and took routes that may now be cheaper. Its time would
-        # leave the sampler with too few environments, and perhaps no workers.
-        start = time.perf_counter()
-        with probes.open_instance(family, drawn[0], pulse):
-            cost = cost._replace(build_seconds=min(time.perf_counter() - start, cost.build_seconds))
-    return Survey(horizon, cost, habits, effects, in_place, long)
-
-
-def _keys(family: HostFamily) -> list[str]:
+    drawn = probes.trial_tasks(family)
     own = [OWN_TASK] if family.blueprint.own_tasks else []
-    return [*{**family.variation.usual, **family.variation.ood}, *own]
+    keys = [*{**family.variation.usual, **family.variation.ood}, *own]
+    groups = {key: key_groups(family, key, drawn) for key in keys}
+    with closing(_Player(family, drawn[0], cost, pulse)) as player:
+        if cost.build_seconds < SLOW_SECONDS:
+            player.check_shapes([tasks for tasks, *_ in groups.values()])
+        habits = traits.examine(family, side_by_side, short, pulse)
+        family.adopt(habits.traits)
+        player.reuses = habits.reproducible and cost.build_seconds > SLOW_SECONDS
 
-
-def _groups(
-    family: HostFamily, key: str, drawn: list[Task], rng: np.random.Generator
-) -> list[list[Task]]:
-    """A few tasks, each with several values of the key: the lowest and the highest first."""
-    values = [task[key] for task in drawn if key in task]
-    if key in family.variation.ood:
-        values += [family.variation.ood[key].sample(rng) for _ in range(_DRAWS)]
-    values = list({task_id(value): value for value in values}.values())
-    if all(map(is_numeric, values)):
-        ends = [pick(values, key=np.sum) for pick in (min, max)]
-        values = [*ends, *(value for value in values if all(value is not end for end in ends))]
-    values = values[:_VALUES_PER_KEY] if len(values) > 1 else values * 2
-    return [[{**base, key: value} for value in values] for base in drawn[:_BASES]]
-
-
-def _require_same_shapes(
-    family: HostFamily, key: str, tasks: list[Task], pulse: probes.Pulse
-) -> None:
-    limits, deadline = set(), time.monotonic() + _BUILDING_SECONDS
-    for number, task in enumerate(tasks):
-        if number < 2 or time.monotonic() < deadline:
-            with probes.open_instance(family, task, pulse) as instance:
-                family.check_spaces(instance.env, f"varying {key}")
-                limits.add(declared_horizon(instance.env, family.team))
-    if len(limits) > 1 and family.recipe.horizon is None:
-        raise InputError(
-            f"Varying {key} changes {family.name}'s step limit. Give the longest with "
-            "--horizon N, and let the environment end the shorter episodes itself."
+        glance = short if is_slow else GLANCE
+        test = EffectTest(family, player.play, drawn[0], cost.step_seconds, glance, is_slow)
+        for seed, rows in enumerate(habits.episodes if habits.reproducible else ()):
+            test.keep(Case(drawn[0], Trial(seed)), short, rows)
+        found = repeated_parts(
+            habits.traits, lambda trial: test.episode(Case(drawn[0], trial), long), is_slow
         )
+        reseeds = habits.reseeds and found.one_start
+        habits = habits._replace(traits=found, reseeds=reseeds, episodes=())
+        if not habits.reproducible:
+            test.look_for_noise()
+        actions = action_effects(family, test, drawn)
+        effects = {key: test.of_key(tasks) for key, tasks in groups.items()}
+
+    # The first build may have imported the simulator. Its time would leave the sampler with too
+    # few environments, and perhaps no workers.
+    cost = cost._replace(build_seconds=player.build_seconds)
+    in_place: tuple[str, ...] = ()
+    if cost.reset_seconds < max(cost.build_seconds, SLOW_SECONDS):  # or it would save little
+        pairs = {key: tasks[:2] for key, (tasks, *_) in groups.items()}
+        in_place = _keys_to_set_in_place(family, pairs, short, pulse)
+    if in_place and cost.build_seconds < SLOW_SECONDS:  # the new routes build faster
+        family.blueprint = reduce(_set_in_place, in_place, family.blueprint)
+        player.check_shapes([drawn[:1]])
+        cost = cost._replace(build_seconds=player.build_seconds)
+    return Survey(horizon, cost, habits, effects, actions, in_place)
+
+
+class _Player:
+    """Plays episodes, and refuses a task whose spaces or step limit differ from the others'."""
+
+    def __init__(self, family: HostFamily, usual: Task, cost: Cost, pulse: probes.Pulse) -> None:
+        self._family, self._usual, self._pulse = family, usual, pulse
+        self._stack, self._limits = ExitStack(), set[int | None]()
+        self._live: tuple[int, probes.Live] | None = None
+        self.reuses = False  # an instance for the next episode of the same task
+        self.build_seconds = cost.build_seconds
+
+    def play(self, case: Case, steps: int, reference: Sequence[Row] = (), /) -> list[Row]:
+        rows: list[Row] = []
+        with seeded_globals(0):
+            instance = self._instance(case.task)
+        with seeded_globals(case.trial.seed or 0):
+            for row in probes.episode(self._family, instance, *case, steps, self._pulse):
+                rows.append(row)
+                if not alike([row], reference[len(rows) - 1 : len(rows)]):
+                    break
+        return rows
+
+    def check_shapes(self, groups: Sequence[Sequence[Task]]) -> None:
+        deadline = time.monotonic() + _BUILDING_SECONDS
+        for tasks in groups:
+            for number, task in enumerate(tasks):
+                if number < 2 or time.monotonic() < deadline:
+                    self._instance(task)
+        self.close()
+
+    def close(self) -> None:
+        self._live = None
+        self._stack.close()
+
+    def _instance(self, task: Task) -> probes.Live:
+        if self.reuses and self._live and self._live[0] == task_id(task):
+            return self._live[1]
+        self.close()
+        family, start = self._family, time.perf_counter()
+        instance = self._stack.enter_context(probes.open_instance(family, task, self._pulse))
+        self.build_seconds = min(self.build_seconds, time.perf_counter() - start)
+        self._live = task_id(task), instance
+        changed = [key for key in task if not same(task[key], self._usual.get(key))]
+        keys = listed(changed or task or ["the task"], "and")
+        family.check_spaces(instance.env, f"varying {keys}")
+        self._limits.add(declared_horizon(instance.env, family.team))
+        if len(self._limits) > 1 and family.recipe.horizon is None:
+            raise InputError(
+                f"Varying {keys} changes {family.name}'s step limit. Give the longest with "
+                "--horizon N, and let the environment end the shorter episodes itself."
+            )
+        return instance
 
 
 def _keys_to_set_in_place(

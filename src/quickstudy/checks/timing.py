@@ -50,9 +50,9 @@ def _timed(family: Any, patience: float, pulse: probes.Pulse) -> Timing:
         yield
         spent[part].append(time.monotonic() - start)
 
-    rng, horizon = np.random.default_rng(0), family.spec.horizon
-    first, task = family.sample(rng, 2, "train")
-    actions = probes.random_actions(family.spaces[1], 0)
+    horizon, flatten = family.spec.horizon, family.spaces[0].flatten
+    first, task = family.sample(np.random.default_rng(0), 2, "train")
+    script = probes.Script(family, probes.Trial(0))
     lengths: list[int] = []
     began, busy = time.monotonic(), time.process_time()
     with timed("build", first):
@@ -61,15 +61,16 @@ def _timed(family: Any, patience: float, pulse: probes.Pulse) -> Timing:
         if family.varies:
             with timed("assign", task):
                 instance.assign(task)
-        masked, start = getattr(instance, "random_action", None), time.monotonic()
+        start = time.monotonic()
         for seed in range(_MOST_EPISODES):
             with timed("reset", task):
-                instance.reset(seed)
+                obs = instance.reset(seed)
             deadline = start + patience + spent["reset"][0]
             for step in count(1):
-                action = masked(rng) if masked else next(actions)
+                action = script.legal(flatten(obs))
                 with timed("step", task, step):
-                    ended = any(instance.step(action)[2:4]) or step == horizon
+                    obs, _, terminated, truncated, _ = instance.step(action)
+                ended = terminated or truncated or step == horizon
                 is_late = time.monotonic() > deadline and len(spent["step"]) >= _FEWEST_STEPS
                 if ended or is_late:
                     break

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from quickstudy.core.errors import RunError
+from quickstudy.core.errors import InputError, RunError
 from quickstudy.core.spaces import (
     ActionSpace,
     Box,
@@ -104,6 +104,24 @@ def require_actions_allowed(name: str, spec: Spec, rollout: Rollout) -> None:
     allows = allows_action(spec.action, np.asarray(rollout.obs)[..., slice(*span)] > 0)
     if not allows[np.asarray(rollout.valid)].all():
         raise unusable_mask(name, "its action mask allows no action")
+
+
+def require_no_stray_mask(name: str, observation: Space, action: ActionSpace) -> None:
+    """A Dict's mask of the wrong length could not be obeyed."""
+    span = mask_span(observation)
+    if span and isinstance(action, Choices) and not flag_span(observation, action):
+        raise InputError(
+            f"{name}'s action_mask has {span[1] - span[0]} flags, and {action} has "
+            f"{sum(action.counts)} choices. Give a flag for each choice, or rename that key if it "
+            "is no mask."
+        )
+
+
+def late_mask(name: str) -> InputError:
+    return InputError(
+        f"{name}'s info has an action_mask after step, but none after reset. Give it there too, "
+        "even if it allows every action, or add a method action_masks()."
+    )
 
 
 def unusable_mask(name: str, problem: object) -> RunError:

@@ -29,6 +29,7 @@ Metrics = dict[str, float]
 InfoShapes = tuple[tuple[str, tuple[int, ...]], ...]  # the `info` fields to record
 
 NO_SUCCESS_FLAG = -1
+SLOW_SECONDS = 0.25  # to start an episode, above which trials play as few as they can
 FAILED: Mapping[str, Any] = MappingProxyType({})  # this very `info` marks a step that has failed
 
 
@@ -158,6 +159,11 @@ class Cost(NamedTuple):
     memory_bytes: int
     reset_seconds: float = 0.0
 
+    @property
+    def fixed_seconds(self) -> float:
+        """Before the first step of a new instance."""
+        return self.build_seconds + self.reset_seconds
+
 
 @dataclass(frozen=True)
 class Traits:
@@ -170,3 +176,4 @@ class Traits:
     worst_reward: float = 0.0  # of a step, or 0 if that is lower; a failure is charged by it
     same_start: bool = False  # its first observation is always the same
     scheduled: Sequence[int] = ()  # the observation's columns that always take the same course
+    remembers: bool = False  # an episode leaves a trace, so the next one needs a new instance

@@ -5,6 +5,7 @@ import numpy as np
 from quickstudy.core.errors import RunError
 from quickstudy.core.family import Family
 from quickstudy.core.keyed_noise import keyed_bits
+from quickstudy.core.masks import flag_span
 from quickstudy.core.tasks import describe_task
 from quickstudy.core.types import NO_SUCCESS_FLAG, Step, Task
 from quickstudy.pools.records import is_finite
@@ -20,6 +21,7 @@ class VectorPool:
         self._spends_a_row = family.plain.autoreset == "NextStep"
         self._resets_alone = family.plain.autoreset == "Disabled"
         self._all, self._none = np.arange(lanes), np.zeros(lanes, bool)
+        self._has_masks = flag_span(*family.spaces) is not None
         self._no_success = np.full(lanes, NO_SUCCESS_FLAG, np.int8)
 
     def assign(self, tasks: list[Task], seeds: np.ndarray) -> None:
@@ -35,7 +37,8 @@ class VectorPool:
     def step(self, actions: np.ndarray, goes_on: bool) -> Step:
         """In a row that the simulator spends on a lane's reset, that lane is not active."""
         self._row, was_active = self._row + 1, self.last.active
-        self._batch.advance(self._all, self._spec.action.legal(actions.reshape(len(self._all), -1)))
+        acting = np.flatnonzero(was_active) if self._has_masks else self._all
+        self._batch.advance(acting, self._spec.action.legal(actions.reshape(len(self._all), -1)))
         final_obs, reward, terminated, _, truncated, success = self._batch.outcome()
         self._require_finite(final_obs, "an observation")
         self._require_finite(reward, "a reward")

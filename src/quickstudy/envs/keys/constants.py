@@ -28,7 +28,7 @@ class _Formula(NamedTuple):
 
 def rewritten(body: Body, values: Mapping[str, Any]) -> Changes:
     """All that would differ if the source had these values, they included."""
-    given = {(_definer(body, name), name): value for name, value in values.items()}
+    given = {(definer(body, name), name): value for name, value in values.items()}
     changes = dict(given)
     for formula in _formulas(body):
         place = formula.target, formula.name
@@ -45,7 +45,7 @@ def derived_constants(cls: type, values: Mapping[str, Any]) -> dict[str, Any]:
     return {
         name: value
         for (target, name), value in rewritten(cls, values).items()
-        if name not in values and target is _definer(cls, name)
+        if name not in values and target is definer(cls, name)
     }
 
 
@@ -58,13 +58,13 @@ def dependents(cls: type, name: str) -> list[str]:
 
 def is_read_through_class(cls: type, name: str, user: type) -> bool:
     """As `Cart.MASS` or `cls.MASS`, or by a default argument. `user` has an object of `cls`."""
-    usual = _constants(_definer(cls, name))
+    usual = _constants(definer(cls, name))
     if name not in usual or hasattr(type(usual[name]), "__get__"):
         return False
     names = [name, *dependents(cls, name)]
     classes = "|".join(re.escape(each.__name__) for each in cls.__mro__)
     reading = re.compile(rf"\b({classes}|cls|__class__|type\([\w.]+\))\.({'|'.join(names)})\b")
-    modules = {sys.modules.get(each.__module__) for each in (*_bodies(cls), *_bodies(user))}
+    modules = {sys.modules.get(each.__module__) for each in (*bodies(cls), *bodies(user))}
     is_default = any(each.endswith("defaults__") for each in names)
     return is_default or any(reading.search(_source(module)) for module in modules)
 
@@ -94,9 +94,9 @@ def _is_new(formula: _Formula, value: Any) -> bool:
 def _scope(formula: _Formula, changes: Changes) -> dict[str, Any]:
     body = formula.body
     scope = {**vars(inspect.getmodule(body) or body), **_constants(body)}
-    for parent in _bodies(body)[1:]:
+    for parent in bodies(body)[1:]:
         own = {n: getattr(parent, n) for n in formula.uses if hasattr(parent, n)}
-        own = {n: changes.get((_definer(parent, n), n), value) for n, value in own.items()}
+        own = {n: changes.get((definer(parent, n), n), value) for n, value in own.items()}
         scope[parent.__name__] = SimpleNamespace(**own)
     return scope | {name: value for (target, name), value in changes.items() if target is body}
 
@@ -109,14 +109,14 @@ def _constants(body: Body) -> dict[str, Any]:
     return own | defaults | own.get("_field_defaults", {})
 
 
-def _bodies(body: Body) -> list[Any]:
+def bodies(body: Body) -> list[Any]:
     if isinstance(body, ModuleType):
         return [body]
     return [each for each in body.__mro__ if not _FOREIGN.match(each.__module__)]
 
 
-def _definer(body: Body, name: str) -> Body:
-    return next((each for each in _bodies(body) if name in _constants(each)), body)
+def definer(body: Body, name: str) -> Body:
+    return next((each for each in bodies(body) if name in _constants(each)), body)
 
 
 @lru_cache(maxsize=256)
@@ -129,7 +129,7 @@ def _source(body: Any) -> str:
 
 @lru_cache(maxsize=64)
 def _formulas(body: Body) -> list[_Formula]:
-    return [formula for each in reversed(_bodies(body)) for formula in _own_formulas(each)]
+    return [formula for each in reversed(bodies(body)) for formula in _own_formulas(each)]
 
 
 def _own_formulas(body: Body) -> Iterator[_Formula]:

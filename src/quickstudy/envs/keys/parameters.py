@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+import random
 import types
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -40,20 +41,30 @@ def is_numeric(value: Any) -> bool:
 
 def numbers_in(root: Any, *, private: bool = False) -> dict[str, Any]:
     """Copies of them, shallowest first. With `private`, all of its own state and no constants."""
-    found: dict[str, Any] = {}
+    found = ((key, x) for key, x in _places(root, private) if is_numeric(x))
+    return {key: x.copy() if isinstance(x, np.ndarray | list) else x for key, x in found}
+
+
+def seed_inner_generators(root: Any, seed: int) -> None:
+    """Seed the generators that its parts keep, which `reset(seed=...)` does not reach."""
+    for number, (_, value) in enumerate(_places(root, private=True)):
+        if isinstance(value, np.random.Generator):
+            value.bit_generator.state = type(value.bit_generator)([seed, number]).state
+        elif isinstance(value, np.random.RandomState | random.Random):
+            value.seed((seed + 1 + number) % 2**32)
+
+
+def _places(root: Any, private: bool) -> Iterator[tuple[str, Any]]:
     queue, visited = deque([("", root, 0)]), {id(root): root}
     for _ in range(_MOST_PLACES):
         if not queue:
             break
         prefix, owner, depth = queue.popleft()
         for suffix, value in _members(owner, private):
-            key = (prefix + suffix).removeprefix(".")
-            if is_numeric(value):
-                found[key] = value.copy() if isinstance(value, np.ndarray | list) else value
-            elif depth < _DEEPEST and id(value) not in visited:
+            yield (key := (prefix + suffix).removeprefix(".")), value
+            if depth < _DEEPEST and id(value) not in visited and not is_numeric(value):
                 visited[id(value)] = value
                 queue.append((key, value, depth + 1))
-    return found
 
 
 def _members(owner: Any, private: bool) -> Iterator[tuple[str, Any]]:

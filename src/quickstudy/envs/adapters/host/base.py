@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from quickstudy.core.errors import InputError, RunError, raised_by_user_code, suggestion, warn
+from quickstudy.core.errors import InputError, RunError, raised_by_user_code, suggestion
 from quickstudy.core.family import Family
 from quickstudy.core.tasks import describe_task
 from quickstudy.core.types import Task
@@ -75,24 +75,17 @@ class BlueprintFamily(Family):
     def _nominal(self, router: Router, key: str) -> Any:
         return router.nominal(key)
 
-    def _route_task(self, task: Task, unrouted: Collection[str] = ()) -> None:
-        """Of one that a user has described."""
+    def _route_task(self, task: Task, unrouted: Collection[str] = ()) -> list[str]:
+        """Of one that a user has described. Gives the keys that may be swallowed unread."""
         with self._router() as router:
             router.add({}, {key: value for key, value in task.items() if key not in unrouted}, {})
             router.require_arguments(task)
-        self._check_unvaried_keys(task)
-
-    def _check_unvaried_keys(self, task: Task) -> None:
-        """**kwargs, a dict or reset's options may swallow a misspelt key that was never tried."""
-        varied = {*self.variation.usual, *self.variation.ood}
-        for key in sorted(task.keys() - varied):
+        varied, unsure = {*self.variation.usual, *self.variation.ood}, []
+        for key in sorted(task.keys() - varied):  # the others are tried before training
             route = self.blueprint.route(key)
-            if isinstance(route, ResetOption):
-                place = "reset"
-            elif isinstance(route, Argument) and not route.is_declared:
-                place = route.path[0] if route.path[1:] else "**kwargs"
-            else:
-                continue
-            if offer := suggestion(key, varied - task.keys()):
-                raise InputError(f"{self.name} names no argument {key!r}.{offer}")
-            warn(f"{key} goes to {self.name}'s {place}, and may have no effect there.")
+            is_undeclared = isinstance(route, Argument) and not route.is_declared
+            if is_undeclared or isinstance(route, ResetOption):
+                if offer := suggestion(key, varied - task.keys()):
+                    raise InputError(f"{self.name} names no argument {key!r}.{offer}")
+                unsure.append(key)
+        return unsure

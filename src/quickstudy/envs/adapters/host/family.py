@@ -140,9 +140,10 @@ class HostFamily(BlueprintFamily):
         if self.blueprint.own_tasks and task:
             task = self._gather_own(task)
         own = [OWN_TASK] if self.blueprint.own_tasks else []
-        self._route_task(task, own)
+        unsure = self._route_task(task, own)
         with self.blame(task), closing(self.open(task)) as instance:
             self.check_spaces(instance.env, describe_task(task))
+        probes.require_read(self, task, unsure)
         return task
 
     def check_spaces(self, env: Any, cause: str) -> None:

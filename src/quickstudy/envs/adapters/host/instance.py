@@ -13,6 +13,7 @@ from quickstudy.core.tasks import task_id
 from quickstudy.core.types import Setter, Task, Traits
 from quickstudy.envs.adapters.host.sources import is_kept
 from quickstudy.envs.keys.applying import Assignment, Editors
+from quickstudy.envs.keys.parameters import seed_inner_generators
 from quickstudy.envs.keys.paths import parse_path
 from quickstudy.envs.keys.routes import Attribute, BySetter, Route, needs_constructor
 from quickstudy.envs.keys.writing import Loans, private_copy
@@ -51,6 +52,7 @@ class HostInstance:
     def __init__(self, blueprint: Blueprint, task: Task) -> None:
         self._blueprint = blueprint
         self._built_for: Any = None
+        self._has_played = False
         self._stream = np.random.default_rng(0)
         self.env: Any = None
         self.loans = Loans()  # in force during each call into the environment
@@ -94,7 +96,11 @@ class HostInstance:
 
     def reset(self, seed: int | None) -> Any:
         blueprint = self._blueprint
-        if blueprint.reset_seed is None and not blueprint.traits.seeds_every_reset:
+        if blueprint.traits.remembers and self._has_played:
+            self.rebuild()
+        self._has_played = True
+        always_seeds = blueprint.traits.seeds_every_reset or blueprint.traits.remembers
+        if blueprint.reset_seed is None and not always_seeds:
             return self._reset(seed)
         if seed is not None:
             self._stream = np.random.default_rng(seed)
@@ -157,12 +163,16 @@ class HostInstance:
                     self.env = blueprint.build(**self.assignment.arguments(given))
         self._undoing = self.assignment.undoing(self.env)
         self._editors: Editors = {}
+        self._has_played = False
         self._resets_with_seed: bool | None = None
         self.step = self._first_step
 
     def _reset(self, seed: int | None) -> Any:
         if self._resets_with_seed is None:
             self._resets_with_seed = reset_takes(self.env, "seed")
+        if self._blueprint.traits.remembers and seed is not None:
+            # Or else each new instance would repeat the same noise.
+            seed_inner_generators(self.env, seed)
         given = {"options": options} if (options := self.assignment.reset_options()) else {}
         if self._resets_with_seed:
             given["seed"] = seed  # type: ignore[assignment]
@@ -180,7 +190,10 @@ class HostInstance:
         return obs
 
     def _has_info(self, result: Any) -> bool:
-        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+        kinds = (
+            dict | list if hasattr(self.env, "single_action_space") else dict
+        )  # one for each lane
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], kinds)):
             return False
         # An old environment's Tuple observation can look the same.
         is_tuple = type(self.env.observation_space).__name__ == "Tuple"

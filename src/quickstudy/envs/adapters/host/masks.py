@@ -6,18 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from quickstudy.core.errors import InputError, warn
 from quickstudy.core.global_random import seeded_globals
 from quickstudy.core.masks import (
     Spaces,
     best_allowed,
     flag_span,
     flat_mask,
+    late_mask,
     masked,
+    require_no_stray_mask,
     solo_team_with,
     unusable_mask,
 )
-from quickstudy.core.spaces import Choices, Masked, SpaceMismatch, mask_span
+from quickstudy.core.spaces import Choices, Masked, SpaceMismatch
 from quickstudy.envs.adapters.host.base import BlueprintFamily
 from quickstudy.envs.adapters.host.instance import HostInstance
 from quickstudy.envs.wrappers import find_in_layers
@@ -33,7 +34,6 @@ class MaskedInstance:
         assert isinstance(spaces[1], Choices)
         self._host, self._action, self._name = host, spaces[1], name
         self._is_apart = isinstance(spaces[0], Masked)
-        self._flags = flat_mask(self._action, None)
         self._method: Callable[[], Any] | None = None
         self._error: Exception | None = None
         self.step: Callable[[Any], Any] = self._step
@@ -46,11 +46,6 @@ class MaskedInstance:
         self._method = _mask_method(self._host.env)  # a new task may have built a new environment
         return self._shown(obs, self._host.reset_info)
 
-    def random_action(self, rng: np.random.Generator) -> Any:
-        """It draws as many numbers whatever the mask, so tasks differ only where masks do."""
-        scores = rng.random(len(self._flags))
-        return self._action.legal(best_allowed(self._action, self._flags, scores)[None])[0]
-
     def _step(self, action: Any) -> tuple[Any, ...]:
         if self._error is not None:
             raise self._error
@@ -60,14 +55,14 @@ class MaskedInstance:
     def _shown(self, obs: Any, info: Any) -> Any:
         self._error = None
         try:
-            self._flags = flat_mask(self._action, self._mask(obs, info), must_allow=True)
+            flags = flat_mask(self._action, self._mask(obs, info), must_allow=True)
         except SpaceMismatch as problem:
             self._error = unusable_mask(self._name, problem)
         except Exception as error:  # of action_masks(), which may fail once the game is over
             self._error = error
         if self._error is not None:
-            self._flags = flat_mask(self._action, None)
-        return {"observation": obs, _KEY: self._flags} if self._is_apart else obs
+            flags = flat_mask(self._action, None)
+        return {"observation": obs, _KEY: flags} if self._is_apart else obs
 
     def _mask(self, obs: Any, info: Any) -> Any:
         if not self._is_apart:
@@ -93,11 +88,8 @@ def find_masks(family: BlueprintFamily, env_has_method: bool) -> None:
     # A user's live environment is reset only to be played.
     if env_has_method or (not family.blueprint.borrowed and _resets_with_mask(family)):
         expect_masks(family)
-    elif mask_span(spaces[0]):
-        warn(
-            f"{family.name}'s action_mask does not have a flag for each of the choices of "
-            f"{spaces[1]}, so it is only observed, and any action may be played."
-        )
+    else:
+        require_no_stray_mask(family.name, *spaces)
 
 
 def expect_masks(family: BlueprintFamily) -> None:
@@ -114,20 +106,12 @@ def has_mask_method(env: Any) -> bool:
     return _mask_method(env) is not None
 
 
-def require_no_late_masks(family: BlueprintFamily) -> None:
-    """Masks that `reset` did not announce would be ignored."""
-    if (spaces := _agent_spaces(family)) is None or flag_span(*spaces):
-        return
-    (task,) = family.sample(np.random.default_rng(0), 1, "train")
-    info = None
-    # The trial episodes report a failure, with its task and its step.
-    with suppress(Exception), seeded_globals(0), closing(family.open(task)) as instance:
-        info = instance.step(first_allowed(family.spaces, instance.reset(0)))[4]
-    if _mask_in(info) is not None:
-        raise InputError(
-            f"{family.name}'s info has an action_mask after step, but none after reset. Give it "
-            "there too, even if it allows every action, or add a method action_masks()."
-        )
+def require_no_late_mask(family: BlueprintFamily, info: Any) -> None:
+    """A mask that `reset` did not announce would be ignored."""
+    if _mask_in(info) is not None and not family.blueprint.borrowed:
+        spaces = _agent_spaces(family)
+        if spaces is not None and not flag_span(*spaces):
+            raise late_mask(family.name)
 
 
 def first_allowed(spaces: Spaces, obs: Any) -> Any:

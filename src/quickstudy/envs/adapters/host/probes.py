@@ -2,25 +2,36 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
-from itertools import chain, repeat
+from contextlib import closing, suppress
+from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import psutil
 
 from quickstudy.core.errors import ON_FAILURE, InputError, RunError
+from quickstudy.core.family import Family
 from quickstudy.core.global_random import seeded_globals
+from quickstudy.core.masks import flag_span
 from quickstudy.core.rewards import one_number
-from quickstudy.core.spaces import ActionSpace, Box, SpaceMismatch
+from quickstudy.core.spaces import Box, SpaceMismatch
 from quickstudy.core.tasks import describe_task
-from quickstudy.core.types import FAILED, Cost, Task
+from quickstudy.core.teams import Member
+from quickstudy.core.types import FAILED, SLOW_SECONDS, Cost, Task
 from quickstudy.envs.adapters.host.base import BlueprintFamily
+from quickstudy.envs.adapters.host.comparing import seeded_entropy
+from quickstudy.envs.adapters.host.masks import require_no_late_mask
+from quickstudy.envs.keys.parameters import is_numeric
 
 HORIZON_CAP = 10_000
 _HORIZON_CAP_SECONDS = 30
-_HORIZON_EPISODES = 5
+_HORIZON_EPISODES, _SLOW_HORIZON_EPISODES = 5, 3
 _TIMED_SECONDS = 0.05
+_TRIAL_TASKS, _READ_STEPS = 64, 1000
+
+_drawn: WeakKeyDictionary[Family, list[Task]] = WeakKeyDictionary()
 
 Live = Any  # an `Instance` that also has its `env`
 
@@ -44,6 +55,9 @@ class Trial(NamedTuple):
     seed: int | None  # of the reset
     actions: int = 0  # their seed
     hold: int = 1  # steps for which each is held
+    level: float | None = None  # at which all actions stay instead, from -1 to 1
+    moved: tuple[int, ...] = ()  # columns of the action that depart from all that
+    to: float | None = None  # their level; by default half the range away from the usual one
 
 
 class Horizon(NamedTuple):
@@ -51,34 +65,70 @@ class Horizon(NamedTuple):
     guessed: bool
 
 
-def random_actions(space: ActionSpace, seed: int) -> Iterator[Any]:
-    rng = np.random.default_rng(seed)
-    while True:
-        if isinstance(space, Box):
-            yield from space.legal(rng.uniform(-1, 1, (64, space.size)).astype(np.float32))
-        else:
-            yield from space.legal(rng.integers(space.counts, size=(64, len(space.counts))))
+class Script:
+    """A trial's actions. Masks do not change what it draws, so two episodes stay comparable."""
+
+    def __init__(self, family: Family, trial: Trial) -> None:
+        team, self._space = family.team, family.spaces[1]
+        self._trial, self._rng, self._steps = trial, np.random.default_rng(trial.actions), 0
+        seats = [Member(None, *family.spaces)] if team is None else team.seats
+        # Of each discrete column: its choices, and where their flags are in the observation.
+        self._choices: dict[int, tuple[int, int | None]] = {}
+        column = 0
+        for seat, start in zip(seats, [0] if team is None else team.starts, strict=False):
+            if not isinstance(seat.action, Box):
+                span, counts = flag_span(seat.observation, seat.action), seat.action.counts
+                for part, count in enumerate(counts):
+                    flags = None if span is None else start + span[0] + sum(counts[:part])
+                    self._choices[column + part] = count, flags
+            column += seat.action_width
+
+    def act(self, obs: np.ndarray, first: bool = False) -> np.ndarray:
+        """From a flat observation to an action as a policy gives it."""
+        trial, (shape, dtype) = self._trial, self._space.policy_action
+        if self._steps % trial.hold == 0:
+            drawn = self._rng.uniform(-1, 1, shape)
+            self._levels = levels = drawn if trial.level is None else np.full(shape, trial.level)
+            for column in trial.moved:
+                levels[column] = levels[column] % 2 - 1 if trial.to is None else trial.to
+        self._steps += 1
+        action = self._levels.copy()
+        for column, (count, flags) in self._choices.items():
+            allowed = () if flags is None else np.flatnonzero(obs[flags : flags + count])
+            choices: Any = allowed if len(allowed) else range(count)
+            place = int((action[column] + 1) / 2 * len(choices))
+            action[column] = choices[min(place, len(choices) - 1)]
+        return action.astype(dtype)
+
+    def legal(self, obs: np.ndarray) -> Any:
+        return self._space.legal(self.act(obs)[None])[0]
+
+    def observe(self, reward: float, done: bool) -> None:
+        """A sampler's players have this method."""
+
+
+def trial_tasks(family: Family) -> list[Task]:
+    """All probes share one draw, since a simulator's own tasks cost a build and a reset."""
+    if family not in _drawn:
+        _drawn[family] = family.sample(np.random.default_rng(0), _TRIAL_TASKS, "train")
+    return _drawn[family]
 
 
 def episode(
     family: BlueprintFamily, instance: Live, task: Task, trial: Trial, limit: int, pulse: Pulse
 ) -> Iterator[Row]:
     """The first observation, then a row for each step."""
-    observation_space, action_space = family.spaces
-    if hasattr(instance, "random_action"):  # it knows its masks
-        actions: Iterator[Any] = map(
-            instance.random_action, repeat(np.random.default_rng(trial.actions))
-        )
-    else:
-        drawn = random_actions(action_space, trial.actions)
-        actions = (action.copy() for action in drawn for _ in range(trial.hold))
+    observation_space, script, flat = family.spaces[0], Script(family, trial), np.zeros(0)
     for step in range(limit + 1):
         pulse(task, step)
         doing, advice = (f"at step {step}", ON_FAILURE) if step else ("in reset", "")
         with family.blame(task, doing, advice):
             obs, reward, terminated, truncated, info = (
-                instance.step(next(actions)) if step else (instance.reset(trial.seed), 0, 0, 0, {})
+                instance.step(script.legal(flat))
+                if step
+                else (instance.reset(trial.seed), 0, 0, 0, {})
             )
+            require_no_late_mask(family, info)
             try:
                 flat = observation_space.flatten(obs).copy()
             except SpaceMismatch as error:
@@ -114,6 +164,23 @@ def alike(first: Sequence[Row], second: Sequence[Row]) -> bool:
     return first_difference(first, second) is None
 
 
+def require_read(family: BlueprintFamily, task: Task, keys: Sequence[str]) -> None:
+    """**kwargs, a dict or reset's options may swallow a misspelt key."""
+    for key in () if family.recipe.allow_no_effect else keys:
+        others = [{name: x for name, x in task.items() if name != key}]
+        if is_numeric(task[key]):  # in case it is the simulator's own value
+            others.append({**task, key: np.add(np.multiply(task[key], 2), 1).tolist()})
+        steps = min(family.spec.horizon, _READ_STEPS)
+        play = partial(trace, family, trial=Trial(0, hold=10), limit=steps, pulse=no_pulse)
+        with suppress(RunError), seeded_entropy():  # it fails with another value, so it reads it
+            rows = play(task)
+            if all(alike(rows, play(other)) for other in others):
+                raise InputError(
+                    f"{family.name} names no argument {key!r}, and giving it changed nothing in a "
+                    "trial episode. Check the name, or pass --allow-no-effect."
+                )
+
+
 def open_instance(family: BlueprintFamily, task: Task, pulse: Pulse) -> closing[Live]:
     pulse(task, 0)
     with family.blame(task):
@@ -124,12 +191,12 @@ def find_horizon(family: BlueprintFamily, pulse: Pulse = no_pulse) -> Horizon:
     """The length of random episodes, or twice the longest where they differ."""
     deadline = time.monotonic() + _HORIZON_CAP_SECONDS
     lengths: list[int] = []
-    for seed, task in enumerate(
-        family.sample(np.random.default_rng(0), _HORIZON_EPISODES, "train")
-    ):
+    for seed, task in enumerate(trial_tasks(family)[:_HORIZON_EPISODES]):
+        start, is_slow = time.monotonic(), False
         with seeded_globals(seed), open_instance(family, task, pulse) as instance:
             rows = episode(family, instance, task, Trial(seed, seed), HORIZON_CAP, pulse)
             for length, row in enumerate(rows):
+                is_slow = is_slow if length else time.monotonic() - start > SLOW_SECONDS
                 if row.terminated or row.truncated:
                     lengths.append(length)
                 elif length == HORIZON_CAP or time.monotonic() > deadline:
@@ -138,7 +205,8 @@ def find_horizon(family: BlueprintFamily, pulse: Pulse = no_pulse) -> Horizon:
                         f"after {length} steps (the cap is {HORIZON_CAP} steps or "
                         f"{_HORIZON_CAP_SECONDS} s). Give one with --horizon N."
                     )
-        if len(lengths) > 1 and time.monotonic() > deadline - _HORIZON_CAP_SECONDS / 2:
+        is_late = len(lengths) > 1 and time.monotonic() > deadline - _HORIZON_CAP_SECONDS / 2
+        if is_late or (is_slow and len(lengths) >= _SLOW_HORIZON_EPISODES):
             break
     if len(set(lengths)) == 1:
         return Horizon(lengths[0], guessed=False)
@@ -146,19 +214,12 @@ def find_horizon(family: BlueprintFamily, pulse: Pulse = no_pulse) -> Horizon:
 
 
 def measure_cost(family: BlueprintFamily, pulse: Pulse = no_pulse) -> Cost:
-    (task,) = family.sample(np.random.default_rng(0), 1, "train")
-    process = psutil.Process()
+    task, process = trial_tasks(family)[0], psutil.Process()
+    limit = min(family.spec.horizon, 50)
     memory, start = process.memory_info().rss, time.perf_counter()
     with seeded_globals(0), open_instance(family, task, pulse) as instance:
         build_seconds = time.perf_counter() - start
-        first = episode(family, instance, task, Trial(0), 1, pulse)
-        next(first)
-        reset_seconds = time.perf_counter() - start - build_seconds
-        next(first)
-        memory_bytes = max(process.memory_info().rss - memory, 0)
-
-        durations = []
-        untimed_step = instance.step
+        durations: list[float] = []
 
         def timed_step(action: Any) -> Any:
             start = time.perf_counter()
@@ -166,11 +227,17 @@ def measure_cost(family: BlueprintFamily, pulse: Pulse = no_pulse) -> Cost:
             durations.append(time.perf_counter() - start)
             return result
 
-        instance.step = timed_step
+        first = episode(family, instance, task, Trial(0), limit, pulse)
+        next(first)
+        reset_seconds = time.perf_counter() - start - build_seconds
+        ended = any(next(first)[2:4])  # untimed, since a first step may compile
+        memory_bytes = max(process.memory_info().rss - memory, 0)
+
+        untimed_step, instance.step = instance.step, timed_step
         deadline = time.monotonic() + _TIMED_SECONDS
-        limit = min(family.spec.horizon, 50)
-        episodes = (episode(family, instance, task, Trial(n, n), limit, pulse) for n in range(20))
-        for _ in chain.from_iterable(episodes):
+        more = 20 if reset_seconds < SLOW_SECONDS else int(ended or limit == 1)
+        later = (episode(family, instance, task, Trial(n, n), limit, pulse) for n in range(more))
+        for _ in chain(first, chain.from_iterable(later)):
             if durations and time.monotonic() > deadline:
                 break
     return Cost(float(np.median(durations)), build_seconds, memory_bytes, reset_seconds)

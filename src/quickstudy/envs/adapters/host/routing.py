@@ -26,9 +26,12 @@ from quickstudy.envs.adapters.host.comparing import (
 from quickstudy.envs.adapters.host.defaults import declared_settings, kept_settings, used_settings
 from quickstudy.envs.adapters.host.instance import Blueprint, HostInstance, reset_takes
 from quickstudy.envs.adapters.host.sources import Source
+from quickstudy.envs.keys.copies import last_name, stale_use
+from quickstudy.envs.keys.holding import can_be_watched
 from quickstudy.envs.keys.parameters import is_numeric, listed, numbers_in
 from quickstudy.envs.keys.paths import MISSING, Path, along, is_mujoco_model, parse_path, read
 from quickstudy.envs.keys.places import attribute_route, model_route, stored_at
+from quickstudy.envs.keys.records import derives_from
 from quickstudy.envs.keys.routes import (
     Argument,
     Attribute,
@@ -80,7 +83,12 @@ class Router:
             self._change(routes=dict.fromkeys(waiting, BySetter()) | dict(self.blueprint.routes))
             self._change(routes={k: x for k, x in self.blueprint.routes.items() if k not in others})
         for key in waiting.keys() - self.blueprint.routes.keys():
-            self._adopt(key, self._declared_argument(parse_path(key)), others)
+            self._adopt(key, route := self._declared_argument(path := parse_path(key)), others)
+            if route is not None:
+                self._require_no_stale_use(key, read(self._given(path[0]), path[1:]), [], route)
+        for key in passed.keys() & named.keys():
+            if not same(passed[key], default := named[key].default):
+                self._require_no_stale_use(key, default, [], Argument((key,)))
         for key in sorted(passed.keys() - named.keys()):
             if not self._takes_fixed(key):
                 others[key] = waiting[key] = passed[key]
@@ -221,6 +229,7 @@ class Router:
             if built is MISSING:
                 places, home = along(core, path), stored_at(core, path)
                 behind = along(core, home or ())
+            usual = private_copy(x) if is_numeric(x := read(core, path)) else x
             if may_be_label and self._is_label(instance, key, value):
                 return None
         present = places[-1] if built is MISSING else built
@@ -234,7 +243,8 @@ class Router:
                 stored = attribute_route(self.opened, start, home, behind)
                 has_setter = getattr(getattr(type(places[-2]), path[-1], None), "fset", None)
                 route = dataclasses.replace(route, also=stored) if has_setter else stored
-            return self._tried(key, route, value)
+            self._require_no_stale_use(key, present, places[:-1], route)
+            return self._tried(key, route, value, built, usual)
 
         is_in_model = any(map(is_mujoco_model, places[:-1]))
         if len(path) == 1 and takes_any and self._passes_on(key, value, before, may_be_label):
@@ -245,13 +255,15 @@ class Router:
         if path[1:] and not is_in_model and (path[0] in named or takes_any):
             route = self._inside_argument(key, value, holder, present, may_be_label)
             if route is not None:
+                self._require_no_stale_use(key, read(holder, path[1:]), places[:-1], route)
                 return route
         if may_be_label and not (is_numeric(present) or isinstance(present, bool | str)):
             return None
         if present is MISSING or callable(present):
             raise self._unknown(key)
         if is_in_model:
-            return self._tried(key, model_route(self.opened, start, path, places), value)
+            field = model_route(self.opened, start, path, places)
+            return self._tried(key, field, value, built, usual)
         return attribute()
 
     def _is_label(self, instance: HostInstance, key: str, cell: Any) -> bool:
@@ -379,12 +391,29 @@ class Router:
             self._refusals[key] = f" The constructor refused it inside {route.path[0]}: {reason}."
             return False
 
-    def _tried(self, key: str, route: Attribute | ModelField, value: Any) -> Route:
-        """Set the value, and see whether the constructor reads it and what reset does with it."""
-        with self.plain() as instance:
-            own = private_copy(read(unwrapped(instance.env), route.path))
-            start(instance)
-            usual = private_copy(read(unwrapped(instance.env), route.path))
+    def _require_no_stale_use(self, key: str, own: Any, owners: list[Any], route: Route) -> None:
+        """`owners` are the objects that the key's path leads through."""
+        path, classes = parse_path(key), list[Any](map(type, owners))
+        roots = tuple(dict.fromkeys([self._source.creator, *classes]))
+        reason = stale_use(roots, last_name(path), own, isinstance(route, Argument))
+        if isinstance(route, Attribute) and route.origin is None and not route.in_reset:
+            is_hidden = not can_be_watched(classes[0])
+            if is_hidden or any(map(derives_from, classes, path)):
+                reason = "its constructor cannot be watched, and may work other values out from it"
+        if reason:
+            raise InputError(
+                f"Cannot set {self._name}'s {key}: {reason}, so the simulator would be partly the "
+                f"old one. Make {last_name(path)} an argument of the constructor, and work out "
+                "there all that follows from it."
+            )
+
+    def _tried(
+        self, key: str, route: Attribute | ModelField, value: Any, own: Any, usual: Any
+    ) -> Route:
+        """Set the value, and see whether the constructor reads it and what reset does with it.
+
+        The simulator has `own` there once it is built, and `usual` after a reset.
+        """
         was_read, kept = self._kept(key, route, value)
         replaced = same(kept, usual) and put(kept, (), value) is not kept
         if replaced and isinstance(own, float):  # or else reset may only have clipped it

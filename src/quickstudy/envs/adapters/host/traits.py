@@ -1,24 +1,26 @@
 """Try a host environment for the habits that would silently spoil a run."""
 
 import copy
+import dataclasses
 import re
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 from unittest import mock
 
 import numpy as np
+from gymnasium.vector import SyncVectorEnv
 
 from quickstudy.core.errors import InputError, RunError
 from quickstudy.core.global_random import seeded_globals
 from quickstudy.core.tasks import task_id
-from quickstudy.core.types import Task, Traits
-from quickstudy.envs.adapters.host import probes
+from quickstudy.core.types import SLOW_SECONDS, Task, Traits
+from quickstudy.envs.adapters.host import files, probes
 from quickstudy.envs.adapters.host.base import BlueprintFamily
 from quickstudy.envs.adapters.host.comparing import same, seeded_entropy
 from quickstudy.envs.adapters.host.failures import worst_reward
 from quickstudy.envs.adapters.host.probes import Live, Row, Trial, alike
-from quickstudy.envs.keys.parameters import numbers_in
+from quickstudy.envs.keys.parameters import numbers_in, seed_inner_generators
 from quickstudy.envs.keys.routes import needs_constructor
 from quickstudy.envs.keys.writing import private_copy
 from quickstudy.envs.wrappers import layers, unwrapped
@@ -33,54 +35,88 @@ class Examination(NamedTuple):
     traits: Traits
     reproducible: bool
     reseeds: bool  # reset seeds itself with a constant
-    remembers: bool  # an episode depends on the ones before it
-    normalizer: str | None  # a wrapper that keeps running statistics
+    episodes: tuple[list[Row], ...]  # of the first trial task, with the seeds 0 and 1
 
 
 def examine(
     family: BlueprintFamily, side_by_side: bool, steps: int, pulse: probes.Pulse
 ) -> Examination:
     """`side_by_side` says that a process may hold more than one instance."""
-    known = family.blueprint.traits
-    first, *others = family.sample(np.random.default_rng(0), 8, "train")
+    first, *others = probes.trial_tasks(family)
     other = next((task for task in others if task_id(task) != task_id(first)), first)
     bench = _Bench(family, first, other, min(steps, family.spec.horizon), pulse)
+    with files.FileWatch(family) as watch:
+        found, is_disturbed = _habits(bench, side_by_side)
+    if watch.reads.versions or is_disturbed:
+        bench.require_parted_by_processes(found.episodes[0] if is_disturbed else None)
+    traits = dataclasses.replace(found.traits, worst_reward=worst_reward(family, pulse))
+    return found._replace(traits=traits)
 
+
+def _habits(bench: "_Bench", side_by_side: bool) -> tuple[Examination, bool]:
+    """Also whether a second instance changes an episode that otherwise repeats."""
+    family, known, start = bench.family, bench.family.blueprint.traits, time.monotonic()
     with bench.open() as instance:
         declared = bool(getattr(unwrapped(instance.env), "one_per_process", False))
         usual, following = bench.play_two(instance, 0)
+        reseeded = bench.play_two(instance, 1)
         normalizer, repeated = bench.play_watching_wrappers(instance)
-    with bench.open() as instance:
-        reproducible, goes_on = map(alike, (usual, following), bench.play_two(instance, 0))
-        compounds = bench.compounds(instance)
+        cost, seconds = family.known_cost, (time.monotonic() - start) / 5  # for each episode
+        is_slow = (cost.fixed_seconds if cost else seconds) > SLOW_SECONDS
+        compounds = known.rebuilds or bench.compounds(instance)
+
+    tries_two = side_by_side and not (declared or known.one_per_process)
+    is_disturbed = tries_two and bench.disturbed(usual)
+    reproducible = goes_on = True  # as an undisturbed episode has just shown of the first
+    if is_disturbed or not (tries_two and is_slow):
+        with bench.open() as instance:
+            reproducible, goes_on = map(alike, (usual, following), bench.play_two(instance, 0))
     remembers = reproducible and not alike(usual, repeated)
+    if normalizer and (remembers or not (reproducible or bench.wrappers_repeat())):
+        raise running_statistics(family.name, normalizer)
+    if remembers and (known.remembers or family.backend == "vector" or bench.counts_resets()):
+        raise InputError(
+            f"An episode of {family.name} depends on the ones before it, even with the same seed, "
+            "so controllers would be compared on different plants. Have reset clear all its state, "
+            "and draw what should differ from self.np_random."
+        )
+    if remembers:  # so look again, with a new instance for each episode
+        traits = dataclasses.replace(known, remembers=True)
+        family.blueprint = dataclasses.replace(family.blueprint, traits=traits)
+        return _habits(bench, side_by_side)
 
     one_start = reseeds = seeds_every_reset = False
     if reproducible and family.recipe.reset_seed is None:
-        with bench.open() as instance:
-            one_start, stalls = bench.ignores_seed(instance, usual, following)
-            reseeds = one_start and bench.reseeds(instance)
+        one_start, stalls = map(alike, (usual, following), reseeded)
+        if (one_start or stalls) and not is_slow:
+            with bench.open() as instance:
+                one_start, stalls = bench.ignores_seed(instance, usual, following)
+                reseeds = one_start and bench.reseeds(instance)
         seeds_every_reset = not one_start and (stalls or not goes_on)
-    if reproducible and other is not first and not compounds:
-        compounds = not alike(usual, bench.after_other_task(play=not remembers))
     if not reproducible:
+        is_disturbed = is_disturbed and bench.disturbed(None)
         with seeded_entropy():
             compounds = bench._replace(seeds=True).compounds_without_noise() or compounds
-    shares = declared or known.one_per_process
-    shares = shares or (side_by_side and bench.disturbed(usual if reproducible else None))
+    elif bench.in_place and not compounds:
+        compounds = not alike(usual, bench.after_other_task(play=True))
 
-    traits = Traits(
-        one_per_process=shares,
-        rebuilds=compounds or known.rebuilds,
+    traits = dataclasses.replace(
+        known,
+        one_per_process=declared or known.one_per_process or is_disturbed,
+        rebuilds=compounds,
         seeds_every_reset=seeds_every_reset or known.seeds_every_reset,
         one_start=one_start,
-        same_start=known.same_start,
-        scheduled=known.scheduled,
-        worst_reward=worst_reward(family, pulse),
     )
-    if normalizer and not remembers and (reproducible or bench.wrappers_repeat()):
-        normalizer = None  # its statistics are only a log
-    return Examination(traits, reproducible, reseeds, remembers, normalizer)
+    found = Examination(traits, reproducible, reseeds, (usual, reseeded[0]))
+    return found, is_disturbed and reproducible
+
+
+def running_statistics(name: str, wrapper: str) -> InputError:
+    return InputError(
+        f"{name} is wrapped in {wrapper}, whose running statistics differ between instances and "
+        "would be in no checkpoint or export. Remove it: quickstudy normalizes observations and "
+        "rewards by itself."
+    )
 
 
 class _Bench(NamedTuple):
@@ -90,6 +126,13 @@ class _Bench(NamedTuple):
     steps: int
     pulse: probes.Pulse
     seeds: bool = False  # its generators by hand, since reset does not
+
+    @property
+    def in_place(self) -> Task:
+        """The other task's values, where they differ and need no new instance."""
+        route = self.family.blueprint.route
+        other = {k: x for k, x in self.other.items() if not same(x, self.task.get(k))}
+        return {k: x for k, x in other.items() if not needs_constructor(route(k))}
 
     def open(self, task: Task | None = None) -> Any:
         with seeded_globals(0):
@@ -119,7 +162,7 @@ class _Bench(NamedTuple):
             instance.assign(task)
 
     def play_watching_wrappers(self, instance: Live) -> tuple[str | None, list[Row]]:
-        wrappers = list(layers(instance.env))[:-1]
+        wrappers = _stack(instance.env)[:-1]
         before = [_statistics(wrapper) for wrapper in wrappers]
         rows = self.play(instance, Trial(0))
         changed = (w for w, was in zip(wrappers, before, strict=True) if _statistics(w) != was)
@@ -128,7 +171,7 @@ class _Bench(NamedTuple):
     def wrappers_repeat(self) -> bool:
         """Whether they give one episode twice, when a noisy simulator's results are replayed."""
         with self.open() as instance:
-            core, results = unwrapped(instance.env), []
+            core, results = _stack(instance.env)[-1], []
 
             def recorded(method: Any) -> Any:
                 def call(*arguments: Any, **named: Any) -> Any:
@@ -171,20 +214,56 @@ class _Bench(NamedTuple):
 
     def compounds(self, instance: Live) -> bool:
         """Whether tasks A, B, A leave other numbers in it than A did. Noise cannot hide that."""
-        route = self.family.blueprint.route
-        in_place = {k: x for k, x in self.other.items() if not needs_constructor(route(k))}
         self.assign(instance, self.task)
         numbers = _state(instance)
-        self.assign(instance, {**self.task, **in_place})
+        self.assign(instance, {**self.task, **self.in_place})
         self.assign(instance, self.task)
-        return bool(in_place) and _state(instance) != numbers
+        return bool(self.in_place) and _state(instance) != numbers
 
     def after_other_task(self, play: bool) -> list[Row]:
-        with self.open(self.other) as instance:
+        other = {**self.task, **self.in_place}
+        with self.open(other) as instance:
             if play:
-                self.play(instance, Trial(1, 1), self.other)
+                self.play(instance, Trial(1, 1), other)
             self.assign(instance, self.task)
             return self.play(instance, Trial(0))
+
+    def counts_resets(self) -> bool:
+        """Whether each reset moves it on, as to the next day of a data file.
+
+        With a new instance for each episode, it would never get past the first day.
+        """
+        episodes = []
+        for resets in (1, 2):
+            with self.open() as instance:
+                for _ in range(resets):
+                    self._replace(steps=0).play(instance, Trial(0))
+                self.assign(instance, self.task)  # a value that drifts from its task is no count
+                seed_inner_generators(instance.env, 0)
+                episodes.append(self.play(instance, Trial(0)))
+        return not alike(*episodes)
+
+    def require_parted_by_processes(self, alone: list[Row] | None) -> None:
+        """With `alone`, an instance must play that episode while one in another process runs."""
+
+        def elsewhere(task: Task, trial: Trial) -> files.Reads:
+            return files.reads_elsewhere(self.family, task, trial, self.steps, self.pulse)
+
+        rows: list[Row] = []
+        with ExitStack() as stack, seeded_globals(0):
+            if alone is not None:
+                episode = self.rows(stack.enter_context(self.open()), Trial(0))
+                rows.append(next(episode))
+            first = elsewhere(self.other, Trial(1, 1))
+            with suppress(RunError):
+                rows += episode if rows else []
+        if first.versions:
+            files.require_no_shared_files(self.family, first, elsewhere(self.task, Trial(0)))
+        if alone is not None and not (len(rows) == len(alone) and alike(alone, rows)):
+            raise InputError(
+                f"Instances of {self.family.name} change each other's episodes even from separate "
+                "processes, so they share a file, a server or a device. Give each its own."
+            )
 
     def ignores_seed(self, instance: Live, *usual: list[Row]) -> list[bool]:
         """Whether a seeded episode does, and the one after it. Two seeds may agree by chance."""
@@ -232,6 +311,12 @@ class _Bench(NamedTuple):
                 self.play(second, Trial(1, 1), self.other)
             return True
         return alone is not None and not alike(alone, rows)
+
+
+def _stack(env: Any) -> list[Any]:
+    """Its layers, and then those of the first member of a `SyncVectorEnv`."""
+    *wrappers, core = layers(env)
+    return [*wrappers, *(layers(core.envs[0]) if isinstance(core, SyncVectorEnv) else [core])]
 
 
 def _state(instance: Live) -> int:

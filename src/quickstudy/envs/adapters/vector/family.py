@@ -1,6 +1,8 @@
 """A task family made from a vector environment. Each lane has a task of its own."""
 
+import dataclasses
 from collections.abc import Mapping
+from contextlib import ExitStack
 from itertools import islice
 from typing import Any
 
@@ -8,16 +10,21 @@ import gymnasium
 import numpy as np
 
 from quickstudy.core.errors import InputError
-from quickstudy.core.spaces import describe_action_space, describe_space
-from quickstudy.core.types import Split, Task
+from quickstudy.core.masks import flag_span, masked, require_no_stray_mask
+from quickstudy.core.spaces import Choices, describe_action_space, describe_space
+from quickstudy.core.types import Split, Task, Traits
+from quickstudy.envs.adapters.host import probes, traits
 from quickstudy.envs.adapters.host.base import BlueprintFamily
-from quickstudy.envs.adapters.host.instance import Blueprint
-from quickstudy.envs.adapters.host.routing import Router
+from quickstudy.envs.adapters.host.family import declared_horizon
+from quickstudy.envs.adapters.host.instance import Blueprint, HostInstance
+from quickstudy.envs.adapters.host.masks import has_mask_method
+from quickstudy.envs.adapters.host.routing import Router, start
 from quickstudy.envs.adapters.host.sources import Source
-from quickstudy.envs.adapters.vector.lanes import Lanes, pool_config
+from quickstudy.envs.adapters.vector.lanes import Lanes, OneLane, pool_config
+from quickstudy.envs.adapters.vector.masks import KEY, by_lane
 from quickstudy.envs.tasks.distributions import task_value
 from quickstudy.envs.tasks.recipe import Recipe
-from quickstudy.envs.wrappers import find_in_layers, layers
+from quickstudy.envs.wrappers import find_in_layers, layers, unwrapped
 
 
 class VectorFamily(BlueprintFamily):
@@ -40,9 +47,35 @@ class VectorFamily(BlueprintFamily):
         self.takes_seed = "seed" in named or takes_any
         with self._router() as router:
             self._route_keys(router)
-            with router.plain() as instance:
-                self._describe(instance.env)
-        self.varies = bool(self.variation.usual)
+            with router.plain() as instance, ExitStack() as stack:
+                # A SyncVectorEnv or an AsyncVectorEnv has members, with wrappers of their own.
+                core = unwrapped(instance.env)
+                self._has_members = hasattr(core, "env_fns")
+                member = getattr(core, "envs", [None])[0] if self._has_members else None
+                if self._has_members and member is None:
+                    stack.callback((member := core.env_fns[0]()).close)
+                self._describe(instance.env, member)
+                self._find_masks(instance, member)
+        self.varies, self._is_examined = bool(self.variation.usual), False
+
+    @property
+    def is_examined(self) -> bool:
+        return self._is_examined
+
+    def examine(self, side_by_side: bool, pulse: probes.Pulse) -> Traits:
+        found = traits.examine(self, self._has_members, traits.BRIEF, pulse).traits
+        if found.one_per_process and self._has_members:
+            raise InputError(
+                f"The members of {self.name} share state, so its lanes would disturb each other. "
+                "Name the single environment, whose instances then get a process each."
+            )
+        return Traits(rebuilds=found.rebuilds)
+
+    def adopt(self, found: Traits) -> None:
+        self.blueprint, self._is_examined = dataclasses.replace(self.blueprint, traits=found), True
+
+    def open(self, task: Task) -> OneLane:
+        return OneLane(self, task)
 
     def parameters(self) -> dict[str, Any]:
         with self._router() as router:
@@ -58,7 +91,7 @@ class VectorFamily(BlueprintFamily):
     def task_from(self, values: Mapping[str, Any]) -> Task:
         """What the values leave out keeps its default."""
         task = {key: task_value(value) for key, value in values.items()}
-        self._route_task(task)
+        probes.require_read(self, task, self._route_task(task))
         return task
 
     def open_batch(self, num_envs: int, threads: int) -> Lanes:
@@ -67,13 +100,21 @@ class VectorFamily(BlueprintFamily):
     def _nominal(self, router: Router, key: str) -> Any:
         return _of_a_lane(router.nominal(key))
 
-    def _describe(self, env: Any) -> None:
-        for name in (type(layer).__name__ for layer in layers(env)):
-            if name in ("NormalizeObservation", "NormalizeReward"):
-                raise InputError(
-                    f"{self.name} is wrapped in {name}, whose running statistics would be in no "
-                    "checkpoint or export. Remove it: quickstudy normalizes by itself."
-                )
+    def _find_masks(self, instance: HostInstance, member: Any) -> None:
+        self.calls_masks = has_mask_method(instance.env) or has_mask_method(member)
+        if isinstance(self.spaces[1], Choices) and not flag_span(*self.spaces):
+            if not self.calls_masks and not self._is_pool:
+                start(instance)
+            if self.calls_masks or by_lane(instance.reset_info, KEY):
+                self.spaces = masked(*self.spaces), self.spaces[1]
+            require_no_stray_mask(self.name, *self.spaces)
+
+    def _describe(self, env: Any, member: Any) -> None:
+        # Trial episodes find other such wrappers, but cannot look into an AsyncVectorEnv.
+        for layer in (*layers(env), *layers(member)):
+            is_known = type(layer).__name__ in ("NormalizeObservation", "NormalizeReward")
+            if is_known and getattr(layer, "update_running_mean", True):
+                raise traits.running_statistics(self.name, type(layer).__name__)
         self.spaces = (
             describe_space(env.single_observation_space),
             describe_action_space(env.single_action_space),
@@ -86,6 +127,7 @@ class VectorFamily(BlueprintFamily):
             or find_in_layers(env, "max_episode_steps")
             or pool_config(env).get("max_episode_steps")
             or getattr(env.spec, "max_episode_steps", None)
+            or declared_horizon(member, None)
         )
         if not self.known_horizon:
             raise InputError(f"{self.name} declares no step limit. Give one with --horizon N.")
