@@ -69,6 +69,15 @@ def test_so_is_a_place_inside_settings():
             qs.tasks(simulator(top, "", takes, sets), vary={"config.mass": SOME})
 
 
+def test_so_is_a_factorys_variable():
+    def make():
+        load = 1.5
+        return Slider(mass=load, drag=load / 6)
+
+    with pytest.raises(qs.InputError, match="make also uses its variable load"):
+        qs.tasks(make, vary={"mass": SOME})
+
+
 SOUND = {
     "derived from the attribute": (
         "",

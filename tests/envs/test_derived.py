@@ -222,6 +222,27 @@ def test_a_hidden_value_that_matters_only_late(hide):
     assert_reaches(lambda: Late(), "mass", lambda x: Late(given=x))
 
 
+def test_a_value_kept_from_a_late_first_use():
+    class Lazy(Slider):
+        max_episode_steps = 130
+
+        def __init__(self):
+            self.mass, self.drag, self.brake = 1.0, 0.0, None
+
+        def reset(self, **options):
+            self.steps, self.drag = 0, 0.0
+            return super().reset(**options)
+
+        def step(self, action):
+            self.steps += 1
+            if self.steps > 120:
+                self.drag = self.brake = self.brake or self.mass
+            return super().step(action)
+
+    family = qs.tasks(Lazy, vary={"mass": SOME})
+    assert "rebuilt for each task" in dict(require_trainable(family, HERE))["instances"]
+
+
 def test_a_value_kept_from_first_use_shows_through_noise():
     class Lazy(Slider):
         def __init__(self):

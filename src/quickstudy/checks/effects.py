@@ -30,7 +30,7 @@ _TRIALS = (
 )
 _SECONDS, _FEWEST_PAIRS, _MOST_PAIRS, _AMPLE_STEPS = 4.0, 3, 200, 2000  # for one key or action
 _EPISODE_SECONDS, _PROBE_STEP_SECONDS, _MOST_FLOATS = 10.0, 5e-5, 10_000_000
-_OOD_DRAWS, _VALUES_PER_KEY, _BASES, _KEPT_EPISODES = 64, 8, 3, 16
+_DRAWS, _VALUES_PER_KEY, _BASES, _KEPT_EPISODES = 256, 8, 3, 16
 _NOISY_STEPS, _NOISY_ACTION_STEPS = 50, 200
 _REPEATS = (8, 24, 96)  # of each of two cases
 _SHUFFLES = 1999
@@ -92,6 +92,8 @@ class EffectTest:
     def of_key(self, groups: Sequence[Sequence[Task]]) -> Effect:
         """A group's tasks differ in one key alone, and its first two differ most."""
         low, high, *_ = groups[0]
+        if task_id(low) == task_id(high):
+            return None
         middle = [(low, task) for task in groups[0][2:]]
         tasks = cycle([*((x[0], x[1]) for x in islice(cycle(groups), len(_TRIALS))), *middle])
         pairs = ((Case(a, t), Case(b, t)) for (a, b), t in zip(tasks, _trials(), strict=False))
@@ -191,9 +193,9 @@ class _Noise(Exception):
 def key_groups(family: Family, key: str, drawn: Sequence[Task]) -> list[list[Task]]:
     """A few tasks, each with several values of the key: the lowest and the highest first."""
     values = [task[key] for task in drawn if key in task]
-    if key in family.variation.ood:
-        rng = np.random.default_rng(0)
-        values += [family.variation.ood[key].sample(rng) for _ in range(_OOD_DRAWS)]
+    rng = np.random.default_rng(0)
+    for varied in (family.variation.usual, family.variation.ood):
+        values += [varied[key].sample(rng) for _ in range(_DRAWS if key in varied else 0)]
     values = list({task_id(value): value for value in values}.values())
     if all(map(is_numeric, values)):
         ends = [pick(values, key=np.sum) for pick in (min, max)]

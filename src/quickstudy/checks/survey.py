@@ -65,7 +65,7 @@ def survey(family: HostFamily, side_by_side: bool, pulse: probes.Pulse = probes.
     with closing(_Player(family, drawn[0], cost, pulse)) as player:
         if cost.build_seconds < SLOW_SECONDS:
             player.check_shapes([tasks for tasks, *_ in groups.values()])
-        habits = traits.examine(family, side_by_side, short, pulse)
+        habits = traits.examine(family, side_by_side, short, pulse, long)
         family.adopt(habits.traits)
         player.reuses = habits.reproducible and cost.build_seconds > SLOW_SECONDS
 

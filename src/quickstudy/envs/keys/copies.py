@@ -53,7 +53,18 @@ def stale_use(roots: tuple[Any, ...], name: str, own: Any, is_argument: bool) ->
             # A constant that is also an argument's default may be meant as the nominal value.
             if not (use.derived or is_argument) and source in copies:
                 return f"its code also reads {'.'.join(use.path)} itself"
-    return None
+    return None if is_argument else _reused_variable(roots[0], name)
+
+
+def _reused_variable(factory: Any, name: str) -> str | None:
+    """As in `Sim(mass=m, weight=9.81 * m)`."""
+    nodes = statements(factory) if inspect.isfunction(factory) else []
+    reads = [x for node in nodes for part in getattr(node, "body", []) for x in _references(part)]
+    copied = {
+        path for path, to, _ in reads if name in to and path[0] in factory.__code__.co_varnames
+    }
+    reused = (path for path, to, _ in reads if path in copied and not to)
+    return next((f"{factory.__name__} also uses its variable {'.'.join(x)}" for x in reused), None)
 
 
 @lru_cache(maxsize=32)
@@ -64,7 +75,7 @@ def _uses(roots: tuple[Any, ...]) -> list[_Use]:
     seen, uses = set[Any](), list[_Use]()
 
     def visit(node: ast.AST, body: Any, cls: Any, derived: Any) -> None:
-        for path, copied_to, is_default in _references(node, frozenset(), frozenset()):
+        for path, copied_to, is_default in _references(node):
             owner, path = _resolved(path, body, cls, in_class=is_default or derived is not None)
             module = inspect.getmodule(owner)
             is_ours = not getattr(module, "__file__", _LIBRARIES[0]).startswith(_LIBRARIES)
@@ -95,7 +106,10 @@ def _uses(roots: tuple[Any, ...]) -> list[_Use]:
 
 
 def _references(
-    node: ast.AST, local: frozenset[str], to: frozenset[str], is_default: bool = False
+    node: ast.AST,
+    local: frozenset[str] = frozenset(),
+    to: frozenset[str] = frozenset(),
+    is_default: bool = False,
 ) -> Iterator[tuple[Path, frozenset[str], bool]]:
     """Each name that is read, with the names that it is copied to."""
     parts: list[tuple[Any, Any]] = [(child, ()) for child in ast.iter_child_nodes(node)]

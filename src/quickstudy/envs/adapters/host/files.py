@@ -152,9 +152,11 @@ def reads_elsewhere(
         job, result = Path(folder, "job"), Path(folder, "result")
         job.write_bytes(cloudpickle.dumps(partial(_play, family, task, trial, steps, result)))
         script = "import pickle, sys; pickle.load(open(sys.argv.pop(), 'rb'))()"
-        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        folders = os.pathsep.join(map(os.path.abspath, sys.path))
+        environment = {**os.environ, "PYTHONPATH": folders, "JAX_PLATFORMS": "cpu"}
         silent: Any = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-        child = subprocess.Popen([sys.executable, "-c", script, job], env=environment, **silent)
+        command = [sys.executable, "-P", "-c", script, str(job)]
+        child = subprocess.Popen(command, env=environment, **silent)
         try:
             while child.poll() is None and time.monotonic() < start + patience:
                 pulse(task, 0)

@@ -39,21 +39,24 @@ class Examination(NamedTuple):
 
 
 def examine(
-    family: BlueprintFamily, side_by_side: bool, steps: int, pulse: probes.Pulse
+    family: BlueprintFamily, side_by_side: bool, steps: int, pulse: probes.Pulse, long: int = 0
 ) -> Examination:
-    """`side_by_side` says that a process may hold more than one instance."""
+    """`side_by_side` says that a process may hold more than one instance.
+
+    A value that is kept from an earlier task may matter only late, so it gets `long` steps.
+    """
     first, *others = probes.trial_tasks(family)
     other = next((task for task in others if task_id(task) != task_id(first)), first)
     bench = _Bench(family, first, other, min(steps, family.spec.horizon), pulse)
     with files.FileWatch(family) as watch:
-        found, is_disturbed = _habits(bench, side_by_side)
+        found, is_disturbed = _habits(bench, side_by_side, long)
     if watch.reads.versions or is_disturbed:
         bench.require_parted_by_processes(found.episodes[0] if is_disturbed else None)
     traits = dataclasses.replace(found.traits, worst_reward=worst_reward(family, pulse))
     return found._replace(traits=traits)
 
 
-def _habits(bench: "_Bench", side_by_side: bool) -> tuple[Examination, bool]:
+def _habits(bench: "_Bench", side_by_side: bool, long: int) -> tuple[Examination, bool]:
     """Also whether a second instance changes an episode that otherwise repeats."""
     family, known, start = bench.family, bench.family.blueprint.traits, time.monotonic()
     with bench.open() as instance:
@@ -67,7 +70,7 @@ def _habits(bench: "_Bench", side_by_side: bool) -> tuple[Examination, bool]:
 
     tries_two = side_by_side and not (declared or known.one_per_process)
     is_disturbed = tries_two and bench.disturbed(usual)
-    reproducible = goes_on = True  # as an undisturbed episode has just shown of the first
+    reproducible = goes_on = True  # for a slow simulator, an undisturbed episode is proof enough
     if is_disturbed or not (tries_two and is_slow):
         with bench.open() as instance:
             reproducible, goes_on = map(alike, (usual, following), bench.play_two(instance, 0))
@@ -83,7 +86,7 @@ def _habits(bench: "_Bench", side_by_side: bool) -> tuple[Examination, bool]:
     if remembers:  # so look again, with a new instance for each episode
         traits = dataclasses.replace(known, remembers=True)
         family.blueprint = dataclasses.replace(family.blueprint, traits=traits)
-        return _habits(bench, side_by_side)
+        return _habits(bench, side_by_side, long)
 
     one_start = reseeds = seeds_every_reset = False
     if reproducible and family.recipe.reset_seed is None:
@@ -98,7 +101,11 @@ def _habits(bench: "_Bench", side_by_side: bool) -> tuple[Examination, bool]:
         with seeded_entropy():
             compounds = bench._replace(seeds=True).compounds_without_noise() or compounds
     elif bench.in_place and not compounds:
-        compounds = not alike(usual, bench.after_other_task(play=True))
+        longer, fresh = bench._replace(steps=max(long, bench.steps)), usual
+        if long > bench.steps:
+            with longer.open() as instance:
+                fresh = longer.play(instance, Trial(0))
+        compounds = not alike(fresh, longer.after_other_task(play=True))
 
     traits = dataclasses.replace(
         known,
