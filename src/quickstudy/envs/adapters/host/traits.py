@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import re
 import time
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -50,8 +50,10 @@ def examine(
     bench = _Bench(family, first, other, min(steps, family.spec.horizon), pulse)
     with files.FileWatch(family) as watch:
         found, is_disturbed = _habits(bench, side_by_side, long)
-    if watch.reads.versions or is_disturbed:
-        bench.require_parted_by_processes(found.episodes[0] if is_disturbed else None)
+    if watch.reads.versions:
+        bench.require_no_shared_files()
+    if is_disturbed:
+        bench.require_parted_by_processes()
     traits = dataclasses.replace(found.traits, worst_reward=worst_reward(family, pulse))
     return found._replace(traits=traits)
 
@@ -75,6 +77,8 @@ def _habits(bench: "_Bench", side_by_side: bool, long: int) -> tuple[Examination
         with bench.open() as instance:
             reproducible, goes_on = map(alike, (usual, following), bench.play_two(instance, 0))
     remembers = reproducible and not alike(usual, repeated)
+    if remembers:  # unless that was rare noise
+        reproducible = remembers = bench.remembers_twice()
     if normalizer and (remembers or not (reproducible or bench.wrappers_repeat())):
         raise running_statistics(family.name, normalizer)
     if remembers and (known.remembers or family.backend == "vector" or bench.counts_resets()):
@@ -235,6 +239,16 @@ class _Bench(NamedTuple):
             self.assign(instance, self.task)
             return self.play(instance, Trial(0))
 
+    def remembers_twice(self) -> bool:
+        """Whether earlier episodes change one in the very same way on two instances."""
+        episodes = []
+        for _ in range(2):
+            with seeded_entropy(), self.open() as instance:
+                first, _ = self.play_two(instance, 0)
+                self.play_two(instance, 1)
+                episodes.append((first, self.play(instance, Trial(0))))
+        return not alike(*episodes[0]) and all(map(alike, *episodes))
+
     def counts_resets(self) -> bool:
         """Whether each reset moves it on, as to the next day of a data file.
 
@@ -242,7 +256,7 @@ class _Bench(NamedTuple):
         """
         episodes = []
         for resets in (1, 2):
-            with self.open() as instance:
+            with seeded_entropy(), self.open() as instance:
                 for _ in range(resets):
                     self._replace(steps=0).play(instance, Trial(0))
                 self.assign(instance, self.task)  # a value that drifts from its task is no count
@@ -250,23 +264,26 @@ class _Bench(NamedTuple):
                 episodes.append(self.play(instance, Trial(0)))
         return not alike(*episodes)
 
-    def require_parted_by_processes(self, alone: list[Row] | None) -> None:
-        """With `alone`, an instance must play that episode while one in another process runs."""
+    def elsewhere(self, task: Task, trial: Trial) -> files.Reads:
+        return files.reads_elsewhere(self.family, task, trial, self.steps, self.pulse)
 
-        def elsewhere(task: Task, trial: Trial) -> files.Reads:
-            return files.reads_elsewhere(self.family, task, trial, self.steps, self.pulse)
+    def require_no_shared_files(self) -> None:
+        if (first := self.elsewhere(self.other, Trial(1, 1))).versions:
+            files.require_no_shared_files(self.family, first, self.elsewhere(self.task, Trial(0)))
 
-        rows: list[Row] = []
-        with ExitStack() as stack, seeded_globals(0):
-            if alone is not None:
-                episode = self.rows(stack.enter_context(self.open()), Trial(0))
-                rows.append(next(episode))
-            first = elsewhere(self.other, Trial(1, 1))
-            with suppress(RunError):
-                rows += episode if rows else []
-        if first.versions:
-            files.require_no_shared_files(self.family, first, elsewhere(self.task, Trial(0)))
-        if alone is not None and not (len(rows) == len(alone) and alike(alone, rows)):
+    def require_parted_by_processes(self) -> None:
+        """A process for each instance must cure what disturbs them."""
+
+        def played(beside_another: bool) -> list[Row]:
+            with seeded_entropy(), self.open() as instance, seeded_globals(0):
+                episode = self.rows(instance, Trial(0))
+                rows = [next(episode)]
+                if beside_another:
+                    self.elsewhere(self.other, Trial(1, 1))
+                return [*rows, *episode]
+
+        # Noise would not change it in the same way twice.
+        if not alike(played(False), rows := played(True)) and alike(rows, played(True)):
             raise InputError(
                 f"Instances of {self.family.name} change each other's episodes even from separate "
                 "processes, so they share a file, a server or a device. Give each its own."
