@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from contextlib import ExitStack
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -15,7 +16,6 @@ from quickstudy.core.spaces import Choices, describe_action_space, describe_spac
 from quickstudy.core.types import Split, Task, Traits
 from quickstudy.envs.adapters.host import probes, traits
 from quickstudy.envs.adapters.host.base import BlueprintFamily
-from quickstudy.envs.adapters.host.comparing import seeded_entropy
 from quickstudy.envs.adapters.host.family import declared_horizon
 from quickstudy.envs.adapters.host.instance import Blueprint, HostInstance
 from quickstudy.envs.adapters.host.masks import has_mask_method
@@ -64,9 +64,10 @@ class VectorFamily(BlueprintFamily):
         return self._is_examined
 
     def examine(self, side_by_side: bool, pulse: probes.Pulse) -> Traits:
-        with seeded_entropy():  # or else rare noise may pass for shared state
-            found = traits.examine(self, self._has_members, traits.BRIEF, pulse).traits
-        if found.one_per_process and self._has_members:
+        look = partial(traits.examine, self, self._has_members, traits.BRIEF, pulse)
+        found = look().traits
+        # It looks twice, since rare noise may pass for shared state.
+        if self._has_members and found.one_per_process and look().traits.one_per_process:
             raise InputError(
                 f"The members of {self.name} share state, so its lanes would disturb each other. "
                 "Name the single environment, whose instances then get a process each."
