@@ -35,7 +35,10 @@ class Row(NamedTuple):
 def scores(algorithm, plant: str, steps: int) -> np.ndarray:
     tasks = family(plant)
     agents = (qs.train(algorithm, tasks, steps=steps, seed=seed) for seed in SEEDS)
-    results = (qs.evaluate(each, tasks, num_tasks=100, deterministic=False, seed=SCORING_SEED) for each in agents)
+    results = (
+        qs.evaluate(each, tasks, num_tasks=100, deterministic=False, seed=SCORING_SEED)
+        for each in agents
+    )
     return np.array([result.curve[-1].returns.mean for result in results])
 
 

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
-from common import SAMPLED
 from common import (
     COMMAND,
     REPOSITORY,
+    SAMPLED,
     SCORING_SEED,
     SEEDS,
     main,

@@ -10,8 +10,7 @@ import tempfile
 from typing import NamedTuple
 
 import numpy as np
-from common import SAMPLED
-from common import SEEDS, measure_rows, over_seeds, print_row, quickstudy, timed_training
+from common import SAMPLED, SEEDS, measure_rows, over_seeds, print_row, quickstudy, timed_training
 
 TEST_TASKS = 400
 STAGES = 3
@@ -41,7 +40,9 @@ def measure(row: Row) -> bool:
     for seed in SEEDS:
         with tempfile.TemporaryDirectory() as run:
             seconds.append(timed_training(row.arguments, seed, run))
-            result = quickstudy(f"eval {SAMPLED} --tasks {TEST_TASKS} --stages {STAGES} --seed {seed}", run)
+            result = quickstudy(
+                f"eval {SAMPLED} --tasks {TEST_TASKS} --stages {STAGES} --seed {seed}", run
+            )
         if not result["held_out"]:
             sys.exit(f"The test tasks of {row.arguments} were seen in training.")
         curves.append([stage["return"]["mean"] for stage in result["curve"]])

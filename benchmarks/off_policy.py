@@ -8,8 +8,8 @@ robotics extra, so it runs only if it is named.
 
 from pathlib import Path
 
-from common import SAMPLED
 from common import (
+    SAMPLED,
     SCORING_SEED,
     SEEDS,
     main,
@@ -28,7 +28,9 @@ LEVEL = -12
 
 def print_seeds(folder: Path, name: str, arguments: str, evaluation: str) -> None:
     runs = [trained(folder, f"{name}-{seed}", f"{arguments} --seed {seed}") for seed in SEEDS]
-    results = [quickstudy(f"eval {SAMPLED} {evaluation} --seed {SCORING_SEED}", run) for run in runs]
+    results = [
+        quickstudy(f"eval {SAMPLED} {evaluation} --seed {SCORING_SEED}", run) for run in runs
+    ]
     firsts, lasts = ([result["curve"][stage] for result in results] for stage in (0, -1))
     ends = [read_metrics(run)[-1] for run in runs]
     print_row(
@@ -70,7 +72,9 @@ def maml_steps_to_level(folder: Path, seed: int) -> int:
     for line in read_metrics(run):
         if line["return"] > 2 * LEVEL:  # earlier ones are nowhere near it
             agent = qs.load(run, checkpoint=line["iteration"])
-            curve = qs.evaluate(agent, tasks, num_tasks=400, deterministic=False, seed=SCORING_SEED).curve
+            curve = qs.evaluate(
+                agent, tasks, num_tasks=400, deterministic=False, seed=SCORING_SEED
+            ).curve
             if curve[-1].returns.mean >= LEVEL:
                 return line["env_steps"]
     raise SystemExit(f"MAML with seed {seed} never reached {LEVEL}.")

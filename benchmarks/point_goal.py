@@ -9,8 +9,7 @@ import tempfile
 from typing import NamedTuple
 
 import numpy as np
-from common import SAMPLED
-from common import SEEDS, measure_rows, over_seeds, print_row, quickstudy, timed_training
+from common import SAMPLED, SEEDS, measure_rows, over_seeds, print_row, quickstudy, timed_training
 
 STAGES = 4  # of ten episodes each, for every method
 
@@ -28,7 +27,9 @@ def measure(row: Row) -> bool:
         with tempfile.TemporaryDirectory() as run:
             seconds.append(timed_training(row.arguments, seed, run))
             for split, found in curves.items():
-                result = quickstudy(f"eval {SAMPLED} --split {split} --stages {STAGES} --seed {seed}", run)
+                result = quickstudy(
+                    f"eval {SAMPLED} --split {split} --stages {STAGES} --seed {seed}", run
+                )
                 found.append([stage["return"]["mean"] for stage in result["curve"]])
 
     test, ood = (np.transpose(found) for found in curves.values())

@@ -46,7 +46,17 @@ def false_alarms(folder, seeds):
         found = []
         for seed in range(SEEDS[0], SEEDS[0] + 20):
             agent = qs.train(algorithm, family, iterations=iterations, seed=seed, workers=0)
-            found.append(qs.evaluate(agent, family, num_tasks=20, episodes=2, deterministic=False, seed=seed, workers=0))
+            found.append(
+                qs.evaluate(
+                    agent,
+                    family,
+                    num_tasks=20,
+                    episodes=2,
+                    deterministic=False,
+                    seed=seed,
+                    workers=0,
+                )
+            )
         adapts, gains = sum(x.adapts for x in found), sum(x.gain.sign() > 0 for x in found)
         print_row(f"`{name}`, alike payloads", f"`adapts` {adapts} and a gain {gains} times in 20")
 
@@ -58,7 +68,9 @@ def true_alarms(folder, seeds):
         algorithm = qs.preset(method, family)
         steps = STEPS if method == "belief" else 500_000 if name == "crane" else 1_300_000
         agent = trained(folder / f"{name}-{method}-{seeds[0]}", algorithm, family, seeds[0], steps)
-        found = qs.evaluate(agent, family, num_tasks=60, episodes=2, deterministic=False, seed=SCORING_SEED)
+        found = qs.evaluate(
+            agent, family, num_tasks=60, episodes=2, deterministic=False, seed=SCORING_SEED
+        )
         text = (
             f"`adapts` is {found.adapts}: a swap gain of {found.swap_gain}, a gain of {found.gain}"
         )
@@ -113,7 +125,10 @@ def worst_case(folder, seeds):
         runs = (
             trained(folder / f"oven-{name}-{x}", qs.Belief(**options), family, x) for x in seeds
         )
-        stages = [qs.evaluate(x, family, episodes=4, deterministic=False, seed=SCORING_SEED).curve[-1] for x in runs]
+        stages = [
+            qs.evaluate(x, family, episodes=4, deterministic=False, seed=SCORING_SEED).curve[-1]
+            for x in runs
+        ]
         found[name] = np.mean([(x.returns.mean, x.worst) for x in stages], axis=0)
     text = "; ".join(f"{name} {mean:.0f} and {worst:.0f}" for name, (mean, worst) in found.items())
     print_row("oven: the mean and the worst 5%", text)

@@ -14,9 +14,9 @@ from functools import partial
 from pathlib import Path
 from statistics import mean, median
 
-from common import SAMPLED
 from common import (
     CRANE,
+    SAMPLED,
     SCORING_SEED,
     SEEDS,
     print_header,

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from common import SAMPLED
 from common import (
+    SAMPLED,
     SCORING_SEED,
     SEEDS,
     main,
@@ -73,7 +73,9 @@ def ran_the_right_way(run: Path, trials: int = 200) -> float:
 
 def direction(folder: Path) -> None:
     runs = [trained(folder, f"direction-{s}", f"maml cheetah-dir --seed {s}") for s in SEEDS]
-    curves = [quickstudy(f"eval {SAMPLED} --tasks 40 --seed {SCORING_SEED}", run)["curve"] for run in runs]
+    curves = [
+        quickstudy(f"eval {SAMPLED} --tasks 40 --seed {SCORING_SEED}", run)["curve"] for run in runs
+    ]
     lasts = [read_metrics(run)[-1] for run in runs]
     print_row(
         "`maml cheetah-dir`",
@@ -112,7 +114,9 @@ def reach(folder: Path) -> None:
     agent = qs.load(one_run(folder, "reach-rl2", f"rl2 {env}"))
     first = agent._checkpoint._replace(state=agent.algorithm.init(agent.spec, jax.random.key(0)))
     untrained = Agent(agent.algorithm, agent._config, first)
-    result = qs.evaluate(untrained, qs.tasks(env), stages=0, deterministic=False, seed=SCORING_SEED).to_dict()
+    result = qs.evaluate(
+        untrained, qs.tasks(env), stages=0, deterministic=False, seed=SCORING_SEED
+    ).to_dict()
     (stage,) = result["curve"]
     success = f"{cell(stage['success'], 2)} ({result['metaworld']['first_to_finish_success']:.2f})"
     print_row("Untrained", "", f"{result['tasks']} test", "", cell(stage["return"]), success)

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 from bandit_rules import classical_scores
-from common import SAMPLED
 from common import (
+    SAMPLED,
     SEEDS,
     measure_rows,
     over_seeds,

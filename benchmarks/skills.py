@@ -7,8 +7,8 @@ The runs are kept in FOLDER, and one that is already there is not trained again.
 
 from pathlib import Path
 
-from common import SAMPLED
 from common import (
+    SAMPLED,
     SCORING_SEED,
     SEEDS,
     main,
@@ -31,7 +31,11 @@ def swimmer(folder: Path) -> None:
         state = agent.algorithm.init(agent.spec, run_key(seed, "init"))
         blank = qs.Agent(agent.algorithm, agent._config, agent._checkpoint._replace(state=state))
         for scores, each in ((learned, agent), (untrained, blank)):
-            scores.append(qs.evaluate(each, tasks, episodes=120, deterministic=False, seed=SCORING_SEED).skills)
+            scores.append(
+                qs.evaluate(
+                    each, tasks, episodes=120, deterministic=False, seed=SCORING_SEED
+                ).skills
+            )
     steps = f"{read_metrics(run)[-1]['env_steps'] / 1e6:.2f}M"
     for name in ("accuracy", "distance"):
         cells = [over_seeds([getattr(x, name) for x in each]) for each in (learned, untrained)]

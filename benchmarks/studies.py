@@ -38,7 +38,14 @@ if __name__ == "__main__":
     given.folder.mkdir(parents=True, exist_ok=True)
     sizes = ("Simulator", "Seconds", "Steps", "Tasks")
     print_header(
-        *sizes, "`belief`", "Baseline", "Lead", "Worst 5%, ours and its", "Blind", "Oracle", "Verdict"
+        *sizes,
+        "`belief`",
+        "Baseline",
+        "Lead",
+        "Worst 5%, ours and its",
+        "Blind",
+        "Oracle",
+        "Verdict",
     )
     for name in given.only:
         result, seconds = studied(name, given.folder.resolve())

@@ -9,8 +9,8 @@ from importlib import import_module
 from pathlib import Path
 
 import numpy as np
-from common import SAMPLED
 from common import (
+    SAMPLED,
     SCORING_SEED,
     SEEDS,
     main,

@@ -10,6 +10,7 @@ import numpy as np
 import psutil
 
 import quickstudy as qs
+from quickstudy.checks.findings import require_trainable
 from quickstudy.data.replay import Store
 from quickstudy.envs.tasks.recipe import Recipe
 from quickstudy.evaluation.fixed import fixed_agent
@@ -43,6 +44,11 @@ def agent_on(family, actor=None):
     """An agent that only plays this actor."""
     config = Config("made up", {}, family.name, Recipe(None), family.spec)
     return fixed_agent(actor or qs.RandomActor(family.spec), config, family)
+
+
+def problems_of(family, layout):
+    """The warnings that a run on it gives, by topic. It raises if the run is refused."""
+    return require_trainable(family, layout).problems
 
 
 def arrays_of(tree):

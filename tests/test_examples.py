@@ -51,7 +51,7 @@ def test_the_meta_learner_adapts_and_has_every_command(cli):
 
 
 def test_the_compiled_family_trains_and_plays(cli):
-    barge = "examples/barge.py:Barge --env-arg waves=0 --vary speed=choice(0)"
+    barge = "examples/barge.py:Barge --env-arg waves=0 --vary speed=choice(0) --allow-no-effect"
     evaluation = cli("train", CAVIA, barge, SIZES, "--iterations 1 --out barge --json").json
     assert evaluation["held_out"] and evaluation["curve"][0]["success"]["mean"] == 0
     assert evaluation["curve"][0]["return"]["mean"] == pytest.approx(-20)  # it cannot move

@@ -17,7 +17,6 @@ from simulators import Camera, Guess, Line, Paid, Seeker, Steady
 import quickstudy as qs
 from quickstudy.actors.exploration import Noisy, SometimesRandom
 from quickstudy.algorithms.off_policy import dqn, learning, loop, sac, td3
-from quickstudy.checks.refusals import require_suitable
 from quickstudy.data.replay import Transitions
 from quickstudy.nets.distributions import SquashedGaussian
 from quickstudy.nets.features import ObservationLayout
@@ -103,7 +102,9 @@ def test_hindsight_works_with_continuous_actions(name):
 @pytest.mark.parametrize("name", ["td3", "dqn"])
 @pytest.mark.parametrize("terminates", [False, True])
 def test_values_run_on_past_a_time_limit_but_not_past_the_end(name, terminates):
-    tasks = qs.tasks(Steady, env_args={"discrete": name == "dqn", "terminates": terminates})
+    tasks = qs.tasks(
+        Steady, env_args={"discrete": name == "dqn", "terminates": terminates}, allow_no_effect=True
+    )
     state = final_state(METHODS[name], tasks, 5)
     inputs = ObservationLayout.of(tasks.spec.observation).read(
         np.float32([[2]]), state.scales.observations
@@ -269,7 +270,12 @@ def test_hindsight_explores_more_among_more_actions(options, counts, chance, mon
 def test_scores_carry_across_collections():
     seen = []  # an episode spans three collections, and often two iterations
     algorithm = dataclasses.replace(METHODS["dqn"], update_every=4, iteration_steps=16)
-    final_state(algorithm, qs.tasks(Steady, env_args={"discrete": True}), 3, callback=seen.append)
+    final_state(
+        algorithm,
+        qs.tasks(Steady, env_args={"discrete": True}, allow_no_effect=True),
+        3,
+        callback=seen.append,
+    )
     assert [(x["return"], x["episode_length"]) for x in seen] == [(3, 3)] * 3
 
 
@@ -316,12 +322,6 @@ def test_as_a_control_each_environment_plays_whole_episodes_of_ever_new_tasks():
 def test_large_images_are_not_taken_for_a_large_network():
     spec = qs.tasks(Camera, env_args={"shape": (400, 11, 3)}).spec
     assert qs.DQN(batch_size=1, iteration_steps=1).plan(spec).memory_bytes < 100e6
-
-
-def test_actions_without_bounds_get_a_warning():
-    tasks = qs.tasks("navigation", env_args={"actions": "clip"})
-    with pytest.warns(qs.QuickstudyWarning, match="only within ±1"):
-        require_suitable("sac", qs.SAC(), tasks)
 
 
 def test_nothing_recompiles(caplog):

@@ -73,7 +73,7 @@ def test_skills_go_far_and_apart_without_seeing_the_position(skills):
 
 
 def test_skills_that_change_nothing_are_told_apart_by_chance():
-    tasks = qs.tasks(Drift)
+    tasks = qs.tasks(Drift, allow_no_effect=True)
     agent = qs.train(qs.Skills(position=("place",), num_skills=4, **SMALL), tasks, iterations=1)
     assert qs.evaluate(agent, tasks, episodes=800).skills.accuracy == pytest.approx(0.25, abs=0.06)
 

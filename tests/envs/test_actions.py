@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnasium import spaces
+from helpers import problems_of
 from plants import Slider
 from simulators import box
 
 import quickstudy as qs
-from quickstudy.checks.findings import require_trainable
 from quickstudy.checks.refusals import require_suitable
 from quickstudy.envs.adapters.host import probes
 from quickstudy.sampling.layout import Layout
@@ -77,9 +77,9 @@ OUTER = plant(lambda a: a[0] - a[2])
 )
 def test_each_action_that_changes_nothing_is_named(env, options, dead):
     with pytest.raises(qs.InputError, match="--allow-no-effect") as refusal:
-        require_trainable(qs.tasks(env, **options), HERE)
+        problems_of(qs.tasks(env, **options), HERE)
     assert f"Moving {dead} changed no" in str(refusal.value)
-    allowed = require_trainable(qs.tasks(env, allow_no_effect=True, **options), HERE)
+    allowed = problems_of(qs.tasks(env, allow_no_effect=True, **options), HERE)
     assert dead in dict(allowed)["spaces"]
 
 
@@ -97,7 +97,7 @@ def test_each_action_that_changes_nothing_is_named(env, options, dead):
     ids=["dead time", "threshold", "together", "even", "reward", "fixed", "one choice of many"],
 )
 def test_an_effect_that_is_hard_to_meet_is_found(env):
-    assert not require_trainable(qs.tasks(env), HERE)
+    assert not problems_of(qs.tasks(env), HERE)
 
 
 Heater = plant(lambda a: a[0] / 500, spaces.Box(0, np.inf, (1,)), steps=10)
@@ -155,5 +155,5 @@ def test_a_slow_simulator_is_started_about_ten_times(slow, monkeypatch):
     measure = probes.measure_cost
     monkeypatch.setattr(probes, "measure_cost", lambda *x: measure(*x)._replace(**{slow: 2.0}))
     monkeypatch.setattr(probes, "SLOW_SECONDS", 0)  # for the measuring itself
-    assert not require_trainable(qs.tasks(Counted, vary={"mass": qs.uniform(1, 3)}), HERE)
+    assert not problems_of(qs.tasks(Counted, vary={"mass": qs.uniform(1, 3)}), HERE)
     assert Counted.calls[slow] <= 11

@@ -9,12 +9,12 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.envs.classic_control import CartPoleEnv
-from helpers import assert_same_episodes, played
+from helpers import assert_same_episodes, played, problems_of
 from plants import Slider
 from reaching import SOME, Loaded, assert_reaches, loaded
 
 import quickstudy as qs
-from quickstudy.checks.findings import require_trainable, try_out
+from quickstudy.checks.findings import try_out
 from quickstudy.sampling.layout import Layout
 
 HERE = Layout(workers=0)
@@ -34,7 +34,7 @@ def test_two_of_cartpoles_attributes(fixed):
         return cart
 
     family = qs.tasks("CartPole-v1", vary={"masspole": SOME, "length": SOME}, env_args=fixed)
-    assert not require_trainable(family, HERE)
+    assert not problems_of(family, HERE)
     assert_same_episodes(family, drawn(family), by_hand)
 
 
@@ -46,7 +46,7 @@ def test_two_of_cartpoles_attributes(fixed):
     ],
 )
 def test_a_key_may_move_the_observations_bounds(env, key, values):
-    assert not require_trainable(qs.tasks(env, vary={key: values}), HERE)
+    assert not problems_of(qs.tasks(env, vary={key: values}), HERE)
 
 
 class FromArgument(Loaded):
@@ -240,7 +240,7 @@ def test_a_value_kept_from_a_late_first_use():
             return super().step(action)
 
     family = qs.tasks(Lazy, vary={"mass": SOME})
-    assert "rebuilt for each task" in dict(require_trainable(family, HERE))["instances"]
+    assert "rebuilt for each task" in dict(problems_of(family, HERE))["instances"]
 
 
 def test_a_value_kept_from_first_use_shows_through_noise():
@@ -254,7 +254,7 @@ def test_a_value_kept_from_first_use_shows_through_noise():
             return super().step(action)
 
     family = qs.tasks(Lazy, vary={"mass": SOME})
-    assert "rebuilt for each task" in dict(require_trainable(family, HERE))["instances"]
+    assert "rebuilt for each task" in dict(problems_of(family, HERE))["instances"]
 
 
 @pytest.mark.parametrize(
@@ -375,7 +375,7 @@ def test_what_compounds_on_a_class_attribute_is_refused():
             super().__init__(self.masses[0])
 
     with pytest.raises(qs.InputError, match="share masses, and each new one changes it"):
-        require_trainable(qs.tasks(Sharing, vary={"factor": qs.uniform(1.1, 1.2)}), HERE)
+        problems_of(qs.tasks(Sharing, vary={"factor": qs.uniform(1.1, 1.2)}), HERE)
 
 
 class InGrams(Slider):
@@ -459,9 +459,9 @@ class Centring(gym.ObservationWrapper):
 
 def test_running_statistics_show_through_noise():
     with pytest.raises(qs.InputError, match="Centring"):
-        require_trainable(qs.tasks(lambda mass: Centring(Noisy(mass)), vary={"mass": SOME}), HERE)
+        problems_of(qs.tasks(lambda mass: Centring(Noisy(mass)), vary={"mass": SOME}), HERE)
     logged = qs.tasks(lambda mass: Centring(Noisy(mass), is_log=True), vary={"mass": SOME})
-    assert [topic for topic, _ in require_trainable(logged, HERE)] == ["seeding"]
+    assert [topic for topic, _ in problems_of(logged, HERE)] == ["seeding"]
 
 
 def test_a_small_effect_is_found_in_an_unseeded_simulator():

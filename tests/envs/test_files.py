@@ -10,12 +10,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import GOALS, SMALL_FLAGS, assert_same_episodes, played, simulator
+from helpers import GOALS, SMALL_FLAGS, assert_same_episodes, played, problems_of, simulator
 from plants import Slider
 from simulators import Line
 
 import quickstudy as qs
-from quickstudy.checks.findings import require_trainable
 from quickstudy.sampling.layout import Layout
 
 MASS = {"mass": qs.uniform(1, 3)}
@@ -100,7 +99,7 @@ class InC(Slider):
 )
 def test_a_shared_file_is_refused(name, file):
     with pytest.raises(qs.InputError, match=rf"/{file}.*own folder"):
-        require_trainable(family_of(name), Layout(workers=0))
+        problems_of(family_of(name), Layout(workers=0))
 
 
 @pytest.mark.parametrize("name", ["InSetTask", pytest.param("InC", marks=ON_LINUX)])

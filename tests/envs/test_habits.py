@@ -8,13 +8,13 @@ import gymnasium as gym
 import numpy as np
 import plants
 import pytest
-from helpers import SMALL_FLAGS, assert_same_episodes, key, played, read_metrics
+from helpers import SMALL_FLAGS, assert_same_episodes, key, played, problems_of, read_metrics
 from hypothesis import given
 from hypothesis import strategies as st
 from plants import Compounding, OneEngine, OneLicence, OneSetting, Slider, Stiff
 
 import quickstudy as qs
-from quickstudy.checks.findings import require_trainable, try_out
+from quickstudy.checks.findings import try_out
 from quickstudy.checks.survey import survey
 from quickstudy.core.episodes import slot_returns
 from quickstudy.core.types import Traits
@@ -44,7 +44,7 @@ def unseeded(base):
 
 def test_a_sound_simulator_has_no_traits():
     family = qs.tasks(Slider, vary=MASS)
-    assert not require_trainable(family, HERE) and family.traits == Traits()
+    assert not problems_of(family, HERE) and family.traits == Traits()
 
 
 @pytest.mark.parametrize("env", [OneEngine, OneSetting, OneLicence, plants.singleton])
@@ -53,13 +53,13 @@ def test_instances_that_share_state_never_share_a_process(env):
     by_hand = lambda task: Slider(task["mass"])  # noqa: E731
     assert_same_episodes(family, drawn(family), by_hand, num_envs=None)
     assert any(
-        "share state" in message for _, message in require_trainable(qs.tasks(env, vary=MASS), HERE)
+        "share state" in message for _, message in problems_of(qs.tasks(env, vary=MASS), HERE)
     )
 
 
 def test_shared_state_shows_through_noise():
-    assert "instances" in dict(require_trainable(qs.tasks(unseeded(OneEngine), vary=MASS), HERE))
-    assert "instances" not in dict(require_trainable(qs.tasks(unseeded(Slider), vary=MASS), HERE))
+    assert "instances" in dict(problems_of(qs.tasks(unseeded(OneEngine), vary=MASS), HERE))
+    assert "instances" not in dict(problems_of(qs.tasks(unseeded(Slider), vary=MASS), HERE))
 
 
 def test_trying_a_shared_object_out_leaves_it_as_it_was():
@@ -91,7 +91,7 @@ def test_a_task_that_compounds_gets_a_new_instance():
     family = qs.tasks(Compounding)
     assert_same_episodes(family, drawn(family), lambda task: Slider(task["task"]["scale"]))
     for env in (Compounding, unseeded(Compounding)):
-        assert "rebuilt for each task" in dict(require_trainable(qs.tasks(env), HERE))["instances"]
+        assert "rebuilt for each task" in dict(problems_of(qs.tasks(env), HERE))["instances"]
 
     def doubling(env, task):
         env.mass *= task["factor"]
@@ -124,7 +124,7 @@ def test_a_simulator_without_randomness_is_fit_and_has_one_start():
             return self.state.copy(), {}
 
     family = qs.tasks(Still, vary=MASS)
-    assert not require_trainable(family, HERE) and family.traits.one_start
+    assert not problems_of(family, HERE) and family.traits.one_start
 
 
 @pytest.mark.parametrize("fallback", [lambda: 42, lambda: np.random.SeedSequence().entropy])
@@ -155,7 +155,7 @@ class Whitening(gym.ObservationWrapper):
 def test_running_statistics_are_refused(wrapper):
     family = qs.tasks(lambda mass: gym.Wrapper(wrapper(Slider(mass))), vary=MASS)
     with pytest.raises(qs.InputError, match=rf"{wrapper.__name__}.*normalizes .* by itself"):
-        require_trainable(family, HERE)
+        problems_of(family, HERE)
 
 
 def test_frozen_or_logged_statistics_are_fine():
@@ -170,7 +170,7 @@ def test_frozen_or_logged_statistics_are_fine():
         return wrapper
 
     for wrapper in (frozen, Logging, gym.wrappers.RecordEpisodeStatistics):
-        assert not require_trainable(qs.tasks(lambda mass: wrapper(Slider(mass)), vary=MASS), HERE)  # noqa: B023
+        assert not problems_of(qs.tasks(lambda mass: wrapper(Slider(mass)), vary=MASS), HERE)  # noqa: B023
 
 
 class Wearing(Slider):
@@ -189,7 +189,7 @@ def test_state_that_outlives_a_reset_reaches_no_other_episode():
             return super().reset(**options)
 
     assert_same_episodes(family, tasks, lambda task: Renewed(task["mass"]), quota=1)
-    ((_, message),) = require_trainable(qs.tasks(Wearing, vary=MASS), HERE)
+    ((_, message),) = problems_of(qs.tasks(Wearing, vary=MASS), HERE)
     assert "rebuilt for each episode" in message
 
 
@@ -258,7 +258,7 @@ def test_a_reward_must_be_one_number(reward, words, on_failure):
             return obs, reward if self.steps > 12 else np.array([[usual]]), *rest
 
     for use in (
-        lambda family: require_trainable(family, HERE),
+        lambda family: problems_of(family, HERE),
         lambda family: played(family, [{}]),
     ):
         with pytest.raises(qs.InputError, match=f"reward {words}, and must be one number"):

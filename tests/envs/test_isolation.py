@@ -5,11 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from helpers import key
+from helpers import key, problems_of
 from simulators import Line, OldGym
 
 import quickstudy as qs
-from quickstudy.checks.findings import require_trainable
 from quickstudy.core.tasks import task_id
 from quickstudy.sampling.layout import Layout
 
@@ -34,14 +33,14 @@ def test_a_path_into_an_argument_changes_one_instance_only():
     family = qs.tasks(Configured, env_args={"config": config}, vary=vary)
     obs = play(family, [{"config.offset": 3}, {"config.offset": 7}]).obs
     assert obs[:, :, 0, 0].round().tolist() == [[3] * 3, [7] * 3]
-    assert config == {"offset": 0} and not require_trainable(family, Layout(workers=0))
+    assert config == {"offset": 0} and not problems_of(family, Layout(workers=0))
 
 
 def test_a_path_into_a_default_argument_leaves_the_default_alone():
     family = qs.tasks(Configured, vary={"config.offset": qs.uniform(1, 9)})
     obs = play(family, [{"config.offset": 3}, {"config.offset": 7}]).obs
     assert obs[:, :, 0, 0].round().tolist() == [[3] * 3, [7] * 3]
-    assert Configured().config == {"offset": 0} and not require_trainable(family, Layout(workers=0))
+    assert Configured().config == {"offset": 0} and not problems_of(family, Layout(workers=0))
 
 
 def test_a_generator_that_the_constructor_seeds_still_differs_between_slots():

@@ -9,9 +9,11 @@ from process_plants import Spilling, Tank
 from simulators import box
 
 import quickstudy as qs
+from quickstudy.checks.check import check
 from quickstudy.checks.fairness import ending_that_pays, require_fair
 from quickstudy.core.episodes import by_episode
 from quickstudy.core.watchdog import pulse
+from quickstudy.sampling.layout import Layout
 
 HORIZON = 20
 
@@ -83,6 +85,12 @@ def test_a_penalty_that_is_paid_once_is_not_charged_for_each_step():
 )
 def test_an_ending_that_pays_is_found(env, options, pays):
     assert ("--on-end" in (ending_that_pays(qs.tasks(env, **options), pulse) or "")) is pays
+
+
+def test_check_names_the_option():
+    found = check(qs.tasks(Spilling), Layout(0))
+    assert not found["fit"] and "--on-end failure" in found["findings"][2]["message"]
+    assert check(qs.tasks(Spilling, on_end="failure"), Layout(0))["fit"]
 
 
 def test_a_key_that_only_the_reward_shows_is_named():

@@ -7,14 +7,13 @@ import gymnasium as gym
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import key
+from helpers import key, problems_of
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 from simulators import Line, OldGym, OwnTasks, box
 
 import quickstudy as qs
-from quickstudy.checks.findings import require_trainable
 from quickstudy.core.tasks import task_id
 from quickstudy.envs.tasks.distributions import parse_distribution, parse_literal
 from quickstudy.sampling.layout import Layout
@@ -23,7 +22,7 @@ ANY = qs.uniform(1, 2)
 
 
 def problems(env, **options):
-    return require_trainable(qs.tasks(env, **options), Layout(workers=0))
+    return problems_of(qs.tasks(env, **options), Layout(workers=0))
 
 
 def opened(env, task, **options):

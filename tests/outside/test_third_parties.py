@@ -11,11 +11,10 @@ import gymnasium as gym
 import numpy as np
 import onnxruntime
 import pytest
-from helpers import REPOSITORY, assert_same_episodes
+from helpers import REPOSITORY, assert_same_episodes, problems_of
 from packaging.version import Version
 
 import quickstudy as qs
-from quickstudy.checks.findings import require_trainable
 from quickstudy.envs.tasks.distributions import parse_distribution
 from quickstudy.sampling.layout import Layout
 
@@ -112,7 +111,7 @@ def test_a_drawn_condition_gives_the_episode_of_the_simulator_built_by_hand(name
     tasks = family.sample(np.random.default_rng(0), 4, "test")
     by_hand = lambda task: globals()[name](*(task[key] for key in vary))  # noqa: E731
     assert_same_episodes(family, tasks[:2], by_hand, 1e-5, quota=1)
-    assert not require_trainable(family, Layout(workers=0))  # which may choose cheaper routes
+    assert not problems_of(family, Layout(workers=0))  # which may choose cheaper routes
     assert_same_episodes(family, tasks[2:], by_hand, 1e-5, quota=1)
 
 

@@ -6,11 +6,10 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
-from helpers import assert_same, differ, key, line_tasks, simulator
+from helpers import assert_same, differ, key, line_tasks, problems_of, simulator
 from simulators import Line, Noise, OldGym, box
 
 import quickstudy as qs
-from quickstudy.checks.findings import require_trainable
 from quickstudy.sampling.layout import Layout
 
 
@@ -95,7 +94,7 @@ def test_nested_observations_flatten_in_the_order_of_their_space():
 
 def examined(family):
     """As before training. The probes choose each key's route, on instances that do not count."""
-    require_trainable(family, Layout(workers=0))
+    problems_of(family, Layout(workers=0))
     Line.clear_counts()
     return family
 

@@ -3,10 +3,12 @@
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import sample_runs
+from gymnasium.envs.classic_control import pendulum
 from helpers import REPOSITORY, differ, read_metrics
 
 import quickstudy as qs
@@ -89,3 +91,19 @@ def test_a_study_is_reported_from_its_files(cli):
     assert cli("report", FORMATS[1] / "study", "--out page.html").status == 0
     page = Path("page.html").read_text()
     assert "-6.24 against -6.25" in page.replace("−", "-") and "Through a jump" in page
+    assert "The controller beats" not in page, "its trips were never counted"
+
+
+def test_a_comparison_keeps_its_verdict(cli):
+    assert cli("report", FORMATS[2] / "comparison", "--no-eval --out page.html").status == 0
+    written = json.loads((FORMATS[2] / "comparison" / "comparison.json").read_text())["verdict"]
+    assert written["vetoes"] == ["limit"] and "Do not deploy" in Path("page.html").read_text()
+
+
+def test_a_stored_fingerprint_still_tells_a_changed_simulator():
+    shutil.copytree(FORMATS[2] / "sac", "old")
+    tasks = qs.tasks("Pendulum-v1", vary={"g": "uniform(2,14)"}, horizon=4)
+    with mock.patch.object(pendulum, "angle_normalize", lambda x: x / 2):
+        with pytest.raises(qs.InputError, match="The environment has changed"):
+            qs.resume("old", tasks, iterations=3)
+    assert qs.resume("old", tasks, iterations=3)

@@ -7,6 +7,7 @@ import numpy as np
 
 from quickstudy.actors.basic import RandomActor
 from quickstudy.algorithms.registry import builtins_that
+from quickstudy.checks.fairness import ending_that_pays
 from quickstudy.checks.findings import try_out
 from quickstudy.checks.refusals import lacks_bounds
 from quickstudy.checks.scenarios import scenario_warning
@@ -48,6 +49,8 @@ def check(family: Family, layout: Layout) -> dict[str, Any]:
     spec = family.spec
     with family.cut_short(_LONGEST_EPISODE_SECONDS):
         rollout, steps_per_second, failures, layout = _trial(family, layout)
+    if family.has_keys and (problem := layout.probed(ending_that_pays, family.plain)):
+        problems.append(("episodes", problem))
     traits = family.traits
     wants_parameters = not keys or not all(key.effect for key in keys.values())
     parameters = family.parameters() if wants_parameters else {}

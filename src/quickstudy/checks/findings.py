@@ -19,8 +19,7 @@ from quickstudy.envs.adapters.host.family import HostFamily
 from quickstudy.envs.adapters.host.instance import OWN_TASK
 from quickstudy.envs.adapters.host.probes import Row, Script, Trial, alike, trial_tasks
 from quickstudy.envs.keys.parameters import listed
-from quickstudy.pools.isolated import call_isolated
-from quickstudy.sampling.layout import Layout, can_use_workers
+from quickstudy.sampling.layout import Layout
 from quickstudy.sampling.python_actor import PythonActor
 from quickstudy.sampling.run_keys import run_key
 from quickstudy.sampling.sampler import Sampler
@@ -48,14 +47,15 @@ class _Tried(NamedTuple):
     keys: dict[str, Effect]
     actions: dict[str, Effect]
     own_tasks: Effect  # True as well if the simulator draws no tasks itself
+    draws_tasks: bool
 
 
-def require_trainable(family: Family, layout: Layout) -> Problems:
-    """Warnings, by topic. A family that cannot be trained on raises."""
+def require_trainable(family: Family, layout: Layout) -> Findings:
+    """A family that cannot be trained on raises."""
     found = try_out(family, layout)
     if found.refusal is not None:
         raise InputError(found.refusal)
-    return found.problems
+    return found
 
 
 def try_out(family: Family, layout: Layout) -> Findings:
@@ -92,24 +92,23 @@ def try_out(family: Family, layout: Layout) -> Findings:
     problems += [("tasks", reason) for reason in reasons]
 
     # A key with one value is not meant to make tasks differ.
-    drawn = [*plain.variation.usual.items(), *plain.variation.ood.items()]
-    effects = [tried.keys[name] for name, each in drawn if not each.is_constant]
-    if is_allowed or not (False in (*effects, tried.own_tasks) or (effects and not any(effects))):
+    varied = [name for name, each in plain.variation.usual.items() if not each.is_constant]
+    differ = any(tried.keys[name] for name in varied) or (tried.draws_tasks and tried.own_tasks)
+    if is_allowed or differ or not (varied or tried.own_tasks is False):
         return Findings(problems, keys)
-    refusal = f"A proof on {family.name} would claim conditions that it never met."
+    refusal = f"No key has an effect on {family.name}, so there is nothing to adapt to."
     refusal = " ".join([refusal, *reasons, _TOO_RARE]) + listed(parameters, "".join(inert[:1]))
     return Findings(problems, keys, refusal)
 
 
 def _try_host(family: HostFamily, layout: Layout) -> _Tried:
-    if layout.workers != 0 and can_use_workers(family):
-        found = call_isolated(survey, family, layout.side_by_side, timeout=layout.worker_timeout)
-    else:
-        found = survey(family, layout.side_by_side)
+    found = layout.isolating().probed(survey, family, layout.side_by_side)
     found.applied_to(family)
     keys = dict(found.effects)
     own_tasks = keys.pop(OWN_TASK) if family.blueprint.own_tasks else True
-    return _Tried(_host_problems(family, found), keys, found.actions, own_tasks)
+    return _Tried(
+        _host_problems(family, found), keys, found.actions, own_tasks, family.blueprint.own_tasks
+    )
 
 
 def _host_problems(family: HostFamily, found: Survey) -> Problems:
@@ -165,7 +164,7 @@ def _try_batched(family: Any) -> _Tried:
         problem = f"The tasks of {family.name} do not differ: 64 draws all gave the same one."
         problems.append(("tasks", problem))
     if family.is_builtin and not varied:  # which saves a compilation
-        return _Tried(problems, {}, {}, True)
+        return _Tried(problems, {}, {}, True, True)
 
     with Sampler(family) as sampler:
         play, usual = partial(_play_batch, sampler), Case(drawn[0], Trial(0))
@@ -184,6 +183,7 @@ def _try_batched(family: Any) -> _Tried:
             {name: test.of_key(key_groups(family, name, drawn)) for name in varied},
             {} if family.is_builtin else action_effects(family, test, drawn),
             family.is_builtin or len(own) == 1 or test.of_key([own]),
+            len(own) > 1,
         )
 
 

@@ -35,7 +35,7 @@ def add_environment_options(
         group.add_argument(name, action="append", metavar=metavar, help=f"{text}; repeatable")
     text = "measured units: a CSV file with a row for each, and a column for each key"
     group.add_argument("--conditions", metavar="FILE", help=text)
-    text = "train although no key had an effect in trial episodes"
+    text = "train although an action, or every key, had no effect in trial episodes"
     group.add_argument("--allow-no-effect", action="store_true", help=text)
     text = "what an exception or NaN from step does: stop the run (the default), or end the episode"
     group.add_argument("--on-failure", metavar="|".join(get_args(OnFailure)), help=text)

@@ -8,7 +8,6 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
-from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,9 +15,10 @@ import numpy as np
 from quickstudy.core.errors import InputError, raised_by_user_code
 from quickstudy.core.family import Family
 from quickstudy.core.global_random import seeded_globals
-from quickstudy.core.masks import best_allowed, flag_span
+from quickstudy.core.masks import flag_span
 from quickstudy.core.rewards import one_number
 from quickstudy.core.spaces import Box
+from quickstudy.core.teams import Member
 from quickstudy.core.types import FAILED, NO_SUCCESS_FLAG, Task
 from quickstudy.core.watchdog import Watched
 
@@ -26,6 +26,57 @@ Pulse = Callable[[Task, int], None]
 
 _HOLDS = (1, 10, 1, 100)  # steps for which an action is held, since held ones go farther astray
 _EPISODES, _SECONDS, _FEWEST_STEPS = 16, 2.0, 3
+
+
+class Trial(NamedTuple):
+    seed: int | None  # of the reset
+    actions: int = 0  # their seed
+    hold: int = 1  # steps for which each is held
+    level: float | None = None  # at which all actions stay instead, from -1 to 1
+    moved: tuple[int, ...] = ()  # columns of the action that depart from all that
+    to: float | None = None  # their level; by default half the range away from the usual one
+
+
+class Script:
+    """A trial's actions. Masks do not change what it draws, so two episodes stay comparable."""
+
+    def __init__(self, family: Family, trial: Trial) -> None:
+        team, self._space = family.team, family.spaces[1]
+        self._trial, self._rng, self._steps = trial, np.random.default_rng(trial.actions), 0
+        seats = [Member(None, *family.spaces)] if team is None else team.seats
+        # Of each discrete column: its choices, and where their flags are in the observation.
+        self._choices: dict[int, tuple[int, int | None]] = {}
+        column = 0
+        for seat, start in zip(seats, [0] if team is None else team.starts, strict=False):
+            if not isinstance(seat.action, Box):
+                span, counts = flag_span(seat.observation, seat.action), seat.action.counts
+                for part, count in enumerate(counts):
+                    flags = None if span is None else start + span[0] + sum(counts[:part])
+                    self._choices[column + part] = count, flags
+            column += seat.action_width
+
+    def act(self, obs: np.ndarray, first: bool = False) -> np.ndarray:
+        """From a flat observation to an action as a policy gives it."""
+        trial, (shape, dtype) = self._trial, self._space.policy_action
+        if self._steps % trial.hold == 0:
+            drawn = self._rng.uniform(-1, 1, shape)
+            self._levels = levels = drawn if trial.level is None else np.full(shape, trial.level)
+            for column in trial.moved:
+                levels[column] = levels[column] % 2 - 1 if trial.to is None else trial.to
+        self._steps += 1
+        action = self._levels.copy()
+        for column, (count, flags) in self._choices.items():
+            allowed = () if flags is None else np.flatnonzero(obs[flags : flags + count])
+            choices: Any = allowed if len(allowed) else range(count)
+            place = int((action[column] + 1) / 2 * len(choices))
+            action[column] = choices[min(place, len(choices) - 1)]
+        return action.astype(dtype)
+
+    def legal(self, obs: np.ndarray) -> Any:
+        return self._space.legal(self.act(obs)[None])[0]
+
+    def observe(self, reward: float, done: bool) -> None:
+        """A sampler's players have this method."""
 
 
 class Played(NamedTuple):
@@ -46,7 +97,7 @@ class _Step(NamedTuple):
 
 def usual_trials(family: Family) -> list[tuple[Task, int]]:
     tasks = family.sample(np.random.default_rng(0), _EPISODES, "train")
-    return list(zip(tasks, count(), strict=False))
+    return [(task, seed) for seed, task in enumerate(tasks)]
 
 
 def random_episodes(
@@ -107,22 +158,16 @@ class _Failed(Exception):
 
 
 def _episode(family: Family, plant: Any, task: Task, seed: int, pulse: Pulse) -> Iterator[_Step]:
-    space, span = family.spaces[1], flag_span(*family.spaces)
-    rng, hold = np.random.default_rng(seed), _HOLDS[seed % len(_HOLDS)]
+    script = Script(family, Trial(seed, seed, _HOLDS[seed % len(_HOLDS)]))
     watched, row = Watched(f"{family.name}, in a trial episode,"), None
     for step in range(family.spec.horizon + 1):
         pulse(task, step)
-        if step % hold == 1 % hold:
-            draw = rng.random(space.size if isinstance(space, Box) else sum(space.counts))
         try:
             with watched, np.errstate(over="ignore"):
                 if row is None:
                     row = _Step(plant.reset(task, seed), 0.0, False, False, False)
-                elif isinstance(space, Box):
-                    row = plant.step((2 * draw - 1).astype(np.float32))
                 else:
-                    flags = np.ones(len(draw)) if span is None else row.obs[slice(*span)]
-                    row = plant.step(best_allowed(space, flags, draw))
+                    row = plant.step(script.act(row.obs))
                 if not np.isfinite(np.float32(row.reward)) or not np.isfinite(row.obs).all():
                     raise FloatingPointError("step gave NaN or infinity")
         except InputError:

@@ -74,7 +74,8 @@ class _Revealed(Wrapped):
         return _RevealedInstance(self.inner.open(task), self, task)
 
     def open_batch(self, num_envs: int, threads: int) -> Simulations:
-        return _RevealedSimulations(self.inner.open_batch(num_envs, threads), self._fields)
+        own = without_mask(self.inner.spaces[0]).size
+        return _RevealedSimulations(self.inner.open_batch(num_envs, threads), self._fields, own)
 
 
 class _RevealedInstance:
@@ -102,8 +103,9 @@ class _RevealedInstance:
 
 
 class _RevealedSimulations:
-    def __init__(self, plain: Any, fields: Fields) -> None:
+    def __init__(self, plain: Any, fields: Fields, own: int) -> None:
         self._plain, self._fields, self.state = plain, fields, plain.state
+        self._own = own  # columns before a mask that comes apart from the observation
 
     def assign(self, tasks: Sequence[Task]) -> None:
         self._plain.assign(tasks)
@@ -124,7 +126,7 @@ class _RevealedSimulations:
         now = self._plain.conditions if self._changes else self._tasks
         if now is not self._told[0]:
             self._told = now, np.stack([np.concatenate([*self._fields(t).values()]) for t in now])
-        return np.hstack([obs, self._told[1]])
+        return np.hstack([obs[:, : self._own], self._told[1], obs[:, self._own :]])
 
 
 @dataclass(frozen=True)

@@ -67,4 +67,5 @@ def _trained_on(config: Config) -> dict[str, str]:
         means = ", ".join(f"{x:.4g}" for x in mean)
         found[each.name] = f"about {means}, with a standard deviation of {each.spread:.3g}"
     # A run of an earlier format has no `trained_on`.
-    return found | dict(config.trained_on or ranges(config.recipe.vary, ()))
+    found |= config.trained_on or ranges(config.recipe.vary, ())
+    return {key: text for key, text in found.items() if key not in config.without_effect}

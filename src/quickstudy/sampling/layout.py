@@ -134,6 +134,10 @@ class Layout:
         timeout = self._recorded_timeout
         return replace(self, workers=workers, max_envs=max_envs, worker_timeout=timeout)
 
+    def isolating(self) -> "Layout":
+        """For a probe of a simulator whose cost is not known yet, unless workers are ruled out."""
+        return self if self.workers == 0 else replace(self, workers=1)
+
     def probed(self, probe: Callable[..., T], family: Family, *arguments: Any) -> T:
         """probe(family, *arguments, pulse), in a child if the simulator is to run in workers."""
         if self.workers and family.backend == "host" and can_use_workers(family):

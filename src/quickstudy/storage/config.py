@@ -106,6 +106,7 @@ class Config:
     traits: Traits = field(default_factory=Traits)
     preset: str | None = None  # its name
     trained_on: Mapping[str, str] = field(default_factory=dict)  # each key's range, for exports
+    without_effect: tuple[str, ...] = ()  # keys that changed no trial episode
 
 
 def recordable(recipe: Recipe) -> Recipe:
@@ -182,6 +183,7 @@ def config_to_json(config: Config) -> dict[str, Any]:
         "algorithm_import_path": config.algorithm_import_path,
         "preset": config.preset,
         "trained_on": dict(config.trained_on),
+        "without_effect": config.without_effect,
         "options": dict(config.options),
         "env_name": config.env_name,
         "environment": recipe_to_json(config.recipe),
@@ -260,6 +262,7 @@ def _read_config(data: Mapping[str, Any]) -> Config:
         inputs=Inputs(**data.get("inputs", {})),
         traits=Traits(**data.get("traits", {})),
         preset=preset,
+        without_effect=tuple(map(str, data.get("without_effect", ()))),
         trained_on={key: str(x) for key, x in data.get("trained_on", {}).items()},
     )
 

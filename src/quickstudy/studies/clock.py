@@ -1,6 +1,5 @@
 """Share a study's minutes between training and proof."""
 
-import dataclasses
 import json
 import math
 import time
@@ -134,10 +133,8 @@ class Clock:
             )
 
     def _time(self, family: Family, layout: Layout) -> None:
-        # Only an explicit choice of workers is known so early. Without one, it runs in a child.
-        isolated = layout if layout.workers == 0 else dataclasses.replace(layout, workers=1)
         with activity.doing(f"timing {family.name}"):
-            timing = isolated.probed(time_episodes, family.plain, _TIMING_SECONDS)
+            timing = layout.isolating().probed(time_episodes, family.plain, _TIMING_SECONDS)
         if timing is not None:  # only a slow simulator gains more from workers than they cost
             start = timing.reset + timing.assign
             is_slow = timing.step + start / family.spec.horizon > _SLOW_STEP_SECONDS

@@ -175,8 +175,9 @@ def prepare_run(
     family = family_for(algorithm, family)
     recipe = recordable(recipe_of(family))
     layout.require_available()
+    without_effect: tuple[str, ...] = ()
     if not resumes:
-        _try_out(family, layout)
+        without_effect = _try_out(family, layout)
         require_wanted(name, algorithm, family, inputs)
 
     spec = dataclasses.replace(family.spec, hides_reward=recipe.hide_reward)
@@ -208,6 +209,7 @@ def prepare_run(
         layout=layout.resolved(family, plan.tasks * plan.episodes, at_once=plan.rows > 0),
         inputs=inputs.recordable(),
         traits=family.traits,
+        without_effect=without_effect,
         trained_on=ranges(
             recipe.vary, family.variation.units["train"] if recipe.conditions else ()
         ),
@@ -253,7 +255,9 @@ def prepare_to_resume(
     )
     run = prepare_run(settings, family, folder, recorded.spec)
     # The trust in a user's class is tied to its options as they were recorded.
-    config = dataclasses.replace(run.config, options=recorded.options)
+    config = dataclasses.replace(
+        run.config, options=recorded.options, without_effect=recorded.without_effect
+    )
     return dataclasses.replace(run, config=config)
 
 
@@ -262,12 +266,15 @@ def fingerprint_of(family: Family, layout: Layout) -> Fingerprint:
     return layout.probed(Fingerprint.of, family.plain)
 
 
-def _try_out(family: Family, layout: Layout) -> None:
+def _try_out(family: Family, layout: Layout) -> tuple[str, ...]:
+    """It gives the keys that had no effect, so that no result claims to cover them."""
     if layout.conflicts:
         warn(TIMEOUT_CONFLICT)
     with activity.doing(f"trying {family.name} out"):
-        for _, problem in require_trainable(family, layout):
-            warn(problem)
+        found = require_trainable(family, layout)
+    for _, problem in found.problems:
+        warn(problem)
+    return tuple(name for name, key in found.keys.items() if not key.effect)
 
 
 def _goals_for(

@@ -86,6 +86,10 @@ def summary(study: Study) -> Summary:
         lines.append(f"It was not tried on a long run. {reason.partition(chr(10))[0]}")
     if keys := untold_keys(ours):
         lines.append(f"It has not learned to tell {', '.join(keys)}.")
+    if inert := run.config.without_effect:
+        lines.append(
+            f"Varying {', '.join(inert)} had no effect, so this proves nothing about that."
+        )
     lines += [failures_note(ours.failures)] * bool(ours.failures)
     lines += [*filter(None, [scenario_warning(run.config.traits)]), ONE_SEED]
     return Summary(result.verdict.mood, headline, lines, [*_advice(study, result.verdict)])

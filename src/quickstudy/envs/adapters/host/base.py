@@ -11,6 +11,7 @@ from quickstudy.core.errors import InputError, RunError, raised_by_user_code, su
 from quickstudy.core.family import Family
 from quickstudy.core.tasks import describe_task
 from quickstudy.core.types import Task
+from quickstudy.core.watchdog import Watched
 from quickstudy.envs.adapters.host.instance import Blueprint
 from quickstudy.envs.adapters.host.routing import Router
 from quickstudy.envs.keys.paths import MISSING
@@ -47,7 +48,8 @@ class BlueprintFamily(Family):
     def blame(self, task: Task, doing: str = "while starting", advice: str = "") -> Iterator[None]:
         """Report an exception as the environment's, with its task."""
         try:
-            yield
+            with Watched(self.name, starting=doing == "while starting"):
+                yield
         except (InputError, RunError):
             raise
         except (Exception, SystemExit) as error:

@@ -9,9 +9,6 @@ from quickstudy.core.errors import InputError, RunError
 from quickstudy.core.rewards import charge, one_number
 from quickstudy.core.spaces import describe_space
 from quickstudy.core.types import FAILED
-from quickstudy.envs import random_play
-from quickstudy.envs.adapters.host import probes
-from quickstudy.envs.adapters.host.base import BlueprintFamily
 from quickstudy.envs.adapters.host.instance import HostInstance
 from quickstudy.envs.keys.writing import private_copy
 
@@ -62,10 +59,3 @@ class EndingOnFailure:
     def _failure(self, error: BaseException) -> tuple[Any, ...]:
         self.error = error
         return self._last, charge(self._worst, max(self._left, 1)), True, False, FAILED
-
-
-def worst_reward(family: BlueprintFamily, pulse: probes.Pulse) -> float:
-    """It is looked for only where a failure is charged by it."""
-    if family.recipe.on_failure != "end" and family.recipe.on_end != "failure":
-        return 0.0
-    return random_play.worst_reward(family, pulse)

@@ -14,16 +14,16 @@ import psutil
 from quickstudy.core.errors import ON_FAILURE, InputError, RunError
 from quickstudy.core.family import Family
 from quickstudy.core.global_random import seeded_globals
-from quickstudy.core.masks import flag_span
 from quickstudy.core.rewards import one_number
-from quickstudy.core.spaces import Box, SpaceMismatch
+from quickstudy.core.spaces import SpaceMismatch
 from quickstudy.core.tasks import describe_task
-from quickstudy.core.teams import Member
 from quickstudy.core.types import FAILED, SLOW_SECONDS, Cost, Task
 from quickstudy.envs.adapters.host.base import BlueprintFamily
 from quickstudy.envs.adapters.host.comparing import seeded_entropy
 from quickstudy.envs.adapters.host.masks import require_no_late_mask
 from quickstudy.envs.keys.parameters import is_numeric
+from quickstudy.envs.random_play import Script as Script
+from quickstudy.envs.random_play import Trial as Trial
 
 HORIZON_CAP = 10_000
 _HORIZON_CAP_SECONDS = 30
@@ -51,60 +51,9 @@ class Row(NamedTuple):
     failed: bool = False
 
 
-class Trial(NamedTuple):
-    seed: int | None  # of the reset
-    actions: int = 0  # their seed
-    hold: int = 1  # steps for which each is held
-    level: float | None = None  # at which all actions stay instead, from -1 to 1
-    moved: tuple[int, ...] = ()  # columns of the action that depart from all that
-    to: float | None = None  # their level; by default half the range away from the usual one
-
-
 class Horizon(NamedTuple):
     steps: int
     guessed: bool
-
-
-class Script:
-    """A trial's actions. Masks do not change what it draws, so two episodes stay comparable."""
-
-    def __init__(self, family: Family, trial: Trial) -> None:
-        team, self._space = family.team, family.spaces[1]
-        self._trial, self._rng, self._steps = trial, np.random.default_rng(trial.actions), 0
-        seats = [Member(None, *family.spaces)] if team is None else team.seats
-        # Of each discrete column: its choices, and where their flags are in the observation.
-        self._choices: dict[int, tuple[int, int | None]] = {}
-        column = 0
-        for seat, start in zip(seats, [0] if team is None else team.starts, strict=False):
-            if not isinstance(seat.action, Box):
-                span, counts = flag_span(seat.observation, seat.action), seat.action.counts
-                for part, count in enumerate(counts):
-                    flags = None if span is None else start + span[0] + sum(counts[:part])
-                    self._choices[column + part] = count, flags
-            column += seat.action_width
-
-    def act(self, obs: np.ndarray, first: bool = False) -> np.ndarray:
-        """From a flat observation to an action as a policy gives it."""
-        trial, (shape, dtype) = self._trial, self._space.policy_action
-        if self._steps % trial.hold == 0:
-            drawn = self._rng.uniform(-1, 1, shape)
-            self._levels = levels = drawn if trial.level is None else np.full(shape, trial.level)
-            for column in trial.moved:
-                levels[column] = levels[column] % 2 - 1 if trial.to is None else trial.to
-        self._steps += 1
-        action = self._levels.copy()
-        for column, (count, flags) in self._choices.items():
-            allowed = () if flags is None else np.flatnonzero(obs[flags : flags + count])
-            choices: Any = allowed if len(allowed) else range(count)
-            place = int((action[column] + 1) / 2 * len(choices))
-            action[column] = choices[min(place, len(choices) - 1)]
-        return action.astype(dtype)
-
-    def legal(self, obs: np.ndarray) -> Any:
-        return self._space.legal(self.act(obs)[None])[0]
-
-    def observe(self, reward: float, done: bool) -> None:
-        """A sampler's players have this method."""
 
 
 def trial_tasks(family: Family) -> list[Task]:

@@ -18,11 +18,11 @@ from quickstudy.core.types import SLOW_SECONDS, Task, Traits
 from quickstudy.envs.adapters.host import files, probes
 from quickstudy.envs.adapters.host.base import BlueprintFamily
 from quickstudy.envs.adapters.host.comparing import same, seeded_entropy
-from quickstudy.envs.adapters.host.failures import worst_reward
 from quickstudy.envs.adapters.host.probes import Live, Row, Trial, alike
 from quickstudy.envs.keys.parameters import numbers_in, seed_inner_generators
 from quickstudy.envs.keys.routes import needs_constructor
 from quickstudy.envs.keys.writing import private_copy
+from quickstudy.envs.random_play import worst_reward
 from quickstudy.envs.wrappers import layers, unwrapped
 
 BRIEF = 3  # steps of each episode, where nothing is about to be trained
@@ -54,7 +54,9 @@ def examine(
         bench.require_no_shared_files()
     if is_disturbed:
         bench.require_parted_by_processes()
-    traits = dataclasses.replace(found.traits, worst_reward=worst_reward(family, pulse))
+    is_charged = family.recipe.on_failure == "end" or family.recipe.on_end == "failure"
+    worst = worst_reward(family, pulse) if is_charged else 0.0
+    traits = dataclasses.replace(found.traits, worst_reward=worst)
     return found._replace(traits=traits)
 
 

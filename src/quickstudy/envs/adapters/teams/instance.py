@@ -7,9 +7,7 @@ from typing import Any
 import numpy as np
 
 from quickstudy.core.errors import InputError
-from quickstudy.core.masks import best_allowed
-from quickstudy.core.spaces import Box
-from quickstudy.core.teams import Team, allowed_actions
+from quickstudy.core.teams import Team
 from quickstudy.envs.adapters.teams.ledger import Ledger
 from quickstudy.envs.adapters.teams.simulator import Simulator
 
@@ -33,16 +31,6 @@ class TeamInstance:
         self._ledger.begin(afresh=seed is not None)
         self._driver.begin(self._host.reset(seed))
         return self._ledger.vector()
-
-    def random_action(self, rng: np.random.Generator) -> np.ndarray:
-        parts: list[Any] = []
-        for agent, obs in zip(self._team.agents, self._ledger.seen, strict=True):
-            if isinstance(agent.action, Box):
-                parts += list(rng.uniform(-1, 1, agent.action.size))
-            else:
-                scores = rng.random(sum(agent.action.counts))
-                parts += list(best_allowed(agent.action, allowed_actions(agent, obs), scores))
-        return np.array(parts, np.float32)
 
     def _step(self, joint: np.ndarray) -> tuple[Any, ...]:
         ending = self._driver.step(self._ledger.take(joint))

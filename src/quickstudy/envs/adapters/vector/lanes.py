@@ -12,6 +12,7 @@ from quickstudy.core.errors import InputError, RunError, raised_by_user_code
 from quickstudy.core.masks import flag_span
 from quickstudy.core.spaces import Box, Group, Space, SpaceMismatch, unflattened, without_mask
 from quickstudy.core.types import NO_SUCCESS_FLAG, BatchStep, Task
+from quickstudy.core.watchdog import Watched
 from quickstudy.envs.adapters.host.instance import HostInstance
 from quickstudy.envs.adapters.vector.masks import LaneMasks, by_lane, require_no_late_mask
 from quickstudy.envs.wrappers import unwrapped
@@ -32,6 +33,7 @@ class Lanes:
         self._family, self._count, self._space = family, num_envs, without_mask(family.spaces[0])
         self.instance: Any = None
         self.close: Callable[[], Any] = lambda: None
+        self._watched = Watched(family.name)
         self._values: Task = {}
         self._all, self._diverged = np.arange(num_envs), np.zeros(num_envs, bool)
         self._masks = LaneMasks(family, num_envs) if flag_span(*family.spaces) else None
@@ -46,11 +48,13 @@ class Lanes:
         """Of all lanes, or of those that the simulator is due to start anew."""
         try:
             if len(env_ids) == self._count:
-                obs = self._reset_all(int(seeds[0]) % 2**31)
+                with self._watched:
+                    obs = self._reset_all(int(seeds[0]) % 2**31)
                 self._obs = self._seen(obs, self.instance.reset_info, env_ids)
             elif self._family.autoreset == "Disabled":
                 mask = np.isin(self._all, env_ids)
-                obs, info = self.instance.env.reset(options={"reset_mask": mask})
+                with self._watched:
+                    obs, info = self.instance.env.reset(options={"reset_mask": mask})
                 self._obs = self._seen(obs, info, env_ids)
         except (Exception, SystemExit) as error:
             raise self._blamed("reset", error) from error
@@ -61,7 +65,8 @@ class Lanes:
         if self._masks is not None:
             actions = self._masks.allowed(actions, env_ids)
         try:
-            obs, reward, terminated, truncated, info = self.instance.step(actions)
+            with self._watched:
+                obs, reward, terminated, truncated, info = self.instance.step(actions)
             final = self._obs = self._seen(obs, info, self._all)
             success = self._success(info)
             if self._family.autoreset == "SameStep" and (ended := terminated | truncated).any():
