@@ -189,9 +189,17 @@ def test_the_trial_total_is_of_the_trained_length():
     assert long.trial_return.mean == pytest.approx(sum(s.returns.mean for s in long.curve[:3]))
 
 
-def test_deterministic_scoring_adapts_on_episodes_of_its_own():
-    result = qs.evaluate(agent(), line_tasks(), num_tasks=32, deterministic=True, workers=0)
-    assert result.total_env_steps == 32 * 8 * (2 + 3 * 10 + 10) and result.gain.low > 0
+def test_scoring_plays_the_trial_of_the_exported_controller():
+    tasks = qs.tasks(Line, vary={"goal": qs.choice(0.7)}, reset_seed=0)
+    result = qs.evaluate(agent(), tasks, num_tasks=1, episodes=2, workers=0)
+    controller, plant, returns = agent().controller(deterministic=True), Line(0.7), [0, 0]
+    for episode in range(2):
+        obs = plant.reset(seed=0)[0]
+        for step in range(8):
+            obs, reward, *_ = plant.step(controller.act(obs))
+            controller.observe(reward, step == 7)
+            returns[episode] += reward
+    assert [stage.returns.mean for stage in result.curve[:2]] == pytest.approx(returns, abs=1e-4)
 
 
 def test_waves_and_the_scale_of_the_rewards_change_nothing():

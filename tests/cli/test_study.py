@@ -57,7 +57,7 @@ def test_it_proves_reports_and_exports_and_goes_on_after_a_kill(cli, monkeypatch
     assert lead["low"] > 0 and lead["mean"] == pytest.approx(means[0] - means[1])
     assert len(ours["long_run"]["reward"]) == len(baseline["long_run"]["action_change"]) == 10
     assert set(ours["estimates"]) == {"sign", "gain"} and "obs[0]<=1.5" in baseline["limits"]
-    alone = cli("eval out/belief --tasks 40 --episodes 1 --json").json
+    alone = cli("eval out/belief --tasks 40 --episodes 1 --limit obs[0]<=1.5 --json").json
     assert alone["curve"] == ours["curve"]
 
     page, findings = (

@@ -176,7 +176,7 @@ def test_goals_that_would_be_relabelled_wrongly_are_refused(env, options, messag
 
 @pytest.mark.parametrize("env", [DenseAndTelling, OnTheEdge])
 def test_sound_goals_are_not_refused(env):
-    assert warm_up(env).state.collections == 10
+    assert warm_up(env, allow_no_effect=True).state.collections == 10
 
 
 @pytest.mark.parametrize(

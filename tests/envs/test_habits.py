@@ -321,7 +321,7 @@ class Gusty(Ignoring):
 def test_randomness_is_not_taken_for_an_effect(env):
     found = try_out(qs.tasks(env, vary=MASS | {"colour": qs.uniform(1, 3)}), HERE)
     assert {name: x.effect for name, x in found.keys.items()} == {"mass": True, "colour": False}
-    assert "in colour" in found.refusal and "in mass" not in found.refusal
+    assert found.refusal is None and any("in colour" in message for _, message in found.problems)
 
 
 def test_an_effect_that_needs_held_actions_is_found():

@@ -76,10 +76,11 @@ def test_a_comparison_goes_on_from_its_runs_and_eval_scores_them_as_it_did(cli):
     before = json.loads((SAMPLES / "comparison" / "comparison.json").read_text())
     for found, expected in zip(result.json["methods"], before["methods"], strict=True):
         assert found.keys() >= expected.keys() and found["name"] == expected["name"]
+    sampled = "--no-deterministic --json"
     for expected in before["methods"][:3]:
         # A comparison now gives all methods the same starts. Alone, each keeps its own.
         name = expected["name"]
-        curve = cli(f"eval old/{name}/seed-0 --tasks 3 --episodes 2 --json").json["curve"]
+        curve = cli(f"eval old/{name}/seed-0 --tasks 3 --episodes 2 {sampled}").json["curve"]
         found = [[stage["return"]["mean"] for stage in curve]]
         np.testing.assert_allclose(found, expected["returns_by_seed"], 1e-4)
         assert read_metrics(f"old/{name}/seed-0") == read_metrics(
@@ -103,7 +104,7 @@ def test_a_comparison_keeps_its_verdict(cli):
 def test_a_stored_fingerprint_still_tells_a_changed_simulator():
     shutil.copytree(FORMATS[2] / "sac", "old")
     tasks = qs.tasks("Pendulum-v1", vary={"g": "uniform(2,14)"}, horizon=4)
-    with mock.patch.object(pendulum, "angle_normalize", lambda x: x / 2):
-        with pytest.raises(qs.InputError, match="The environment has changed"):
-            qs.resume("old", tasks, iterations=3)
+    edited = mock.patch.object(pendulum, "angle_normalize", lambda x: x / 2)
+    with edited, pytest.raises(qs.InputError, match="The environment has changed"):
+        qs.resume("old", tasks, iterations=3)
     assert qs.resume("old", tasks, iterations=3)

@@ -52,10 +52,10 @@ class Fingerprint(NamedTuple):
         allowed = _ROUNDING * np.abs(ours) + _OF_THE_SPREAD * np.abs(ours - np.median(ours, axis=0))
         return bool((np.abs(ours - theirs) <= allowed + np.median(allowed, axis=0)).all())
 
-    def departs_from(self, folder: Path, again: Callable[[], "Fingerprint"]) -> bool:
-        """From the one that the folder holds. A folder of format 2 or earlier holds none."""
+    def departs_from(self, folder: Path, again: Callable[[], "Fingerprint"]) -> bool | None:
+        """From the one that the folder holds. None if it holds none, as before format 3."""
         if not (folder / _FILE).exists():
-            return False
+            return None
         try:
             saved = Fingerprint(**read_arrays(folder / _FILE)[0])
         except (TypeError, ValueError) as error:

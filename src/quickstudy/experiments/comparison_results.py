@@ -229,7 +229,7 @@ class Comparison:
         for each in self.with_role("method", "non-adapting", "baseline"):
             lines += trip_lines(each.curve, each.name) + limit_lines(each.limits, each.name)
             lines += each.long_run.lines(each.name) if each.long_run else []
-        if self.verdict is not None and self.with_role("baseline"):
+        if self.verdict is not None and self.verdict.deploy is not None:
             headline, *rest = self.verdict.lines()
             lines += [f"Of {self.verdict.controller}: {headline}", *rest]
         if len(self.seeds) == 1:

@@ -71,7 +71,11 @@ class Run:
         def again() -> Fingerprint:
             return fingerprint_of(self.family, self.config.layout)
 
-        return self.fingerprint is not None and self.fingerprint.departs_from(folder.path, again)
+        departs = self.fingerprint and self.fingerprint.departs_from(folder.path, again)
+        if departs is None:  # then only its name can tell, without that of its file
+            names = (folder.read_config().env_name, self.family.name)
+            return len({name.rpartition(":")[2] for name in names}) > 1
+        return departs
 
     @property
     def _plan(self) -> Plan:
@@ -287,4 +291,4 @@ def _dynamics(config: Config) -> tuple[Any, ...]:
     recipe = recipe_to_json(config.recipe)
     parts = ("env_args", "vary", "conditions")
     is_charged = config.recipe.on_end == "failure"
-    return config.env_name, config.recipe.real_plant, is_charged, *(recipe[part] for part in parts)
+    return config.recipe.real_plant, is_charged, *(recipe[part] for part in parts)
