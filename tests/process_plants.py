@@ -1,7 +1,9 @@
 """A tank, some variants that can mislead a verdict, and controllers for them. No JAX."""
 
+import atexit
 import ctypes
 import datetime
+import os
 import sys
 import time
 from pathlib import Path
@@ -86,6 +88,13 @@ class Breaking(Tank):
 
 
 class Talking(Tank):
+    """Its library also crashes as the process exits, as PythonFMU's sometimes does."""
+
+    def __init__(self, inflow=0.5):
+        super().__init__(inflow)
+        if sys.argv[0].endswith("__main__.py"):
+            atexit.register(os.abort)
+
     def reset(self, *, seed=None, options=None):
         ctypes.CDLL(None).puts(b"solver 4.2 is ready")
         print(f"seeded with {seed}", file=sys.stdout)

@@ -63,8 +63,10 @@ def test_python_is_given_a_hang_as_an_error_with_its_task():
             sampler.episodes(*play, slots=1)
 
 
-def test_a_line_that_a_simulator_repeats_is_shown_once():
-    out, err = start_command("check", Path(f"{PLANTS}:Talking"), INFLOW).communicate(timeout=120)
+def test_a_repeated_line_is_shown_once_and_a_crash_at_exit_spoils_no_result():
+    process = start_command("check", Path(f"{PLANTS}:Talking"), INFLOW)
+    out, err = process.communicate(timeout=120)
+    assert process.returncode == 0 and "error" not in err
     assert "fit for training" in out and err.count("solver 4.2 is ready") == 1
     assert 1 < err.count("seeded with") <= 21 and "repeated lines" in err
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any, TextIO
 
+from quickstudy.cli import supervisor
 from quickstudy.cli.commands import COMMANDS
 from quickstudy.cli.display import displayed
 from quickstudy.core import activity, watchdog
@@ -48,9 +49,7 @@ def main() -> None:
     # Native code in a simulator may print too, so the descriptor itself is pointed away.
     os.dup2(2, 1)
     if hasattr(os, "fork"):
-        from quickstudy.cli.supervisor import supervised
-
-        supervised()
+        supervisor.supervised()
     sys.stderr = errors
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     sys.breakpointhook = _break_at_the_terminal
@@ -68,6 +67,7 @@ def main() -> None:
         print("Interrupted.", file=sys.stderr)
         status = 130
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    supervisor.finished(status)
     sys.exit(status)
 
 

@@ -4,11 +4,13 @@ Native code in a simulator can crash its process, hang where Python cannot inter
 the same line thousands of times. Only another process can answer that with a clear message.
 """
 
+import mmap
 import os
 import re
 import select
 import signal
 import sys
+import time
 from collections import Counter
 from contextlib import suppress
 
@@ -18,6 +20,9 @@ _MOST_OF_A_FORM = 20  # lines that differ only in their numbers
 _MOST_REMEMBERED = 100_000
 _LONGEST_LINE = 1 << 16
 _FORWARDED = (signal.SIGINT, signal.SIGTERM)
+_EXIT_SECONDS = 20.0
+
+_status = mmap.mmap(-1, 1)  # the command's exit status plus one, once it has finished
 
 
 def supervised() -> None:
@@ -38,6 +43,11 @@ def supervised() -> None:
         signal.signal(number, lambda number, frame: os.kill(child, number))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _FORWARDED)
     os._exit(_watch(child, _Prints(prints)))
+
+
+def finished(status: int) -> None:
+    """The status stands, even if a library then crashes or hangs as it is unloaded."""
+    _status[0] = 1 + status
 
 
 class _Prints:
@@ -76,14 +86,17 @@ class _Prints:
 
 
 def _watch(child: int, prints: _Prints) -> int:
-    page, hang = watchdog.own_page(), None
+    page, hang, worked_at = watchdog.own_page(), None, 0.0
     while not (ended := os.waitpid(child, os.WNOHANG))[0]:
         prints.relay(watchdog.POLL_SECONDS)
-        if hang is None and (hang := page.hang()):
+        worked_at = worked_at if _status[0] and worked_at else time.monotonic()
+        if (hang := hang or page.hang()) or time.monotonic() > worked_at + _EXIT_SECONDS:
             os.kill(child, signal.SIGKILL)
     for number in _FORWARDED:
         signal.signal(number, signal.SIG_IGN)
     prints.finish()
+    if _status[0]:
+        return _status[0] - 1
     code = os.waitstatus_to_exitcode(ended[1])
     if code in (-signal.SIGINT, -signal.SIGTERM):
         return 130
