@@ -12,6 +12,10 @@ from gymnasium.envs.classic_control import pendulum
 from helpers import REPOSITORY, differ, read_metrics
 
 import quickstudy as qs
+from quickstudy.nets.normalizer import Normalizer
+from quickstudy.storage.array_files import read_arrays, write_arrays
+from quickstudy.storage.budget import Progress
+from quickstudy.storage.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from quickstudy.storage.config import FORMAT_VERSION
 from quickstudy.storage.folder import RunFolder
 
@@ -108,3 +112,15 @@ def test_a_stored_fingerprint_still_tells_a_changed_simulator():
     with edited, pytest.raises(qs.InputError, match="The environment has changed"):
         qs.resume("old", tasks, iterations=3)
     assert qs.resume("old", tasks, iterations=3)
+
+
+def test_a_checkpoint_from_before_format_3_still_reads_its_constant_columns():
+    normalizer = Normalizer(np.float32([101325, 0]), np.float32([0, 0]), np.float32(1000))
+    file, reading = Path("old.safetensors"), np.float32([101325.5, 1e-8])
+    save_checkpoint(file, Checkpoint([normalizer], Progress(), np.zeros(0, np.uint64)))
+    assert not load_checkpoint(file, [normalizer]).state[0](reading).any()
+
+    arrays, text = read_arrays(file)
+    write_arrays(file, {name: x for name, x in arrays.items() if name != "format"}, text)
+    (old,) = load_checkpoint(file, [normalizer]).state
+    np.testing.assert_allclose(old(reading), [0.5 / 0.101325, 1], rtol=1e-4)

@@ -50,6 +50,12 @@ class Normalizer(NamedTuple):
         rounding *= self.rows < _SETTLED_ROWS  # `settled` has taken the rounding out
         return (xp.sqrt(self.variance) <= rounding) & (self.rows >= _FEWEST_ROWS)
 
+    def with_no_column_constant(self) -> "Normalizer":
+        """With the same `std`, whose floor lies above the spread that counts as rounding."""
+        spread = 2 * _RELATIVE_ROUNDING * np.abs(self.mean) + 50 * _ABSOLUTE_ROUNDING
+        variance = np.where(self.constant(np), spread**2, self.variance)
+        return self._replace(variance=variance.astype(np.float32))
+
     def settled(self) -> "Normalizer":
         """New rows no longer move it, so a policy that was fitted to it stays as it is. They only
         give a scale to a constant column that begins to change."""

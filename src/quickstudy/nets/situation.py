@@ -164,7 +164,7 @@ class Features(eqx.Module):
         """Whether a reading of this step lies far from all that training has seen."""
 
         def is_far(scale: Normalizer, x: Float[Array, " size"]) -> Bool[Array, " size"]:
-            has_scale = (scale.variance * scale.rows > 0) & ~scale.constant()
+            has_scale = (jnp.sqrt(scale.variance) >= scale.std()) & (scale.rows > 0)
             return (jnp.abs(x - scale.mean) > _WILD * scale.std()) & has_scale
 
         shown = np.append(self.shown, np.ones(self.told_size, bool))

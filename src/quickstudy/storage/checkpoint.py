@@ -12,10 +12,13 @@ import jax
 import numpy as np
 
 from quickstudy.core.errors import InputError, RunError
+from quickstudy.nets.normalizer import Normalizer
 from quickstudy.storage.array_files import read_arrays, write_arrays
 from quickstudy.storage.budget import Progress
+from quickstudy.storage.config import FORMAT_VERSION
 
 _SEEN_TASKS = "seen_tasks"
+_FORMAT = "format"  # an array that checkpoints have had since format 3
 _STREAM = "stream/"
 
 # Parts of an array's path in format 1, and what format 2 calls them.
@@ -53,6 +56,7 @@ def require_finite(state: Any, doing: str) -> None:
 def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     arrays = {**_named_arrays(checkpoint.state), _SEEN_TASKS: checkpoint.seen_tasks}
     arrays |= {_STREAM + name: x for name, x in checkpoint.stream.items()}
+    arrays[_FORMAT] = np.array(FORMAT_VERSION)
     write_arrays(path, arrays, json.dumps(dataclasses.asdict(checkpoint.progress)))
 
 
@@ -74,6 +78,7 @@ def load_checkpoint(path: Path, template: Any) -> Checkpoint:
     except (TypeError, ValueError) as error:
         raise damaged(error) from error
 
+    has_format = arrays.pop(_FORMAT, None) is not None
     streamed = [name for name in arrays if name.startswith(_STREAM)]
     stream = {name.removeprefix(_STREAM): arrays.pop(name) for name in streamed}
     expected = {name: x.shape for name, x in _named_arrays(template).items()}
@@ -89,7 +94,19 @@ def load_checkpoint(path: Path, template: Any) -> Checkpoint:
     state = jax.tree.map_with_path(
         lambda place, leaf: arrays[_name(place)] if eqx.is_array(leaf) else leaf, template
     )
-    return Checkpoint(state, progress, seen_tasks, stream)
+    return Checkpoint(state if has_format else _reading_all(state), progress, seen_tasks, stream)
+
+
+def _reading_all(state: Any) -> Any:
+    """Before format 3 a controller read its constant columns too, and it must act as it did."""
+
+    def is_normalizer(node: Any) -> bool:
+        return isinstance(node, Normalizer)
+
+    def migrated(node: Any) -> Any:
+        return node.with_no_column_constant() if is_normalizer(node) else node
+
+    return jax.tree.map(migrated, state, is_leaf=is_normalizer)
 
 
 def _migrated(name: str, expected: Container[str]) -> str:
