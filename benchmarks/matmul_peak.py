@@ -12,11 +12,12 @@ from common import REPOSITORY, print_header, print_row
 from jax.extend.core import jaxprs_in_params
 
 import quickstudy as qs
-from quickstudy.algorithms.meta import belief
-from quickstudy.algorithms.off_policy import learning, loop, sac
-from quickstudy.algorithms.trials.replaying import replayed
-from quickstudy.data.replay import Transitions
-from quickstudy.nets.features import ObservationLayout
+from quickstudy.belief import algorithm
+from quickstudy.belief.trials import replayed
+from quickstudy.learning.features import ObservationLayout
+from quickstudy.learning.replay import Transitions
+from quickstudy.learning.updates import repeated
+from quickstudy.methods.off_policy import loop, sac
 
 BLOCK, ROUNDS, SIDE = 40, 15, 1024
 rng = np.random.default_rng(0)
@@ -43,7 +44,7 @@ def sac_updates(width: int, rows: int):
     state, draw = options.init(spec, jax.random.key(0)), partial(normal, BLOCK, rows)
     samples = Transitions(draw(3), draw(1), draw(), draw(3), draw() > 3), draw(2, 1), draw()[:, :2]
     settings = (sac.update, options, ObservationLayout.of(spec.observation))
-    updates = partial(learning.repeated, loop._update_on_sample, settings)
+    updates = partial(repeated, loop._update_on_sample, settings)
     return updates, (state.learner, state.scales, samples, BLOCK)
 
 
@@ -58,7 +59,7 @@ def belief_updates():
     readers = (state.features, state.estimation.average, state.units)
     steps, rows = replayed(state.replay, 4096, rng, *readers, 0.95)
     samples = rng.integers(rows, size=shape), normal(*shape, 2, 1), normal(*shape, 1)
-    return partial(learning.repeated, belief.update, options), (state.sac, steps, samples, BLOCK)
+    return partial(repeated, algorithm.update, options), (state.sac, steps, samples, BLOCK)
 
 
 def seconds(function, arguments) -> float:

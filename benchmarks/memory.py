@@ -10,9 +10,9 @@ from common import COMMAND, REPOSITORY, measure_rows, print_row
 from plants import Plant
 
 import quickstudy as qs
-from quickstudy.algorithms.registry import algorithm_class
 from quickstudy.core.options import flag
-from quickstudy.training.memory import peak_bytes
+from quickstudy.learning.registry import algorithm_class
+from quickstudy.runs.memory import peak_bytes
 
 
 class Row(NamedTuple):

@@ -13,8 +13,8 @@ import numpy as np
 from common import print_header, print_row
 
 import quickstudy as qs
-from quickstudy.actors.basic import PolicyActor
 from quickstudy.core.machine import usable_cores
+from quickstudy.learning.actors import PolicyActor
 
 TASKS, SLOTS, ROUNDS = 40, 20, 15
 

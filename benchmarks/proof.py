@@ -4,10 +4,10 @@ import numpy as np
 from common import REPOSITORY, SCORING_SEED, SEEDS, main, print_row
 
 import quickstudy as qs
-from quickstudy.core.courses import LATER
 from quickstudy.core.episodes import slot_returns
 from quickstudy.core.intervals import Estimate
-from quickstudy.sampling.run_keys import run_key
+from quickstudy.core.tasks import LATER
+from quickstudy.sampling.request import run_key
 
 CRANE, OVEN = (f"{REPOSITORY}/examples/{name}" for name in ("crane.py:Crane", "oven.py:Oven"))
 PLANTS = {

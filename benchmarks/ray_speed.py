@@ -16,7 +16,7 @@ from mujoco_speed import SLOTS, TASKS, per_task_policies
 from speed import CHEETAH_SETTINGS
 
 import quickstudy as qs
-from quickstudy.actors.basic import PolicyActor
+from quickstudy.learning.actors import PolicyActor
 from quickstudy.sampling.batched_actor import of_tasks
 from quickstudy.sampling.waves import plan_shares
 

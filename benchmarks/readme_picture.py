@@ -6,11 +6,11 @@ from xml.etree.ElementTree import Element, tostring
 
 from common import REPOSITORY
 
+from quickstudy.report import study as figures
 from quickstudy.report.markup import tag
 from quickstudy.report.plot import GREY, Plot, canvas, label
-from quickstudy.report.study import figures
-from quickstudy.report.study.summary import Study, read_study
-from quickstudy.storage.folder import RunFolder
+from quickstudy.report.summary import Study, read_study
+from quickstudy.runs.storage.folder import RunFolder
 
 WIDTH, HEIGHT, PANEL, TOP = 860, 320, 420, 26
 TEXT = "#757e89"  # as far from white as from a dark page

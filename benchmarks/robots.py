@@ -24,7 +24,7 @@ from common import (
 )
 
 import quickstudy as qs
-from quickstudy.agents.agent import Agent
+from quickstudy.runs.agent import Agent
 
 COLUMNS = ("`quickstudy train ...`", "Training", "Tasks", "Before", "After", "Success")
 DYNAMICS = " ".join(

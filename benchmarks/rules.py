@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from quickstudy.envs.builtin.bus_line import HOLDS
+from quickstudy.extras.families.bus_line import HOLDS
 
 
 def discounted_returns(env, rule, episodes: int, seed: int) -> np.ndarray:

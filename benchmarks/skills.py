@@ -20,7 +20,7 @@ from common import (
 )
 
 import quickstudy as qs
-from quickstudy.sampling.run_keys import run_key
+from quickstudy.sampling.request import run_key
 
 
 def swimmer(folder: Path) -> None:

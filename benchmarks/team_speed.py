@@ -10,7 +10,7 @@ from mpe2 import simple_spread_v4
 from sampling_speed import median_rates
 
 import quickstudy as qs
-from quickstudy.actors.team import TeamActor
+from quickstudy.extras.teams.controller import TeamActor
 
 NUM_ENVS, ROWS = 64, 50
 

@@ -30,8 +30,8 @@ from rules import (
 )
 
 import quickstudy as qs
-from quickstudy.envs.builtin.bus_line import BusLine
-from quickstudy.envs.builtin.wildfire import Wildfire
+from quickstudy.extras.families.bus_line import BusLine
+from quickstudy.extras.families.wildfire import Wildfire
 
 SPREAD = "mpe2.simple_spread_v4:parallel_env"
 PURSUIT = "pettingzoo.sisl.pursuit_v6:parallel_env"

@@ -6,7 +6,7 @@ import h5py
 import numpy as np
 
 import quickstudy as qs
-from quickstudy.data.demos.episodes import members
+from quickstudy.extras.demos.episodes import members
 
 LENGTHS = (3, 4, 2)
 

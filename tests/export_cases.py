@@ -9,20 +9,19 @@ from gymnasium import spaces
 from jax import lax
 
 import quickstudy as qs
-from quickstudy.algorithms.meta.pearl import Belief
-from quickstudy.algorithms.registry import algorithm_class
-from quickstudy.algorithms.teams.team_method import method_for
+from quickstudy.belief.estimator import Trust
 from quickstudy.core.spaces import describe_space, with_mask
 from quickstudy.core.task_space import TaskSpace
 from quickstudy.core.teams import Member, Team
 from quickstudy.core.types import Spec
-from quickstudy.envs.tasks.recipe import Recipe
-from quickstudy.nets.estimator import Trust
-from quickstudy.nets.normalizer import Normalizer
-from quickstudy.sampling.run_keys import run_key
-from quickstudy.storage.budget import Progress
-from quickstudy.storage.checkpoint import Checkpoint
-from quickstudy.storage.config import Config
+from quickstudy.learning.normalizer import Normalizer
+from quickstudy.learning.registry import algorithm_class
+from quickstudy.methods.meta.pearl import Belief
+from quickstudy.plants.recipe import Recipe
+from quickstudy.runs.agent import method_for
+from quickstudy.runs.storage.checkpoint import Checkpoint
+from quickstudy.runs.storage.config import Config, Progress
+from quickstudy.sampling.request import run_key
 
 EPISODES = (5, 3, 5, 4, 5)  # more than RL²'s trial, and some end early
 

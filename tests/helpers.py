@@ -10,13 +10,12 @@ import numpy as np
 import psutil
 
 import quickstudy as qs
-from quickstudy.checks.findings import require_trainable
-from quickstudy.data.replay import Store
-from quickstudy.envs.tasks.recipe import Recipe
-from quickstudy.evaluation.fixed import fixed_agent
-from quickstudy.sampling.request import host_seed, slot_streams
-from quickstudy.sampling.run_keys import run_key
-from quickstudy.storage.config import Config
+from quickstudy.learning.replay import Store
+from quickstudy.plants.checks.findings import require_trainable
+from quickstudy.plants.recipe import Recipe
+from quickstudy.proof.held_out import fixed_agent
+from quickstudy.runs.storage.config import Config
+from quickstudy.sampling.request import host_seed, run_key, slot_streams
 
 SIMULATORS = Path(__file__).with_name("simulators.py")
 REPOSITORY = Path(__file__).parents[1]

@@ -13,10 +13,10 @@ import pytest
 from helpers import REPOSITORY, SMALL_FLAGS
 
 import quickstudy as qs
-from quickstudy.algorithms.registry import ALGORITHMS, algorithm_class
-from quickstudy.evaluation.held_out import EvalOptions
+from quickstudy.learning.registry import ALGORITHMS, algorithm_class
+from quickstudy.proof.held_out import EvalOptions
+from quickstudy.runs.storage.config import RunOptions
 from quickstudy.sampling.layout import Layout
-from quickstudy.storage.config import RunOptions
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(bash|python|toml)\n(.*?)^```", re.MULTILINE | re.DOTALL)

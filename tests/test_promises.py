@@ -8,7 +8,7 @@ import pytest
 from helpers import REPOSITORY
 
 import quickstudy as qs
-from quickstudy.algorithms.registry import ALGORITHMS
+from quickstudy.learning.registry import ALGORITHMS
 
 LINES = (REPOSITORY / "tests" / "samples" / "released.txt").read_text().splitlines()
 RELEASED = [line.split(":") for line in LINES if not line.startswith("#")]

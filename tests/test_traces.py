@@ -14,10 +14,10 @@ import pytest
 from helpers import assert_same
 
 import quickstudy as qs
-from quickstudy import traces
 from quickstudy.core.spaces import Box
-from quickstudy.nets.mlp import MLP
-from quickstudy.ops.masked import masked_mean
+from quickstudy.learning.arrays import masked_mean
+from quickstudy.learning.layers import MLP
+from quickstudy.sampling import traces
 
 ROWS = np.arange(6, dtype=np.float32).reshape(2, 3)
 

@@ -10,9 +10,9 @@ from plants import family
 
 import quickstudy as qs
 from quickstudy.core.episodes import by_episode
-from quickstudy.envs.families import family_for
-from quickstudy.evaluation.estimates import LastEstimates, has_estimates
-from quickstudy.sampling.run_keys import run_key
+from quickstudy.plants.families import family_for
+from quickstudy.proof.estimates import LastEstimates, has_estimates
+from quickstudy.sampling.request import run_key
 
 STEPS, RL2_STEPS, TASKS = 30_000, 500_000, 40
 METHODS = {

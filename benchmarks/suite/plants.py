@@ -5,7 +5,7 @@ from pathlib import Path
 
 import quickstudy as qs
 from quickstudy.cli.parser import key_values
-from quickstudy.envs.tasks.distributions import parse_literal
+from quickstudy.plants.distributions import parse_literal
 
 HERE = Path(__file__).resolve().parent
 EXAMPLES = HERE.parents[1] / "examples"

@@ -14,9 +14,9 @@ from conditioned_plants import Doors, Slider, Tagged
 from helpers import REPOSITORY, assert_same, read_metrics
 
 import quickstudy as qs
-from quickstudy.algorithms.meta.belief import idle_loss
-from quickstudy.algorithms.trials.few_tasks import naming
-from quickstudy.nets.evidence import EvidenceMemory
+from quickstudy.belief.algorithm import idle_loss
+from quickstudy.belief.calibration import naming
+from quickstudy.belief.estimator import EvidenceMemory
 
 PLANT = Path(f"{REPOSITORY}/tests/conditioned_plants.py:Slider")
 VARY = {"drift": "uniform(-0.3,0.3)", "wiring": "choice(right,wrong)", "paint": "uniform(0,10)"}

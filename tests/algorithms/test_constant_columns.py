@@ -10,11 +10,11 @@ from c_controller import CController
 from gymnasium import spaces
 
 import quickstudy as qs
-from quickstudy.actors.constant_columns import constant_columns, warn_of_constant_columns
-from quickstudy.actors.team import TeamActor
 from quickstudy.core.spaces import describe_space
 from quickstudy.core.teams import Member, Team
-from quickstudy.nets.normalizer import Normalizer
+from quickstudy.extras.teams.controller import TeamActor
+from quickstudy.learning.normalizer import Normalizer
+from quickstudy.runs.constant_columns import constant_columns, warn_of_constant_columns
 
 pytestmark = pytest.mark.filterwarnings("ignore::quickstudy.QuickstudyWarning")
 

@@ -6,8 +6,8 @@ import pytest
 from helpers import SMALL, assert_same, key, line_tasks
 
 import quickstudy as qs
-from quickstudy.algorithms.meta import maml
-from quickstudy.algorithms.rounds import Batch
+from quickstudy.methods.meta import maml
+from quickstudy.methods.meta.rounds import Batch
 
 
 def iterate(algorithm, iterations=2):

@@ -18,10 +18,10 @@ from helpers import (
 from simulators import Line
 
 import quickstudy as qs
-from quickstudy.algorithms.imitation.bc import split_by_episode
 from quickstudy.core.types import Steps
-from quickstudy.ops.constrained_step import Case
-from quickstudy.ops.mmd import squared_mmd
+from quickstudy.methods.imitation.bc import split_by_episode
+from quickstudy.methods.imitation.discrepancy import squared_mmd
+from quickstudy.methods.trust_region import Case
 
 SAMPLES = REPOSITORY / "tests" / "samples" / "format-1"
 LINE = qs.tasks(Line)

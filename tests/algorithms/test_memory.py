@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 from helpers import assert_same, differ, key
 
-from quickstudy.nets.gru import GRU
-from quickstudy.nets.trial_memory import Experience, GRUMemory, TrialMemory
+from quickstudy.learning.layers import GRU
+from quickstudy.methods.meta.trial_memory import Experience, GRUMemory, TrialMemory
 
 STEPS = 6
 MEMORIES = {

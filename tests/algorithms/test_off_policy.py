@@ -15,11 +15,11 @@ from scipy import stats
 from simulators import Camera, Guess, Line, Paid, Seeker, Steady
 
 import quickstudy as qs
-from quickstudy.actors.exploration import Noisy, SometimesRandom
-from quickstudy.algorithms.off_policy import dqn, learning, loop, sac, td3
-from quickstudy.data.replay import Transitions
-from quickstudy.nets.distributions import SquashedGaussian
-from quickstudy.nets.features import ObservationLayout
+from quickstudy.learning.distributions import SquashedGaussian
+from quickstudy.learning.features import ObservationLayout
+from quickstudy.learning.replay import Transitions
+from quickstudy.methods.off_policy import batches, dqn, loop, sac, td3
+from quickstudy.methods.off_policy.actors import Noisy, SometimesRandom
 
 BASE = {
     "hidden_sizes": (32,),
@@ -54,7 +54,9 @@ def test_it_learns(name):
     agent = qs.train(METHODS[name], tasks, iterations=5, workers=0)
     # The best is about -1.2, and standing still gives -8.
     assert qs.evaluate(agent, tasks, episodes=20, deterministic=True).curve[0].returns.low > -2
-    assert qs.evaluate(agent, tasks, episodes=20).deterministic == (name != "sac")
+    assert qs.evaluate(agent, tasks, episodes=20, deterministic=False).deterministic == (
+        name != "sac"
+    )
 
 
 @pytest.mark.parametrize(
@@ -133,7 +135,7 @@ def made_up_batch(name, spec):
         rng.normal(0, 2, size=(6, 2, 1)).astype("f4"),
         ObservationLayout.of(spec.observation),
     )
-    batch = learning.batch_of(algorithm, layout, state.scales, steps, noise)
+    batch = batches.batch_of(algorithm, layout, state.scales, steps, noise)
     return algorithm, jax.tree.map(jostled, state.learner), steps, batch
 
 

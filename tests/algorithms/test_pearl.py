@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from simulators import Line
 
 import quickstudy as qs
-from quickstudy.algorithms.meta import pearl
-from quickstudy.algorithms.meta.pearl import Belief
+from quickstudy.methods.meta import pearl
+from quickstudy.methods.meta.pearl import Belief
 
 SIZES = {"train_tasks": 16, "meta_batch_size": 4, "batch_size": 16, "context_size": 8}
 SMALL = qs.PEARL(

@@ -6,9 +6,9 @@ import pytest
 from helpers import REPOSITORY, assert_same
 
 import quickstudy as qs
-from quickstudy.storage.array_files import read_arrays
-from quickstudy.storage.budget import Progress
-from quickstudy.storage.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
+from quickstudy.core.files import read_arrays
+from quickstudy.runs.storage.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
+from quickstudy.runs.storage.config import Progress
 
 SAMPLES = REPOSITORY / "tests" / "samples" / "format-1"
 

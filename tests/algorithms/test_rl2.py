@@ -10,10 +10,10 @@ from helpers import GOALS, assert_same, differ, key, line_tasks, simulator
 from simulators import Guess, Line, Paid
 
 import quickstudy as qs
-from quickstudy.algorithms.actor_critic.learner import distributions
-from quickstudy.algorithms.meta import rl2
-from quickstudy.nets.distributions import log_prob_by_row
-from quickstudy.ops.batches import as_rows
+from quickstudy.learning.arrays import as_rows
+from quickstudy.learning.distributions import log_prob_by_row
+from quickstudy.methods.actor_critic import distributions
+from quickstudy.methods.meta import rl2
 
 ALGORITHM = qs.RL2(trial_episodes=3, meta_batch_size=32, memory_size=16, hidden_sizes=(16,))
 

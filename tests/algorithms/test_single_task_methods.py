@@ -12,10 +12,10 @@ from helpers import assert_same, key, line_tasks, read_metrics, without_times
 from simulators import ACTION_SPACES, Cue, Guess, Line, Paid
 
 import quickstudy as qs
-from quickstudy.algorithms.actor_critic import a2c, on_policy, trpo
-from quickstudy.algorithms.actor_critic.learner import distributions
-from quickstudy.nets.distributions import kl_by_row, log_prob_by_row
-from quickstudy.ops.flat import flatten
+from quickstudy.learning.arrays import flatten
+from quickstudy.learning.distributions import kl_by_row, log_prob_by_row
+from quickstudy.methods import a2c, on_policy, trpo
+from quickstudy.methods.actor_critic import distributions
 
 BASE = {"num_envs": 8, "rollout_steps": 36, "hidden_sizes": (8,)}
 METHODS = {

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from simulators import box
 
 import quickstudy as qs
-from quickstudy.actors.skills import skill_inputs
-from quickstudy.algorithms.hierarchy.manager import decisions
-from quickstudy.algorithms.hierarchy.skills import information_bonus, progress
+from quickstudy.methods.hierarchy.actors import skill_inputs
+from quickstudy.methods.hierarchy.manager import decisions
+from quickstudy.methods.hierarchy.skills import information_bonus, progress
 
 SMALL = {"hidden_sizes": (16,), "batch_episodes": 24}
 FLAGS = "--hidden-sizes 16 --batch-episodes 24"

@@ -12,15 +12,14 @@ from helpers import SMALL, assert_same, differ, key, read_metrics
 from team_simulators import Echo, Lives, OneJob, Relay, Reserve, Shifts, Shop, Timed, Wages
 
 import quickstudy as qs
-from quickstudy.actors.team import TeamActor
-from quickstudy.algorithms.actor_critic import on_policy
-from quickstudy.algorithms.actor_critic.learner import distributions
-from quickstudy.algorithms.teams.lockstep import in_lockstep
-from quickstudy.algorithms.teams.unfolding import unfolded
-from quickstudy.envs.builtin.bus_line import BusLine
-from quickstudy.envs.builtin.wildfire import Wildfire
-from quickstudy.nets.distributions import log_prob_by_row
-from quickstudy.ops.batches import as_rows
+from quickstudy.extras.families.bus_line import BusLine
+from quickstudy.extras.families.wildfire import Wildfire
+from quickstudy.extras.teams.controller import TeamActor
+from quickstudy.extras.teams.method import in_lockstep, unfolded
+from quickstudy.learning.arrays import as_rows
+from quickstudy.learning.distributions import log_prob_by_row
+from quickstudy.methods import on_policy
+from quickstudy.methods.actor_critic import distributions
 
 TIC_TAC_TOE, SPREAD = "pettingzoo.classic.tictactoe_v3:env", "mpe2.simple_spread_v4:parallel_env"
 TEAMS = Path(__file__).parents[1] / "team_simulators.py"

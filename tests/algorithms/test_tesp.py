@@ -8,9 +8,9 @@ from helpers import SMALL, assert_same, differ, key, line_tasks
 from simulators import Guess, Line
 
 import quickstudy as qs
-from quickstudy.algorithms.meta import tesp
-from quickstudy.algorithms.rounds import ratios, reinforce
-from quickstudy.ops.flat import flatten
+from quickstudy.learning.arrays import flatten
+from quickstudy.methods.meta import tesp
+from quickstudy.methods.meta.rounds import ratios, reinforce
 
 ALGORITHM = qs.TESP(
     **{**SMALL, "meta_batch_size": 8},

@@ -7,9 +7,9 @@ from helpers import GOALS, SMALL, SMALL_FLAGS, assert_same, read_metrics, simula
 from simulators import Line
 
 import quickstudy as qs
-from quickstudy.algorithms.registry import algorithm_class, make_algorithm
-from quickstudy.envs.names import FAMILIES
-from quickstudy.experiments.presets import PRESETS
+from quickstudy.learning.registry import algorithm_class, make_algorithm
+from quickstudy.methods.presets import PRESETS
+from quickstudy.plants.names import FAMILIES
 
 QUICK = f"{SMALL_FLAGS} --iterations 1"
 LINE = (simulator("Line"), f"{GOALS} --workers 0")

@@ -10,8 +10,8 @@ from scipy import stats
 
 import quickstudy as qs
 from quickstudy.cli import compare_command
-from quickstudy.storage.folder import RunFolder
-from quickstudy.training import loop
+from quickstudy.runs import loop
+from quickstudy.runs.storage.folder import RunFolder
 
 LINE = (simulator("Line"), f"{GOALS} --workers 0 --tasks 32 --episodes 2")
 SETTINGS = (

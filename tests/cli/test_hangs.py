@@ -1,6 +1,7 @@
 """A command always ends, with one message, whatever a user's code does to its process."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -67,8 +68,9 @@ def test_a_repeated_line_is_shown_once_and_a_crash_at_exit_spoils_no_result():
     process = start_command("check", Path(f"{PLANTS}:Talking"), INFLOW)
     out, err = process.communicate(timeout=120)
     assert process.returncode == 0 and "error" not in err
-    assert "fit for training" in out and err.count("solver 4.2 is ready") == 1
-    assert 1 < err.count("seeded with") <= 21 and "repeated lines" in err
+    # Whole lines, since processes that print at once may splice theirs.
+    assert "fit for training" in out and err.splitlines().count("solver 4.2 is ready") == 1
+    assert 1 < len(re.findall(r"(?m)^seeded with \d+$", err)) <= 21 and "repeated lines" in err
 
 
 @pytest.mark.parametrize("seconds", [0, 0.2, 0.7])

@@ -10,9 +10,10 @@ from helpers import REPOSITORY
 from PIL import Image
 
 import quickstudy as qs
-from quickstudy.play import montage, opengl, reel, window
-from quickstudy.play.episodes import Film
-from quickstudy.pools import process
+from quickstudy.extras.play import montage, mujoco_scene, scene
+from quickstudy.extras.play import montage as window
+from quickstudy.extras.play.episodes import Film
+from quickstudy.sampling import process
 
 SAMPLES = REPOSITORY / "tests" / "samples" / "format-1"
 MAML, ADAPTED, RL2, PPO = (SAMPLES / name for name in ("trained", "adapted", "rl2", "ppo"))
@@ -123,7 +124,7 @@ def test_a_team_plays_until_its_episode_ends(cli):
 
 
 def test_mujoco_is_drawn_with_its_goal(cli):
-    if opengl.working_backend() is None:
+    if mujoco_scene.working_backend() is None:
         pytest.skip("no OpenGL")
     method = qs.A2C(hidden_sizes=(8,), num_envs=2)
     tasks = qs.tasks(f"{REPOSITORY / 'examples' / 'puck.py'}:Puck", horizon=3, reveal_task=True)
@@ -140,7 +141,7 @@ def test_without_opengl_there_is_one_message(cli, monkeypatch, no_sampling):
         "    def render(self):\n"
         "        mujoco.Renderer(mujoco.MjModel.from_xml_string('<mujoco/>'))\n"
     )
-    monkeypatch.setattr(opengl, "_PROBE", "import os; os.abort()")
+    monkeypatch.setattr(mujoco_scene, "_PROBE", "import os; os.abort()")
     status, _, err = cli("play", MAML, "--env sim.py:Sim --video a.gif")
     assert status == 2 and "needs OpenGL" in err and err.count("\n") == 1
     assert "libosmesa6" in err or sys.platform != "linux"
@@ -209,7 +210,7 @@ def test_an_encoder_that_fails_leaves_the_old_video(cli, monkeypatch):
 
 @pytest.mark.parametrize("most_bytes", [10**9, 5000])
 def test_a_long_episode_is_thinned_evenly(most_bytes):
-    long, short = reel.Reel("long", 8, most_bytes), reel.Reel("short", 8, most_bytes)
+    long, short = scene.Reel("long", 8, most_bytes), scene.Reel("short", 8, most_bytes)
     noise = np.random.default_rng(0).integers(256, size=(8, 8, 3), dtype=np.uint8)
     for step in range(5001):
         if step % long.stride == 0 or step == 5000:
@@ -217,7 +218,7 @@ def test_a_long_episode_is_thinned_evenly(most_bytes):
     short.add(0, 0, noise)
     steps = [frame.step for frame in long.frames]
     assert steps == [*range(0, 5000, long.stride), 5000]
-    assert 10 < len(steps) <= min(reel.MOST_FRAMES, most_bytes / noise.size + 1)
+    assert 10 < len(steps) <= min(scene.MOST_FRAMES, most_bytes / noise.size + 1)
     assert len(list(montage.Montage(Film("", [long, short], 20)))) == len(steps)
 
 

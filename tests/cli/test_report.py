@@ -14,11 +14,11 @@ from helpers import GOALS, REPOSITORY, SMALL, SMALL_FLAGS, read_metrics, simulat
 from simulators import Line
 
 import quickstudy as qs
-from quickstudy.cli.run_options import open_run
-from quickstudy.evaluation.held_out import EvalOptions
+from quickstudy.cli.options import open_run
+from quickstudy.proof.held_out import EvalOptions
 from quickstudy.report.commands import train_command
 from quickstudy.report.measuring import measure
-from quickstudy.storage.folder import RunFolder
+from quickstudy.runs.storage.folder import RunFolder
 
 SAMPLES = REPOSITORY / "tests" / "samples" / "format-1"
 FEW = "--tasks 4 --episodes 5"

@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from quickstudy.core.shell import shell_line, shell_word
+from quickstudy.core.errors import shell_line, shell_word
 
 
 def test_only_what_needs_quotes_gets_them_and_they_are_double():

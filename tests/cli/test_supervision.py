@@ -11,13 +11,13 @@ from helpers import GOALS, SMALL, SMALL_FLAGS, key, line_tasks, simulator
 from sleepers import Grumbler, Wide
 
 import quickstudy as qs
-from quickstudy.checks import refusals
 from quickstudy.core import activity
-from quickstudy.evaluation.closing_sizes import closing_sizes
-from quickstudy.evaluation.held_out import scoring_bytes
-from quickstudy.nets.normalizer import Normalizer
+from quickstudy.learning.normalizer import Normalizer
+from quickstudy.plants.checks import refusals
+from quickstudy.runs import memory
+from quickstudy.runs.closing_sizes import closing_sizes
+from quickstudy.runs.scoring import scoring_bytes
 from quickstudy.sampling.layout import Layout
-from quickstudy.training import memory
 
 GRUMBLER = Path(f"{Path(__file__).parents[1] / 'sleepers.py'}:Grumbler")
 FAULTY = f"{GOALS} {SMALL_FLAGS} --env-arg fault=hang --env-arg trigger=trigger --env-arg once=true"

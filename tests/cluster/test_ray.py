@@ -23,8 +23,8 @@ from helpers import (
 from loopback_cluster import add_node, loopback_cluster, ray
 
 import quickstudy as qs
-from quickstudy.algorithms.registry import ALGORITHMS, algorithm_class
 from quickstudy.core.types import Steps
+from quickstudy.learning.registry import ALGORITHMS, algorithm_class
 
 SIMULATOR = """
 import os, time

@@ -23,11 +23,11 @@ from minari.data_collector import EpisodeBuffer
 
 import quickstudy as qs
 from quickstudy.core.spaces import describe_space
-from quickstudy.data.demos import guards
-from quickstudy.data.demos.episodes import Demonstrations
-from quickstudy.data.demos.fitting import fitted_episodes, fitted_steps, raw_observations
-from quickstudy.data.demos.reading import read_demonstrations
-from quickstudy.data.demos.writing import writer_for
+from quickstudy.extras.demos import episodes as guards
+from quickstudy.extras.demos.episodes import Demonstrations
+from quickstudy.extras.demos.fitting import fitted_episodes, fitted_steps, raw_observations
+from quickstudy.extras.demos.reading import read_demonstrations
+from quickstudy.extras.demos.writing import writer_for
 
 EXPECTED = episodes()
 FLAT = flat(EXPECTED)

@@ -12,8 +12,8 @@ import pytest
 from demo_files import assert_episodes, episodes, flat, json_lines, write_hdf5
 
 import quickstudy as qs
-from quickstudy.data.demos import guards
-from quickstudy.data.demos.rllib_packing import Unpacker
+from quickstudy.extras.demos import episodes as guards
+from quickstudy.extras.demos.rllib import Unpacker
 
 pytestmark = pytest.mark.filterwarnings("error::quickstudy.QuickstudyWarning")
 

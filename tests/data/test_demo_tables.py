@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 import quickstudy as qs
 from quickstudy.core.masks import masked
 from quickstudy.core.spaces import describe_space
-from quickstudy.data.demos.fitting import fitted_steps
-from quickstudy.data.demos.reading import read_demonstrations, read_in_sequence
+from quickstudy.extras.demos.fitting import fitted_steps
+from quickstudy.extras.demos.reading import read_demonstrations, read_in_sequence
 
 EXPECTED = episodes()
 CLEAN = table(EXPECTED)

@@ -9,10 +9,10 @@ from helpers import assert_same, key, simulator
 from simulators import Seeker
 
 import quickstudy as qs
-from quickstudy.data import hindsight
-from quickstudy.data.replay import Replay
-from quickstudy.envs.goals import open_goals
-from quickstudy.ops.batches import as_rows
+from quickstudy.learning.arrays import as_rows
+from quickstudy.learning.replay import Replay
+from quickstudy.methods.off_policy import hindsight
+from quickstudy.plants.goals import open_goals
 
 
 def replayed(family, strategy="future", share=1.0):

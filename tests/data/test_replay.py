@@ -11,10 +11,10 @@ from simulators import Camera
 
 import quickstudy as qs
 from quickstudy.core.spaces import Box
-from quickstudy.data.replay import Replay, row_bytes
-from quickstudy.ops.batches import as_rows
-from quickstudy.storage import replay_files
-from quickstudy.storage.replay_files import ReplayFiles
+from quickstudy.learning.arrays import as_rows
+from quickstudy.learning.replay import Replay, row_bytes
+from quickstudy.runs.storage import checkpoint as replay_files
+from quickstudy.runs.storage.checkpoint import ReplayFiles
 
 SPACE, HORIZON, ROWS = Box((2,), (0.0,), (1.0,), "float32"), 7, 5
 

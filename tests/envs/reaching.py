@@ -6,7 +6,7 @@ from helpers import assert_same_episodes
 from plants import Slider
 
 import quickstudy as qs
-from quickstudy.checks.findings import try_out
+from quickstudy.plants.checks.findings import try_out
 from quickstudy.sampling.layout import Layout
 
 SOME = qs.uniform(2, 3)

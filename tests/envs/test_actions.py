@@ -15,8 +15,8 @@ from plants import Slider
 from simulators import box
 
 import quickstudy as qs
-from quickstudy.checks.refusals import require_suitable
-from quickstudy.envs.adapters.host import probes
+from quickstudy.plants.adapters.host import probes
+from quickstudy.plants.checks.refusals import require_suitable
 from quickstudy.sampling.layout import Layout
 
 HERE = Layout(workers=0)

@@ -7,8 +7,8 @@ from scipy.spatial.distance import pdist
 
 import quickstudy as qs
 from quickstudy.core.tasks import task_id
-from quickstudy.envs.builtin.navigation import Navigation
-from quickstudy.envs.names import FAMILIES
+from quickstudy.extras.families.navigation import Navigation
+from quickstudy.plants.names import FAMILIES
 
 COMPILED = [name for name, family in FAMILIES.items() if family.gymnasium_id]
 

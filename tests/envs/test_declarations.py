@@ -1,18 +1,16 @@
 """What a family declares holds when its task is revealed, and a user's own needs none of it."""
 
-import pkgutil
-
 import pytest
 from helpers import SMALL, assert_same, line_tasks, played, simulator
 
 import quickstudy as qs
 from quickstudy.core.types import Traits
-from quickstudy.envs.names import FAMILIES
+from quickstudy.plants.names import FAMILIES, builtin_class
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_built_in_name_leads_to_a_class(name):
-    assert isinstance(pkgutil.resolve_name(FAMILIES[name].path), type)
+    assert isinstance(builtin_class(name), type)
 
 
 def test_a_revealed_family_answers_for_the_plain_one():

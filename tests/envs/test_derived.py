@@ -14,7 +14,7 @@ from plants import Slider
 from reaching import SOME, Loaded, assert_reaches, loaded
 
 import quickstudy as qs
-from quickstudy.checks.findings import try_out
+from quickstudy.plants.checks.findings import try_out
 from quickstudy.sampling.layout import Layout
 
 HERE = Layout(workers=0)

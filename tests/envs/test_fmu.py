@@ -23,7 +23,7 @@ from fmpy import fmi2, fmi3
 from helpers import REPOSITORY, played, read_metrics
 
 import quickstudy as qs
-from quickstudy.envs.adapters.fmu import archive
+from quickstudy.plants.adapters.fmu import model
 
 MODELS = Path(__file__).with_name("fmus")
 VARIABLE_STEP = 'canHandleVariableCommunicationStepSize="true"'
@@ -308,7 +308,7 @@ def test_a_failed_step_raises_and_the_next_episode_is_sound(lag, fault, reuse):
 
 
 def forbidden_calls(made):
-    (binary,) = archive.unpacked(made.fmu).glob("binaries/*/*")
+    (binary,) = model.unpacked(made.fmu).glob("binaries/*/*")
     return ctypes.c_int.in_dll(ctypes.CDLL(binary), "forbidden_calls").value
 
 
@@ -430,7 +430,7 @@ def test_a_file_that_is_no_fmu_says_so(lag, cache, monkeypatch):
     zipfile.ZipFile(broken.fmu, "w").close()
     with pytest.raises(qs.InputError, match=r"no modelDescription\.xml"):
         broken()
-    monkeypatch.setattr(archive, "_MOST_BYTES", 1000)
+    monkeypatch.setattr(model, "_MOST_BYTES", 1000)
     with pytest.raises(qs.InputError, match="unpacks to more than"):
         lag()()
     assert not [each for each in cache.iterdir() if each.is_dir()]
@@ -444,7 +444,7 @@ def test_a_file_that_is_no_fmu_says_so(lag, cache, monkeypatch):
 
 @pytest.mark.parametrize("version", [2])
 def test_it_is_unpacked_once_and_only_our_own_leftovers_go(lag, cache):
-    unused, recent = (archive.unpacked(lag({"Lag": name}).fmu) for name in ("Old", "New"))
+    unused, recent = (model.unpacked(lag({"Lag": name}).fmu) for name in ("Old", "New"))
     theirs = [cache / name for name in ("boiler", "partial", "0" * 32, "quickstudy-notes")]
     for folder in theirs:
         shutil.copytree(unused, folder)
@@ -459,7 +459,7 @@ def test_it_is_unpacked_once_and_only_our_own_leftovers_go(lag, cache):
     assert [env.step([1])[0][0] for env in envs] == lagged(np.arange(200), time=1)
     (folder,) = {each for each in cache.iterdir() if each.is_dir()} - {recent, *theirs}
     (folder / "mark").touch()
-    assert archive.unpacked(made.fmu) == folder != unused and (folder / "mark").exists()
+    assert model.unpacked(made.fmu) == folder != unused and (folder / "mark").exists()
     assert all((each / "modelDescription.xml").exists() for each in (recent, *theirs))
     assert (cache / "lock").read_text() == "mine"
 
@@ -467,7 +467,7 @@ def test_it_is_unpacked_once_and_only_our_own_leftovers_go(lag, cache):
 @pytest.mark.parametrize("version", [2])
 def test_no_binary_is_loaded_from_a_shared_cache(lag, cache):
     made = lag()
-    (binary,) = archive.unpacked(made.fmu).glob("binaries/*/*")
+    (binary,) = model.unpacked(made.fmu).glob("binaries/*/*")
     binary.write_text("not the FMU's own")
     cache.chmod(0o777)
     with pytest.warns(qs.QuickstudyWarning, match="other users can write"):

@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 from plants import Compounding, OneEngine, OneLicence, OneSetting, Slider, Stiff
 
 import quickstudy as qs
-from quickstudy.checks.findings import try_out
-from quickstudy.checks.survey import survey
 from quickstudy.core.episodes import slot_returns
 from quickstudy.core.types import Traits
+from quickstudy.plants.checks.findings import try_out
+from quickstudy.plants.checks.survey import survey
 from quickstudy.sampling.layout import Layout
 from quickstudy.sampling.waves import plan_waves
 

@@ -6,7 +6,7 @@ from simulators import Camera
 
 import quickstudy as qs
 from quickstudy.core.spaces import SpaceMismatch, describe_space
-from quickstudy.nets.features import ObservationLayout
+from quickstudy.learning.features import ObservationLayout
 
 SMALL = {"hidden_sizes": (8,), "num_envs": 8, "rollout_steps": 8}
 

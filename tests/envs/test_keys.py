@@ -16,7 +16,7 @@ from reaching import SOME, Loaded, assert_reaches, loaded
 from scipy import stats
 
 import quickstudy as qs
-from quickstudy.checks.findings import try_out
+from quickstudy.plants.checks.findings import try_out
 from quickstudy.sampling.layout import Layout
 
 

@@ -8,7 +8,7 @@ from helpers import assert_same_episodes
 from simulators import box
 
 import quickstudy as qs
-from quickstudy.checks.findings import try_out
+from quickstudy.plants.checks.findings import try_out
 from quickstudy.sampling.layout import Layout
 
 USUAL = {

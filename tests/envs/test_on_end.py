@@ -9,10 +9,10 @@ from process_plants import Spilling, Tank
 from simulators import box
 
 import quickstudy as qs
-from quickstudy.checks.check import check
-from quickstudy.checks.fairness import ending_that_pays, require_fair
 from quickstudy.core.episodes import by_episode
 from quickstudy.core.watchdog import pulse
+from quickstudy.plants.checks.check import check
+from quickstudy.plants.checks.fairness import ending_that_pays, require_fair
 from quickstudy.sampling.layout import Layout
 
 HORIZON = 20

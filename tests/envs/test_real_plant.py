@@ -7,11 +7,11 @@ from helpers import key, played
 from proof_plants import Echo
 
 import quickstudy as qs
-from quickstudy.algorithms.trials import playing
-from quickstudy.core.courses import LATER, at_start, conditions_at
+from quickstudy.belief import trials as playing
 from quickstudy.core.spaces import describe_space, unflattened
-from quickstudy.envs.tasks.recipe import Recipe
-from quickstudy.storage.config import recipe_to_json
+from quickstudy.core.tasks import LATER, at_start, conditions_at
+from quickstudy.plants.recipe import Recipe
+from quickstudy.runs.storage.config import recipe_to_json
 
 GAIN = {"gain": "uniform(1,2)"}
 FAMILIES = {

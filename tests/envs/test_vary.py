@@ -15,7 +15,7 @@ from simulators import Line, OldGym, OwnTasks, box
 
 import quickstudy as qs
 from quickstudy.core.tasks import task_id
-from quickstudy.envs.tasks.distributions import parse_distribution, parse_literal
+from quickstudy.plants.distributions import parse_distribution, parse_literal
 from quickstudy.sampling.layout import Layout
 
 ANY = qs.uniform(1, 2)

@@ -13,19 +13,34 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import quickstudy as qs
-from quickstudy.actors.belief import Explorer
-from quickstudy.algorithms.meta import belief
-from quickstudy.algorithms.trials import calibration
-from quickstudy.algorithms.trials.playing import Schedule, played
-from quickstudy.algorithms.trials.replaying import Steps, View, has_clock, replayed, with_trials
-from quickstudy.algorithms.trials.reward_units import RewardUnits, value_of
+from quickstudy.belief import algorithm, calibration
+from quickstudy.belief.actor import Explorer
+from quickstudy.belief.estimator import (
+    _RATES,
+    Evidence,
+    EvidenceMemory,
+    Posterior,
+    Transition,
+    Trust,
+    lingered,
+    twice,
+)
+from quickstudy.belief.networks import Critic, SoftPolicy
+from quickstudy.belief.trials import (
+    RewardUnits,
+    Schedule,
+    Steps,
+    View,
+    has_clock,
+    played,
+    replayed,
+    value_of,
+    with_trials,
+)
 from quickstudy.core.spaces import Choices
 from quickstudy.core.task_space import TaskSpace
-from quickstudy.nets.estimator import Posterior, Transition, Trust
-from quickstudy.nets.evidence import _RATES, Evidence, EvidenceMemory, lingered, twice
-from quickstudy.nets.features import action_features
-from quickstudy.nets.normalizer import Whitener
-from quickstudy.nets.soft_networks import Critic, SoftPolicy
+from quickstudy.learning.features import action_features
+from quickstudy.learning.normalizer import Whitener
 
 SPACE = TaskSpace.of([{"a": n, "b": n, "c": "xy"[n % 2]} for n in range(10)], {})
 
@@ -162,7 +177,7 @@ def test_a_critic_is_at_rest_at_the_mean_of_returns_that_have_a_rare_loss(size):
 
     def loss(output, reward):
         step = Steps(view, view, Transition(None, none, None, None), reward, 0, task, None, None)
-        return belief.critic_loss((lambda *_: output,), state.sac, step, none)
+        return algorithm.critic_loss((lambda *_: output,), state.sac, step, none)
 
     def slope(value):
         return jax.vmap(jax.grad(loss), (None, 0))(jnp.arcsinh(value), rewards).mean()

@@ -12,18 +12,16 @@ from scipy import stats
 from scipy.special import expit
 
 import quickstudy as qs
-from quickstudy.algorithms.episode_statistics import EpisodeStatistics
-from quickstudy.algorithms.meta.maml import exploration_credits
 from quickstudy.core.episodes import by_episode
 from quickstudy.core.spaces import describe_space
-from quickstudy.data.best_episodes import BestEpisodes
-from quickstudy.nets.distributions import Categorical, Gaussian
-from quickstudy.nets.features import action_feature_size, action_features
-from quickstudy.nets.gru import GRU
-from quickstudy.nets.task_encoder import TaskEncoder
-from quickstudy.ops.descent import TrainState, adam_step, annealed, minibatch_order
-from quickstudy.ops.returns import generalized_advantages
-from quickstudy.ops.surrogates import clipped_surrogate
+from quickstudy.learning.descent import TrainState, adam_step, annealed, minibatch_order
+from quickstudy.learning.distributions import Categorical, Gaussian
+from quickstudy.learning.features import action_feature_size, action_features
+from quickstudy.learning.layers import GRU
+from quickstudy.methods.meta.maml import exploration_credits
+from quickstudy.methods.meta.task_encoder import BestEpisodes, TaskEncoder
+from quickstudy.methods.policy_gradient import clipped_surrogate, generalized_advantages
+from quickstudy.methods.streams import EpisodeStatistics
 
 SEEDS = st.integers(0, 2**32 - 1)
 

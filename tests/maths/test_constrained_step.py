@@ -4,9 +4,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.optimize import minimize
 
-from quickstudy.ops.constrained_step import Case, Constraint, constrained_step, linearized_step
-from quickstudy.ops.mmd import squared_mmd
-from quickstudy.ops.trust_region import Surrogate, trust_region_step
+from quickstudy.methods.imitation.discrepancy import squared_mmd
+from quickstudy.methods.trust_region import (
+    Case,
+    Constraint,
+    Surrogate,
+    constrained_step,
+    linearized_step,
+    trust_region_step,
+)
 
 DELTA = 0.5
 SETTINGS = {"max_kl": DELTA, "cg_steps": 10, "damping": 0.0}

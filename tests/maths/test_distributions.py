@@ -12,9 +12,9 @@ from scipy import integrate, stats
 
 from quickstudy.core.spaces import Box
 from quickstudy.core.types import Spec
-from quickstudy.nets.distributions import Categorical, Gaussian
-from quickstudy.nets.normalizer import Normalizer
-from quickstudy.nets.policy import Policy
+from quickstudy.learning.distributions import Categorical, Gaussian
+from quickstudy.learning.normalizer import Normalizer
+from quickstudy.learning.policy import Policy
 
 COUNTS = (2, 4)
 ACTIONS = jnp.array(list(itertools.product(*map(range, COUNTS))))

@@ -7,19 +7,20 @@ import pytest
 from helpers import key
 
 import quickstudy as qs
-from quickstudy.algorithms.meta.maml import Learner, inner_step, meta_objective
-from quickstudy.algorithms.off_policy import dqn, learning
-from quickstudy.algorithms.rounds import Batch, Round
 from quickstudy.core.masks import flat_mask, masked
 from quickstudy.core.spaces import Choices, vector_space
 from quickstudy.core.types import Spec
-from quickstudy.data.replay import Transitions
-from quickstudy.nets.distributions import entropy_by_row, kl_by_row, log_prob_by_row
-from quickstudy.nets.features import ObservationLayout
-from quickstudy.nets.policy import Policy
-from quickstudy.nets.task_encoder import conditioned
-from quickstudy.ops.flat import flatten
-from quickstudy.ops.task_groups import copy_for_tasks
+from quickstudy.learning.arrays import flatten
+from quickstudy.learning.distributions import entropy_by_row, kl_by_row, log_prob_by_row
+from quickstudy.learning.features import ObservationLayout
+from quickstudy.learning.policy import Policy
+from quickstudy.learning.replay import Transitions
+from quickstudy.methods.meta.maml import Learner, inner_step, meta_objective
+from quickstudy.methods.meta.rounds import Batch, Round
+from quickstudy.methods.meta.task_encoder import conditioned
+from quickstudy.methods.off_policy import batches as learning
+from quickstudy.methods.off_policy import dqn
+from quickstudy.methods.task_groups import copy_for_tasks
 
 SEEN, ROWS = vector_space(2), 12
 THREE, FOUR = (Choices("Discrete", (), (n,), (0,), "int64") for n in (3, 4))

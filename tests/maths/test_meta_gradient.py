@@ -6,14 +6,14 @@ import pytest
 from helpers import key
 from scipy.special import log_softmax
 
-from quickstudy.algorithms.meta import promp
-from quickstudy.algorithms.meta.maml import Learner, inner_step, meta_objective
-from quickstudy.algorithms.rounds import Batch, Round
 from quickstudy.core.spaces import Box, Choices
 from quickstudy.core.types import Spec
-from quickstudy.nets.policy import Policy
-from quickstudy.ops.flat import flatten
-from quickstudy.ops.task_groups import copy_for_tasks
+from quickstudy.learning.arrays import flatten
+from quickstudy.learning.policy import Policy
+from quickstudy.methods.meta import promp
+from quickstudy.methods.meta.maml import Learner, inner_step, meta_objective
+from quickstudy.methods.meta.rounds import Batch, Round
+from quickstudy.methods.task_groups import copy_for_tasks
 
 TASKS, INNER_LR = 2, 0.3
 BOX = Box((2,), (-1.0,), (1.0,), "float32")

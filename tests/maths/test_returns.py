@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quickstudy.ops.baseline import standardized_advantages
-from quickstudy.ops.masked import spread_sample
-from quickstudy.ops.returns import generalized_advantages
+from quickstudy.learning.arrays import spread_sample
+from quickstudy.methods.meta.rounds import standardized_advantages
+from quickstudy.methods.policy_gradient import generalized_advantages
 
 seeds = st.integers(0, 2**32 - 1)
 

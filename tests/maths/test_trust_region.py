@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quickstudy.ops.trust_region import conjugate_gradient, trust_region_step
+from quickstudy.methods.trust_region import conjugate_gradient, trust_region_step
 
 seeds = st.integers(0, 2**32 - 1)
 

@@ -13,8 +13,8 @@ from metaworld.env_dict import ALL_V3_ENVIRONMENTS, ML45_V3
 
 import quickstudy as qs
 from quickstudy.core.spaces import describe_action_space, describe_space, without_bounds
-from quickstudy.envs.adapters.meta_world import goals
-from quickstudy.envs.adapters.meta_world.instance import MetaWorldInstance, Shelf
+from quickstudy.extras.meta_world import family as goals
+from quickstudy.extras.meta_world.family import MetaWorldInstance, Shelf
 
 REACH = "metaworld/ML1/reach-v3"
 TINY = "--horizon 5 --hidden-sizes 8 --meta-batch-size 4 --iterations 2"

@@ -15,7 +15,7 @@ from helpers import REPOSITORY, assert_same_episodes, problems_of
 from packaging.version import Version
 
 import quickstudy as qs
-from quickstudy.envs.tasks.distributions import parse_distribution
+from quickstudy.plants.distributions import parse_distribution
 from quickstudy.sampling.layout import Layout
 
 EXAMPLES = REPOSITORY / "examples" / "outside"

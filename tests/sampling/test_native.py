@@ -14,8 +14,8 @@ from scipy import stats
 from scipy.spatial.distance import pdist
 
 import quickstudy as qs
-from quickstudy.core.keyed_noise import keyed_bits, keyed_normal, keyed_uniform
-from quickstudy.envs.names import FAMILIES, builtin_class
+from quickstudy.core.randomness import keyed_bits, keyed_normal, keyed_uniform
+from quickstudy.plants.names import FAMILIES, builtin_class
 
 ROBOTS = [name for name, family in FAMILIES.items() if ".physics." in family.path]
 PUCK = f"{REPOSITORY}/examples/puck.py:Puck"

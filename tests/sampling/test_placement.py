@@ -12,7 +12,7 @@ import pytest
 from helpers import REPOSITORY, run_script
 
 import quickstudy as qs
-from quickstudy.sampling.cluster import shipping
+from quickstudy.extras.cluster import shipping
 from quickstudy.sampling.layout import Layout
 
 SECOND_DEVICE = """
@@ -20,11 +20,11 @@ import jax
 jax.config.update("jax_num_cpu_devices", 2)
 import quickstudy as qs
 from jax._src.interpreters import pxla
-from quickstudy.sampling import device, layout
+from quickstudy.sampling import jax_setup, layout
 from simulators import Line
 
 stand_in, used, execute = jax.devices("cpu")[1], set(), pxla.ExecuteReplicated.__call__
-device.find_device = layout.find_device = lambda name: stand_in
+jax_setup.find_device = layout.find_device = lambda name: stand_in
 
 def watched(self, *arguments):
     used.add((self.name, self._local_devices[0] == stand_in))

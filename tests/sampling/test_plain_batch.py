@@ -7,7 +7,7 @@ import pytest
 from helpers import assert_same, key
 
 import quickstudy as qs
-from quickstudy.envs.builtin.locomotion import AntDir
+from quickstudy.extras.families.locomotion import AntDir
 
 
 class Named(AntDir):

@@ -8,7 +8,7 @@ import pytest
 
 import quickstudy as qs
 from quickstudy.core.user_code import import_user_module
-from quickstudy.sampling.cluster import shipping
+from quickstudy.extras.cluster import shipping
 
 SIMULATOR = '''
 """Fitted to notes.txt"""

@@ -14,9 +14,9 @@ from helpers import assert_same, key, played
 from plants import OneEngine, Slider
 
 import quickstudy as qs
-from quickstudy.actors.basic import RandomActor
-from quickstudy.checks.findings import try_out
 from quickstudy.core.masks import flag_span
+from quickstudy.learning.actors import RandomActor
+from quickstudy.plants.checks.findings import try_out
 from quickstudy.sampling.layout import Layout
 
 CARTPOLES = "gymnasium.envs.classic_control.cartpole:CartPoleVectorEnv"

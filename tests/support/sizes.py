@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from quickstudy.algorithms.registry import algorithm_class
+from quickstudy.learning.registry import algorithm_class
 
 _SIZES = {
     "hidden_sizes": (4,),

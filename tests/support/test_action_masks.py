@@ -12,10 +12,10 @@ from helpers import REPOSITORY, key, read_metrics
 from sizes import small_options
 
 import quickstudy as qs
-from quickstudy.algorithms.registry import algorithm_class, builtins_that
 from quickstudy.core.spaces import flat_dtype
-from quickstudy.data.demos.episodes import Demonstrations
-from quickstudy.data.demos.fitting import fitted_steps
+from quickstudy.extras.demos.episodes import Demonstrations
+from quickstudy.extras.demos.fitting import fitted_steps
+from quickstudy.learning.registry import algorithm_class, builtins_that
 
 GAMES = REPOSITORY / "tests" / "masked_simulators.py"
 SAMPLES = REPOSITORY / "tests" / "samples" / "format-1"

@@ -13,18 +13,18 @@ from sizes import small_options
 from team_simulators import Echo
 
 import quickstudy as qs
-from quickstudy.agents.recorded_adaptation import adapted_state
-from quickstudy.algorithms.mask_guard import guarded
-from quickstudy.algorithms.registry import (
+from quickstudy.extras.demos.adapting import adapted_state
+from quickstudy.learning.registry import (
     ALGORITHMS,
     algorithm_class,
     capabilities_of,
     check_algorithm_class,
     option_aliases,
 )
-from quickstudy.checks.refusals import require_suitable
-from quickstudy.storage.inputs import Inputs
-from quickstudy.training.starting_point import require_wanted
+from quickstudy.plants.checks.refusals import require_suitable
+from quickstudy.runs.own_algorithm import guarded
+from quickstudy.runs.settings import require_wanted
+from quickstudy.runs.storage.config import Inputs
 
 every_algorithm = pytest.mark.parametrize("name", ALGORITHMS)
 

@@ -12,8 +12,8 @@ from pucks import Host
 from sizes import own_fields, small_options
 
 import quickstudy as qs
-from quickstudy.algorithms.registry import ALGORITHMS, algorithm_class
 from quickstudy.core.options import option_types
+from quickstudy.learning.registry import ALGORITHMS, algorithm_class
 
 # Where halving or doubling would not show in so short a run, or there is no default to halve.
 VALUES = {

@@ -12,10 +12,10 @@ from pucks import Host
 from sizes import small_options
 
 import quickstudy as qs
-from quickstudy.algorithms.registry import ALGORITHMS
 from quickstudy.cli.main import COMMANDS
 from quickstudy.cli.parser import as_typed
 from quickstudy.core.options import flag
+from quickstudy.learning.registry import ALGORITHMS
 
 PUCKS = Path(__file__).with_name("pucks.py")
 HOST = (Path(f"{PUCKS}:Host"), "--vary goal=uniform(-1,1) --workers 0")

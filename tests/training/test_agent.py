@@ -11,7 +11,7 @@ from simulators import ACTION_SPACES, Guess, Line, OldGym, Probe, box
 
 import quickstudy as qs
 from quickstudy.core.intervals import Estimate
-from quickstudy.evaluation.closing_sizes import closing_options
+from quickstudy.runs.closing_sizes import closing_size
 
 HERE = {"workers": 0, "num_envs": 64}
 
@@ -111,7 +111,7 @@ def test_intervals_match_scipy():
 
 
 def test_the_closing_evaluation_costs_a_tenth_of_the_training_and_the_swap(agent):
-    tasks = closing_options(agent, line_tasks(), iterations=100).tasks
+    tasks = closing_size(agent.algorithm.plan(agent.spec), line_tasks(), iterations=100).tasks
     spent = qs.evaluate(agent, line_tasks(), num_tasks=tasks, **HERE).total_env_steps
     assert 0.08 < spent / (100 * 2 * 4 * 20 * 8) <= 0.15
 

@@ -11,9 +11,9 @@ import pytest
 from helpers import assert_same, line_tasks
 
 import quickstudy as qs
+from quickstudy.core.options import Unchosen, worked_out
 from quickstudy.core.spaces import Box, Choices
 from quickstudy.core.types import Spec
-from quickstudy.core.unchosen import Unchosen, worked_out
 
 
 def spec(observations=3, actions=1, horizon=100):

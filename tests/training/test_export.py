@@ -22,10 +22,10 @@ from helpers import REPOSITORY
 from onnx.reference import ReferenceEvaluator
 
 import quickstudy as qs
-from quickstudy.agents.exporting import wiring_of
 from quickstudy.cli.main import run
 from quickstudy.core.errors import InputError
 from quickstudy.export.model import build_model
+from quickstudy.runs.exporting import wiring_of
 
 sys.modules["openvino_telemetry"] = None  # or importing OpenVINO reports that to its makers
 

@@ -25,11 +25,11 @@ from export_cases import (
 from gymnasium import spaces
 
 import quickstudy as qs
-from quickstudy.agents.exporting import wiring_of
-from quickstudy.envs.tasks.recipe import Recipe
 from quickstudy.export import distilling
 from quickstudy.export.c.header import c_file, header_file, identifier
 from quickstudy.export.c.source import build_source
+from quickstudy.plants.recipe import Recipe
+from quickstudy.runs.exporting import wiring_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::quickstudy.QuickstudyWarning")
 
@@ -272,7 +272,7 @@ def test_a_stem_becomes_an_identifier(stem, name):
 def test_c_needs_no_extra(monkeypatch):
     for module in ("onnx", "onnxruntime"):
         monkeypatch.setitem(sys.modules, module, None)
-    for module in [x for x in sys.modules if re.match(r"quickstudy.(export|agents.exporting)", x)]:
+    for module in [x for x in sys.modules if re.match(r"quickstudy.(export|runs.exporting)", x)]:
         monkeypatch.delitem(sys.modules, module)
     assert exported("maml")[1].call("self_test") == 0
 

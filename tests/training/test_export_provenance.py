@@ -13,8 +13,8 @@ from simulators import Line
 
 import quickstudy as qs
 from quickstudy.core.task_space import TaskSpace
-from quickstudy.envs.tasks.recipe import Recipe
-from quickstudy.storage.config import Adaptation
+from quickstudy.plants.recipe import Recipe
+from quickstudy.runs.storage.config import Adaptation
 
 pytestmark = pytest.mark.filterwarnings("ignore::quickstudy.QuickstudyWarning")
 

@@ -4,9 +4,9 @@ import pytest
 from simulators import Line
 
 import quickstudy as qs
+from quickstudy.runs.memory import require_iteration_within_budget
+from quickstudy.runs.storage.config import Budget
 from quickstudy.sampling.layout import Layout
-from quickstudy.storage.budget import Budget
-from quickstudy.training.memory import require_iteration_within_budget
 
 
 class Brief(Line):

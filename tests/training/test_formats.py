@@ -12,12 +12,11 @@ from gymnasium.envs.classic_control import pendulum
 from helpers import REPOSITORY, differ, read_metrics
 
 import quickstudy as qs
-from quickstudy.nets.normalizer import Normalizer
-from quickstudy.storage.array_files import read_arrays, write_arrays
-from quickstudy.storage.budget import Progress
-from quickstudy.storage.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
-from quickstudy.storage.config import FORMAT_VERSION
-from quickstudy.storage.folder import RunFolder
+from quickstudy.core.files import read_arrays, write_arrays
+from quickstudy.learning.normalizer import Normalizer
+from quickstudy.runs.storage.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
+from quickstudy.runs.storage.config import FORMAT_VERSION, Progress
+from quickstudy.runs.storage.folder import RunFolder
 
 FORMATS = [REPOSITORY / "tests" / "samples" / f"format-{n + 1}" for n in range(FORMAT_VERSION)]
 SAMPLES = FORMATS[0]

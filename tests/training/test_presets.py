@@ -8,9 +8,9 @@ import pytest
 from helpers import SMALL, SMALL_FLAGS, assert_same, read_metrics, without_times
 
 import quickstudy as qs
-from quickstudy.experiments import presets
-from quickstudy.experiments.presets import Preset
-from quickstudy.storage.folder import RunFolder
+from quickstudy.methods import presets
+from quickstudy.methods.presets import Preset
+from quickstudy.runs.storage.folder import RunFolder
 
 NAVIGATION = "maml navigation --env-arg actions=scale"
 
@@ -72,7 +72,7 @@ def test_both_resolve_the_same_settings(algorithm, env, options, flags, cli, mon
         configs.append(run.config)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("quickstudy.training.run.Run.train", note)
+    monkeypatch.setattr("quickstudy.runs.run.Run.train", note)
     cli("train", algorithm, env, flags)
     with pytest.raises(KeyboardInterrupt):
         qs.train(qs.preset(algorithm, env, **options), qs.tasks(env))

@@ -20,15 +20,14 @@ from proof_plants import (
 )
 
 import quickstudy as qs
-from quickstudy.actors.basic import RandomActor
-from quickstudy.algorithms.trials.replaying import Steps
-from quickstudy.algorithms.trials.worst_case import row_chances
-from quickstudy.checks.check import check
-from quickstudy.evaluation.fixed import Fixed
-from quickstudy.report.history import History
+from quickstudy.belief.trials import Steps, row_chances
+from quickstudy.learning.actors import RandomActor
+from quickstudy.plants.checks.check import check
+from quickstudy.proof.held_out import Fixed
+from quickstudy.report.learning import History
+from quickstudy.runs.storage.config import Progress
 from quickstudy.sampling.layout import Layout
-from quickstudy.sampling.run_keys import run_key
-from quickstudy.storage.budget import Progress
+from quickstudy.sampling.request import run_key
 
 HERE = {"workers": 0}
 GAIN, SIGN = {"gain": "uniform(1,2)"}, {"sign": "choice(-1.0,1.0)"}

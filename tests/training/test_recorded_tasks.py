@@ -5,8 +5,8 @@ from helpers import REPOSITORY, line_tasks
 from simulators import Line
 
 import quickstudy as qs
-from quickstudy.data.demos.task_marks import task_of
-from quickstudy.sampling.run_keys import run_key
+from quickstudy.extras.demos.episodes import task_of
+from quickstudy.sampling.request import run_key
 
 SAMPLES = REPOSITORY / "tests" / "samples"
 NETWORK = {"hidden_sizes": (8,)}

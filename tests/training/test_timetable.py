@@ -12,8 +12,8 @@ import quickstudy as qs
 from quickstudy.cli import display
 from quickstudy.cli.progress import training_progress
 from quickstudy.core import activity
+from quickstudy.runs.storage.config import Budget
 from quickstudy.sampling import jax_setup
-from quickstudy.storage.budget import Budget
 
 SLEEPER = Path(f"{Path(__file__).parents[1] / 'sleepers.py'}:Sleeper")
 HERE = {"workers": 0, "num_envs": 64}

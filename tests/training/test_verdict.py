@@ -12,12 +12,12 @@ from helpers import agent_on
 
 import quickstudy as qs
 from quickstudy.core.intervals import Estimate
-from quickstudy.evaluation.baselines.naming import baselines_of
-from quickstudy.evaluation.baselines.tuning import tune
-from quickstudy.evaluation.stages import Stage
-from quickstudy.evaluation.verdict import Contender, Rival, judge
-from quickstudy.experiments.comparison_results import Comparison, Method
-from quickstudy.report.study.summary import _oracle
+from quickstudy.proof.baselines.baseline import baselines_of
+from quickstudy.proof.baselines.tuning import tune
+from quickstudy.proof.comparison_results import Comparison, Method
+from quickstudy.proof.stages import Stage
+from quickstudy.proof.verdict import Contender, Rival, judge
+from quickstudy.report.summary import _oracle
 from quickstudy.sampling.layout import Layout
 
 INFLOW = {"inflow": "uniform(0.45,0.55)"}

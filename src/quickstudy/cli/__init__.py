@@ -1,1 +1,1 @@
-"""Argument parsing and printing."""
+"""The command line: parsing and printing. `main` calls `run` in the command's own module."""

@@ -3,20 +3,18 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from quickstudy.agents.agent import Agent, adapt_agent, adapt_from_recorded
-from quickstudy.cli.input_options import add_columns, typed_columns
+from quickstudy.cli.options import add_columns, add_run_options, open_agent, open_run, typed_columns
 from quickstudy.cli.parser import Parser, key_values, number
-from quickstudy.cli.run_options import add_run_options, open_agent, open_run
-from quickstudy.core.errors import InputError
+from quickstudy.core.errors import InputError, shell_word
 from quickstudy.core.options import flag
-from quickstudy.core.shell import shell_word
 from quickstudy.core.tasks import describe_task
-from quickstudy.envs.tasks.distributions import parse_literal
-from quickstudy.evaluation.estimates import estimate_lines, has_estimates
-from quickstudy.sampling.run_keys import run_key
+from quickstudy.plants.distributions import parse_literal
+from quickstudy.proof.estimates import estimate_lines, has_estimates
+from quickstudy.runs.agent import Agent, adapt_agent, adapt_from_recorded
+from quickstudy.runs.storage import trust
+from quickstudy.runs.storage.folder import RunFolder
+from quickstudy.sampling.request import run_key
 from quickstudy.sampling.sampler import sampler_for
-from quickstudy.storage import trust
-from quickstudy.storage.folder import RunFolder
 
 
 def run(arguments: Sequence[str]) -> str:

@@ -3,19 +3,14 @@
 import textwrap
 from collections.abc import Sequence
 
-from quickstudy.checks.check import check
-from quickstudy.cli.environment_options import (
-    ENV_HELP,
-    add_environment_options,
-    claimed,
-    typed_recipe,
-)
+from quickstudy.cli.options import ENV_HELP, add_environment_options, claimed, typed_recipe
 from quickstudy.cli.parser import Parser, as_json
-from quickstudy.core.shell import shell_word
-from quickstudy.envs.families import make_family
-from quickstudy.envs.keys.parameters import listed
+from quickstudy.core.errors import shell_word
+from quickstudy.plants.checks.check import check
+from quickstudy.plants.families import make_family
+from quickstudy.plants.keys.parameters import listed
+from quickstudy.runs.storage import trust
 from quickstudy.sampling.layout import Layout
-from quickstudy.storage import trust
 
 
 def run(arguments: Sequence[str]) -> str:

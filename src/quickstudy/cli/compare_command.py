@@ -6,34 +6,34 @@ import typing
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from quickstudy.algorithms.registry import algorithm_class, option_aliases
-from quickstudy.cli.environment_options import (
+from quickstudy.cli.options import (
     ENV_HELP,
     add_environment_options,
+    add_input_options,
+    add_proof_options,
     claimed,
+    typed_baselines,
+    typed_inputs,
+    typed_out,
     typed_recipe,
 )
-from quickstudy.cli.input_options import add_input_options, typed_inputs, typed_out
 from quickstudy.cli.parser import Parser, as_json, key_values, number
-from quickstudy.cli.progress import training_progress
-from quickstudy.cli.proof_options import add_proof_options, typed_baselines
-from quickstudy.cli.training_output import announce
+from quickstudy.cli.progress import announce, training_progress
 from quickstudy.core.errors import InputError, suggestion
 from quickstudy.core.family import Family
-from quickstudy.core.options import checked_value, flag, option_types
-from quickstudy.core.settings import field_names, take_options
-from quickstudy.envs.families import make_family
-from quickstudy.envs.tasks.distributions import parse_literal
-from quickstudy.envs.tasks.recipe import Recipe
-from quickstudy.evaluation.held_out import EvalOptions
-from quickstudy.experiments.comparison import CSV_FILE, compare
-from quickstudy.experiments.entrants import Entrant, Reference, entrants_of, folder_name, line_up
+from quickstudy.core.options import checked_value, field_names, flag, option_types, take_options
+from quickstudy.learning.registry import algorithm_class, option_aliases
+from quickstudy.plants.distributions import parse_literal
+from quickstudy.plants.families import make_family
+from quickstudy.plants.recipe import Recipe
+from quickstudy.proof.held_out import EvalOptions
+from quickstudy.runs.loop import Callback
+from quickstudy.runs.storage.config import Budget, RunOptions
+from quickstudy.runs.storage.folder import COMPARISON_FILE, RunFolder, default_folder
 from quickstudy.sampling.layout import LAYOUT_SETTINGS, Layout
-from quickstudy.sampling.run_keys import checked_seed
-from quickstudy.storage.budget import Budget
-from quickstudy.storage.config import RunOptions
-from quickstudy.storage.folder import COMPARISON_FILE, RunFolder, default_folder
-from quickstudy.training.loop import Callback
+from quickstudy.sampling.request import checked_seed
+from quickstudy.studies.comparison import CSV_FILE, compare
+from quickstudy.studies.entrants import Entrant, Reference, entrants_of, folder_name, line_up
 
 _MOST_SEEDS = 1000
 

@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 
 from quickstudy.cli.parser import key_values
 from quickstudy.core.errors import InputError, suggestion
+from quickstudy.core.files import read_json, read_text
 from quickstudy.core.options import flag
-from quickstudy.core.text_files import read_text
 from quickstudy.core.user_code import pin_reference
-from quickstudy.envs.tasks.conditions import read_conditions
-from quickstudy.envs.tasks.distributions import is_literal, parse_literal
-from quickstudy.envs.tasks.recipe import REAL_PLANT, Recipe
-from quickstudy.storage.config import config_from_json
-from quickstudy.storage.files import read_json
+from quickstudy.plants.conditions import read_conditions
+from quickstudy.plants.distributions import is_literal, parse_literal
+from quickstudy.plants.recipe import REAL_PLANT, Recipe
+from quickstudy.runs.storage.config import config_from_json
 
 
 class ConfigFile(NamedTuple):

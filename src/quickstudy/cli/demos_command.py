@@ -3,18 +3,22 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
-from quickstudy.cli.environment_options import add_environment_options, typed_recipe
-from quickstudy.cli.input_options import add_columns, typed_columns
+from quickstudy.cli.options import (
+    add_columns,
+    add_environment_options,
+    add_run_options,
+    open_run,
+    typed_columns,
+    typed_recipe,
+)
 from quickstudy.cli.parser import HelpWanted, Parser, as_json, number
-from quickstudy.cli.run_options import add_run_options, open_run
 from quickstudy.core.errors import InputError, suggestion
-from quickstudy.core.options import checked_value, flag
-from quickstudy.core.settings import take_options
-from quickstudy.data.demos.fitting import fitted_episodes
-from quickstudy.data.demos.reading import read_demonstrations
-from quickstudy.envs.families import make_family
-from quickstudy.evaluation.held_out import EvalOptions, TestSplit
-from quickstudy.evaluation.recording import play_episodes, require_writable, write_episodes
+from quickstudy.core.options import checked_value, flag, take_options
+from quickstudy.extras.demos.fitting import fitted_episodes
+from quickstudy.extras.demos.reading import read_demonstrations
+from quickstudy.extras.demos.recording import play_episodes, require_writable, write_episodes
+from quickstudy.plants.families import make_family
+from quickstudy.proof.held_out import EvalOptions, TestSplit
 
 _USAGES = {"inspect": "FILE [--env ENV]", "record": "RUN --episodes N --out FILE"}
 

@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 
+from quickstudy.cli.options import add_proof_options, add_run_options, open_run, typed_baselines
 from quickstudy.cli.parser import Parser, as_json
 from quickstudy.cli.progress import evaluation_progress
-from quickstudy.cli.proof_options import add_proof_options, typed_baselines
-from quickstudy.cli.run_options import add_run_options, open_run
-from quickstudy.core.settings import take_options
-from quickstudy.evaluation.evaluate import beside_baselines
-from quickstudy.evaluation.held_out import EvalOptions
+from quickstudy.core.options import take_options
+from quickstudy.proof.evaluate import beside_baselines
+from quickstudy.proof.held_out import EvalOptions
 
 
 def run(arguments: Sequence[str]) -> str:

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from quickstudy.agents.exporting import ExportOptions, export, new_files
-from quickstudy.agents.reopen import reopen_family
+from quickstudy.cli.options import open_agent
 from quickstudy.cli.parser import Parser
-from quickstudy.cli.run_options import open_agent
 from quickstudy.core.options import option_types
-from quickstudy.envs.tasks.recipe import Recipe
+from quickstudy.plants.recipe import Recipe
+from quickstudy.runs.agent import reopen_family
+from quickstudy.runs.exporting import ExportOptions, export, new_files
 
 
 def run(arguments: Sequence[str]) -> str:

@@ -4,12 +4,12 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from quickstudy.algorithms.registry import ALGORITHMS
 from quickstudy.cli.parser import Parser, as_json, as_typed
 from quickstudy.core.options import flag
-from quickstudy.envs.adapters.meta_world import goals as meta_world
-from quickstudy.envs.names import ALIASES, FAMILIES
-from quickstudy.experiments.presets import PRESETS
+from quickstudy.extras.meta_world import family as meta_world
+from quickstudy.learning.registry import ALGORITHMS
+from quickstudy.methods.presets import PRESETS
+from quickstudy.plants.names import ALIASES, FAMILIES
 
 
 def run(arguments: Sequence[str]) -> str:

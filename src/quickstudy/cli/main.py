@@ -16,8 +16,8 @@ from quickstudy.cli import supervisor
 from quickstudy.cli.commands import COMMANDS
 from quickstudy.cli.display import displayed
 from quickstudy.core import activity, watchdog
+from quickstudy.core.activity import Interrupts
 from quickstudy.core.errors import InputError, QuickstudyWarning, RunError, suggestion
-from quickstudy.core.interrupts import Interrupts
 
 _HELP = "\n".join(
     [
@@ -58,7 +58,7 @@ def main() -> None:
     try:
         with Interrupts():
             import_module("quickstudy.core.machine").IS_COMMAND.set()
-            import_module("quickstudy.envs.names").register_with_gymnasium()
+            import_module("quickstudy.plants.names").register_with_gymnasium()
             status = run(sys.argv[1:], results, started)
             results.close()
     except BrokenPipeError:  # as in `quickstudy list | head -1`

@@ -10,8 +10,7 @@ from typing import Any, Literal, NoReturn
 
 from quickstudy.cli.commands import COMMANDS
 from quickstudy.core.errors import InputError, suggestion
-from quickstudy.core.options import flag, option_types
-from quickstudy.core.unchosen import Unchosen
+from quickstudy.core.options import Unchosen, flag, option_types
 
 
 class HelpWanted(Exception):

@@ -2,17 +2,15 @@
 
 from collections.abc import Sequence
 
-from quickstudy.cli.environment_options import typed_recipe
+from quickstudy.cli.options import add_run_options, open_run, run_folder, typed_recipe
 from quickstudy.cli.parser import Parser, key_values, number
 from quickstudy.cli.progress import progress_display
-from quickstudy.cli.run_options import add_run_options, open_run, run_folder
 from quickstudy.core.errors import listed, warn
-from quickstudy.core.options import flag
-from quickstudy.core.settings import take_options
-from quickstudy.envs.tasks.distributions import parse_literal
-from quickstudy.envs.tasks.recipe import REAL_PLANT
-from quickstudy.evaluation.held_out import EvalOptions
-from quickstudy.play.scene import require_module
+from quickstudy.core.options import flag, take_options
+from quickstudy.extras.play.scene import require_module
+from quickstudy.plants.distributions import parse_literal
+from quickstudy.plants.recipe import REAL_PLANT
+from quickstudy.proof.held_out import EvalOptions
 
 
 def run(arguments: Sequence[str]) -> str:
@@ -37,7 +35,9 @@ def run(arguments: Sequence[str]) -> str:
     run_folder(given).read_config()
 
     require_module("PIL", "play")  # which these import
-    from quickstudy.play import episodes, montage, video, window
+    from quickstudy.extras.play import episodes, montage
+    from quickstudy.extras.play import montage as video
+    from quickstudy.extras.play import montage as window
 
     path = video.checked_destination(given["video"]) if "video" in given else None
     if path is None:

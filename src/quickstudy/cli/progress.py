@@ -1,16 +1,26 @@
-"""What training and evaluation say of their progress, for `display.py` to show."""
+"""What the commands say while they train and score, and what `train` and `resume` print."""
 
 import contextlib
+import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
+from typing import Any
 
 from quickstudy.cli.display import redraw
+from quickstudy.cli.parser import as_json
 from quickstudy.core import activity
+from quickstudy.core.errors import InputError, shell_line
 from quickstudy.core.types import Metrics
+from quickstudy.proof.closing import closing_evaluation
+from quickstudy.report.learning import read_history
+from quickstudy.runs.run import Run
+from quickstudy.runs.storage import config
+from quickstudy.runs.timetable import Timetable
 from quickstudy.sampling.jax_setup import compile_seconds
-from quickstudy.storage import budget
+
+# What training and evaluation say of their progress, for `display.py` to show.
 
 _RECENT_ITERATIONS = 20
 
@@ -30,17 +40,17 @@ def progress_display(title: str) -> Iterator[Show]:
 
 @contextlib.contextmanager
 def training_progress(
-    limits: budget.Budget, seconds_left: Callable[[], float | None] = lambda: None
+    limits: config.Budget, seconds_left: Callable[[], float | None] = lambda: None
 ) -> Iterator[Callable[[Metrics], None]]:
     """`seconds_left` is of a limit on the whole command, if there is one."""
-    recent: deque[tuple[budget.Progress, float]] = deque(maxlen=_RECENT_ITERATIONS)
+    recent: deque[tuple[config.Progress, float]] = deque(maxlen=_RECENT_ITERATIONS)
     started = time.monotonic() - compile_seconds()
 
     with progress_display("starting") as show:
 
         def report(metrics: Metrics) -> None:
             counts = (int(metrics["iteration"]), int(metrics["env_steps"]))
-            now = budget.Progress(*counts, metrics["seconds"])
+            now = config.Progress(*counts, metrics["seconds"])
             recent.append((now, time.monotonic() - compile_seconds()))
             if len(recent) > 1:
                 (earlier, since), until = recent[0], recent[-1][1]
@@ -67,3 +77,46 @@ def training_progress(
 def evaluation_progress() -> Iterator[Callable[[float], None]]:
     with progress_display("evaluating") as show:
         yield lambda share: show(share, f"evaluating {share:.0%}")
+
+
+# What `train` and `resume` share: the progress, the closing evaluation and the result.
+
+
+def require_one_budget(given: Mapping[str, Any]) -> None:
+    if len(given.keys() & {"iterations", "steps", "minutes"}) > 1:
+        raise InputError("Give only one of --iterations, --steps and --minutes.")
+
+
+def announce(title: str, preset: str | None) -> None:
+    print(f"Training {title}{f' with the preset {preset}' if preset else ''}", file=sys.stderr)
+
+
+def train_and_report(run: Run, json: bool) -> str:
+    config, folder, timetable = run.config, run.folder, Timetable(closes=True)
+    assert folder is not None
+
+    announce(f"{config.algorithm} on {config.env_name} in {folder.name}", config.preset)
+    try:
+        with training_progress(config.budget, timetable.seconds_left) as report:
+            agent, progress = run.train(report, timetable)
+        print(
+            f"Trained {progress.iteration} iterations and {progress.env_steps:,} steps in "
+            f"{progress.seconds:.0f} s{', and stopped early' * progress.stopped_early}. The "
+            f"best checkpoint is iteration {agent._checkpoint.progress.iteration}.",
+            file=sys.stderr,
+        )
+        evaluation = closing_evaluation(run, agent, progress, timetable, evaluation_progress)
+    except KeyboardInterrupt as interrupt:
+        if folder.holds_run():
+            places = {"--ray": config.layout.ray, "--device": config.layout.device}
+            flags = [word for name, value in places.items() if value for word in (name, value)]
+            command = shell_line(["quickstudy", "resume", folder.name, *flags])
+            interrupt.add_note(f"The run is saved. To go on: {command}")
+        raise
+    if json:
+        return as_json({**evaluation.to_dict(), "run": folder.name})
+    table = f"{evaluation}\n" if evaluation.curve else ""
+    if climbing := read_history(folder).climbing():
+        longer = ["quickstudy", "resume", folder.name, "--iterations", str(3 * progress.iteration)]
+        table += f"{climbing} To go on: {shell_line(longer)}\n"
+    return f"{table}The run is in {folder.name}"

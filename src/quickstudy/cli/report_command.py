@@ -6,25 +6,28 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from quickstudy.agents.reopen import reopen_family
-from quickstudy.cli.environment_options import typed_recipe
+from quickstudy.cli.options import (
+    add_proof_options,
+    add_run_options,
+    open_run,
+    typed_baselines,
+    typed_recipe,
+)
 from quickstudy.cli.parser import Parser
 from quickstudy.cli.progress import evaluation_progress
-from quickstudy.cli.proof_options import add_proof_options, typed_baselines
-from quickstudy.cli.run_options import add_run_options, open_run
 from quickstudy.core.errors import InputError, RunError, warn
 from quickstudy.core.family import Family
-from quickstudy.core.options import flag
-from quickstudy.core.settings import take_options
-from quickstudy.envs.tasks.recipe import Recipe
-from quickstudy.evaluation.held_out import EvalOptions
-from quickstudy.experiments.findings import FINDINGS_FILE
+from quickstudy.core.options import flag, take_options
+from quickstudy.plants.recipe import Recipe
+from quickstudy.proof.findings import FINDINGS_FILE
+from quickstudy.proof.held_out import EvalOptions
 from quickstudy.report.measuring import Measured, measure
 from quickstudy.report.page import page, require_writable, write_page
-from quickstudy.report.study.page import study_page
+from quickstudy.report.study import study_page
 from quickstudy.report.subjects import Compared, Run, read_subject
+from quickstudy.runs.agent import reopen_family
+from quickstudy.runs.storage.folder import RunFolder
 from quickstudy.sampling.layout import Layout
-from quickstudy.storage.folder import RunFolder
 
 _FILE = "report.html"
 _MAY_NOT_FIT = {"checkpoint", "split", "stages", "limit", "run_for"}

@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 
-from quickstudy.agents.reopen import reopen_algorithm_class, reopen_family
-from quickstudy.cli.environment_options import typed_recipe
+from quickstudy.cli.options import add_run_options, run_folder, typed_layout, typed_recipe
 from quickstudy.cli.parser import Parser
-from quickstudy.cli.run_options import add_run_options, run_folder, typed_layout
-from quickstudy.cli.training_output import require_one_budget, train_and_report
-from quickstudy.core.settings import take_options
-from quickstudy.storage.budget import Budget
-from quickstudy.training.run import prepare_to_resume
+from quickstudy.cli.progress import require_one_budget, train_and_report
+from quickstudy.core.options import take_options
+from quickstudy.runs.agent import reopen_algorithm_class, reopen_family
+from quickstudy.runs.run import prepare_to_resume
+from quickstudy.runs.storage.config import Budget
 
 
 def run(arguments: Sequence[str]) -> str:

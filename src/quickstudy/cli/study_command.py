@@ -4,28 +4,29 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from quickstudy.algorithms.meta.belief import Belief
-from quickstudy.checks.ignored_options import refuse_ignored
+from quickstudy.belief.algorithm import Belief
 from quickstudy.cli.config_file import ConfigFile, read_config_file, with_known_settings
-from quickstudy.cli.environment_options import (
+from quickstudy.cli.options import (
     ENV_HELP,
     add_environment_options,
+    add_proof_options,
     claimed,
+    listed_baselines,
+    typed_baselines,
+    typed_out,
     typed_recipe,
 )
-from quickstudy.cli.input_options import typed_out
 from quickstudy.cli.parser import Parser, as_json, number
-from quickstudy.cli.proof_options import add_proof_options, listed_baselines, typed_baselines
 from quickstudy.core.errors import InputError
-from quickstudy.core.options import checked_value, flag
-from quickstudy.core.settings import field_names, take_options
-from quickstudy.envs.families import make_family
-from quickstudy.evaluation.held_out import EvalOptions
-from quickstudy.report.study.summary import read_study, summary, tunings
+from quickstudy.core.options import checked_value, field_names, flag, take_options
+from quickstudy.plants.checks.refusals import refuse_ignored
+from quickstudy.plants.families import make_family
+from quickstudy.proof.held_out import EvalOptions
+from quickstudy.report.summary import read_study, summary, tunings
+from quickstudy.runs.storage import trust
+from quickstudy.runs.storage.config import Budget
+from quickstudy.runs.storage.folder import STUDY_FILE, RunFolder, default_folder
 from quickstudy.sampling.layout import Layout
-from quickstudy.storage import trust
-from quickstudy.storage.budget import Budget
-from quickstudy.storage.folder import STUDY_FILE, RunFolder, default_folder
 from quickstudy.studies.results import REPORT_FILE
 from quickstudy.studies.study import MINUTES, Brief, belief_with, run_study
 

@@ -4,33 +4,32 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
-from quickstudy.algorithms.registry import ALGORITHMS, algorithm_class, option_aliases
-from quickstudy.checks.ignored_options import refuse_ignored
 from quickstudy.cli.config_file import ConfigFile, read_config_file, with_known_settings
-from quickstudy.cli.environment_options import (
+from quickstudy.cli.options import (
     ENV_HELP,
     add_environment_options,
+    add_input_options,
     claimed,
+    typed_inputs,
+    typed_out,
     typed_recipe,
 )
-from quickstudy.cli.input_options import add_input_options, typed_inputs, typed_out
 from quickstudy.cli.parser import Parser
-from quickstudy.cli.training_output import require_one_budget, train_and_report
+from quickstudy.cli.progress import require_one_budget, train_and_report
 from quickstudy.core.errors import InputError
-from quickstudy.core.settings import field_names
+from quickstudy.core.options import field_names
 from quickstudy.core.user_code import pin_reference
-from quickstudy.envs.families import make_family
-from quickstudy.envs.tasks.recipe import REAL_PLANT
-from quickstudy.experiments.configure import configure
+from quickstudy.learning.registry import ALGORITHMS, algorithm_class, option_aliases
+from quickstudy.plants.checks.refusals import refuse_ignored
+from quickstudy.plants.families import make_family
+from quickstudy.plants.recipe import REAL_PLANT
+from quickstudy.runs.configure import configure
+from quickstudy.runs.run import prepare_run
+from quickstudy.runs.settings import layered, require_spread_used
+from quickstudy.runs.storage import trust
+from quickstudy.runs.storage.config import Budget, Inputs, RunOptions
+from quickstudy.runs.storage.folder import RunFolder, default_folder
 from quickstudy.sampling.layout import LAYOUT_SETTINGS
-from quickstudy.storage import trust
-from quickstudy.storage.budget import Budget
-from quickstudy.storage.config import RunOptions
-from quickstudy.storage.folder import RunFolder, default_folder
-from quickstudy.storage.inputs import Inputs
-from quickstudy.training.run import prepare_run
-from quickstudy.training.settings import layered
-from quickstudy.training.warm_start import require_spread_used
 
 
 def run(arguments: Sequence[str]) -> str:

@@ -1,1 +1,4 @@
-"""Types, protocols, spaces and errors. NumPy only."""
+"""Types, spaces, limits and tables, which all the rest shares. Start at `types` and `protocols`.
+
+Nothing here imports JAX, so that a worker starts quickly.
+"""

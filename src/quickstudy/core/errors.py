@@ -1,6 +1,10 @@
-"""What can go wrong, sorted by whose fault it is."""
+"""What can go wrong, sorted by whose fault it is, and the wording of its messages."""
 
 import difflib
+import os
+import re
+import shlex
+import subprocess
 import traceback
 import warnings
 from collections.abc import Iterable, Iterator
@@ -9,6 +13,8 @@ from importlib import import_module
 from typing import Any
 
 from quickstudy.core.watchdog import Watched
+
+# What can go wrong, sorted by whose fault it is.
 
 ON_FAILURE = "If it may fail now and then, --on-failure end ends such an episode and goes on."
 
@@ -75,3 +81,22 @@ def blamed_on(where: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise raised_by_user_code(where, error) from error
+
+
+# Commands that a message offers, quoted so that cmd.exe takes them as well as a POSIX shell.
+
+# What a POSIX shell or cmd.exe would still act on between double quotes.
+_ACTIVE = re.compile(r'["$`!]|\\(\\|\n|$)')
+
+
+def shell_word(word: str) -> str:
+    if shlex.quote(word) == word:
+        return word
+    if not _ACTIVE.search(word):
+        return f'"{word}"'
+    # No quoting suits both, so this machine's shell decides.
+    return subprocess.list2cmdline([word]) if os.name == "nt" else shlex.quote(word)
+
+
+def shell_line(words: Iterable[str]) -> str:
+    return " ".join(map(shell_word, words))

@@ -10,8 +10,9 @@ from quickstudy.core.errors import InputError
 from quickstudy.core.protocols import Dynamics, Instance, Simulations, TaskFamily
 from quickstudy.core.spaces import ActionSpace, Space
 from quickstudy.core.task_space import TaskSpace
+from quickstudy.core.tasks import Task
 from quickstudy.core.teams import Team
-from quickstudy.core.types import Cost, Spec, Split, Task, Traits
+from quickstudy.core.types import Cost, Spec, Split, Traits
 
 _EXAMPLE_TASKS = 1000
 

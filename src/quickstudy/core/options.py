@@ -5,12 +5,58 @@ import math
 import numbers
 import types
 import typing
-from typing import Any, Literal, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypeVar, cast
 
 from quickstudy.core.errors import InputError
-from quickstudy.core.unchosen import Unchosen
+from quickstudy.core.types import Spec
+
+# Defaults that a run works out from its environment, as it starts.
+# Until then such an option holds an ordinary value, so that code may read it. That value is of a
+# class of its own, which tells it from the same value chosen by the user.
 
 T = TypeVar("T")
+
+
+class Unchosen:
+    rule: Callable[[Any, Spec], Any]  # given the algorithm
+    help: str
+
+
+class _Float(float, Unchosen): ...
+
+
+class _Int(int, Unchosen): ...
+
+
+class _Text(str, Unchosen): ...
+
+
+class _Tuple(tuple[Any, ...], Unchosen): ...
+
+
+def unchosen(value: T, rule: Callable[[Any, Spec], T], help: str) -> T:
+    kinds: dict[type, Any] = {float: _Float, int: _Int, str: _Text, tuple: _Tuple}
+    marked = kinds[type(value)](value)
+    marked.rule, marked.help = rule, help
+    return cast(T, marked)
+
+
+def default_for(default: Any, algorithm: Any, spec: Spec) -> Any:
+    return default.rule(algorithm, spec) if isinstance(default, Unchosen) else default
+
+
+def worked_out(algorithm: T, spec: Spec, recorded: Mapping[str, Any] | None = None) -> T:
+    """With a value for each unchosen option: the one that a run `recorded`, or else its rule's."""
+    values = {
+        name: (recorded or {}).get(name, default_for(value, algorithm, spec))
+        for name in (field.name for field in dataclasses.fields(algorithm))  # type: ignore[arg-type]
+        if isinstance(value := getattr(algorithm, name), Unchosen)
+    }
+    return dataclasses.replace(algorithm, **values) if values else algorithm  # type: ignore[type-var]
+
+
+# Options as dataclass fields: one declaration gives the default, the help and the check.
 
 _LARGEST_WHOLE_NUMBER = 2**63 - 1
 
@@ -101,3 +147,15 @@ def checked_value(name: str, value: Any, kind: Any, **bounds: Any) -> Any:
     if bounds.get("at_most") is not None and value > bounds["at_most"]:
         raise refusal(f"at most {bounds['at_most']}")
     return kind(value)
+
+
+# Settings by their flags' names, as a command, a file, a preset or a call gives them.
+
+
+def take_options(options: type[T], settings: Mapping[str, Any]) -> T:
+    names = field_names(options)
+    return options(**{name: value for name, value in settings.items() if name in names})
+
+
+def field_names(options: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(options)]

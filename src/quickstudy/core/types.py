@@ -12,17 +12,16 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
 
 from quickstudy.core.spaces import ActionSpace, Space
+from quickstudy.core.task_space import TaskSpace
+from quickstudy.core.tasks import Task
 from quickstudy.core.teams import Team
 
 if TYPE_CHECKING:  # a worker starts sooner without it
     from jaxtyping import Bool, Float, Int, Shaped
 
-    from quickstudy.core.task_space import TaskSpace
-
 T = TypeVar("T")
 
 AnyArray = Any  # of NumPy or of JAX, inside a shape: Float[AnyArray, "K E T"]
-Task = Mapping[str, Any]
 Setter = Callable[[Any, Task], None]  # takes a task to an environment
 Split = Literal["train", "validation", "test", "ood"]
 Metrics = dict[str, float]

@@ -1,5 +1,6 @@
 """Import what a user names as `file.py:Name` or `package.module:Name`."""
 
+import ast
 import hashlib
 import importlib
 import importlib.machinery
@@ -8,8 +9,10 @@ import json
 import os
 import pkgutil
 import sys
+import sysconfig
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from importlib.util import resolve_name
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -117,3 +120,29 @@ def _import_file(path: Path, location: str) -> ModuleType:
             del sys.modules[name]
             raise
     return sys.modules[name]
+
+
+# A digest of a user's code, which changes when they edit it or a module that it imports.
+
+_NOT_THE_USERS = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
+_NOT_THE_USERS.append(Path(__file__).parents[1])
+
+
+def source_digest(code: Any) -> bytes:
+    """Of the file that defines a class or a function, and of those that it imports at its top."""
+    contents: dict[str, bytes] = {}
+    waiting = [getattr(code, "__module__", "")]
+    while waiting:
+        module = sys.modules.get(waiting.pop())
+        file = getattr(module, "__file__", None) or ""
+        if file in contents or any(map(Path(file).is_relative_to, _NOT_THE_USERS)):
+            continue
+        with suppress(OSError, SyntaxError, ValueError):  # it may have no source
+            contents[file] = Path(file).read_bytes()
+            for line in ast.parse(contents[file]).body:
+                if isinstance(line, ast.Import):
+                    waiting += [each.name for each in line.names]
+                elif isinstance(line, ast.ImportFrom):
+                    name = resolve_name("." * line.level + (line.module or ""), module.__package__)  # type: ignore[union-attr]
+                    waiting += [name, *(f"{name}.{each.name}" for each in line.names)]
+    return hashlib.sha256(b"".join(sorted(contents.values()))).digest()

@@ -1,5 +1,1 @@
-"""A controller as an ONNX file, or as C.
-
-An actor's `act` is traced, and its primitives are translated into a graph, from which both are
-written. So the maths is written once, and a user's own algorithm exports too.
-"""
+"""An actor as a C or ONNX file. `step` traces it once, and `c` and `model` write that graph out."""

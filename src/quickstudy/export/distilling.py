@@ -16,21 +16,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from quickstudy.actors.basic import Action, Extras
-from quickstudy.actors.belief import BeliefActor, BeliefState
+from quickstudy.belief.actor import BeliefActor, BeliefState
+from quickstudy.belief.estimator import Estimator, Evidence, Posterior, Trust
+from quickstudy.belief.networks import Features, SoftPolicy
 from quickstudy.core import activity
 from quickstudy.core.episodes import slot_returns
 from quickstudy.core.errors import InputError
 from quickstudy.core.protocols import Actor
-from quickstudy.core.types import AnyArray, Percept, Rollout, Spec, Split, Task
-from quickstudy.nets.distributions import Categorical, Gaussian
-from quickstudy.nets.estimator import Estimator, Posterior, Trust
-from quickstudy.nets.evidence import Evidence
-from quickstudy.nets.situation import Features
-from quickstudy.nets.soft_networks import SoftPolicy
-from quickstudy.ops.batches import as_rows
-from quickstudy.ops.descent import TrainState
-from quickstudy.sampling.run_keys import run_key
+from quickstudy.core.tasks import Task
+from quickstudy.core.types import AnyArray, Percept, Rollout, Spec, Split
+from quickstudy.learning.actors import Action, Extras
+from quickstudy.learning.arrays import as_rows
+from quickstudy.learning.descent import TrainState
+from quickstudy.learning.distributions import Categorical, Gaussian
+from quickstudy.sampling.request import run_key
 from quickstudy.sampling.sampler import Sampler
 
 _ROUNDS, _ROUND_STEPS, _FEWEST_TRIALS = 5, 8000, 4

@@ -1,7 +1,7 @@
-"""What an exported file tells of its training.
+"""What an exported file may tell of its training.
 
-The file goes to other people. So it holds no label of a measured unit, no value of a held-out one,
-and no folder of this machine.
+The file goes to other people. So it holds no label of a measured unit, no value of a held-out
+one, and no folder of this machine.
 """
 
 from collections.abc import Mapping, Sequence
@@ -9,25 +9,9 @@ from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
-import numpy as np
-
 from quickstudy.core.task_space import TaskSpace
-from quickstudy.core.types import Task
-from quickstudy.envs.tasks.distributions import Distribution
-from quickstudy.storage.config import Config, recordable_task
-
-
-def provenance(config: Config) -> dict[str, Any]:
-    adaptation = config.adaptation
-    task = recordable_task(adaptation.task) if adaptation else None
-    return {
-        "algorithm": without_folders(config.algorithm),
-        "env": without_folders(config.env_name),
-        "horizon": config.spec.horizon,
-        "trained_on": _trained_on(config),
-        "adapted_stages": adaptation.stages if adaptation else 0,
-        "adapted_task": without_folders(task),
-    }
+from quickstudy.core.tasks import Task
+from quickstudy.plants.distributions import Distribution
 
 
 def ranges(drawn: Mapping[str, Distribution], units: Sequence[Task]) -> dict[str, str]:
@@ -58,14 +42,3 @@ def without_folders(value: Any) -> Any:
         return type(value)(map(without_folders, value))
     is_path = isinstance(value, str | PurePath) and PurePath(value).is_absolute()
     return PurePath(value).name if is_path else value
-
-
-def _trained_on(config: Config) -> dict[str, str]:
-    space, found = config.spec.task, {}
-    for each in space.quantities if space else ():
-        mean = each.flat_moments(np.zeros(each.size), np.ones(each.size), np)[0]
-        means = ", ".join(f"{x:.4g}" for x in mean)
-        found[each.name] = f"about {means}, with a standard deviation of {each.spread:.3g}"
-    # A run of an earlier format has no `trained_on`.
-    found |= config.trained_on or ranges(config.recipe.vary, ())
-    return {key: text for key, text in found.items() if key not in config.without_effect}

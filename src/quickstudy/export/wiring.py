@@ -12,8 +12,8 @@ from quickstudy.core.protocols import Actor
 from quickstudy.core.spaces import Choices, Group, Masked, Space
 from quickstudy.core.teams import Member, allowed_actions
 from quickstudy.core.types import AnyArray
-from quickstudy.export.ports import Path, Port, observation_ports, raw_observation
-from quickstudy.nets.distributions import mask_grid
+from quickstudy.export.graph import Path, Port, observation_ports, raw_observation
+from quickstudy.learning.distributions import mask_grid
 
 
 class Wiring(NamedTuple):

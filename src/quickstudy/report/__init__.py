@@ -1,1 +1,1 @@
-"""`quickstudy report`: one HTML page, with no script and no other file."""
+"""The HTML page of a run, a comparison or a study. Start at `subjects`, or at `study`."""

@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from quickstudy.core.intervals import Estimate
-from quickstudy.evaluation.stages import Stage, shown_stages, stage_titles
+from quickstudy.proof.stages import Stage, shown_stages, stage_titles
 from quickstudy.report.markup import Parts, figure, grid, legend, table, tag
 from quickstudy.report.measuring import Measured
 from quickstudy.report.plot import BLUE, GREY, ORANGE, RED, Plot, round_ticks, series_colour

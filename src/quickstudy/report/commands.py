@@ -6,15 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from quickstudy.algorithms.registry import ALGORITHMS, algorithm_class, make_algorithm
-from quickstudy.core.errors import InputError
-from quickstudy.core.options import flag
-from quickstudy.core.shell import shell_line
-from quickstudy.core.unchosen import default_for
-from quickstudy.envs.tasks.recipe import Recipe
-from quickstudy.experiments.comparison_results import Comparison
-from quickstudy.experiments.presets import find_preset
-from quickstudy.storage.config import Config, RunOptions, literals_to_json
+from quickstudy.core.errors import InputError, shell_line
+from quickstudy.core.options import default_for, flag
+from quickstudy.learning.registry import ALGORITHMS, algorithm_class, make_algorithm
+from quickstudy.plants.recipe import Recipe
+from quickstudy.proof.comparison_results import Comparison
+from quickstudy.runs.configure import preset_for
+from quickstudy.runs.storage.config import Config, RunOptions, literals_to_json
 
 Flag = Sequence[str]  # with its values
 
@@ -98,6 +96,7 @@ def _changed_options(config: Config) -> dict[str, Any]:
     """Those that neither the preset nor the default gives. A user's class is not imported."""
     settings, fields = _settings(config), dataclasses.fields(RunOptions)
     run, scaled = RunOptions(), {}
+    cls: type = object
     if config.algorithm in ALGORITHMS:
         fields += dataclasses.fields(cls := algorithm_class(config.algorithm))
         with contextlib.suppress(InputError):
@@ -113,8 +112,7 @@ def _changed_options(config: Config) -> dict[str, Any]:
 
     changed: dict[str, Any] = {}
     for _ in range(2):  # a changed option can select another preset
-        preset = find_preset(config.algorithm, config.recipe.env, config.recipe.env_args, changed)
-        usual = {**defaults, **(preset.settings if preset else {})}
+        usual = {**defaults, **preset_for(cls, config.recipe, changed).values}
         changed |= {k: x for k, x in settings.items() if k not in refused and x != usual.get(k)}
     return changed
 

@@ -2,20 +2,21 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from quickstudy.agents.agent import Agent
 from quickstudy.core.errors import InputError
+from quickstudy.core.extensions import extension
 from quickstudy.core.family import Family
-from quickstudy.core.types import Task, Traits
-from quickstudy.envs.tasks.conditions import Conditions
-from quickstudy.envs.tasks.recipe import recipe_of
-from quickstudy.evaluation.baselines.naming import Baseline
-from quickstudy.evaluation.evaluate import beside_baselines, score_random
-from quickstudy.evaluation.held_out import DetailedEvaluation, EvalOptions, detailed_evaluation
-from quickstudy.report.paths import Trails
+from quickstudy.core.tasks import Task
+from quickstudy.core.types import Traits
+from quickstudy.plants.conditions import Conditions
+from quickstudy.plants.recipe import recipe_of
+from quickstudy.proof.baselines.baseline import Baseline
+from quickstudy.proof.evaluate import beside_baselines, score_random
+from quickstudy.proof.held_out import DetailedEvaluation, EvalOptions, detailed_evaluation
+from quickstudy.runs.agent import Agent
 from quickstudy.sampling.layout import Layout
 
 _TRAINING_EXAMPLES = 1000
@@ -25,7 +26,7 @@ class Measured(NamedTuple):
     main: DetailedEvaluation
     ood: DetailedEvaluation | None
     random: DetailedEvaluation | None  # on the same tasks as `main`
-    trails: Trails
+    trails: Any  # the paths of a built-in family, or None
     training_tasks: list[Task]  # a sample, which shows their range
     iteration: int  # of the checkpoint
     labels: frozenset[str]  # a task's keys that only number it
@@ -43,8 +44,10 @@ def measure(
     baselines: Sequence[Baseline] = (),
 ) -> Measured:
     """`trained_on` differs from `family` if the user has changed the environment's options."""
-    trails = Trails(family)
-    main = beside_baselines(agent, family, options, layout, baselines, on_progress, trails.keep)
+    trails = extension("Trails")(family) if family.is_builtin else None
+    main = beside_baselines(
+        agent, family, options, layout, baselines, on_progress, trails and trails.keep
+    )
     ood = random = None
     if not main.skill_paths:  # skills ignore the reward
         same_tasks = dataclasses.replace(options, tasks=len(main.tasks))

@@ -5,7 +5,7 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from quickstudy.experiments.comparison_results import NOTES, Comparison
+from quickstudy.proof.comparison_results import NOTES, Comparison
 from quickstudy.report.adaptation import Curve, curve_figures, curve_table
 from quickstudy.report.commands import compare_command, python_objects
 from quickstudy.report.learning import duration, learning_side_by_side

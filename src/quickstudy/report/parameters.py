@@ -1,6 +1,7 @@
 """Return against each of a task's parameters, with the training range marked."""
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -8,15 +9,14 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from quickstudy.core.courses import at_start
 from quickstudy.core.intervals import Estimate
-from quickstudy.core.types import Task
-from quickstudy.envs.tasks.distributions import Distribution, plain
-from quickstudy.report.history import is_drawable
+from quickstudy.core.tasks import Task, at_start, task_id
+from quickstudy.plants.distributions import Distribution, plain
+from quickstudy.report.learning import is_drawable
 from quickstudy.report.markup import Parts, brief, figure, grid, legend, note, table, tag
 from quickstudy.report.measuring import Measured
 from quickstudy.report.plot import BLUE, GREEN, ORANGE, Plot
-from quickstudy.storage.config import Config
+from quickstudy.runs.storage.config import Config
 
 _MOST_COMPONENTS, _MOST_CHARTS, _MOST_DOTS, _MOST_ROWS = 8, 24, 300, 50
 _MOST_GROUPS, _FEWEST_IN_A_GROUP = 8, 5
@@ -225,3 +225,34 @@ def _table(name: str, scores: _Scores, trained: Sequence[Any] | None) -> Element
         )
     returns = ("", "return") if scores.before is None else ("before adapting", "after adapting")
     return table((name, "in training" * bool(trained), "tasks", *returns), rows)
+
+
+# The return on each measured unit, beside the labels that its table gives it.
+
+_MOST_UNITS = 100
+
+
+def return_by_unit(measured: Measured) -> Parts:
+    main, units = measured.main, measured.table
+    if units is None or not (keys := [name for name in units.columns if name in main.tasks[0]]):
+        return []
+    scored = defaultdict(list)
+    for number, task in enumerate(main.tasks):
+        scored[task_id([task[key] for key in keys])].append(number)
+    rows = []
+    for cells in zip(*units.columns.values(), strict=True):
+        row = dict(zip(units.columns, cells, strict=True))
+        if numbers := scored.get(task_id([row[key] for key in keys])):
+            returns = main.returns[:, numbers].mean(axis=(1, 2))
+            rows.append((returns[-1], returns[0], ["" if x is None else str(x) for x in cells]))
+    if not rows:
+        return []
+    adapts = len(main.returns) > 1
+    titles = ("before adapting", "after adapting") if adapts else ("", "return")
+    shown = [
+        (*cells, brief(before) if adapts else "", brief(after))
+        for after, before, cells in sorted(rows)[:_MOST_UNITS]
+    ]
+    text = f"The table's {main.summary.split} units, with the lowest return first."
+    more = [note(f"{len(rows) - len(shown)} more are not shown.")] * (len(rows) > len(shown))
+    return [tag("p", text), table((*units.columns, *titles), shown), *more]

@@ -4,18 +4,17 @@ from collections.abc import Mapping
 from typing import Any
 from xml.etree.ElementTree import Element
 
-from quickstudy.checks.scenarios import scenario_warning
+from quickstudy.core.extensions import extension
+from quickstudy.plants.checks.survey import scenario_warning
 from quickstudy.report.adaptation import adaptation_curve
 from quickstudy.report.commands import python_objects, train_command
 from quickstudy.report.learning import duration, learning_curves, time_split
 from quickstudy.report.markup import Parts, counted, grid, note, section, tag
 from quickstudy.report.measuring import Measured
-from quickstudy.report.parameters import return_by_parameter
-from quickstudy.report.paths import skill_trajectories, trajectories
+from quickstudy.report.parameters import return_by_parameter, return_by_unit
 from quickstudy.report.subjects import Run
-from quickstudy.report.units import return_by_unit
 from quickstudy.report.verdict import verdict, verdict_box
-from quickstudy.storage.config import literals_to_json, recipe_to_json
+from quickstudy.runs.storage.config import literals_to_json, recipe_to_json
 
 
 def run_title(run: Run) -> str:
@@ -51,9 +50,9 @@ def run_article(run: Run) -> Element:
 def _scored(run: Run, measured: Measured) -> Parts:
     main = measured.main
     if main.skill_paths:
-        return [section("Trajectories", *skill_trajectories(main.skill_paths))]
-    if measured.trails.stages:
-        paths = trajectories(measured.trails, main.tasks)
+        return [section("Trajectories", *extension("skill_trajectories")(main.skill_paths))]
+    if measured.trails and measured.trails.stages:
+        paths = extension("trajectories")(measured.trails, main.tasks)
     else:
         text = "Paths are drawn for skills and the built-in 2D families. To watch this one, try"
         paths = [note(text, "quickstudy play")]

@@ -7,18 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from quickstudy.core.errors import InputError
+from quickstudy.core.files import read_json
 from quickstudy.core.intervals import Estimate
-from quickstudy.evaluation.adaptation import adapts
-from quickstudy.evaluation.estimates import Accuracy
-from quickstudy.evaluation.long_run import LongRun
-from quickstudy.evaluation.stages import Stage
-from quickstudy.evaluation.verdict import Verdict
-from quickstudy.experiments.comparison_results import Comparison, Method
-from quickstudy.report.history import History, is_drawable, read_history
+from quickstudy.proof.comparison_results import Comparison, Method
+from quickstudy.proof.estimates import Accuracy
+from quickstudy.proof.long_run import LongRun
+from quickstudy.proof.stages import Stage, adapts
+from quickstudy.proof.verdict import Verdict
+from quickstudy.report.learning import History, is_drawable, read_history
 from quickstudy.report.measuring import Measured
-from quickstudy.storage.config import Config
-from quickstudy.storage.files import read_json
-from quickstudy.storage.folder import COMPARISON_FILE, RunFolder
+from quickstudy.runs.storage.config import Config
+from quickstudy.runs.storage.folder import COMPARISON_FILE, RunFolder
 
 
 class Run(NamedTuple):

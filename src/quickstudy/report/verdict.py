@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from quickstudy.checks.scenarios import scenario_warning
+from quickstudy.core.errors import shell_word
 from quickstudy.core.intervals import Estimate, figure
-from quickstudy.core.shell import shell_word
-from quickstudy.evaluation.held_out import DetailedEvaluation
-from quickstudy.evaluation.results import HELD_OUT, Evaluation, failures_note
-from quickstudy.report.history import History
+from quickstudy.plants.checks.survey import scenario_warning
+from quickstudy.proof.held_out import DetailedEvaluation
+from quickstudy.proof.results import HELD_OUT, Evaluation, failures_note
+from quickstudy.report.learning import History
 from quickstudy.report.markup import counted, tag
 from quickstudy.report.measuring import Measured
-from quickstudy.storage.config import Config
-from quickstudy.storage.folder import COMPARISON_FILE
+from quickstudy.runs.storage.config import Config
+from quickstudy.runs.storage.folder import COMPARISON_FILE
 
 Advice = tuple[str, str | None]  # a sentence, and the command that it ends in
 

@@ -1,1 +1,1 @@
-"""The sampler: an actor and tasks in, a rollout out."""
+"""Plays actors on many environments at once, for every learner. Start at `sampler`."""

@@ -3,17 +3,70 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from quickstudy.core import activity
 from quickstudy.core.errors import InputError
 from quickstudy.core.protocols import Actor
-from quickstudy.core.types import PerTask
-from quickstudy.sampling.python_actor import PythonActor
-from quickstudy.traces import kept
+from quickstudy.core.types import PerTask, Step
+from quickstudy.sampling.traces import kept
+
+# An actor that is ordinary Python, such as a user's PID, and so cannot be compiled.
+
+
+class Player(Protocol):
+    """Plays one slot."""
+
+    def act(self, obs: np.ndarray, first: bool) -> np.ndarray:
+        """From a flat observation to an action as a policy gives it."""
+
+    def observe(self, reward: float, done: bool) -> None: ...
+
+
+class PythonActor:
+    """The sampler takes it wherever it takes an `Actor`, apart from Ray and collecting by rows."""
+
+    def player(self) -> Player:
+        raise NotImplementedError
+
+    def initial_memory(self) -> None:
+        return None
+
+
+class Players:
+    """Those of one wave. Unlike a compiled actor, none is ever called on padding."""
+
+    def __init__(self, actor: PythonActor, shape: tuple[int, ...], action: Any) -> None:
+        """`action` is the shape and the dtype of one."""
+        self._actor, self._shape, self._action = actor, shape, action
+        self._players: dict[int, Player] = {}
+        self._acted: list[int] = []
+
+    def act(self, step: Step) -> np.ndarray:
+        """`step` has one axis of slots."""
+        self.observe(step)
+        self._acted = np.flatnonzero(step.active).tolist()
+        activity.advance(len(self._acted))
+        actions = np.zeros((len(step.active), *self._action[0]), self._action[1])
+        for slot in self._acted:
+            if slot not in self._players:
+                self._players[slot] = self._actor.player()
+            actions[slot] = self._players[slot].act(step.obs[slot], bool(step.first[slot]))
+        return actions.reshape(*self._shape, -1)
+
+    def observe(self, step: Step) -> None:
+        for slot in self._acted:
+            done = bool(step.terminated[slot] or step.truncated[slot])
+            self._players[slot].observe(float(step.reward[slot]), done)
+        self._acted = []
+
+
+# Run an actor that was written for one slot over a block of them.
 
 
 def is_per_task(node: Any) -> bool:
@@ -128,3 +181,28 @@ def same_layout(first: Any, second: Any) -> bool:
     """Whether one actor can go on from another's memory."""
     layouts = [jax.tree.map(lambda x: (x.shape, x.dtype), tree) for tree in (first, second)]
     return jax.tree.flatten(layouts[0]) == jax.tree.flatten(layouts[1])
+
+
+# Where a collection by rows has stopped, as arrays that a checkpoint or a message can hold.
+
+Stop = dict[str, list[Any]]  # the arrays of the "slots", and of the actor's "memory"
+
+
+def plain_arrays(tree: Any) -> list[Any]:
+    return [jax.random.key_data(x) if _is_key(x) else x for x in jax.tree.leaves(tree)]
+
+
+def filled(fresh: Any, arrays: list[Any]) -> Any:
+    """`fresh` with these arrays for its own, unless they are another actor's or environment's."""
+    if not same_layout(plain_arrays(fresh), arrays):
+        return fresh
+    leaves, structure = jax.tree.flatten(fresh)
+    restored = [
+        jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf)) if _is_key(leaf) else array
+        for leaf, array in zip(leaves, arrays, strict=True)
+    ]
+    return jax.tree.unflatten(structure, restored)
+
+
+def _is_key(array: Any) -> bool:
+    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)

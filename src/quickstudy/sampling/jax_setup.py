@@ -1,17 +1,21 @@
-"""The settings of JAX that hold for the whole process."""
+"""The settings of JAX that hold for the whole process, and the device that it computes on."""
 
 import re
 import threading
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import jax
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
-from quickstudy.core.errors import warn
+from quickstudy.core.errors import InputError, warn
 from quickstudy.core.machine import IS_COMMAND, SharedFolder, cache_folder, private_folder
-from quickstudy.traces import keep_traces_in
+from quickstudy.sampling.traces import keep_traces_in
+
+# The settings of JAX that hold for the whole process.
 
 _LARGEST_BYTES = 1 << 30
 _MOST_SPANS = 10_000
@@ -91,3 +95,32 @@ def _remove_oldest(folder: Path) -> None:
             return
         path.unlink(missing_ok=True)
         excess -= stat.st_size
+
+
+# Which device the learner and the batched policy calls run on.
+
+Device = Literal["cpu", "gpu"]
+
+
+def find_device(name: Device) -> Any:
+    try:
+        return jax.devices(name)[0]
+    except RuntimeError as error:
+        advice = (
+            'For an NVIDIA card, run pip install ".[cuda]" in quickstudy\'s folder, and check '
+            "nvidia-smi and JAX_PLATFORMS. Or use --device cpu."
+            if name == "gpu"
+            else "Add cpu to JAX_PLATFORMS."
+        )
+        raise InputError(f"JAX finds no {name.upper()} for --device {name}. {advice}") from error
+
+
+@contextmanager
+def on_device(name: Device | None) -> Iterator[None]:
+    """For all threads, unlike `jax.default_device`: learners work in several."""
+    earlier = jax.config.values["jax_default_device"]
+    jax.config.update("jax_default_device", earlier if name is None else find_device(name))
+    try:
+        yield
+    finally:
+        jax.config.update("jax_default_device", earlier)

@@ -8,15 +8,15 @@ from typing import Any, TypeVar
 
 from quickstudy.core import activity, watchdog
 from quickstudy.core.errors import InputError, warn
+from quickstudy.core.extensions import extension
 from quickstudy.core.family import Family
 from quickstudy.core.machine import usable_cores, usable_memory
 from quickstudy.core.options import check_options, checked_value, derived, option
 from quickstudy.core.types import Cost
 from quickstudy.core.watchdog import DEFAULT_TIMEOUT
-from quickstudy.pools import process
-from quickstudy.pools.isolated import call_isolated
-from quickstudy.sampling.device import Device, find_device
-from quickstudy.sampling.ray_connection import check_address, connect
+from quickstudy.sampling import process
+from quickstudy.sampling.jax_setup import Device, find_device
+from quickstudy.sampling.process import call_isolated
 
 T = TypeVar("T")
 
@@ -64,7 +64,7 @@ class Layout:
             checked_value("num_envs", self.max_envs, int, at_least=1)
         check_options(self)
         if self.ray is not None:
-            check_address(self.ray)
+            extension("check_address")(self.ray)
             if self.workers == 0:
                 raise InputError("With --ray, --workers counts the shards, so it cannot be 0.")
 
@@ -106,7 +106,7 @@ class Layout:
         if self.device is not None:
             find_device(self.device)
         if self.ray is not None:
-            connect(self.ray)
+            extension("connect")(self.ray)
 
     def without_ray(self) -> "Layout":
         return self if self.ray is None else self.relaunched()

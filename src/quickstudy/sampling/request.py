@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from quickstudy.core.types import Rollout, Task
+from quickstudy.core.options import checked_value
+from quickstudy.core.tasks import Task
+from quickstudy.core.types import Rollout
 from quickstudy.sampling.waves import Wave, plan_shares, plan_waves
 
 # Philox compiles several times faster than JAX's default generator on a CPU.
@@ -102,3 +104,20 @@ def assemble(request: Request, parts: Sequence[tuple[Wave, Rollout]]) -> Rollout
         for array in jax.tree.leaves(rows):
             array[padding] = 0
     return rows._replace(memory=jax.tree.map(join_memory, *(each.memory for each in rollouts)))
+
+
+# Every random stream of a run is named by its seed, its purpose and a counter.
+# So there is no generator state to save, and evaluating cannot disturb training.
+
+# A purpose's position is part of its stream: add new ones at the end.
+Purpose = Literal["init", "train", "validate", "evaluate", "adapt", "control", "record"]
+
+
+def checked_seed(seed: int) -> int:
+    return checked_value("seed", seed, int, at_least=0)
+
+
+def run_key(seed: int, purpose: Purpose, *counters: int) -> PRNGKeyArray:
+    path = (get_args(Purpose).index(purpose), *counters)
+    words = np.random.SeedSequence(checked_seed(seed), spawn_key=path).generate_state(2)
+    return jax.random.wrap_key_data(jax.device_put(words), impl=GENERATOR)

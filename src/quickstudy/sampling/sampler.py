@@ -5,26 +5,55 @@ import time
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Self, get_args
+from typing import Protocol, Self, get_args
 
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from quickstudy.core import activity
 from quickstudy.core.errors import InputError, warn
+from quickstudy.core.extensions import extension
 from quickstudy.core.family import Family, as_family
 from quickstudy.core.masks import require_actions_allowed
 from quickstudy.core.options import checked_value
 from quickstudy.core.protocols import Actor, TaskFamily
-from quickstudy.core.tasks import task_id
-from quickstudy.core.types import Rollout, Split, Task
-from quickstudy.sampling.backends import Backend, local_backend
-from quickstudy.sampling.cluster.ray_backend import RayBackend
-from quickstudy.sampling.device import on_device
-from quickstudy.sampling.jax_setup import compile_seconds
+from quickstudy.core.tasks import Task, task_id
+from quickstudy.core.types import InfoShapes, Rollout, Split
+from quickstudy.sampling.bank import BankSettings
+from quickstudy.sampling.batched_actor import PythonActor, Stop
+from quickstudy.sampling.compiled import CompiledBackend
+from quickstudy.sampling.host import HostBackend
+from quickstudy.sampling.jax_setup import compile_seconds, on_device
 from quickstudy.sampling.layout import TIMEOUT_CONFLICT, Layout
-from quickstudy.sampling.python_actor import PythonActor
+from quickstudy.sampling.native import NativeBackend
 from quickstudy.sampling.request import Request, Usage, numpy_rng, slot_streams
+from quickstudy.sampling.vector import VectorBackend
+
+# What the sampler needs of a back end, and the one that suits a family on this machine.
+
+
+class Backend(Protocol):
+    stopped_at: Stop | None
+
+    def collect(self, request: Request) -> Rollout: ...
+
+    def close(self) -> None: ...
+
+
+def local_backend(family: Family, layout: Layout, info_shapes: InfoShapes, usage: Usage) -> Backend:
+    name, spec, workers, max_envs = family.name, family.spec, layout.workers, layout.max_envs
+    assert workers is not None and max_envs is not None
+    if family.backend == "host":
+        settings = BankSettings(family, name, spec, info_shapes)
+        return HostBackend(settings, workers, max_envs, layout.timeout, usage)
+    if family.backend == "native":
+        return NativeBackend(family, max(workers, 1), max_envs, usage)
+    if family.backend == "vector":
+        return VectorBackend(family, max_envs, usage)
+    return CompiledBackend(name, family.dynamics, info_shapes, max_envs)
+
+
+# The one sampler.
 
 
 class Sampler:
@@ -170,7 +199,7 @@ class Sampler:
         if layout.ray is None:
             self._backend = local_backend(family, layout, info_shapes, self.usage)
         else:
-            self._backend = RayBackend(family, layout, info_shapes, slots, self.usage)
+            self._backend = extension("RayBackend")(family, layout, info_shapes, slots, self.usage)
         self._finalizer = weakref.finalize(self, self._backend.close)
         return self._backend
 

@@ -1,1 +1,1 @@
-"""`study`: from a simulator to a proven and exported controller, in one call."""
+"""`study` and `compare`: train a learner and its controls, and score them. Start at `study`."""

@@ -5,18 +5,18 @@ import math
 import time
 from collections.abc import Sequence
 
-from quickstudy.algorithms.meta.belief import Belief
-from quickstudy.algorithms.trials.playing import Schedule
-from quickstudy.checks.timing import time_episodes
+from quickstudy.belief.algorithm import Belief
+from quickstudy.belief.trials import Schedule
 from quickstudy.core import activity
 from quickstudy.core.errors import InputError
 from quickstudy.core.family import Family
+from quickstudy.core.files import read_json, write_atomically
 from quickstudy.core.machine import usable_cores
-from quickstudy.evaluation.baselines.naming import Baseline
+from quickstudy.plants.checks.timing import time_episodes
+from quickstudy.proof.baselines.baseline import Baseline
+from quickstudy.runs.forecast import contention
+from quickstudy.runs.storage.folder import STUDY_FILE, RunFolder
 from quickstudy.sampling.layout import Layout
-from quickstudy.storage.files import read_json, write_atomically
-from quickstudy.storage.folder import STUDY_FILE, RunFolder
-from quickstudy.training.forecast import contention
 
 TASKS = (100, 80, 60, 40, 20, 10, 5)  # to score, by the time that there is
 

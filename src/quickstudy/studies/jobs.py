@@ -12,24 +12,24 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from quickstudy.agents.agent import load
 from quickstudy.core import activity
 from quickstudy.core.errors import InputError, warn
 from quickstudy.core.family import Family
-from quickstudy.core.sources import source_digest
+from quickstudy.core.files import read_json, write_atomically
 from quickstudy.core.types import Metrics
-from quickstudy.envs.revealed import revealed
-from quickstudy.evaluation.baselines.naming import Baseline
-from quickstudy.evaluation.baselines.tuning import Tuned, generations_for, tune
-from quickstudy.experiments.comparison import require_same_settings, require_same_simulator
-from quickstudy.experiments.comparison_results import Role
+from quickstudy.core.user_code import source_digest
+from quickstudy.plants.transforms.revealed import revealed
+from quickstudy.proof.baselines.baseline import Baseline
+from quickstudy.proof.baselines.tuning import Tuned, generations_for, tune
+from quickstudy.proof.comparison_results import Role
+from quickstudy.runs.agent import load
+from quickstudy.runs.run import Run
+from quickstudy.runs.storage.config import Budget
+from quickstudy.runs.storage.folder import RunFolder
+from quickstudy.runs.timetable import Timetable
 from quickstudy.sampling.jax_setup import compile_seconds
 from quickstudy.sampling.layout import Layout
-from quickstudy.storage.budget import Budget
-from quickstudy.storage.files import read_json, write_atomically
-from quickstudy.storage.folder import RunFolder
-from quickstudy.training.run import Run
-from quickstudy.training.timetable import Timetable
+from quickstudy.studies.comparison import require_same_settings, require_same_simulator
 
 
 class Done(NamedTuple):

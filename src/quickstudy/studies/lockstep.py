@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 from quickstudy.core import activity, watchdog
 from quickstudy.core.errors import InputError, RunError
-from quickstudy.evaluation.baselines.tuning import POOL_TASKS
-from quickstudy.pools import process
-from quickstudy.pools.shared_memory import new_shared_file
+from quickstudy.proof.baselines.tuning import POOL_TASKS
+from quickstudy.sampling import process
 from quickstudy.sampling.jax_setup import set_up_jax
+from quickstudy.sampling.workers import new_shared_file
 from quickstudy.studies.clock import Clock
 from quickstudy.studies.jobs import Done, Learner, Tuning
 

@@ -9,31 +9,35 @@ from typing import Any
 
 import numpy as np
 
-from quickstudy.actors.constant_columns import warn_of_constant_columns
-from quickstudy.agents.agent import Agent, load
-from quickstudy.agents.exporting import ExportOptions, export
 from quickstudy.core import activity
 from quickstudy.core.errors import Hang, InputError, RunError, warn
 from quickstudy.core.intervals import figure
-from quickstudy.evaluation.baselines.tuning import Tuned
-from quickstudy.evaluation.fixed import fixed_agent
-from quickstudy.evaluation.held_out import EvalOptions, detailed_evaluation
-from quickstudy.evaluation.long_run import TENTHS, FailsLate, LongRun, long_run
-from quickstudy.evaluation.scoring import scored_streams
-from quickstudy.experiments.comparison import scored_others
-from quickstudy.experiments.comparison_results import Comparison, Scored
-from quickstudy.experiments.findings import Findings, Sweep
+from quickstudy.proof.baselines.tuning import Tuned
+from quickstudy.proof.comparison_results import Comparison, Scored
+from quickstudy.proof.findings import Findings, Sweep
+from quickstudy.proof.held_out import EvalOptions, detailed_evaluation, fixed_agent
+from quickstudy.proof.long_run import TENTHS, FailsLate, LongRun, long_run
+from quickstudy.runs.agent import Agent, load
+from quickstudy.runs.constant_columns import warn_of_constant_columns
+from quickstudy.runs.exporting import ExportOptions, export
+from quickstudy.runs.scoring import scored_streams
+from quickstudy.runs.storage.folder import RunFolder
 from quickstudy.sampling.jax_setup import compile_seconds
 from quickstudy.sampling.layout import Layout
-from quickstudy.sampling.run_keys import run_key
-from quickstudy.storage.folder import RunFolder
-from quickstudy.studies.bench import Bench
+from quickstudy.sampling.request import run_key
 from quickstudy.studies.clock import TASKS, Clock
+from quickstudy.studies.comparison import scored_others
 from quickstudy.studies.jobs import Learner
 from quickstudy.studies.names import Names
+from quickstudy.studies.pictures import (
+    DELAY_SWEEP,
+    Bench,
+    condition_sweeps,
+    decay_sweeps,
+    jump_trace,
+    traces,
+)
 from quickstudy.studies.results import EXPORTS
-from quickstudy.studies.sweeps import DELAY_SWEEP, condition_sweeps, decay_sweeps
-from quickstudy.studies.traces import jump_trace, traces
 
 _HORIZONS = 10  # of the long run
 _OUT_OF_TIME = "There was no time for it. Repeat the command, which keeps the runs."

@@ -9,7 +9,7 @@ import numpy as np
 from quickstudy.core.errors import InputError, blamed_on
 from quickstudy.core.family import Family
 from quickstudy.core.spaces import Group, Space, indexed, without_mask
-from quickstudy.envs.wrappers import find_in_layers
+from quickstudy.plants.wrappers import find_in_layers
 
 _ATTRIBUTES = {
     "observation": ("observation_names", "obs_names", "state_names", "outputs"),

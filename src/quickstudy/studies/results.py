@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
+from quickstudy.core.activity import Interrupts
 from quickstudy.core.errors import warn
-from quickstudy.core.interrupts import Interrupts
-from quickstudy.experiments.comparison import CSV_FILE
-from quickstudy.experiments.findings import FINDINGS_FILE
-from quickstudy.storage.files import read_json, write_atomically, writing
-from quickstudy.storage.folder import COMPARISON_FILE, RunFolder
+from quickstudy.core.files import read_json, write_atomically, writing
+from quickstudy.proof.findings import FINDINGS_FILE
+from quickstudy.runs.storage.folder import COMPARISON_FILE, RunFolder
+from quickstudy.studies.comparison import CSV_FILE
 
 REPORT_FILE = "report.html"
 EXPORTS = (("controller.c", "controller.h"), ("controller.onnx",))

@@ -5,42 +5,40 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
-from quickstudy.algorithms.meta.belief import Belief
-from quickstudy.algorithms.registry import make_algorithm
-from quickstudy.checks.fairness import require_fair
-from quickstudy.checks.refusals import require_suitable
+from quickstudy.belief.algorithm import Belief
 from quickstudy.core import activity
+from quickstudy.core.activity import Interrupts
 from quickstudy.core.errors import InputError, warn
 from quickstudy.core.family import Family, as_family
-from quickstudy.core.interrupts import Interrupts
 from quickstudy.core.options import checked_value
 from quickstudy.core.protocols import TaskFamily
-from quickstudy.envs.tasks.recipe import recipe_of
-from quickstudy.evaluation.baselines.naming import Baseline, Given, baselines_of
-from quickstudy.evaluation.baselines.tuning import Tuned
-from quickstudy.evaluation.baselines.vetting import try_baseline
-from quickstudy.evaluation.held_out import EvalOptions, TestSplit, require_room_to_score
-from quickstudy.evaluation.limits import Limits
-from quickstudy.experiments.comparison import require_own_names, write_comparison
-from quickstudy.experiments.comparison_results import Comparison
-from quickstudy.pools import process
+from quickstudy.learning.registry import make_algorithm
+from quickstudy.plants.checks.fairness import require_fair
+from quickstudy.plants.checks.refusals import require_suitable
+from quickstudy.plants.recipe import recipe_of
+from quickstudy.proof.baselines.baseline import Baseline, Given, baselines_of
+from quickstudy.proof.baselines.tuning import Tuned
+from quickstudy.proof.baselines.vetting import try_baseline
+from quickstudy.proof.comparison_results import Comparison
+from quickstudy.proof.held_out import EvalOptions, TestSplit, require_room_to_score
+from quickstudy.proof.limits import Limits
 from quickstudy.report.page import write_page
-from quickstudy.report.study.page import study_page
+from quickstudy.report.study import study_page
+from quickstudy.runs.memory import require_iteration_within_budget
+from quickstudy.runs.run import Run, fingerprint_of, prepare_run
+from quickstudy.runs.settings import Settings
+from quickstudy.runs.storage.config import Budget, Inputs
+from quickstudy.runs.storage.folder import STUDY_FILE, RunFolder, default_folder
+from quickstudy.sampling import process
 from quickstudy.sampling.layout import Layout, can_use_workers
-from quickstudy.sampling.request import numpy_rng
-from quickstudy.sampling.run_keys import run_key
-from quickstudy.storage.budget import Budget
-from quickstudy.storage.folder import STUDY_FILE, RunFolder, default_folder
-from quickstudy.storage.inputs import Inputs
+from quickstudy.sampling.request import numpy_rng, run_key
 from quickstudy.studies.clock import Clock
+from quickstudy.studies.comparison import require_own_names, write_comparison
 from quickstudy.studies.jobs import Tuning, learners
 from quickstudy.studies.lockstep import Job, in_lockstep
 from quickstudy.studies.measuring import measure
 from quickstudy.studies.names import column_names
 from quickstudy.studies.results import REPORT_FILE, finish_replacing, staged
-from quickstudy.training.memory import require_iteration_within_budget
-from quickstudy.training.run import Run, fingerprint_of, prepare_run
-from quickstudy.training.settings import Settings
 
 MINUTES = 5
 _NEVER = 10**12

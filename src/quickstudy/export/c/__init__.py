@@ -1,1 +1,1 @@
-"""A controller as C99. docs/export.md says why no existing generator is used."""
+"""The traced graph as C99. Start at `source`; `header` writes the manual beside it."""

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from quickstudy.core.spaces import Box, Choices, indexed
-from quickstudy.export.c.recording import observed_ports
-from quickstudy.export.c.source import Source, step_signature
-from quickstudy.export.ports import Port
+from quickstudy.export.c.source import Source, observed_ports, step_signature
+from quickstudy.export.graph import Port
 
 
 def identifier(stem: str) -> str:

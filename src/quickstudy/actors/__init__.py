@@ -1,1 +1,0 @@
-"""What acts: each is written for one slot, and the sampler batches it."""

@@ -1,1 +1,0 @@
-"""What training gives: an agent, and its controller."""

@@ -1,1 +1,0 @@
-"""The methods: one file each, in a folder per family."""

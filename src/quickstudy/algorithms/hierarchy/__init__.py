@@ -1,1 +1,0 @@
-"""Skills, and a manager that picks among them."""

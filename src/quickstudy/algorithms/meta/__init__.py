@@ -1,1 +1,0 @@
-"""The meta-learners, one to a file."""

@@ -1,1 +1,0 @@
-"""Runs a single-agent algorithm on a team, or on steps that take varying time."""

@@ -1,1 +1,0 @@
-"""How `belief` plays its trials, replays them, and tests its estimator on them."""

@@ -1,0 +1,1 @@
+"""The default learner: it estimates the conditions, and acts on that. Start at `algorithm`."""

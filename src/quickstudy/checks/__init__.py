@@ -1,1 +1,0 @@
-"""Trying a user's simulator out before a run."""

@@ -1,1 +1,0 @@
-"""Experience that outlives a collection."""

@@ -1,1 +1,0 @@
-"""Demonstrations: from the files that people have to one episode type, and back."""

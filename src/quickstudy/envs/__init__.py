@@ -1,1 +1,0 @@
-"""Task families, and the adapters that make one from a simulator."""

@@ -1,1 +1,0 @@
-"""Each makes a task family of one kind of simulator."""

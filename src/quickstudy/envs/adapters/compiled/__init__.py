@@ -1,1 +1,0 @@
-"""Simulators that are written in JAX."""

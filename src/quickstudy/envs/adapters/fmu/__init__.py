@@ -1,1 +1,0 @@
-"""Plant models that come as FMUs, run through FMPy."""

@@ -1,1 +1,0 @@
-"""Simulators that Python steps one at a time: Gymnasium and old Gym."""

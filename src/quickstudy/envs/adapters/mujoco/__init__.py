@@ -1,1 +1,0 @@
-"""Task families that MuJoCo steps in batches, with no Python for each environment."""

@@ -1,1 +1,0 @@
-"""Environments of several agents, or of steps that take varying time, as the sampler sees them."""

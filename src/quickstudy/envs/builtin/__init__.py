@@ -1,1 +1,0 @@
-"""The simulators that come with quickstudy."""

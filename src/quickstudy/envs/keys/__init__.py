@@ -1,1 +1,0 @@
-"""How a key such as `motor.mass` reaches the physics of a simulator."""

@@ -1,1 +1,0 @@
-"""What a real plant adds to its simulator: noise, delay, and conditions that change."""

@@ -1,1 +1,0 @@
-"""What a task is drawn from: distributions, tables and splits."""

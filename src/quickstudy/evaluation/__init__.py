@@ -1,1 +1,0 @@
-"""Scoring an agent on held-out tasks."""

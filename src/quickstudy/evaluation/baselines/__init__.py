@@ -1,1 +1,0 @@
-"""A user's own controller, tuned and scored beside the learner."""

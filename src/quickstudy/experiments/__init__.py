@@ -1,1 +1,0 @@
-"""Task families, presets and comparisons, as a user asks for them."""

@@ -1,0 +1,1 @@
+"""`--ray`: the sampler's slots spread over a cluster. Start at `backend`."""

@@ -1,0 +1,263 @@
+"""HDF5: D4RL's, robomimic's and Minari's layouts, and plain ones."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from quickstudy.core.errors import InputError, warn
+from quickstudy.extras.demos import episodes as task_marks
+from quickstudy.extras.demos.episodes import (
+    Demonstrations,
+    Episode,
+    damage_reported,
+    from_extra,
+    guess,
+    marked_task,
+    on_task,
+    require_within_limit,
+    series_of,
+    with_last,
+)
+from quickstudy.extras.demos.minari_episodes import minari_episode
+from quickstudy.extras.demos.npz_file import array_episodes, for_each_step
+from quickstudy.extras.demos.roles import (
+    ENDINGS,
+    Columns,
+    MissingRole,
+    Roles,
+    find_roles,
+    listed,
+    natural_order,
+    picked,
+    require_only,
+)
+from quickstudy.extras.demos.steps import ArrayTable, flat, numeric, split_episodes
+
+# HDF5 with a group for each episode, under any numbered name.
+
+Datasets = dict[str, Any]  # by path, not yet read
+
+_DEEPEST = 4
+
+
+def episode_groups(name: str, datasets: Datasets, columns: Columns) -> dict[str, Datasets]:
+    """The outermost that have observations and actions, and the rest of their series."""
+    if _has_steps(name, datasets, columns):
+        return {}
+    largest: dict[str, Datasets] = {}
+    for depth in range(1, _DEEPEST + 1):
+        groups: dict[str, Datasets] = {}
+        for path, dataset in datasets.items():
+            *above, rest = path.split("/", depth)
+            if len(above) == depth:
+                groups.setdefault("/".join(above), {})[rest] = dataset
+        keys = sorted(groups, key=natural_order)
+        numbered = {x: groups[x] for x in keys if re.search(r"\d[^/]*$", x)}
+        if any(_has_steps(name, group, columns) for group in numbered.values()):
+            series = {_series(x) for x in keys if _has_steps(name, groups[x], columns)}
+            return {x: groups[x] for x in keys if _series(x) in series}
+        largest = max(largest, numbered, key=len)
+    # Their own names are then the ones to show, unless they are parts of something else.
+    return largest if 2 * sum(map(len, largest.values())) > len(datasets) else {}
+
+
+def _episode(name: str, datasets: Datasets, columns: Columns) -> tuple[Episode, bool]:
+    """With it, whether a flag rises and falls again before its end."""
+    roles = hdf5_roles(name, datasets, columns)
+    arrays, roles = for_each_step({x: np.asarray(datasets[x][()]) for x in roles.names}, roles)
+    early = False
+    for key in (roles.scalars[role] for role in ENDINGS if role in roles.scalars):
+        flags = ArrayTable(name, arrays).numbers(key).reshape(-1)
+        early |= bool(flags[:-1][flags[1:] == 0].any())
+        arrays[key] = flags * (np.arange(len(flags)) == len(flags) - 1)
+    kept = {role: x for role, x in roles.scalars.items() if role in ("reward", "task", *ENDINGS)}
+    arrays[""] = np.zeros(np.shape(arrays[roles.columns_of("action")[0]])[:1])
+    own = roles._replace(scalars=kept | {"episode": ""})
+    return split_episodes(ArrayTable(name, arrays), own)[0], early
+
+
+def read_groups(name: str, groups: dict[str, Datasets], columns: Columns) -> Demonstrations:
+    read = {key: _episode(f"{name}, {key}", x, columns) for key, x in groups.items()}
+    early = [key for key, (_, is_early) in read.items() if is_early]
+    if early and "episode" not in columns:
+        guess(
+            f"In {name}, a flag ends {listed(early)} before the last step, as one for success "
+            "may. Each group is read as one episode; if it holds more, give each its own. If "
+            "not, give --columns episode=none."
+        )
+    roles = hdf5_roles(name, next(iter(groups.values())), columns)
+    return Demonstrations(name, "hdf5", [x for x, _ in read.values()], "obs" in columns, roles)
+
+
+def hdf5_roles(name: str, datasets: Datasets, columns: Columns) -> Roles:
+    roles = find_roles(name, list(datasets), columns)
+    if len(roles.vectors["action"]) > 1:
+        raise InputError(
+            f"{name}'s actions have the parts {listed(roles.columns_of('action'))}, and HDF5 "
+            "keeps no order. Choose them, in order, with --columns action=KEY,KEY."
+        )
+    return roles
+
+
+def _has_steps(name: str, datasets: Datasets, columns: Columns) -> bool:
+    try:
+        find_roles(name, list(datasets), columns)
+    except MissingRole:
+        return False
+    return True
+
+
+def _series(path: str) -> tuple[str, str]:
+    parent, _, own = path.rpartition("/")
+    return parent, series_of(own)
+
+
+# HDF5: D4RL's, robomimic's and Minari's layouts, and plain ones.
+
+_MINARI = {"observations", "actions", "rewards", "terminations"}
+
+
+def read_hdf5(
+    name: str, path: Path, columns: Columns, horizon: int | None, alone: bool = False
+) -> Demonstrations:
+    h5py = from_extra("h5py", f"{name} is HDF5, which")
+    with damage_reported(name, "HDF5 file"), h5py.File(path, "r") as file:
+        datasets = _own_datasets(h5py, name, file)
+        groups = _numbered(datasets, "episode_")
+        if groups and all(map(_is_minari, groups.values())):
+            return _minari(name, file, groups, columns)
+        groups = _numbered(datasets, "data/demo_")
+        if groups and any(_is_robomimic(group, columns) for group in groups.values()):
+            require_only(name, columns, "obs", "action")
+            episodes = [_robomimic(f"{name}, {key}", x, columns) for key, x in groups.items()]
+            return Demonstrations(name, "robomimic", episodes, "obs" in columns)
+        chunks = list(_numbered(datasets, "virtual/").values())
+        if not chunks and (groups := episode_groups(name, datasets, columns)):
+            return read_groups(name, groups, columns)
+        chunks = chunks or [datasets]
+        roles = hdf5_roles(name, chunks[0], columns)
+        read = [_read(name, {key: chunk[key] for key in roles.names}) for chunk in chunks]
+    with damage_reported(name, "HDF5 file"):
+        arrays = (
+            read[0]
+            if len(read) == 1
+            else {key: np.concatenate([each[key] for each in read]) for key in roles.names}
+        )
+    if roles.scalars.get("terminated") != "terminals":
+        episodes = array_episodes(name, arrays, roles, alone)
+        return Demonstrations(name, "hdf5", episodes, "obs" in columns, roles)
+
+    arrays["terminals"] = _true_endings(name, arrays)
+    if "truncated" not in roles.scalars and horizon is None:
+        warn(f"{name} does not mark time limits, so episodes may be joined. Give --env.")
+    limit = None if "truncated" in roles.scalars else horizon
+    episodes = split_episodes(ArrayTable(name, arrays), roles, limit)
+    return Demonstrations(name, "d4rl", episodes, "obs" in columns, roles)
+
+
+def _own_datasets(h5py: Any, name: str, file: Any) -> Datasets:
+    """Links are listed without following them, and sizes added up without reading."""
+    links: list[tuple[bytes, int]] = []
+    file.id.links.visit(lambda path, info: links.append((path, info.type)), info=True)
+    foreign = [path for path, kind in links if kind not in (h5py.h5l.TYPE_HARD, h5py.h5l.TYPE_SOFT)]
+    datasets = {}
+    if not foreign:
+        found = {path.decode(errors="replace"): file.get(path) for path, _ in links}
+        datasets = {key: x for key, x in found.items() if isinstance(x, h5py.Dataset)}
+        foreign = [key.encode() for key, x in datasets.items() if x.external or _leaves_file(x)]
+    if foreign:
+        raise InputError(
+            f"{name} links {foreign[0].decode(errors='replace')!r} to another file, which "
+            "quickstudy never follows. Copy the data itself into the file."
+        )
+    # A chunk is unpacked whole, however little of it the dataset covers.
+    sizes = (
+        max(np.prod(shape or (), dtype=float) for shape in (x.shape, x.chunks)) * x.dtype.itemsize
+        for x in datasets.values()
+    )
+    require_within_limit(name, sum(sizes))
+    return datasets
+
+
+def _leaves_file(dataset: Any) -> bool:
+    return dataset.is_virtual and any(x.file_name != "." for x in dataset.virtual_sources())
+
+
+def _numbered(datasets: Datasets, prefix: str) -> dict[str, Datasets]:
+    groups: dict[str, Datasets] = {}
+    for path, dataset in datasets.items():
+        if match := re.fullmatch(rf"({prefix}\d+)/(.+)", path):
+            groups.setdefault(match[1], {})[match[2]] = dataset
+    return {key: groups[key] for key in sorted(groups, key=natural_order)}
+
+
+def _read(name: str, datasets: Datasets) -> dict[str, np.ndarray]:
+    return {key: np.asarray(x[()]) for key, x in datasets.items() if not key.startswith("infos/")}
+
+
+def _is_minari(group: Datasets) -> bool:
+    heads = {path.partition("/")[0] for path in group}
+    return heads >= _MINARI and "next_observations" not in heads
+
+
+def _minari(name: str, file: Any, groups: dict[str, Datasets], columns: Columns) -> Demonstrations:
+    require_only(name, columns, "obs")
+    episodes: list[Episode] = []
+    sizes: list[int] = []
+    for key, group in groups.items():
+        episode = minari_episode(f"{name}, {key}", _read(name, group), columns, sizes)
+        mark = file[key].attrs.get(task_marks.KEY)
+        episodes.append(episode if mark is None else on_task(episode, marked_task(mark)))
+    return Demonstrations(name, "minari", episodes, "obs" in columns)
+
+
+def _is_robomimic(group: Datasets, columns: Columns) -> bool:
+    """A raw one too, whose `states` are the simulator's."""
+    if any(path.startswith("obs/") for path in group):
+        return True
+    has_own = any(re.match(r"obs$|state$|observations?(/|$)", path) for path in group)
+    return not has_own and "obs" not in columns
+
+
+def _robomimic(name: str, datasets: Datasets, columns: Columns) -> Episode:
+    """Its `dones` also mark success, so they end nothing."""
+    keys = [path.removeprefix("obs/") for path in datasets if path.startswith("obs/")]
+    if not keys:
+        raise InputError(
+            f"{name} has simulator states and no observations. Extract those first, with "
+            "robomimic's dataset_states_to_obs.py."
+        )
+    keys = picked(name, keys, columns["obs"]) if "obs" in columns else keys
+    obs: Any = {key: datasets[f"obs/{key}"][()] for key in keys}
+    if all(f"next_obs/{key}" in datasets for key in keys):
+        obs = with_last(obs, {key: datasets[f"next_obs/{key}"][-1:] for key in keys})
+    parts = [
+        datasets[x][()] for x in picked(name, list(datasets), columns.get("action", ["actions"]))
+    ]
+    actions = parts[0] if len(parts) == 1 else np.hstack([flat(x) for x in parts])
+    rewards = datasets["rewards"][()] if "rewards" in datasets else None
+    return Episode(obs, actions, rewards)
+
+
+def _true_endings(name: str, arrays: dict[str, np.ndarray]) -> np.ndarray:
+    """D4RL's ant mazes flag every step near the goal, and the episode goes on."""
+    shapes = {
+        key: numeric(f"{name}'s {key}", arrays[key]).shape
+        for key in ("terminals", "timeouts")
+        if key in arrays
+    }
+    if any(arrays[key].size != len(arrays["terminals"]) for key in shapes):
+        found = " and ".join(f"{key} of shape {shape}" for key, shape in shapes.items())
+        raise InputError(f"{name} has {found}. Each step needs one value.")
+    flags = arrays["terminals"].reshape(-1).astype(bool)
+    repeated = flags & np.append(flags[1:], False)
+    if repeated.sum() <= flags.sum() / 2 or flags.all():
+        return arrays["terminals"]
+    timed = "timeouts" in arrays and arrays["timeouts"].any()
+    warn(
+        f"{name}'s terminals come in runs, as in D4RL's ant mazes, so its episodes are ended by "
+        + ("timeouts alone." if timed else "the last of each run.")
+    )
+    return flags & arrays["timeouts"].reshape(-1).astype(bool) if timed else flags & ~repeated

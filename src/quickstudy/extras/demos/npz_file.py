@@ -1,0 +1,210 @@
+"""NumPy archives: imitation's, Stable-Baselines', OpenAI Baselines' and plain ones."""
+
+import contextlib
+import math
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+from quickstudy.core.errors import InputError
+from quickstudy.core.files import SPREADSHEET
+from quickstudy.extras.demos.episodes import (
+    PICKLE_ADVICE,
+    Demonstrations,
+    Episode,
+    damage_reported,
+    guess,
+    require_within_limit,
+)
+from quickstudy.extras.demos.roles import ENDINGS, Columns, Roles, find_roles
+from quickstudy.extras.demos.steps import ArrayTable, numeric, split_episodes
+
+VERSION_KEY, VERSION = "quickstudy_format", 1
+
+
+def read_npz(name: str, path: Path, columns: Columns, alone: bool = False) -> Demonstrations:
+    """`alone` says that it is one episode, unless it marks more."""
+    with damage_reported(name, "npz file"), zipfile.ZipFile(path) as archive:
+        require_within_limit(name, sum(member.file_size for member in archive.infolist()))
+        arrays = _Arrays(name, archive)
+        if VERSION_KEY in arrays and arrays[VERSION_KEY] > VERSION:
+            raise InputError(f"{name} is from a newer quickstudy. Upgrade quickstudy.")
+        if {"obs", "acts", "indices"} <= arrays.keys():
+            return Demonstrations(name, "imitation", _imitation(name, arrays, columns))
+        if len(arrays) == 1:
+            arrays[next(iter(arrays))]  # often a pickled dict, which is then the thing to say
+        roles = find_roles(name, list(arrays), columns)
+        episodes = array_episodes(name, {key: arrays[key] for key in roles.names}, roles, alone)
+        kind = "baselines" if "ep_rets" in arrays else "npz"
+        if "episode_returns" in arrays and "episode_starts" in arrays:
+            _require_returns(name, episodes, arrays["episode_returns"])
+            kind = "stable-baselines"
+        return Demonstrations(name, kind, episodes, roles=roles)
+
+
+def read_array_files(name: str, files: list[Path], columns: Columns) -> Demonstrations:
+    """An episode whose arrays are spread over files, such as obs.npy and actions.npy."""
+    with damage_reported(name, "array file"), contextlib.ExitStack() as stack:
+        loaders: dict[str, Callable[[], np.ndarray]] = {}
+        for file in files:
+            if file.suffix.lower() == ".npy":
+                loaders[file.stem] = partial(_array, name, file.stem, partial(file.open, "rb"))
+            else:
+                own = _Arrays(name, stack.enter_context(zipfile.ZipFile(file)))
+                for key in own:
+                    is_nameless = len(own) == 1 and key in ("arr_0", "data")
+                    if (known_as := file.stem if is_nameless else key) in loaders:
+                        known_as = f"{file.name}:{key}"
+                    loaders[known_as] = partial(own.__getitem__, key)
+        roles, arrays = find_roles(name, list(loaders), columns), {}
+        for key in roles.names:
+            arrays[key] = loaders[key]()
+            require_within_limit(name, sum(x.nbytes for x in arrays.values()))
+        return Demonstrations(name, "npz", array_episodes(name, arrays, roles, True), roles=roles)
+
+
+def for_each_step(
+    arrays: dict[str, np.ndarray], roles: Roles
+) -> tuple[dict[str, np.ndarray], Roles]:
+    """One flag for a whole episode tells how it ended. Its number, or its duration, is left out."""
+    steps = np.shape(arrays[roles.columns_of("action")[0]])[:1] or (1,)
+    arrays, scalars = dict(arrays), dict(roles.scalars)
+    for role, key in roles.scalars.items():
+        if role in ENDINGS and arrays[key].size == 1 and arrays[key].dtype.kind in "biuf":
+            arrays[key] = arrays[key].item() * (np.arange(steps[0]) == steps[0] - 1)
+        elif role in ("episode", "env", "step") and arrays[key].size == 1:
+            del scalars[role], arrays[key]
+    return arrays, roles._replace(scalars=scalars)
+
+
+def array_episodes(
+    name: str, arrays: dict[str, np.ndarray], roles: Roles, alone: bool = False
+) -> list[Episode]:
+    """Of arrays [steps, ...] or [episodes, steps, ...]."""
+    arrays, roles = for_each_step(arrays, roles)
+    obs, actions = (arrays[next(iter(roles.vectors[x].values()))[0]] for x in ("obs", "action"))
+    scalars = [arrays[column] for column in roles.scalars.values()]
+    if scalars:
+        stacked = scalars[0].ndim > 1 and scalars[0].shape[1] > 1
+    else:
+        stacked = min(obs.ndim - 1, actions.ndim) > 1 and obs.shape[1] - actions.shape[1] in (0, 1)
+    if not stacked:
+        if alone and roles.scalars.keys() <= {"reward"}:
+            arrays[""] = np.zeros(actions.shape[:1])
+            roles = roles._replace(scalars={**roles.scalars, "episode": ""})
+        return split_episodes(ArrayTable(name, arrays), roles)
+
+    _require_episode_in_each_row(name, arrays, roles)
+    own = roles._replace(scalars={**roles.scalars, "episode": ""})
+    tables = (
+        ArrayTable(
+            f"{name}, episode {number}",
+            {key: x[number] for key, x in arrays.items()} | {"": np.zeros(actions.shape[1])},
+        )
+        for number in range(len(actions))
+    )
+    return [episode for table in tables for episode in split_episodes(table, own)]
+
+
+def _require_episode_in_each_row(name: str, arrays: dict[str, np.ndarray], roles: Roles) -> None:
+    """The first axis may instead be time, and the second a vector of environments."""
+    obs, actions = (arrays[roles.columns_of(role)[0]] for role in ("obs", "action"))
+    advice = "Join the episodes, without padding, into arrays of shape [steps, ...]."
+    refusal = InputError(
+        f"{name}'s arrays have two leading axes, and are not one whole episode in each row. "
+        + advice
+    )
+    if any(x.ndim < 2 or not x.size or len(x) != len(actions) for x in arrays.values()):
+        raise refusal
+    shown = obs.shape[1] > actions.shape[1] or roles.columns_of("action") == ["acs"]  # Baselines'
+    ended = np.zeros(len(actions), bool)
+    for role, key in roles.scalars.items():
+        values = arrays[key]
+        if role in ("episode", "env", "task"):
+            misplaced = values != values[:, :1]
+        elif role == "step":
+            misplaced, shown = numeric(f"{name}'s {key}", values)[:, 1:] <= values[:, :-1], True
+        elif role != "reward":
+            flags = numeric(f"{name}'s {key}", values).reshape(*values.shape[:2], -1)[..., 0] != 0
+            misplaced = flags[:, 1:] if role == "first" else flags[:, :-1]
+            ended |= flags[:, 0 if role == "first" else -1]
+        if role != "reward" and misplaced.any():
+            raise refusal
+    if not ended.all() and _are_padded(obs, actions):
+        raise refusal
+    if not shown and not ended.all() and "episode" not in roles.chosen:
+        guess(
+            f"{name} is read as {len(actions)} episodes of {actions.shape[1]} steps, though no "
+            f"flag ends each. That is wrong if its axes are [steps, environments]. {advice} If it "
+            "is right, give --columns episode=none."
+        )
+
+
+def _are_padded(obs: np.ndarray, actions: np.ndarray) -> bool:
+    """Whether some episodes end in two steps of zeros, which real readings never do."""
+    is_used = [(x[:, -2:] != 0).reshape(len(x), -1).any(axis=1) for x in (obs, actions)]
+    has_fractions = obs.dtype.kind == "f" and (obs != obs.round()).any()
+    return bool(has_fractions and not (is_used[0] | is_used[1]).all())
+
+
+class _Arrays(Mapping[str, np.ndarray]):
+    """Reads only the arrays that are asked for, so a pickle among the others does no harm."""
+
+    def __init__(self, name: str, archive: zipfile.ZipFile) -> None:
+        self._name, self._archive = name, archive
+        names = archive.namelist()
+        self._keys = [x.removesuffix(".npy") for x in names if x.endswith(".npy")]
+        if any(x.endswith((".pkl", ".pth")) for x in names):
+            raise InputError(f"{name} is a saved model or a PyTorch pickle. {PICKLE_ADVICE}")
+        if "[Content_Types].xml" in names or "content.xml" in names:
+            raise InputError(f"{name} {SPREADSHEET}")
+        if not self._keys:
+            raise InputError(f"{name} is a zip archive without arrays. Unpack it first.")
+
+    def __getitem__(self, key: str) -> np.ndarray:
+        return _array(self._name, key, partial(self._archive.open, key + ".npy"))
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._keys
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+
+def _array(name: str, key: str, opened: Callable[[], IO[Any]]) -> np.ndarray:
+    with opened() as file:
+        old = npy.read_magic(file) == (1, 0)
+        shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
+        if dtype.hasobject:
+            raise InputError(f"{name} holds {key} as a pickle. {PICKLE_ADVICE}")
+        require_within_limit(name, math.prod(shape) * dtype.itemsize)
+        file.seek(0)
+        return npy.read_array(file, allow_pickle=False)
+
+
+def _imitation(name: str, arrays: _Arrays, columns: Columns) -> list[Episode]:
+    """Its `terminal` is also true at a time limit, so it says nothing."""
+    read = {key: arrays[key] for key in ("obs", "acts", "rews") if key in arrays}
+    cuts, steps = arrays["indices"].astype(np.int64), len(read["acts"])
+    if (np.diff([0, *cuts, steps]) < 1).any():
+        raise InputError(f"{name} is damaged: its indices do not rise within its {steps} steps.")
+    read["episode"] = np.searchsorted(cuts, np.arange(steps), side="right")
+    return split_episodes(ArrayTable(name, read), find_roles(name, list(read), columns))
+
+
+def _require_returns(name: str, episodes: list[Episode], recorded: np.ndarray) -> None:
+    returns = [each.rewards.sum() for each in episodes if each.rewards is not None]
+    same_count = len(returns) == recorded.size
+    if returns and not (same_count and np.allclose(returns, recorded.ravel(), 1e-3, 1e-3)):
+        raise InputError(
+            f"{name}'s episode_returns are not the sums of its rewards between its "
+            "episode_starts, so one of them is wrong. Record it again, or delete episode_returns."
+        )

@@ -1,0 +1,1 @@
+"""The built-in task families, from the papers. `plants/names.py` lists them."""

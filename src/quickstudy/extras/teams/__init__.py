@@ -1,0 +1,1 @@
+"""Several agents, and steps of unequal duration. Start at `description`, then `method`."""

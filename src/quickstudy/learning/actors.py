@@ -1,0 +1,108 @@
+"""Actors: what the sampler and a controller call to get an action."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, Shaped
+
+from quickstudy.core.masks import flag_span
+from quickstudy.core.spaces import ActionSpace, Box
+from quickstudy.core.teams import Member
+from quickstudy.core.types import AnyArray, Percept, PerTask, Spec
+from quickstudy.learning.distributions import Categorical, choose, mask_grid
+from quickstudy.learning.layers import Hidden
+from quickstudy.learning.normalizer import Normalizer
+from quickstudy.learning.policy import Network, Policy, policy_inputs
+
+Action = Shaped[Array, " action"]
+Extras = dict[str, Array]  # to record in the rollout
+
+LARGEST_INPUT = 1e30  # leaves float32 room for a network's sums
+
+
+def deployed_percept(
+    space: ActionSpace,
+    obs: Shaped[Array, " obs"],
+    reward: Float[Array, ""],
+    first: Bool[Array, ""],
+    mask: Bool[Array, " flags"] | None,
+) -> Percept:
+    """From what a real plant gives, whose sensors may say anything."""
+    if obs.dtype == np.float32:
+        obs = jnp.clip(obs, -LARGEST_INPUT, LARGEST_INPUT)
+    grid = None if mask is None or isinstance(space, Box) else mask_grid(mask, space.counts)
+    return Percept(obs, jnp.clip(reward, -LARGEST_INPUT, LARGEST_INPUT), first, grid)
+
+
+class PolicyActor(eqx.Module):
+    """Acts from the present observation alone, and records the action's log-probability."""
+
+    policy: Policy | PerTask[Policy]
+    normalizer: Normalizer
+    deterministic: bool = eqx.field(static=True, default=False)
+
+    def initial_memory(self) -> None:
+        return None
+
+    def act(self, memory: None, percept: Percept, key: PRNGKeyArray) -> tuple[Action, None, Extras]:
+        assert isinstance(self.policy, Policy), "the sampler hands each slot its own task's policy"
+        distribution = self.policy(
+            policy_inputs(self.normalizer, percept.obs, self.policy.mask_span)
+        )
+        action, log_prob = choose(distribution, key, self.deterministic, percept.action_mask)
+        return action, None, {"log_prob": log_prob}
+
+
+class NetworkActor(eqx.Module):
+    """The same for a `Network`. If that has a memory, each episode begins with it cleared."""
+
+    policy: Network[Policy]
+    normalizer: Normalizer
+    deterministic: bool = eqx.field(static=True, default=False)
+
+    def initial_memory(self) -> Hidden | None:
+        return self.policy.initial_hidden()
+
+    def act(
+        self, memory: Hidden | None, percept: Percept, key: PRNGKeyArray
+    ) -> tuple[Action, Hidden | None, Extras]:
+        inputs = self.policy.layout.read(percept.obs, self.normalizer, percept.first)
+        memory, distribution = self.policy.step(memory, inputs)
+        action, log_prob = choose(distribution, key, self.deterministic, percept.action_mask)
+        return action, memory, {"log_prob": log_prob}
+
+
+class RandomActor(eqx.Module):
+    """Uniform over the allowed actions; an unbounded component is uniform in [-1, 1]."""
+
+    spec: Spec = eqx.field(static=True)
+
+    def initial_memory(self) -> None:
+        return None
+
+    def act(self, memory: None, percept: Percept, key: PRNGKeyArray) -> tuple[Action, None, Extras]:
+        spec, team = self.spec, self.spec.team
+        if team is None:
+            agent = Member(None, spec.observation, spec.action)
+            return _random(agent, percept.obs, key, percept.action_mask), None, {}
+        keys = jax.random.split(key, len(team.seats))
+        seats = zip(team.seats, team.starts, keys, strict=False)
+        actions = [_random(seat, percept.obs[start:], own) for seat, start, own in seats]
+        return jnp.concatenate(actions, dtype=jnp.float32), None, {}
+
+
+def _random(
+    member: Member,
+    obs: Shaped[AnyArray, "*rows obs"],
+    key: PRNGKeyArray,
+    allowed: Bool[AnyArray, "parts choices"] | None = None,
+) -> Shaped[Array, " action"]:
+    space, span = member.action, flag_span(member.observation, member.action)
+    if isinstance(space, Box):
+        return jax.random.uniform(key, (space.size,), jnp.float32, -1, 1)
+    if allowed is None and span is not None:
+        allowed = mask_grid(obs[slice(*span)], space.counts)
+    if allowed is None:
+        return jax.random.randint(key, (len(space.counts),), 0, np.array(space.counts), jnp.int32)
+    return Categorical(jnp.zeros(allowed.shape)).masked(allowed).sample(key)

@@ -1,0 +1,1 @@
+"""Skills that are learned without reward (`skills`), and a `manager` that picks among them."""

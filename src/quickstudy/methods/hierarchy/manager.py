@@ -1,0 +1,146 @@
+"""A manager of frozen skills (Florensa et al. 2017, arXiv 1704.03012).
+
+It sees the whole observation, and picks the skill that acts for the next few steps. To TRPO that
+is one step, with their discounted rewards, and γ to the power of their number.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from quickstudy.core.errors import InputError
+from quickstudy.core.family import Family
+from quickstudy.core.masks import flag_span
+from quickstudy.core.options import derived, option, with_default
+from quickstudy.core.protocols import Actor, Capabilities, Collect
+from quickstudy.core.spaces import Choices, vector_space, without_mask
+from quickstudy.core.tasks import Task
+from quickstudy.core.types import Metrics, Plan, Rollout, Spec
+from quickstudy.learning.layers import Activation
+from quickstudy.learning.registry import capabilities_of
+from quickstudy.methods import on_policy
+from quickstudy.methods.hierarchy import actors
+from quickstudy.methods.hierarchy.actors import Body, ManagerActor, Repertoire
+from quickstudy.methods.hierarchy.skills import skill_spec
+from quickstudy.methods.trpo import TRPO, TRPOOptions, trpo_of
+from quickstudy.runs.agent import Agent
+
+
+class State(NamedTuple):
+    trpo: on_policy.State
+    skills: Any  # their actor, with the arrays of the run that --skills names
+    body: Body
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manager(TRPOOptions):
+    """Learns which of another run's skills to use when. It does not adapt."""
+
+    capabilities = Capabilities(images=False, masks=True, starts_from="skills")
+
+    batch_episodes: int = option(60, "episodes in an iteration", at_least=1, at_most=100_000)
+    period: int = option(10, "steps for which a skill acts", at_least=1, at_most=1_000_000)
+    gamma: float = with_default(TRPOOptions, "gamma", 0.995)
+    max_kl: float = with_default(TRPOOptions, "max_kl", 0.03)
+    # Of the skills, so that the run opens without theirs. Its own actions have no spread.
+    initial_std: float = derived(TRPOOptions.initial_std)
+    min_std: float = derived(TRPOOptions.min_std)
+    num_skills: int = derived(2)
+    skill_body: tuple[int, ...] = derived(())
+    skill_sizes: tuple[int, ...] = derived(())
+    skill_activation: Activation = derived("tanh")
+
+    def plan(self, spec: Spec) -> Plan:
+        return actors.plan(self._trpo(self._inner(spec)), spec, self._inner(spec))
+
+    def init(self, spec: Spec, key: PRNGKeyArray) -> State:
+        inner, own = self._inner(spec), skill_spec(spec, len(self.skill_body), self.num_skills)
+        shape = replace(self, hidden_sizes=self.skill_sizes, activation=self.skill_activation)
+        blank = on_policy.actor(shape._trpo(own).init(own, key))
+        body = Body(self.skill_body, flag_span(spec.observation, spec.action))
+        return State(self._trpo(inner).init(inner, key), blank, body)
+
+    def iterate(self, state: State, collect: Collect, key: PRNGKeyArray) -> tuple[State, Metrics]:
+        wrapped, inner = partial(self._actor, state.skills, state.body), self._inner(collect.spec)
+        rewritten = partial(decisions, period=self.period, gamma=self.gamma)
+        learned, metrics = actors.iterate(
+            self._trpo(inner), state.trpo, collect, key, inner, wrapped, rewritten
+        )
+        return state._replace(trpo=learned), metrics
+
+    def adapt(
+        self, state: State, collect: Collect, tasks: Sequence[Task], key: PRNGKeyArray
+    ) -> State:
+        return state
+
+    def actor(self, state: State, deterministic: bool = False) -> Actor:
+        skills = replace(state.skills, deterministic=deterministic)
+        return self._actor(skills, state.body, on_policy.actor(state.trpo, deterministic))
+
+    def _started_from(self, state: State, skills: Actor) -> State:
+        # The arrays alone, as only one of the two environments may have masks.
+        own = jax.tree.unflatten(jax.tree.structure(state.skills), jax.tree.leaves(skills))
+        return state._replace(skills=own)
+
+    def _trpo(self, inner: Spec) -> TRPO:
+        return trpo_of(self, self.batch_episodes, inner.horizon)
+
+    def _inner(self, spec: Spec) -> Spec:
+        choice = Choices("Discrete", (), (self.num_skills,), (0,), "int64")
+        seen = vector_space(without_mask(spec.observation).size)  # a mask bars no skill
+        return Spec(seen, choice, -(-spec.horizon // self.period))
+
+    def _actor(self, skills: Actor, body: Body, manager: Actor) -> Actor:
+        repertoire = Repertoire(skills, body, self.num_skills)
+        return ManagerActor(manager, repertoire, self.period)
+
+
+def decisions(rollout: Rollout, period: int, gamma: float) -> Rollout:
+    """From one episode in each slot, a row for each skill that was picked."""
+    starts = np.arange(0, rollout.valid.shape[-1], period)
+    lengths = np.add.reduceat(rollout.valid, starts, axis=-1, dtype=np.int64)
+    weights = np.float32(gamma) ** (np.arange(rollout.valid.shape[-1]) % period).astype("f4")
+    ends = starts + np.maximum(lengths, 1) - 1
+    picked = jax.tree.map(lambda x: x[:, :, starts], rollout._replace(memory=None))
+    return picked._replace(
+        action=picked.extras["skill"][..., None],
+        reward=np.add.reduceat(rollout.reward * weights, starts, axis=-1),
+        final_obs=np.take_along_axis(rollout.final_obs, ends[..., None], axis=2),
+        terminated=np.take_along_axis(rollout.terminated, ends, axis=2),
+        truncated=np.take_along_axis(rollout.truncated, ends, axis=2),
+        info={"discount": np.float32(gamma) ** lengths.astype("f4")},
+    )
+
+
+# `--skills`: what a manager takes from a run of skills.
+
+
+def skill_settings(source: Agent) -> dict[str, Any]:
+    skills: Any = source.algorithm
+    if not capabilities_of(type(skills)).learns_skills:
+        raise InputError(
+            f"--skills names a run of {source._config.algorithm}. Give one that `quickstudy train "
+            "skills` wrote."
+        )
+    shared = {name: getattr(skills, name) for name in ("num_skills", "initial_std", "min_std")}
+    network = {"skill_sizes": skills.hidden_sizes, "skill_activation": skills.activation}
+    return {**shared, **network, "skill_body": source.state.body.columns}
+
+
+def frozen_skills(source: Agent, family: Family) -> Actor:
+    """The task may add to the observation, after the columns that the skills were trained on."""
+    (observation, action), trained = family.spaces, source.spec
+    if action != trained.action or without_mask(observation).size <= max(
+        source.state.body.columns, default=-1
+    ):
+        raise InputError(
+            f"The skills were trained with observations {trained.observation} and actions "
+            f"{trained.action}, but {family.name} has {observation} and {action}. It needs the "
+            "same actions, and the body's observations in the same columns."
+        )
+    return on_policy.actor(source.state.trpo)

@@ -1,0 +1,1 @@
+"""Learning from demonstrations (`bc`, `mcpo`), or from another run (`warm_start`)."""

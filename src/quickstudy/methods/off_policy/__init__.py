@@ -1,0 +1,1 @@
+"""Learners that replay steps. `loop` is the iteration that they share; start at `sac`."""

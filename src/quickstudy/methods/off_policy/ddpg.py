@@ -1,0 +1,132 @@
+"""Deep deterministic policy gradient (Lillicrap et al. 2015, arXiv 1509.02971).
+
+A deterministic policy climbs a critic, and noise explores. TD3 builds on these functions.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from quickstudy.core.options import option, with_default
+from quickstudy.core.protocols import Actor, Capabilities, Collect
+from quickstudy.core.tasks import Task
+from quickstudy.core.types import AnyArray, Metrics, Plan, Spec
+from quickstudy.learning.descent import TrainState
+from quickstudy.learning.updates import Report, polyak
+from quickstudy.methods.off_policy import loop
+from quickstudy.methods.off_policy.actors import DeterministicActor, FeedForward, Noisy
+from quickstudy.methods.off_policy.batches import Batch, Critics, q_values
+from quickstudy.methods.off_policy.loop import State
+from quickstudy.methods.off_policy.options import OffPolicyOptions
+
+_PULL = {"gaussian": 1.0, "ou": 0.15}  # θ, which for OU is that of the DDPG paper
+_SATURATION_PENALTY = 1e-3
+
+
+class Learner(NamedTuple):
+    policy: TrainState[FeedForward]
+    critics: TrainState[Critics]
+    target_policy: FeedForward
+    target_critics: Critics
+    updates: Int[AnyArray, ""]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DDPG(OffPolicyOptions):
+    """Learns a deterministic, continuous policy from replayed steps. It does not adapt."""
+
+    capabilities = Capabilities(actions="continuous", squashes=True, masks=True, samples=False)
+
+    # With one critic, overrated actions would spread too fast through a quicker target.
+    target_rate: float = with_default(OffPolicyOptions, "target_rate", 0.005)
+    noise: Literal["gaussian", "ou"] = option("gaussian", "in training; ou is Ornstein-Uhlenbeck")
+    noise_std: float = option(0.1, "of each step's new noise; the bounds are ±1", at_least=0)
+
+    def plan(self, spec: Spec) -> Plan:
+        return loop.plan(self, spec)
+
+    def init(self, spec: Spec, key: PRNGKeyArray) -> State:
+        return initial_state(self, spec, key, critic_count=1)
+
+    def iterate(self, state: State, collect: Collect, key: PRNGKeyArray) -> tuple[State, Metrics]:
+        explorer = partial(noisy_actor, self.noise, self.noise_std, collect.spec)
+        return loop.iterate(self, state, collect, key, explorer, update)
+
+    def adapt(
+        self, state: State, collect: Collect, tasks: Sequence[Task], key: PRNGKeyArray
+    ) -> State:
+        return state
+
+    def actor(self, state: State, deterministic: bool = False) -> Actor:
+        return actor(state)
+
+
+def update(options: DDPG, learner: Learner, batch: Batch) -> tuple[Learner, Report]:
+    next_action = jnp.tanh(learner.target_policy.by_row(batch.successors))
+    learner, report = with_fitted_critics(options, learner, batch, next_action)
+    return with_improved_policy(options, learner, batch), report
+
+
+def initial_state(
+    options: OffPolicyOptions, spec: Spec, key: PRNGKeyArray, critic_count: int
+) -> State:
+    task_key, policy_key, *critic_keys = jax.random.split(key, 2 + critic_count)
+    critics = tuple(options.network(spec, spec.action.size, 1, each) for each in critic_keys)
+    policy = options.network(spec, 0, spec.action.size, policy_key)
+    learner = Learner(
+        TrainState.of(policy), TrainState.of(critics), policy, critics, np.zeros((), "i4")
+    )
+    return loop.initial_state(options, spec, learner, task_key)
+
+
+def actor(state: State) -> Actor:
+    return DeterministicActor(state.learner.policy.parameters, state.scales.observations)
+
+
+def noisy_actor(noise: str, std: float, spec: Spec, state: State) -> Actor:
+    return Noisy(actor(state), spec.action.size, std, _PULL[noise])
+
+
+def with_fitted_critics(
+    options: OffPolicyOptions,
+    learner: Learner,
+    batch: Batch,
+    next_action: Float[Array, "rows action"],
+) -> tuple[Learner, Report]:
+    """One step toward the lowest of the target critics' values."""
+    targets = batch.targets(
+        q_values(learner.target_critics, batch.successors, next_action).min(axis=0)
+    )
+
+    def loss(critics: Critics) -> Float[Array, ""]:
+        return jnp.mean((q_values(critics, batch.inputs, batch.action) - targets[None]) ** 2)
+
+    error, gradient = jax.value_and_grad(loss)(learner.critics.parameters)
+    critics = learner.critics.stepped(gradient, options.learning_rate)
+    report = {"critic_loss": error, "value": targets.mean()}
+    return learner._replace(critics=critics, updates=learner.updates + 1), report
+
+
+def with_improved_policy(options: OffPolicyOptions, learner: Learner, batch: Batch) -> Learner:
+    """One step up the first critic, which the targets then follow."""
+    critics = learner.critics.parameters
+
+    def loss(policy: FeedForward) -> Float[Array, ""]:
+        outputs = policy.by_row(batch.inputs)
+        value = critics[0].by_row(batch.inputs, jnp.tanh(outputs)).mean()
+        # Deep in tanh's flat ends there is no gradient, and the policy would stay there for good.
+        return _SATURATION_PENALTY * jnp.mean(jax.nn.relu(jnp.abs(outputs) - 2) ** 2) - value
+
+    gradient = jax.grad(loss)(learner.policy.parameters)
+    policy = learner.policy.stepped(gradient, options.learning_rate)
+    return learner._replace(
+        policy=policy,
+        target_policy=polyak(learner.target_policy, policy.parameters, options.target_rate),
+        target_critics=polyak(learner.target_critics, critics, options.target_rate),
+    )

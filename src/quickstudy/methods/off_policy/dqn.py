@@ -1,0 +1,119 @@
+"""Double deep Q-learning (van Hasselt et al. 2015, arXiv 1509.06461)."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from quickstudy.core.errors import InputError
+from quickstudy.core.options import option, with_default
+from quickstudy.core.protocols import Actor, Capabilities, Collect
+from quickstudy.core.spaces import Choices
+from quickstudy.core.tasks import Task
+from quickstudy.core.types import Metrics, Plan, Spec
+from quickstudy.learning.descent import TrainState
+from quickstudy.learning.updates import Report, polyak
+from quickstudy.methods.off_policy import loop
+from quickstudy.methods.off_policy.actors import FeedForward, GreedyActor, allowed_values
+from quickstudy.methods.off_policy.batches import Batch
+from quickstudy.methods.off_policy.loop import State
+from quickstudy.methods.off_policy.options import OffPolicyOptions
+
+_MOST_ACTIONS = 4096
+_EPSILON = 0.05
+# Hindsight teaches only goals that were reached, and a greedy policy that is lost goes in circles.
+# So each action keeps its chance of being tried, however many there are.
+_EPSILON_PER_ACTION, _MOST_EPSILON = 0.006, 0.3
+
+
+class Learner(eqx.Module):
+    network: TrainState[FeedForward]
+    target: FeedForward
+    counts: tuple[int, ...] = eqx.field(static=True)  # of the values of each part of an action
+
+
+@dataclass(frozen=True, kw_only=True)
+class DQN(OffPolicyOptions):
+    """Learns the value of each discrete action from replayed steps. It does not adapt."""
+
+    capabilities = Capabilities(actions="discrete", masks=True, samples=False)
+
+    batch_size: int = with_default(OffPolicyOptions, "batch_size", 128)
+    updates_per_step: float = with_default(OffPolicyOptions, "updates_per_step", 0.25)
+    target_rate: float = with_default(OffPolicyOptions, "target_rate", 0.02)
+    epsilon: float | None = option(
+        None,
+        f"the final chance of a random action (default: {_EPSILON}; with --her "
+        f"{_EPSILON_PER_ACTION} for each action, from that to {_MOST_EPSILON})",
+        at_least=0,
+        at_most=1,
+    )
+    epsilon_steps: int = option(10_000, "steps over which it falls from 1 to that", at_least=1)
+
+    def plan(self, spec: Spec) -> Plan:
+        _counts(spec)
+        return loop.plan(self, spec)
+
+    def init(self, spec: Spec, key: PRNGKeyArray) -> State:
+        (network_key, task_key), counts = jax.random.split(key), _counts(spec)
+        network = self.network(spec, 0, math.prod(counts), network_key)
+        learner = Learner(TrainState.of(network), network, counts)
+        return loop.initial_state(self, spec, learner, task_key)
+
+    def iterate(self, state: State, collect: Collect, key: PRNGKeyArray) -> tuple[State, Metrics]:
+        for_hindsight = self.her * _EPSILON_PER_ACTION * math.prod(state.learner.counts)
+        usual = min(max(for_hindsight, _EPSILON), _MOST_EPSILON)
+        epsilon = usual if self.epsilon is None else self.epsilon
+
+        def chance(steps: int) -> float:
+            return 1 - (1 - epsilon) * min(steps / self.epsilon_steps, 1)
+
+        return loop.iterate(self, state, collect, key, self.actor, update, chance)
+
+    def adapt(
+        self, state: State, collect: Collect, tasks: Sequence[Task], key: PRNGKeyArray
+    ) -> State:
+        return state
+
+    def actor(self, state: State, deterministic: bool = False) -> Actor:
+        learner = state.learner
+        return GreedyActor(learner.network.parameters, state.scales.observations, learner.counts)
+
+
+def update(options: DQN, learner: Learner, batch: Batch) -> tuple[Learner, Report]:
+    # The online network chooses and the target judges, so that one's luck is not taken for value.
+    values = learner.network.parameters.by_row(batch.successors)
+    allowed = jax.vmap(partial(allowed_values, counts=learner.counts))
+    choice = allowed(values, batch.successors.mask).argmax(axis=1)
+    targets = batch.targets(_of_actions(learner.target.by_row(batch.successors), choice))
+    action = jnp.ravel_multi_index(tuple(batch.action.T), learner.counts, mode="clip")
+
+    def loss(network: FeedForward) -> Float[Array, ""]:
+        # Not Huber's loss: it caps the pull of the rare terminal steps, and values then run away.
+        return jnp.mean((_of_actions(network.by_row(batch.inputs), action) - targets) ** 2)
+
+    error, gradient = jax.value_and_grad(loss)(learner.network.parameters)
+    network = learner.network.stepped(gradient, options.learning_rate)
+    target = polyak(learner.target, network.parameters, options.target_rate)
+    return Learner(network, target, learner.counts), {"critic_loss": error, "value": targets.mean()}
+
+
+def _of_actions(
+    values: Float[Array, "rows actions"], actions: Int[Array, " rows"]
+) -> Float[Array, " rows"]:
+    return jnp.sum(values * jax.nn.one_hot(actions, values.shape[1]), axis=1)
+
+
+def _counts(spec: Spec) -> tuple[int, ...]:
+    assert isinstance(spec.action, Choices), "the registry refuses other spaces"
+    if math.prod(spec.action.counts) > _MOST_ACTIONS:
+        raise InputError(
+            f"dqn values every combination of an action's parts, and {spec.action} has over "
+            f"{_MOST_ACTIONS}. Use ppo."
+        )
+    return spec.action.counts

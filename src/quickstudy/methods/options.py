@@ -1,0 +1,115 @@
+"""Options that several families of methods share."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from jaxtyping import PRNGKeyArray
+
+from quickstudy.core.errors import InputError
+from quickstudy.core.options import check_options, option, unchosen
+from quickstudy.core.spaces import Box
+from quickstudy.core.types import Spec
+from quickstudy.learning.layers import Activation
+from quickstudy.learning.policy import Policy
+
+
+class PolicyShape(Protocol):
+    """The options that a policy is made from."""
+
+    @property
+    def hidden_sizes(self) -> tuple[int, ...]: ...
+    @property
+    def activation(self) -> Activation: ...
+    @property
+    def initial_std(self) -> float: ...
+    @property
+    def min_std(self) -> float: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class PolicyOptions:
+    hidden_sizes: tuple[int, ...] = option((64, 64), "widths of the hidden layers", at_least=1)
+    activation: Activation = option("tanh", "of the hidden layers")
+    normalize_observations: bool = option(True, "standardize them by running statistics")
+    gamma: float = option(0.99, "discount", at_least=0, at_most=1)
+    initial_std: float = option(1.0, "spread of continuous actions; the bounds are ±1", above=0)
+    min_std: float = option(0.01, "floor of that spread", above=0)
+    gae_lambda: float = option(0.95, "GAE's λ", at_least=0, at_most=1)
+
+    def __post_init__(self) -> None:
+        check_policy_options(self)
+
+
+def check_policy_options(options: PolicyShape) -> None:
+    check_options(options)
+    if options.min_std >= options.initial_std:
+        raise InputError(f"--initial-std must be above --min-std, which is {options.min_std}.")
+
+
+def make_policy(
+    options: PolicyShape,
+    spec: Spec,
+    key: PRNGKeyArray,
+    inputs: int | None = None,
+    scale: float = 0.1,
+) -> Policy:
+    return Policy(
+        spec,
+        options.hidden_sizes,
+        options.activation,
+        initial_std=options.initial_std,
+        min_std=options.min_std,
+        inputs=inputs,
+        output_scale=scale,
+        key=key,
+    )
+
+
+# The defaults that scale with the horizon and the sizes. `benchmarks/defaults.py` tries them.
+
+_SMALL = 10  # numbers of the observation and the action together
+
+
+def _discount(options: Any, spec: Spec) -> float:
+    """Far rewards are mostly noise. But below 0.95, what pays off late is lost, such as stock."""
+    if spec.horizon == 1:  # a bandit pays for exploring only in later episodes
+        return 0.99
+    return round(min(max(1 - 3 / spec.horizon, 0.95), 0.99), 3)
+
+
+def _spread(options: Any, spec: Spec) -> float:
+    """The noise of the whole action is as large for many actuators as for one."""
+    action = spec.action if spec.team is None else spec.team.seats[0].action
+    size = action.size if isinstance(action, Box) else 1
+    return float(min(max(round(size**-0.5, 2), 2 * options.min_std), 1))
+
+
+def _is_small(spec: Spec) -> bool:
+    return spec.observation.size + spec.action.size <= _SMALL
+
+
+def _widths(options: Any, spec: Spec) -> tuple[int, ...]:
+    return (128, 128) if _is_small(spec) else (256, 256)
+
+
+def _batch_size(options: Any, spec: Spec) -> int:
+    return 128 if _is_small(spec) else 256
+
+
+def _target_rate(options: Any, spec: Spec) -> float:
+    return 0.02 if _is_small(spec) else 0.005
+
+
+def _relu(options: Any, spec: Spec) -> Activation:
+    return "relu"
+
+
+DISCOUNT = unchosen(0.99, _discount, "1 - 3/horizon, from 0.95 to 0.99")
+SPREAD = unchosen(1.0, _spread, "1 over the square root of the action's size")
+WIDTHS: tuple[int, ...] = unchosen(
+    (256, 256), _widths, f"256 256; 128 128 for up to {_SMALL} inputs and actions"
+)
+BATCH_SIZE = unchosen(256, _batch_size, f"256; 128 for up to {_SMALL} inputs and actions")
+TARGET_RATE = unchosen(0.005, _target_rate, f"0.005; 0.02 for up to {_SMALL} inputs and actions")
+# Marked, so that an instance which opens a run gets that run's: the weights do not show it.
+RELU: Activation = unchosen("relu", _relu, "relu")

@@ -1,1 +1,0 @@
-"""Networks, distributions, actors and the normalizer."""

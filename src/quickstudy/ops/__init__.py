@@ -1,1 +1,0 @@
-"""Pure maths: returns, baselines, trust regions."""

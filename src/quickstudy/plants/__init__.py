@@ -1,0 +1,1 @@
+"""A user's simulator as a task family. Start at `families`, which makes one from a `recipe`."""

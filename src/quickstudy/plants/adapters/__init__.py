@@ -1,0 +1,1 @@
+"""One adapter for each kind of simulator. `host` takes any Gymnasium environment."""

@@ -1,0 +1,1 @@
+"""A co-simulation FMU as an environment. Start at `env`."""

@@ -1,0 +1,1 @@
+"""Simulators that Python steps one at a time. Start at `family`."""

@@ -1,0 +1,1 @@
+"""What is found out about a simulator before training. Start at `check`."""

@@ -1,0 +1,87 @@
+"""What would make a study's verdict false: an ending that pays, or a key only the reward shows."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from quickstudy.core.errors import InputError, listed
+from quickstudy.core.family import Family
+from quickstudy.core.randomness import seeded_globals
+from quickstudy.core.tasks import Task, task_id
+from quickstudy.plants.adapters.host.comparing import seeded_entropy
+from quickstudy.plants.random_play import Played, Pulse, random_episodes, usual_trials
+
+_GLANCE, _SECONDS = 10, 2.0  # steps that settle most keys; and the time for each of the others
+
+
+def ending_that_pays(family: Family, pulse: Pulse) -> str | None:
+    """What to do, if a random episode was better off for terminating than it would be going on."""
+    if family.recipe.on_end is not None or family.team is not None:
+        return None
+    episodes = random_episodes(family, usual_trials(family), pulse=pulse)
+    if any(each.reports_success for each in episodes):
+        return None
+    going_on = np.concatenate([[], *(x.rewards[: len(x.rewards) - x.terminated] for x in episodes)])
+    for each in episodes:
+        left = family.spec.horizon - len(each.rewards)
+        usual = going_on.mean() if going_on.size else each.rewards[-1:].sum()
+        if each.terminated and left and each.rewards[-1] > usual * (left + 1):
+            return (
+                f"{family.name} can terminate early, and that pays: a trial episode ended at step "
+                f"{len(each.rewards)} of {family.spec.horizon}, where a step gives {usual:.3g}. "
+                "Say what that means. --on-end failure charges it, as for a trip. --on-end "
+                "success and --on-end natural leave it free."
+            )
+    return None
+
+
+def require_fair(family: Family, needs_no_reward: bool, pulse: Pulse) -> None:
+    if problem := ending_that_pays(family, pulse):
+        raise InputError(problem)
+    if needs_no_reward and (keys := _only_in_reward(family, pulse)):
+        raise InputError(
+            f"{listed(keys, 'and')} show{'s' * (len(keys) == 1)} only in {family.name}'s reward. A "
+            "study hides that from the controller, since a baseline and a real plant have none. "
+            "Put it in the observation, or if your plant reports a reward, give --give-reward."
+        )
+
+
+def _only_in_reward(family: Family, pulse: Pulse) -> list[str]:
+    drawn = family.sample(np.random.default_rng(0), 64, "train")
+    keys = [key for key in drawn[0] if key not in family.label_keys] if family.has_keys else []
+    pairs = {key: _pair(drawn, key) for key in keys} or {"The task": drawn[:2]}
+    # Keys of an unseeded simulator seem to show everywhere, and so are never refused.
+    with seeded_entropy(), seeded_globals(0):
+        glanced = {k: x for k, x in pairs.items() if not _shows(family, x, [0], _GLANCE, pulse)[0]}
+        found = {k: _shows(family, x, range(4), np.inf, pulse) for k, x in glanced.items()}
+    return [key for key, shows in found.items() if shows == (False, True)]
+
+
+def _pair(drawn: list[Task], key: str) -> list[Task]:
+    """Two tasks that differ in this key alone, if it is a number by as much as can be."""
+    values = sorted((task[key] for task in drawn), key=_rank)
+    return [{**drawn[0], key: value} for value in (values[0], values[-1])]
+
+
+def _rank(value: object) -> float:
+    is_numeric = isinstance(value, int | float | np.ndarray)
+    return float(np.sum(value)) if is_numeric else task_id(value)  # type: ignore[call-overload]
+
+
+def _shows(
+    family: Family, pair: Sequence[Task], seeds: Sequence[int], steps: float, pulse: Pulse
+) -> tuple[bool, bool]:
+    """Whether the two tasks give other observations, and other rewards."""
+    in_reward = False
+    for seed in seeds:
+        played: list[Played] = []
+        for task in pair:
+            played += random_episodes(family, [(task, seed)], _SECONDS / 8, steps, pulse)
+        if len(played) < 2:
+            continue
+        first, second = played
+        rows = min(len(first.obs), len(second.obs))
+        if not np.array_equal(first.obs[:rows], second.obs[:rows]):
+            return True, in_reward
+        in_reward |= not np.array_equal(first.rewards[: rows - 1], second.rewards[: rows - 1])
+    return False, in_reward

@@ -1,0 +1,71 @@
+"""Tell whether a simulator is still the one that a folder's work was done on."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from quickstudy.core.errors import InputError, warn
+from quickstudy.core.family import Family
+from quickstudy.core.files import read_arrays, write_arrays
+from quickstudy.core.user_code import source_digest
+from quickstudy.plants.adapters.host.comparing import seeded_entropy
+from quickstudy.plants.random_play import Pulse, random_episodes, usual_trials
+
+_FILE = "fingerprint.safetensors"
+_SECONDS, _MOST_STEPS, _MOST_COLUMNS = 1.0, 2000, 16
+# Single precision amplifies rounding, so a compiled simulator is compared over few steps.
+_COMPILED_STEPS = 40
+_ROUNDING, _OF_THE_SPREAD = 1e-6, 1e-4
+
+
+class Fingerprint(NamedTuple):
+    rows: np.ndarray  # of seeded random episodes: the observation, the reward and whether it ended
+    source: np.ndarray  # a digest of its code
+
+    @classmethod
+    def of(cls, family: Family, pulse: Pulse) -> "Fingerprint":
+        steps = _COMPILED_STEPS if family.backend == "compiled" else _MOST_STEPS
+        with seeded_entropy():
+            episodes = random_episodes(family, usual_trials(family), _SECONDS, steps, pulse)
+        # Sums stand in for a wide observation, which would make the file large.
+        groups = np.array_split(np.arange(family.spaces[0].size), _MOST_COLUMNS)
+        rows = [np.zeros((0, _MOST_COLUMNS + 2))]
+        for obs, rewards, terminated, *_ in episodes:
+            ends = (np.arange(len(obs)) == len(rewards)) * terminated
+            sums = [obs[:, each].sum(axis=1, dtype=float) for each in groups]
+            rows.append(np.column_stack([*sums, [0, *rewards], ends]))
+        used = [n for n, each in enumerate(groups) if each.size] + [-2, -1]
+        digest = np.frombuffer(source_digest(family.env_class), np.uint8)
+        return cls(np.concatenate(rows)[:, used].astype(np.float32), digest)
+
+    def save(self, folder: Path) -> None:
+        write_arrays(folder / _FILE, self._asdict())
+
+    def plays_like(self, other: "Fingerprint") -> bool:
+        """As far as both had time to play."""
+        count = min(len(self.rows), len(other.rows))
+        ours, theirs = self.rows[:count], other.rows[:count]
+        if not count or ours.shape != theirs.shape:
+            return ours.shape == theirs.shape
+        allowed = _ROUNDING * np.abs(ours) + _OF_THE_SPREAD * np.abs(ours - np.median(ours, axis=0))
+        return bool((np.abs(ours - theirs) <= allowed + np.median(allowed, axis=0)).all())
+
+    def departs_from(self, folder: Path, again: Callable[[], "Fingerprint"]) -> bool | None:
+        """From the one that the folder holds. None if it holds none, as before format 3."""
+        if not (folder / _FILE).exists():
+            return None
+        try:
+            saved = Fingerprint(**read_arrays(folder / _FILE)[0])
+        except (TypeError, ValueError) as error:
+            raise InputError(
+                f"{folder / _FILE} is damaged: {error}. If the simulator is as it was, delete it."
+            ) from error
+        is_edited = not np.array_equal(saved.source, self.source)
+        if not saved.plays_like(self):
+            # Of a simulator whose episodes never repeat, only the code can tell.
+            return is_edited or self.plays_like(again())
+        if is_edited:
+            warn("The simulator's code was edited. It plays as it did, so the training is kept.")
+        return False

@@ -1,0 +1,77 @@
+"""Find out which numbers an environment reports in `info`, and their shapes."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from typing import Any
+
+import jax
+import numpy as np
+
+from quickstudy.core.errors import InputError, blamed_on, suggestion
+from quickstudy.core.family import Family
+from quickstudy.plants.adapters.host.masks import first_allowed
+
+_PROBE_STEPS = 50
+
+
+def example_info(family: Family, steps: int = _PROBE_STEPS) -> dict[str, np.ndarray]:
+    """Zeros, for each field."""
+    return _steady_numbers(_infos(family, steps))
+
+
+def always_there(family: Family, name: str) -> bool:
+    return all(name in info for info in _infos(family, _PROBE_STEPS))
+
+
+def _infos(family: Family, steps: int) -> list[dict[Any, Any]]:
+    (task,) = family.sample(np.random.default_rng(0), 1, "train")
+    action: Any = np.zeros(*family.spaces[1].policy_action)
+    if family.backend in ("native", "vector"):
+        return []
+    if family.backend == "compiled":
+        key, dynamics = jax.random.key(0), family.dynamics
+        shapes = jax.eval_shape(
+            lambda: dynamics.step(task, dynamics.reset(task, key)[0], action, key)[-1]
+        )
+        return [jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)]
+
+    infos = []
+    with blamed_on(f"{family.name} failed in a trial episode"), closing(family.open(task)) as live:
+        obs = live.reset(0)
+        for _ in range(min(steps, family.spec.horizon)):
+            obs, _, terminated, truncated, info = live.step(first_allowed(family.spaces, obs))
+            infos.append(dict(info or {}))
+            if terminated or truncated:
+                break
+    return infos
+
+
+def info_shapes(family: Family, names: Sequence[str]) -> dict[str, tuple[int, ...]]:
+    known = example_info(family) if names else {}
+    if not known.keys() >= set(names):  # it may come only at an episode's end
+        known = example_info(family, family.spec.horizon)
+    for name in names:
+        if name not in known:
+            raise InputError(
+                f"{name!r} is neither a part of {family.name}'s observation nor a number in its "
+                f"info.{suggestion(name, known)} Its info has: {', '.join(known) or 'none'}."
+            )
+    return {name: known[name].shape for name in names}
+
+
+def _steady_numbers(infos: list[dict[Any, Any]]) -> dict[str, np.ndarray]:
+    """The fields that are numbers, of one shape whenever they are there."""
+    found: dict[str, list[np.ndarray | None]] = {}
+    for info in infos:
+        for name, value in info.items():
+            is_numeric = isinstance(value, int | float | np.number | np.bool_ | np.ndarray)
+            if isinstance(name, str):
+                found.setdefault(name, []).append(np.asarray(value) if is_numeric else None)
+    examples = {}
+    for name, values in found.items():
+        arrays = [x for x in values if x is not None and x.dtype.kind in "biuf" and x.size <= 256]
+        if len(arrays) == len(values) and len({x.shape for x in arrays}) == 1:
+            # A field that was the int 0 in the trial may be a fraction later.
+            kind = bool if all(x.dtype == bool for x in arrays) else float
+            examples[name] = np.zeros(arrays[0].shape, kind)
+    return examples

@@ -1,0 +1,148 @@
+"""Find the numbers inside a simulator, each with the key that names it."""
+
+import dataclasses
+import functools
+import logging
+import random
+import types
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from difflib import SequenceMatcher
+from itertools import islice
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from quickstudy.plants.keys.paths import MISSING, is_mujoco_model, read
+
+_DEEPEST, _MOST_PLACES, _MOST_ITEMS = 6, 5000, 64
+_MOST_LISTED, _MOST_SHOWN_ENTRIES = 60, 8
+_OF_GYMNASIUM = {"metadata", "spec", "np_random", "np_random_seed", "reward_range", "unwrapped"}
+_OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, logging.Logger)
+# The kind of element, the model's count of them, and what people vary of it.
+_OF_A_MODEL = (
+    ("body", "nbody", ".mass"),
+    ("geom", "ngeom", ".friction[0]"),
+    ("joint", "njnt", ".damping[0]"),
+    ("actuator", "nu", ".gear[0]"),
+)
+
+
+def is_numeric(value: Any) -> bool:
+    """A number, or an array or a list of them. A flag is no number."""
+    if isinstance(value, list | tuple):
+        return bool(value) and all(map(is_numeric, value))
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind in "iuf" and value.size > 0
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
+def numbers_in(root: Any, *, private: bool = False) -> dict[str, Any]:
+    """Copies of them, shallowest first. With `private`, all of its own state and no constants."""
+    found = ((key, x) for key, x in _places(root, private) if is_numeric(x))
+    return {key: x.copy() if isinstance(x, np.ndarray | list) else x for key, x in found}
+
+
+def seed_inner_generators(root: Any, seed: int) -> None:
+    """Seed the generators that its parts keep, which `reset(seed=...)` does not reach."""
+    for number, (_, value) in enumerate(_places(root, private=True)):
+        if isinstance(value, np.random.Generator):
+            value.bit_generator.state = type(value.bit_generator)([seed, number]).state
+        elif isinstance(value, np.random.RandomState | random.Random):
+            value.seed((seed + 1 + number) % 2**32)
+
+
+def _places(root: Any, private: bool) -> Iterator[tuple[str, Any]]:
+    queue, visited = deque([("", root, 0)]), {id(root): root}
+    for _ in range(_MOST_PLACES):
+        if not queue:
+            break
+        prefix, owner, depth = queue.popleft()
+        for suffix, value in _members(owner, private):
+            yield (key := (prefix + suffix).removeprefix(".")), value
+            if depth < _DEEPEST and id(value) not in visited and not is_numeric(value):
+                visited[id(value)] = value
+                queue.append((key, value, depth + 1))
+
+
+def _members(owner: Any, private: bool) -> Iterator[tuple[str, Any]]:
+    is_space = hasattr(type(owner), "sample") and hasattr(type(owner), "contains")
+    if private and isinstance(owner, types.FunctionType | functools.partial):
+        yield from ((f".<{number}>", x) for number, x in enumerate(_captured(owner)))
+    if is_space or isinstance(owner, _OPAQUE):
+        return
+    if is_mujoco_model(owner):
+        yield from _of_model(owner)
+    elif isinstance(owner, Mapping):
+        for key, value in islice(owner.items(), 4 * _MOST_ITEMS):
+            if isinstance(key, str | int):
+                yield f".{key}" if str(key).isidentifier() else f"[{key}]", value
+    elif isinstance(owner, list | tuple) and not hasattr(owner, "_fields"):
+        yield from ((f"[{index}]", item) for index, item in enumerate(owner[:_MOST_ITEMS]))
+    else:
+        for name in _attribute_names(owner, private):
+            public = name.lstrip("_")
+            is_behind = isinstance(getattr(type(owner), public, None), property)
+            shown = public if is_behind and not private else name
+            wanted = public not in _OF_GYMNASIUM and (private or not shown.startswith("_"))
+            if wanted and (value := read(owner, (name,))) is not MISSING:
+                yield f".{shown}", value
+
+
+def _captured(function: Any) -> Iterator[Any]:
+    if isinstance(function, functools.partial):
+        yield from (function.func, *function.args, *function.keywords.values())
+        return
+    yield from function.__defaults__ or ()
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # a variable that has no value yet
+            yield cell.cell_contents
+
+
+def _attribute_names(owner: Any, private: bool) -> list[str]:
+    names = [*getattr(owner, "__dict__", ()), *getattr(type(owner), "_fields", ())]
+    if dataclasses.is_dataclass(owner):
+        names += [field.name for field in dataclasses.fields(owner)]
+    for cls in type(owner).__mro__:
+        for name, value in vars(cls).items():
+            is_slot = isinstance(value, types.MemberDescriptorType) and "__slots__" in vars(cls)
+            is_constant = (
+                is_numeric(value) or type(value) is dict or dataclasses.is_dataclass(value)
+            )
+            if is_slot or (is_constant and not private):
+                names.append(name)
+    return [name for name in dict.fromkeys(names) if isinstance(name, str)]
+
+
+def _of_model(model: Any) -> Iterator[tuple[str, Any]]:
+    for kind, count, field in _OF_A_MODEL:
+        for number in range(kind == "body", min(getattr(model, count), _MOST_ITEMS)):
+            element = getattr(model, kind)(number)
+            value = getattr(element, field.strip(".[0]")).flat[0]
+            yield f".{kind}({element.name or number}){field}", float(value)
+    yield ".opt.gravity[2]", float(model.opt.gravity[2])
+
+
+def listed(parameters: Mapping[str, Any], near: str = "") -> str:
+    """Lines to paste, as the end of a message. Of many, those most like `near`, or the first."""
+    names = list(parameters)
+    if near and len(names) > _MOST_LISTED:
+        likeness = {
+            name: SequenceMatcher(None, near.lower(), name.lower()).ratio() for name in names
+        }
+        kept = set(sorted(names, key=lambda name: -likeness[name])[:_MOST_LISTED])
+        names = [name for name in names if name in kept]
+    lines = [f"  {name}={_brief(parameters[name])}" for name in names[:_MOST_LISTED]]
+    if (more := len(parameters) - len(lines)) > 0:
+        lines.append(f"  and {more} more, which `quickstudy check --json` lists")
+    return "\n".join([" Its numbers are:", *lines]) if lines else ""
+
+
+def _brief(value: Any) -> str:
+    if np.ndim(value := np.asarray(value, object)) == 0:
+        return f"{value.item():.6g}"
+    if value.size > _MOST_SHOWN_ENTRIES:
+        return f"... (shape {value.shape})"
+    return f"[{','.join(map(_brief, value))}]"

@@ -1,1 +1,0 @@
-"""Stepping many environments: compiled, in this process, or in workers."""

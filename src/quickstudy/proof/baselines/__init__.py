@@ -1,0 +1,1 @@
+"""The user's own controller: loading (`baseline`), `vetting` and `tuning`."""

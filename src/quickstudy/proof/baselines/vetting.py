@@ -1,0 +1,140 @@
+"""Try a baseline before anything is trained, and refuse one that would lose unfairly.
+
+A simulation runs far faster than a plant, and many episodes run at once. A controller that reads
+the wall clock, or keeps its state outside its instance, would be crippled by that.
+"""
+
+import itertools
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import numpy as np
+
+from quickstudy.core.errors import InputError, RunError
+from quickstudy.core.family import Family
+from quickstudy.core.randomness import seeded_globals
+from quickstudy.learning.actors import RandomActor
+from quickstudy.plants.adapters.host.comparing import seeded_entropy
+from quickstudy.plants.wrappers import seed_own_generators
+from quickstudy.proof.baselines.baseline import Baseline, BaselineActor
+from quickstudy.proof.baselines.tuning import candidate
+from quickstudy.sampling.batched_actor import Player
+from quickstudy.sampling.layout import Layout
+from quickstudy.sampling.request import run_key
+from quickstudy.sampling.sampler import sampler_for
+
+_STEPS, _TRIAL_SECONDS = 200, 0.5
+_FEWEST_STEPS = 5
+_CLOCKS = [name + unit for name in ("time", "monotonic", "perf_counter") for unit in ("", "_ns")]
+_TICKS = (1e-4, 1.0, 3600.0)  # seconds that a step seems to take
+_CREEP = 1e-3
+# Real pauses, for a clock that cannot be set, such as datetime's.
+_PAUSES, _PAUSE_SECONDS = 5, 0.02
+
+
+def try_baseline(baseline: Baseline, family: Family, layout: Layout) -> np.ndarray:
+    """Its actions in a trial episode, which show whether it was edited."""
+    if family.team is not None:
+        raise InputError("--baseline is for one agent, with no --discount-rate.")
+    actor = candidate(baseline, np.full(len(baseline.tuned), 0.5)).actor(family)
+    key, horizon = run_key(0, "train"), family.spec.horizon
+    with sampler_for(family, layout.without_ray()) as sampler, layout.patience():
+        tasks, rows = sampler.draw(1, key), min(horizon, _FEWEST_STEPS)
+        played = sampler.episodes(actor, tasks, key, slots=1, rows=rows)
+        seen, start = played.obs[played.valid], time.perf_counter()
+        actions = _actions(actor, seen)
+        # An episode may start at its set-point, and hide all that the gains do.
+        step = (time.perf_counter() - start) / len(seen) / 2 + (family.known_cost or [0])[0]
+        rows = min(horizon, _STEPS, max(int(_TRIAL_SECONDS / step), _FEWEST_STEPS))
+        wild = sampler.episodes(RandomActor(family.spec), tasks, key, slots=1, rows=rows)
+        _require_repeatable(actor, np.concatenate([seen, wild.obs[wild.valid]]))
+    return actions
+
+
+def _require_repeatable(actor: BaselineActor, observations: np.ndarray) -> None:
+    name, usual = actor.baseline.name, _actions(actor, observations)
+
+    def differs(**changes: Any) -> bool:
+        return not np.array_equal(usual, _actions(actor, observations, **changes), equal_nan=True)
+
+    cure = (
+        "Give it the simulator's step as its sample time, as with simple-pid's "
+        "PID(sample_time=None) and pid(value, dt=STEP)."
+    )
+    if not differs() and (differs(pauses=_PAUSES) or any(differs(tick=x) for x in _TICKS[1:])):
+        raise InputError(
+            f"The baseline {name} depends on the wall clock, and a simulation runs far faster than "
+            f"a plant, so it would lose unfairly. {cure}"
+        )
+    if differs(beside=True):
+        raise InputError(
+            f"The baseline {name} gives other actions for the same observations, so it would lose "
+            "unfairly. If it keeps state in its module or class, which episodes would share, make "
+            f"it a class that keeps that on self. If it reads the wall clock: {cure}"
+        )
+
+
+def _actions(
+    actor: BaselineActor,
+    observations: np.ndarray,
+    tick: float = _TICKS[0],
+    pauses: int = 0,
+    beside: bool = False,
+) -> np.ndarray:
+    """With its randomness seeded. `beside` has a second one act in between, on other values."""
+    module, actions = sys.modules.get(getattr(actor.baseline.code, "__module__", "")), []
+    now, readings = 1e6, itertools.count()
+
+    def clock() -> float:
+        """It creeps on, or a solver that runs until a deadline would never stop."""
+        return now + _CREEP * next(readings)
+
+    with _clocks_reading(clock), seeded_entropy():
+        with seeded_globals(0):
+            ours, other = actor.player(), actor.player() if beside else None
+        for step, obs in enumerate(observations):
+            now += tick
+            time.sleep(_PAUSE_SECONDS * (0 < step <= pauses))
+            for player, shown in ((other, observations[-1 - step]), (ours, obs)):
+                if player:
+                    with seeded_globals(step):
+                        seed_own_generators(module, step)
+                        action = _tried(player, shown, first=not step)
+            actions.append(action)
+    return np.concatenate(actions)
+
+
+def _tried(player: Player, obs: np.ndarray, first: bool) -> np.ndarray:
+    """It may never meet such observations, so a failure on them is only another result."""
+    try:
+        return player.act(obs, first)
+    except RunError:
+        return np.array([np.nan])
+
+
+@contextmanager
+def _clocks_reading(now: Callable[[], float]) -> Iterator[None]:
+    """For this thread, also under the names that modules have imported them by."""
+    thread = threading.get_ident()
+
+    def stand_in(real: Any) -> Callable[[], Any]:
+        def clock() -> Any:
+            if threading.get_ident() != thread:
+                return real()
+            return int(now() * 1e9) if real.__name__.endswith("_ns") else now()
+
+        return clock
+
+    clocks = {id(getattr(time, name)) for name in _CLOCKS}
+    users = [x for k, x in sys.modules.items() if k.split(".")[0] not in sys.stdlib_module_names]
+    with ExitStack() as stack:
+        for module in (time, *users):
+            for name, value in list(getattr(module, "__dict__", {}).items()):
+                if id(value) in clocks:
+                    stack.enter_context(mock.patch.object(module, name, stand_in(value)))
+        yield

@@ -1,0 +1,184 @@
+"""`--run-for`: one episode on each task that goes on past the time limit."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from quickstudy.core.errors import InputError, RunError
+from quickstudy.core.family import Family
+from quickstudy.core.intervals import figure
+from quickstudy.core.spaces import ActionSpace, Box
+from quickstudy.core.tasks import Task
+from quickstudy.core.types import Rollout
+from quickstudy.plants.checks.refusals import require_memory
+from quickstudy.plants.transforms.wrapped import Endless
+from quickstudy.proof.limits import on_end, trips
+from quickstudy.proof.stages import NEGLIGIBLE
+from quickstudy.runs.agent import Agent
+from quickstudy.runs.scoring import scoring_batch
+from quickstudy.sampling.layout import Layout
+from quickstudy.sampling.request import task_streams
+from quickstudy.sampling.sampler import sampler_for
+
+TENTHS = 10
+
+
+_TRUNCATE = "Have it report its time limit as truncated, and not as terminated."
+_RAISE_LIMIT = "Raise its own limit with --env-arg, and keep the horizon with --horizon."
+
+
+class CannotRunOn(InputError):
+    """The simulator ends its episode, or fails, past its time limit."""
+
+
+class FailsLate(CannotRunOn):
+    """It did so under this controller. Under another it may not."""
+
+
+@dataclass(frozen=True)
+class LongRun:
+    """Means per step, for each tenth of the run. A tenth that no episode reached has None."""
+
+    steps: int
+    reward: list[float | None]
+    action_change: list[float | None]  # as a share of the action's range
+    ended: float  # the share of episodes that the simulator ended early
+    tripped: float = 0.0  # the share that ended in failure
+    # For each task, the mean reward within the time limit and in the second half.
+    early: Sequence[float] = ()
+    late: Sequence[float | None] = ()
+    scale: float = 0.0  # of early rewards: their size, or their spread if that is less
+
+    def late_mean(self) -> float | None:
+        """The reward per step in the second half."""
+        late = [x for x in self.reward[TENTHS // 2 :] if x is not None]
+        return float(np.mean(late)) if late else None
+
+    def movement(self) -> float:
+        return float(np.mean([x for x in self.action_change if x is not None] or [0]))
+
+    def late_reward(self) -> str:
+        late, ended = self.late_mean(), f" ({self.ended:.0%} of episodes end early)"
+        if late is None:
+            return "unknown (all episodes end early)"
+        return figure(late) + ended * bool(self.ended)
+
+    def lines(self, who: str = "It") -> list[str]:
+        rewards, changes = (
+            [x for x in own if x is not None] for own in (self.reward, self.action_change)
+        )
+        if not rewards:
+            return [f"{who} did not get through a run of {self.steps:,} steps."]
+        ended = f" {self.ended:.0%} of the episodes ended early." if self.ended else ""
+        return [
+            f"{who} ran on for {self.steps:,} steps. A step's reward was {figure(rewards[0])} in "
+            f"the first tenth and {figure(rewards[-1])} in the last, where the action moved "
+            f"{changes[-1] if changes else 0:.1%} of its range a step.{ended}"
+        ]
+
+
+def long_run(
+    agent: Agent,
+    family: Family,
+    layout: Layout,
+    tasks: Sequence[Task],
+    key: PRNGKeyArray,
+    *,
+    steps: int,
+    stages: int,
+    deterministic: bool,
+) -> LongRun:
+    """A method that cannot adapt as it runs first adapts for `stages`."""
+    method, spec = agent._method, family.spec
+    if spec.team is not None:
+        raise InputError("--run-for is for one agent, with no --discount-rate.")
+    plan, tenth = method.plan(spec), np.arange(steps) * TENTHS // steps
+    size = min(scoring_batch(plan), len(tasks))
+    row_bytes = 30 * spec.observation.size + 32 * spec.action.size + 200
+    require_memory(size * steps * row_bytes, "This evaluation", "Lower --run-for or --tasks.")
+    totals, lengths = np.zeros((2, 2, TENTHS)), []
+    tripped, early, late = list[bool](), list[np.ndarray](), list[np.ndarray]()
+    with (
+        sampler_for(family, layout) as usual,
+        sampler_for(Endless(family, steps), layout) as endless,
+    ):
+        for start in range(0, len(tasks), size):
+            batch, state = tasks[start : start + size], agent.state
+            for stage in range(0 if plan.trial else stages):
+                state = method.adapt(state, usual, batch, jax.random.fold_in(key, start + stage))
+            streams = task_streams(key, range(start, start + len(batch)), 1)
+            try:
+                rollout = endless._on_streams(method.actor(state, deterministic), batch, streams)
+            except RunError as error:
+                if not str(error).startswith(family.name):
+                    raise
+                raise FailsLate(
+                    f"{family.name} cannot run on for {steps:,} steps. {error}"
+                ) from error
+            if _freezes(rollout, spec.horizon):
+                raise CannotRunOn(
+                    f"{family.name} cannot run on: after {spec.horizon:,} steps it stands still "
+                    "and pays nothing. Have it go on stepping once it has reported its time limit."
+                )
+            valid, moves = rollout.valid[:, 0], action_changes(spec.action, rollout.action[:, 0])
+            has_last = valid & (np.arange(steps) > 0)[None]
+            failed = trips(family, rollout, rollout.valid, steps)[:, 0]
+            reward, paid = rollout.reward[:, 0], valid
+            if on_end(family) == "failure":  # each step that is left is charged, where it falls
+                is_left = failed[:, None] & (
+                    np.arange(steps)[None] >= valid.sum(axis=1)[:, None] - 1
+                )
+                worst = reward.min(axis=1, where=~is_left, initial=family.worst_reward())
+                reward, paid = np.where(is_left, worst[:, None], reward), valid | is_left
+            tripped += failed.tolist()
+            for own, rows in zip(reward, paid, strict=True):
+                early.append(own[rows][: min(spec.horizon, steps // 2)])
+                late.append(own[rows][steps // 2 :])
+            for total, values, rows in zip(totals, (reward, moves), (paid, has_last), strict=True):
+                total += [
+                    np.bincount(tenth, x.sum(axis=0, dtype=float)) for x in (values * rows, rows)
+                ]
+            lengths += valid.sum(axis=1).tolist()
+        failures = endless.usage.failures
+    # A time limit ends every episode that reaches it. Trips come at different steps.
+    longest, reached = max(lengths), [each for each in lengths if each >= spec.horizon]
+    is_limit = longest < steps and set(reached) == {longest} and len(reached) > len(lengths) / 2
+    if is_limit and (longest == spec.horizon or on_end(family) != "failure" or not any(tripped)):
+        raise FailsLate(
+            f"{family.name} cannot run on: it ends its episode by itself after {longest:,} steps. "
+            + (_RAISE_LIMIT if family.backend == "vector" else _TRUNCATE)
+        )
+    rewards, changes = ([float(x / n) if n else None for x, n in each.T] for each in totals)
+    pooled = np.concatenate(early, dtype=float)
+    return LongRun(
+        steps,
+        rewards,
+        changes,
+        ended=float(np.mean(np.less(lengths, steps))),
+        tripped=max(sum(tripped), failures) / len(tasks),
+        early=[float(own.mean()) for own in early],
+        late=[float(own.mean()) if own.size else None for own in late],
+        scale=float(min(abs(pooled.mean()), pooled.std())) + NEGLIGIBLE * abs(float(pooled.mean())),
+    )
+
+
+def _freezes(rollout: Rollout, horizon: int) -> bool:
+    """Whether every episode that reaches the limit comes to a dead stop exactly there."""
+    if rollout.valid.shape[2] <= horizon or not (reached := rollout.valid[..., horizon]).any():
+        return False
+    is_still = ((rollout.final_obs == rollout.obs).all(axis=-1) & (rollout.reward == 0))[reached]
+    return bool(is_still[:, horizon:].all() and not is_still[:, horizon - 1].any())
+
+
+def action_changes(space: ActionSpace, actions: np.ndarray) -> np.ndarray:
+    """From each step of [..., T, action] to the next, as a mean share of the range.
+
+    A component without bounds has the range ±1, and a discrete one changes by all or nothing.
+    """
+    if isinstance(space, Box):
+        actions = np.clip(actions, *space.policy_bounds) / 2
+    moves = np.abs(np.diff(actions, axis=-2, prepend=actions[..., :1, :]))
+    return (moves if isinstance(space, Box) else moves > 0).mean(axis=-1)

@@ -1,0 +1,192 @@
+"""Whether to deploy a controller. Every headline, colour and piece of advice follows from this.
+
+A plant is deployed on its first episode, so that is the one that is judged.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from quickstudy.core.errors import listed
+from quickstudy.core.intervals import Estimate, figure
+from quickstudy.proof.long_run import LongRun
+from quickstudy.proof.stages import NEGLIGIBLE, Stage
+
+RISK = 0.05  # the share of episodes that may break a limit
+
+Veto = Literal["trips", "limit", "long_run", "baseline"]
+
+# In units of a long run's `scale`: a fall in the mean reward that matters, and one on a single task
+# that means the plant is lost.
+_DECAY, _LOSS = 0.5, 3.0
+_NOTICEABLE_MOVE = 0.001  # of an action's range, in a step
+
+
+class Contender(NamedTuple):
+    name: str
+    curve: Sequence[Stage]
+    long_run: LongRun | None
+
+    @property
+    def tripped(self) -> float:
+        return max(stage.tripped for stage in self.curve)
+
+    def breaks(self, limit: str) -> float:
+        return max((stage.limits or {}).get(limit, 0.0) for stage in self.curve)
+
+
+class Rival(NamedTuple):
+    """A baseline, with the controller's lead over it and its own over random actions."""
+
+    own: Contender
+    lead: Estimate
+    over_random: Estimate
+
+
+@dataclass(frozen=True)
+class Verdict:
+    controller: str
+    deploy: bool | None  # None without a baseline, unless something vetoes
+    vetoes: tuple[Veto, ...]
+    reasons: tuple[str, ...]  # a sentence for each veto, and for proof that is still missing
+    cautions: tuple[str, ...]
+    headline: str
+
+    @property
+    def mood(self) -> Literal["good", "bad", "plain"]:
+        return "plain" if self.deploy is None else "good" if self.deploy else "bad"
+
+    def lines(self) -> list[str]:
+        return [self.headline, *self.reasons[1:], *(f"Caution: {x}" for x in self.cautions)]
+
+
+def judge(
+    ours: Contender,
+    rivals: Sequence[Rival],
+    random: Stage,
+    cautions: Sequence[str] = (),
+    unproven: Sequence[str] = (),
+) -> Verdict:
+    """`cautions` are from other measurements, and `unproven` says what proof is missing."""
+    baselines = [rival.own for rival in rivals]
+    found: Mapping[Veto, list[str]] = {
+        "trips": [*_trips(ours, baselines)],
+        "limit": [*_breaches(ours)],
+        "long_run": [*_decay(ours, baselines)],
+        "baseline": [*_straw_men(rivals, random)],
+    }
+    vetoes = tuple(code for code, reasons in found.items() if reasons)
+    reasons = [reason for each in found.values() for reason in each]
+    is_ahead = all(_side(ours, rival) > 0 for rival in rivals)
+    if vetoes:
+        deploy, headline = False, f"Do not deploy the controller. {reasons[0]}"
+    elif not rivals:
+        deploy, headline = None, "There is no baseline to judge the controller by."
+    elif is_ahead and unproven:
+        deploy, reasons = False, [*unproven]
+        headline = f"The controller is not proven yet. {reasons[0]}"
+    else:
+        deploy, headline = is_ahead, " ".join(_against(ours, rival) for rival in rivals)
+    behind = [text for baseline in baselines for text in _behind(ours, baseline)]
+    return Verdict(ours.name, deploy, vetoes, (*reasons,), (*behind, *cautions), headline)
+
+
+def _side(ours: Contender, rival: Rival) -> int:
+    return rival.lead.sign(NEGLIGIBLE * abs(ours.curve[0].returns.mean))
+
+
+def _against(ours: Contender, rival: Rival) -> str:
+    verb = {1: "beats", 0: "cannot be told from", -1: "is behind"}[_side(ours, rival)]
+    scores = " against ".join(figure(x.curve[0].returns.mean) for x in (ours, rival.own))
+    return (
+        f"The controller {verb} {rival.own.name} in its first episode: {scores}, a difference of "
+        f"{rival.lead}."
+    )
+
+
+def _trips(ours: Contender, baselines: Sequence[Contender]) -> Iterator[str]:
+    safest = min(baselines, key=lambda each: each.tripped, default=None)
+    if ours.tripped > (safest.tripped if safest else 0):
+        theirs = f", and {safest.name} {_share(safest.tripped)}" if safest else ""
+        yield f"It ends {_share(ours.tripped)} of episodes in failure{theirs}."
+
+
+def _breaches(ours: Contender) -> Iterator[str]:
+    for limit in ours.curve[0].limits or ():
+        if (share := ours.breaks(limit)) > RISK:
+            yield f"It breaks {limit} in {_share(share)} of episodes, where {RISK:.0%} may."
+
+
+def _decay(ours: Contender, baselines: Sequence[Contender]) -> Iterator[str]:
+    """What every baseline suffers as well is the plant's doing."""
+    if (run := ours.long_run) is None:
+        return
+    others = [each.long_run for each in baselines if each.long_run]
+    where = f"In a run of {run.steps:,} steps"
+    if run.tripped > min((each.tripped for each in others), default=0):
+        share = f" in {_share(run.tripped)} of episodes" * bool(run.early)
+        yield f"{where}, it loses the plant{share}."
+        return
+    early, late = np.array([run.early, run.late], float)
+    theirs = np.fmax.reduce(
+        [np.array(x.late, float) for x in others] or [np.full(len(late), np.inf)]
+    )
+    ran = ~np.isnan(late)
+    if not ran.any():
+        return
+    early, late, theirs = early[ran], late[ran], np.nan_to_num(theirs[ran], nan=-np.inf)
+    is_lost = early - late > _LOSS * np.maximum(run.scale, early.max() - early)
+    decays = Estimate.of((early - late)[:, None]).sign(_DECAY * run.scale) > 0
+    if (lost := is_lost & (late < theirs - run.scale)).any() and not lost.all():
+        early, late, where = (
+            early[lost],
+            late[lost],
+            f"{where}, on {lost.sum()} of {len(ran)} tasks",
+        )
+    elif not (lost.any() or (decays and (late < theirs).mean() > 0.5)):
+        return
+    fall = f"from {figure(early.mean())} to {figure(late.mean())}"
+    yield f"{where}, its reward per step falls {fall}."
+
+
+def _straw_men(rivals: Sequence[Rival], random: Stage) -> Iterator[str]:
+    for rival in rivals:
+        # Random returns can be so skewed that Student's interval of the difference says nothing.
+        score = rival.own.curve[0].returns.mean
+        ceiling = np.inf if random.returns.high is None else random.returns.high
+        if rival.over_random.sign() <= 0 and score <= ceiling:
+            yield (
+                f"{rival.own.name} is no better than random actions, {figure(score)} against "
+                f"{figure(random.returns.mean)}, so a lead over it proves nothing."
+            )
+
+
+def _behind(ours: Contender, other: Contender) -> Iterator[str]:
+    name, worsts = other.name, [each.curve[0].worst for each in (ours, other)]
+    if worsts[0] is not None and worsts[1] is not None and worsts[0] < worsts[1]:
+        yield f"In the worst 5% of tasks it is behind {name}: {_pair(worsts[0], worsts[1])}."
+    limits = [x for x in ours.curve[0].limits or () if other.breaks(x) < ours.breaks(x) <= RISK]
+    if limits:
+        yield f"It breaks {listed(limits, 'and')} more often than {name} does."
+    if ours.long_run is None or other.long_run is None:
+        return
+    late, theirs = ours.long_run.late_mean(), other.long_run.late_mean()
+    if late is not None and theirs is not None and late < theirs:
+        yield f"Late in a long run it is behind {name}: {_pair(late, theirs)} a step."
+    move, theirs = ours.long_run.movement(), other.long_run.movement()
+    if move > theirs + _NOTICEABLE_MOVE:
+        yield (
+            f"Its actions show more movement than {name}'s: {move:.1%} of their range a step, "
+            f"against {theirs:.1%}."
+        )
+
+
+def _pair(ours: float, theirs: float) -> str:
+    is_hidden = figure(ours) == figure(theirs)
+    return " against ".join(f"{x:.5g}" if is_hidden else figure(x) for x in (ours, theirs))
+
+
+def _share(share: float) -> str:
+    return f"{100 * share:.3g}%"

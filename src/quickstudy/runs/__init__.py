@@ -1,0 +1,1 @@
+"""Training, and the agent that results. Start at `run`, then `loop` and `agent`."""

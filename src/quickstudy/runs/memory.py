@@ -1,0 +1,103 @@
+"""Refuse a run that is too large: for the memory, or in one iteration for its budget."""
+
+from typing import Any
+
+from quickstudy.core import activity
+from quickstudy.core.errors import InputError
+from quickstudy.core.family import Family
+from quickstudy.core.options import flag
+from quickstudy.core.protocols import Algorithm
+from quickstudy.core.types import Plan
+from quickstudy.plants.checks.refusals import require_memory
+from quickstudy.plants.checks.timing import Timing, time_episodes
+from quickstudy.runs.closing_sizes import closing_bytes
+from quickstudy.runs.forecast import Forecast
+from quickstudy.runs.scoring import scoring_bytes, validation_episodes
+from quickstudy.runs.storage.config import Budget
+from quickstudy.sampling.layout import Layout, can_use_workers
+from quickstudy.sampling.process import call_isolated
+
+_PROCESS_BYTES = 700 << 20  # JAX and its compiled programs
+_LARGE_BYTES = 2 << 30
+_MOST_OVERRUN = 3  # times --steps
+# Steps of an iteration that any budget may have. A frugal method makes an update for each.
+_SMALL_ITERATION, _SMALL_FRUGAL_ITERATION = 250_000, 20_000
+_TIMING_SECONDS = 2.0
+_SIZE_OPTIONS = (
+    "meta_batch_size",
+    "fast_batch_size",
+    "trial_episodes",
+    "buffer_size",
+    "batch_size",
+    "num_envs",
+    "rollout_steps",
+    "hidden_sizes",
+)
+
+
+def peak_bytes(plan: Plan, family: Family) -> float:
+    """Of the main process. Validating and evaluating take whole episodes, which for a method that
+    trains on a few rows at a time can be the largest part."""
+    spec, episodes = family.spec, validation_episodes(plan)
+    validating = scoring_bytes(plan, spec, plan.tasks, episodes, plan.stages) * plan.rewarded
+    working = max(plan.memory_bytes, validating, closing_bytes(plan, family))
+    return _PROCESS_BYTES + plan.replay_bytes + working
+
+
+def require_memory_for_run(algorithm: Algorithm[Any], family: Family) -> None:
+    """Refuse more than the machine has, and announce a large need."""
+    plan = algorithm.plan(family.spec)
+    sizes = [flag(name) for name in _SIZE_OPTIONS if hasattr(algorithm, name)]
+    advice = f"Lower {', '.join([*sizes, '--horizon'])}."
+    require_memory(plan.memory_bytes, "An iteration", advice)
+    needed = peak_bytes(plan, family)
+    if plan.replay_bytes > needed / 2:
+        require_memory(needed, "A run with this replay buffer", "Lower --buffer-size.")
+    require_memory(needed, "This run", advice)
+    if needed >= _LARGE_BYTES:
+        buffer = ", once its replay buffer is full" * (plan.replay_bytes > needed / 10)
+        activity.tell(f"This run will need up to {needed / 2**30:.1f} GiB of memory{buffer}.")
+
+
+def require_iteration_within_budget(
+    plan: Plan, family: Family, budget: Budget, layout: Layout
+) -> None:
+    """However small the budget, a run takes one iteration. Refuse a long one far beyond --steps."""
+    horizon, small = (
+        family.spec.horizon,
+        _SMALL_FRUGAL_ITERATION if plan.frugal else _SMALL_ITERATION,
+    )
+    steps = _first_iteration_steps(plan, horizon, horizon)
+    if budget.steps is None or steps <= (most := max(small, _MOST_OVERRUN * budget.steps)):
+        return
+    if family.backend == "host" and not plan.rows:  # its episodes may end long before the horizon
+        if layout.workers != 0 and can_use_workers(family):
+            timing = call_isolated(time_episodes, family, _TIMING_SECONDS, timeout=layout.timeout)
+        else:
+            timing = time_episodes(family, _TIMING_SECONDS)
+        steps = _first_iteration_steps(plan, horizon, (timing and timing.length) or horizon)
+    if steps > most:
+        shorter = f"shorten the episodes, of up to {horizon:,} steps, with --horizon"
+        raise InputError(
+            f"The first iteration alone would take about {steps:,} steps, and --steps is "
+            f"{budget.steps:,}. Give --steps {steps} or more, or "
+            f"{'make an iteration smaller' if plan.rows else shorter}."
+        )
+
+
+def _first_iteration_steps(plan: Plan, horizon: int, length: float) -> int:
+    """If episodes last `length` steps."""
+    plan = plan._replace(other_steps=round(plan.other_steps * length / horizon))
+    return round(Forecast(plan, horizon, Timing(0, length=length), 0, 1).steps(warm_up=True))
+
+
+def require_room_for_envs(plan: Plan, family: Family, layout: Layout) -> None:
+    slots, cap = plan.tasks * plan.episodes, layout.max_envs
+    if plan.rows and (cap or slots) < slots:
+        raise InputError(
+            f"This run keeps {slots} environments alive, so --num-envs cannot be {cap}."
+        )
+    live = min(cap or (slots if plan.rows else 0), slots)
+    if layout.ray is None and (cost := family.known_cost):
+        needed = live * cost.memory_bytes
+        require_memory(needed, f"{live} copies of {family.name}", "Lower --num-envs.")

@@ -1,0 +1,222 @@
+"""Adapt to tasks, and score each stage of that on episodes that it has not yet learned from."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from quickstudy.core.episodes import (
+    agent_totals,
+    by_episode,
+    slot_returns,
+    slot_successes,
+    steps_to_success,
+)
+from quickstudy.core.family import Family
+from quickstudy.core.protocols import Algorithm
+from quickstudy.core.spaces import flat_dtype
+from quickstudy.core.tasks import Task
+from quickstudy.core.teams import Account, Team
+from quickstudy.core.types import Plan, Rollout, Spec
+from quickstudy.sampling.batched_actor import of_tasks
+from quickstudy.sampling.request import slot_streams, task_streams
+from quickstudy.sampling.sampler import Sampler
+
+SCORED_EPISODES, EPISODES_ON_ONE_TASK = 10, 100
+_FRUGAL_BATCH = 20
+
+# Given a stage, a batch's scored rollout, and which of each slot's episodes is that stage's.
+OnEpisodes = Callable[[int, Rollout, int], None]
+
+
+class StageScores(NamedTuple):
+    env_steps: float  # mean experience on a task before this stage
+    returns: np.ndarray  # this and the rest are [tasks, episodes]
+    successes: np.ndarray
+    steps_to_success: np.ndarray
+    agents: np.ndarray  # a team's totals, with two more axes: its agents, and an Account's fields
+
+    def aim(self, team: Team | None) -> float:
+        """What training tries to raise."""
+        timed = team is not None and team.discount_rate is not None
+        return float(self.agents[..., 1].mean() if timed else self.returns.mean())
+
+
+def validation_episodes(plan: Plan) -> int:
+    """Where a method trains on one slot per task, ten would dwarf the training."""
+    return 1 if plan.episodes == 1 else SCORED_EPISODES
+
+
+def scoring_batch(plan: Plan) -> int:
+    """The training's size bounds memory and reuses its programs, unless that is tiny."""
+    return max(plan.tasks, _FRUGAL_BATCH) if plan.frugal else plan.tasks
+
+
+def scored_rounds(plan: Plan) -> int:
+    """Of an evaluation: each stage, the swap, and for a trial an episode to set against that."""
+    return plan.stages + 1 + bool(plan.stages) + (plan.trial and not plan.frugal)
+
+
+def scoring_bytes(plan: Plan, spec: Spec, tasks: int, episodes: int, stages: int) -> float:
+    batch = min(scoring_batch(plan), tasks)
+    obs_bytes = spec.observation.size * np.dtype(flat_dtype(spec.observation)).itemsize
+    row_bytes = (9 if plan.trial else 6) * obs_bytes + 32 * (spec.action.size + 2)
+    rows = batch * spec.horizon * (stages + 1 if plan.trial else 1)
+    rollouts = episodes * (rows * row_bytes + 16 * tasks * (stages + 1))
+    adapting_bytes = plan.memory_bytes * batch / plan.tasks if stages else 0
+    return max(rollouts, adapting_bytes)
+
+
+def default_episodes(family: Family, tasks: int) -> int:
+    return EPISODES_ON_ONE_TASK if tasks == 1 else family.scored_episodes or SCORED_EPISODES
+
+
+def episodes_of_a_skill(algorithm: Any, total: int) -> int:
+    return max(total // algorithm.num_skills, SCORED_EPISODES)
+
+
+def validation_scores(
+    algorithm: Algorithm[Any],
+    state: Any,
+    sampler: Sampler,
+    tasks: Sequence[Task],
+    key: PRNGKeyArray,
+) -> list[StageScores]:
+    """Of the stages that training aims at: all of a trial, or else the last."""
+    plan, batches = algorithm.plan(sampler.spec), []
+    for start in range(0, len(tasks), plan.tasks):
+        own = tasks[start : start + plan.tasks]
+        randomness = _randomness(key, start, len(own), validation_episodes(plan), plan.trial)
+        batch = _Batch(algorithm, state, sampler, own, *randomness, False, ())
+        if plan.trial:
+            batches.append([*batch.in_one_trial(plan.stages + 1)])
+        else:
+            *_, (adapted, spent) = batch.adapting(plan.stages)
+            batches.append([batch.scored(plan.stages, adapted, spent)])
+    return _joined(batches)
+
+
+def score_stages(
+    algorithm: Algorithm[Any],
+    state: Any,
+    sampler: Sampler,
+    tasks: Sequence[Task],
+    key: PRNGKeyArray,
+    *,
+    last: int,
+    episodes: int,
+    deterministic: bool,
+    paired: bool,
+    on_progress: Callable[[float], None] | None,
+    on_episodes: Sequence[OnEpisodes],
+) -> tuple[list[StageScores], np.ndarray | None]:
+    """Every stage's scores, and the swap gains, [tasks, episodes].
+
+    Stages that are scored apart meet the same starts, so a difference between them is not luck.
+    With `paired`, the last stage's starts are also the same for every method.
+    """
+    plan = algorithm.plan(sampler.spec)
+    size, batches, swap_gains = scoring_batch(plan), [], []
+    is_trial, swaps = plan.trial, last > 0 and len(tasks) > 1
+    in_trial = is_trial * (last if paired else last + 1)
+    for start in range(0, len(tasks), size):
+        own = tasks[start : start + size]
+        streams, adapting_key = _randomness(key, start, len(own), episodes, is_trial)
+        if paired:
+            streams = scored_streams(key, range(start, start + len(own)), episodes)
+        batch = _Batch(
+            algorithm, state, sampler, own, streams, adapting_key, deterministic, on_episodes
+        )
+        scores = [*batch.in_one_trial(in_trial)] if in_trial else []
+        for stage, (adapted, spent) in enumerate(
+            batch.adapting(last * (swaps or in_trial <= last))
+        ):
+            if stage >= in_trial:
+                scores.append(batch.scored(stage, adapted, spent))
+            if on_progress is not None:
+                on_progress((start + len(own) * (stage + 1) / (last + 1)) / len(tasks))
+        batches.append(scores)
+        if swaps:
+            usual = scores[-1].returns if in_trial <= last else batch.returns(adapted, 0)
+            if len(own) == 1:  # it has no neighbour in its batch
+                *_, (adapted, _) = batch._replace(tasks=[tasks[start - 1]]).adapting(last)
+            swap_gains.append(usual - batch.returns(adapted, 1))
+    return _joined(batches), np.concatenate(swap_gains) if swaps else None
+
+
+def _randomness(
+    key: PRNGKeyArray, start: int, tasks: int, episodes: int, is_trial: bool
+) -> tuple[np.ndarray, PRNGKeyArray]:
+    """A batch's streams for scoring, and its key for adapting."""
+    own = jax.random.fold_in(key, start)
+    scoring_key, adapting_key = jax.random.split(own)
+    return slot_streams(own if is_trial else scoring_key, tasks, episodes), adapting_key
+
+
+def scored_streams(key: PRNGKeyArray, numbers: range, episodes: int) -> np.ndarray:
+    """Those on which a paired evaluation plays the tasks of these numbers."""
+    return task_streams(jax.random.split(key)[0], numbers, episodes)
+
+
+def _joined(batches: list[list[StageScores]]) -> list[StageScores]:
+    return [
+        StageScores(
+            sum(x.env_steps * len(x.returns) for x in parts) / sum(len(x.returns) for x in parts),
+            *map(np.concatenate, zip(*(each[1:] for each in parts), strict=True)),
+        )
+        for parts in zip(*batches, strict=True)
+    ]
+
+
+class _Batch(NamedTuple):
+    algorithm: Algorithm[Any]
+    state: Any
+    sampler: Sampler
+    tasks: Sequence[Task]
+    streams: np.ndarray  # of the scored episodes
+    adapting_key: PRNGKeyArray
+    deterministic: bool
+    on_episodes: Sequence[OnEpisodes]
+
+    def adapting(self, last: int) -> Iterator[tuple[Any, float]]:
+        """The state at each stage, and the mean steps that a task has taken to get there."""
+        state, spent, usage = self.state, 0, self.sampler.usage
+        yield state, 0.0
+        for stage in range(1, last + 1):
+            before, key = usage.env_steps, jax.random.fold_in(self.adapting_key, stage)
+            state = self.algorithm.adapt(state, self.sampler, self.tasks, key)
+            spent += usage.env_steps - before
+            yield state, spent / len(self.tasks)
+
+    def scored(self, stage: int, state: Any, spent: float) -> StageScores:
+        actor = self.algorithm.actor(state, self.deterministic)
+        rollout = self.sampler._on_streams(actor, self.tasks, self.streams)
+        for note in self.on_episodes:
+            note(stage, rollout, 0)
+        scores = (slot_returns(rollout), slot_successes(rollout))
+        steps, agents = steps_to_success(rollout, 1)[..., 0], self._agents(rollout, 1)[:, :, 0]
+        return StageScores(spent, *scores, steps, agents)
+
+    def returns(self, state: Any, shift: int) -> np.ndarray:
+        """With what was learned on the task that lies `shift` places before."""
+        actor = self.algorithm.actor(state, self.deterministic)
+        actor = of_tasks(actor, np.roll(range(len(self.tasks)), shift))
+        return slot_returns(self.sampler._on_streams(actor, self.tasks, self.streams))
+
+    def in_one_trial(self, quota: int) -> Iterator[StageScores]:
+        actor = self.algorithm.actor(self.state, self.deterministic)
+        rollout = self.sampler._on_streams(actor, self.tasks, self.streams, quota)
+        returns, lengths, successes = by_episode(rollout, quota)
+        steps, agents = steps_to_success(rollout, quota), self._agents(rollout, quota)
+        for stage in range(quota):
+            for note in self.on_episodes:
+                note(stage, rollout, stage)
+            spent = float(lengths[..., :stage].sum(axis=-1).mean())
+            yield StageScores(spent, *(x[:, :, stage] for x in (returns, successes, steps, agents)))
+
+    def _agents(self, rollout: Rollout, quota: int) -> np.ndarray:
+        if (team := self.sampler.spec.team) is None:
+            return np.zeros((*rollout.valid.shape[:2], quota, 0, len(Account._fields)))
+        return agent_totals(team, rollout, quota)

@@ -1,0 +1,1 @@
+"""A run's folder, with its config and checkpoints. Start at `folder`."""

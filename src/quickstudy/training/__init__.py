@@ -1,1 +1,0 @@
-"""Starting a run, and the loop that takes it to its budget."""
