@@ -52,13 +52,14 @@ def main() -> None:
         supervisor.supervised()
     sys.stderr = errors
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    sys.unraisablehook = activity.interrupt_again
     sys.breakpointhook = _break_at_the_terminal
     # Importing and tracing make many objects that last, which the default would scan over and over.
     gc.set_threshold(20_000, 50)
     try:
         with Interrupts():
-            import_module("quickstudy.core.machine").IS_COMMAND.set()
-            import_module("quickstudy.plants.names").register_with_gymnasium()
+            _imported("core.machine").IS_COMMAND.set()
+            _imported("plants.names").register_with_gymnasium()
             status = run(sys.argv[1:], results, started)
             results.close()
     except BrokenPipeError:  # as in `quickstudy list | head -1`
@@ -101,16 +102,21 @@ def _dispatch(arguments: Sequence[str], process_started: float | None) -> str:
             f"There are: {', '.join(COMMANDS)}."
         )
 
-    from quickstudy.cli.parser import HelpWanted  # it imports NumPy, which must follow the fork
-
+    parser = _imported("cli.parser")  # it imports NumPy, which must follow the fork
     try:
         with (
             displayed(f"quickstudy {name}", process_started),
             activity.allowing(watchdog.DEFAULT_TIMEOUT),
         ):
-            return import_module(f"quickstudy.cli.{name}_command").run(rest)
-    except HelpWanted as wanted:
+            return _imported(f"cli.{name}_command").run(rest)
+    except parser.HelpWanted as wanted:
         return str(wanted)
+
+
+def _imported(module: str) -> Any:
+    """Ctrl-C waits for the import, since JAX's native start-up can crash if it is interrupted."""
+    with Interrupts() as interrupts, interrupts.held():
+        return import_module(f"quickstudy.{module}")
 
 
 def _break_at_the_terminal(*arguments: Any, **named: Any) -> None:

@@ -5,7 +5,9 @@ whether anyone is looking.
 """
 
 import math
+import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -116,6 +118,15 @@ def in_words(seconds: float) -> str:
 # Ctrl-C and SIGTERM stop the work at once, but never in the middle of saving it.
 
 _ECHO_SECONDS = 0.5  # a signal to the whole group comes twice, as the supervisor passes it on
+
+
+def interrupt_again(unraisable: Any) -> None:
+    """For `sys.unraisablehook`. Python drops an interrupt that lands in a collector's callback."""
+    if unraisable.exc_type is not KeyboardInterrupt:
+        return sys.__unraisablehook__(unraisable)
+    timer = threading.Timer(1.2 * _ECHO_SECONDS, os.kill, (os.getpid(), signal.SIGINT))
+    timer.daemon = True
+    return timer.start()
 
 
 class Interrupts:
