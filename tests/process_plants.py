@@ -4,6 +4,7 @@ import atexit
 import ctypes
 import datetime
 import os
+import random
 import sys
 import time
 from pathlib import Path
@@ -54,6 +55,30 @@ class SpillingWithError(Tank):
     def step(self, action):
         obs, reward, *_ = super().step(action)
         return obs, reward - 1, bool(obs[0] > 1), False, {}
+
+
+class Truncating(Tank):
+    """It reports a spill as truncated."""
+
+    def step(self, action):
+        obs, reward, *_ = super().step(action)
+        return obs, reward, False, bool(obs[0] > 1), {}
+
+
+class Shifts(Tank):
+    """Its time limit depends on the start, and not on the actions."""
+
+    def step(self, action):
+        obs, reward, *_ = super().step(action)
+        return obs, reward, False, self.steps >= 20 * self.state[1], {}
+
+
+class Done(Tank):
+    """It reports both a spill and its time limit as terminated."""
+
+    def step(self, action):
+        obs, reward, *_ = super().step(action)
+        return obs, reward + 1, bool(obs[0] > 1 or self.steps == 20), False, {}
 
 
 class Fouling(Tank):
@@ -166,6 +191,27 @@ class DatedPI(PI):
     def act(self, observation):
         last, self.now = getattr(self, "now", None), datetime.datetime.now()
         return self.over(observation, (self.now - (last or self.now)).total_seconds())
+
+
+class ScannedPI(PI):
+    """It integrates once a minute, by the date."""
+
+    def act(self, observation):
+        now = datetime.datetime.now(datetime.UTC)
+        self.due = getattr(self, "due", now + datetime.timedelta(minutes=1))
+        return self.over(observation, float(now > self.due))
+
+
+class DitheredPI(PI):
+    shared = np.random.default_rng(0)
+
+    def __init__(self):
+        super().__init__()
+        self.own = random.Random()
+
+    def act(self, observation):
+        dither = self.shared.normal(0, 1e-3) + self.own.gauss(0, 1e-3)
+        return np.clip(super().act(observation) + dither, 0, 1)
 
 
 class SharedPI(PI):

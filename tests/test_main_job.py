@@ -97,6 +97,27 @@ def test_a_study_gives_c_that_closes_the_loop_and_its_repeats_lose_nothing(tasks
     assert results()["controller.c"] not in (edited, before["controller.c"])
 
 
+class Creeping:
+    """Its action leaves the bounds long after the horizon. It also wants the reward."""
+
+    def __init__(self):
+        self.duty = 0.2
+
+    def act(self, observation):
+        self.duty += 0.01
+        return [self.duty]
+
+    def observe(self, reward, done):
+        assert reward < 0
+
+
+def test_a_baseline_that_fails_late_does_not_waive_the_long_run(tasks):
+    result = qs.study(tasks(), baseline=Creeping, steps=200, workers=0, **SMALL)
+    assert result.methods[0].long_run.steps == 200
+    assert any(x.startswith("Creeping has no long run") for x in result.verdict.cautions)
+    assert not qs.load("out/belief")._config.recipe.hide_reward, "or eval would hide it from both"
+
+
 def test_a_study_of_minutes_tunes_its_baseline_and_gives_a_verdict(cli):
     plants = REPOSITORY / "tests" / "process_plants.py"
     result = cli(

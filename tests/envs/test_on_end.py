@@ -1,11 +1,13 @@
 """`--on-end`: what a failure is charged on each back end, and when a study needs to be told."""
 
+import time
+
 import gymnasium as gym
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import key
-from process_plants import Spilling, Tank
+from process_plants import Shifts, Spilling, Tank, Truncating
 from simulators import box
 
 import quickstudy as qs
@@ -59,6 +61,27 @@ def test_where_every_step_costs_the_same_a_failure_saves_nothing(kind):
     assert len(totals) > 5 and (totals == -HORIZON * np.arange(1, len(totals) + 1)).all()
 
 
+class CompiledDocking(CompiledSpilling):
+    def step(self, *arguments):
+        *outcome, ends, _ = super().step(*arguments)
+        return *outcome, ends, {"is_success": ends}
+
+
+def docking():
+    return Spilling(says_success=True)
+
+
+@pytest.mark.parametrize(
+    "env",
+    [docking, CompiledDocking, lambda num_envs=1: gym.vector.SyncVectorEnv([docking] * num_envs)],
+)
+def test_an_ending_that_reports_success_is_not_charged(env):
+    with qs.Sampler(qs.tasks(env, horizon=HORIZON, on_end="failure"), workers=0) as sampler:
+        rollout = sampler.episodes(qs.RandomActor(sampler.spec), [{}], key(), slots=16)
+    returns, lengths, _ = by_episode(rollout, 1)
+    assert (lengths < HORIZON).any() and (returns == -lengths).all()
+
+
 def test_a_penalty_that_is_paid_once_is_not_charged_for_each_step():
     class Fined(Spilling):
         def step(self, action):
@@ -81,6 +104,10 @@ def test_a_penalty_that_is_paid_once_is_not_charged_for_each_step():
         (Spilling, {"env_args": {"reward": 1.0}}, False),
         (Spilling, {"env_args": {"says_success": True}}, False),
         (Tank, {}, False),
+        (Truncating, {}, True),
+        (Truncating, {"on_end": "failure"}, True),
+        (Truncating, {"on_end": "natural"}, False),
+        (Shifts, {}, False),
     ],
 )
 def test_an_ending_that_pays_is_found(env, options, pays):
@@ -100,3 +127,15 @@ def test_a_key_that_only_the_reward_shows_is_named():
     with pytest.raises(qs.InputError, match=r"^goal shows only in"):
         require_fair(qs.tasks("navigation"), True, pulse)
     assert require_fair(qs.tasks(Tank, vary=vary), False, pulse) is None
+
+
+def test_a_key_behind_a_slow_simulators_dead_time_is_not_refused():
+    class Analysed(Tank):
+        def step(self, action):
+            time.sleep(0.02)
+            obs, *rest = super().step(action)
+            return obs * (self.steps > 17), *rest
+
+    assert (
+        require_fair(qs.tasks(Analysed, vary={"inflow": "uniform(0.4,0.6)"}), True, pulse) is None
+    )

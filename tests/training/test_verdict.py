@@ -83,6 +83,16 @@ def test_a_lead_in_return_does_not_outweigh_a_veto(arguments, veto):
     assert found.verdict.headline.startswith("Do not deploy") and found.verdict.mood == "bad"
 
 
+@pytest.mark.parametrize("env", [plants.Truncating, plants.Done, plants.Shifts])
+def test_a_trip_is_seen_however_it_is_reported_and_a_time_limit_is_none(env):
+    family = qs.tasks(env, vary=INFLOW, on_end="failure")
+    spills = Level(*np.float32([5, 1.0 if env is not plants.Shifts else 0.5, 0.6]))
+    sizes = {"num_tasks": 20, "episodes": 1, "workers": 0}
+    found = qs.evaluate(agent_on(family, spills), family, baseline=plants.weak, **sizes)
+    assert ("trips" in found.verdict.vetoes) is (env is not plants.Shifts)
+    assert found.baselines[0].curve[0].tripped == 0
+
+
 def test_a_decay_that_the_baseline_shares_is_the_plants():
     assert evaluated(plants.Fouling).verdict.deploy
 
@@ -156,6 +166,7 @@ def test_a_share_of_the_gap_is_quoted_only_where_it_is_known(lead, gap, share):
         (plants.SampledPI, {"seconds": 30}, "SampledPI depends on the wall clock"),
         (plants.AliasedPI, {}, "AliasedPI depends on the wall clock"),
         (plants.DatedPI, {}, "DatedPI .* wall clock"),
+        (plants.ScannedPI, {}, "ScannedPI depends on the wall clock"),
         (plants.SharedPI, {}, "SharedPI .* keeps state in its module or class"),
         (plants.NeedsInfo, {}, "gets the observation alone"),
     ],
@@ -166,8 +177,9 @@ def test_a_baseline_that_would_lose_unfairly_is_refused(baseline, arguments, mes
         qs.evaluate(agent_on(family), family, baseline=baseline, baseline_arg=arguments, workers=0)
 
 
-def test_a_baseline_may_dither_and_time_itself():
-    found = evaluated(baseline=plants.TimedPI)
+@pytest.mark.parametrize("baseline", [plants.TimedPI, plants.DitheredPI])
+def test_a_baseline_may_dither_and_time_itself(baseline):
+    found = evaluated(baseline=baseline)
     assert found.baselines[0].curve[0].returns.mean > -1
 
 

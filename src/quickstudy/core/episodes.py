@@ -100,6 +100,11 @@ def charge(worst_reward: Any, steps_left: Any, xp: Any = np) -> Any:
     return xp.maximum(worst_reward * xp.maximum(steps_left, 0), -_LARGEST_CHARGE)
 
 
+def success_flag(info: Any) -> Any:
+    """What a step's `info` reports, or None."""
+    return info.get("success", info.get("is_success")) if info else None
+
+
 def one_number(reward: Any, name: str) -> float:
     try:
         array = np.asarray(reward)

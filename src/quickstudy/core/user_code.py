@@ -138,8 +138,10 @@ def source_digest(code: Any) -> bytes:
         if file in contents or any(map(Path(file).is_relative_to, _NOT_THE_USERS)):
             continue
         with suppress(OSError, SyntaxError, ValueError):  # it may have no source
-            contents[file] = Path(file).read_bytes()
-            for line in ast.parse(contents[file]).body:
+            contents[file] = b""
+            tree = ast.parse(Path(file).read_bytes())
+            contents[file] = ast.unparse(tree).encode()  # without comments and layout
+            for line in tree.body:
                 if isinstance(line, ast.Import):
                     waiting += [each.name for each in line.names]
                 elif isinstance(line, ast.ImportFrom):

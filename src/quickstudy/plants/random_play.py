@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from quickstudy.core.episodes import one_number
+from quickstudy.core.episodes import one_number, success_flag
 from quickstudy.core.errors import InputError, raised_by_user_code
 from quickstudy.core.family import Family
 from quickstudy.core.masks import flag_span
@@ -86,6 +86,10 @@ class Played(NamedTuple):
     terminated: bool
     reports_success: bool
     error: BaseException | None  # that cut it short
+    truncated: bool  # by the simulator, and not for want of time
+
+    def is_whole(self, horizon: int) -> bool:
+        return self.terminated or self.truncated or len(self.rewards) == horizon
 
 
 class _Step(NamedTuple):
@@ -107,6 +111,7 @@ def random_episodes(
     seconds: float = _SECONDS,
     steps: float = math.inf,
     pulse: Pulse = lambda task, step: None,
+    other_actions: bool = False,
 ) -> list[Played]:
     """One for each task and seed, until `seconds` or `steps` are spent in all.
 
@@ -118,9 +123,10 @@ def random_episodes(
     with closing(plant):
         for task, seed in trials:
             rows, error = list[_Step](), None
+            trial = Trial(seed, seed + _EPISODES * other_actions, _HOLDS[seed % len(_HOLDS)])
             with seeded_globals(seed):
                 try:
-                    for row in _episode(family, plant, task, seed, pulse):
+                    for row in _episode(family, plant, task, trial, pulse):
                         rows.append(row)
                         steps -= 1
                         if len(rows) > _FEWEST_STEPS and (time.monotonic() > deadline or steps < 0):
@@ -132,7 +138,8 @@ def random_episodes(
             if rows:
                 obs, rewards = np.array([x.obs for x in rows]), np.array([x.reward for x in rows])
                 reports = any(row.reports_success for row in rows)
-                found.append(Played(obs, rewards[1:], bool(rows[-1].terminated), reports, error))
+                terminated, truncated = bool(rows[-1].terminated), bool(rows[-1].truncated)
+                found.append(Played(obs, rewards[1:], terminated, reports, error, truncated))
             if time.monotonic() > deadline or steps < 0:
                 break
     return found
@@ -158,15 +165,15 @@ class _Failed(Exception):
     """Its cause is the simulator's own error."""
 
 
-def _episode(family: Family, plant: Any, task: Task, seed: int, pulse: Pulse) -> Iterator[_Step]:
-    script = Script(family, Trial(seed, seed, _HOLDS[seed % len(_HOLDS)]))
+def _episode(family: Family, plant: Any, task: Task, trial: Trial, pulse: Pulse) -> Iterator[_Step]:
+    script = Script(family, trial)
     watched, row = Watched(f"{family.name}, in a trial episode,"), None
     for step in range(family.spec.horizon + 1):
         pulse(task, step)
         try:
             with watched, np.errstate(over="ignore"):
                 if row is None:
-                    row = _Step(plant.reset(task, seed), 0.0, False, False, False)
+                    row = _Step(plant.reset(task, trial.seed), 0.0, False, False, False)
                 else:
                     row = plant.step(script.act(row.obs))
                 if not np.isfinite(np.float32(row.reward)) or not np.isfinite(row.obs).all():
@@ -198,7 +205,7 @@ class _Single:
         if info is FAILED:
             raise self._instance.error
         reward = one_number(reward, self._family.name)
-        reports = bool(info) and info.get("success", info.get("is_success")) is not None
+        reports = success_flag(info) is not None
         return _Step(observation.flatten(obs).copy(), reward, terminated, truncated, reports)
 
     def close(self) -> None:

@@ -283,6 +283,7 @@ def _stage(seeds: Sequence[Stage]) -> Stage:
         float(np.mean([each.worst or 0 for each in seeds])),
         float(np.mean([each.tripped for each in seeds])),
         limits or None,
+        float(np.mean([each.truncated_early for each in seeds])),
     )
 
 

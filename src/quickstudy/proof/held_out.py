@@ -165,7 +165,12 @@ def detailed_evaluation(
     curve, returns = _curve(scores, earlier_steps, family.spec.team), [x.returns for x in scores]
     failed = sampler.usage.failures / max(sampler.usage.episodes, 1)  # whatever --on-end says
     curve = tuple(
-        replace(stage, tripped=max(endings.tripped(n), failed), limits=limits.in_stage(n))
+        replace(
+            stage,
+            tripped=max(endings.tripped(n), failed),
+            limits=limits.in_stage(n),
+            truncated_early=endings.truncated_early(n),
+        )
         for n, stage in enumerate(curve)
     )
     swap_gain = None if swap_gains is None else Estimate.of(swap_gains)

@@ -78,14 +78,17 @@ def on_end(family: Family) -> str | None:
 
 
 def trips(family: Family, rollout: Rollout, rows: np.ndarray, horizon: int) -> np.ndarray:
-    """Whether the episode in each slot's `rows` terminated in failure, [K, E].
+    """Whether the episode in each slot's `rows` terminated in failure, [K, E]."""
+    return _fails(rollout.terminated, family, rollout, rows, horizon)
 
-    Unless --on-end says otherwise, it did if it ended before the time limit without success.
-    """
-    ended, meaning = (rollout.terminated & rows).any(axis=-1), on_end(family)
-    if meaning is not None:
-        return ended & (meaning == "failure")
-    return ended & (rows.sum(axis=-1) < horizon) & ~((rollout.success == 1) & rows).any(axis=-1)
+
+def _fails(
+    ends: np.ndarray, family: Family, rollout: Rollout, rows: np.ndarray, horizon: int
+) -> np.ndarray:
+    """An ending is a failure if it comes before the time limit and reports no success."""
+    if on_end(family) in ("success", "natural"):
+        return np.zeros(rows.shape[:2], bool)
+    return (ends & rows & (rollout.success != 1)).any(axis=-1) & (rows.sum(axis=-1) < horizon)
 
 
 class Endings:
@@ -95,14 +98,20 @@ class Endings:
         self._family = family
         self._ended: dict[int, list[np.ndarray]] = defaultdict(list)
         self._tripped: dict[int, list[np.ndarray]] = defaultdict(list)
+        self._truncated: dict[int, list[np.ndarray]] = defaultdict(list)
 
     def note(self, stage: int, rollout: Rollout, episode: int) -> None:
         rows = rows_of_episode(rollout, episode)
         self._ended[stage].append((rollout.terminated & rows).any(axis=-1))
-        self._tripped[stage].append(trips(self._family, rollout, rows, self._family.spec.horizon))
+        episodes = (self._family, rollout, rows, self._family.spec.horizon)
+        self._tripped[stage].append(trips(*episodes))
+        self._truncated[stage].append(_fails(rollout.truncated & ~rollout.terminated, *episodes))
 
     def ended(self) -> Estimate:
         return Estimate.of_shares(np.hstack([*map(np.concatenate, self._ended.values())]))
 
     def tripped(self, stage: int) -> float:
         return float(np.concatenate(self._tripped[stage]).mean())
+
+    def truncated_early(self, stage: int) -> float:
+        return float(np.concatenate(self._truncated[stage]).mean())

@@ -21,6 +21,7 @@ class Stage:
     worst: float | None = None  # the mean return of the worst 5% of tasks
     tripped: float = 0.0  # the share of episodes that end in failure
     limits: dict[str, float] | None = None  # the share of episodes that break each
+    truncated_early: float = 0.0  # the share that are truncated before the horizon
 
     def to_dict(self) -> dict[str, Any]:
         fields = dataclasses.asdict(self).items()

@@ -21,6 +21,7 @@ Veto = Literal["trips", "limit", "long_run", "baseline"]
 # In units of a long run's `scale`: a fall in the mean reward that matters, and one on a single task
 # that means the plant is lost.
 _DECAY, _LOSS = 0.5, 3.0
+_ROUNDING = 1e-9
 _NOTICEABLE_MOVE = 0.001  # of an action's range, in a step
 
 
@@ -32,6 +33,10 @@ class Contender(NamedTuple):
     @property
     def tripped(self) -> float:
         return max(stage.tripped for stage in self.curve)
+
+    @property
+    def ends_early(self) -> float:
+        return max(stage.tripped + stage.truncated_early for stage in self.curve)
 
     def breaks(self, limit: str) -> float:
         return max((stage.limits or {}).get(limit, 0.0) for stage in self.curve)
@@ -111,6 +116,12 @@ def _trips(ours: Contender, baselines: Sequence[Contender]) -> Iterator[str]:
     if ours.tripped > (safest.tripped if safest else 0):
         theirs = f", and {safest.name} {_share(safest.tripped)}" if safest else ""
         yield f"It ends {_share(ours.tripped)} of episodes in failure{theirs}."
+    # Some simulators report a trip as truncated. A time limit would stop a baseline as often.
+    elif safest and ours.ends_early > safest.ends_early + _ROUNDING:
+        yield (
+            f"The simulator stops {_share(ours.ends_early)} of its episodes early, and "
+            f"{_share(safest.ends_early)} of {safest.name}'s."
+        )
 
 
 def _breaches(ours: Contender) -> Iterator[str]:

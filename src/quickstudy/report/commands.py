@@ -37,7 +37,8 @@ def train_command(run: str, config: Config, iterations: int) -> str:
     if all(map(_has_flag, changed.values())):
         words = [config.algorithm, config.recipe.env]
         settings = {**(budget or vars(config.budget)), "seed": config.run.seed, **changed}
-        flags = [*_environment_flags(config.recipe), *_flags(settings), *_input_flags(config)]
+        recipe = dataclasses.replace(config.recipe, hide_reward=config.spec.hides_reward)
+        flags = [*_environment_flags(recipe), *_flags(settings), *_input_flags(config)]
     else:
         words = []
         flags = [_flag("config", str(Path(run, "config.json"))), *_flags(budget or {})]

@@ -120,6 +120,7 @@ def _method(written: Mapping[str, Any], everyone: list[Any]) -> Method:
             _estimate(stage["discounted_return"]) if stage.get("discounted_return") else None,
             worst=None if stage.get("worst") is None else _number(stage["worst"]),
             tripped=_number(stage.get("tripped", 0)),
+            truncated_early=_number(stage.get("truncated_early", 0)),
             limits={str(k): _number(x) for k, x in (stage.get("limits") or {}).items()} or None,
         )
         for stage in written["curve"]

@@ -75,6 +75,8 @@ class Run:
 
         departs = self.fingerprint and self.fingerprint.departs_from(folder.path, again)
         if departs is None:  # then only its name can tell, without that of its file
+            if self.fingerprint is not None:
+                warn(f"{folder.name} has no fingerprint, so an edited simulator would go unseen.")
             names = (folder.read_config().env_name, self.family.name)
             return len({name.rpartition(":")[2] for name in names}) > 1
         return departs

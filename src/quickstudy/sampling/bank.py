@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from quickstudy.core.episodes import one_number
+from quickstudy.core.episodes import one_number, success_flag
 from quickstudy.core.errors import ON_FAILURE, InputError, RunError, raised_by_user_code
 from quickstudy.core.family import Family
 from quickstudy.core.protocols import Instance
@@ -173,7 +173,7 @@ class Bank:
         return ended
 
     def _record_info(self, env_id: int, info: dict[str, Any]) -> None:
-        if (flag := info.get("success", info.get("is_success"))) is not None:
+        if (flag := success_flag(info)) is not None:
             self._out.success[env_id] = bool(flag)
         for name, shape in self._info_shapes:
             if name in info:

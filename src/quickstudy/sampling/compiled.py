@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from quickstudy.core import activity
+from quickstudy.core.episodes import success_flag
 from quickstudy.core.errors import InputError, RunError, raised_by_user_code
 from quickstudy.core.protocols import Dynamics
 from quickstudy.core.tasks import Task, describe_task
@@ -87,7 +88,7 @@ class CompiledPool(NamedTuple):
 
 
 def _success(info: dict[str, Array]) -> Array:
-    flag = info.get("success", info.get("is_success"))
+    flag = success_flag(info)
     return jnp.int8(NO_SUCCESS_FLAG) if flag is None else jnp.asarray(flag, bool).astype(jnp.int8)
 
 

@@ -148,6 +148,7 @@ def require_same_settings(folder: RunFolder, wanted: Config, algorithm: Any) -> 
         named = {"algorithm": config.algorithm, **recipe_to_json(config.recipe), **config.options}
         # These change no step that was learned from.
         del named["import_path"], named["on_failure"], named["allow_no_effect"]
+        named["hide_reward"] = config.spec.hides_reward
         named["on_end"] = named["on_end"] if named["on_end"] == "failure" else None
         return json.loads(json.dumps(named | vars(config.run) | vars(config.inputs), default=repr))
 
@@ -168,8 +169,8 @@ def require_same_settings(folder: RunFolder, wanted: Config, algorithm: Any) -> 
 def require_same_simulator(folder: RunFolder, run: Run) -> None:
     if run.simulator_changed(folder):
         raise InputError(
-            f"{run.family.name} has changed since {folder.name} was trained on it: the same seeds "
-            "and actions give other episodes. Restore it, or give a new folder with --out."
+            f"{run.family.name} has changed since {folder.name} was trained on it, in its "
+            "episodes, its numbers or its code. Restore it, or give a new folder with --out."
         )
 
 

@@ -5,6 +5,7 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -103,18 +104,25 @@ def measure(
     cases = {"On a typical task": tasks[typical], "On the worst task": tasks[worst]}
     length, ran = options.run_for or _HORIZONS * family.spec.horizon, {}
 
+    failed: dict[str, str] = {}  # why a baseline has no long run
+
     def run_on() -> None:
         sizes: dict[str, Any] = {"steps": length, "stages": 0, "deterministic": True}
-        # The others go first. If the simulator then fails under belief alone, belief has lost it.
-        for name in (*bench.baselines, "belief"):
-            try:
-                ran[name] = long_run(agents[name], family, layout, tasks[:aside], key, **sizes)
-            except FailsLate as failure:
-                if name != "belief" or not ran:
-                    ran.clear()
-                    raise
-                findings.missing["the long run"] = str(failure)
-                ran[name] = LongRun(length, [None] * TENTHS, [None] * TENTHS, 1.0, 1.0)
+
+        def run(name: str) -> LongRun:
+            return long_run(agents[name], family, layout, tasks[:aside], key, **sizes)
+
+        for name in bench.baselines:
+            with _noting(failed, name):
+                ran[name] = run(name)
+        try:
+            ran["belief"] = run("belief")
+        except FailsLate as failure:
+            if not ran:
+                raise
+            # The simulator ran on under a baseline, so it is belief that has lost the plant.
+            findings.missing["the long run"] = str(failure)
+            ran["belief"] = LongRun(length, [None] * TENTHS, [None] * TENTHS, 1.0, 1.0)
 
     parts: dict[str, Callable[[], None]] = {
         "the long run": run_on,  # the verdict rests on it
@@ -129,9 +137,13 @@ def measure(
     }
     findings.missing.update(missed(parts, clock.ends))
     methods = (dataclasses.replace(x, long_run=ran.get(x.name)) for x in result.methods)
+    cautions = [*_behind_in(findings.decay, bench.baselines)]
     if findings.missing.get("the long run") == _OUT_OF_TIME:
         unproven.append("There was no time for a long run. Repeat the command.")
-    cautions = [*_behind_in(findings.decay, bench.baselines)]
+    elif "belief" not in ran:
+        cautions.append("It was not tried past the horizon, since the simulator cannot run on.")
+    else:
+        cautions += [f"{name} has no long run to compare with. {x}" for name, x in failed.items()]
     if not ours.spec.hides_reward:
         cautions.append("It needs the reward at every step, which a plant may not report.")
     return dataclasses.replace(result, methods=tuple(methods)).judged(cautions, unproven), findings
@@ -156,19 +168,26 @@ def _amount(sweep: Sweep, value: float) -> str:
 
 def missed(parts: dict[str, Callable[[], None]], deadline: float) -> dict[str, str]:
     """Measure each in turn. It gives the reason for each that could not be."""
-    reasons = {}
+    reasons: dict[str, str] = {}
     for name, part in parts.items():
         try:
-            with activity.doing(f"measuring {name}", deadline=deadline):
+            with _noting(reasons, name), activity.doing(f"measuring {name}", deadline=deadline):
                 activity.advance()
                 part()
         except activity.OutOfTime:
             reasons[name] = _OUT_OF_TIME
-        except Hang:
-            raise
-        except (InputError, RunError) as reason:
-            reasons[name] = str(reason)
     return reasons
+
+
+@contextmanager
+def _noting(reasons: dict[str, str], name: str) -> Iterator[None]:
+    """A measurement that fails is left out, with its reason."""
+    try:
+        yield
+    except Hang:
+        raise
+    except (InputError, RunError) as reason:
+        reasons[name] = str(reason)
 
 
 def _export(agent: Agent, names: Names, folder: RunFolder, findings: Findings) -> None:

@@ -156,9 +156,7 @@ def _prepared(family: Family, brief: Brief, folder: RunFolder) -> Run:
     with activity.doing(f"trying {family.name} out"):
         config.layout.probed(require_fair, family.plain, hides and not family.recipe.hide_reward)
         fingerprint = fingerprint_of(family, config.layout)
-    recipe = dataclasses.replace(config.recipe, hide_reward=hides)
-    spec = dataclasses.replace(config.spec, hides_reward=hides)
-    config = dataclasses.replace(config, recipe=recipe, spec=spec)
+    config = dataclasses.replace(config, spec=dataclasses.replace(config.spec, hides_reward=hides))
     return dataclasses.replace(run, config=config, fingerprint=fingerprint)
 
 
@@ -168,7 +166,7 @@ def _hides_reward(family: Family, brief: Brief, folder: RunFolder) -> bool:
     earlier = RunFolder(folder.path / "belief")
     if brief.give_reward or family.recipe.hide_reward or not earlier.holds_run():
         return not brief.give_reward
-    if not (hides := earlier.read_config().recipe.hide_reward):
+    if not (hides := earlier.read_config().spec.hides_reward):
         warn(
             f"{folder.name}'s controller was trained with the reward, and goes on so, as with "
             "--give-reward. For one that does without it, give a new folder with --out."

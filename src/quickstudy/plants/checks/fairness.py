@@ -11,15 +11,25 @@ from quickstudy.core.tasks import Task, task_id
 from quickstudy.plants.adapters.host.comparing import seeded_entropy
 from quickstudy.plants.random_play import Played, Pulse, random_episodes, usual_trials
 
-_GLANCE, _SECONDS = 10, 2.0  # steps that settle most keys; and the time for each of the others
+_GLANCE = 10  # steps that settle most keys
+_SECONDS, _LONGEST_SECONDS = 0.25, 5.0  # for an episode; and for one on which a refusal would rest
 
 
 def ending_that_pays(family: Family, pulse: Pulse) -> str | None:
     """What to do, if a random episode was better off for terminating than it would be going on."""
-    if family.recipe.on_end is not None or family.team is not None:
+    if family.recipe.on_end in ("success", "natural") or family.team is not None:
         return None
-    episodes = random_episodes(family, usual_trials(family), pulse=pulse)
+    with seeded_entropy():
+        episodes = random_episodes(family, usual_trials(family), pulse=pulse)
     if any(each.reports_success for each in episodes):
+        return None
+    if step := _truncated_by_actions(family, episodes, pulse):
+        return (
+            f"{family.name} reported truncated at step {step} of {family.spec.horizon}, and with "
+            "other actions it did not. That is no time limit. If it is a trip, report it as "
+            "terminated and give --on-end failure. If it does no harm, give --on-end natural."
+        )
+    if family.recipe.on_end is not None:
         return None
     going_on = np.concatenate([[], *(x.rewards[: len(x.rewards) - x.terminated] for x in episodes)])
     for each in episodes:
@@ -33,6 +43,25 @@ def ending_that_pays(family: Family, pulse: Pulse) -> str | None:
                 "success and --on-end natural leave it free."
             )
     return None
+
+
+def _truncated_by_actions(family: Family, episodes: list[Played], pulse: Pulse) -> int | None:
+    """The length of an episode that is truncated under its actions, and goes on under others."""
+    if not any(x.truncated and len(x.rewards) < family.spec.horizon for x in episodes):
+        return None
+    replays = []
+    for other_actions in (False, True):
+        with seeded_entropy():
+            trials = usual_trials(family)
+            replays.append(
+                random_episodes(family, trials, pulse=pulse, other_actions=other_actions)
+            )
+    triples = list(zip(episodes, *replays, strict=False))
+    if any(x.truncated and y.truncated and len(x.rewards) != len(y.rewards) for x, y, _ in triples):
+        return None  # its episodes do not repeat, so chance may set their length
+    pairs = (pair for first, _, other in triples for pair in ((first, other), (other, first)))
+    shorter = (x for x, y in pairs if x.truncated and len(x.rewards) < len(y.rewards))
+    return next((len(x.rewards) for x in shorter if not x.terminated), None)
 
 
 def require_fair(family: Family, needs_no_reward: bool, pulse: Pulse) -> None:
@@ -72,11 +101,13 @@ def _shows(
     family: Family, pair: Sequence[Task], seeds: Sequence[int], steps: float, pulse: Pulse
 ) -> tuple[bool, bool]:
     """Whether the two tasks give other observations, and other rewards."""
-    in_reward = False
+    in_reward, is_whole = False, False
     for seed in seeds:
+        # A key may reach the observation late, behind a dead time.
+        seconds = _LONGEST_SECONDS if in_reward and not is_whole else _SECONDS
         played: list[Played] = []
         for task in pair:
-            played += random_episodes(family, [(task, seed)], _SECONDS / 8, steps, pulse)
+            played += random_episodes(family, [(task, seed)], seconds, steps, pulse)
         if len(played) < 2:
             continue
         first, second = played
@@ -84,4 +115,7 @@ def _shows(
         if not np.array_equal(first.obs[:rows], second.obs[:rows]):
             return True, in_reward
         in_reward |= not np.array_equal(first.rewards[: rows - 1], second.rewards[: rows - 1])
-    return False, in_reward
+        is_whole |= any(each.is_whole(family.spec.horizon) for each in played)
+        if seconds == _LONGEST_SECONDS and not is_whole:
+            break
+    return False, in_reward and is_whole

@@ -1,6 +1,11 @@
 """Tell whether a simulator is still the one that a folder's work was done on."""
 
+import inspect
+import json
+import math
+import time
 from collections.abc import Callable
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,9 +14,12 @@ import numpy as np
 from quickstudy.core.errors import InputError, warn
 from quickstudy.core.family import Family
 from quickstudy.core.files import read_arrays, write_arrays
+from quickstudy.core.randomness import seeded_globals
 from quickstudy.core.user_code import source_digest
 from quickstudy.plants.adapters.host.comparing import seeded_entropy
+from quickstudy.plants.keys.parameters import numbers_in
 from quickstudy.plants.random_play import Pulse, random_episodes, usual_trials
+from quickstudy.plants.wrappers import seed_own_generators, unwrapped
 
 _FILE = "fingerprint.safetensors"
 _SECONDS, _MOST_STEPS, _MOST_COLUMNS = 1.0, 2000, 16
@@ -23,10 +31,16 @@ _ROUNDING, _OF_THE_SPREAD = 1e-6, 1e-4
 class Fingerprint(NamedTuple):
     rows: np.ndarray  # of seeded random episodes: the observation, the reward and whether it ended
     source: np.ndarray  # a digest of its code
+    numbers: dict[str, float]  # a new instance's, as totals; random play may not show a change
+    is_whole: bool  # an episode reached the horizon
 
     @classmethod
     def of(cls, family: Family, pulse: Pulse) -> "Fingerprint":
         steps = _COMPILED_STEPS if family.backend == "compiled" else _MOST_STEPS
+        for owner in (inspect.getmodule(family.env_class), family.env_class):
+            seed_own_generators(owner, 0)
+        with seeded_entropy():
+            numbers = _numbers_of(family)
         with seeded_entropy():
             episodes = random_episodes(family, usual_trials(family), _SECONDS, steps, pulse)
         # Sums stand in for a wide observation, which would make the file large.
@@ -38,10 +52,12 @@ class Fingerprint(NamedTuple):
             rows.append(np.column_stack([*sums, [0, *rewards], ends]))
         used = [n for n, each in enumerate(groups) if each.size] + [-2, -1]
         digest = np.frombuffer(source_digest(family.env_class), np.uint8)
-        return cls(np.concatenate(rows)[:, used].astype(np.float32), digest)
+        is_whole = any(x.truncated or len(x.rewards) == family.spec.horizon for x in episodes)
+        return cls(np.concatenate(rows)[:, used].astype(np.float32), digest, numbers, is_whole)
 
     def save(self, folder: Path) -> None:
-        write_arrays(folder / _FILE, self._asdict())
+        arrays = {"rows": self.rows, "source": self.source}
+        write_arrays(folder / _FILE, arrays, json.dumps(self.numbers))
 
     def plays_like(self, other: "Fingerprint") -> bool:
         """As far as both had time to play."""
@@ -52,12 +68,18 @@ class Fingerprint(NamedTuple):
         allowed = _ROUNDING * np.abs(ours) + _OF_THE_SPREAD * np.abs(ours - np.median(ours, axis=0))
         return bool((np.abs(ours - theirs) <= allowed + np.median(allowed, axis=0)).all())
 
+    def _differing_numbers(self, other: "Fingerprint") -> set[str]:
+        """Two whole numbers are let pass: they may be a port, a process or a count."""
+        pairs = {k: (x, other.numbers[k]) for k, x in self.numbers.items() if k in other.numbers}
+        return {k for k, (x, y) in pairs.items() if (x % 1 or y % 1) and not math.isclose(x, y)}
+
     def departs_from(self, folder: Path, again: Callable[[], "Fingerprint"]) -> bool | None:
         """From the one that the folder holds. None if it holds none, as before format 3."""
         if not (folder / _FILE).exists():
             return None
         try:
-            saved = Fingerprint(**read_arrays(folder / _FILE)[0])
+            arrays, text = read_arrays(folder / _FILE)
+            saved = Fingerprint(**arrays, numbers=dict(json.loads(text or "{}")), is_whole=False)
         except (TypeError, ValueError) as error:
             raise InputError(
                 f"{folder / _FILE} is damaged: {error}. If the simulator is as it was, delete it."
@@ -66,6 +88,29 @@ class Fingerprint(NamedTuple):
         if not saved.plays_like(self):
             # Of a simulator whose episodes never repeat, only the code can tell.
             return is_edited or self.plays_like(again())
+        # A number that differs between two new instances, such as a duration, is no setting.
+        if changed := self._differing_numbers(saved):
+            others = again().numbers
+            if any(others.get(name) == self.numbers[name] for name in changed):
+                return True
+        if is_edited and not self.is_whole:  # what happens late in an episode was never seen
+            return True
         if is_edited:
             warn("The simulator's code was edited. It plays as it did, so the training is kept.")
         return False
+
+
+def _is_a_time(value: float) -> bool:
+    """As when a module notes when it was imported."""
+    return any(0.99 * now < value <= now for now in (time.time(), time.monotonic()))
+
+
+def _numbers_of(family: Family) -> dict[str, float]:
+    if family.backend != "host":
+        return {}
+    task, seed = usual_trials(family)[0]
+    with suppress(Exception), seeded_globals(seed), closing(family.open(task)) as instance:
+        found = numbers_in(unwrapped(instance.env))  # type: ignore[attr-defined]
+        totals = {name: float(np.sum(x, dtype=float)) for name, x in found.items()}
+        return {k: x for k, x in totals.items() if math.isfinite(x) and not _is_a_time(x)}
+    return {}

@@ -1,4 +1,4 @@
-"""`--on-end failure`: an episode that terminates is charged for the steps that it had left.
+"""`--on-end failure`: an episode that terminates without success pays for the steps it had left.
 
 Where rewards are costs, ending early would otherwise pay. Each step that is left costs the worst
 reward seen: in random episodes before the run, or earlier in this episode.
@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from quickstudy.core.episodes import charge, one_number
+from quickstudy.core.episodes import charge, one_number, success_flag
 from quickstudy.core.errors import InputError
 from quickstudy.core.family import Family
 from quickstudy.core.protocols import Dynamics, Instance, Simulations
@@ -56,7 +56,8 @@ class _Instance:
         obs, reward, terminated, truncated, info = self._inner.step(action)
         reward = reward if isinstance(reward, float) else one_number(reward, self._family.name)
         self._left -= 1
-        if terminated and info is not FAILED:  # which --on-failure has charged
+        # --on-failure has already charged a step that FAILED.
+        if terminated and info is not FAILED and not success_flag(info):
             return obs, reward + charge(self._worst, self._left), terminated, truncated, info
         self._worst = min(self._worst, reward)
         return obs, reward, terminated, truncated, info
@@ -84,7 +85,8 @@ class _Simulations:
     def outcome(self) -> BatchStep:
         step = self._inner.outcome()
         terminated = step.terminated.astype(bool)
-        charges = np.where(terminated, charge(self._worst, self._left), 0).astype(np.float32)
+        fails = terminated & np.not_equal(step.success, 1)
+        charges = np.where(fails, charge(self._worst, self._left), 0).astype(np.float32)
         np.fmin(self._worst, step.reward, out=self._worst)
         ended = terminated | step.truncated
         self._left[ended], self._worst[ended] = self._horizon + self._spends_a_row, self._known
@@ -106,5 +108,6 @@ class _Dynamics:
         own, obs, reward, terminated, info = self.inner.step(task, own, action, key)
         xp = obs.__array_namespace__()  # JAX, which a worker that reads this file must not import
         reward = xp.asarray(reward, np.float32).reshape(())
-        charged = reward + xp.where(terminated, charge(worst, left - 1, xp), 0)
+        succeeds = xp.asarray(False if (flag := success_flag(info)) is None else flag, bool)
+        charged = reward + xp.where(terminated & ~succeeds, charge(worst, left - 1, xp), 0)
         return (own, left - 1, xp.minimum(worst, reward)), obs, charged, terminated, info

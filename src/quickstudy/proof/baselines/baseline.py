@@ -163,16 +163,16 @@ class _Player:
         self._watched = Watched(str(actor))
         self._span = flag_span(spec.observation, spec.action)
         if isinstance(code, type):
-            self._own = self._called(_STARTING, partial(code, **actor.arguments))
-            self._act = self._own.act
+            self.own = self._called(_STARTING, partial(code, **actor.arguments))
+            self._act = self.own.act
         else:
-            self._own, self._act = None, partial(code, **actor.arguments)
+            self.own, self._act = None, partial(code, **actor.arguments)
         is_apart = isinstance(spec.observation, Masked)
         self._takes_mask = is_apart and "action_mask" in inspect.signature(self._act).parameters
 
     def act(self, obs: np.ndarray, first: bool) -> np.ndarray:
-        if first and hasattr(self._own, "reset"):
-            self._called("in reset", self._own.reset)
+        if first and hasattr(self.own, "reset"):
+            self._called("in reset", self.own.reset)
         space, act = self._actor.spec.observation, self._act
         seen = unflattened(space, obs)
         if isinstance(space, Masked):
@@ -190,9 +190,9 @@ class _Player:
             ) from None
 
     def observe(self, reward: float, done: bool) -> None:
-        if hasattr(self._own, "observe"):
+        if hasattr(self.own, "observe"):
             told = None if self._actor.hides_reward else reward
-            self._called("in observe", self._own.observe, told, done)
+            self._called("in observe", self.own.observe, told, done)
 
     def _in_policy_units(self, action: Any, obs: np.ndarray) -> np.ndarray:
         space, flat = self._actor.spec.action, np.asarray(action, float).ravel()

@@ -4,6 +4,7 @@ A simulation runs far faster than a plant, and many episodes run at once. A cont
 the wall clock, or keeps its state outside its instance, would be crippled by that.
 """
 
+import datetime
 import itertools
 import sys
 import threading
@@ -30,10 +31,13 @@ from quickstudy.sampling.sampler import sampler_for
 
 _STEPS, _TRIAL_SECONDS = 200, 0.5
 _FEWEST_STEPS = 5
-_CLOCKS = [name + unit for name in ("time", "monotonic", "perf_counter") for unit in ("", "_ns")]
+_CLOCKS = [
+    getattr(time, x + unit) for x in ("time", "monotonic", "perf_counter") for unit in ("", "_ns")
+]
+_DATETIME = datetime.datetime
 _TICKS = (1e-4, 1.0, 3600.0)  # seconds that a step seems to take
 _CREEP = 1e-3
-# Real pauses, for a clock that cannot be set, such as datetime's.
+# Real pauses, for a clock that cannot be set, such as NumPy's.
 _PAUSES, _PAUSE_SECONDS = 5, 0.02
 
 
@@ -103,7 +107,8 @@ def _actions(
             for player, shown in ((other, observations[-1 - step]), (ours, obs)):
                 if player:
                     with seeded_globals(step):
-                        seed_own_generators(module, step)
+                        for owner in (module, actor.baseline.code, getattr(player, "own", None)):
+                            seed_own_generators(owner, step)
                         action = _tried(player, shown, first=not step)
             actions.append(action)
     return np.concatenate(actions)
@@ -120,7 +125,7 @@ def _tried(player: Player, obs: np.ndarray, first: bool) -> np.ndarray:
 @contextmanager
 def _clocks_reading(now: Callable[[], float]) -> Iterator[None]:
     """For this thread, also under the names that modules have imported them by."""
-    thread = threading.get_ident()
+    thread: int | None = threading.get_ident()
 
     def stand_in(real: Any) -> Callable[[], Any]:
         def clock() -> Any:
@@ -130,11 +135,29 @@ def _clocks_reading(now: Callable[[], float]) -> Iterator[None]:
 
         return clock
 
-    clocks = {id(getattr(time, name)) for name in _CLOCKS}
-    users = [x for k, x in sys.modules.items() if k.split(".")[0] not in sys.stdlib_module_names]
+    class AnyDatetime(type):
+        def __instancecheck__(cls, instance: Any) -> bool:
+            return isinstance(instance, _DATETIME)
+
+    class Datetime(_DATETIME, metaclass=AnyDatetime):
+        @classmethod
+        def now(cls, tz: Any = None) -> Any:
+            return _DATETIME.fromtimestamp(time.time(), tz)
+
+        @classmethod
+        def utcnow(cls) -> Any:
+            return cls.now(datetime.UTC).replace(tzinfo=None)
+
+    stand_ins: dict[int, Any] = {id(x): stand_in(x) for x in _CLOCKS}
+    stand_ins[id(_DATETIME)] = Datetime
+    skipped = {*sys.stdlib_module_names, "quickstudy"}
+    users = [x for k, x in sys.modules.items() if k.split(".")[0] not in skipped]
     with ExitStack() as stack:
-        for module in (time, *users):
+        for module in (time, datetime, *users):
             for name, value in list(getattr(module, "__dict__", {}).items()):
-                if id(value) in clocks:
-                    stack.enter_context(mock.patch.object(module, name, stand_in(value)))
-        yield
+                if id(value) in stand_ins:
+                    stack.enter_context(mock.patch.object(module, name, stand_ins[id(value)]))
+        try:
+            yield
+        finally:
+            thread = None  # a module that was imported meanwhile has kept a stand-in
