@@ -45,7 +45,7 @@ def run(arguments: Sequence[str]) -> str:
     with sampler_for(family, layout) as sampler:
         if not task and earlier is not None:
             task = earlier.task or {}
-        if not task and family.backend != "host":  # no other kind has a default task
+        if not task and not family.has_instances:  # no other kind has a default task
             (task,) = sampler.draw(1, run_key(seed, "evaluate", 0), "test")
         adapted = adapt_agent(agent, sampler, task, given.get("stages"), seed)
     adapted.save(given["out"])

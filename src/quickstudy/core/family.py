@@ -44,6 +44,21 @@ class Family:
         return Spec(*self.spaces, self.known_horizon, self.team)
 
     @property
+    def has_instances(self) -> bool:
+        """Each slot is a Python object from `open`, which can be timed and has a default task."""
+        return self.backend == "host"
+
+    @property
+    def has_lanes(self) -> bool:
+        """It is a user's vector environment, which resets its lanes and limits their time."""
+        return self.backend == "vector"
+
+    @property
+    def is_compiled(self) -> bool:
+        """It has pure `dynamics`, whose state can be copied and drawn."""
+        return self.backend == "compiled"
+
+    @property
     def plain(self) -> Any:
         """The family whose observations are the environment's own."""
         return self

@@ -149,7 +149,7 @@ def long_run(
     if is_limit and (longest == spec.horizon or on_end(family) != "failure" or not any(tripped)):
         raise FailsLate(
             f"{family.name} cannot run on: it ends its episode by itself after {longest:,} steps. "
-            + (_RAISE_LIMIT if family.backend == "vector" else _TRUNCATE)
+            + (_RAISE_LIMIT if family.has_lanes else _TRUNCATE)
         )
     rewards, changes = ([float(x / n) if n else None for x, n in each.T] for each in totals)
     pooled = np.concatenate(early, dtype=float)

@@ -70,7 +70,7 @@ def require_iteration_within_budget(
     steps = _first_iteration_steps(plan, horizon, horizon)
     if budget.steps is None or steps <= (most := max(small, _MOST_OVERRUN * budget.steps)):
         return
-    if family.backend == "host" and not plan.rows:  # its episodes may end long before the horizon
+    if family.has_instances and not plan.rows:  # its episodes may end long before the horizon
         if layout.workers != 0 and can_use_workers(family):
             timing = call_isolated(time_episodes, family, _TIMING_SECONDS, timeout=layout.timeout)
         else:

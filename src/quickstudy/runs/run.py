@@ -227,7 +227,7 @@ def prepare_run(
     if resumes:
         return Run(algorithm, family, config, folder, None, fingerprint)
     between_validations = plan.rows * (config.run.validate_every or 0)
-    if family.backend in ("host", "vector") and 0 < between_validations < spec.horizon:
+    if (family.has_instances or family.has_lanes) and 0 < between_validations < spec.horizon:
         warn(
             f"Each validation restarts the episodes, so training will never get past step "
             f"{between_validations} of {spec.horizon}. Raise --validate-every."

@@ -186,7 +186,7 @@ class Timetable:
 
     def _time(self, patience: float) -> Timing | None:
         family, layout, timing = self._family, self._config.layout, None
-        if family.backend == "host" and layout.ray is None:
+        if family.has_instances and layout.ray is None:
             with activity.doing(f"timing {family.name}") as own:
                 if layout.workers:
                     timing = call_isolated(time_episodes, family, patience, timeout=layout.timeout)

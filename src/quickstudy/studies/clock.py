@@ -54,7 +54,7 @@ class Clock:
         self._episodes_aside = _EPISODES_ASIDE * (1 + len(baselines) / 2)
         self._contention, self._step, self._start = 1.0, 2 * _OVERHEAD_SECONDS, 0.0
         self.training_ends = self.tuning_ends = self.ends = self.last_moment = math.inf
-        if minutes is not None and family.backend == "host":
+        if minutes is not None and family.has_instances:
             self._time(family, layout)
         self._spec, self._belief = family.spec, belief
         if minutes is not None:

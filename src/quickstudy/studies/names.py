@@ -47,7 +47,7 @@ def _own_names(family: Family) -> dict[str, list[list[str]]]:
         found = {k: [find_in_layers(env, name) for name in x] for k, x in _ATTRIBUTES.items()}
         return {part: [list(x) for x in lists if _are_names(x)] for part, lists in found.items()}
 
-    if family.backend != "host":
+    if not family.has_instances:
         return listed(family.env)
     (task,) = family.sample(np.random.default_rng(0), 1, "train")
     with blamed_on(f"{family.name} failed while starting"), closing(family.open(task)) as instance:

@@ -24,11 +24,11 @@ from quickstudy.sampling import process
 def staged(family: Family, task: Task, timeout: float, in_process: bool) -> Iterator[Scene]:
     """A scene that has already drawn a frame, so what cannot be drawn is refused here."""
     plain = family.plain
-    if family.backend == "vector":
+    if family.has_lanes:
         raise InputError(f"{family.name} is a vector environment. To play, name a single one.")
     with ExitStack() as stack:
         scene: Any
-        if family.backend == "compiled":
+        if family.is_compiled:
             from quickstudy.extras.play.compiled_scene import CompiledScene  # a child needs no JAX
 
             scene, lacks_opengl = CompiledScene(plain, task), False
@@ -49,13 +49,13 @@ def staged(family: Family, task: Task, timeout: float, in_process: bool) -> Iter
 
 
 def _scene(family: Any, task: Task) -> Scene:
-    kind: Any = HostScene if family.backend == "host" else MujocoScene
+    kind: Any = HostScene if family.has_instances else MujocoScene
     return kind(family, task)
 
 
 def _in_child(family: Any, task: Task, timeout: float, stack: ExitStack) -> tuple[Scene, bool]:
     """The scene, and whether it uses a MuJoCo that has no OpenGL."""
-    if family.backend == "host":
+    if family.has_instances:
         scene = stack.enter_context(closing(_ChildScene(family, task, timeout, {})))
         if not scene.imported_mujoco():
             return scene, False
@@ -76,7 +76,7 @@ class _ChildScene:
         self._name, self._timeout = family.name, timeout
         self._begun: set[str] = set()
         # A Source, once unpacked, has imported the file that a MuJoCo family's class is in.
-        recipe, is_host = family.recipe, family.backend == "host"
+        recipe, is_host = family.recipe, family.has_instances
         code = None if is_host else Source(recipe.env, recipe.label, recipe.import_path)
         # Packed apart, since unpacking imports the simulator, which must see the settings.
         self._child = process.Child(_serve, process.pack((code, family, task)), settings, quiet)
