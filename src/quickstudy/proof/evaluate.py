@@ -77,7 +77,6 @@ def beside_baselines(
     """Each is tuned on the family's training tasks, for at least as many steps as the agent had."""
     for baseline in baselines:
         try_baseline(baseline, family, layout)
-    options = dataclasses.replace(options, paired=bool(baselines))
     ours = detailed_evaluation(agent, family, options, layout, on_progress, 0, on_episodes)
     if not baselines:
         return ours

@@ -66,7 +66,6 @@ class EvalOptions:
     # Only some commands have flags for these.
     limit: tuple[str, ...] = derived(())
     run_for: int | None = derived(None)
-    paired: bool = derived(False)  # with other methods: they all meet the same starts
 
     def __post_init__(self) -> None:
         if isinstance(self.limit, str):
@@ -141,7 +140,6 @@ def detailed_evaluation(
             last=last_stage,
             episodes=episodes,
             deterministic=options.deterministic,
-            paired=options.paired or plan.frugal,
             on_progress=on_progress,
             on_episodes=[note for note in notes if note is not None],
         )

@@ -55,8 +55,8 @@ def scoring_batch(plan: Plan) -> int:
 
 
 def scored_rounds(plan: Plan) -> int:
-    """Of an evaluation: each stage, the swap, and for a trial an episode to set against that."""
-    return plan.stages + 1 + bool(plan.stages) + (plan.trial and not plan.frugal)
+    """The episodes that an evaluation plays in each slot: one for each stage, and the swap."""
+    return plan.stages + 1 + bool(plan.stages)
 
 
 def scoring_bytes(plan: Plan, spec: Spec, tasks: int, episodes: int, stages: int) -> float:
@@ -87,9 +87,11 @@ def validation_scores(
     """Of the stages that training aims at: all of a trial, or else the last."""
     plan, batches = algorithm.plan(sampler.spec), []
     for start in range(0, len(tasks), plan.tasks):
-        own = tasks[start : start + plan.tasks]
-        randomness = _randomness(key, start, len(own), validation_episodes(plan), plan.trial)
-        batch = _Batch(algorithm, state, sampler, own, *randomness, False, ())
+        own, batch_key = tasks[start : start + plan.tasks], jax.random.fold_in(key, start)
+        scoring_key, adapting_key = jax.random.split(batch_key)
+        episodes = validation_episodes(plan)
+        streams = slot_streams(batch_key if plan.trial else scoring_key, len(own), episodes)
+        batch = _Batch(algorithm, state, sampler, own, streams, adapting_key)
         if plan.trial:
             batches.append([*batch.in_one_trial(plan.stages + 1)])
         else:
@@ -108,55 +110,40 @@ def score_stages(
     last: int,
     episodes: int,
     deterministic: bool,
-    paired: bool,
     on_progress: Callable[[float], None] | None,
     on_episodes: Sequence[OnEpisodes],
 ) -> tuple[list[StageScores], np.ndarray | None]:
     """Every stage's scores, and the swap gains, [tasks, episodes].
 
-    Stages that are scored apart meet the same starts, so a difference between them is not luck.
-    With `paired`, the last stage's starts are also the same for every method.
+    The first stage and the last are played from the same starts, which every method shares, so a
+    difference between them is not luck. A trial method plays all but its last stage as one trial.
     """
     plan = algorithm.plan(sampler.spec)
     size, batches, swap_gains = scoring_batch(plan), [], []
-    is_trial, swaps = plan.trial, last > 0 and len(tasks) > 1
-    in_trial = is_trial * (last if paired else last + 1)
+    swaps, in_trial = last > 0 and len(tasks) > 1, last if plan.trial else 0
     for start in range(0, len(tasks), size):
         own = tasks[start : start + size]
-        streams, adapting_key = _randomness(key, start, len(own), episodes, is_trial)
-        if paired:
-            streams = scored_streams(key, range(start, start + len(own)), episodes)
+        streams = scored_streams(key, range(start, start + len(own)), episodes)
+        adapting_key = jax.random.split(jax.random.fold_in(key, start))[1]
         batch = _Batch(
             algorithm, state, sampler, own, streams, adapting_key, deterministic, on_episodes
         )
         scores = [*batch.in_one_trial(in_trial)] if in_trial else []
-        for stage, (adapted, spent) in enumerate(
-            batch.adapting(last * (swaps or in_trial <= last))
-        ):
+        for stage, (adapted, spent) in enumerate(batch.adapting(last)):
             if stage >= in_trial:
                 scores.append(batch.scored(stage, adapted, spent))
             if on_progress is not None:
                 on_progress((start + len(own) * (stage + 1) / (last + 1)) / len(tasks))
         batches.append(scores)
         if swaps:
-            usual = scores[-1].returns if in_trial <= last else batch.returns(adapted, 0)
-            if len(own) == 1:  # it has no neighbour in its batch
+            if len(own) == 1:  # the task has no neighbour in its batch to swap with
                 *_, (adapted, _) = batch._replace(tasks=[tasks[start - 1]]).adapting(last)
-            swap_gains.append(usual - batch.returns(adapted, 1))
+            swap_gains.append(scores[-1].returns - batch.swapped_returns(adapted))
     return _joined(batches), np.concatenate(swap_gains) if swaps else None
 
 
-def _randomness(
-    key: PRNGKeyArray, start: int, tasks: int, episodes: int, is_trial: bool
-) -> tuple[np.ndarray, PRNGKeyArray]:
-    """A batch's streams for scoring, and its key for adapting."""
-    own = jax.random.fold_in(key, start)
-    scoring_key, adapting_key = jax.random.split(own)
-    return slot_streams(own if is_trial else scoring_key, tasks, episodes), adapting_key
-
-
 def scored_streams(key: PRNGKeyArray, numbers: range, episodes: int) -> np.ndarray:
-    """Those on which a paired evaluation plays the tasks of these numbers."""
+    """The random streams on which an evaluation plays the tasks with these numbers."""
     return task_streams(jax.random.split(key)[0], numbers, episodes)
 
 
@@ -177,8 +164,8 @@ class _Batch(NamedTuple):
     tasks: Sequence[Task]
     streams: np.ndarray  # of the scored episodes
     adapting_key: PRNGKeyArray
-    deterministic: bool
-    on_episodes: Sequence[OnEpisodes]
+    deterministic: bool = False
+    on_episodes: Sequence[OnEpisodes] = ()
 
     def adapting(self, last: int) -> Iterator[tuple[Any, float]]:
         """The state at each stage, and the mean steps that a task has taken to get there."""
@@ -199,10 +186,10 @@ class _Batch(NamedTuple):
         steps, agents = steps_to_success(rollout, 1)[..., 0], self._agents(rollout, 1)[:, :, 0]
         return StageScores(spent, *scores, steps, agents)
 
-    def returns(self, state: Any, shift: int) -> np.ndarray:
-        """With what was learned on the task that lies `shift` places before."""
+    def swapped_returns(self, state: Any) -> np.ndarray:
+        """Each task's returns with what was learned on the task before it."""
         actor = self.algorithm.actor(state, self.deterministic)
-        actor = of_tasks(actor, np.roll(range(len(self.tasks)), shift))
+        actor = of_tasks(actor, np.roll(range(len(self.tasks)), 1))
         return slot_returns(self.sampler._on_streams(actor, self.tasks, self.streams))
 
     def in_one_trial(self, quota: int) -> Iterator[StageScores]:

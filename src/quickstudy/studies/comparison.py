@@ -68,7 +68,7 @@ def compare(
     runs: list[_Seed] = []
     for entrant in entrants:
         runs += _runs_of(entrant, folder, seeds, steps, runs[0].fingerprint if runs else None)
-    options = dataclasses.replace(fitted_to(family, options), paired=True)
+    options = fitted_to(family, options)
     _require_scorable(entrants, options)
     Limits(options.limit, family)  # which refuses one that names nothing
     require_own_names(baselines, [entrant.name for entrant in entrants])

@@ -59,7 +59,7 @@ def measure(
     steps = {name: agent._checkpoint.progress.env_steps for name, agent in agents.items()}
     count, seeds = options.tasks or clock.tasks(), range(seed, seed + 1)
     sizes: dict[str, Any] = {"tasks": count, "episodes": options.episodes or 1}
-    usual = dataclasses.replace(options, **sizes, run_for=None, paired=True)
+    usual = dataclasses.replace(options, **sizes, run_for=None)
 
     unproven = []
     if short := [
