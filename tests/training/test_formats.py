@@ -68,7 +68,7 @@ def test_an_adapted_run_adapts_further(cli):
     assert json.loads(Path("further/config.json").read_text())["adaptation"]["stages"] == 2
 
 
-def test_a_comparison_goes_on_from_its_runs_and_eval_scores_them_as_it_did(cli):
+def test_a_comparison_goes_on_from_its_runs_and_eval_scores_them_as_it_does(cli):
     shutil.copytree(SAMPLES / "comparison", "old")
     assert cli("report old --no-eval").status == 0
     sizes = "--set maml.meta-batch-size=2 --set maml.fast-batch-size=2 " + " ".join(
@@ -79,16 +79,21 @@ def test_a_comparison_goes_on_from_its_runs_and_eval_scores_them_as_it_did(cli):
     before = json.loads((SAMPLES / "comparison" / "comparison.json").read_text())
     for found, expected in zip(result.json["methods"], before["methods"], strict=True):
         assert found.keys() >= expected.keys() and found["name"] == expected["name"]
-    sampled = "--no-deterministic --json"
-    for expected in before["methods"][:3]:
-        # A comparison now gives all methods the same starts. Alone, each keeps its own.
-        name = expected["name"]
-        curve = cli(f"eval old/{name}/seed-0 --tasks 3 --episodes 2 {sampled}").json["curve"]
+    for compared in result.json["methods"][:3]:
+        name = compared["name"]
+        curve = cli(f"eval old/{name}/seed-0 --tasks 3 --episodes 2 --json").json["curve"]
         found = [[stage["return"]["mean"] for stage in curve]]
-        np.testing.assert_allclose(found, expected["returns_by_seed"], 1e-4)
+        np.testing.assert_allclose(found, compared["returns_by_seed"], 1e-4)
         assert read_metrics(f"old/{name}/seed-0") == read_metrics(
             SAMPLES / f"comparison/{name}/seed-0"
         )
+
+
+def test_eval_scores_a_stored_run_as_its_comparison_did(cli):
+    folder = FORMATS[2] / "comparison"
+    stored = json.loads((folder / "comparison.json").read_text())["methods"][0]
+    (stage,) = cli("eval", folder / "ppo/seed-0", "--tasks 3 --episodes 1 --json").json["curve"]
+    assert stage["return"] == pytest.approx(stored["curve"][0]["return"], rel=1e-4)
 
 
 def test_a_study_is_reported_from_its_files(cli):
