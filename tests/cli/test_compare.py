@@ -145,5 +145,5 @@ def test_a_folder_that_holds_something_else_is_left_alone(cli):
 @pytest.mark.parametrize(("cap", "width"), [(256, 64), (8, 8)])
 def test_a_cap_on_environments_keeps_a_presets_batch_if_it_fits(cap, width):
     family, given = qs.tasks("cheetah-vel"), {"algorithms": "ppo", "num_envs": cap}
-    entrants = compare_command._entrants(given, family.recipe, family, RunFolder("new"))
+    entrants = compare_command._entrants(given, family, RunFolder("new"))
     assert [each.settings.algorithm.num_envs for each in entrants] == [width, width]

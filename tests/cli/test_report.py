@@ -127,7 +127,7 @@ def test_the_training_range_is_the_runs_own_and_ood_tasks_lie_outside(cli, repor
     assert outside == ([False] * 12 + [True] * 12) * 2
     # These goals all lie on one side, so what is learned on any of them serves the others.
     assert "The return rose" in page.text and "no evidence that it adapts" in page.text
-    assert "12 held-out ood tasks" in page.text
+    assert "12 ood tasks (held out)" in page.text
 
 
 def test_nothing_between_a_few_training_values_is_marked_as_trained(cli, report):

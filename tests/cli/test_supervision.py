@@ -15,8 +15,7 @@ from quickstudy.core import activity
 from quickstudy.learning.normalizer import Normalizer
 from quickstudy.plants.checks import refusals
 from quickstudy.runs import memory
-from quickstudy.runs.closing_sizes import closing_sizes
-from quickstudy.runs.scoring import scoring_bytes
+from quickstudy.runs.scoring import closing_sizes, scoring_bytes
 from quickstudy.sampling.layout import Layout
 
 GRUMBLER = Path(f"{Path(__file__).parents[1] / 'sleepers.py'}:Grumbler")

@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from quickstudy.core.intervals import Estimate, figure
-from quickstudy.proof.stages import adaptation_words
+from quickstudy.proof.wording import adaptation_words
 
 
 def coverage(interval, draw, truth, repeats=400):

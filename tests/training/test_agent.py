@@ -11,7 +11,7 @@ from simulators import ACTION_SPACES, Guess, Line, OldGym, Probe, box
 
 import quickstudy as qs
 from quickstudy.core.intervals import Estimate
-from quickstudy.runs.closing_sizes import closing_size
+from quickstudy.runs.scoring import closing_size
 
 HERE = {"workers": 0, "num_envs": 64}
 

@@ -6,28 +6,27 @@ from types import SimpleNamespace
 import pytest
 
 from quickstudy.core.errors import InputError
+from quickstudy.runs.storage.config import Progress
 from quickstudy.studies import lockstep, measuring
-from quickstudy.studies.jobs import Done, Learner, Tuning
+from quickstudy.studies.comparison import Learner
+from quickstudy.studies.lockstep import Done, Tuning
 
 
 class Untrained(Learner):
-    def steps(self):
-        return 0
+    def progress(self):
+        return Progress()
 
 
-OURS, BLIND = (Untrained(name, None, None) for name in ("belief", "blind"))
+OURS, BLIND = (Untrained(name, None, None, None) for name in ("belief", "blind"))
 TUNING = Tuning(SimpleNamespace(name="PI"), None, None, None, 0)
 
 
 @pytest.fixture
 def ask(monkeypatch):
-    """Training ends at second 100, and each second of compiling takes one more from it."""
+    """Training ends at second 100, and the proof has no time kept for compiling."""
     now = SimpleNamespace(monotonic=lambda: 0)
     monkeypatch.setattr(lockstep, "time", now)
-    clock = SimpleNamespace(
-        training_ends=100, episode_seconds=lambda: 0, more_for_proof=float, note=lambda: None
-    )
-    pace = lockstep._Pace([OURS, BLIND, TUNING], 10_000, clock, SimpleNamespace())
+    pace = lockstep.Pace([OURS, BLIND, TUNING], 10_000, 100, 0, lambda: None)
 
     def ask(second, job, done):
         now.monotonic = lambda: second
@@ -42,7 +41,7 @@ def ask(monkeypatch):
     [
         (Done(400, seconds=6), True),
         (Done(400, seconds=7), False),
-        (Done(400, seconds=1, compiling=9), False),
+        (Done(400, seconds=1, compiling=13), False),
         (Done(10_000, seconds=1), False),
     ],
 )

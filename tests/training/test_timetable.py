@@ -168,6 +168,24 @@ def test_a_default_budget_is_never_refused(cli):
     assert cli("resume run").status == 0
 
 
+@pytest.mark.parametrize("plant", ["step=0.1", "step=0.01 reset=0.3 build=0.5"])
+def test_a_study_keeps_the_minutes_that_its_refusal_names(timed, plant):
+    settings = " ".join(f"--env-arg {each}" for each in plant.split())
+    options = f"{GOALS} {settings} --give-reward --hidden-sizes 8 --iteration-steps 80 --workers 0"
+    refused, waited = timed("study", SLEEPER, options, "--minutes 1 --out out")
+    assert refused.status == 2 and waited < 10 and not Path("out").exists()
+    least = least_minutes(refused.err)
+    result, seconds = timed("study", SLEEPER, options, f"--minutes {least} --out out --json")
+    print(
+        "STUDY",
+        least,
+        seconds / 60,
+        result.err[-300:],
+        Path("out/findings.json").read_text()[-300:] if result.status == 0 else "",
+    )
+    assert result.json["methods"][0]["long_run"] and 20 * least < seconds <= 66 * least
+
+
 def test_nested_and_concurrent_compilations_count_once():
     clock = jax_setup._CompileClock()
     for span in ((2, 3), (4, 5), (1, 6), (10, 12), (11, 14)):

@@ -14,10 +14,9 @@ import quickstudy as qs
 from quickstudy.core.intervals import Estimate
 from quickstudy.proof.baselines.baseline import baselines_of
 from quickstudy.proof.baselines.tuning import tune
-from quickstudy.proof.comparison_results import Comparison, Method
-from quickstudy.proof.stages import Stage
-from quickstudy.proof.verdict import Contender, Rival, judge
-from quickstudy.report.summary import _oracle
+from quickstudy.proof.scores import Method, Stage
+from quickstudy.proof.verdict import judge
+from quickstudy.proof.wording import findings
 from quickstudy.sampling.layout import Layout
 
 INFLOW = {"inflow": "uniform(0.45,0.55)"}
@@ -111,15 +110,22 @@ def curve(*means, **first):
     return replace(head, **first), *rest
 
 
+def method(name, role, curve, **leads):
+    return Method(name, role, name, 0, True, curve, None, (), versus=leads, first_versus=leads)
+
+
 def test_the_first_episode_is_the_one_that_is_judged():
-    rival, (random,) = Rival(Contender("PI", curve(-5), None), near(-45), near(25)), curve(-30)
-    verdict = judge(Contender("belief", curve(-50, -1), None), [rival], random)
+    rival = method("PI", "baseline", curve(-5), random=near(25))
+    random = method("random", "random", curve(-30))
+    late = replace(method("belief", "method", curve(-50, -1), PI=near(-45)), versus={"PI": near(4)})
+    verdict = judge(late, [rival], random)
     assert verdict.deploy is False and "is behind PI in its first episode" in verdict.headline
-    careless = Contender("belief", curve(-1, -1, limits={"obs[0]<1": 0.08}), None)
+    assert "clearly above" not in " ".join(findings([late, rival], verdict))
+    careless = method("belief", "method", curve(-1, -1, limits={"obs[0]<1": 0.08}))
     assert judge(careless, [], random).vetoes == ("limit",)
-    assert judge(careless._replace(curve=curve(-1)), [], random).deploy is None
-    ahead = [rival._replace(lead=near(4))]
-    early = judge(careless._replace(curve=curve(-1)), ahead, random, unproven=["No long run."])
+    ahead = method("belief", "method", curve(-1), PI=near(4))
+    assert judge(ahead, [], random).deploy is None
+    early = judge(ahead, [rival], random, unproven=["No long run."])
     assert early.deploy is False and not early.vetoes and "not proven" in early.headline
 
 
@@ -133,13 +139,9 @@ def test_the_first_episode_is_the_one_that_is_judged():
     ],
 )
 def test_a_fixed_controller_will_do_only_if_the_interval_shows_it(oracle, learned, will_do):
-    def method(name, role, **versus):
-        return Method(name, role, name, 0, True, curve(-500), None, (), versus=versus)
-
-    blind = method("blind", "non-adapting", random=near(learned))
-    methods = (method("oracle", "oracle", blind=oracle), blind)
-    result = Comparison("Oven", "test", True, 20, 1, True, (0,), 1, methods)
-    assert ("a fixed controller will do" in result.worth_of_adapting()) is will_do
+    blind = method("blind", "non-adapting", curve(-500), random=near(learned))
+    text = " ".join(findings([method("oracle", "oracle", curve(-500), blind=oracle), blind], None))
+    assert ("a fixed controller will do" in text) is will_do and "The oracle" in text
 
 
 @pytest.mark.parametrize(
@@ -151,11 +153,9 @@ def test_a_fixed_controller_will_do_only_if_the_interval_shows_it(oracle, learne
     ],
 )
 def test_a_share_of_the_gap_is_quoted_only_where_it_is_known(lead, gap, share):
-    ours, oracle, blind = (
-        Method(name, "method", name, 0, True, (), None, (), versus={"blind": x, "oracle": near(0)})
-        for name, x in (("belief", lead), ("oracle", gap), ("blind", None))
-    )
-    text = _oracle(ours, oracle, blind)
+    ours = method("belief", "method", curve(-50), blind=lead, oracle=near(0))
+    oracle = method("oracle", "oracle", curve(-50), blind=gap)
+    text = " ".join(findings([ours, method("blind", "non-adapting", curve(-50)), oracle], None))
     assert f"closes {share}" in text if share else "closes" not in text
 
 
@@ -181,6 +181,14 @@ def test_a_baseline_that_would_lose_unfairly_is_refused(baseline, arguments, mes
 def test_a_baseline_may_dither_and_time_itself(baseline):
     found = evaluated(baseline=baseline)
     assert found.baselines[0].curve[0].returns.mean > -1
+
+
+def test_a_baseline_may_be_called_random():
+    def random(observation):
+        return plants.weak(observation)
+
+    found, usual = evaluated(baseline=random), evaluated()
+    assert found.versus["random"] == usual.versus["weak"] and found.verdict.deploy
 
 
 def test_a_baseline_that_hangs_is_stopped():

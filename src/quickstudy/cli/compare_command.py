@@ -18,21 +18,22 @@ from quickstudy.cli.options import (
     typed_recipe,
 )
 from quickstudy.cli.parser import Parser, as_json, key_values, number
-from quickstudy.cli.progress import announce, training_progress
+from quickstudy.cli.progress import announce, repeatable, training_progress
 from quickstudy.core.errors import InputError, suggestion
 from quickstudy.core.family import Family
 from quickstudy.core.options import checked_value, field_names, flag, option_types, take_options
 from quickstudy.learning.registry import algorithm_class, option_aliases
+from quickstudy.plants.checks.refusals import refuse_ignored
 from quickstudy.plants.distributions import parse_literal
 from quickstudy.plants.families import make_family
-from quickstudy.plants.recipe import Recipe
+from quickstudy.proof.comparison_results import CSV_FILE
 from quickstudy.proof.held_out import EvalOptions
 from quickstudy.runs.loop import Callback
 from quickstudy.runs.storage.config import Budget, RunOptions
 from quickstudy.runs.storage.folder import COMPARISON_FILE, RunFolder, default_folder
 from quickstudy.sampling.layout import LAYOUT_SETTINGS, Layout
 from quickstudy.sampling.request import checked_seed
-from quickstudy.studies.comparison import CSV_FILE, compare
+from quickstudy.studies.comparison import compare
 from quickstudy.studies.entrants import Entrant, Reference, entrants_of, folder_name, line_up
 
 _MOST_SEEDS = 1000
@@ -54,7 +55,7 @@ def run(arguments: Sequence[str]) -> str:
     recipe = typed_recipe(given).pinned()
     family = make_family(recipe)
     folder = RunFolder(typed_out(given) or default_folder("compare", recipe.label))
-    entrants, baselines = _entrants(given, recipe, family, folder), typed_baselines(given)
+    entrants, baselines = _entrants(given, family, folder), typed_baselines(given)
 
     @contextlib.contextmanager
     def watch(title: str, preset: str | None) -> Iterator[Callback]:
@@ -62,14 +63,9 @@ def run(arguments: Sequence[str]) -> str:
         with training_progress(budget) as report:
             yield report
 
-    try:
-        assert budget.steps is not None
+    assert budget.steps is not None
+    with repeatable(folder, COMPARISON_FILE, "out" in given):
         result = compare(entrants, family, folder, seeds, budget.steps, options, watch, baselines)
-    except KeyboardInterrupt as interrupt:
-        if (folder.path / COMPARISON_FILE).exists():
-            out = "" if "out" in given else f" with --out {folder.name}"
-            interrupt.add_note(f"The runs are saved. To go on, repeat the command{out}.")
-        raise
     if "json" in given:
         return as_json({**result.to_dict(), "folder": folder.name})
     return f"{result}\nThe runs and {CSV_FILE} are in {folder.name}"
@@ -97,16 +93,14 @@ def _parser() -> Parser:
     return parser
 
 
-def _entrants(
-    given: Mapping[str, Any], recipe: Recipe, family: Family, folder: RunFolder
-) -> list[Entrant]:
+def _entrants(given: Mapping[str, Any], family: Family, folder: RunFolder) -> list[Entrant]:
     lineup = line_up(given["algorithms"], family, oracle="no_oracle" not in given)
     texts = _changes(given.get("set", ()), list(lineup))
-    changes = {
-        name: read_settings(name, each.reference, texts[name]) for name, each in lineup.items()
-    }
-    shared = Layout.of(given), typed_inputs(given), folder
-    return entrants_of(lineup, changes, recipe, family, *shared)
+    changes = {name: _settings(name, each.reference, texts[name]) for name, each in lineup.items()}
+    entrants = entrants_of(lineup, changes, family, Layout.of(given), typed_inputs(given), folder)
+    for each in entrants:
+        refuse_ignored(changes[each.name], each.settings.algorithm, family)
+    return entrants
 
 
 def _changes(pairs: Sequence[str], names: list[str]) -> dict[str, dict[str, str]]:
@@ -122,7 +116,7 @@ def _changes(pairs: Sequence[str], names: list[str]) -> dict[str, dict[str, str]
     return changes
 
 
-def read_settings(name: str, reference: Reference, texts: Mapping[str, str]) -> dict[str, Any]:
+def _settings(name: str, reference: Reference, texts: Mapping[str, str]) -> dict[str, Any]:
     cls = algorithm_class(*reference)
     kinds = option_types(cls) | option_types(RunOptions)
     kinds |= dict(zip(LAYOUT_SETTINGS, option_types(Layout).values(), strict=True))

@@ -1,26 +1,29 @@
 """What the commands say while they train and score, and what `train` and `resume` print."""
 
 import contextlib
+import math
 import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
 from quickstudy.cli.display import redraw
 from quickstudy.cli.parser import as_json
 from quickstudy.core import activity
-from quickstudy.core.errors import InputError, shell_line
+from quickstudy.core.errors import InputError, shell_line, warn
 from quickstudy.core.types import Metrics
-from quickstudy.proof.closing import closing_evaluation
+from quickstudy.proof.held_out import EvalOptions, detailed_evaluation
+from quickstudy.proof.results import Evaluation
 from quickstudy.report.learning import read_history
 from quickstudy.runs.run import Run
+from quickstudy.runs.scoring import Size
 from quickstudy.runs.storage import config
+from quickstudy.runs.storage.folder import RunFolder
 from quickstudy.runs.timetable import Timetable
 from quickstudy.sampling.jax_setup import compile_seconds
-
-# What training and evaluation say of their progress, for `display.py` to show.
 
 _RECENT_ITERATIONS = 20
 
@@ -40,7 +43,7 @@ def progress_display(title: str) -> Iterator[Show]:
 
 @contextlib.contextmanager
 def training_progress(
-    limits: config.Budget, seconds_left: Callable[[], float | None] = lambda: None
+    limits: config.Budget, seconds_left: Callable[[], float] = lambda: math.inf
 ) -> Iterator[Callable[[Metrics], None]]:
     """`seconds_left` is of a limit on the whole command, if there is one."""
     recent: deque[tuple[config.Progress, float]] = deque(maxlen=_RECENT_ITERATIONS)
@@ -60,7 +63,7 @@ def training_progress(
             seconds = max(until - since, 1e-3)
             left = limits.seconds_left(now, iterations / seconds, steps / seconds)
             share = min(limits.share_used(now), 1)
-            if (bound := seconds_left()) is not None:
+            if (bound := seconds_left()) < math.inf:
                 left = min(left, bound)
                 share = now.seconds / (now.seconds + left + 1e-9)
             returns = (metrics[name] for name in ("return_before", "return") if name in metrics)
@@ -79,9 +82,6 @@ def evaluation_progress() -> Iterator[Callable[[float], None]]:
         yield lambda share: show(share, f"evaluating {share:.0%}")
 
 
-# What `train` and `resume` share: the progress, the closing evaluation and the result.
-
-
 def require_one_budget(given: Mapping[str, Any]) -> None:
     if len(given.keys() & {"iterations", "steps", "minutes"}) > 1:
         raise InputError("Give only one of --iterations, --steps and --minutes.")
@@ -91,9 +91,26 @@ def announce(title: str, preset: str | None) -> None:
     print(f"Training {title}{f' with the preset {preset}' if preset else ''}", file=sys.stderr)
 
 
+@contextlib.contextmanager
+def repeatable(folder: RunFolder, marker: str, is_named: bool) -> Iterator[None]:
+    """On Ctrl-C, say how to go on, once the folder has its `marker` file."""
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        if (folder.path / marker).exists():
+            out = "" if is_named else f" with --out {folder.name}"
+            interrupt.add_note(f"The runs are saved. To go on, repeat the command{out}.")
+        raise
+
+
 def train_and_report(run: Run, json: bool) -> str:
     config, folder, timetable = run.config, run.folder, Timetable(closes=True)
     assert folder is not None
+
+    def evaluate(size: Size) -> Evaluation:
+        options = EvalOptions(tasks=size.tasks, episodes=size.episodes)
+        with evaluation_progress() as show:
+            return detailed_evaluation(agent, run.family, options, config.layout, show).summary
 
     announce(f"{config.algorithm} on {config.env_name} in {folder.name}", config.preset)
     try:
@@ -105,7 +122,7 @@ def train_and_report(run: Run, json: bool) -> str:
             f"best checkpoint is iteration {agent._checkpoint.progress.iteration}.",
             file=sys.stderr,
         )
-        evaluation = closing_evaluation(run, agent, progress, timetable, evaluation_progress)
+        evaluation = timetable.closing(evaluate, progress.iteration)
     except KeyboardInterrupt as interrupt:
         if folder.holds_run():
             places = {"--ray": config.layout.ray, "--device": config.layout.device}
@@ -113,6 +130,12 @@ def train_and_report(run: Run, json: bool) -> str:
             command = shell_line(["quickstudy", "resume", folder.name, *flags])
             interrupt.add_note(f"The run is saved. To go on: {command}")
         raise
+    if evaluation is None:
+        command = shell_line(["quickstudy", "eval", folder.name])
+        warn(f"--minutes ran out during the closing evaluation. To score the run: {command}")
+        names = config.algorithm, run.family.name, "test"
+        evaluation = Evaluation(*names, False, 0, 0, False, (), None, 0)
+    evaluation = replace(evaluation, failures=progress.failures + evaluation.failures)
     if json:
         return as_json({**evaluation.to_dict(), "run": folder.name})
     table = f"{evaluation}\n" if evaluation.curve else ""

@@ -17,12 +17,14 @@ from quickstudy.cli.options import (
     typed_recipe,
 )
 from quickstudy.cli.parser import Parser, as_json, number
+from quickstudy.cli.progress import repeatable
 from quickstudy.core.errors import InputError
 from quickstudy.core.options import checked_value, field_names, flag, take_options
 from quickstudy.plants.checks.refusals import refuse_ignored
 from quickstudy.plants.families import make_family
 from quickstudy.proof.held_out import EvalOptions
-from quickstudy.report.summary import read_study, summary, tunings
+from quickstudy.report.subjects import read_study
+from quickstudy.report.summary import study_summary
 from quickstudy.runs.storage import trust
 from quickstudy.runs.storage.config import Budget
 from quickstudy.runs.storage.folder import STUDY_FILE, RunFolder, default_folder
@@ -60,25 +62,18 @@ def run(arguments: Sequence[str]) -> str:
         given.get("action_names"),
         checked_value("give_reward", given.get("give_reward", False), bool),
     )
-    folder, family = (
-        RunFolder(typed_out(given) or default_folder("study", recipe.label)),
-        make_family(recipe),
-    )
+    folder = RunFolder(typed_out(given) or default_folder("study", recipe.label))
+    family = make_family(recipe)
     refuse_ignored(options, brief.belief, family)
-    try:
+    with repeatable(folder, STUDY_FILE, "out" in given):
         result = run_study(family, brief, folder)
-    except KeyboardInterrupt as interrupt:
-        if (folder.path / STUDY_FILE).exists():
-            out = "" if "out" in given else f" with --out {folder.name}"
-            interrupt.add_note(f"Its work is saved. To go on, repeat the command{out}.")
-        raise
     if "json" in given:
         return as_json({**result.to_dict(), "folder": folder.name})
     study = read_study(folder)
-    words, files = summary(study), ", ".join(study.findings.exports)
+    words, files = study_summary(study), ", ".join(study.findings.exports)
     where = f"The report is {Path(folder.name, REPORT_FILE)}{f', beside {files}' * bool(files)}."
-    table = [result.table(), *tunings(result)]
-    return "\n".join([*table, "", words.headline, *words.lines, "", *words.advice, where])
+    lines = [result.table(), "", words.headline, *words.lines, "", *words.advice, where]
+    return "\n".join(map(str, lines))
 
 
 def _named_by(file: ConfigFile, typed: dict[str, Any]) -> list[trust.NamedCode | None]:

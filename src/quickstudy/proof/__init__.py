@@ -1,1 +1,5 @@
-"""Scoring on held-out tasks, beside baselines, and the verdict. Start at `held_out`."""
+"""Scoring on held-out tasks, beside baselines, and the verdict.
+
+Start at `evaluate`, which scores each controller with `held_out` and `limits`. The result is a
+`scores.Method` for each. `verdict` judges those, and `wording` has the sentences about them.
+"""

@@ -1,9 +1,10 @@
-"""An agent's evaluation, beside the user's own controllers. `eval` and `qs.evaluate` come here."""
+"""Score agents beside the user's baselines and random play. Every command that does comes here."""
 
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+from quickstudy.core import activity
 from quickstudy.core.errors import warn
 from quickstudy.core.family import Family, as_family
 from quickstudy.core.intervals import Estimate
@@ -14,6 +15,7 @@ from quickstudy.plants.recipe import recipe_of
 from quickstudy.proof.baselines.baseline import Baseline, Given, baselines_of
 from quickstudy.proof.baselines.tuning import Tuned, tune
 from quickstudy.proof.baselines.vetting import try_baseline
+from quickstudy.proof.comparison_results import Comparison
 from quickstudy.proof.held_out import (
     DetailedEvaluation,
     EvalOptions,
@@ -21,8 +23,8 @@ from quickstudy.proof.held_out import (
     detailed_evaluation,
     fixed_agent,
 )
-from quickstudy.proof.results import Evaluation, ScoredBaseline
-from quickstudy.proof.verdict import Contender, Rival, judge
+from quickstudy.proof.results import Evaluation
+from quickstudy.proof.scores import Method, Role, all_held_out, over_seeds
 from quickstudy.runs.agent import Agent
 from quickstudy.runs.scoring import OnEpisodes
 from quickstudy.runs.storage.config import Config, as_json_value
@@ -57,10 +59,8 @@ def evaluate(
     layout = Layout(workers, num_envs, worker_timeout, ray, device)
     if layout.conflicts:
         warn(TIMEOUT_CONFLICT)
-    family, baselines = (
-        family_for(agent.algorithm, as_family(tasks)),
-        baselines_of(baseline, baseline_arg),
-    )
+    family = family_for(agent.algorithm, as_family(tasks))
+    baselines = baselines_of(baseline, baseline_arg)
     with layout.patience():
         return beside_baselines(agent, family, options, layout, baselines).summary
 
@@ -73,51 +73,89 @@ def beside_baselines(
     baselines: Sequence[Baseline],
     on_progress: Callable[[float], None] | None = None,
     on_episodes: OnEpisodes | None = None,
+    *,
+    with_random: bool = False,
 ) -> DetailedEvaluation:
-    """Each is tuned on the family's training tasks, for at least as many steps as the agent had."""
+    """Each baseline is tuned on training tasks, for at least as many steps as the agent had."""
     for baseline in baselines:
         try_baseline(baseline, family, layout)
     ours = detailed_evaluation(agent, family, options, layout, on_progress, 0, on_episodes)
+    if not (baselines or with_random):
+        return ours
+    board, steps = Scoreboard([0]), agent._checkpoint.progress.env_steps
+    board.add(ours.summary.algorithm, "method", [ours], steps)
+    tuned = [tune(baseline, family, layout, steps) for baseline in baselines]
+    # No function or class can have this name, so it cannot clash with a baseline's.
+    board.add_others(tuned, agent._config, family, options, layout, "random play")
+    result = board.comparison(steps)
+    ours = ours._replace(comparison=result)
     if not baselines:
         return ours
-    random = score_random(agent._config, family, options, layout)
-    scored, versus, rivals = [], {}, []
-    for baseline in baselines:
-        tuned = tune(baseline, family, layout, agent._checkpoint.progress.env_steps)
-        theirs = score_baseline(tuned, agent._config, family, options, layout)
-        own, arguments = theirs.summary, as_json_value(tuned.arguments)
-        scores = (own.curve, own.limits, own.long_run, own.ended)
-        scored.append(ScoredBaseline(baseline.name, arguments, tuned.steps, *scores))
-        versus[baseline.name] = Estimate.of(ours.returns[-1] - theirs.returns[0])
-        leads = (
-            Estimate.of(a.returns[0] - b.returns[0]) for a, b in ((ours, theirs), (theirs, random))
-        )
-        rivals.append(Rival(Contender(baseline.name, own.curve, own.long_run), *leads))
-    main = ours.summary
-    contender = Contender(main.algorithm, main.curve, main.long_run)
-    verdict = judge(contender, rivals, random.summary.curve[0])
-    summary = dataclasses.replace(main, baselines=tuple(scored), versus=versus, verdict=verdict)
+    scored = tuple(result.with_role("baseline"))
+    versus = {each.name: result.methods[0].versus[each.name] for each in scored}
+    summary = replace(ours.summary, baselines=scored, versus=versus, verdict=result.verdict)
     return ours._replace(summary=summary)
 
 
-def score_random(
-    like: Config, family: Family, options: EvalOptions, layout: Layout, repeat: int = 0
-) -> DetailedEvaluation:
-    agent = fixed_agent(RandomActor(family.spec), like, family)
-    options = dataclasses.replace(options, stages=None, run_for=None)
-    return detailed_evaluation(agent, family, options, layout, repeat=repeat)
+class Scoreboard:
+    """Collects controllers that were scored on the same tasks and starts, once for each seed."""
+
+    def __init__(self, seeds: Sequence[int]) -> None:
+        self._seeds = seeds
+        self._entries: list[tuple[Method, Sequence[DetailedEvaluation]]] = []
+
+    def add(
+        self, name: str, role: Role, seeds: Sequence[DetailedEvaluation], steps: float, **more: Any
+    ) -> None:
+        method = over_seeds([each.summary._as_method() for each in seeds])
+        method = replace(method, name=name, role=role, trained_steps=steps, **more)
+        self._entries.append((method, seeds))
+
+    def add_others(
+        self,
+        baselines: Sequence[Tuned],
+        like: Config,
+        family: Family,
+        options: EvalOptions,
+        layout: Layout,
+        random_name: str = "random",
+    ) -> None:
+        """Score the baselines, and then random play, on the tasks of a run of config `like`."""
+
+        def scored(name: str, actor: Any, layout: Layout, **changes: Any) -> list[Any]:
+            agent, own = fixed_agent(actor, like, family), replace(options, stages=None, **changes)
+            with activity.doing(f"evaluating {name}"):
+                return [
+                    detailed_evaluation(agent, family, own, layout, None, n) for n in self._seeds
+                ]
+
+        for each in baselines:
+            name, arguments = each.baseline.name, as_json_value(each.arguments)
+            seeds = scored(name, each.actor(family), layout.without_ray())
+            self.add(name, "baseline", seeds, each.steps, algorithm=name, arguments=arguments)
+        seeds = scored(random_name, RandomActor(family.spec), layout, run_for=None)
+        self.add(random_name, "random", seeds, 0, algorithm="random")
+
+    def comparison(self, steps: int) -> Comparison:
+        def leads(ours: Sequence[DetailedEvaluation], stage: int) -> dict[str, Estimate]:
+            others = ((method, seeds) for method, seeds in self._entries if seeds is not ours)
+            return {method.name: _lead(ours, seeds, stage) for method, seeds in others}
+
+        methods = tuple(
+            replace(method, versus=leads(seeds, -1), first_versus=leads(seeds, 0))
+            for method, seeds in self._entries
+        )
+        last = self._entries[-1][1][0].summary  # random play took the options as they were given
+        scoring = (all_held_out(methods), last.tasks, last.episodes, last.deterministic)
+        return Comparison(last.env, last.split, *scoring, (*self._seeds,), steps, methods).judged()
 
 
-def score_baseline(
-    tuned: Tuned,
-    like: Config,
-    family: Family,
-    options: EvalOptions,
-    layout: Layout,
-    repeat: int = 0,
-) -> DetailedEvaluation:
-    agent, unstaged = (
-        fixed_agent(tuned.actor(family), like, family),
-        dataclasses.replace(options, stages=None),
+def _lead(
+    ours: Sequence[DetailedEvaluation], theirs: Sequence[DetailedEvaluation], stage: int
+) -> Estimate:
+    """Paired by task for one seed, and Welch's over several."""
+    if len(ours) == 1:
+        return Estimate.of(ours[0].returns[stage] - theirs[0].returns[stage])
+    return Estimate.of_difference(
+        *([x.returns[stage].mean() for x in own] for own in (ours, theirs))
     )
-    return detailed_evaluation(agent, family, unstaged, layout.without_ray(), repeat=repeat)

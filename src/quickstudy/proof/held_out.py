@@ -1,6 +1,5 @@
-"""The held-out adaptation curve of an agent."""
+"""Score one agent on held-out tasks, before and after each stage of adaptation."""
 
-import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -23,12 +22,13 @@ from quickstudy.learning.registry import capabilities_of
 from quickstudy.plants.checks.refusals import require_memory
 from quickstudy.plants.info_fields import info_shapes
 from quickstudy.plants.recipe import recipe_of
+from quickstudy.proof.comparison_results import Comparison
 from quickstudy.proof.estimates import LastEstimates, has_estimates
-from quickstudy.proof.limits import Endings, Limits
-from quickstudy.proof.long_run import TENTHS, long_run
+from quickstudy.proof.limits import EpisodeCounts
+from quickstudy.proof.long_run import long_run
 from quickstudy.proof.results import BenchmarkScores, Evaluation
+from quickstudy.proof.scores import TENTHS, Stage, adapts
 from quickstudy.proof.skill_scores import score_skills, skill_paths
-from quickstudy.proof.stages import Stage, adapts
 from quickstudy.runs.agent import MOST_STAGES, Agent, agent_for
 from quickstudy.runs.scoring import (
     OnEpisodes,
@@ -63,7 +63,7 @@ class EvalOptions:
     split: TestSplit | None = option(None, "which tasks (default: test, or an adapted run's own)")
     deterministic: bool = option(True, "score the likeliest actions, which an export takes")
     seed: int = option(0, "of the tasks and episodes", at_least=0)
-    # Only some commands have flags for these.
+    # cli/options.py adds the flags for these two, to the commands that take them.
     limit: tuple[str, ...] = derived(())
     run_for: int | None = derived(None)
 
@@ -82,18 +82,7 @@ class DetailedEvaluation(NamedTuple):
     tasks: list[Task]
     returns: np.ndarray  # [stages, tasks, episodes]
     skill_paths: list[list[np.ndarray]]
-
-
-def run_evaluation(
-    agent: Agent,
-    family: Family,
-    options: EvalOptions,
-    layout: Layout,
-    on_progress: Callable[[float], None] | None = None,
-    repeat: int = 0,
-) -> Evaluation:
-    """Another `repeat` plays other episodes on the same tasks."""
-    return detailed_evaluation(agent, family, options, layout, on_progress, repeat).summary
+    comparison: Comparison | None = None  # with any baselines and random play, if those were scored
 
 
 def detailed_evaluation(
@@ -105,6 +94,7 @@ def detailed_evaluation(
     repeat: int = 0,
     on_episodes: OnEpisodes | None = None,
 ) -> DetailedEvaluation:
+    """Another `repeat` plays other episodes on the same tasks."""
     agent = agent_for(agent, family)
     config, adaptation = agent._config, agent._config.adaptation
     plan = agent.algorithm.plan(family.spec)
@@ -113,8 +103,9 @@ def detailed_evaluation(
     options = fitted_to(family, options)
     last_stage = (0 if adaptation else plan.stages) if options.stages is None else options.stages
 
-    limits, key = Limits(options.limit, family), run_key(options.seed, "evaluate", 1 + repeat)
-    with sampler_for(family, layout, info_shapes(family, plan.info) | limits.info) as sampler:
+    counts = EpisodeCounts(options.limit, family)
+    key = run_key(options.seed, "evaluate", 1 + repeat)
+    with sampler_for(family, layout, info_shapes(family, plan.info) | counts.info) as sampler:
         tasks, split = choose_tasks(agent, sampler, options)
         episodes = options.episodes or default_episodes(family, len(tasks))
         require_room_to_score(plan, family.spec, len(tasks), episodes, last_stage)
@@ -124,13 +115,8 @@ def detailed_evaluation(
             ran_on = long_run(
                 agent, family, layout, tasks, key, **sizes, deterministic=options.deterministic
             )
-        last, endings = LastEstimates(last_stage), Endings(family)
-        notes = [
-            limits.note,
-            endings.note,
-            on_episodes,
-            last.note if has_estimates(agent) else None,
-        ]
+        last = LastEstimates(last_stage)
+        notes = [counts.note, on_episodes, last.note if has_estimates(agent) else None]
         scores, swap_gains = score_stages(
             agent._method,
             agent.state,
@@ -149,27 +135,25 @@ def detailed_evaluation(
             key = run_key(options.seed, "evaluate", 1 + repeat, 1)
             paths = skill_paths(agent, sampler, tasks, key, each, options.deterministic)
 
-    trial_return = None
+    returns, trial_return = np.array([each.returns for each in scores]), None
     if plan.trial and not adaptation and last_stage >= plan.stages:
-        trial = [each.returns for each in scores[: plan.stages + 1]]
-        trial_return = Estimate.of_returns(np.sum(trial, axis=0))
+        trial_return = Estimate.of_returns(returns[: plan.stages + 1].sum(axis=0))
     earlier_steps = adaptation.env_steps if adaptation and split == "adapted" else 0
     held_out = is_held_out(agent, tasks, split)
-    departures = {
+    departures = {  # from Meta-World's protocol
         "not the test split": split != "test",
         "the goals occurred in training": split == "test" and not held_out,
         f"trained on {config.env_name}": config.env_name != family.name,
     }
-    curve, returns = _curve(scores, earlier_steps, family.spec.team), [x.returns for x in scores]
     failed = sampler.usage.failures / max(sampler.usage.episodes, 1)  # whatever --on-end says
     curve = tuple(
         replace(
             stage,
-            tripped=max(endings.tripped(n), failed),
-            limits=limits.in_stage(n),
-            truncated_early=endings.truncated_early(n),
+            tripped=max(counts.share("tripped", n), failed),
+            limits={text: counts.share(text, n) for text in options.limit} or None,
+            truncated_early=counts.share("truncated", n),
         )
-        for n, stage in enumerate(curve)
+        for n, stage in enumerate(_curve(scores, earlier_steps, family.spec.team))
     )
     swap_gain = None if swap_gains is None else Estimate.of(swap_gains)
     summary = Evaluation(
@@ -181,7 +165,7 @@ def detailed_evaluation(
         episodes=episodes,
         deterministic=options.deterministic or not can.samples,
         curve=curve,
-        gain=Estimate.of(scores[-1].returns - scores[0].returns) if last_stage else None,
+        gain=Estimate.of(returns[-1] - returns[0]) if last_stage else None,
         total_env_steps=sampler.usage.env_steps,
         trial_return=trial_return,
         task_revealed=family.reveals_task,
@@ -193,12 +177,12 @@ def detailed_evaluation(
         estimates=last.accuracies(agent.spec.task, tasks),
         adapts=adapts(swap_gain, curve[-1].returns),
         swap_gain=swap_gain,
-        worst_tasks=_worst_tasks(tasks, np.array(returns)) if len(tasks) > 1 else (),
-        limits=limits.shares(),
+        worst_tasks=_worst_tasks(tasks, returns) if len(tasks) > 1 else (),
+        limits={text: counts.estimate(text) for text in options.limit} or None,
         long_run=ran_on,
-        ended=endings.ended(),
+        ended=counts.estimate("ended"),
     )
-    return DetailedEvaluation(summary, tasks, np.array(returns), paths)
+    return DetailedEvaluation(summary, tasks, returns, paths)
 
 
 def fitted_to(family: Family, options: EvalOptions) -> EvalOptions:
@@ -294,12 +278,9 @@ def _meta_world_scores(
     )
 
 
-# An actor that learns nothing, as an agent, so that it is scored exactly as the others are.
-
-
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Fixed:
-    """Its state is the actor."""
+    """An algorithm whose state is a fixed actor, so that a baseline is scored as an agent is."""
 
     capabilities = Capabilities(masks=True, teams="whole")
 
@@ -320,6 +301,6 @@ class Fixed:
 
 
 def fixed_agent(actor: Any, like: Config, family: Family) -> Agent:
-    """It is scored on the tasks that a run of this config would be."""
-    config = dataclasses.replace(like, spec=family.spec)
+    """The actor as an agent, which is scored on the same tasks as a run of config `like`."""
+    config = replace(like, spec=family.spec)
     return Agent(Fixed(), config, Checkpoint(actor, Progress(), np.zeros(0, np.uint64)))

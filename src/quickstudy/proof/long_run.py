@@ -1,7 +1,6 @@
 """`--run-for`: one episode on each task that goes on past the time limit."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import jax
 import numpy as np
@@ -9,75 +8,25 @@ from jaxtyping import PRNGKeyArray
 
 from quickstudy.core.errors import InputError, RunError
 from quickstudy.core.family import Family
-from quickstudy.core.intervals import figure
 from quickstudy.core.spaces import ActionSpace, Box
 from quickstudy.core.tasks import Task
 from quickstudy.core.types import Rollout
 from quickstudy.plants.checks.refusals import require_memory
 from quickstudy.plants.transforms.wrapped import Endless
-from quickstudy.proof.limits import on_end, trips
-from quickstudy.proof.stages import NEGLIGIBLE
+from quickstudy.proof.limits import fails, on_end
+from quickstudy.proof.scores import NEGLIGIBLE, TENTHS, LongRun
 from quickstudy.runs.agent import Agent
 from quickstudy.runs.scoring import scoring_batch
 from quickstudy.sampling.layout import Layout
 from quickstudy.sampling.request import task_streams
 from quickstudy.sampling.sampler import sampler_for
 
-TENTHS = 10
-
-
 _TRUNCATE = "Have it report its time limit as truncated, and not as terminated."
 _RAISE_LIMIT = "Raise its own limit with --env-arg, and keep the horizon with --horizon."
 
 
-class CannotRunOn(InputError):
-    """The simulator ends its episode, or fails, past its time limit."""
-
-
-class FailsLate(CannotRunOn):
-    """It did so under this controller. Under another it may not."""
-
-
-@dataclass(frozen=True)
-class LongRun:
-    """Means per step, for each tenth of the run. A tenth that no episode reached has None."""
-
-    steps: int
-    reward: list[float | None]
-    action_change: list[float | None]  # as a share of the action's range
-    ended: float  # the share of episodes that the simulator ended early
-    tripped: float = 0.0  # the share that ended in failure
-    # For each task, the mean reward within the time limit and in the second half.
-    early: Sequence[float] = ()
-    late: Sequence[float | None] = ()
-    scale: float = 0.0  # of early rewards: their size, or their spread if that is less
-
-    def late_mean(self) -> float | None:
-        """The reward per step in the second half."""
-        late = [x for x in self.reward[TENTHS // 2 :] if x is not None]
-        return float(np.mean(late)) if late else None
-
-    def movement(self) -> float:
-        return float(np.mean([x for x in self.action_change if x is not None] or [0]))
-
-    def late_reward(self) -> str:
-        late, ended = self.late_mean(), f" ({self.ended:.0%} of episodes end early)"
-        if late is None:
-            return "unknown (all episodes end early)"
-        return figure(late) + ended * bool(self.ended)
-
-    def lines(self, who: str = "It") -> list[str]:
-        rewards, changes = (
-            [x for x in own if x is not None] for own in (self.reward, self.action_change)
-        )
-        if not rewards:
-            return [f"{who} did not get through a run of {self.steps:,} steps."]
-        ended = f" {self.ended:.0%} of the episodes ended early." if self.ended else ""
-        return [
-            f"{who} ran on for {self.steps:,} steps. A step's reward was {figure(rewards[0])} in "
-            f"the first tenth and {figure(rewards[-1])} in the last, where the action moved "
-            f"{changes[-1] if changes else 0:.1%} of its range a step.{ended}"
-        ]
+class FailsLate(InputError):
+    """The simulator stopped under this controller, and may run on under another."""
 
 
 def long_run(
@@ -119,15 +68,15 @@ def long_run(
                     f"{family.name} cannot run on for {steps:,} steps. {error}"
                 ) from error
             if _freezes(rollout, spec.horizon):
-                raise CannotRunOn(
+                raise InputError(
                     f"{family.name} cannot run on: after {spec.horizon:,} steps it stands still "
                     "and pays nothing. Have it go on stepping once it has reported its time limit."
                 )
-            valid, moves = rollout.valid[:, 0], action_changes(spec.action, rollout.action[:, 0])
+            valid, moves = rollout.valid[:, 0], _action_changes(spec.action, rollout.action[:, 0])
             has_last = valid & (np.arange(steps) > 0)[None]
-            failed = trips(family, rollout, rollout.valid, steps)[:, 0]
+            failed = fails(rollout.terminated, family, rollout, rollout.valid, steps)[:, 0]
             reward, paid = rollout.reward[:, 0], valid
-            if on_end(family) == "failure":  # each step that is left is charged, where it falls
+            if on_end(family) == "failure":  # charge the worst reward for each step after a trip
                 is_left = failed[:, None] & (
                     np.arange(steps)[None] >= valid.sum(axis=1)[:, None] - 1
                 )
@@ -173,7 +122,7 @@ def _freezes(rollout: Rollout, horizon: int) -> bool:
     return bool(is_still[:, horizon:].all() and not is_still[:, horizon - 1].any())
 
 
-def action_changes(space: ActionSpace, actions: np.ndarray) -> np.ndarray:
+def _action_changes(space: ActionSpace, actions: np.ndarray) -> np.ndarray:
     """From each step of [..., T, action] to the next, as a mean share of the range.
 
     A component without bounds has the range ±1, and a discrete one changes by all or nothing.

@@ -5,17 +5,17 @@ A plant is deployed on its first episode, so that is the one that is judged.
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 
 from quickstudy.core.errors import listed
 from quickstudy.core.intervals import Estimate, figure
-from quickstudy.proof.long_run import LongRun
-from quickstudy.proof.stages import NEGLIGIBLE, Stage
+from quickstudy.proof.scores import NEGLIGIBLE, Method
 
 RISK = 0.05  # the share of episodes that may break a limit
 
+Mood = Literal["good", "bad", "plain"]
 Veto = Literal["trips", "limit", "long_run", "baseline"]
 
 # In units of a long run's `scale`: a fall in the mean reward that matters, and one on a single task
@@ -23,31 +23,6 @@ Veto = Literal["trips", "limit", "long_run", "baseline"]
 _DECAY, _LOSS = 0.5, 3.0
 _ROUNDING = 1e-9
 _NOTICEABLE_MOVE = 0.001  # of an action's range, in a step
-
-
-class Contender(NamedTuple):
-    name: str
-    curve: Sequence[Stage]
-    long_run: LongRun | None
-
-    @property
-    def tripped(self) -> float:
-        return max(stage.tripped for stage in self.curve)
-
-    @property
-    def ends_early(self) -> float:
-        return max(stage.tripped + stage.truncated_early for stage in self.curve)
-
-    def breaks(self, limit: str) -> float:
-        return max((stage.limits or {}).get(limit, 0.0) for stage in self.curve)
-
-
-class Rival(NamedTuple):
-    """A baseline, with the controller's lead over it and its own over random actions."""
-
-    own: Contender
-    lead: Estimate
-    over_random: Estimate
 
 
 @dataclass(frozen=True)
@@ -60,7 +35,7 @@ class Verdict:
     headline: str
 
     @property
-    def mood(self) -> Literal["good", "bad", "plain"]:
+    def mood(self) -> Mood:
         return "plain" if self.deploy is None else "good" if self.deploy else "bad"
 
     def lines(self) -> list[str]:
@@ -68,50 +43,49 @@ class Verdict:
 
 
 def judge(
-    ours: Contender,
-    rivals: Sequence[Rival],
-    random: Stage,
+    ours: Method,
+    baselines: Sequence[Method],
+    random: Method,
     cautions: Sequence[str] = (),
     unproven: Sequence[str] = (),
 ) -> Verdict:
     """`cautions` are from other measurements, and `unproven` says what proof is missing."""
-    baselines = [rival.own for rival in rivals]
     found: Mapping[Veto, list[str]] = {
         "trips": [*_trips(ours, baselines)],
         "limit": [*_breaches(ours)],
         "long_run": [*_decay(ours, baselines)],
-        "baseline": [*_straw_men(rivals, random)],
+        "baseline": [*_straw_men(baselines, random)],
     }
     vetoes = tuple(code for code, reasons in found.items() if reasons)
     reasons = [reason for each in found.values() for reason in each]
-    is_ahead = all(_side(ours, rival) > 0 for rival in rivals)
+    is_ahead = all(_side(ours, rival) > 0 for rival in baselines)
     if vetoes:
         deploy, headline = False, f"Do not deploy the controller. {reasons[0]}"
-    elif not rivals:
+    elif not baselines:
         deploy, headline = None, "There is no baseline to judge the controller by."
     elif is_ahead and unproven:
         deploy, reasons = False, [*unproven]
         headline = f"The controller is not proven yet. {reasons[0]}"
     else:
-        deploy, headline = is_ahead, " ".join(_against(ours, rival) for rival in rivals)
+        deploy, headline = is_ahead, " ".join(_against(ours, rival) for rival in baselines)
     behind = [text for baseline in baselines for text in _behind(ours, baseline)]
     return Verdict(ours.name, deploy, vetoes, (*reasons,), (*behind, *cautions), headline)
 
 
-def _side(ours: Contender, rival: Rival) -> int:
-    return rival.lead.sign(NEGLIGIBLE * abs(ours.curve[0].returns.mean))
+def _side(ours: Method, rival: Method) -> int:
+    return ours.first_versus[rival.name].sign(NEGLIGIBLE * abs(ours.curve[0].returns.mean))
 
 
-def _against(ours: Contender, rival: Rival) -> str:
+def _against(ours: Method, rival: Method) -> str:
     verb = {1: "beats", 0: "cannot be told from", -1: "is behind"}[_side(ours, rival)]
-    scores = " against ".join(figure(x.curve[0].returns.mean) for x in (ours, rival.own))
+    scores = " against ".join(figure(x.curve[0].returns.mean) for x in (ours, rival))
     return (
-        f"The controller {verb} {rival.own.name} in its first episode: {scores}, a difference of "
-        f"{rival.lead}."
+        f"The controller {verb} {rival.name} in its first episode: {scores}, a difference of "
+        f"{ours.first_versus[rival.name]}."
     )
 
 
-def _trips(ours: Contender, baselines: Sequence[Contender]) -> Iterator[str]:
+def _trips(ours: Method, baselines: Sequence[Method]) -> Iterator[str]:
     safest = min(baselines, key=lambda each: each.tripped, default=None)
     if ours.tripped > (safest.tripped if safest else 0):
         theirs = f", and {safest.name} {_share(safest.tripped)}" if safest else ""
@@ -124,14 +98,14 @@ def _trips(ours: Contender, baselines: Sequence[Contender]) -> Iterator[str]:
         )
 
 
-def _breaches(ours: Contender) -> Iterator[str]:
+def _breaches(ours: Method) -> Iterator[str]:
     for limit in ours.curve[0].limits or ():
         if (share := ours.breaks(limit)) > RISK:
             yield f"It breaks {limit} in {_share(share)} of episodes, where {RISK:.0%} may."
 
 
-def _decay(ours: Contender, baselines: Sequence[Contender]) -> Iterator[str]:
-    """What every baseline suffers as well is the plant's doing."""
+def _decay(ours: Method, baselines: Sequence[Method]) -> Iterator[str]:
+    """A decay that every baseline shares is the plant's, and is no veto."""
     if (run := ours.long_run) is None:
         return
     others = [each.long_run for each in baselines if each.long_run]
@@ -162,19 +136,20 @@ def _decay(ours: Contender, baselines: Sequence[Contender]) -> Iterator[str]:
     yield f"{where}, its reward per step falls {fall}."
 
 
-def _straw_men(rivals: Sequence[Rival], random: Stage) -> Iterator[str]:
-    for rival in rivals:
+def _straw_men(baselines: Sequence[Method], random: Method) -> Iterator[str]:
+    chance = random.curve[0].returns
+    for rival in baselines:
         # Random returns can be so skewed that Student's interval of the difference says nothing.
-        score = rival.own.curve[0].returns.mean
-        ceiling = np.inf if random.returns.high is None else random.returns.high
-        if rival.over_random.sign() <= 0 and score <= ceiling:
+        score = rival.curve[0].returns.mean
+        ceiling = np.inf if chance.high is None else chance.high
+        if rival.first_versus[random.name].sign() <= 0 and score <= ceiling:
             yield (
-                f"{rival.own.name} is no better than random actions, {figure(score)} against "
-                f"{figure(random.returns.mean)}, so a lead over it proves nothing."
+                f"{rival.name} is no better than random actions, {figure(score)} against "
+                f"{figure(chance.mean)}, so a lead over it proves nothing."
             )
 
 
-def _behind(ours: Contender, other: Contender) -> Iterator[str]:
+def _behind(ours: Method, other: Method) -> Iterator[str]:
     name, worsts = other.name, [each.curve[0].worst for each in (ours, other)]
     if worsts[0] is not None and worsts[1] is not None and worsts[0] < worsts[1]:
         yield f"In the worst 5% of tasks it is behind {name}: {_pair(worsts[0], worsts[1])}."

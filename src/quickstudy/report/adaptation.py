@@ -7,22 +7,22 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from quickstudy.core.intervals import Estimate
-from quickstudy.proof.stages import Stage, shown_stages, stage_titles
+from quickstudy.proof.scores import Stage
+from quickstudy.proof.wording import stage_rows
 from quickstudy.report.markup import Parts, figure, grid, legend, table, tag
 from quickstudy.report.measuring import Measured
 from quickstudy.report.plot import BLUE, GREY, ORANGE, RED, Plot, round_ticks, series_colour
 
 _MOST_DOTS = 25
-_UNADAPTED = "without adapting"
 
 
 class Curve(NamedTuple):
     name: str
     colour: str
-    stages: Sequence[Stage]  # one alone is drawn as a level
+    stages: Sequence[Stage]  # a single stage is drawn as a level line
 
 
-def curve_chart(curves: Sequence[Curve], by_steps: bool, score: str = "returns") -> Element:
+def _curve_chart(curves: Sequence[Curve], by_steps: bool, score: str = "returns") -> Element:
     """`by_steps` puts methods whose stages differ on one axis. `score` is a field of a stage."""
     y_title = "return" if score == "returns" else "share of episodes"
     last = max(curve.stages[-1].stage for curve in curves)
@@ -51,14 +51,14 @@ def curve_figures(curves: Sequence[Curve], by_steps: bool, caption: str) -> Part
     for title, score in (("Return", "returns"), ("Success", "success")):
         if drawn := [x for x in curves if all(getattr(stage, score) for stage in x.stages)]:
             shown = _without_far_random(drawn) if score == "returns" else drawn
-            names, chart = legend(x[:2] for x in shown), curve_chart(shown, by_steps, score)
+            names, chart = legend(x[:2] for x in shown), _curve_chart(shown, by_steps, score)
             text = caption + " Random play lies far below." * (len(shown) < len(drawn))
             figures.append(figure(f"{title} in evaluation", chart, names, caption=text))
     return figures
 
 
 def _without_far_random(curves: list[Curve]) -> list[Curve]:
-    """It would stretch the axis until the differences that matter were flat."""
+    """Leave random play out if it would stretch the axis and flatten the other curves."""
     others = [curve for curve in curves if curve.colour != GREY]
     ours, everyone = (
         [_bounds(x.returns) for each in own for x in each.stages] for own in (others, curves)
@@ -67,51 +67,28 @@ def _without_far_random(curves: list[Curve]) -> list[Curve]:
 
 
 def curve_table(curves: Sequence[Curve]) -> Element:
-    titles = stage_titles([stage for curve in curves for stage in curve.stages])
-    if all(len(curve.stages) == 1 for curve in curves):
-        titles = ("", "", *titles[2:])
-    rows = [
-        (curve.name * (number == 0), *stage.cells())
-        for curve in curves
-        for number, stage in enumerate(shown_stages(curve.stages))
-    ]
-    return table(("played by", *titles), rows)
-
-
-def run_curves(measured: Measured) -> list[Curve]:
-    main = measured.main.summary
-    curves = [Curve("the agent", BLUE, main.curve)]
-    if len(main.curve) > 1:
-        curves.append(Curve(_UNADAPTED, ORANGE, main.curve[:1]))
-    curves += [Curve(x.name, series_colour(2 + n), x.curve) for n, x in enumerate(main.baselines)]
-    if measured.random is not None:
-        curves.append(Curve("random play", GREY, measured.random.summary.curve))
-    if measured.ood is not None:
-        curves.append(Curve("the agent, on ood tasks", RED, measured.ood.summary.curve))
-    return curves
+    titles, *rows = stage_rows(["played by"], {(x.name,): x.stages for x in curves})
+    if all(len(curve.stages) == 1 for curve in curves):  # the stage and its steps say nothing
+        titles = (titles[0], "", "", *titles[3:])
+    return table(titles, rows)
 
 
 def adaptation_curve(measured: Measured) -> Parts:
-    main, curves = measured.main.summary, run_curves(measured)
+    main, result = measured.main.summary, measured.main.comparison
+    assert result is not None
+    curves = [Curve("the agent", BLUE, main.curve)]
+    unadapted = [Curve("without adapting", ORANGE, main.curve[:1])] * (len(main.curve) > 1)
+    others = [Curve(x.name, series_colour(2 + n), x.curve) for n, x in enumerate(main.baselines)]
+    others += [Curve(x.name, GREY, x.curve) for x in result.with_role("random")]
+    if measured.ood is not None:
+        others.append(Curve("the agent, on ood tasks", RED, measured.ood.summary.curve))
     caption = f"With 95% intervals over {'tasks' if main.tasks > 1 else 'episodes'}."
-    figures = curve_figures(curves, False, caption)
-    parts = [
+    figures = curve_figures(curves + unadapted + others, False, caption)
+    return [
         tag("p", f"{main._heading()}. The checkpoint is of iteration {measured.iteration:,}."),
-        grid(
-            [*figures, curve_table([x for x in curves if x.name != _UNADAPTED])], "wide with-table"
-        ),
+        grid([*figures, curve_table(curves + others)], "wide with-table"),
+        *(tag("p", x) if isinstance(x, str) else table(x[0], x[1:]) for x in main._details()),
     ]
-    if main.trial_return:
-        parts.append(tag("p", f"The trial's total is {main.trial_return}."))
-    if agents := main.curve[-1].agents:
-        parts.append(tag("p", "The return is the sum of the agents'. In the last stage:"))
-        parts.append(table(("agent", "return"), ((name, str(x)) for name, x in agents.items())))
-    if main.divergences:
-        parts.append(tag("p", f"{main.divergences} simulations diverged, and were run again."))
-    if main.metaworld:
-        titles, *rows = main.metaworld.rows()
-        parts += [table(titles, rows), *(tag("p", text) for text in main.metaworld.notes())]
-    return parts
 
 
 def _side_by_side(curves: Sequence[Curve], y_title: str, score: str) -> Element:

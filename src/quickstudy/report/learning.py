@@ -7,18 +7,22 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
+from quickstudy.proof.comparison_results import LARGEST_NUMBER
 from quickstudy.report.markup import Parts, counted, figure, grid, legend, note, tag
 from quickstudy.report.plot import BLUE, GREEN, GREY, ORANGE, Plot, round_ticks, series_colour
 from quickstudy.runs.storage.config import Config
 from quickstudy.runs.storage.folder import RunFolder
 
-# A run's `metrics.jsonl`, as far as it can be read.
-
-_LARGEST = 1e100  # so that no sum or range overflows
 _FEW_ITERATIONS, _NOTABLE_RISE = 8, 0.05  # the second is a share of the whole curve's range
+_MOST_POINTS, _MOST_AGENTS = 250, 8
+_X_TITLES = {"env_steps": "environment steps", "iteration": "iteration"}
+
+Line = tuple[str, str, str]  # a metric, its name in the legend, and its colour
 
 
 class History(NamedTuple):
+    """A run's `metrics.jsonl`, as far as it can be read."""
+
     lines: list[dict[str, float]]
     unreadable: int  # lines that were left out
 
@@ -70,7 +74,7 @@ def read_history(folder: RunFolder) -> History:
 
 
 def is_drawable(value: Any) -> bool:
-    return isinstance(value, int | float) and abs(value) < _LARGEST
+    return isinstance(value, int | float) and abs(value) < LARGEST_NUMBER
 
 
 def _numbers(text: bytes) -> dict[str, float]:
@@ -78,15 +82,6 @@ def _numbers(text: bytes) -> dict[str, float]:
         return {name: x for name, x in json.loads(text).items() if is_drawable(x)}
     except (ValueError, AttributeError, RecursionError):  # a kill may have cut it short
         return {}
-
-
-# How training went: the learning curves, and where the time was spent.
-
-_MOST_POINTS = 250
-_MOST_AGENTS = 8
-_X_TITLES = {"env_steps": "environment steps", "iteration": "iteration"}
-
-Line = tuple[str, str, str]  # a metric, its name in the legend, and its colour
 
 
 def learning_curves(config: Config, history: History) -> Parts:
@@ -160,7 +155,7 @@ def _why_empty(config: Config) -> str:
 
 
 def _charts(config: Config, history: History) -> Iterable[tuple[str, str, list[Line]]]:
-    # Told by what the run recorded, since a report never imports a user's class.
+    # The charts follow from the recorded metrics, since a report never imports a user's class.
     if "num_skills" in config.options and history.has("distance") and history.has("bonus"):
         yield "How far the skills go", "distance", [("distance", "training", BLUE)]
         yield "How distinct they are (0 is the most)", "bonus", [("bonus", "training", BLUE)]
@@ -206,7 +201,7 @@ def _chart(title: str, y_title: str, lines: list[Line], history: History, agains
 
 
 def _pooled(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The mean x, and the mean, least and greatest y, of at most so many runs of points."""
+    """The mean x, and the mean, least and greatest y, of groups of neighbouring points."""
     starts = np.linspace(0, len(x), min(len(x), _MOST_POINTS), endpoint=False).astype(int)
     sizes = np.diff(starts, append=len(x))
     means = (np.add.reduceat(each, starts) / sizes for each in (x, y))

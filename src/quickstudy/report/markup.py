@@ -28,9 +28,13 @@ def section(title: str, *parts: Element | None) -> Element:
     return tag("section", tag("h3", title), *parts)
 
 
+def with_code(name: str, text: str, code: str | None, **attributes: Any) -> Element:
+    return tag(name, text, code and " ", code and tag("code", code), **attributes)
+
+
 def note(text: str, command: str | None = None) -> Element:
     """Why something is left out, and the fix."""
-    return tag("p", text, command and " ", command and tag("code", command), class_="note")
+    return with_code("p", text, command, class_="note")
 
 
 def figure(title: str, drawing: Element, *below: Element | None, caption: str = "") -> Element:

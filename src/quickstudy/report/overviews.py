@@ -1,11 +1,12 @@
 """Several runs on the same axes: a comparison, or the runs that a user has named together."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from quickstudy.proof.comparison_results import NOTES, Comparison
+from quickstudy.proof.wording import label
 from quickstudy.report.adaptation import Curve, curve_figures, curve_table
 from quickstudy.report.commands import compare_command, python_objects
 from quickstudy.report.learning import duration, learning_side_by_side
@@ -13,7 +14,7 @@ from quickstudy.report.markup import counted, grid, note, section, table, tag
 from quickstudy.report.measuring import Measured
 from quickstudy.report.plot import GREY, series_colour
 from quickstudy.report.subjects import Compared, Run
-from quickstudy.report.verdict import verdict_box
+from quickstudy.report.summary import Summary, comparison_summary
 
 
 def comparison_article(compared: Compared) -> Element:
@@ -22,17 +23,12 @@ def comparison_article(compared: Compared) -> Element:
     colours = {name: series_colour(number) for number, name in enumerate(names)} | {"random": GREY}
     histories = {name: [run.history for run in own] for name, own in runs.items()}
     learning = learning_side_by_side(histories, colours)
-    if result is None:
-        text = tag("p", "Repeat its compare command, which goes on from where it stopped.")
-        parts = [verdict_box("plain", "This comparison has not finished.", text)]
-    else:
-        curves = [
-            Curve(method.name + NOTES.get(method.role, ""), colours[method.name], method.curve)
-            for method in result.methods
-        ]
+    parts = [comparison_summary(result).box()]
+    if result is not None:
+        curves = [Curve(label(x), colours[x.name], x.curve) for x in result.methods]
         figures = curve_figures(curves, True, "With 95% intervals.")
         scores = grid([*figures, curve_table(curves)], "wide with-table")
-        parts = [_verdict(result), section("Scores", tag("p", f"{result.heading()}."), scores)]
+        parts.append(section("Scores", tag("p", f"{result.heading()}."), scores))
     if learning is not None:
         parts.append(section("Learning", grid([learning, _costs(compared)], "wide with-table")))
     configs = {name: own[0].config for name, own in runs.items()}
@@ -63,41 +59,13 @@ def side_by_side(runs: Sequence[Run]) -> list[Element]:
 
 
 def _unlike(runs: Sequence[Run]) -> Element | None:
-    settings = [
-        (
-            x.recipe.env_args,
-            x.recipe.vary,
-            x.recipe.conditions,
-            x.recipe.reset_seed,
-            x.spec.horizon,
-            x.adaptation,
-        )
-        for x in (run.config for run in runs)
-    ]
+    tasks = attrgetter("env_args", "vary", "conditions", "reset_seed")
+    configs = [run.config for run in runs]
+    settings = [(tasks(x.recipe), x.spec.horizon, x.adaptation) for x in configs]
     if all(each == settings[0] for each in settings):
         return None
     headline = "These runs differ in their tasks or horizon, so their returns may not compare."
-    return verdict_box("plain", headline)
-
-
-def _verdict(result: Comparison) -> Element:
-    parts = [tag("p", line) for line in result.verdicts()]
-    best = max(result.methods, key=lambda x: (x.role != "oracle", x.curve[-1].returns.mean))
-    told = ", of those not told the task" * bool(result.with_role("oracle"))
-    headline = f"{best.name} has the highest mean{told}: {best.curve[-1].returns}."
-    if (verdict := result.verdict) is not None and verdict.deploy is not None:
-        return verdict_box(verdict.mood, f"Of {verdict.controller}: {verdict.headline}", *parts)
-    if not (flat := [each.name for each in result.methods if each.adapts is False]):
-        return verdict_box("good" if best.adapts else "plain", headline, *parts)
-    advice = (
-        "Repeat the command with more --steps or --seeds. The runs go on from where they are.",
-        "For a gradient method, try another inner step, as in --set maml.inner-lr=0.03.",
-        "A method with a memory may adapt within its first episode. Judge it by the control.",
-        "If the oracle is no better than the control, the tasks may be too alike. Vary them more.",
-    )
-    parts += [tag("p", tag("strong", "What to try")), tag("ul", *(tag("li", x) for x in advice))]
-    headline += f" There is no evidence of adapting for {', '.join(flat)}."
-    return verdict_box("bad", headline, *parts)
+    return Summary("plain", headline).box()
 
 
 def _costs(compared: Compared) -> Element:

@@ -1,4 +1,4 @@
-"""The whole page, and the file that holds it."""
+"""The whole page with its style sheet, and the file that holds it."""
 
 import os
 from collections.abc import Sequence
@@ -12,9 +12,7 @@ from quickstudy.report.overviews import comparison_article, side_by_side
 from quickstudy.report.run_article import run_article
 from quickstudy.report.subjects import Compared, Run
 
-# The page's style sheet.
-
-STYLE = """
+_STYLE = """
 :root { color-scheme: light dark; --page: #fff; --text: #1f2328; --soft: #59636e;
   --rule: #d8dee4; --panel: #f6f8fa; --link: #0969da; }
 @media screen and (prefers-color-scheme: dark) {
@@ -87,9 +85,6 @@ dd { margin: 0 0 0 auto; text-align: right; }
 }
 """
 
-
-# The whole page, and the file that holds it.
-
 _OPENING = "<!doctype html>\n<!-- quickstudy report -->\n"
 _NO_NETWORK = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 
@@ -119,7 +114,7 @@ def document(articles: Sequence[Element], contents: Element | None = None) -> st
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
         tag("title", f"{articles[0].findtext('h2')} · quickstudy"),
         tag("link", rel="icon", href="data:,"),  # or a browser would ask a server for one
-        tag("style", STYLE),
+        tag("style", _STYLE),
     )
     body = tag("body", tag("main", tag("h1", "quickstudy report"), contents, *articles))
     return _OPENING + tostring(tag("html", head, body, lang="en"), "unicode", method="html") + "\n"

@@ -20,11 +20,11 @@ from quickstudy.runs.storage.config import Config
 
 _MOST_COMPONENTS, _MOST_CHARTS, _MOST_DOTS, _MOST_ROWS = 8, 24, 300, 50
 _MOST_GROUPS, _FEWEST_IN_A_GROUP = 8, 5
-_DRAWS = 1000
+_MOST_UNITS, _DRAWS = 100, 1000
 
 
 class _Scores(NamedTuple):
-    """Of the tasks that have one parameter."""
+    """One parameter's values, and the returns of the tasks that have it."""
 
     values: list[Any]
     before: np.ndarray | None
@@ -227,12 +227,8 @@ def _table(name: str, scores: _Scores, trained: Sequence[Any] | None) -> Element
     return table((name, "in training" * bool(trained), "tasks", *returns), rows)
 
 
-# The return on each measured unit, beside the labels that its table gives it.
-
-_MOST_UNITS = 100
-
-
 def return_by_unit(measured: Measured) -> Parts:
+    """The return on each measured unit of `--conditions`, beside its row of that table."""
     main, units = measured.main, measured.table
     if units is None or not (keys := [name for name in units.columns if name in main.tasks[0]]):
         return []

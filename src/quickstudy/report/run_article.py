@@ -13,31 +13,27 @@ from quickstudy.report.markup import Parts, counted, grid, note, section, tag
 from quickstudy.report.measuring import Measured
 from quickstudy.report.parameters import return_by_parameter, return_by_unit
 from quickstudy.report.subjects import Run
-from quickstudy.report.verdict import verdict, verdict_box
+from quickstudy.report.summary import Summary, run_summary
 from quickstudy.runs.storage.config import literals_to_json, recipe_to_json
-
-
-def run_title(run: Run) -> str:
-    algorithm = run.config.algorithm.rpartition(":")[2]
-    return f"{algorithm} on {run.config.env_name}{', adapted' * bool(run.config.adaptation)}"
 
 
 def run_article(run: Run) -> Element:
     config, history = run.config, run.history
+    title = f"{config.algorithm.rpartition(':')[2]} on {config.env_name}"
     facts = [run.name, f"seed {config.run.seed}"]
     facts += [f"preset {config.preset}"] if config.preset else []
     if history.lines:
         facts.append(counted(history.last("iteration"), "iteration"))
         facts += [counted(history.last("env_steps"), "step"), duration(history.last("seconds"))]
     if isinstance(run.measured, Measured):
-        evaluated = [verdict(run.name, config, history, run.measured), *_scored(run, run.measured)]
+        evaluated = [run_summary(run, run.measured).box(), *_scored(run, run.measured)]
     else:
         headline = "Not evaluated, so this page has no scores on new tasks."
-        evaluated = [verdict_box("plain", headline, tag("p", run.measured, class_="reason"))]
+        evaluated = [Summary("plain", headline).box(tag("p", run.measured, class_="reason"))]
         evaluated += [note(text)] if (text := scenario_warning(config.traits)) else []
     return tag(
         "article",
-        tag("h2", run_title(run)),
+        tag("h2", title + ", adapted" * bool(config.adaptation)),
         tag("p", " · ".join(facts), class_="facts"),
         *evaluated,
         section("Learning", *learning_curves(config, history)),

@@ -1,123 +1,66 @@
-"""What a study comes to, in a few plain sentences."""
+"""What opens the page of a run, a comparison or a study: the verdict, findings and advice."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
+from xml.etree.ElementTree import Element
 
-from quickstudy.core.errors import InputError
+from quickstudy.core.errors import shell_word
 from quickstudy.core.intervals import figure
 from quickstudy.plants.checks.survey import scenario_warning
-from quickstudy.proof.comparison_results import ONE_SEED, Comparison, Method
-from quickstudy.proof.findings import Findings
-from quickstudy.proof.limits import limit_lines
-from quickstudy.proof.results import baseline_words, failures_note, versus_line, worst_line
-from quickstudy.proof.verdict import Verdict
-from quickstudy.report.subjects import Run, read_comparison, read_run
-from quickstudy.runs.storage.folder import RunFolder
+from quickstudy.proof import wording
+from quickstudy.proof.comparison_results import Comparison
+from quickstudy.proof.results import Evaluation
+from quickstudy.proof.scores import Method
+from quickstudy.proof.verdict import Mood, Verdict
+from quickstudy.report.markup import counted, tag, with_code
+from quickstudy.report.measuring import Measured
+from quickstudy.report.subjects import Run, Study
+from quickstudy.runs.storage.folder import COMPARISON_FILE
 
-_UNTOLD = 0.8  # an error of this share of a guess's
-_SHARP = 0.5  # the widest interval, as a share of the gap, from which a share of it is quoted
-
-
-class Study(NamedTuple):
-    name: str
-    result: Comparison
-    findings: Findings
-    runs: dict[str, Run]
-
-    @property
-    def ours(self) -> Method:
-        return self.result.methods[0]
+_ENOUGH_TASKS = 100
+_COMPARISON_ADVICE = (
+    "Repeat the command with more --steps or --seeds. The runs go on from where they are.",
+    "For a gradient method, try another inner step, as in --set maml.inner-lr=0.03.",
+    "A method with a memory may adapt within its first episode. Judge it by the control.",
+    "If the oracle is no better than the control, the tasks may be too alike. Vary them more.",
+)
 
 
 class Summary(NamedTuple):
-    mood: str
+    mood: Mood
     headline: str
-    lines: list[str]
-    advice: list[str]
+    lines: Sequence[str | None] = ()  # empty ones are left out
+    advice: Sequence[str | tuple[str, str]] = ()  # a sentence, or one with a command after it
+
+    def box(self, *more: Element) -> Element:
+        parts = [tag("p", tag("strong", self.headline)), *(tag("p", x) for x in self.lines if x)]
+        if self.advice:
+            items = (
+                tag("li", x) if isinstance(x, str) else with_code("li", *x) for x in self.advice
+            )
+            parts += [tag("p", tag("strong", "What to do next")), tag("ul", *items)]
+        return tag("div", *parts, *more, class_=f"verdict {self.mood}")
 
 
-def read_study(folder: RunFolder, results: RunFolder | None = None) -> Study:
-    """`results` holds them, if they are not yet in their place."""
-    if (result := read_comparison(results or folder)) is None:
-        raise InputError(f"{folder.name} has not finished. Repeat the study command.")
-    learners = result.with_role("method", "non-adapting", "oracle")
-    runs = {x.name: read_run(RunFolder(Path(folder.name, Path(x.name).name))) for x in learners}
-    return Study(folder.name, result, Findings.read(results or folder), runs)
-
-
-def summary(study: Study) -> Summary:
-    result, ours, run = study.result, study.ours, study.runs["belief"]
-    baselines, controls = result.with_role("baseline"), result.with_role("non-adapting")
-    rivals, first, second = baselines or controls, ours.curve[0], ours.curve[-1]
+def study_summary(study: Study) -> Summary:
+    result, ours, config = study.result, study.ours, study.runs["belief"].config
     assert result.verdict is not None
     headline, *lines = result.verdict.lines()
-
-    tasks = f"{result.tasks} {'held-out ' * bool(result.held_out)}tasks"
-    lines.append(f"On {tasks}, its return is {first.returns} in its first episode.")
-    lines += [
-        f"In its second, it scores {figure(second.returns.mean)} against "
-        f"{figure(x.curve[0].returns.mean)} for {_called(x)}."
-        for x in rivals
-    ]
-    if words := ours.adaptation():
-        lines.append(f"{words.headline} {words.evidence}")
-    lines += [versus_line("Having adapted, it", _called(x), ours.versus[x.name]) for x in controls]
-    lines += [
-        result.worth_of_adapting() or _oracle(ours, x, controls[0])
-        for x in result.with_role("oracle")
-    ]
-    theirs = "".join(f", and {_called(x)}'s {figure(x.curve[0].worst or 0)}" for x in rivals)
-    place = f" {worst_line(ours.worst_tasks[0], has_stages=False)}" if ours.worst_tasks else ""
-    lines.append(
-        f"In the worst 5% of tasks its return is {figure(first.worst or 0)}{theirs}.{place}"
-    )
-    if any(each.contender.tripped for each in (ours, *baselines)):
-        shares = (f"{x.name} {x.contender.tripped:.1%}" for x in (ours, *baselines))
-        lines.append(f"Episodes that end in failure: {', '.join(shares)}.")
-    lines += limit_lines(ours.limits)
-    if ours.long_run is not None:
-        late = [(x.name, x.long_run.late_reward()) for x in baselines if x.long_run]
-        lines.append(
-            f"Late in a run of {ours.long_run.steps:,} steps, its reward per step is "
-            f"{ours.long_run.late_reward()}" + "".join(f", and {k}'s {x}" for k, x in late) + "."
-        )
-    elif reason := study.findings.missing.get("the long run"):
-        lines.append(f"It was not tried on a long run. {reason.partition(chr(10))[0]}")
-    if keys := untold_keys(ours):
-        lines.append(f"It has not learned to tell {', '.join(keys)}.")
-    if inert := run.config.without_effect:
-        lines.append(
-            f"Varying {', '.join(inert)} had no effect, so this proves nothing about that."
-        )
-    lines += [failures_note(ours.failures)] * bool(ours.failures)
-    lines += [*filter(None, [scenario_warning(run.config.traits)]), ONE_SEED]
-    return Summary(result.verdict.mood, headline, lines, [*_advice(study, result.verdict)])
+    rivals = result.with_role("baseline") or result.with_role("non-adapting")
+    tasks = wording.scored_tasks(result.tasks, result.split, result.held_out)
+    lines.append(f"On {tasks}, {wording.first_scores([ours, *rivals])}")
+    lines += wording.findings(result.methods, result.verdict)
+    if ours.long_run is None and (reason := study.findings.missing.get("the long run")):
+        lines.append(f"It was not tried on a long run. {reason.splitlines()[0]}")
+    if keys := ", ".join(config.without_effect):
+        lines.append(f"Varying {keys} had no effect, so this proves nothing about that.")
+    lines += filter(None, [scenario_warning(config.traits), wording.ONE_SEED])
+    return Summary(result.verdict.mood, headline, lines, [*_study_advice(study, result.verdict)])
 
 
-def tunings(result: Comparison) -> list[str]:
-    baselines = result.with_role("baseline")
-    return [baseline_words(x.name, x.arguments or {}, x.trained_steps) for x in baselines]
-
-
-def untold_keys(ours: Method) -> list[str]:
-    return [k for k, x in (ours.estimates or {}).items() if x.prior and x.error > _UNTOLD * x.prior]
-
-
-def _called(method: Method) -> str:
-    return "the blind control" if method.role == "non-adapting" else method.name
-
-
-def _oracle(ours: Method, oracle: Method, blind: Method) -> str:
-    text = versus_line("Having adapted, it", "the oracle", ours.versus[oracle.name])
-    gap, lead = oracle.versus[blind.name], ours.versus[blind.name]
-    widths = [(x.high or 0) - (x.low or 0) for x in (gap, lead)]
-    if min(gap.sign(), lead.sign()) <= 0 or max(widths) > _SHARP * gap.mean or lead.mean > gap.mean:
-        return text
-    return f"{text} It closes {lead.mean / gap.mean:.0%} of the gap from the blind control to it."
-
-
-def _advice(study: Study, verdict: Verdict) -> Iterator[str]:
+def _study_advice(study: Study, verdict: Verdict) -> Iterator[str]:
     ours, baselines = study.ours, study.result.with_role("baseline")
     history, config = study.runs["belief"].history, study.runs["belief"].config
     if "baseline" in verdict.vetoes:
@@ -145,3 +88,106 @@ def _advice(study: Study, verdict: Verdict) -> Iterator[str]:
         yield f"{worse[0]} is better in the worst tasks. Try a new study with --worst-case 0.1."
     if verdict.deploy and not config.recipe.real_plant:
         yield "Before you deploy it, study it with your plant's --sensor-noise and --action-delay."
+
+
+def comparison_summary(result: Comparison | None) -> Summary:
+    if result is None:
+        text = "Repeat its compare command, which goes on from where it stopped."
+        return Summary("plain", "This comparison has not finished.", [text])
+    if result.verdict and (judged := result.verdict_lines()):
+        return Summary(result.verdict.mood, judged[0], judged[1:] + result.findings())
+    best = max(result.methods, key=lambda x: (x.role != "oracle", x.curve[-1].returns.mean))
+    told = ", of those not told the task" * bool(result.with_role("oracle"))
+    headline = f"{best.name} has the highest mean{told}: {best.curve[-1].returns}."
+    if flat := [each.name for each in result.methods if each.adapts is False]:
+        headline += f" There is no evidence of adapting for {', '.join(flat)}."
+        return Summary("bad", headline, result.findings(), _COMPARISON_ADVICE)
+    return Summary("good" if best.adapts else "plain", headline, result.findings())
+
+
+def run_summary(run: Run, measured: Measured) -> Summary:
+    main, result = measured.main.summary, measured.main.comparison
+    if main.skills or result is None:  # skills ignore the reward, so they are not compared
+        return Summary("plain", str(main.skills))
+    (ours, *baselines, random), verdict = result.methods, main.verdict
+    headline, *lines = verdict.lines() if verdict else [f"It scores {main.curve[-1].returns}."]
+    words = wording.adaptation(ours)
+    # The user's own controller is the measure, if there is one.
+    mood = verdict.mood if verdict else words.mood if words else "plain"
+    headline += f" {words.headline}" if words else ""
+    lines.append(_change(main) + ("" if words else f" {_why_one_stage(run)}"))
+    if measured.ood is not None:
+        lines.append(_change(measured.ood.summary))
+        if main.adapts and measured.ood.summary.adapts is False:
+            lines.append("There, it did not clearly adapt. If such tasks matter, train on them.")
+    is_above, against_random = _against_random(ours, random)
+    if not is_above:
+        headline += " But the agent is weak." * (mood == "good")
+        mood = "bad"
+    lines += [against_random, wording.first_scores(baselines)]
+    lines += wording.findings([ours, *baselines], verdict)
+    warnings = run.history.climbing(), scenario_warning(measured.traits)
+    advice = [*_run_advice(run, main)] if mood == "bad" else []
+    return Summary(mood, headline, [*lines, *warnings], advice)
+
+
+def _against_random(agent: Method, random: Method) -> tuple[bool, str]:
+    ours, theirs = agent.curve[-1].discounted_return, random.curve[0].discounted_return
+    if ours and theirs:  # training aimed at the discounted return
+        is_ahead = (ours.low or -math.inf) > (theirs.high or 0)
+        scores = f": discounted by time, {ours} against {theirs}"
+    else:
+        is_ahead = agent.versus[random.name].sign() > 0
+        scores = f", which scores {random.curve[0].returns}"
+    return is_ahead, f"It is {'not ' * (not is_ahead)}clearly above random play{scores}."
+
+
+def _change(evaluation: Evaluation) -> str:
+    first, last = evaluation.curve[0], evaluation.curve[-1]
+    tasks = wording.scored_tasks(evaluation.tasks, evaluation.split, evaluation.held_out)
+    if evaluation.gain is None:
+        return f"On {tasks}, it scores {last.returns}."
+    return (
+        f"On {tasks}, the return goes from {figure(first.returns.mean)} to "
+        f"{figure(last.returns.mean)} after {counted(last.env_steps - first.env_steps, 'step')} "
+        "on a task."
+    )
+
+
+def _why_one_stage(run: Run) -> str:
+    if (adapted := run.config.adaptation) is not None:
+        return (
+            f"It has already adapted, for {counted(adapted.stages, 'stage')} and "
+            f"{counted(adapted.env_steps, 'step')}. For the gain, report on the run that it came "
+            "from."
+        )
+    if run.history.has("return_before"):
+        return "It was scored before adapting only."
+    return f"{run.config.algorithm} does not adapt, so there is no before and after."
+
+
+def _run_advice(run: Run, main: Evaluation) -> Iterator[str | tuple[str, str]]:
+    if run.config.adaptation is not None:
+        yield "See whether the run that it came from adapts, with a report on that."
+    elif (Path(run.name).absolute().parent.parent / COMPARISON_FILE).exists():
+        yield "Train for longer: repeat the compare command with more --steps."
+    elif run.history.lines and not run.history.last("stopped_early"):
+        longer = f"--iterations {3 * run.history.last('iteration'):.0f}"
+        yield "Train for longer:", f"quickstudy resume {shell_word(run.name)} {longer}"
+    else:
+        yield "Train again, for longer or on more data."
+    if main.gain is None or main.adapts:
+        yield "See that the environment is fit for training, with", "quickstudy check"
+        return
+    if 1 < main.tasks < _ENOUGH_TASKS and not main.metaworld:  # Meta-World has no more goals
+        yield "A small gain needs more tasks to show. Report again with", "--tasks 200"
+    if isinstance(rate := run.config.options.get("inner_lr"), float):
+        text = f"The inner step may be too short or too long. Train with --inner-lr {rate / 3:.2g}"
+        yield f"{text} and {rate * 3:.2g}, or steady it with a larger --fast-batch-size."
+    if main.trial_return is not None:
+        yield "It may adapt within its first episode, which this curve cannot show."
+    text = (
+        "See whether there is anything to gain. If an agent that is told the task scores no more "
+        "than one that cannot adapt, the tasks are too alike. Both are trained by"
+    )
+    yield text, "quickstudy compare"

@@ -1,63 +1,55 @@
-"""How long a run's parts will take: from a few timed steps, and then from the run itself."""
+"""The cost model of `train` and `study`: from a few timed steps, and then from the run itself."""
 
+import math
 import time
-from functools import lru_cache
-from typing import NamedTuple
+from typing import Any
 
+from quickstudy.core import activity, watchdog
+from quickstudy.core.activity import in_words
+from quickstudy.core.family import Family
 from quickstudy.core.machine import usable_cores
+from quickstudy.core.protocols import Algorithm
 from quickstudy.core.types import Plan
-from quickstudy.plants.checks.timing import Timing
-from quickstudy.runs.scoring import scored_rounds, scoring_batch
-from quickstudy.sampling.waves import plan_waves
+from quickstudy.plants.checks.timing import Timing, time_episodes
+from quickstudy.runs.scoring import scoring_batch
+from quickstudy.sampling.layout import Layout
 
 _ROW_SECONDS = 3e-4  # to call the policy and wake a worker
+_SLOW_STEP_SECONDS = 5e-4  # with its share of resets and builds
 # Rough rates on a laptop. They stand in for the update only until one has been timed.
-_UPDATE_BYTES_PER_SECOND = 1e8
-_REPLAY_UPDATE_SECONDS = 4e-3
+_UPDATE_BYTES_PER_SECOND, _REPLAY_UPDATE_SECONDS = 1e8, 4e-3
 _SPIN_SECONDS = 0.15
 
 
-class Measured(NamedTuple):
-    """One iteration. Its times leave out compiling."""
-
-    seconds: float
-    sampling_seconds: float
-    steps: int
-    episodes: int  # that ended
-
-
-class _Share(NamedTuple):
-    """The busiest shard's part of a collection."""
-
-    slots: int
-    num_envs: int
-    waves: int
-    task_blocks: int
-    shards: int
-
-
 class Forecast:
-    """Without a timing, as for a compiled family, it knows only how the parts compare until an
-    iteration has been recorded."""
+    """Making one times the simulator, for about `patience` seconds at most.
+
+    A compiled or MuJoCo family cannot be timed, so it costs nothing until an iteration is recorded.
+    """
 
     def __init__(
-        self,
-        plan: Plan,
-        horizon: int,
-        timing: Timing | None,
-        workers: int,
-        max_envs: int,
-        updates_per_step: float = 0.0,
+        self, algorithm: Algorithm[Any], family: Family, layout: Layout, patience: float = 2.0
     ) -> None:
-        self.plan, self.horizon, self.timing = plan, horizon, timing or Timing(step=1e-9)
-        self.length = self.timing.length or float(horizon)
-        self._shards, self._max_envs = max(workers, 1), max_envs
-        self._cores = usable_cores()
-        self._row_seconds = _ROW_SECONDS if timing else 0.0
-        self._updates_per_step = updates_per_step
-        self._correction, self._update_seconds = 1.0, 0.0
-        self._recorded, self._longest = 0, 0.0
-        self._steps = self._episodes = 0  # since the length was last worked out
+        self.plan, self.horizon = algorithm.plan(family.spec), family.spec.horizon
+        timing, began = None, time.monotonic()
+        if family.has_instances and layout.ray is None:
+            with activity.doing(f"timing {family.name}"), watchdog.Watched(family.name):
+                timing = layout.isolating().probed(time_episodes, family, patience)
+        self.is_timed, self.timing = timing is not None, timing or Timing(step=1e-9)
+        self.worker_start = max(time.monotonic() - began - self.timing.seconds, 0)
+        self.length = self.timing.length or float(self.horizon)  # of an episode
+        # A study's layout is not resolved yet. A slow simulator will get a worker on each core.
+        self._workers = usable_cores() * self.is_slow if layout.workers is None else layout.workers
+        self._max_envs, self._name = layout.max_envs or math.inf, family.name
+        self._updates_per_step = getattr(algorithm, "updates_per_step", 0.0)
+        self._correction = 1.0  # the measured time of sampling, over the modelled
+        self._update: float | None = None
+        self._longest, self._steps, self._episodes = 0.0, 0, 0
+
+    @property
+    def is_slow(self) -> bool:
+        timing = self.timing
+        return timing.step + (timing.reset + timing.assign / 2) / self.length > _SLOW_STEP_SECONDS
 
     @property
     def has_grown(self) -> bool:
@@ -65,92 +57,88 @@ class Forecast:
         return self.length > 1.5 * (self.timing.length or self.horizon)
 
     def steps(self, warm_up: bool = False) -> float:
-        """Of an iteration."""
-        return self._episode_steps(warm_up) * self._excess()
-
-    def _excess(self) -> float:
-        """How many times the steps of its usual episodes an iteration takes."""
-        usual = self._episode_steps(warm_up=False)
-        return max(usual + self.plan.other_steps, self.plan.fewest_steps) / usual
-
-    def _episode_steps(self, warm_up: bool) -> float:
-        plan = self.plan
-        each = plan.rows or (plan.rounds or plan.stages + 1) * self.length
-        return plan.tasks * plan.episodes * each + warm_up * plan.warm_up_episodes * self.length
+        return iteration_steps(self.plan, self.length, warm_up)
 
     def sampling(self, warm_up: bool = False, growth: float = 1) -> float:
-        """The simulator's part of an iteration."""
-        plan, timing, rounds = self.plan, self.timing, self.plan.rounds or self.plan.stages + 1
+        """The seconds that an iteration spends in the simulator."""
+        plan, timing, slots = self.plan, self.timing, self.plan.tasks * self.plan.episodes
         if plan.rows:
-            share = self._share(plan.tasks, plan.episodes, at_once=True)
-            each = (
-                timing.step
-                + timing.reset / self.length
-                + timing.assign / max(self.horizon, plan.rows)
+            assign = timing.assign / max(self.horizon, plan.rows)
+            row = (
+                slots * (timing.step + timing.reset / self.length + assign) / self._speed_up(slots)
             )
-            seconds = plan.rows * (share.slots * each * self._crowding(share) + self._row_seconds)
-            return self._correction * seconds
-        seconds = self._collections(plan.tasks, plan.episodes, rounds, growth * self.length)
-        if warm_up:
-            seconds += self._collections(plan.warm_up_episodes, 1, 1, growth * self.length)
-        return self._correction * self._excess() * seconds
-
-    def opening(self, tasks: int | None = None, slots: int | None = None) -> float:
-        """To build the environments of a collection, by default one of training's."""
-        timing, is_stream = self.timing, tasks is None and self.plan.rows > 0
-        share = self._share(tasks or self.plan.tasks, slots or self.plan.episodes, is_stream)
-        each = timing.build + timing.reset if is_stream else max(timing.build - timing.assign, 0)
-        return share.num_envs * each * self._crowding(share)
+            return self._correction * plan.rows * (row + self.is_timed * _ROW_SECONDS)
+        rounds = plan.rounds or plan.stages + 1
+        whole = self.playing(plan.tasks, plan.episodes, rounds, growth * self.length)
+        return whole * self.steps(warm_up) / (slots * rounds * self.length)
 
     def update(self, warm_up: bool = False) -> float:
-        if self._recorded:
-            return self._update_seconds
+        if self._update is not None:
+            return self._update
         replayed = self._updates_per_step * self.steps(warm_up) * _REPLAY_UPDATE_SECONDS
-        return replayed + self.plan.memory_bytes / _UPDATE_BYTES_PER_SECOND / max(
-            self._cores / 4, 1
-        )
+        rate = _UPDATE_BYTES_PER_SECOND * max(usable_cores() / 4, 1)
+        return replayed + self.plan.memory_bytes / rate
 
-    def iteration(self) -> float:
-        return self.sampling() + self.update()
+    def opening(self, slots: int | None = None) -> float:
+        """To build the environments for so many slots, or by default for training's."""
+        timing, is_stream = self.timing, slots is None and self.plan.rows > 0
+        live = min(slots or self.plan.tasks * self.plan.episodes, self._max_envs)
+        each = timing.build + timing.reset if is_stream else max(timing.build - timing.assign, 0)
+        return live * each / self._speed_up(live)
 
-    def scoring(self, tasks: int, episodes: int, *, every_stage: bool, growth: float = 1) -> float:
-        """An evaluation of `every_stage`, or a validation, if episodes were to grow so."""
+    def scoring(self, tasks: int, episodes: int, rounds: int, growth: float = 1) -> float:
+        """To adapt to the tasks, and score so many rounds, if episodes grew by this factor."""
         plan, length = self.plan, min(growth * self.length, self.horizon)
+        size = min(scoring_batch(plan), tasks)
+        batch = self.playing(size, episodes, rounds, length)
+        batch += self.playing(size, plan.episodes, plan.stages, length)
+        # A gradient method's inner steps are about half of its update.
+        inner_steps = (self._update or 0) / 2 / plan.tasks * (plan.episodes > 1)
+        return tasks * (batch / size + inner_steps)
 
-        def batch(size: int) -> float:
-            scored, adapting = (plan.stages + 1, 0) if plan.trial else (1, plan.stages)
-            if every_stage:
-                scored, adapting = scored_rounds(plan), plan.stages
-            return self._collections(size, episodes, scored, length) + self._collections(
-                size, plan.episodes, adapting, length
-            )
+    def playing(self, tasks: int, slots: int, rounds: int, length: float) -> float:
+        """To play `rounds` episodes of this length in each of the tasks' slots."""
+        timing, count = self.timing, tasks * slots
+        live = min(count, self._max_envs)
+        # Instances keep their tasks from one round to the next, unless tasks take turns on them.
+        assigns = live if tasks <= live else tasks * (1 if self.plan.trial else rounds)
+        simulator = count * rounds * (length * timing.step + timing.reset)
+        simulator += bool(rounds) * assigns * timing.assign
+        rows = self.is_timed * math.ceil(count / live) * rounds * length
+        return self._correction * (simulator / self._speed_up(live) + rows * _ROW_SECONDS)
 
-        size = scoring_batch(plan) if every_stage else plan.tasks
-        seconds = self._correction * (tasks // size * batch(size) + batch(tasks % size))
-        if self._recorded and plan.episodes > 1:  # its inner steps are a good part of its update
-            seconds += self._update_seconds * tasks / plan.tasks / 2
-        return seconds
-
-    def record(self, measured: Measured, warm_up: bool) -> None:
-        self._note_lengths(measured)
+    def record(
+        self, sampling: float, update: float, steps: int, episodes: int, warm_up: bool
+    ) -> None:
+        """One iteration's seconds without compiling, its steps, and the episodes that ended."""
+        self._note_lengths(steps, episodes)
         self._correction = 1.0
         # This iteration's episodes may have been shorter than the longest.
-        reckoned = self.sampling(warm_up, growth=measured.steps / self.steps(warm_up))
-        reckoned += 0 if self._recorded else self.opening()
-        self._correction = measured.sampling_seconds / max(reckoned, 1e-12)
-        self._update_seconds = measured.seconds - measured.sampling_seconds
-        self._recorded += 1
+        modelled = self.sampling(warm_up, growth=steps / self.steps(warm_up))
+        if self._update is None:  # the first also started the workers and built the environments
+            sampling -= min(self.worker_start, sampling / 2)
+            modelled += self.opening()
+        self._correction, self._update = sampling / max(modelled, 1e-12), update
 
-    def record_scoring(self, tasks: int, episodes: int, steps: int) -> None:
-        plan = self.plan
-        played = tasks * (scored_rounds(plan) * episodes + plan.stages * plan.episodes)
-        self.length = min(max(self.length, steps / played), self.horizon)
+    def in_words(self, warm_up: bool) -> str:
+        timing, workers = self.timing, self._workers
+        where = f"in {workers} worker{'s' * (workers != 1)}" if workers else "in this process"
+        parts = {"reset": timing.reset, "change of task": timing.assign}
+        others = (f", {in_words(x)} a {k}" for k, x in parts.items() if x > max(timing.step, 1e-3))
+        text = (
+            f"An iteration will take about {in_words(self.sampling())} in {self._name}, apart from "
+            f"its update: {self.steps():,.0f} steps {where}, at {in_words(timing.step)} a step"
+            f"{''.join(others)}"
+        )
+        if timing.length is None and not self.plan.rows:
+            text += f", if episodes last all their {self.horizon:,} steps"
+        extra = self.opening() + self.sampling(warm_up) - self.sampling()
+        return text + (f". The first takes {in_words(extra)} more." if extra >= 1 else ".")
 
-    def _note_lengths(self, measured: Measured) -> None:
-        """The longest mean so far, because any checkpoint may be the one that is evaluated.
-        Episodes that outlast an iteration count for as long as they have run."""
-        self._steps += measured.steps
-        self._episodes += measured.episodes
+    def _note_lengths(self, steps: int, episodes: int) -> None:
+        """Keep the longest mean so far, since any checkpoint may be the one that is evaluated.
+        An episode that outlasts the iteration counts for as long as it has run."""
+        self._steps, self._episodes = self._steps + steps, self._episodes + episodes
         slots = self.plan.tasks * self.plan.episodes
         mean = min(self._steps / max(self._episodes, slots), self.horizon)
         if self._episodes >= slots:
@@ -159,24 +147,17 @@ class Forecast:
         else:
             self.length = max(self.length, mean)
 
-    def _collections(self, tasks: int, slots: int, episodes: int, length: float) -> float:
-        if not tasks or not episodes:
-            return 0.0
-        timing, share = self.timing, self._share(tasks, slots)
-        # Instances keep their tasks from one round to the next, unless they take turns on them.
-        turns = share.task_blocks * (
-            episodes if share.task_blocks > 1 and not self.plan.trial else 1
-        )
-        playing = share.slots * episodes * (length * timing.step + timing.reset)
-        simulator = (playing + share.num_envs * turns * timing.assign) * self._crowding(share)
-        return simulator + share.waves * episodes * length * self._row_seconds
+    def _speed_up(self, slots: float) -> float:
+        """The busiest worker sets the pace, and workers that compute share the cores."""
+        even = slots / math.ceil(slots / max(self._workers, 1))
+        return min(even, usable_cores() / max(self.timing.busy_share, 1e-9))
 
-    def _share(self, tasks: int, slots: int, at_once: bool = False) -> _Share:
-        max_envs = tasks * slots * self._shards if at_once else self._max_envs
-        return _busiest(tasks, slots, self._shards, max_envs)
 
-    def _crowding(self, share: _Share) -> float:
-        return max(share.shards * self.timing.busy_share / self._cores, 1)
+def iteration_steps(plan: Plan, length: float, warm_up: bool) -> float:
+    """If episodes last `length` steps."""
+    whole = plan.tasks * plan.episodes * (plan.rows or (plan.rounds or plan.stages + 1) * length)
+    usual = max(whole + plan.other_steps, plan.fewest_steps)
+    return usual * (1 + warm_up * plan.warm_up_episodes * length / whole)
 
 
 def contention() -> float:
@@ -185,11 +166,3 @@ def contention() -> float:
     while time.thread_time() - busy < _SPIN_SECONDS:
         pass
     return max((time.monotonic() - start) / _SPIN_SECONDS, 1)
-
-
-@lru_cache(maxsize=256)
-def _busiest(tasks: int, slots: int, shards: int, max_envs: int) -> _Share:
-    plan = plan_waves(tasks, slots, shards, max_envs)
-    sizes = [wave.real_tasks * wave.real_slots for wave in plan[0]]
-    blocks = len({int(wave.tasks[0]) for wave in plan[0]})
-    return _Share(sum(sizes), max(sizes), len(sizes), blocks, len(plan))

@@ -10,7 +10,6 @@ from quickstudy.core.activity import Interrupts, OutOfTime
 from quickstudy.core.errors import RunError
 from quickstudy.core.protocols import Algorithm, Goals
 from quickstudy.core.types import Metrics, Steps
-from quickstudy.runs.forecast import Measured
 from quickstudy.runs.own_algorithm import as_metrics, warn_of_another_form
 from quickstudy.runs.scoring import validation_scores
 from quickstudy.runs.seen_tasks import TrainingCollect
@@ -86,7 +85,8 @@ class TrainingLoop:
             while budget.share_used(self.last.progress) < 1:
                 yield self._iterate()
         except OutOfTime:
-            self.last = self.last._replace(progress=self._timetable.cut_short(self.last.progress))
+            progress = self._timetable.charged(self.last.progress, ran_out=True)
+            self.last = self.last._replace(progress=progress)
 
     def _iterate(self) -> tuple[Checkpoint, Metrics]:
         run, usage, progress = self._config.run, self._sampler.usage, self.last.progress
@@ -115,7 +115,7 @@ class TrainingLoop:
         seconds = max(environment + policy + update - (compile_seconds() - compiled), 0)
         sampling = environment + policy - (usage.compile_seconds - before.compile_seconds)
         sampling = min(max(sampling, 0), seconds)
-        self._timetable.record_iteration(Measured(seconds, sampling, steps, episodes))
+        self._timetable.record_iteration(sampling, seconds - sampling, steps, episodes)
         progress = dataclasses.replace(
             progress,
             iteration=progress.iteration + 1,
@@ -139,7 +139,7 @@ class TrainingLoop:
                 validation_steps=progress.validation_steps + usage.env_steps - trained_steps,
                 best_return=best,
             )
-        progress = self._timetable.charged(progress, ends=out_of_time)
+        progress = self._timetable.charged(progress, ran_out=out_of_time)
         restarts = progress.worker_restarts + usage.worker_restarts - before.worker_restarts
         failures = progress.failures + usage.failures - before.failures
         progress = dataclasses.replace(progress, worker_restarts=restarts, failures=failures)
@@ -166,8 +166,7 @@ class TrainingLoop:
         is_due = (
             progress.iteration % every == 0 and self._algorithm.plan(self._sampler.spec).rewarded
         )
-        # A validation is of use only with another to compare it with, so a first one commits us to
-        # one at the end.
+        # A validation is of use only beside another, so the first needs room for a last one too.
         if progress.best_return is None:
             return is_due and has_room(progress, 2), not (is_over or has_room(progress, 0))
         out_of_time = not (is_over or has_room(progress, 1 + is_due))
@@ -187,16 +186,15 @@ class TrainingLoop:
         run, sampler = self._config.run, self._sampler
         assert run.validation_tasks is not None
         tasks = sampler.draw(run.validation_tasks, run_key(run.seed, "validate", 0), "validation")
-        key, start = run_key(run.seed, "validate", 1), time.monotonic() - compile_seconds()
+        key = run_key(run.seed, "validate", 1)
         with self._timetable.training("validating"):
             scores = validation_scores(self._algorithm, state, sampler, tasks, key)
-        self._timetable.record_validation(time.monotonic() - compile_seconds() - start)
         return sum(each.aim(sampler.spec.team) for each in scores)
 
     def _accept(self, checkpoint: Checkpoint, score: float | None) -> None:
         progress, keep_every = checkpoint.progress, self._config.run.keep_every
-        # Until the first validation, the latest is the best that we know of. It also wins a tie,
-        # such as every game of self-play gives.
+        # The latest checkpoint is the best until the first validation, and in a tie, which
+        # self-play always gives.
         if progress.best_return in (None, score):
             self.best = checkpoint
         self.last = checkpoint
@@ -206,7 +204,7 @@ class TrainingLoop:
             self._save()
 
     def _save(self) -> None:
-        # The best first, so that the last never speaks of a best that is not on disk.
+        # Save the best first, so that the last checkpoint never names a best that is not on disk.
         for name, checkpoint in (("best", self.best), ("last", self.last)):
             if self._folder is not None and self._saved.get(name) is not checkpoint:
                 self._folder.save(name, checkpoint)

@@ -9,13 +9,11 @@ from quickstudy.core.options import flag
 from quickstudy.core.protocols import Algorithm
 from quickstudy.core.types import Plan
 from quickstudy.plants.checks.refusals import require_memory
-from quickstudy.plants.checks.timing import Timing, time_episodes
-from quickstudy.runs.closing_sizes import closing_bytes
-from quickstudy.runs.forecast import Forecast
-from quickstudy.runs.scoring import scoring_bytes, validation_episodes
+from quickstudy.plants.checks.timing import time_episodes
+from quickstudy.runs.forecast import iteration_steps
+from quickstudy.runs.scoring import closing_size, scoring_bytes, validation_episodes
 from quickstudy.runs.storage.config import Budget
-from quickstudy.sampling.layout import Layout, can_use_workers
-from quickstudy.sampling.process import call_isolated
+from quickstudy.sampling.layout import Layout
 
 _PROCESS_BYTES = 700 << 20  # JAX and its compiled programs
 _LARGE_BYTES = 2 << 30
@@ -36,12 +34,12 @@ _SIZE_OPTIONS = (
 
 
 def peak_bytes(plan: Plan, family: Family) -> float:
-    """Of the main process. Validating and evaluating take whole episodes, which for a method that
+    """The main process's. Validating and evaluating take whole episodes, which for a method that
     trains on a few rows at a time can be the largest part."""
     spec, episodes = family.spec, validation_episodes(plan)
     validating = scoring_bytes(plan, spec, plan.tasks, episodes, plan.stages) * plan.rewarded
-    working = max(plan.memory_bytes, validating, closing_bytes(plan, family))
-    return _PROCESS_BYTES + plan.replay_bytes + working
+    closing = scoring_bytes(plan, spec, *closing_size(plan, family, 10**9), plan.stages)
+    return _PROCESS_BYTES + plan.replay_bytes + max(plan.memory_bytes, validating, closing)
 
 
 def require_memory_for_run(algorithm: Algorithm[Any], family: Family) -> None:
@@ -63,19 +61,16 @@ def require_iteration_within_budget(
     plan: Plan, family: Family, budget: Budget, layout: Layout
 ) -> None:
     """However small the budget, a run takes one iteration. Refuse a long one far beyond --steps."""
-    horizon, small = (
-        family.spec.horizon,
-        _SMALL_FRUGAL_ITERATION if plan.frugal else _SMALL_ITERATION,
-    )
-    steps = _first_iteration_steps(plan, horizon, horizon)
+    horizon = family.spec.horizon
+    small = _SMALL_FRUGAL_ITERATION if plan.frugal else _SMALL_ITERATION
+    steps = round(iteration_steps(plan, horizon, warm_up=True))
     if budget.steps is None or steps <= (most := max(small, _MOST_OVERRUN * budget.steps)):
         return
     if family.has_instances and not plan.rows:  # its episodes may end long before the horizon
-        if layout.workers != 0 and can_use_workers(family):
-            timing = call_isolated(time_episodes, family, _TIMING_SECONDS, timeout=layout.timeout)
-        else:
-            timing = time_episodes(family, _TIMING_SECONDS)
-        steps = _first_iteration_steps(plan, horizon, (timing and timing.length) or horizon)
+        timing = layout.isolating().probed(time_episodes, family, _TIMING_SECONDS)
+        length = (timing and timing.length) or horizon
+        plan = plan._replace(other_steps=round(plan.other_steps * length / horizon))
+        steps = round(iteration_steps(plan, length, warm_up=True))
     if steps > most:
         shorter = f"shorten the episodes, of up to {horizon:,} steps, with --horizon"
         raise InputError(
@@ -83,12 +78,6 @@ def require_iteration_within_budget(
             f"{budget.steps:,}. Give --steps {steps} or more, or "
             f"{'make an iteration smaller' if plan.rows else shorter}."
         )
-
-
-def _first_iteration_steps(plan: Plan, horizon: int, length: float) -> int:
-    """If episodes last `length` steps."""
-    plan = plan._replace(other_steps=round(plan.other_steps * length / horizon))
-    return round(Forecast(plan, horizon, Timing(0, length=length), 0, 1).steps(warm_up=True))
 
 
 def require_room_for_envs(plan: Plan, family: Family, layout: Layout) -> None:

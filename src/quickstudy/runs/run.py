@@ -74,7 +74,7 @@ class Run:
             return fingerprint_of(self.family, self.config.layout)
 
         departs = self.fingerprint and self.fingerprint.departs_from(folder.path, again)
-        if departs is None:  # then only its name can tell, without that of its file
+        if departs is None:  # no fingerprint: compare the class names, as the file may have moved
             if self.fingerprint is not None:
                 warn(f"{folder.name} has no fingerprint, so an edited simulator would go unseen.")
             names = (folder.read_config().env_name, self.family.name)
@@ -82,7 +82,7 @@ class Run:
         return departs
 
     @property
-    def _plan(self) -> Plan:
+    def plan(self) -> Plan:
         return self.algorithm.plan(self.config.spec)
 
     def _resume(
@@ -125,8 +125,8 @@ class Run:
         if "last" in folder.checkpoint_names() or folder.has_metrics():
             template = self._first_checkpoint(StartingPoint()).state
             last, best = (folder.load(name, template) for name in ("last", "best"))
-            return last, best, folder.load_demonstrations() if self._plan.demonstrations else None
-        # It was killed as it began.
+            return last, best, folder.load_demonstrations() if self.plan.demonstrations else None
+        # The run was killed before its first checkpoint.
         require_wanted(self.config.algorithm, self.algorithm, self.family, self.config.inputs)
         start = read_inputs(self.algorithm, self.family, self.config.inputs)
         first = self._first_checkpoint(start)
@@ -154,8 +154,8 @@ class Run:
         trust.remember(trust.environment_code(config.recipe))
         if self.folder is not None and self.fingerprint is not None:
             self.fingerprint.save(self.folder.path)
-        with _goals_for(self._plan, self.family) as goals:
-            info = info_shapes(self.family, self._plan.info)
+        with _goals_for(self.plan, self.family) as goals:
+            info = info_shapes(self.family, self.plan.info)
             info |= {} if goals is None else {name: x.shape for name, x in goals.info.items()}
             with sampler_for(self.family, config.layout, info) as sampler:
                 given = (goals, demonstrations, self.folder, last, best, timetable)
@@ -166,11 +166,16 @@ class Run:
 
 
 def prepare_run(
-    settings: Settings, family: Family, folder: RunFolder | None, recorded: Spec | None = None
+    settings: Settings,
+    family: Family,
+    folder: RunFolder | None,
+    recorded: Spec | None = None,
+    tried: Run | None = None,
 ) -> Run:
     """Make every check that can be made before training, and resolve every default.
 
-    `recorded` is the spec of a run that resumes.
+    `recorded` is the spec of a run that resumes. `tried` is a run on the same simulator, which
+    spares trying that out again.
     """
     resumes = recorded is not None
     recipe_of(family)  # which refuses what is no task family
@@ -181,11 +186,11 @@ def prepare_run(
     set_up_jax()
     require_suitable(name, algorithm, family)
     family = family_for(algorithm, family)
-    recipe = recordable(recipe_of(family))
+    recipe = dataclasses.replace(recordable(recipe_of(family)), reveal_task=family.reveals_task)
     layout.require_available()
     without_effect: tuple[str, ...] = ()
     if not resumes:
-        without_effect = _try_out(family, layout)
+        without_effect = tried.config.without_effect if tried else _try_out(family, layout)
         require_wanted(name, algorithm, family, inputs)
 
     spec = dataclasses.replace(family.spec, hides_reward=recipe.hide_reward)
@@ -270,12 +275,12 @@ def prepare_to_resume(
 
 
 def fingerprint_of(family: Family, layout: Layout) -> Fingerprint:
-    """Of the simulator itself. The options around it are among a run's settings."""
+    """The bare simulator's. Its wrappers' options are compared as a run's settings."""
     return layout.probed(Fingerprint.of, family.plain)
 
 
 def _try_out(family: Family, layout: Layout) -> tuple[str, ...]:
-    """It gives the keys that had no effect, so that no result claims to cover them."""
+    """Returns the keys that had no effect, so that no result claims to cover them."""
     if layout.conflicts:
         warn(TIMEOUT_CONFLICT)
     with activity.doing(f"trying {family.name} out"):

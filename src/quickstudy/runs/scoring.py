@@ -1,4 +1,7 @@
-"""Adapt to tasks, and score each stage of that on episodes that it has not yet learned from."""
+"""How many episodes a validation or an evaluation plays, and the playing of them.
+
+An agent adapts to each task, and every stage is scored on episodes that it has not learned from.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -26,6 +29,8 @@ from quickstudy.sampling.sampler import Sampler
 
 SCORED_EPISODES, EPISODES_ON_ONE_TASK = 10, 100
 _FRUGAL_BATCH = 20
+_CLOSING_SHARE, _CLOSING_BYTES = 0.1, 1 << 30
+_FEWEST_CLOSING_TASKS, _MOST_CLOSING_TASKS = 5, 400
 
 # Given a stage, a batch's scored rollout, and which of each slot's episodes is that stage's.
 OnEpisodes = Callable[[int, Rollout, int], None]
@@ -44,13 +49,18 @@ class StageScores(NamedTuple):
         return float(self.agents[..., 1].mean() if timed else self.returns.mean())
 
 
+class Size(NamedTuple):
+    tasks: int
+    episodes: int
+
+
 def validation_episodes(plan: Plan) -> int:
     """Where a method trains on one slot per task, ten would dwarf the training."""
     return 1 if plan.episodes == 1 else SCORED_EPISODES
 
 
 def scoring_batch(plan: Plan) -> int:
-    """The training's size bounds memory and reuses its programs, unless that is tiny."""
+    """Tasks to score at once. Training's batch bounds memory and reuses compiled programs."""
     return max(plan.tasks, _FRUGAL_BATCH) if plan.frugal else plan.tasks
 
 
@@ -77,6 +87,45 @@ def episodes_of_a_skill(algorithm: Any, total: int) -> int:
     return max(total // algorithm.num_skills, SCORED_EPISODES)
 
 
+def closing_size(plan: Plan, family: Family, iterations: int) -> Size:
+    """Of the evaluation that ends a training: a tenth of its episodes, if memory allows.
+
+    It counts episodes and not seconds, so that a run repeats.
+    """
+    per_slot = plan.rows / family.spec.horizon if plan.rows else plan.stages + 1
+    tenth = _CLOSING_SHARE * iterations * plan.tasks * plan.episodes * per_slot
+    if not family.varies:
+        tasks, episodes = 1, int(np.clip(tenth, SCORED_EPISODES, EPISODES_ON_ONE_TASK))
+    elif plan.frugal:  # more tasks narrow an interval more than episodes do
+        size, episodes = scoring_batch(plan), 1
+        batches = max(round(tenth / (scored_rounds(plan) + plan.stages) / size), 1)
+        tasks = min(batches * size, _MOST_CLOSING_TASKS)
+    else:
+        episodes = default_episodes(family, _FEWEST_CLOSING_TASKS)
+        adapting = 0 if plan.trial else plan.stages * plan.episodes
+        tasks = min(int(tenth / ((plan.stages + 1) * episodes + adapting)), _MOST_CLOSING_TASKS)
+        if tasks > plan.tasks:
+            tasks -= tasks % plan.tasks  # a partial batch would need another compilation
+        tasks = max(min(tasks, family.scored_tasks("test") or tasks), _FEWEST_CLOSING_TASKS)
+    each = scoring_bytes(plan._replace(memory_bytes=0), family.spec, tasks, 1, plan.stages)
+    most = max(int(max(plan.memory_bytes, _CLOSING_BYTES) / each), 1 if family.varies else 2)
+    return Size(tasks, min(episodes, most))
+
+
+def closing_sizes(plan: Plan, family: Family, iterations: int) -> Iterator[Size]:
+    """The usual size, and ever smaller ones for when time is short, down to two episodes."""
+    tasks, episodes = closing_size(plan, family, iterations)
+    yield Size(tasks, episodes)
+    while tasks * episodes > 2:
+        tasks, episodes = (tasks, episodes * 3 // 4) if episodes > 1 else (tasks * 3 // 4, 1)
+        yield Size(tasks, episodes)
+
+
+def fewest_closing(family: Family) -> Size:
+    """What a limit of minutes must leave time for."""
+    return Size(_FEWEST_CLOSING_TASKS, 1) if family.varies else Size(1, _FEWEST_CLOSING_TASKS)
+
+
 def validation_scores(
     algorithm: Algorithm[Any],
     state: Any,
@@ -84,7 +133,7 @@ def validation_scores(
     tasks: Sequence[Task],
     key: PRNGKeyArray,
 ) -> list[StageScores]:
-    """Of the stages that training aims at: all of a trial, or else the last."""
+    """The scores of the stages that training aims at: all of a trial, or else the last."""
     plan, batches = algorithm.plan(sampler.spec), []
     for start in range(0, len(tasks), plan.tasks):
         own, batch_key = tasks[start : start + plan.tasks], jax.random.fold_in(key, start)

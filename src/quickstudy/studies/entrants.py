@@ -11,10 +11,8 @@ from quickstudy.core.family import Family
 from quickstudy.core.types import Spec
 from quickstudy.core.user_code import pin_reference
 from quickstudy.learning.registry import ALGORITHMS, algorithm_class, capabilities_of
-from quickstudy.plants.checks.refusals import refuse_ignored
-from quickstudy.plants.families import make_family
-from quickstudy.plants.recipe import Recipe
-from quickstudy.proof.comparison_results import Role
+from quickstudy.plants.transforms.revealed import revealed
+from quickstudy.proof.scores import Role
 from quickstudy.runs.configure import configure, usual_option
 from quickstudy.runs.settings import Settings, require_spread_used
 from quickstudy.runs.storage.config import Inputs
@@ -39,11 +37,11 @@ class Entrant(NamedTuple):
     role: Role
     settings: Settings
     family: Family
-    anneals_to_budget: bool = False
+    anneals: bool  # its learning rate must fall over the comparison's steps
 
 
 def line_up(algorithms: str, family: Family, *, oracle: bool) -> dict[str, Entry]:
-    """By their folders' names. `algorithms` has commas between them."""
+    """The named algorithms and their controls, by their folders' names."""
     named = [word.strip() for word in algorithms.split(",") if word.strip()]
     entries = {folder_name(word): Entry(pin_reference(word), "method") for word in named}
     # Each needs a folder of its own, also where letter case does not count.
@@ -77,23 +75,21 @@ def folder_name(algorithm: str) -> str:
 def entrants_of(
     entries: Mapping[str, Entry],
     changes: Mapping[str, Mapping[str, Any]],
-    recipe: Recipe,
     family: Family,
     layout: Layout,
     inputs: Inputs,
     folder: RunFolder,
 ) -> list[Entrant]:
-    """`changes` has each one's own settings. The layout and the inputs are for all."""
+    """`changes` has each entry's own settings. The layout and the inputs are for all."""
     entrants = []
     for name, (reference, role, like) in entries.items():
-        own, own_family = changes[name], family
-        if like is not None:  # it is the same, apart from what it is told
+        own = changes.get(name, {})
+        if like is not None:  # a control differs only in what it is told
             own = {**changes[like], **own, **_controls(reference).get(role, {})}
-        if role == "oracle":
-            own_family = make_family(dataclasses.replace(recipe, reveal_task=True))
         begun = _begun_with(folder.path / name) if reference[0] in ALGORITHMS else {}
-        settings = _settings(reference, own, begun, recipe, family, layout, inputs)
+        settings = _settings(reference, own, begun, family, layout, inputs)
         anneals = role != "method" and reference[0] == _CONTROL and "anneal_iterations" not in own
+        own_family = revealed(family) if role == "oracle" else family
         entrants.append(Entrant(name, role, settings, own_family, anneals))
     if inputs.demos is not None and not any(x.settings.inputs.demos for x in entrants):
         raise InputError("None of these algorithms learns from --demos. Add bc or mcpo.")
@@ -115,12 +111,11 @@ def _settings(
     reference: Reference,
     own: Mapping[str, Any],
     begun: Mapping[str, Any],
-    recipe: Recipe,
     family: Family,
     layout: Layout,
     shared: Inputs,
 ) -> Settings:
-    start = capabilities_of(algorithm_class(*reference)).starts_from
+    recipe, start = family.recipe, capabilities_of(algorithm_class(*reference)).starts_from
     skills = shared.skills if start == "skills" else None
     inputs = Inputs(None, None, own.get("init"), own.get("reset_std", False), skills)
     require_spread_used(own, inputs)
@@ -129,7 +124,6 @@ def _settings(
         batch = begun.get("num_envs") or usual_option(reference, recipe, own, "num_envs")
         chosen["num_envs"] = min(layout.max_envs, batch or layout.max_envs)
     settings = configure(reference, recipe, {**begun, **chosen, **own}, inputs)
-    refuse_ignored(own, settings.algorithm, family)
     if settings.algorithm.plan(Spec(*family.spaces, horizon=1)).demonstrations:
         inputs = dataclasses.replace(inputs, demos=shared.demos, columns=shared.columns)
     return settings._replace(inputs=inputs)

@@ -1,112 +1,145 @@
-"""Run a study's jobs side by side, so that each of the others gets as many steps as belief."""
+"""Run a study's jobs side by side: belief, its controls, and the tuning of each baseline.
 
+After each iteration or generation a job asks `Pace` whether to go on. belief leads, and each of
+the others gets as many steps. Every job keeps its results in the study's folder.
+"""
+
+import hashlib
+import json
 import math
 import os
 import pickle
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import partial
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from quickstudy.core import activity, watchdog
 from quickstudy.core.errors import InputError, RunError
-from quickstudy.proof.baselines.tuning import POOL_TASKS
+from quickstudy.core.family import Family
+from quickstudy.core.files import read_json, write_atomically
+from quickstudy.core.types import Metrics
+from quickstudy.core.user_code import source_digest
+from quickstudy.proof.baselines.baseline import Baseline
+from quickstudy.proof.baselines.tuning import Tuned, generations_for, tune
+from quickstudy.runs.storage.config import Budget
 from quickstudy.sampling import process
-from quickstudy.sampling.jax_setup import set_up_jax
+from quickstudy.sampling.jax_setup import compile_seconds, set_up_jax
+from quickstudy.sampling.layout import Layout
 from quickstudy.sampling.workers import new_shared_file
-from quickstudy.studies.clock import Clock
-from quickstudy.studies.jobs import Done, Learner, Tuning
+from quickstudy.studies.comparison import Learner
 
-_ALONE_SHARE = 0.4  # of the time for training, that belief gets if the others have to wait
+_ALONE_SHARE = 0.4  # of the time for training, that belief gets if the jobs take turns
+_COMPILING_SHARE = 0.7  # of belief's time of compiling, that the proof will compile for
+
+
+class Done(NamedTuple):
+    steps: int
+    wants_more: bool = False  # beyond belief's steps, if there is time
+    score: float | None = None
+    seconds: float = 0.0  # of the last iteration, without compiling
+    compiling: float = 0.0  # seconds so far
+
+
+Ask = Callable[[Done], bool]
+
+
+class Tuning(NamedTuple):
+    baseline: Baseline
+    family: Family
+    layout: Layout
+    root: Path
+    deadline: float
+    actions: bytes = b""  # the baseline's, in a trial episode
+
+    @property
+    def name(self) -> str:
+        return self.baseline.name
+
 
 Job = Learner | Tuning
 
 
-class _Result(NamedTuple):
-    value: Any
+class Pace:
+    """Decides who goes on. Training `ends` then, and the proof has `compiling` seconds kept."""
 
-
-def in_lockstep(
-    jobs: Sequence[Job], most_steps: int | None, clock: Clock, in_processes: bool
-) -> dict[str, Any]:
-    """What each job gave. The first is belief's."""
-    with activity.doing("starting") as shown:
-        pace = _Pace(jobs, most_steps or math.inf, clock, shown)
-        due = [job for job in jobs if pace.is_due(job)]
-        results = _side_by_side(due, pace, clock) if in_processes else _in_turn(due, pace)
-    clock.note_trained(by_time=pace.steps[pace.leader] < pace.most_steps)
-    return results
-
-
-class _Pace:
     def __init__(
-        self, jobs: Sequence[Job], most_steps: float, clock: Clock, shown: activity.Activity
+        self,
+        jobs: Sequence[Job],
+        most_steps: float,
+        ends: float,
+        compiling: float,
+        on_iteration: Callable[[], None],
     ) -> None:
-        self.leader, self.most_steps, self._clock, self._shown = (
-            jobs[0].name,
-            most_steps,
-            clock,
-            shown,
-        )
-        self.steps = {x.name: x.steps() if isinstance(x, Learner) else 0 for x in jobs}
-        tunes = any(isinstance(job, Tuning) for job in jobs)
-        self.began = time.monotonic()
-        self.ends = clock.training_ends - tunes * POOL_TASKS * clock.episode_seconds()
+        self.leader, self.most_steps, self.ends = jobs[0].name, most_steps, ends
+        self.steps = {x.name: x.progress().env_steps if isinstance(x, Learner) else 0 for x in jobs}
+        self.began, self.shown = time.monotonic(), activity.Activity("", 0)
+        self._compiling, self._on_iteration = compiling, on_iteration
         self._iteration, self._score = math.inf, ""
         trained = self.steps[self.leader]
-        self.leads_on = not trained or (trained < most_steps and self.began < self.ends)
+        self._leads_on = not trained or (trained < most_steps and self.began < ends)
 
     def is_due(self, job: Job) -> bool:
-        is_behind = self.steps[job.name] < min(self.steps[self.leader], self.most_steps)
-        may_go_on = self.leads_on and self.steps[job.name] < self.most_steps
-        return isinstance(job, Tuning) or may_go_on or is_behind
+        due = self.most_steps if self._leads_on else min(self.steps[self.leader], self.most_steps)
+        return isinstance(job, Tuning) or self.steps[job.name] < due
 
     def note(self, name: str, done: Done) -> None:
         now, self.steps[name] = time.monotonic(), done.steps
         if name == self.leader:
             self._iteration = min(done.seconds, 1.5 * self._iteration)
-            # The others may have one more iteration to take after its last.
-            needed = 1.5 * self._iteration + self._clock.more_for_proof(done.compiling)
-            self.leads_on = done.steps < self.most_steps and now + needed < self.ends
+            # The others may have one more iteration to take after belief's last.
+            needed = 1.5 * self._iteration
+            needed += max(_COMPILING_SHARE * done.compiling - self._compiling, 0)
+            self._leads_on = done.steps < self.most_steps and now + needed < self.ends
             self._score = f", return {done.score:.4g}" if done.score is not None else ""
-            self._clock.note()
-        shares = (
-            self.steps[self.leader] / self.most_steps,
-            (now - self.began) / max(self.ends - self.began, 1),
-        )
-        steps = [f"{each} {count:,}" for each, count in self.steps.items()]
-        self._shown.share = min(max(shares), 1)
-        self._shown.text = f"training: {steps[0]} steps{self._score}; {', '.join(steps[1:])}"
+            self._on_iteration()
+        elapsed = (now - self.began) / max(self.ends - self.began, 1)
+        ours, *others = [f"{each} {count:,}" for each, count in self.steps.items()]
+        self.shown.share = min(max(self.steps[self.leader] / self.most_steps, elapsed), 1)
+        self.shown.text = f"training: {ours} steps{self._score}; {', '.join(others)}"
 
     def answer(self, job: Job, done: Done) -> bool | None:
         """Whether to go on. None is to wait for belief."""
         if job.name == self.leader:
-            return self.leads_on
-        if isinstance(job, Learner) and done.steps >= self.most_steps:
+            return self._leads_on
+        is_control, due = isinstance(job, Learner), self.steps[self.leader]
+        if is_control and done.steps >= self.most_steps:
             return False
-        has_time = self.leads_on or time.monotonic() < self.ends
-        if done.steps < self.steps[self.leader] or (done.wants_more and has_time):
+        has_time = self._leads_on or time.monotonic() < self.ends
+        keeps_step = is_control and done.steps == due and self._leads_on
+        if done.steps < due or keeps_step or (done.wants_more and has_time):
             return True
-        if isinstance(job, Learner) and done.steps == self.steps[self.leader] and self.leads_on:
-            return True
-        return None if self.leads_on else False
+        return None if self._leads_on else False
 
 
-def _in_turn(jobs: Sequence[Job], pace: _Pace) -> dict[str, Any]:
+def in_lockstep(jobs: Sequence[Job], pace: Pace, layout: Layout) -> dict[str, Any]:
+    """What each job gave, by its name. The first job is belief's."""
+    due, in_processes = [job for job in jobs if pace.is_due(job)], process.SUPPORTED
+    try:
+        process.pack(jobs)
+    except InputError:
+        in_processes = False
+    with activity.doing("starting") as pace.shown:
+        return (_side_by_side if in_processes and layout.workers != 0 else _in_turn)(due, pace)
+
+
+def _in_turn(jobs: Sequence[Job], pace: Pace) -> dict[str, Any]:
+    def ask(job: Job, done: Done) -> bool:
+        pace.note(job.name, done)
+        return bool(pace.answer(job, done))
+
     results, whole = {}, pace.ends
     pace.ends = pace.began + _ALONE_SHARE * (whole - pace.began)
     for job in jobs:
-
-        def ask(done: Done, job: Job = job) -> bool:
-            pace.note(job.name, done)
-            return bool(pace.answer(job, done))
-
-        results[job.name], pace.ends = job.work(ask), whole
+        results[job.name], pace.ends = _work(job, partial(ask, job)), whole
     return results
 
 
-def _side_by_side(jobs: Sequence[Job], pace: _Pace, clock: Clock) -> dict[str, Any]:
+def _side_by_side(jobs: Sequence[Job], pace: Pace) -> dict[str, Any]:
     results: dict[str, Any] = {}
     waiting: dict[str, Done] = {}
     with ExitStack() as stack:
@@ -115,7 +148,7 @@ def _side_by_side(jobs: Sequence[Job], pace: _Pace, clock: Clock) -> dict[str, A
             stack.callback(os.close, file := new_shared_file())
             os.ftruncate(file, watchdog.PAGE_BYTES)
             arguments, pages[job.name] = (job, file, watchdog.patience.get()), watchdog.Page(file)
-            children[job.name] = process.Child(_work, *arguments, shared_files=(file,))
+            children[job.name] = process.Child(_child, *arguments, shared_files=(file,))
             stack.callback(children[job.name].stop)
         for child in children.values():  # so that they all save at once
             stack.callback(child.ask_to_stop)
@@ -132,11 +165,11 @@ def _side_by_side(jobs: Sequence[Job], pace: _Pace, clock: Clock) -> dict[str, A
                         or f"The process of {job.name} {lost}. Repeat the command to go on, or "
                         "give --workers 0 to debug it in this process."
                     ) from None
-                if isinstance(message, _Result):
-                    results[job.name] = message.value
-                else:
+                if isinstance(message, Done):
                     pace.note(job.name, message)
                     waiting[job.name] = message
+                else:
+                    results[job.name] = message
             for job in (x for x in jobs if x.name in waiting):
                 if (answer := pace.answer(job, waiting[job.name])) is not None:
                     children[job.name].send(pickle.dumps(answer))
@@ -144,7 +177,7 @@ def _side_by_side(jobs: Sequence[Job], pace: _Pace, clock: Clock) -> dict[str, A
     return results
 
 
-def _work(connection: Connection, job: Job, page_file: int, patience: watchdog.Patience) -> None:
+def _child(connection: Connection, job: Job, page_file: int, patience: watchdog.Patience) -> None:
     def ask(done: Done) -> bool:
         connection.send(done)
         return connection.recv()
@@ -152,12 +185,56 @@ def _work(connection: Connection, job: Job, page_file: int, patience: watchdog.P
     set_up_jax()
     watchdog.use_page(watchdog.Page(page_file))
     watchdog.patience.set(patience)
-    work: Callable[..., Any] = job.work
     with suppress(KeyboardInterrupt):
         try:
             with activity.allowing():
-                result = work(ask)
+                result: Any = _work(job, ask)
             # The parent has the baseline, whose class may have come here by value.
-            connection.send(_Result(result and result._replace(baseline=None)))
+            connection.send(result and result._replace(baseline=None))
         except (InputError, RunError) as error:
             connection.send(error)
+
+
+def _work(job: Job, ask: Ask) -> Tuned | None:
+    return _tune(job, ask) if isinstance(job, Tuning) else _train(job, ask)  # type: ignore[func-returns-value]
+
+
+class _Enough(Exception):
+    """Ends a training, which saves as it does for any error."""
+
+
+def _train(learner: Learner, ask: Ask) -> None:
+    steps, compiled_before = 0, compile_seconds()
+    worked = time.monotonic() - compiled_before
+
+    def callback(metrics: Metrics) -> None:
+        nonlocal steps, worked
+        steps, compiled = int(metrics["env_steps"]), compile_seconds()
+        before, worked = worked, time.monotonic() - compiled
+        times = worked - before, compiled - compiled_before
+        if not ask(Done(steps, False, metrics.get("return"), *times)):
+            raise _Enough
+
+    with suppress(_Enough):
+        learner.train(callback)
+    learner.folder.write_config(replace(learner.run.config, budget=Budget(steps=steps)))
+
+
+def _tune(job: Tuning, ask: Ask) -> Tuned:
+    # The file's name follows the baseline's code and actions, so an edited one is tuned anew.
+    baseline = job.baseline
+    own = f"{job.name} {baseline.arguments} {job.family.recipe.on_failure}".encode()
+    digest = hashlib.sha256(source_digest(baseline.code) + job.actions + own).hexdigest()
+    file = job.root / "tuning" / f"{digest[:16]}.json"
+    played = found if file.exists() and isinstance(found := read_json(file), dict) else {}
+
+    def go_on(steps: int, generations: int) -> bool:
+        write_atomically(file, json.dumps(played).encode())
+        # Generations that an earlier command played are replayed from the file, without asking.
+        is_stored = any(key.startswith(f"{generations + 1} ") for key in played)
+        return is_stored or ask(Done(steps, generations < generations_for(baseline)))
+
+    with activity.doing("", deadline=job.deadline):
+        tuned = tune(baseline, job.family, job.layout, go_on, played)
+    write_atomically(file, json.dumps(played).encode())
+    return tuned

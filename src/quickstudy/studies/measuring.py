@@ -1,34 +1,36 @@
 """A study's proof. The comparison comes first, and the rest as far as the minutes go."""
 
-import dataclasses
 import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from quickstudy.core import activity
 from quickstudy.core.errors import Hang, InputError, RunError, warn
 from quickstudy.core.intervals import figure
+from quickstudy.core.tasks import Task
 from quickstudy.proof.baselines.tuning import Tuned
-from quickstudy.proof.comparison_results import Comparison, Scored
+from quickstudy.proof.comparison_results import Comparison
 from quickstudy.proof.findings import Findings, Sweep
-from quickstudy.proof.held_out import EvalOptions, detailed_evaluation, fixed_agent
-from quickstudy.proof.long_run import TENTHS, FailsLate, LongRun, long_run
-from quickstudy.runs.agent import Agent, load
+from quickstudy.proof.held_out import DetailedEvaluation, EvalOptions, fixed_agent
+from quickstudy.proof.long_run import FailsLate, long_run
+from quickstudy.proof.scores import TENTHS, LongRun
+from quickstudy.runs.agent import Agent
 from quickstudy.runs.constant_columns import warn_of_constant_columns
 from quickstudy.runs.exporting import ExportOptions, export
+from quickstudy.runs.forecast import Forecast, contention
 from quickstudy.runs.scoring import scored_streams
 from quickstudy.runs.storage.folder import RunFolder
+from quickstudy.runs.timetable import Deadline
 from quickstudy.sampling.jax_setup import compile_seconds
 from quickstudy.sampling.layout import Layout
 from quickstudy.sampling.request import run_key
-from quickstudy.studies.clock import TASKS, Clock
-from quickstudy.studies.comparison import scored_others
-from quickstudy.studies.jobs import Learner
+from quickstudy.studies.comparison import Learner, score
 from quickstudy.studies.names import Names
 from quickstudy.studies.pictures import (
     DELAY_SWEEP,
@@ -40,8 +42,59 @@ from quickstudy.studies.pictures import (
 )
 from quickstudy.studies.results import EXPORTS
 
+TASKS = (100, 80, 60, 40, 20, 10, 5)  # to score, by the time that there is
+
 _HORIZONS = 10  # of the long run
+_FEWEST_PICTURED, _MOST_PICTURED = 5, 20  # tasks in each measurement besides the comparison
+_PROOF_SHARE = 0.3  # of the minutes
+_FIXED_SECONDS = 18.0  # for compiling, exporting and the page
+_STEP_SECONDS = 3e-5  # outside the simulator
+# For each task, without a baseline's: in the comparison, and in the other measurements together.
+_SCORED_EPISODES, _PICTURED_EPISODES = 6, 46
+_LONG_RUN = "the long run"
 _OUT_OF_TIME = "There was no time for it. Repeat the command, which keeps the runs."
+
+
+class ProofCost(NamedTuple):
+    """The seconds that the proof takes, which is a study's reserve."""
+
+    baselines: int
+    episode: float = 0.0
+    fixed: float = 0.0
+
+    @classmethod
+    def of(cls, forecast: Forecast, baselines: int) -> "ProofCost":
+        """A trained controller's episodes are taken to last the whole horizon."""
+        load, horizon = contention(), forecast.horizon
+        episode = forecast.playing(_MOST_PICTURED, 1, 1, horizon) / _MOST_PICTURED
+        episode += horizon * _STEP_SECONDS * (1 if forecast.is_timed else 2)
+        return cls(baselines, load * episode, load * _FIXED_SECONDS)
+
+    def seconds(self, tasks: int) -> float:
+        """The other measurements take a fifth of the scored tasks."""
+        return self.fixed + tasks * (self._scored + self._pictured / 5) * self.episode
+
+    def reserve(self, total: float) -> float:
+        return self.seconds(self.tasks_within(_PROOF_SHARE * total))
+
+    def tasks_within(self, seconds: float) -> int:
+        return next(
+            (n for n in TASKS if self.seconds(n) <= max(seconds, 1.25 * self.fixed)), TASKS[-1]
+        )
+
+    def tasks_to_picture(self, scored: int, seconds: float, left: float) -> int:
+        """By the pace at which so many tasks were `scored` in so many `seconds`."""
+        episode = max(seconds, 1e-3) / scored / self._scored
+        affordable = (left - self.fixed / 2) / (episode * self._pictured)
+        return int(max(min(affordable, scored // 5, _MOST_PICTURED), _FEWEST_PICTURED))
+
+    @property
+    def _scored(self) -> float:
+        return _SCORED_EPISODES + self.baselines
+
+    @property
+    def _pictured(self) -> float:
+        return _PICTURED_EPISODES * (1 + self.baselines / 2)
 
 
 def measure(
@@ -51,106 +104,108 @@ def measure(
     layout: Layout,
     names: Names,
     folder: RunFolder,
-    clock: Clock,
+    deadline: Deadline,
+    cost: ProofCost,
 ) -> tuple[Comparison, Findings]:
-    family, seed, findings = learners[0].run.family, options.seed, Findings()
-    agents = {each.name: load(each.folder.name) for each in learners}
-    like = dataclasses.replace(agents["belief"]._config, layout=layout)
-    steps = {name: agent._checkpoint.progress.env_steps for name, agent in agents.items()}
-    count, seeds = options.tasks or clock.tasks(), range(seed, seed + 1)
-    sizes: dict[str, Any] = {"tasks": count, "episodes": options.episodes or 1}
-    usual = dataclasses.replace(options, **sizes, run_for=None)
-
-    unproven = []
-    if short := [
-        x.baseline.name for x in tuned if not x.is_settled or 0 < x.steps < steps["belief"]
-    ]:
+    family, findings = learners[0].run.family, Findings()
+    agents = {each.name: each.agent() for each in learners}
+    ours, count = agents["belief"], cost.tasks_within(deadline.latest - time.monotonic())
+    steps = ours._checkpoint.progress.env_steps
+    if short := [x.baseline.name for x in tuned if not x.is_settled or 0 < x.steps < steps]:
         findings.missing["tuning"] = (
             f"The minutes ran out before the gains of {', '.join(short)} had settled, so they may "
             "be short of their best. Repeat the command with more."
         )
-        unproven.append(findings.missing["tuning"])
-    ours = agents["belief"]
     warn_of_constant_columns(ours.algorithm.actor(ours.state), ours.spec, names.observation)
     _export(ours, names, folder, findings)
-    began = time.monotonic() - compile_seconds()
 
-    def scores(options: EvalOptions) -> list[Scored]:
-        found = []
-        for name, role, run in learners:
-            own = detailed_evaluation(agents[name], run.family, options, layout, repeat=seed)
-            found.append(Scored(name, role, "belief", [own], steps[name]))
-        return found + scored_others(tuned, family, like, seeds, options)
+    def scores(tasks: int, stop: float) -> tuple[Comparison, DetailedEvaluation]:
+        own = replace(options, tasks=tasks, episodes=options.episodes or 1, run_for=None)
+        with activity.doing("scoring", deadline=stop):
+            return score(learners, tuned, family, own, steps, layout)
 
     # A study that has trained always gives a report. So if the tasks that it chose turn out too
     # many, it scores the fewest, however late that is.
-    may_shrink = options.tasks is None and count > TASKS[-1]
+    began, may_shrink = (
+        time.monotonic() - compile_seconds(),
+        not options.tasks and count > TASKS[-1],
+    )
     try:
-        with activity.doing("scoring", deadline=clock.last_moment if may_shrink else math.inf):
-            scored = scores(usual)
+        result, scored = scores(options.tasks or count, deadline.cutoff if may_shrink else math.inf)
     except activity.OutOfTime:
-        with activity.doing("scoring"):
-            scored = scores(dataclasses.replace(usual, tasks=TASKS[-1]))
-    result = Comparison.of(scored, seeds, steps["belief"])
+        result, scored = scores(TASKS[-1], math.inf)
+    tasks, now = scored.tasks, time.monotonic()
+    few = cost.tasks_to_picture(len(tasks), now - compile_seconds() - began, deadline.latest - now)
 
-    agents |= {x.baseline.name: fixed_agent(x.actor(family), like, family) for x in tuned}
-    bench = Bench(agents, [each.baseline.name for each in tuned], family, layout)
-    tasks, returns = scored[0].seeds[0].tasks, scored[0].seeds[0].returns.mean(axis=-1)
-    aside = clock.tasks_aside(len(tasks), time.monotonic() - compile_seconds() - began)
+    agents |= {x.baseline.name: fixed_agent(x.actor(family), ours._config, family) for x in tuned}
+    key = run_key(options.seed, "evaluate", 1 + options.seed)
+    bench = Bench(agents, [each.baseline.name for each in tuned], family, layout, names, key)
+    returns = scored.returns.mean(axis=-1)
     typical, worst = int(np.argsort(returns[0])[len(tasks) // 2]), int(returns.min(axis=0).argmin())
-    key = run_key(seed, "evaluate", 1 + seed)
     streams = np.concatenate([scored_streams(key, range(n, n + 1), 1) for n in (typical, worst)])
-
     cases = {"On a typical task": tasks[typical], "On the worst task": tasks[worst]}
-    length, ran = options.run_for or _HORIZONS * family.spec.horizon, {}
-
-    failed: dict[str, str] = {}  # why a baseline has no long run
-
-    def run_on() -> None:
-        sizes: dict[str, Any] = {"steps": length, "stages": 0, "deterministic": True}
-
-        def run(name: str) -> LongRun:
-            return long_run(agents[name], family, layout, tasks[:aside], key, **sizes)
-
-        for name in bench.baselines:
-            with _noting(failed, name):
-                ran[name] = run(name)
-        try:
-            ran["belief"] = run("belief")
-        except FailsLate as failure:
-            if not ran:
-                raise
-            # The simulator ran on under a baseline, so it is belief that has lost the plant.
-            findings.missing["the long run"] = str(failure)
-            ran["belief"] = LongRun(length, [None] * TENTHS, [None] * TENTHS, 1.0, 1.0)
-
+    runs = _LongRuns(bench, tasks[:few], options.run_for or _HORIZONS * family.spec.horizon)
     parts: dict[str, Callable[[], None]] = {
-        "the long run": run_on,  # the verdict rests on it
-        "noise and delay": lambda: findings.decay.extend(decay_sweeps(bench, aside, key)),
-        "traces": lambda: findings.traces.extend(traces(bench, names, cases, streams)),
+        _LONG_RUN: runs.play,  # first, since the verdict rests on it
+        "noise and delay": lambda: findings.decay.extend(decay_sweeps(bench, few)),
+        "traces": lambda: findings.traces.extend(traces(bench, cases, streams)),
         "the conditions": lambda: findings.sweeps.extend(
-            condition_sweeps(bench, tasks[typical], aside, key)
+            condition_sweeps(bench, tasks[typical], few)
         ),
         "the jump": lambda: findings.traces.append(
-            jump_trace(bench, names, tasks, tasks[typical], streams)
+            jump_trace(bench, tasks, tasks[typical], streams)
         ),
     }
-    findings.missing.update(missed(parts, clock.ends))
-    methods = (dataclasses.replace(x, long_run=ran.get(x.name)) for x in result.methods)
-    cautions = [*_behind_in(findings.decay, bench.baselines)]
-    if findings.missing.get("the long run") == _OUT_OF_TIME:
+    findings.missing |= missed(parts, deadline.latest)
+    return _judged(result, findings, runs, ours.spec.hides_reward), findings
+
+
+class _LongRuns:
+    """Of the baselines and then of belief. What was played before a failure is kept."""
+
+    def __init__(self, bench: Bench, tasks: Sequence[Task], steps: int) -> None:
+        self._bench, self._tasks, self._steps = bench, tasks, steps
+        self.ran: dict[str, LongRun] = {}
+        self.failed: dict[str, str] = {}  # why a baseline has none
+
+    def play(self) -> None:
+        for name in self._bench.baselines:
+            with _noting(self.failed, name):
+                self._play(name)
+        try:
+            self._play("belief")
+        except FailsLate:
+            if self.ran:  # the simulator ran on under a baseline, so belief has lost the plant
+                self.ran["belief"] = LongRun(
+                    self._steps, [None] * TENTHS, [None] * TENTHS, 1.0, 1.0
+                )
+            raise
+
+    def _play(self, name: str) -> None:
+        bench = self._bench
+        given = (bench.agents[name], bench.family, bench.layout, self._tasks, bench.key)
+        self.ran[name] = long_run(*given, steps=self._steps, stages=0, deterministic=True)
+
+
+def _judged(
+    result: Comparison, findings: Findings, runs: _LongRuns, hides_reward: bool
+) -> Comparison:
+    cautions = [*_behind_in(findings.decay, [x.name for x in result.with_role("baseline")])]
+    unproven = [*filter(None, [findings.missing.get("tuning")])]
+    if findings.missing.get(_LONG_RUN) == _OUT_OF_TIME:
         unproven.append("There was no time for a long run. Repeat the command.")
-    elif "belief" not in ran:
+    elif "belief" not in runs.ran:
         cautions.append("It was not tried past the horizon, since the simulator cannot run on.")
     else:
-        cautions += [f"{name} has no long run to compare with. {x}" for name, x in failed.items()]
-    if not ours.spec.hides_reward:
+        cautions += [f"{k} has no long run to compare with. {x}" for k, x in runs.failed.items()]
+    if not hides_reward:
         cautions.append("It needs the reward at every step, which a plant may not report.")
-    return dataclasses.replace(result, methods=tuple(methods)).judged(cautions, unproven), findings
+    methods = tuple(replace(x, long_run=runs.ran.get(x.name)) for x in result.methods)
+    return replace(result, methods=methods).judged(cautions, unproven)
 
 
 def _behind_in(sweeps: Sequence[Sweep], baselines: Sequence[str]) -> Iterator[str]:
-    """Where a baseline overtakes it. The first point of a sweep has no noise or no delay."""
+    """Where a baseline overtakes belief. The first point of a sweep has no noise or no delay."""
     for sweep, name in itertools.product(sweeps, baselines):
         points = zip(sweep.values, sweep.returns["belief"], sweep.returns[name], strict=True)
         for value, ours, theirs in itertools.islice(points, 1, None):
@@ -167,7 +222,7 @@ def _amount(sweep: Sweep, value: float) -> str:
 
 
 def missed(parts: dict[str, Callable[[], None]], deadline: float) -> dict[str, str]:
-    """Measure each in turn. It gives the reason for each that could not be."""
+    """Measure each part in turn. Returns the reason for each that failed or had no time."""
     reasons: dict[str, str] = {}
     for name, part in parts.items():
         try:

@@ -2,9 +2,10 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple, Protocol
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import PRNGKeyArray
@@ -22,7 +23,7 @@ from quickstudy.plants.families import with_options
 from quickstudy.plants.transforms.imperfections import DELAY, NOISE, for_simulator, measured_columns
 from quickstudy.plants.transforms.revealed import revealed
 from quickstudy.proof.findings import Series, Sweep, Trace
-from quickstudy.proof.results import task_words
+from quickstudy.proof.wording import task_words
 from quickstudy.runs.agent import Agent
 from quickstudy.runs.storage.config import as_json_value
 from quickstudy.sampling.layout import Layout
@@ -30,27 +31,34 @@ from quickstudy.sampling.request import numpy_rng, task_streams
 from quickstudy.sampling.sampler import sampler_for
 from quickstudy.studies.names import Names
 
-# A study's controllers, which all play the same first episodes.
+DELAY_SWEEP = "steps of delay"
 
+_EXAMPLES, _MOST_ENTRIES, _MOST_SWEEPS = 1000, 4, 8
+_BEYOND, _STARTS = 0.3, 2  # of the trained range, on each side
+_NOISES, _DELAYS = (0, 0.01, 0.03, 0.1, 0.3), (0, 1, 2, 4)  # shares of a column's spread; steps
+_MOST_OBSERVATIONS, _MOST_ACTIONS, _MOST_ESTIMATES, _MOST_POINTS = 8, 4, 8, 400
 
-class Play(Protocol):
-    def __call__(self, tasks: Sequence[Task], streams: np.ndarray) -> dict[str, Rollout]:
-        """Each controller's episodes."""
+# Given tasks and their random streams, each controller's episodes.
+Play = Callable[[Sequence[Task], np.ndarray], dict[str, Rollout]]
 
 
 class Bench(NamedTuple):
+    """A study's controllers, and where they play."""
+
     agents: Mapping[str, Agent]  # belief's is the first
     baselines: Sequence[str]
     family: Family
     layout: Layout
+    names: Names
+    key: PRNGKeyArray
 
     def only(self, *names: str) -> "Bench":
-        """These, and the baselines."""
+        """With only these learners, and the baselines."""
         kept = (*names, *self.baselines)
         return self._replace(agents={k: x for k, x in self.agents.items() if k in kept})
 
-    def on_a_plant(self, **options: Any) -> "Bench":
-        """With other options of a real plant."""
+    def with_plant_options(self, **options: Any) -> "Bench":
+        """With other noise, delay or changes of conditions."""
         recipe = dataclasses.replace(self.family.recipe, **options)
         return self._replace(family=with_options(self.family.plain, recipe))
 
@@ -71,49 +79,36 @@ class Bench(NamedTuple):
             yield play
 
 
-# The return against each condition, and against noise and delay.
-
-DELAY_SWEEP = "steps of delay"
-
-_EXAMPLES, _MOST_ENTRIES, _MOST_SWEEPS = 1000, 4, 8
-_BEYOND, _STARTS = 0.3, 2  # of the trained range, on each side
-_NOISES, _DELAYS = (0, 0.01, 0.03, 0.1, 0.3), (0, 1, 2, 4)  # shares of a column's spread; steps
-
-
-def condition_sweeps(
-    bench: Bench, typical: Task, points: int, key: PRNGKeyArray
-) -> Iterator[Sweep]:
+def condition_sweeps(bench: Bench, typical: Task, points: int) -> Iterator[Sweep]:
     """One key at a time, with the others as in a typical task, and the same starts throughout."""
     family, base = bench.family, at_start(typical)
     examples = family.sample(np.random.default_rng(0), _EXAMPLES, "train")
     drawn, swept = family.variation.drawn if family.has_keys else {}, 0
     with bench.playing() as play:
+        returns = partial(_returns, play, points, bench.key)
         for name in (x for x in base if x not in (*family.label_keys, NOISE, DELAY)):
             kind = drawn[name].kind if name in drawn else None
             if kind == "choice":
                 values = drawn[name].arguments[:points]
                 tasks = [{**base, name: task_value(value)} for value in values]
                 places, labels = list(map(float, range(len(values)))), list(map(str, values))
-                yield Sweep(name, places, _returns(play, tasks, points, key), labels=labels)
+                yield Sweep(name, places, returns(tasks), labels=labels)
             elif _is_real(base[name]) and np.size(base[name]) <= _MOST_ENTRIES:
                 seen = np.array([np.ravel(task[name]) for task in examples])
                 for entry in np.flatnonzero(np.ptp(seen, axis=0))[: max(_MOST_SWEEPS - swept, 0)]:
-                    swept, is_log = (
-                        swept + 1,
-                        kind in ("loguniform", "scale") and seen[0, entry] > 0,
-                    )
-                    yield _sweep(play, base, name, entry, seen[:, entry], bool(is_log), points, key)
+                    swept += 1
+                    is_log = bool(kind in ("loguniform", "scale") and seen[0, entry] > 0)
+                    yield _sweep(returns, base, name, entry, seen[:, entry], is_log, points)
 
 
 def _sweep(
-    play: Play,
+    returns: Callable[[Sequence[Task]], Series],
     base: Task,
     name: str,
     entry: int,
     seen: np.ndarray,
     is_log: bool,
     points: int,
-    key: PRNGKeyArray,
 ) -> Sweep:
     def changed(value: float) -> Task:
         own = np.array(base[name], float)
@@ -121,29 +116,24 @@ def _sweep(
         return {**base, name: own if isinstance(base[name], np.ndarray) else float(own)}
 
     def through(beyond: float) -> Sweep:
-        shares = np.linspace(-beyond, 1 + beyond, points)
+        first, last = low - beyond * (high - low), high + beyond * (high - low)
         if is_log:
-            values = low * (high / low) ** shares
+            values = low * (high / low) ** np.linspace(-beyond, 1 + beyond, points)
         else:  # a mass or a friction must keep its sign
-            values = low + shares * (high - low)
-            ends = (
-                max(values[0], low / 2) if low >= 0 else values[0],
-                min(values[-1], high / 2) if high <= 0 else values[-1],
-            )
-            values = np.linspace(*ends, points)
-        returns = _returns(play, [*map(changed, values)], points, key)
-        return Sweep(title, values.tolist(), returns, [low, high], is_log)
+            first = max(first, low / 2) if low >= 0 else first
+            values = np.linspace(first, min(last, high / 2) if high <= 0 else last, points)
+        return Sweep(title, values.tolist(), returns([*map(changed, values)]), [low, high], is_log)
 
     low, high, shape = float(seen.min()), float(seen.max()), np.shape(base[name])
     title = indexed(name, shape)[entry] if np.prod(shape) > 1 else name
     try:
         return through(_BEYOND)
-    except (InputError, RunError):  # the simulator may not work out there
+    except (InputError, RunError):  # the simulator may not work beyond the trained range
         return through(0)
 
 
-def _returns(play: Play, tasks: Sequence[Task], batch: int, key: PRNGKeyArray) -> Series:
-    """Always a whole batch, which needs no new compilation."""
+def _returns(play: Play, batch: int, key: PRNGKeyArray, tasks: Sequence[Task]) -> Series:
+    """The tasks are repeated to fill the batch, since another size would need compiling."""
     filled = [tasks[n % len(tasks)] for n in range(batch)]
     starts = task_streams(key, range(_STARTS), 1)
     rounds = [play(filled, np.repeat(start[None], batch, axis=0)) for start in starts]
@@ -157,14 +147,14 @@ def _is_real(value: Any) -> bool:
     return isinstance(value, float | np.ndarray) and np.asarray(value).dtype.kind == "f"
 
 
-def decay_sweeps(bench: Bench, count: int, key: PRNGKeyArray) -> Iterator[Sweep]:
-    """Each takes the place of the noise or the delay that it was trained with."""
+def decay_sweeps(bench: Bench, count: int) -> Iterator[Sweep]:
+    """The return against noise and against delay, in place of what was trained with."""
 
     def played(**options: Any) -> dict[str, Rollout]:
-        own = bench.only("belief", "blind").on_a_plant(**options)
+        own = bench.only("belief", "blind").with_plant_options(**options)
         with own.playing() as play:
-            tasks = own.family.sample(numpy_rng(key), count, "test")
-            return play(tasks, task_streams(key, range(count), 1))
+            tasks = own.family.sample(numpy_rng(bench.key), count, "test")
+            return play(tasks, task_streams(bench.key, range(count), 1))
 
     def means(rounds: Sequence[dict[str, Rollout]]) -> Series:
         return {k: [float(slot_returns(each[k]).mean()) for each in rounds] for k in rounds[0]}
@@ -173,72 +163,54 @@ def decay_sweeps(bench: Bench, count: int, key: PRNGKeyArray) -> Iterator[Sweep]
     if columns := list(measured_columns(spaces[0])):
         spread = clean["belief"].obs[clean["belief"].valid][:, columns].std(axis=0, dtype=float)
         noisy = [played(sensor_noise=(share * spread).tolist()) for share in _NOISES[1:]]
-        yield Sweep(
-            "sensor noise, as % of each column's spread",
-            [100 * x for x in _NOISES],
-            means([clean, *noisy]),
-        )
+        title = "sensor noise, as % of each column's spread"
+        yield Sweep(title, [100 * x for x in _NOISES], means([clean, *noisy]))
     if flag_span(*spaces) is None:
         is_same = not bench.family.recipe.sensor_noise and not bench.family.recipe.action_delay
         delayed = [clean if is_same and not n else played(action_delay=n) for n in _DELAYS]
         yield Sweep(DELAY_SWEEP, list(_DELAYS), means(delayed))
 
 
-# Single episodes, step by step: on a typical task, on the worst, and through a jump.
-
-_MOST_OBSERVATIONS, _MOST_ACTIONS, _MOST_ESTIMATES, _MOST_POINTS = 8, 4, 8, 400
-
-
 def traces(
-    bench: Bench, names: Names, cases: dict[str, Task], streams: np.ndarray, jump: int | None = None
+    bench: Bench, cases: dict[str, Task], streams: np.ndarray, jump: int | None = None
 ) -> list[Trace]:
     """`cases` has each task by its title. Without a baseline, the blind control stands in."""
     own, tasks = bench.only("belief", *["blind"] * (not bench.baselines)), list(cases.values())
     with own.playing() as play:
         played = play([tasks[n % len(tasks)] for n in range(len(streams))], streams)
     space, action = bench.agents["belief"].spec.task, bench.family.spaces[1]
-    found = []
+    observations, found = bench.names.observation[:_MOST_OBSERVATIONS], []
+    actions = [x + " (action)" * (x[:6] != "action") for x in bench.names.action[:_MOST_ACTIONS]]
     for number, (title, task) in enumerate(cases.items()):
         columns: dict[str, Series] = {}
         steps = {k: _thinned(int(x.valid[number, 0].sum())) for k, x in played.items()}
         for who, rollout in played.items():
             rows = (number, 0, steps[who])
-            actions = action.legal(rollout.action[rows]).reshape(len(steps[who]), -1)
-            shown = [
-                *zip(names.observation[:_MOST_OBSERVATIONS], rollout.obs[rows].T, strict=False),
-                *zip(
-                    (
-                        f"{x} (action)" if x[:6] != "action" else x
-                        for x in names.action[:_MOST_ACTIONS]
-                    ),
-                    actions.T,
-                    strict=False,
-                ),
+            applied = action.legal(rollout.action[rows]).reshape(len(steps[who]), -1)
+            for name, values in (
+                *zip(observations, rollout.obs[rows].T, strict=False),
+                *zip(actions, applied.T, strict=False),
                 ("reward per step", rollout.reward[rows]),
-            ]
-            for name, values in shown:
+            ):
                 columns.setdefault(name, {})[who] = _rounded(values)
         estimates = _estimates(space, played["belief"], number, steps["belief"], task)
         moments = [task] if jump is None else [task, conditions_at(task, jump)]
         words = ", and then ".join(task_words(as_json_value(at_start(x))) for x in moments)
-        found.append(
-            Trace(title, words, {k: list(x) for k, x in steps.items()}, columns, estimates, jump)
-        )
+        shown: Any = {k: list(x) for k, x in steps.items()}
+        found.append(Trace(title, words, shown, columns, estimates, jump))
     return found
 
 
-def jump_trace(
-    bench: Bench, names: Names, tasks: Sequence[Task], start: Task, streams: np.ndarray
-) -> Trace:
-    """Half-way through, to the test task that is least like the start."""
+def jump_trace(bench: Bench, tasks: Sequence[Task], start: Task, streams: np.ndarray) -> Trace:
+    """An episode that jumps half-way to the test task that is least like its start."""
     halfway, space = max(bench.family.spec.horizon // 2, 1), bench.agents["belief"].spec.task
     end = tasks[0] if tasks[0] is not start else tasks[-1]
     if space is not None:
         end = tasks[int(np.abs(space.vectors(tasks) - space.vectors([start])).sum(axis=1).argmax())]
-    jumping = bench.on_a_plant(redraw_every=halfway, drift=None)
+    jumping = bench.with_plant_options(redraw_every=halfway, drift=None)
     later = [for_simulator(end, bench.family.recipe)] * 2
     task = with_course(at_start(start), later, halfway, glides=False)
-    return traces(jumping, names, {"Through a jump": task}, streams, halfway)[0]
+    return traces(jumping, {"Through a jump": task}, streams, halfway)[0]
 
 
 def _estimates(
@@ -255,10 +227,8 @@ def _estimates(
             for x in space.parts
         )
         truths.append(np.concatenate(list(parts)))
-    (means, stds), names = (
-        np.moveaxis(np.array(moments), 0, -1),
-        space.entry_names[:_MOST_ESTIMATES],
-    )
+    means, stds = np.moveaxis(np.array(moments), 0, -1)
+    names = space.entry_names[:_MOST_ESTIMATES]
     return {
         name: {"mean": _rounded(mean), "std": _rounded(std), "truth": _rounded(truth)}
         for name, mean, std, truth in zip(names, means, stds, np.transpose(truths), strict=False)

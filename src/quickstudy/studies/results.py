@@ -1,4 +1,4 @@
-"""Replace a study's results all at once, and keep any that the user has changed."""
+"""A study's own files. Its results are replaced all at once, and any that were edited are kept."""
 
 import hashlib
 import json
@@ -9,11 +9,11 @@ from itertools import count
 from pathlib import Path
 
 from quickstudy.core.activity import Interrupts
-from quickstudy.core.errors import warn
+from quickstudy.core.errors import InputError, warn
 from quickstudy.core.files import read_json, write_atomically, writing
+from quickstudy.proof.comparison_results import CSV_FILE
 from quickstudy.proof.findings import FINDINGS_FILE
-from quickstudy.runs.storage.folder import COMPARISON_FILE, RunFolder
-from quickstudy.studies.comparison import CSV_FILE
+from quickstudy.runs.storage.folder import COMPARISON_FILE, STUDY_FILE, RunFolder
 
 REPORT_FILE = "report.html"
 EXPORTS = (("controller.c", "controller.h"), ("controller.onnx",))
@@ -21,6 +21,20 @@ EXPORTS = (("controller.c", "controller.h"), ("controller.onnx",))
 _CHECKSUMS = "checksums.json"
 _FILES = (*EXPORTS[0], *EXPORTS[1], COMPARISON_FILE, CSV_FILE, FINDINGS_FILE, REPORT_FILE)
 _UNFINISHED, _FINISHED, _EDITED = ".results-unfinished", ".results-finished", "edited"
+
+
+def read_seconds(folder: RunFolder) -> float:
+    """What earlier commands have used of the study's minutes."""
+    file = folder.path / STUDY_FILE
+    recorded = read_json(file) if file.exists() else {"seconds": 0}
+    if not (isinstance(recorded, dict) and isinstance(recorded.get("seconds"), int | float)):
+        raise InputError(f"{file} is damaged: it lacks its seconds. Delete it.")
+    return recorded["seconds"]
+
+
+def write_seconds(folder: RunFolder, seconds: float) -> None:
+    text = json.dumps({"format_version": 1, "seconds": seconds})
+    write_atomically(folder.path / STUDY_FILE, f"{text}\n".encode())
 
 
 @contextmanager
@@ -42,7 +56,7 @@ def staged(folder: RunFolder) -> Iterator[RunFolder]:
 
 
 def finish_replacing(folder: RunFolder) -> None:
-    """Also after a command that was killed in the middle of it."""
+    """Move the staged results into place, also after a command that was killed while it did."""
     if not (finished := folder.path / _FINISHED).exists():
         return
     if (finished / _CHECKSUMS).exists():
@@ -56,7 +70,7 @@ def finish_replacing(folder: RunFolder) -> None:
 
 
 def _keep_edited(folder: RunFolder, stage: Path) -> None:
-    """With the rest of its set, since a C file needs its own header."""
+    """Copy all old results aside if one was edited, since a C file needs its own header."""
     record, now, new = folder.path / _CHECKSUMS, _checksums(folder.path), _checksums(stage)
     written = read_json(record) if record.exists() else {}
     written = written if isinstance(written, dict) else {}

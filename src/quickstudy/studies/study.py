@@ -1,47 +1,53 @@
 """Check, train, prove, report and export. The command and `qs.study` both come here."""
 
-import dataclasses
+import math
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, cast
+
+import numpy as np
 
 from quickstudy.belief.algorithm import Belief
 from quickstudy.core import activity
 from quickstudy.core.activity import Interrupts
 from quickstudy.core.errors import InputError, warn
 from quickstudy.core.family import Family, as_family
+from quickstudy.core.machine import usable_cores
 from quickstudy.core.options import checked_value
 from quickstudy.core.protocols import TaskFamily
 from quickstudy.learning.registry import make_algorithm
 from quickstudy.plants.checks.fairness import require_fair
 from quickstudy.plants.checks.refusals import require_suitable
 from quickstudy.plants.recipe import recipe_of
+from quickstudy.plants.transforms.revealed import revealed
 from quickstudy.proof.baselines.baseline import Baseline, Given, baselines_of
-from quickstudy.proof.baselines.tuning import Tuned
-from quickstudy.proof.baselines.vetting import try_baseline
-from quickstudy.proof.comparison_results import Comparison
-from quickstudy.proof.held_out import EvalOptions, TestSplit, require_room_to_score
-from quickstudy.proof.limits import Limits
+from quickstudy.proof.baselines.tuning import POOL_TASKS, Tuned
+from quickstudy.proof.comparison_results import Comparison, write_comparison
+from quickstudy.proof.held_out import EvalOptions, TestSplit
 from quickstudy.report.page import write_page
 from quickstudy.report.study import study_page
+from quickstudy.runs.forecast import Forecast
 from quickstudy.runs.memory import require_iteration_within_budget
-from quickstudy.runs.run import Run, fingerprint_of, prepare_run
-from quickstudy.runs.settings import Settings
-from quickstudy.runs.storage.config import Budget, Inputs
+from quickstudy.runs.storage.config import Budget, Inputs, RunOptions
 from quickstudy.runs.storage.folder import STUDY_FILE, RunFolder, default_folder
-from quickstudy.sampling import process
-from quickstudy.sampling.layout import Layout, can_use_workers
-from quickstudy.sampling.request import numpy_rng, run_key
-from quickstudy.studies.clock import Clock
-from quickstudy.studies.comparison import require_own_names, write_comparison
-from quickstudy.studies.jobs import Tuning, learners
-from quickstudy.studies.lockstep import Job, in_lockstep
-from quickstudy.studies.measuring import measure
+from quickstudy.runs.timetable import Deadline
+from quickstudy.sampling.layout import Layout
+from quickstudy.studies.comparison import Learner, prepare, vet
+from quickstudy.studies.entrants import entrants_of, line_up
+from quickstudy.studies.lockstep import Job, Pace, Tuning, in_lockstep
+from quickstudy.studies.measuring import TASKS, ProofCost, measure
 from quickstudy.studies.names import column_names
-from quickstudy.studies.results import REPORT_FILE, finish_replacing, staged
+from quickstudy.studies.results import (
+    REPORT_FILE,
+    finish_replacing,
+    read_seconds,
+    staged,
+    write_seconds,
+)
 
 MINUTES = 5
 _NEVER = 10**12
+_TIMING_SECONDS = 0.5
 
 
 class Brief(NamedTuple):
@@ -105,59 +111,102 @@ def belief_with(options: Mapping[str, Any]) -> Any:
 def run_study(family: Family, brief: Brief, folder: RunFolder) -> Comparison:
     minutes = brief.budget.minutes if brief.budget else MINUTES
     with brief.layout.patience(minutes):
-        return _study(family, brief, folder, minutes)
+        return _study(family, brief, folder, Deadline(minutes, activity.command_started()))
 
 
-def _study(family: Family, brief: Brief, folder: RunFolder, minutes: float | None) -> Comparison:
-    started, layout, scoring = activity.command_started(), brief.layout, brief.scoring
+def _study(family: Family, brief: Brief, folder: RunFolder, whole: Deadline) -> Comparison:
+    layout, baselines = brief.layout, brief.baselines
     if not (folder.path / STUDY_FILE).exists():
         folder.require_unused()
-    require_own_names(brief.baselines, ("belief", "blind", "oracle"))
     require_suitable("belief", brief.belief, family)
     require_iteration_within_budget(brief.belief.plan(family.spec), family, brief.budget, layout)
-    clock = Clock(minutes, started, family, layout, brief.belief, brief.baselines)
-    run = _prepared(family, brief, folder)
-    trained = learners(run, folder)
+    cost = _require_enough(family, brief, whole)  # first, since the checks too can take long
+    learners = _learners(family, brief, folder)
     names = column_names(family, brief.observation_names, brief.action_names)
-    _require_scorable(family, brief)
-    actions = {x.name: try_baseline(x, family, layout).tobytes() for x in brief.baselines}
-    clock.require_enough()
+    actions = vet(learners, baselines, family, brief.scoring, layout)
 
     with Interrupts(), folder.locked():
-        clock.start(folder)
+        # Proof that was cut off begins again, so a repeated command needs time for all of it.
+        reserve = cost.reserve(whole.left)
+        least = min(1.5 * reserve, whole.left)
+        deadline = Deadline(whole.minutes, whole.started, read_seconds(folder), least)
+        write_seconds(folder, deadline.spent)
         finish_replacing(folder)
-        tunings = [
-            Tuning(each, family, layout, folder.path, clock.tuning_ends, actions[each.name])
-            for each in brief.baselines
-            if each.tuned
-        ]
-        jobs: list[Job] = [*trained, *tunings]
-        in_processes = layout.workers != 0 and can_use_workers(family) and _can_be_sent(jobs)
-        found = in_lockstep(jobs, brief.budget.steps, clock, in_processes)
-        tuned = [
-            found[x.name]._replace(baseline=x) if x.tuned else Tuned(x, dict(x.arguments), 0)
-            for x in brief.baselines
-        ]
+        tuned = _train(learners, actions, brief, folder, deadline, cost, reserve)
         with staged(folder) as results:
-            result, findings = measure(trained, tuned, scoring, layout, names, results, clock)
+            given = (brief.scoring, layout, names, results, deadline, cost)
+            result, findings = measure(learners, tuned, *given)
             write_comparison(results, result)
             findings.write(results)
             write_page(results.path / REPORT_FILE, study_page(folder, results))
     return result
 
 
-def _prepared(family: Family, brief: Brief, folder: RunFolder) -> Run:
-    """belief's run. The family is unchanged, so a baseline that takes the reward gets it."""
+def _require_enough(family: Family, brief: Brief, deadline: Deadline) -> ProofCost:
+    """Refuse minutes that cannot hold each job's first iteration and the least proof."""
+    if deadline.minutes == math.inf:
+        return ProofCost(len(brief.baselines))
+    forecast = Forecast(brief.belief, family, brief.layout, _TIMING_SECONDS)
+    cost, jobs = ProofCost.of(forecast, len(brief.baselines)), 3 + len(brief.baselines)
+    simulator = jobs * (forecast.opening() + forecast.sampling(warm_up=True))
+    simulator += cost.seconds(TASKS[-1]) - cost.fixed
+    updates = jobs * forecast.update(warm_up=True) / min(usable_cores(), jobs)
+    # A study that would mostly compile is never refused. Its first iteration always ends.
+    if simulator + updates > cost.fixed and not deadline.holds(simulator, updates + cost.fixed):
+        text = f"{forecast.in_words(warm_up=True)} With the controls and the proof"
+        raise deadline.refusal(simulator, updates + cost.fixed, text)
+    return cost
+
+
+def _learners(family: Family, brief: Brief, folder: RunFolder) -> list[Learner]:
+    """belief and its controls. The family is unchanged, so a baseline still gets the reward."""
+    hides_reward = _hides_reward(family, brief, folder)
     # The deployed networks are averages, so the last is as good as a validated one.
-    values = {"seed": brief.scoring.seed, "validate_every": _NEVER, "steps": _NEVER}
-    settings = Settings.of(brief.belief, brief.layout.settings() | values, Inputs(), None)
-    run, hides = prepare_run(settings, family, None), _hides_reward(family, brief, folder)
-    config = run.config
+    run = RunOptions(brief.scoring.seed, validate_every=_NEVER)
+    run = run.resolved(brief.belief.plan(family.spec), family.spec.horizon)
+    entries = line_up("belief", family, oracle=_can_reveal(family))
+    changes = {"belief": vars(brief.belief) | vars(run)}
+    entrants = entrants_of(entries, changes, family, brief.layout, Inputs(), folder)
+    learners = prepare(entrants, folder, _NEVER, hides_reward=hides_reward)
     with activity.doing(f"trying {family.name} out"):
-        config.layout.probed(require_fair, family.plain, hides and not family.recipe.hide_reward)
-        fingerprint = fingerprint_of(family, config.layout)
-    config = dataclasses.replace(config, spec=dataclasses.replace(config.spec, hides_reward=hides))
-    return dataclasses.replace(run, config=config, fingerprint=fingerprint)
+        hides_unasked = hides_reward and not family.recipe.hide_reward
+        learners[0].run.config.layout.probed(require_fair, family.plain, hides_unasked)
+    return learners
+
+
+def _train(
+    learners: Sequence[Learner],
+    actions: Mapping[str, np.ndarray],
+    brief: Brief,
+    folder: RunFolder,
+    deadline: Deadline,
+    cost: ProofCost,
+    reserve: float,
+) -> list[Tuned]:
+    """Train the learners, and meanwhile tune the baselines."""
+    ends = deadline.end - min(reserve, 30 * deadline.minutes)
+    # Tuning may take a third of the proof's time, to play its last finalist on the whole pool.
+    given = (learners[0].run.family, brief.layout, folder.path, (2 * ends + deadline.latest) / 3)
+    tunings = [Tuning(x, *given, actions[x.name].tobytes()) for x in brief.baselines if x.tuned]
+    ends -= bool(tunings) * POOL_TASKS * cost.episode
+    jobs: list[Job] = [*learners, *tunings]
+    steps = brief.budget.steps or math.inf
+    pace = Pace(jobs, steps, ends, cost.fixed, lambda: write_seconds(folder, deadline.used()))
+    found = in_lockstep(jobs, pace, brief.layout)
+    write_seconds(folder, deadline.used(ran_out=pace.steps["belief"] < steps))
+    return [
+        found[x.name]._replace(baseline=x) if x.tuned else Tuned(x, dict(x.arguments), 0)
+        for x in brief.baselines
+    ]
+
+
+def _can_reveal(family: Family) -> bool:
+    try:
+        revealed(family)
+    except InputError as reason:
+        warn(f"There is no oracle: {str(reason).partition(' Leave out')[0]}")
+        return False
+    return True
 
 
 def _hides_reward(family: Family, brief: Brief, folder: RunFolder) -> bool:
@@ -172,21 +221,3 @@ def _hides_reward(family: Family, brief: Brief, folder: RunFolder) -> bool:
             "--give-reward. For one that does without it, give a new folder with --out."
         )
     return hides
-
-
-def _require_scorable(family: Family, brief: Brief) -> None:
-    """Now, and not once all the training is done."""
-    scoring, spec = brief.scoring, family.spec
-    family.sample(numpy_rng(run_key(0, "evaluate")), 1, scoring.split or "test")
-    require_room_to_score(
-        brief.belief.plan(spec), spec, scoring.tasks or 1, scoring.episodes or 1, 1
-    )
-    Limits(scoring.limit, family)
-
-
-def _can_be_sent(jobs: Sequence[Job]) -> bool:
-    try:
-        process.pack(jobs)
-    except InputError:
-        return False
-    return True
