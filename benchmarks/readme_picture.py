@@ -9,7 +9,7 @@ from common import REPOSITORY
 from quickstudy.report import study as figures
 from quickstudy.report.markup import tag
 from quickstudy.report.plot import GREY, Plot, canvas, label
-from quickstudy.report.summary import Study, read_study
+from quickstudy.report.subjects import Study, read_study
 from quickstudy.runs.storage.folder import RunFolder
 
 WIDTH, HEIGHT, PANEL, TOP = 860, 320, 420, 26
