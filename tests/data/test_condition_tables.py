@@ -76,6 +76,7 @@ SMALL = {
     "mass\n1\n2.5\n": {"mass": [1.0, 2.5]},
     "mass\n1,5\n2,25\n": {"mass": [1.5, 2.25]},
     "Units, as measured\nmass\nkg\n1\n2\n": {"mass": [1, 2]},
+    "mass\n1\n\x1a": {"mass": [1]},
     "mass\nn/a\n2\n": {"mass": [None, 2]},
     "unit,m\n×,21.9\n": {"unit": ["×"], "m": [21.9]},
     "m,l\n-,-\n１．５,2\n": {"m": [1.5], "l": [2]},

@@ -27,7 +27,7 @@ from quickstudy.extras.demos import episodes as guards
 from quickstudy.extras.demos.episodes import Demonstrations
 from quickstudy.extras.demos.fitting import fitted_episodes, fitted_steps, raw_observations
 from quickstudy.extras.demos.reading import read_demonstrations
-from quickstudy.extras.demos.writing import writer_for
+from quickstudy.extras.demos.recording import writer_for
 
 EXPECTED = episodes()
 FLAT = flat(EXPECTED)

@@ -81,6 +81,10 @@ SAVED_AS = {
     "a title of usual names": "State, action log\nEpisodes, 3\n" + text_of(CLEAN),
     "the same above semicolons": "State, action log\n" + text_of(COMMAS, ";"),
     "a title with numbers": "State 1, state 3, action\n" + text_of(CLEAN),
+    "units": text_of([NAMES, ["-", *["m/s"] * 11, "N", "N", "", ""], *ROWS]),
+    "joined": text_of([NAMES, *ROWS[:3], NAMES, *ROWS[3:]]),
+    "a row commented out": text_of([NAMES, ROWS[0], ["# 0", *ROWS[0][1:]], *ROWS[1:]]),
+    "footnote": text_of(CLEAN) + "\nLogged on bench 2\n",
     "a fence": f"```csv\n{text_of(CLEAN)}```\n",
     "ids used twice": text_of([NAMES, *([x[0].replace("2", "1"), *x[1:]] for x in ROWS)]),
 }
@@ -133,8 +137,12 @@ REFUSED = {
     "open bracket": ("obs,action\n[1 2],1\n[1 2,1\n", "line 3.*brackets do not match"),
     "wrong bracket": ("obs,action\n[1 2),1\n", "line 2.*brackets do not match"),
     "titled own names": ("State, action log\nx,v,force\n1,2,3\n", "no observations.*'force'"),
-    "units": ("obs,action\nm,kg\n1,2\n", "line 2, column 'action' is 'kg'"),
-    "a second header": ("obs,action,t\n?,1,0\nobs,action,t\n1,1,0\n", "line 3.*not a number"),
+    "words": ("obs,action\n1,2\nm,kg\n1,2\n", "line 3, column 'action' is 'kg'"),
+    "a total": ("episode,obs,action\n0,1,2\n0,1,2\nTotal,2,4\n", "line 4 begins with 'Total'"),
+    "thousands or fraction": ("obs;action\n0,5;12.000\n", "line 2.*does not settle"),
+    "open quote": ('obs,action,note\n1,2,"a\n3,4,b\n', "line 2 opens a quote"),
+    "cut character": ("obs,action,a\n1,2,ä\n1,2,ö\n1,2,ü".encode()[:-1], "is damaged"),
+    "a second header": ("obs,action,t\n?,1,0\nobs,action,t\n1,1,0\n", "line 2.*not a number"),
     "json of both kinds": (
         json_lines([{"obs": [1, 2], "action": x, "reward": x} for x in (1, [1, 2])]),
         "line 2 looks like a whole episode, and line 1 like one step",
@@ -162,6 +170,11 @@ def test_columns_give_a_users_own_names_in_their_order():
     first, second = read(text, **columns)
     assert first.observations.tolist() == [[3, 2, 1], [8, 7, 6]] and first.actions.tolist() == [4]
     assert second.observations.tolist() == [[7, 8, 9]] and second.rewards.tolist() == [5]
+
+
+def test_a_header_may_name_columns_by_numbers():
+    (episode,) = read("0,1,action,done\n5,6,7,1\n", obs="0,1")
+    assert episode.observations.tolist() == [[5, 6]]
 
 
 def test_an_unmarked_table_is_one_episode_with_a_warning():

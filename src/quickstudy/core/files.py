@@ -1,8 +1,11 @@
 """Read a user's text, and write files so that a crash or a full disk leaves the old content."""
 
 import contextlib
+import io
 import json
 import os
+import re
+import tempfile
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -14,40 +17,45 @@ import safetensors.numpy
 
 from quickstudy.core.errors import InputError, RunError
 
-# From the bytes of a user's file to its text.
-
 _LARGEST_BYTES = 16 << 20
-_UTF_8_MARK = b"\xef\xbb\xbf"
 # A lone "°" or "é" is too little to choose among all code pages by.
-_ENCODINGS = ["ascii", "utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+
+PARTIAL_SUFFIX = ".partial"
+_HEADER_TEXT = "progress"  # the key of the text in a safetensors header
 
 SPREADSHEET = "is a spreadsheet. Save its sheet as CSV."
-_OTHER_THINGS = {
-    (b"version https://git-lfs",): "is a Git LFS pointer, and not the data. Run: git lfs pull",
-    (b"\x1f\x8b", b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"): "is compressed. Unpack it first.",
-    (b"\xd0\xcf\x11\xe0",): SPREADSHEET,
-    (b"<!DOCTYPE", b"<!doctype", b"<html"): "is a web page. Download the raw file.",
+_WRONG_FILES = {
+    rb"version https://git-lfs": "is a Git LFS pointer, and not the data. Run: git lfs pull",
+    rb"\x1f\x8b|BZh9|\xfd7zXZ|\x28\xb5\x2f\xfd": "is compressed. Unpack it first.",
+    rb"\xd0\xcf\x11\xe0": SPREADSHEET,
+    rb"(\xef\xbb\xbf)?\s*<(!DOCTYPE|!doctype|html)": "is a web page. Download the raw file.",
+    rb"PK\x03\x04": "is a spreadsheet workbook or another zip archive. Save the sheet as CSV, or "
+    "unpack the archive.",
 }
 
 
-def decoded(content: bytes) -> str:
-    """In any of the encodings that editors and spreadsheets save. Binary content keeps its NULs."""
+def decoded(name: object, content: bytes, advice: str) -> str:
+    """Text in an encoding that editors and spreadsheets save, with plain line ends.
+
+    What people give in place of a text file is named by its first bytes. `advice` ends the
+    refusal of any other content.
+    """
     import chardet  # only now, as every worker imports the core
 
-    content = content.removeprefix(_UTF_8_MARK)
+    for start, problem in _WRONG_FILES.items():
+        if re.match(start, content):
+            raise InputError(f"{name} {problem}")
+    content = content.removesuffix(b"\x1a")  # the end-of-file mark of DOS
     found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS)
-    return content.decode(found["encoding"] or "utf-8", "replace")
-
-
-def refuse_other_things(name: object, start: bytes) -> None:
-    """What people give in place of a file of data, known by its first bytes."""
-    for marks, verdict in _OTHER_THINGS.items():
-        if start.removeprefix(_UTF_8_MARK).lstrip().startswith(marks):
-            raise InputError(f"{name} {verdict}")
+    with contextlib.suppress(UnicodeDecodeError):
+        if found["encoding"] and "\0" not in (text := content.decode(found["encoding"])):
+            return io.IncrementalNewlineDecoder(None, translate=True).decode(text, final=True)
+    raise InputError(f"{name} is damaged or binary, or in an unusual encoding. {advice}")
 
 
 def read_text(path: Path, kind: str = "a settings file") -> str:
-    """A small file, with plain line ends."""
+    """The text of a small file."""
     try:
         if not path.is_file():
             raise InputError(f"There is no file {path}.")
@@ -56,23 +64,9 @@ def read_text(path: Path, kind: str = "a settings file") -> str:
                 f"{path} is over {_LARGEST_BYTES >> 20} MiB, the limit for {kind}. Give a smaller "
                 "file."
             )
-        content = path.read_bytes()
+        return decoded(path, path.read_bytes(), f"Save {kind} as plain text, in UTF-8.")
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    refuse_other_things(path, content)
-    if content.startswith(b"PK\x03\x04"):
-        raise InputError(
-            f"{path} is a spreadsheet workbook or another zip archive, and {kind} is plain text. "
-            "Save the sheet as CSV, or unpack the archive."
-        )
-    if "\0" in (text := decoded(content)):
-        raise InputError(f"{path} is damaged or binary, and {kind} is plain text. Save it as such.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-# Reading and writing files so that a crash or a full disk leaves the old content.
-
-PARTIAL_SUFFIX = ".partial"
 
 
 @contextlib.contextmanager
@@ -101,6 +95,14 @@ def write_atomically(path: Path, content: bytes) -> None:
                 partial.unlink()
 
 
+@contextlib.contextmanager
+def draft_of(path: Path) -> Iterator[Path]:
+    """A place beside `path` to write a file or a folder, which is removed unless it is moved."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as folder:
+        yield Path(folder, path.name)
+
+
 def read_json(path: Path) -> Any:
     try:
         return json.loads(read_text(path))
@@ -108,14 +110,10 @@ def read_json(path: Path) -> Any:
         raise InputError(f"{path} is damaged: {error}. Restore it from a copy.") from error
 
 
-# Named arrays in a safetensors file, with some text in its header and a checksum of both.
-
-_TEXT = "progress"
-
-
 def write_arrays(path: Path, arrays: Mapping[str, np.ndarray], text: str = "") -> None:
+    """A safetensors file, with `text` in its header and a checksum of both."""
     arrays = {name: np.asarray(x, order="C") for name, x in arrays.items()}
-    header = {_TEXT: text, "crc32": _checksum(arrays, text)}
+    header = {_HEADER_TEXT: text, "crc32": _checksum(arrays, text)}
     write_atomically(path, safetensors.numpy.save(arrays, header))
 
 
@@ -125,13 +123,13 @@ def read_arrays(path: Path) -> tuple[dict[str, np.ndarray], str]:
         with safetensors.safe_open(path, "numpy") as file:
             header = file.metadata() or {}
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        if header["crc32"] != _checksum(arrays, header[_TEXT]):
+        if header["crc32"] != _checksum(arrays, header[_HEADER_TEXT]):
             raise ValueError("its checksum is wrong")
     except KeyError as error:
         raise ValueError(f"it lacks {error}") from error
     except (safetensors.SafetensorError, OSError, TypeError) as error:
         raise ValueError(error) from error
-    return arrays, header[_TEXT]
+    return arrays, header[_HEADER_TEXT]
 
 
 def _checksum(arrays: Mapping[str, np.ndarray], text: str) -> str:

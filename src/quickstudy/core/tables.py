@@ -1,230 +1,27 @@
-"""A table of measured units, however it was saved: a row each, under a header of any names."""
+"""The one reader of CSV and TSV, as people and spreadsheets save them.
+
+`TableText` finds the delimiter, the header and the rows. `read_table` gives a small table's cells
+as Python values, and `columns.NumericColumns` gives a large one's as arrays.
+"""
 
 import csv
 import io
-import json
-import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from itertools import islice, takewhile
+from itertools import islice, pairwise, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from quickstudy.core.cells import is_blank, is_numeric, is_value, typed_columns
 from quickstudy.core.errors import InputError
 from quickstudy.core.files import read_text
 
-# The rows of a CSV or TSV file, and the lines that they are on.
-
-
-def records(
-    text: str, delimiter: str, padded: bool = False
-) -> Iterator[tuple[int, int, list[str]]]:
-    """Each row that is not an empty line, with its first line and its last. With `padded`, spaces
-    may come before a cell's opening quote."""
-    lines, last_line = io.StringIO(text, newline=""), 0
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=padded)
-    limit = csv.field_size_limit(len(text) + 1)
-    try:
-        for cells in reader:
-            first_line, last_line = last_line + 1, reader.line_num
-            if cells:
-                yield first_line, last_line, cells
-    finally:
-        csv.field_size_limit(limit)
-
-
-def is_skipped(start: str, cells: list[str]) -> bool:
-    """A comment, the fence around pasted text, or a blank row."""
-    return start.startswith(("# ", "```")) or not any(cell.strip() for cell in cells)
-
-
-def wrong_width(name: object, line: int, found: int, wanted: int) -> InputError:
-    cause = (
-        "The file may be truncated: mend or delete that line."
-        if found < wanted
-        else "Put quotes around a vector, or a number with a decimal comma."
-    )
-    return InputError(f"{name}, line {line} has {found} cells, and the header {wanted}. {cause}")
-
-
-# The text of one cell, as people and their programs write numbers, flags and vectors.
-
-_NUMERIC_FLAGS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
-_MISSING = {"", "nan", "-nan", "na", "n/a", "#n/a", "null", "none"}
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|[+-]?inf(inity)?", re.ASCII)
-# What NumPy and PyTorch print around their values.
-_WRAPPING = re.compile(r"(np\.\w+|array|tensor)\(|,\s*(dtype|device|shape)=(\(.*?\)|[^,)]*)|[][()]")
-_BARE_COMMA, _OTHER_GAP = re.compile(r"\d,\d"), re.compile(r"[\d.](\s*;|,?\s)\s*[-+\d.]")
-_NOT_BRACKETS = re.compile(r"[^][()]+")
-_PADDED_PAIR = re.compile(r"[+-]?\d+,0\d+|-0,\d+")  # nobody writes whole numbers so
-
-DECIMAL_COMMA = r"^[+-]?\d*,\d+([eE][+-]?\d+)?$"
-DECIMAL_POINT = r"^[+-]?\d*\.\d+([eE][+-]?\d+)?$"
-THOUSANDS = r"^[+-]?[1-9]\d{0,2},\d{3}$"
-
-
-def cell_values(text: str, decimal_commas: bool = False) -> list[float]:
-    """One value, or a vector's. A ValueError's message goes on from "the cell is ...,"."""
-    text = text.strip().lower().replace("−", "-")
-    if "..." in text or "…" in text:
-        raise ValueError("a vector with its middle left out. Save every value, as with .tolist()")
-    if not _is_balanced(text):
-        raise ValueError("whose brackets do not match. It may be cut short: mend that row")
-    bare = _WRAPPING.sub("", text).strip()
-    if (
-        (decimal_commas and re.match(DECIMAL_COMMA, bare))
-        or _PADDED_PAIR.fullmatch(bare)
-        or (_BARE_COMMA.search(bare) and _OTHER_GAP.search(re.sub(r"\]\s*,\s*\[", ",", text)))
-    ):
-        raise ValueError("where a comma could be a decimal mark or a gap. Use decimal points")
-    if re.fullmatch(r"\([\d.,]+\)", text) and "," not in text:
-        raise ValueError("which could be a negative amount. Use a minus sign, or no brackets")
-    return [_value(word) for word in re.split(r"\s*[,;]\s*|\s+", bare.rstrip(","))]
-
-
-def is_data(text: str) -> bool:
-    """Does it begin as a number, a flag or a vector does? A blank one counts."""
-    bare = _WRAPPING.sub("", text[:200].lower().replace("−", "-")).strip()
-    words = re.split(r"[\s,;]+", bare)[: 3 if len(text) > 200 else None]
-    return all(_NUMBER.fullmatch(x) or x in _NUMERIC_FLAGS or x in _MISSING for x in words)
-
-
-def _is_balanced(text: str) -> bool:
-    brackets = _NOT_BRACKETS.sub("", text)
-    while (fewer := brackets.replace("[]", "").replace("()", "")) != brackets:
-        brackets = fewer
-    return not brackets
-
-
-def _value(word: str) -> float:
-    if _NUMBER.fullmatch(word):
-        return float(word)
-    if word in _NUMERIC_FLAGS or word in _MISSING:
-        return _NUMERIC_FLAGS.get(word, math.nan)
-    raise ValueError("which is not a number. Write plain numbers, without units or notes")
-
-
-# From the texts of a table's cells to numbers, flags, lists and labels.
-
-Place = Callable[[str, int], str]  # of a column's row, for a message
-
-# A spreadsheet writes its flags in the language of its user.
-_FLAGS = dict.fromkeys(("true", "wahr", "vrai", "verdadero"), True)
-_FLAGS |= dict.fromkeys(("false", "falsch", "faux", "falso"), False)
-_BLANK = {"", "n/a", "#n/a"}
-_BLANK_AMONG_VALUES = _BLANK | {"na", "<na>", "n.a.", "nan", "-nan", "null", "none", "-", "—", "?"}
-_SIGNS = str.maketrans("−–－\xa0\u202f\u2009’．０１２３４５６７８９", "---   '.0123456789")
-_SERIAL = re.compile(r"0[0-9]+")
-_LIST = re.compile(r"(np\.)?(array\(|tensor\()?\[|\(.*, .*\)$")
-_NUMBERS = {
-    mark: re.compile(
-        rf"[+-]?((\d{{1,300}}|[1-9]\d{{0,2}}(?P<gap>[{other} '])(\d\d,)*\d{{3}}((?P=gap)\d{{3}})"
-        rf"{{0,9}})([{mark}]\d*)?|[{mark}]\d+)(e[+-]?\d+)?|[+-]?inf(inity)?",
-        re.ASCII | re.IGNORECASE,
-    )
-    for mark, other in (".,", ",.")
-}
-
-
-def is_value(text: str) -> bool:
-    """A number, a flag or a list, which no header holds."""
-    return bool(_readings(text)) or text.lower() in _FLAGS or _is_list(text)
-
-
-def is_blank(text: str) -> bool:
-    return text.lower().translate(_SIGNS) in _BLANK_AMONG_VALUES
-
-
-def column_values(
-    texts: dict[str, list[str]], delimiter: str, place: Place
-) -> dict[str, list[Any]]:
-    readings = {name: list(map(_readings, column)) for name, column in texts.items()}
-    shown = {
-        name: {mark for each in column if len(each) == 1 for mark in each}
-        for name, column in readings.items()
-    }
-    in_file = set().union(*shown.values())
-    columns = {}
-    for name, column in texts.items():
-        # Between semicolons a comma is a decimal mark. Elsewhere, among points, it may be a gap.
-        marks = in_file if "," in shown[name] and delimiter != ";" else shown[name] or in_file
-        has_labels = not all(is_blank(x) or is_value(x) for x in column)
-        has_serials = any(map(_SERIAL.fullmatch, column)) and not shown[name]
-        values: list[Any] = []
-        for row, (text, numbers) in enumerate(zip(column, readings[name], strict=True)):
-            try:
-                if text.lower() in _BLANK or (is_blank(text) and not has_labels):
-                    values.append(None)
-                elif numbers and not has_serials:
-                    values.append(_number(text, numbers, marks, delimiter))
-                else:
-                    values.append(_list(text) if _is_list(text) else _FLAGS.get(text.lower(), text))
-            except ValueError as problem:
-                raise InputError(f"{place(name, row)} is {text[:60]!r}, {problem}.") from None
-        columns[name] = _as_floats(values) if _has_float(values) else values
-    return columns
-
-
-def _readings(text: str) -> dict[str, int | float]:
-    """The number that it is, under each decimal mark that makes it one."""
-    text, found = text.translate(_SIGNS), {}
-    for mark, pattern in _NUMBERS.items():
-        if match := pattern.fullmatch(text):
-            plain = (text.replace(match["gap"], "") if match["gap"] else text).replace(mark, ".")
-            found[mark] = int(plain) if plain.lstrip("+-").isdigit() else float(plain)
-    return found
-
-
-def _number(
-    text: str, readings: dict[str, int | float], marks: set[str], delimiter: str
-) -> int | float:
-    """`marks` are the decimal marks that other cells have shown."""
-    if "," not in text and ("." not in text or len(readings) == 1):
-        return next(iter(readings.values()))
-    marks = marks or {"," if delimiter == ";" else "."} & set(text)
-    if len(marks) == 1 and (mark := min(marks)) in readings:
-        return readings[mark]
-    raise ValueError(
-        "and the rest of the file does not settle what its marks mean. Use decimal points "
-        "throughout, no thousands separators, and [brackets] around a list"
-    )
-
-
-def _is_list(text: str) -> bool:
-    return bool(_LIST.match(text) and re.search(r"\d", text)) and is_data(
-        text.replace("...", "0").replace("…", "0")
-    )
-
-
-def _list(text: str) -> list[Any]:
-    if text.count("[") > 1:
-        try:
-            return json.loads(text.translate(_SIGNS))
-        except (ValueError, RecursionError):
-            raise ValueError("which is not a list. Write one as [[1, 2], [3, 4]]") from None
-    if ";" in text and not re.search(r"\.|, |,\d*,", text):
-        text = text.replace(",", ".")
-    values = cell_values(text)
-    are_whole = "." not in text and all(x.is_integer() for x in values)
-    return [int(x) for x in values] if are_whole else values
-
-
-def _has_float(value: Any) -> bool:
-    return any(map(_has_float, value)) if isinstance(value, list) else isinstance(value, float)
-
-
-def _as_floats(value: Any) -> Any:
-    if isinstance(value, list):
-        return list(map(_as_floats, value))
-    return float(value) if type(value) is int else value
-
-
-# Find the delimiter, the header and the rows of a table whose names are not known beforehand.
+COMMENT_MARKS = ("# ", "##", "//", "```")  # the last is the fence around pasted text
 
 _DELIMITERS = "\t;|,"  # the comma is last, as it is also a decimal mark
 _ONE_COLUMN = "\0"
-_ROWS_SEARCHED = 200
+_ROWS_SEARCHED, _CHARACTERS_SEARCHED = 200, 2 << 20
 _RULE = re.compile(r"[-=_|:+,;\s]*(---|===)[-=_|:+,;\s]*")
 # "#7" is a unit's number, "#" a column's name, and "#DIV/0!" a spreadsheet's failed formula.
 _TIGHT_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?])[^\W\d]")
@@ -235,6 +32,12 @@ _SYMBOL = (
 )
 _UNIT = re.compile(rf"[\[(][^\d\[(].*[\])]|(1/)?{_SYMBOL}([ /*·.-]\(?{_SYMBOL}\)?){{0,5}}")
 _AMOUNT = re.compile(r"[-+−~<>$€£]?[\d.,]*\d ?(.*)")
+_NAMELESS = re.compile(r"(Unnamed: \d+(\.\d+)?)?")  # as pandas reads and saves one again
+_SUMMARY = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt|mean|average|avg|std ?(dev)?):?")
+
+
+class NoHeader(InputError):
+    """The text may be no table at all."""
 
 
 class Row(NamedTuple):
@@ -248,55 +51,165 @@ class Row(NamedTuple):
         return sum(map(bool, self.cells))
 
 
-def find_layout(name: object, text: str) -> tuple[str, Row, list[Row]]:
-    """The delimiter, the header, and the rows below it."""
-    if declared := re.match(r'"?sep=(.)"?[,;\t]*(?=\n)', text, re.IGNORECASE):
-        text = text[declared.end() :]
-    delimiter = declared[1] if declared and declared[1] in _DELIMITERS else _delimiter(text)
-    if delimiter == _ONE_COLUMN:
-        tabbed = re.sub(r"(?<=[^\s#]) +(?=\S)", "\t", text)
-        rows = [x for x in islice(_rows(tabbed, "\t"), _ROWS_SEARCHED) if not x.is_comment]
-        widths = {len(x.cells) for x in rows}
-        if len(widths) == 1 and min(widths) > 1 and any(map(_has_value, rows)):
-            text, delimiter = tabbed, "\t"  # aligned with spaces
-    _require_closed_quotes(name, text, delimiter)
-    rows = list(_rows(text, delimiter))
-    if not rows:
-        raise InputError(f"{name} is empty. Give a header, and a row for each unit.")
-    header = _header(name, rows[:_ROWS_SEARCHED])
-    body = [x for x in rows if x.line > header.line]
-    _refuse_half_comments(name, header, body)
-    body = [x for x in body if not x.is_comment or _has_hashed_label(header, x)]
-    body = [x for x in body if x.cells != header.cells]  # files that were joined repeat it
-    if body and _is_units(body[0], body[1:_ROWS_SEARCHED]):
-        del body[0]
-    return delimiter, header, _without_footnotes(header, body)
+class TableText:
+    """A table's text, whose layout is found from its first rows.
+
+    `is_header` recognizes the header's names, where the caller knows them.
+    """
+
+    def __init__(
+        self, name: object, text: str, is_header: Callable[[list[str]], bool] | None = None
+    ) -> None:
+        candidates = _DELIMITERS
+        if declared := re.match(r'"?sep=(.)"?[,;\t]*(?=\n)', text, re.IGNORECASE):
+            text = text[declared.end() :]
+            candidates = declared[1] if declared[1] in candidates else candidates
+        self.name, self.text, self._units = name, text, None
+        if known := is_header and _known_header(text, candidates, is_header):
+            self.delimiter, self.header = known
+            return
+        self.delimiter = candidates if len(candidates) == 1 else _delimiter(text)
+        if self.delimiter == _ONE_COLUMN and (tabbed := _aligned_with_spaces(text)):
+            self.text, self.delimiter = tabbed, "\t"
+        if not (top := list(_top_rows(self.text, self.delimiter))):
+            raise NoHeader(f"{name} is empty. Give a header, and rows below it.")
+        self.header = _header(name, top)
+        below = list(filter(self._is_in_body, top))
+        self._units = below[0].line if below and _is_units(below[0], below[1:]) else None
+
+    def first_row(self) -> Row | None:
+        return next(filter(self._is_in_body, _top_rows(self.text, self.delimiter)), None)
+
+    def body(self) -> Iterator[Row]:
+        """The rows below the header, unchecked and one at a time."""
+        return filter(self._is_in_body, _rows(self.text, self.delimiter))
+
+    def rows(self) -> list[Row]:
+        """The rows below the header, without footnotes. Each has a cell for every name."""
+        _require_closed_quotes(self.name, self.text, self.delimiter)
+        rows, names = list(self.body()), self.header.cells
+        _refuse_half_comments(self.name, self.header, rows)
+        rows = _without_footnotes(self.header, rows)
+        width = max((place + 1 for place, name in enumerate(names) if name), default=0)
+        for line, cells, *_ in rows:
+            if len(cells) < width or any(cells[len(names) :]):
+                fix = "Put quotes around a vector, or a number with a decimal comma."
+                if len(cells) < width:
+                    fix = "The file may be truncated: mend or delete that line."
+                counts = f"has {len(cells)} cells, and the header {width}"
+                raise InputError(f"{self.name}, line {line} {counts}. {fix}")
+        return rows
+
+    def _is_in_body(self, row: Row) -> bool:
+        is_comment = row.is_comment and not _has_hashed_label(self.header, row)
+        is_repeat = row.cells == self.header.cells  # as in files that were joined
+        return row.line > self.header.line and not (
+            is_comment or is_repeat or row.line == self._units
+        )
+
+
+class Table(NamedTuple):
+    columns: dict[str, list[Any]]  # numbers, flags, lists of numbers, None where blank, or text
+    lines: list[int]  # of each row in the file
+
+
+def read_table(path: Path) -> Table:
+    """A small table, such as one of measured units, under a header of any names."""
+    table = TableText(path, read_text(path, "a table"))
+    if not (rows := table.rows()):
+        raise InputError(f"{path} has no rows below its header, on line {table.header.line}.")
+    for row in rows:
+        refuse_summary(path, row.line, next(filter(None, row.cells), ""))
+    lines, texts = [row.line for row in rows], _named_columns(path, table.header, rows)
+
+    def place(row: int, column: str) -> str:
+        return f"{path}, line {lines[row]}, column {column!r}"
+
+    return Table(typed_columns(texts, table.delimiter, place), lines)
+
+
+def refuse_summary(name: object, line: int, label: str) -> None:
+    if _SUMMARY.fullmatch(label.lower()):
+        raise InputError(
+            f"{name}, line {line} begins with {label!r}, so it may sum up the other rows. "
+            "Delete it, or if it is a row like them, give it another label."
+        )
+
+
+def _records(text: str, delimiter: str) -> Iterator[tuple[int, int, list[str]]]:
+    """Each row's first line, last line and cells. Spaces may come before an opening quote."""
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    limit, last_line = csv.field_size_limit(len(text) + 1), 0
+    try:
+        for cells in reader:
+            first_line, last_line = last_line + 1, reader.line_num
+            yield first_line, last_line, cells
+    finally:
+        csv.field_size_limit(limit)
 
 
 def _rows(text: str, delimiter: str) -> Iterator[Row]:
+    """Without blank rows and ruled lines."""
     lines, previous = text.split("\n"), 0
-    for line, last_line, cells in records(text, delimiter, padded=True):
-        start = lines[line - 1].lstrip()
-        if is_skipped("", cells) or _RULE.fullmatch(start):
+    for line, last_line, cells in _records(text, delimiter):
+        start, cells = lines[line - 1].lstrip(), [x.strip() for x in cells]
+        if not any(cells) or _RULE.fullmatch(start):
             continue
-        cells = [re.sub(r'^="(.*)"$', r"\1", x.strip().strip("\ufeff\u200b\x1a")) for x in cells]
-        is_comment = is_skipped(start, cells) or start.startswith(("//", "##")) or start == "#"
+        cells = [x.strip("\ufeff\u200b\x1a") for x in cells]
+        if '="' in start:  # Excel's way to keep leading zeros
+            cells = [re.sub(r'^="(.*)"$', r"\1", x) for x in cells]
+        is_comment = start.startswith(COMMENT_MARKS) or start == "#" or not any(cells)
         is_comment |= bool(_TIGHT_COMMENT.match(start)) and not any(map(is_value, cells))
         yield Row(line, cells, line > previous + 1, is_comment)
         previous = previous if is_comment else last_line
 
 
+def _top_rows(text: str, delimiter: str) -> Iterator[Row]:
+    end = text.find("\n", _CHARACTERS_SEARCHED)
+    return islice(_rows(text if end < 0 else text[:end], delimiter), _ROWS_SEARCHED)
+
+
+def _known_header(
+    text: str, delimiters: str, is_header: Callable[[list[str]], bool]
+) -> tuple[str, Row] | None:
+    """The first row with known names that is right above numbers. A title may have them too."""
+    for delimiter in reversed(delimiters):  # the commonest first
+        for row, below in pairwise(_top_rows(text, delimiter)):
+            if len(row.cells) == len(below.cells) > 1 and _is_mostly_numeric(below):
+                if is_header((header := _uncommented(row)).cells):
+                    return delimiter, header
+                if _is_mostly_numeric(row):
+                    break  # a header further down must not hide rows
+    return None
+
+
+def _is_mostly_numeric(row: Row) -> bool:
+    return 2 * sum(map(is_numeric, filter(None, row.cells))) > row.filled
+
+
+def _uncommented(row: Row) -> Row:
+    return row._replace(cells=[row.cells[0].lstrip("#/ "), *row.cells[1:]])
+
+
+def _aligned_with_spaces(text: str) -> str | None:
+    """The text with tabs between its columns, if spaces divide every row alike."""
+    tabbed = re.sub(r"(?<=[^\s#]) +(?=\S)", "\t", text)
+    rows = [x for x in _top_rows(tabbed, "\t") if not x.is_comment]
+    widths = {len(x.cells) for x in rows}
+    return tabbed if len(widths) == 1 and min(widths) > 1 and any(map(_has_value, rows)) else None
+
+
 def _delimiter(text: str) -> str:
-    """The one that gives a header, and the most rows of one width that hold values."""
+    """The delimiter that gives a header, and the most rows of one width that hold values."""
     scores = {}
     for delimiter in _DELIMITERS:
-        rows = list(islice(_rows(text, delimiter), _ROWS_SEARCHED))
+        rows = list(_top_rows(text, delimiter))
         width = _usual_width(rows)
         worded = [x for x in rows if not _has_value(x)]
         if width > 1 and (not worded or any(len(x.cells) > 1 for x in worded)):
             usual = [x for x in rows if len(x.cells) == width and not x.is_comment]
             scores[delimiter] = (sum(map(_has_value, usual)), len(usual))
-    rows = list(islice(_rows(text, _ONE_COLUMN), _ROWS_SEARCHED))
+    rows = list(_top_rows(text, _ONE_COLUMN))
     best = max(scores, key=lambda each: scores[each], default=_ONE_COLUMN)
     return best if scores and scores[best][0] >= sum(map(_has_value, rows)) else _ONE_COLUMN
 
@@ -315,11 +228,11 @@ def _header(name: object, rows: list[Row]) -> Row:
     if not fitting:  # NumPy writes its header as a comment
         above = takewhile(lambda x: x.is_comment or not _has_value(x), rows)
         for row in reversed([x for x in above if x.is_comment and len(x.cells) == width]):
-            return row._replace(cells=[row.cells[0].lstrip("#/ "), *row.cells[1:]])
+            return _uncommented(row)
     if not (worded := fitting or worded):
-        raise InputError(
+        raise NoHeader(
             f"{name} has no header above line {(plain or rows)[0].line}. Add a row that names "
-            "each column in words, such as: unit,mass,length"
+            "each column in words."
         )
     first = max(worded, key=lambda x: x.filled)
     below = [x for x in plain if x.line > first.line]
@@ -339,7 +252,7 @@ def _header(name: object, rows: list[Row]) -> Row:
     last = rivals[-1]
     if last.after_gap or (" " in "".join(first.cells) and " " not in "".join(last.cells)):
         return last
-    raise InputError(
+    raise NoHeader(
         f"In {name}, line {first.line} and line {last.line} could each be the header, as neither "
         "has a number. Put '# ' before a title or a row of notes, or mend the row's values."
     )
@@ -380,7 +293,7 @@ def _refuse_half_comments(name: object, header: Row, body: list[Row]) -> None:
 
 
 def _without_footnotes(header: Row, body: list[Row]) -> list[Row]:
-    """They are set apart, below the table, and have words in the first cell alone."""
+    """Footnotes are set apart below the table, and have words in the first cell alone."""
     if header.filled > 1:
         notes = takewhile(lambda x: not any(x.cells[1:]) and not _has_value(x), reversed(body))
         if starts := [x.line for x in notes if x.after_gap]:
@@ -389,9 +302,9 @@ def _without_footnotes(header: Row, body: list[Row]) -> list[Row]:
 
 
 def _require_closed_quotes(name: object, text: str, delimiter: str) -> None:
-    """An open one would take the rows below it into its cell."""
+    """An open quote would take the rows below it into its cell."""
     lines = text.split("\n")
-    for line, last_line, cells in records(text, delimiter, padded=True):
+    for line, last_line, cells in _records(text, delimiter):
         if any("\n" in cell for cell in cells):
             own = lines[line - 1 : last_line]
             try:
@@ -402,38 +315,9 @@ def _require_closed_quotes(name: object, text: str, delimiter: str) -> None:
                 ) from None
 
 
-# A table of measured units, however it was saved: a row each, under a header of any names.
-
-_NAMELESS = re.compile(r"(Unnamed: \d+(\.\d+)?)?")  # as pandas reads and saves one again
-_SUMMARY = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt|mean|average|avg|std ?(dev)?):?")
-
-
-class Table(NamedTuple):
-    columns: dict[str, list[Any]]  # numbers, flags, lists of numbers, None where blank, or text
-    lines: list[int]  # of each row in the file
-
-
-def read_table(path: Path) -> Table:
-    delimiter, header, rows = find_layout(path, read_text(path, "a table"))
-    if not rows:
-        raise InputError(
-            f"{path} has no rows below its header, on line {header.line}. Add one for each unit."
-        )
-    names = [" ".join(x.split()) for x in header.cells]
-    width = max(place for place, name in enumerate(names) if name) + 1
-    for row in rows:
-        if len(row.cells) < width or any(row.cells[len(names) :]):
-            raise wrong_width(path, row.line, len(row.cells), width)
-    _refuse_summary(path, rows)
-    lines = [row.line for row in rows]
-    texts = _named_columns(path, header._replace(cells=names), rows)
-    columns = column_values(texts, delimiter, lambda x, i: f"{path}, line {lines[i]}, column {x!r}")
-    return Table(columns, lines)
-
-
 def _named_columns(path: Path, header: Row, rows: list[Row]) -> dict[str, list[str]]:
     columns: dict[str, list[str]] = {}
-    for place, name in enumerate(header.cells):
+    for place, name in enumerate(" ".join(x.split()) for x in header.cells):
         texts = [row.cells[place] if place < len(row.cells) else "" for row in rows]
         if _NAMELESS.fullmatch(name):
             if not any(texts) or (not columns and all(x.isdecimal() for x in texts)):
@@ -454,12 +338,3 @@ def _named_columns(path: Path, header: Row, rows: list[Row]) -> dict[str, list[s
     if not columns:
         raise InputError(f"{path}, line {header.line} names no column. Give each a name.")
     return columns
-
-
-def _refuse_summary(path: Path, rows: list[Row]) -> None:
-    for row in rows:
-        if _SUMMARY.fullmatch((label := next(filter(None, row.cells), "")).lower()):
-            raise InputError(
-                f"{path}, line {row.line} begins with {label!r}, so it may sum up the other rows. "
-                "Delete it, or if it is a unit, give it another label."
-            )

@@ -1,1 +1,5 @@
-"""Recorded episodes in other tools' formats. Start at `reading`, or at `recording` to write."""
+"""Demonstrations: recorded episodes in other tools' formats.
+
+Start at `reading`. `formats` picks a file's reader, `roles` names its columns, `steps` cuts its
+rows into episodes, and `fitting` matches them to an environment. `recording` writes them.
+"""

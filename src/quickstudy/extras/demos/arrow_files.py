@@ -1,4 +1,4 @@
-"""Folders of Arrow or Parquet tables: Minari's, and the datasets that imitation now saves."""
+"""Arrow and Parquet: the datasets of Minari, imitation and RLlib, and plain tables of steps."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,6 +23,7 @@ from quickstudy.extras.demos.steps import ArrayTable, split_episodes
 
 _LZ4_AND_ZSTD_MARKS = (0x184D2204, 0xFD2FB528)
 _MINARI_COLUMNS = ("observations", "actions", "rewards", "terminations")
+_EPISODES = ["item"]  # Ray's name for a column of bare values
 
 
 def read_minari_tables(name: str, data: Path, columns: Columns) -> list[Episode]:
@@ -32,11 +33,13 @@ def read_minari_tables(name: str, data: Path, columns: Columns) -> list[Episode]
     episodes: list[Episode] = []
     image_sizes: list[int] = []
     with damage_reported(name, "Minari dataset"):
-        for file, table in zip(files, read_tables(name, files), strict=True):
-            arrays: dict[str, np.ndarray] = {}
-            for column in _MINARI_COLUMNS:
-                rows = slice(None if column == "observations" else -1)
-                arrays |= {k: x[rows] for k, x in _by_path(column, table[column].combine_chunks())}
+        for file, table in zip(files, _read_tables(name, files), strict=True):
+            own, arrays = table.select(_MINARI_COLUMNS), {}
+            for path, (_, values) in _leaves(own.schema, own.columns):
+                is_list = pa.types.is_fixed_size_list(values.type)
+                array = (values.flatten() if is_list else values).to_numpy(zero_copy_only=False)
+                array = array.reshape(len(values), -1) if is_list else array
+                arrays[path] = array if path.startswith("observations") else array[:-1]
             place = f"{name}, episode {file.parent.name}"
             episodes.append(minari_episode(place, arrays, columns, image_sizes))
     return episodes
@@ -46,7 +49,7 @@ def read_imitation_tables(name: str, folder: Path) -> list[Episode]:
     """A row for each episode. Its `infos` are pickles in JSON, and are left alone."""
     episodes = []
     with damage_reported(name, "imitation dataset"):
-        for table in read_tables(name, sorted(folder.glob("*.arrow"), key=natural_order)):
+        for table in _read_tables(name, sorted(folder.glob("*.arrow"), key=natural_order)):
             wanted = [x for x in ("obs", "acts", "rews") if x in table.schema.names]
             for row in table.select(wanted).to_pylist():
                 rewards = np.array(row["rews"]) if "rews" in row else None
@@ -54,7 +57,7 @@ def read_imitation_tables(name: str, folder: Path) -> list[Episode]:
     return episodes
 
 
-def read_tables(name: str, files: list[Path]) -> Iterator[Any]:
+def _read_tables(name: str, files: list[Path]) -> Iterator[Any]:
     total = 0.0
     for file in files:
         with file.open("rb") as stream:
@@ -82,23 +85,8 @@ def _unpacked_bytes(content: bytes) -> float:
     return float(lengths[lengths < 2**44].sum())  # a larger one is data that looks like a mark
 
 
-def _by_path(path: str, column: Any) -> Iterator[tuple[str, np.ndarray]]:
-    if pa.types.is_struct(column.type):
-        for field, values in zip(column.type, column.flatten(), strict=True):
-            yield from _by_path(f"{path}/{field.name}", values)
-    elif pa.types.is_fixed_size_list(column.type):
-        yield path, column.flatten().to_numpy(zero_copy_only=False).reshape(len(column), -1)
-    else:
-        yield path, column.to_numpy(zero_copy_only=False)
-
-
-# Parquet with a row for each step, as RLlib and pandas write it, or with RLlib's episodes.
-
-_EPISODES = ["item"]  # Ray's name for a column of bare values
-
-
 def is_rllib_part(path: Path) -> bool:
-    """Its episodes run on from one file into the next."""
+    """Whether it is one of RLlib's files, whose episodes run on from one into the next."""
     if path.suffix.lower() != ".parquet":
         return False
     try:
@@ -110,7 +98,7 @@ def is_rllib_part(path: Path) -> bool:
 
 def read_parquet(name: str, files: list[Path], columns: Columns) -> Demonstrations:
     with damage_reported(name, "Parquet file"):
-        tables = [table for table in read_tables(name, files) if table.num_rows]
+        tables = [table for table in _read_tables(name, files) if table.num_rows]
         if not tables:
             return Demonstrations(name, "parquet", [])
         if tables[0].schema.names == _EPISODES:

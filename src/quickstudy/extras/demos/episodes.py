@@ -1,19 +1,23 @@
-"""What every reader of demonstrations gives, and what it checks first."""
+"""What every reader of demonstrations gives, and the checks that they all share."""
 
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from quickstudy.core.errors import InputError, QuickstudyWarning, import_extra
 from quickstudy.core.tasks import UNKNOWN_TASK
-from quickstudy.extras.demos.roles import Roles, listed, natural_order
+from quickstudy.extras.demos.roles import Columns, Roles, picked
 
-# What every reader gives.
+TASK_KEY = "quickstudy_task"  # notes an episode's task, which a run then counts as seen
+LARGEST_BYTES = 2 << 30
+PICKLE_ADVICE = (
+    "Loading one can run any code, so quickstudy never does. If you trust it, load it yourself "
+    "and save it with numpy.savez(file, observations=..., actions=..., rewards=..., dones=...)."
+)
 
 # A Dict's or a Tuple's members go by their paths, such as "arm/angles" or "0".
 Observations = np.ndarray | Mapping[str, np.ndarray]
@@ -72,17 +76,16 @@ def with_last(observations: Observations, successors: Observations) -> Observati
     return each_member(lambda x, y: np.concatenate([x, y[-1:]]), observations, successors)
 
 
+def observation_bytes(episodes: Iterable[Episode]) -> int:
+    return sum(x.nbytes for each in episodes for x in members(each.observations).values())
+
+
 def shapes_of(observations: Observations) -> dict[str, tuple[int, ...]]:
     return {key: x.shape[1:] for key, x in members(observations).items()}
 
 
-# Which task an episode was recorded on, so that a run that learns from it counts that as seen.
-
-KEY = "quickstudy_task"
-
-
 class _Marked(Episode):
-    """The id is no field, so that an episode still unpacks into four."""
+    """An episode with its task's id. The id is no field, so an episode still unpacks into four."""
 
     task: int = UNKNOWN_TASK
 
@@ -100,24 +103,14 @@ def task_of(episode: Episode) -> int | None:
 
 
 def mark_of(episode: Episode) -> str:
-    """Text, since a spreadsheet would round a number of 64 bits."""
+    """The task's id as text, since a spreadsheet would round a number of 64 bits."""
     return f"task-{task_of(episode) or UNKNOWN_TASK:016x}"
 
 
 def marked_task(mark: object) -> int:
-    text = mark.decode(errors="replace") if isinstance(mark, bytes) else str(mark)
-    match = re.fullmatch(r"task-([0-9a-f]{16})", text, re.IGNORECASE)
+    text = mark if isinstance(mark, bytes) else str(mark).encode()
+    match = re.fullmatch(rb"task-([0-9a-f]{16})", text, re.IGNORECASE)
     return int(match[1], 16) if match else UNKNOWN_TASK
-
-
-# What a reader checks before it trusts a file.
-
-LARGEST_BYTES = 2 << 30
-
-PICKLE_ADVICE = (
-    "Loading one can run any code, so quickstudy never does. If you trust it, load it yourself "
-    "and save it with numpy.savez(file, observations=..., actions=..., rewards=..., dones=...)."
-)
 
 
 class SequenceGuess(QuickstudyWarning):
@@ -158,47 +151,78 @@ def damage_reported(name: object, kind: str) -> Iterator[None]:
         ) from error
 
 
+def chosen_members(name: str, members: Mapping[str, Any], columns: Columns) -> dict[str, Any]:
+    """The observation's members that --columns picks, in its order, or else all."""
+    keys = picked(name, list(members), columns["obs"]) if "obs" in columns else members
+    return {key: members[key] for key in keys}
+
+
+def no_plain_actions(name: str) -> InputError:
+    return InputError(f"{name} has no plain actions. A Dict or a Tuple of them is not supported.")
+
+
 def from_extra(module: str, purpose: str) -> Any:
     return import_extra(module, "demos", f"{purpose} needs {module}")
 
 
-# Which files of a folder hold its episodes.
-
-SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".npz", ".npy", ".hdf5", ".h5", ".parquet")
-
-_DEEPEST = 3
-
-
-def files_in(folder: Path) -> list[Path]:
-    return [x for x in _entries(folder) if x.suffix.lower() in SUFFIXES and not x.is_dir()]
-
-
-def folders_below(name: str, folder: Path, depth: int = _DEEPEST) -> list[Path]:
-    """Those with files: numbered ones such as episode_3, perhaps inside an only folder."""
-    inner = [x for x in _entries(folder) if x.is_dir()] if depth else []
-    numbered = [x for x in inner if re.search(r"\d", x.name)] or inner
-    found = {
-        x: [x] if files_in(x) else folders_below(str(Path(name, x.name)), x, depth - 1)
-        for x in numbered
-    }
-    filled = [x for x in numbered if found[x]]
-    series = {series_of(x.name) for x in filled}
-    if len(series) > 1:
+def numeric(what: str, array: np.ndarray) -> np.ndarray:
+    if array.dtype.kind in "SU":
         raise InputError(
-            f"{name} has the folders {listed([x.name for x in filled])}, which are not numbered "
-            "under one name. Give the one that holds the episodes."
+            f"{what} holds text, such as paths of images. Save the numbers themselves."
         )
-    for each in numbered:
-        if not found[each] and series_of(each.name) in series:
-            raise InputError(f"{Path(name, each.name)} has no episode in it. Mend or delete it.")
-    return [each for below in found.values() for each in below]
+    if array.dtype.kind not in "biuf" or not array.ndim:
+        raise InputError(f"{what} is not an array of numbers with a row for each step.")
+    return array
 
 
-def series_of(name: str) -> str:
-    """What episode_3 and episode_10 share."""
-    return re.split(r"\d", name.lower(), maxsplit=1)[0]
+def flat(array: np.ndarray) -> np.ndarray:
+    return array.reshape(len(array), int(np.prod(array.shape[1:])))
 
 
-def _entries(folder: Path) -> list[Path]:
-    shown = (x for x in folder.iterdir() if not x.name.startswith((".", "~", "__MACOSX")))
-    return sorted(shown, key=lambda x: natural_order(x.name))
+def checked(found: Demonstrations) -> Demonstrations:
+    """What every episode must be, whichever format held it: finite arrays of one shape."""
+    if not found.episodes:
+        raise InputError(f"{found.name} has no episodes. Record some first.")
+    episodes = []
+    for number, episode in enumerate(found.episodes):
+        name = f"{found.name}, episode {number}"
+        episodes.append(_checked_episode(name, episode))
+        require_alike(name, episodes[-1], episodes[0])
+    return found._replace(episodes=episodes)
+
+
+def _checked_episode(name: str, episode: Episode) -> Episode:
+    def numbers(what: str, values: object, *lengths: int) -> np.ndarray:
+        try:
+            array = np.asarray(values)
+        except ValueError:
+            raise InputError(f"{name}: the rows of {what} differ in width.") from None
+        numeric(f"{name}: {what}", array)
+        if not array.size or (lengths and len(array) not in lengths):
+            wanted = f"{lengths[0]} actions, and " if lengths else ""
+            raise InputError(f"{name} has {wanted}{what} of shape {array.shape}. Drop or mend it.")
+        if not np.isfinite(array).all():
+            step = np.argwhere(~np.isfinite(array))[0, 0]
+            raise InputError(f"{name} has NaN or infinity in {what}, at step {step}. Mend it.")
+        return array
+
+    actions, rewards = numbers("actions", episode.actions), episode.rewards
+    steps = len(actions)
+    obs = each_member(lambda x: numbers("observations", x, steps, steps + 1), episode.observations)
+    if len(set(map(len, members(obs).values()))) != 1:
+        raise InputError(f"{name} has no observations, or their parts differ in length.")
+    if rewards is not None:
+        rewards = numbers("rewards", numbers("rewards", rewards, steps).reshape(-1), steps)
+    return on_task(Episode(obs, actions, rewards, episode.terminated), task_of(episode))
+
+
+def require_alike(name: str, episode: Episode, first: Episode) -> None:
+    shapes, usual = (
+        (shapes_of(each.observations), each.actions.shape[1:]) for each in (episode, first)
+    )
+    if shapes != usual:
+        found, wanted = (f"{obs.get('', obs)} and {action}" for obs, action in (shapes, usual))
+        raise InputError(
+            f"{name} has observations and actions of shapes {found}, but the first episode has "
+            f"{wanted}. Keep the recordings of one environment together."
+        )

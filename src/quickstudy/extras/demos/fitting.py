@@ -26,31 +26,10 @@ from quickstudy.extras.demos.episodes import (
     Episode,
     Observations,
     each_member,
+    flat,
     members,
 )
 from quickstudy.extras.demos.roles import natural_order
-from quickstudy.extras.demos.steps import flat as flat_rows
-
-# Demonstrations on an environment with action masks, which may have been recorded or not.
-
-
-def split_masks(obs: Observations, space: Masked) -> tuple[Observations, np.ndarray]:
-    """The masks are the member `action_mask`, or else any last columns beyond the observation."""
-    given, (own, flags) = dict(members(obs)), space.members
-    rows = len(next(iter(given.values())))
-    if len(given) > 1 and given.get("action_mask", np.zeros(0)).size == rows * flags.size:
-        masks = given.pop("action_mask").reshape(rows, -1) > 0
-        return {key.removeprefix("observation/"): x for key, x in given.items()}, masks
-    width = sum(math.prod(part.shape) for part in flat_parts(own))
-    is_ordered = not isinstance(obs, Mapping) or "action_mask" not in obs
-    if is_ordered and sum(x.size for x in given.values()) == rows * (width + flags.size):
-        whole = np.hstack([x.reshape(rows, -1) for x in given.values()])
-        if np.isin(whole[:, width:], (0, 1)).all():
-            return whole[:, :width], whole[:, width:] > 0
-    return obs, np.ones((rows, flags.size), bool)
-
-
-# Between episodes in an environment's units and a policy's flat rows.
 
 _ROUNDING = 1e-3  # of a bound's range; a recording may be off by this much
 # A policy's noise takes some actions past a bound. Beyond this share of the steps, or this mean
@@ -75,9 +54,9 @@ def fitted_episodes(
     joined = each_member(lambda *x: np.concatenate(x), *(each.observations for each in episodes))
     masks: list[np.ndarray] = []
     if isinstance(observation, Masked):
-        joined, *masks = split_masks(joined, observation)
+        joined, *masks = _split_masks(joined, observation)
     parts = _parts(found, joined, without_mask(observation))
-    obs = np.concatenate([*(_flat(found.name, seen, *each) for each in parts), *masks], axis=1)
+    obs = np.concatenate([*(_flat_part(found.name, seen, *each) for each in parts), *masks], axis=1)
     obs = obs.astype(flat_dtype(observation), copy=False)
     actions = _actions(found.name, steps, np.concatenate([x.actions for x in episodes]), action)
     pieces = (np.split(x, np.cumsum(counts)[:-1]) for x, counts in ((obs, seen), (actions, steps)))
@@ -90,14 +69,28 @@ def fitted_episodes(
     return episodes
 
 
+def _split_masks(obs: Observations, space: Masked) -> tuple[Observations, np.ndarray]:
+    """The masks are the member `action_mask`, or else any last columns beyond the observation."""
+    given, (own, flags) = dict(members(obs)), space.members
+    rows = len(next(iter(given.values())))
+    if len(given) > 1 and given.get("action_mask", np.zeros(0)).size == rows * flags.size:
+        masks = given.pop("action_mask").reshape(rows, -1) > 0
+        return {key.removeprefix("observation/"): x for key, x in given.items()}, masks
+    width = sum(math.prod(part.shape) for part in flat_parts(own))
+    is_ordered = not isinstance(obs, Mapping) or "action_mask" not in obs
+    if is_ordered and sum(x.size for x in given.values()) == rows * (width + flags.size):
+        whole = np.hstack([x.reshape(rows, -1) for x in given.values()])
+        if np.isin(whole[:, width:], (0, 1)).all():
+            return whole[:, :width], whole[:, width:] > 0
+    return obs, np.ones((rows, flags.size), bool)
+
+
 def _require_allowed(name: str, episodes: list[Episode], first_flags: np.ndarray) -> None:
     """`first_flags` are the columns at which the mask of each part of the action begins."""
     for number, each in enumerate(episodes):
         obs = np.asarray(each.observations)[: len(each.actions)]
-        is_forbidden = (np.take_along_axis(obs, each.actions + first_flags, axis=1) <= 0).any(
-            axis=1
-        )
-        if is_forbidden.any():
+        flags = np.take_along_axis(obs, each.actions + first_flags, axis=1)
+        if (is_forbidden := (flags <= 0).any(axis=1)).any():
             raise InputError(
                 f"{name}, episode {number}, step {is_forbidden.argmax()}: the action is forbidden "
                 "by its own action mask. Check that each mask is that of its own step, with 1 for "
@@ -105,24 +98,22 @@ def _require_allowed(name: str, episodes: list[Episode], first_flags: np.ndarray
             )
 
 
-def raw_observations(space: Space, flat: np.ndarray) -> Observations:
+def raw_observations(space: Space, rows: np.ndarray) -> Observations:
     """Undo the flattening of rows."""
     raw, start = {}, 0
-    for path, part in paths_of(space):
-        values, start = flat[:, start : start + part.size], start + part.size
+    for path, part in _paths_of(space):
+        values, start = rows[:, start : start + part.size], start + part.size
         if isinstance(part, Choices) and part.kind != "MultiBinary":
             one_hots = np.split(values, np.cumsum(part.counts)[:-1], axis=1)
-            values = np.stack([x.argmax(axis=1) for x in one_hots], axis=1) + np.array(
-                [part.starts]
-            )
+            values = np.stack([x.argmax(axis=1) for x in one_hots], axis=1) + part.starts
         raw[path] = values.reshape(-1, *part.shape).astype(part.dtype)
     return raw if isinstance(space, Group) else raw[""]
 
 
-def paths_of(space: Space, path: str = "") -> Iterator[tuple[str, Box | Choices]]:
+def _paths_of(space: Space, path: str = "") -> Iterator[tuple[str, Box | Choices]]:
     if isinstance(space, Group):
         for key, member in zip(space.keys or range(len(space.members)), space.members, strict=True):
-            yield from paths_of(member, f"{path}{key}/")
+            yield from _paths_of(member, f"{path}{key}/")
     else:
         yield path[:-1], space
 
@@ -131,7 +122,7 @@ def _parts(
     found: Demonstrations, obs: Observations, space: Space
 ) -> list[tuple[Box | Choices, np.ndarray]]:
     """Members are matched by name where the names agree, and otherwise by position."""
-    wanted, given = dict(paths_of(space)), members(obs)
+    wanted, given = dict(_paths_of(space)), members(obs)
     by_name = given if wanted.keys() <= given.keys() else {k.lower(): x for k, x in given.items()}
     arrays = [by_name.get(path, by_name.get(path.lower())) for path in wanted]
     if isinstance(space, Group):
@@ -152,13 +143,15 @@ def _parts(
 
 
 def _gathered(given: Mapping[str, np.ndarray], path: str) -> np.ndarray | None:
-    """The member x, from x1 and x2."""
+    """A member such as x, joined from the columns x1 and x2."""
     numbered = re.compile(rf"{re.escape(path)}(?<!\d)[ _.\[(-]*\d+[\])]?", re.I)
     keys = sorted(filter(numbered.fullmatch, given), key=natural_order)
-    return np.hstack([flat_rows(given[key]) for key in keys]) if keys else None
+    return np.hstack([flat(given[key]) for key in keys]) if keys else None
 
 
-def _flat(name: str, lengths: list[int], part: Box | Choices, values: np.ndarray) -> np.ndarray:
+def _flat_part(
+    name: str, lengths: list[int], part: Box | Choices, values: np.ndarray
+) -> np.ndarray:
     values = _rows(name, "observations", values, part)
     if isinstance(part, Choices):
         index = _indices(name, lengths, "observation", values, part)
@@ -196,15 +189,14 @@ def _actions(name: str, lengths: list[int], values: np.ndarray, space: ActionSpa
 
 def _rows(name: str, what: str, values: np.ndarray, part: Box | Choices) -> np.ndarray:
     """[rows, width]. Flat rows fit any shape, but channels first do not fit channels last."""
-    flat = values.reshape(len(values), -1)
-    _require_width(name, what, flat, math.prod(part.shape), part)
+    _require_width(name, what, rows := flat(values), math.prod(part.shape), part)
     sides, wanted = ([n for n in shape if n > 1] for shape in (values.shape[1:], part.shape))
     if min(len(sides), len(wanted)) > 1 and sides != wanted:
         raise InputError(
             f"{name}'s {what} have shape {values.shape[1:]}, and the environment's are {part}. "
             "Put their axes in that order."
         )
-    return flat
+    return rows
 
 
 def _require_width(name: str, what: str, rows: np.ndarray, width: int, space: Space) -> None:

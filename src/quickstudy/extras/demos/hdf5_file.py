@@ -1,23 +1,26 @@
 """HDF5: D4RL's, robomimic's and Minari's layouts, and plain ones."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from quickstudy.core.errors import InputError, warn
-from quickstudy.extras.demos import episodes as task_marks
 from quickstudy.extras.demos.episodes import (
+    TASK_KEY,
     Demonstrations,
     Episode,
+    chosen_members,
     damage_reported,
+    flat,
     from_extra,
     guess,
     marked_task,
+    numeric,
     on_task,
     require_within_limit,
-    series_of,
     with_last,
 )
 from quickstudy.extras.demos.minari_episodes import minari_episode
@@ -25,97 +28,20 @@ from quickstudy.extras.demos.npz_file import array_episodes, for_each_step
 from quickstudy.extras.demos.roles import (
     ENDINGS,
     Columns,
-    MissingRole,
     Roles,
     find_roles,
+    has_roles,
     listed,
     natural_order,
     picked,
     require_only,
+    series_of,
 )
-from quickstudy.extras.demos.steps import ArrayTable, flat, numeric, split_episodes
-
-# HDF5 with a group for each episode, under any numbered name.
+from quickstudy.extras.demos.steps import ArrayTable, split_episodes
 
 Datasets = dict[str, Any]  # by path, not yet read
 
-_DEEPEST = 4
-
-
-def episode_groups(name: str, datasets: Datasets, columns: Columns) -> dict[str, Datasets]:
-    """The outermost that have observations and actions, and the rest of their series."""
-    if _has_steps(name, datasets, columns):
-        return {}
-    largest: dict[str, Datasets] = {}
-    for depth in range(1, _DEEPEST + 1):
-        groups: dict[str, Datasets] = {}
-        for path, dataset in datasets.items():
-            *above, rest = path.split("/", depth)
-            if len(above) == depth:
-                groups.setdefault("/".join(above), {})[rest] = dataset
-        keys = sorted(groups, key=natural_order)
-        numbered = {x: groups[x] for x in keys if re.search(r"\d[^/]*$", x)}
-        if any(_has_steps(name, group, columns) for group in numbered.values()):
-            series = {_series(x) for x in keys if _has_steps(name, groups[x], columns)}
-            return {x: groups[x] for x in keys if _series(x) in series}
-        largest = max(largest, numbered, key=len)
-    # Their own names are then the ones to show, unless they are parts of something else.
-    return largest if 2 * sum(map(len, largest.values())) > len(datasets) else {}
-
-
-def _episode(name: str, datasets: Datasets, columns: Columns) -> tuple[Episode, bool]:
-    """With it, whether a flag rises and falls again before its end."""
-    roles = hdf5_roles(name, datasets, columns)
-    arrays, roles = for_each_step({x: np.asarray(datasets[x][()]) for x in roles.names}, roles)
-    early = False
-    for key in (roles.scalars[role] for role in ENDINGS if role in roles.scalars):
-        flags = ArrayTable(name, arrays).numbers(key).reshape(-1)
-        early |= bool(flags[:-1][flags[1:] == 0].any())
-        arrays[key] = flags * (np.arange(len(flags)) == len(flags) - 1)
-    kept = {role: x for role, x in roles.scalars.items() if role in ("reward", "task", *ENDINGS)}
-    arrays[""] = np.zeros(np.shape(arrays[roles.columns_of("action")[0]])[:1])
-    own = roles._replace(scalars=kept | {"episode": ""})
-    return split_episodes(ArrayTable(name, arrays), own)[0], early
-
-
-def read_groups(name: str, groups: dict[str, Datasets], columns: Columns) -> Demonstrations:
-    read = {key: _episode(f"{name}, {key}", x, columns) for key, x in groups.items()}
-    early = [key for key, (_, is_early) in read.items() if is_early]
-    if early and "episode" not in columns:
-        guess(
-            f"In {name}, a flag ends {listed(early)} before the last step, as one for success "
-            "may. Each group is read as one episode; if it holds more, give each its own. If "
-            "not, give --columns episode=none."
-        )
-    roles = hdf5_roles(name, next(iter(groups.values())), columns)
-    return Demonstrations(name, "hdf5", [x for x, _ in read.values()], "obs" in columns, roles)
-
-
-def hdf5_roles(name: str, datasets: Datasets, columns: Columns) -> Roles:
-    roles = find_roles(name, list(datasets), columns)
-    if len(roles.vectors["action"]) > 1:
-        raise InputError(
-            f"{name}'s actions have the parts {listed(roles.columns_of('action'))}, and HDF5 "
-            "keeps no order. Choose them, in order, with --columns action=KEY,KEY."
-        )
-    return roles
-
-
-def _has_steps(name: str, datasets: Datasets, columns: Columns) -> bool:
-    try:
-        find_roles(name, list(datasets), columns)
-    except MissingRole:
-        return False
-    return True
-
-
-def _series(path: str) -> tuple[str, str]:
-    parent, _, own = path.rpartition("/")
-    return parent, series_of(own)
-
-
-# HDF5: D4RL's, robomimic's and Minari's layouts, and plain ones.
-
+_DEEPEST = 4  # levels at which groups of episodes are looked for
 _MINARI = {"observations", "actions", "rewards", "terminations"}
 
 
@@ -134,17 +60,13 @@ def read_hdf5(
             episodes = [_robomimic(f"{name}, {key}", x, columns) for key, x in groups.items()]
             return Demonstrations(name, "robomimic", episodes, "obs" in columns)
         chunks = list(_numbered(datasets, "virtual/").values())
-        if not chunks and (groups := episode_groups(name, datasets, columns)):
-            return read_groups(name, groups, columns)
+        if not chunks and (groups := _episode_groups(name, datasets, columns)):
+            return _read_groups(name, groups, columns)
         chunks = chunks or [datasets]
-        roles = hdf5_roles(name, chunks[0], columns)
-        read = [_read(name, {key: chunk[key] for key in roles.names}) for chunk in chunks]
-    with damage_reported(name, "HDF5 file"):
-        arrays = (
-            read[0]
-            if len(read) == 1
-            else {key: np.concatenate([each[key] for each in read]) for key in roles.names}
-        )
+        roles = _hdf5_roles(name, chunks[0], columns)
+        arrays, *more = (_read(chunk, roles.names) for chunk in chunks)
+        if more:
+            arrays = {key: np.concatenate([x[key] for x in (arrays, *more)]) for key in arrays}
     if roles.scalars.get("terminated") != "terminals":
         episodes = array_episodes(name, arrays, roles, alone)
         return Demonstrations(name, "hdf5", episodes, "obs" in columns, roles)
@@ -159,17 +81,16 @@ def read_hdf5(
 
 def _own_datasets(h5py: Any, name: str, file: Any) -> Datasets:
     """Links are listed without following them, and sizes added up without reading."""
-    links: list[tuple[bytes, int]] = []
-    file.id.links.visit(lambda path, info: links.append((path, info.type)), info=True)
-    foreign = [path for path, kind in links if kind not in (h5py.h5l.TYPE_HARD, h5py.h5l.TYPE_SOFT)]
+    links: dict[str, int] = {}
+    file.id.links.visit(lambda path, info: links.update({path.decode(): info.type}), info=True)
+    foreign = [k for k, x in links.items() if x not in (h5py.h5l.TYPE_HARD, h5py.h5l.TYPE_SOFT)]
     datasets = {}
     if not foreign:
-        found = {path.decode(errors="replace"): file.get(path) for path, _ in links}
-        datasets = {key: x for key, x in found.items() if isinstance(x, h5py.Dataset)}
-        foreign = [key.encode() for key, x in datasets.items() if x.external or _leaves_file(x)]
+        datasets = {path: x for path in links if isinstance(x := file.get(path), h5py.Dataset)}
+        foreign = [key for key, x in datasets.items() if x.external or _leaves_file(x)]
     if foreign:
         raise InputError(
-            f"{name} links {foreign[0].decode(errors='replace')!r} to another file, which "
+            f"{name} links {foreign[0]!r} to another file, which "
             "quickstudy never follows. Copy the data itself into the file."
         )
     # A chunk is unpacked whole, however little of it the dataset covers.
@@ -193,8 +114,8 @@ def _numbered(datasets: Datasets, prefix: str) -> dict[str, Datasets]:
     return {key: groups[key] for key in sorted(groups, key=natural_order)}
 
 
-def _read(name: str, datasets: Datasets) -> dict[str, np.ndarray]:
-    return {key: np.asarray(x[()]) for key, x in datasets.items() if not key.startswith("infos/")}
+def _read(datasets: Datasets, keys: Iterable[str]) -> dict[str, np.ndarray]:
+    return {key: np.asarray(datasets[key][()]) for key in keys}
 
 
 def _is_minari(group: Datasets) -> bool:
@@ -207,14 +128,15 @@ def _minari(name: str, file: Any, groups: dict[str, Datasets], columns: Columns)
     episodes: list[Episode] = []
     sizes: list[int] = []
     for key, group in groups.items():
-        episode = minari_episode(f"{name}, {key}", _read(name, group), columns, sizes)
-        mark = file[key].attrs.get(task_marks.KEY)
+        arrays = _read(group, (x for x in group if not x.startswith("infos/")))
+        episode = minari_episode(f"{name}, {key}", arrays, columns, sizes)
+        mark = file[key].attrs.get(TASK_KEY)
         episodes.append(episode if mark is None else on_task(episode, marked_task(mark)))
     return Demonstrations(name, "minari", episodes, "obs" in columns)
 
 
 def _is_robomimic(group: Datasets, columns: Columns) -> bool:
-    """A raw one too, whose `states` are the simulator's."""
+    """True of a raw dataset too, whose `states` are the simulator's and no observations."""
     if any(path.startswith("obs/") for path in group):
         return True
     has_own = any(re.match(r"obs$|state$|observations?(/|$)", path) for path in group)
@@ -222,20 +144,18 @@ def _is_robomimic(group: Datasets, columns: Columns) -> bool:
 
 
 def _robomimic(name: str, datasets: Datasets, columns: Columns) -> Episode:
-    """Its `dones` also mark success, so they end nothing."""
-    keys = [path.removeprefix("obs/") for path in datasets if path.startswith("obs/")]
-    if not keys:
+    """robomimic's `dones` also mark success, so they end nothing."""
+    members = {k.removeprefix("obs/"): x for k, x in datasets.items() if k.startswith("obs/")}
+    if not members:
         raise InputError(
             f"{name} has simulator states and no observations. Extract those first, with "
             "robomimic's dataset_states_to_obs.py."
         )
-    keys = picked(name, keys, columns["obs"]) if "obs" in columns else keys
-    obs: Any = {key: datasets[f"obs/{key}"][()] for key in keys}
-    if all(f"next_obs/{key}" in datasets for key in keys):
-        obs = with_last(obs, {key: datasets[f"next_obs/{key}"][-1:] for key in keys})
-    parts = [
-        datasets[x][()] for x in picked(name, list(datasets), columns.get("action", ["actions"]))
-    ]
+    obs: Any = {key: x[()] for key, x in chosen_members(name, members, columns).items()}
+    if all(f"next_obs/{key}" in datasets for key in obs):
+        obs = with_last(obs, {key: datasets[f"next_obs/{key}"][-1:] for key in obs})
+    keys = picked(name, list(datasets), columns.get("action", ["actions"]))
+    parts = [datasets[key][()] for key in keys]
     actions = parts[0] if len(parts) == 1 else np.hstack([flat(x) for x in parts])
     rewards = datasets["rewards"][()] if "rewards" in datasets else None
     return Episode(obs, actions, rewards)
@@ -261,3 +181,66 @@ def _true_endings(name: str, arrays: dict[str, np.ndarray]) -> np.ndarray:
         + ("timeouts alone." if timed else "the last of each run.")
     )
     return flags & arrays["timeouts"].reshape(-1).astype(bool) if timed else flags & ~repeated
+
+
+def _episode_groups(name: str, datasets: Datasets, columns: Columns) -> dict[str, Datasets]:
+    """The outermost numbered groups with observations and actions, and the rest of their series."""
+    if has_roles(name, list(datasets), columns):
+        return {}
+    largest: dict[str, Datasets] = {}
+    for depth in range(1, _DEEPEST + 1):
+        groups: dict[str, Datasets] = {}
+        for path, dataset in datasets.items():
+            *above, rest = path.split("/", depth)
+            if len(above) == depth:
+                groups.setdefault("/".join(above), {})[rest] = dataset
+        keys = sorted(groups, key=natural_order)
+        numbered = {x: groups[x] for x in keys if re.search(r"\d[^/]*$", x)}
+        if any(has_roles(name, list(group), columns) for group in numbered.values()):
+            series = {_series(x) for x in keys if has_roles(name, list(groups[x]), columns)}
+            return {x: groups[x] for x in keys if _series(x) in series}
+        largest = max(largest, numbered, key=len)
+    # No group has steps. If numbered groups hold most datasets, the refusal shows their names.
+    return largest if 2 * sum(map(len, largest.values())) > len(datasets) else {}
+
+
+def _episode(name: str, datasets: Datasets, columns: Columns) -> tuple[Episode, bool]:
+    """A group's episode, and whether a flag rises and falls again before its end."""
+    roles = _hdf5_roles(name, datasets, columns)
+    arrays, roles = for_each_step(_read(datasets, roles.names), roles)
+    early = False
+    for key in (roles.scalars[role] for role in ENDINGS if role in roles.scalars):
+        flags = ArrayTable(name, arrays).numbers(key).reshape(-1)
+        early |= bool(flags[:-1][flags[1:] == 0].any())
+        arrays[key] = flags * (np.arange(len(flags)) == len(flags) - 1)
+    kept = {role: x for role, x in roles.scalars.items() if role in ("reward", "task", *ENDINGS)}
+    own = roles._replace(scalars=kept)
+    return split_episodes(ArrayTable(name, arrays), own, as_one=True)[0], early
+
+
+def _read_groups(name: str, groups: dict[str, Datasets], columns: Columns) -> Demonstrations:
+    read = {key: _episode(f"{name}, {key}", x, columns) for key, x in groups.items()}
+    early = [key for key, (_, is_early) in read.items() if is_early]
+    if early and "episode" not in columns:
+        guess(
+            f"In {name}, a flag ends {listed(early)} before the last step, as one for success "
+            "may. Each group is read as one episode; if it holds more, give each its own. If "
+            "not, give --columns episode=none."
+        )
+    roles = _hdf5_roles(name, next(iter(groups.values())), columns)
+    return Demonstrations(name, "hdf5", [x for x, _ in read.values()], "obs" in columns, roles)
+
+
+def _hdf5_roles(name: str, datasets: Datasets, columns: Columns) -> Roles:
+    roles = find_roles(name, list(datasets), columns)
+    if len(roles.vectors["action"]) > 1:
+        raise InputError(
+            f"{name}'s actions have the parts {listed(roles.columns_of('action'))}, and HDF5 "
+            "keeps no order. Choose them, in order, with --columns action=KEY,KEY."
+        )
+    return roles
+
+
+def _series(path: str) -> tuple[str, str]:
+    parent, _, own = path.rpartition("/")
+    return parent, series_of(own)

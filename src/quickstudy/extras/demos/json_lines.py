@@ -1,10 +1,8 @@
 """JSON Lines: an object for each step, for each episode, or for each of RLlib's batches."""
 
-import io
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,16 +15,16 @@ from quickstudy.extras.demos.steps import split_episodes
 
 Record = tuple[str, dict[str, Any]]  # where it is, and its values by their paths
 
-_NOTE = r"[ \t]*(?:#|//|```)[^\r\n]*"  # a comment, or the fence around pasted code
-_OPENING = re.compile(rf"(?:\s*+{_NOTE}+)*+\s*+(?:\[\s*)?\{{".encode())
+_NOTE = r"[ \t]*(?:#|//|```).*"  # a comment, or the fence around pasted code
+_OPENING = re.compile(rf"(?:\s*+{_NOTE}+)*+\s*+(?:\[\s*)?\{{")
 
 
-def is_json(content: bytes) -> bool:
-    return bool(_OPENING.match(content))
+def is_json(text: str) -> bool:
+    return bool(_OPENING.match(text))
 
 
 def read_json_lines(name: str, text: str, columns: Columns) -> Demonstrations:
-    text = re.sub(rf"(?m)^{_NOTE}", "", io.StringIO(text, newline=None).read())
+    text = re.sub(rf"(?m)^{_NOTE}", "", text)
     try:
         records = [(place, _by_path(name, place, each)) for place, each in _objects(name, text)]
     except RecursionError:
@@ -40,9 +38,8 @@ def read_json_lines(name: str, text: str, columns: Columns) -> Demonstrations:
                 packed = [key for key in roles.names if is_packed(values.get(key))]
                 values |= {key: list(unpacker.array(values[key])) for key in packed}
         steps = [step for record in records for step in _steps(name, record, roles)]
-        return Demonstrations(
-            name, "rllib", split_episodes(_Table(name, steps), roles), roles=roles
-        )
+        episodes = split_episodes(_Table(name, steps), roles)
+        return Demonstrations(name, "rllib", episodes, roles=roles)
     if _are_episodes(name, records, roles):
         episodes = [each for record in records for each in _episodes(name, record, roles)]
         _warn_of_vector_steps(name, records, roles, episodes)
@@ -61,7 +58,7 @@ def _objects(name: str, text: str) -> Iterator[tuple[str, Any]]:
         items = document if isinstance(document, list) else [document]
         yield from ((f"item {number}", each) for number, each in enumerate(items, 1))
         return
-    for number, line in enumerate(io.StringIO(text), 1):
+    for number, line in enumerate(text.split("\n"), 1):
         try:
             if line.strip():
                 yield f"line {number}", json.loads(line)
@@ -100,7 +97,8 @@ def _are_episodes(name: str, records: list[Record], roles: Roles) -> bool:
 
 
 def _holds_episode(record: dict[str, Any], roles: Roles) -> bool | None:
-    """None where it could be either: a vector of one environment wraps a step's values in lists."""
+    """Whether a record is an episode or a step. None where it could be either, since a vector of
+    one environment wraps a step's values in lists."""
     obs, actions = (record.get(roles.columns_of(role)[0]) for role in ("obs", "action"))
     rewards = record.get(roles.scalars.get("reward", ""))
     if actions is None or actions == []:
@@ -124,8 +122,9 @@ def _episodes(name: str, record: Record, roles: Roles) -> list[Episode]:
     endings = {role: x for role, x in given.items() if role in ENDINGS and role not in listed}
     for _, step in steps:
         step |= {key: step is steps[-1][1] and record[1][key] for key in endings.values()}
-    own = roles._replace(scalars={**listed, **endings, "episode": ""})
-    return split_episodes(_Table(name, steps), own)
+    return split_episodes(
+        _Table(name, steps), roles._replace(scalars=listed | endings), as_one=True
+    )
 
 
 def _warn_of_vector_steps(
@@ -146,24 +145,22 @@ def _warn_of_vector_steps(
 
 def _steps(name: str, record: Record, roles: Roles) -> list[Record]:
     place, values = record
-    lists = {key: values.get(key) for key in roles.names if key}
+    lists = {key: values.get(key) for key in roles.names}
     lengths = {key: len(x) if isinstance(x, list) else 0 for key, x in lists.items()}
     if not min(lengths.values()) or max(lengths.values()) - min(lengths.values()) > 1:
         found = ", ".join(f"{count} of {key}" for key, count in lengths.items())
         raise InputError(f"{name}, {place} has {found}. Each needs a list with one for each step.")
     return [
-        (f"{place}, step {step}", {"": 0} | {k: x[step] for k, x in lists.items() if x[step:]})  # type: ignore[index]
+        (f"{place}, step {step}", {k: x[step] for k, x in lists.items() if x[step:]})  # type: ignore[index]
         for step in range(max(lengths.values()))
     ]
 
 
-@dataclass
 class _Table:
-    name: str
-    records: list[Record]
-    has_blanks: bool = True
+    has_blanks = True
 
-    def __post_init__(self) -> None:
+    def __init__(self, name: str, records: list[Record]) -> None:
+        self.name, self.records = name, records
         self._numbers: dict[str, np.ndarray] = {}
 
     def numbers(self, column: str) -> np.ndarray:

@@ -6,9 +6,14 @@ import re
 
 import numpy as np
 
-from quickstudy.core.errors import InputError
-from quickstudy.extras.demos.episodes import Episode, from_extra, require_within_limit
-from quickstudy.extras.demos.roles import Columns, picked
+from quickstudy.extras.demos.episodes import (
+    Episode,
+    chosen_members,
+    from_extra,
+    no_plain_actions,
+    require_within_limit,
+)
+from quickstudy.extras.demos.roles import Columns
 
 _JPEG_START = b"\xff\xd8\xff"
 
@@ -18,16 +23,14 @@ def minari_episode(
 ) -> Episode:
     """`image_sizes` gathers the bytes of the dataset's decoded images."""
     if "actions" not in arrays:
-        raise InputError(
-            f"{name} has no plain actions. A Dict or a Tuple of them is not supported."
-        )
+        raise no_plain_actions(name)
     members = {
         re.sub(r"(^|/)_index_", r"\1", path.partition("/")[2]): values
         for path, values in arrays.items()
         if path.partition("/")[0] == "observations"
     }
-    keys = picked(name, list(members), columns["obs"]) if "obs" in columns else list(members)
-    decoded = {key: _decoded(name, members[key], image_sizes) for key in keys}
+    chosen = chosen_members(name, members, columns)
+    decoded = {key: _decoded(name, x, image_sizes) for key, x in chosen.items()}
     terminated = bool(arrays["terminations"].reshape(-1)[-1])
     return Episode(decoded.get("", decoded), arrays["actions"], arrays["rewards"], terminated)
 

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -19,30 +19,33 @@ from quickstudy.extras.demos.episodes import (
     Episode,
     damage_reported,
     guess,
+    numeric,
     require_within_limit,
 )
 from quickstudy.extras.demos.roles import ENDINGS, Columns, Roles, find_roles
-from quickstudy.extras.demos.steps import ArrayTable, numeric, split_episodes
+from quickstudy.extras.demos.steps import ArrayTable, split_episodes
 
 VERSION_KEY, VERSION = "quickstudy_format", 1
 
+Loaders = dict[str, Callable[[], np.ndarray]]
+
 
 def read_npz(name: str, path: Path, columns: Columns, alone: bool = False) -> Demonstrations:
-    """`alone` says that it is one episode, unless it marks more."""
+    """`alone` says that the file is one episode, unless it marks more."""
     with damage_reported(name, "npz file"), zipfile.ZipFile(path) as archive:
         require_within_limit(name, sum(member.file_size for member in archive.infolist()))
-        arrays = _Arrays(name, archive)
-        if VERSION_KEY in arrays and arrays[VERSION_KEY] > VERSION:
+        arrays = _archived(name, archive)
+        if VERSION_KEY in arrays and arrays[VERSION_KEY]() > VERSION:
             raise InputError(f"{name} is from a newer quickstudy. Upgrade quickstudy.")
         if {"obs", "acts", "indices"} <= arrays.keys():
             return Demonstrations(name, "imitation", _imitation(name, arrays, columns))
         if len(arrays) == 1:
-            arrays[next(iter(arrays))]  # often a pickled dict, which is then the thing to say
+            arrays[next(iter(arrays))]()  # often a pickled dict, whose refusal is the clearer one
         roles = find_roles(name, list(arrays), columns)
-        episodes = array_episodes(name, {key: arrays[key] for key in roles.names}, roles, alone)
+        episodes = array_episodes(name, {key: arrays[key]() for key in roles.names}, roles, alone)
         kind = "baselines" if "ep_rets" in arrays else "npz"
         if "episode_returns" in arrays and "episode_starts" in arrays:
-            _require_returns(name, episodes, arrays["episode_returns"])
+            _require_returns(name, episodes, arrays["episode_returns"]())
             kind = "stable-baselines"
         return Demonstrations(name, kind, episodes, roles=roles)
 
@@ -50,17 +53,17 @@ def read_npz(name: str, path: Path, columns: Columns, alone: bool = False) -> De
 def read_array_files(name: str, files: list[Path], columns: Columns) -> Demonstrations:
     """An episode whose arrays are spread over files, such as obs.npy and actions.npy."""
     with damage_reported(name, "array file"), contextlib.ExitStack() as stack:
-        loaders: dict[str, Callable[[], np.ndarray]] = {}
+        loaders: Loaders = {}
         for file in files:
             if file.suffix.lower() == ".npy":
                 loaders[file.stem] = partial(_array, name, file.stem, partial(file.open, "rb"))
             else:
-                own = _Arrays(name, stack.enter_context(zipfile.ZipFile(file)))
+                own = _archived(name, stack.enter_context(zipfile.ZipFile(file)))
                 for key in own:
                     is_nameless = len(own) == 1 and key in ("arr_0", "data")
                     if (known_as := file.stem if is_nameless else key) in loaders:
                         known_as = f"{file.name}:{key}"
-                    loaders[known_as] = partial(own.__getitem__, key)
+                    loaders[known_as] = own[key]
         roles, arrays = find_roles(name, list(loaders), columns), {}
         for key in roles.names:
             arrays[key] = loaders[key]()
@@ -85,30 +88,24 @@ def for_each_step(
 def array_episodes(
     name: str, arrays: dict[str, np.ndarray], roles: Roles, alone: bool = False
 ) -> list[Episode]:
-    """Of arrays [steps, ...] or [episodes, steps, ...]."""
+    """The episodes in arrays [steps, ...] or [episodes, steps, ...]."""
     arrays, roles = for_each_step(arrays, roles)
-    obs, actions = (arrays[next(iter(roles.vectors[x].values()))[0]] for x in ("obs", "action"))
+    obs, actions = (arrays[roles.columns_of(x)[0]] for x in ("obs", "action"))
     scalars = [arrays[column] for column in roles.scalars.values()]
     if scalars:
         stacked = scalars[0].ndim > 1 and scalars[0].shape[1] > 1
     else:
         stacked = min(obs.ndim - 1, actions.ndim) > 1 and obs.shape[1] - actions.shape[1] in (0, 1)
     if not stacked:
-        if alone and roles.scalars.keys() <= {"reward"}:
-            arrays[""] = np.zeros(actions.shape[:1])
-            roles = roles._replace(scalars={**roles.scalars, "episode": ""})
-        return split_episodes(ArrayTable(name, arrays), roles)
+        as_one = alone and roles.scalars.keys() <= {"reward"}
+        return split_episodes(ArrayTable(name, arrays), roles, as_one=as_one)
 
     _require_episode_in_each_row(name, arrays, roles)
-    own = roles._replace(scalars={**roles.scalars, "episode": ""})
     tables = (
-        ArrayTable(
-            f"{name}, episode {number}",
-            {key: x[number] for key, x in arrays.items()} | {"": np.zeros(actions.shape[1])},
-        )
+        ArrayTable(f"{name}, episode {number}", {key: x[number] for key, x in arrays.items()})
         for number in range(len(actions))
     )
-    return [episode for table in tables for episode in split_episodes(table, own)]
+    return [episode for table in tables for episode in split_episodes(table, roles, as_one=True)]
 
 
 def _require_episode_in_each_row(name: str, arrays: dict[str, np.ndarray], roles: Roles) -> None:
@@ -152,31 +149,16 @@ def _are_padded(obs: np.ndarray, actions: np.ndarray) -> bool:
     return bool(has_fractions and not (is_used[0] | is_used[1]).all())
 
 
-class _Arrays(Mapping[str, np.ndarray]):
-    """Reads only the arrays that are asked for, so a pickle among the others does no harm."""
-
-    def __init__(self, name: str, archive: zipfile.ZipFile) -> None:
-        self._name, self._archive = name, archive
-        names = archive.namelist()
-        self._keys = [x.removesuffix(".npy") for x in names if x.endswith(".npy")]
-        if any(x.endswith((".pkl", ".pth")) for x in names):
-            raise InputError(f"{name} is a saved model or a PyTorch pickle. {PICKLE_ADVICE}")
-        if "[Content_Types].xml" in names or "content.xml" in names:
-            raise InputError(f"{name} {SPREADSHEET}")
-        if not self._keys:
-            raise InputError(f"{name} is a zip archive without arrays. Unpack it first.")
-
-    def __getitem__(self, key: str) -> np.ndarray:
-        return _array(self._name, key, partial(self._archive.open, key + ".npy"))
-
-    def __contains__(self, key: object) -> bool:
-        return key in self._keys
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._keys)
-
-    def __len__(self) -> int:
-        return len(self._keys)
+def _archived(name: str, archive: zipfile.ZipFile) -> Loaders:
+    """A loader for each array. Only those with a role are read, so a pickle beside them is safe."""
+    names = archive.namelist()
+    if any(x.endswith((".pkl", ".pth")) for x in names):
+        raise InputError(f"{name} is a saved model or a PyTorch pickle. {PICKLE_ADVICE}")
+    if "[Content_Types].xml" in names or "content.xml" in names:
+        raise InputError(f"{name} {SPREADSHEET}")
+    if not (keys := [x.removesuffix(".npy") for x in names if x.endswith(".npy")]):
+        raise InputError(f"{name} is a zip archive without arrays. Unpack it first.")
+    return {key: partial(_array, name, key, partial(archive.open, f"{key}.npy")) for key in keys}
 
 
 def _array(name: str, key: str, opened: Callable[[], IO[Any]]) -> np.ndarray:
@@ -190,10 +172,10 @@ def _array(name: str, key: str, opened: Callable[[], IO[Any]]) -> np.ndarray:
         return npy.read_array(file, allow_pickle=False)
 
 
-def _imitation(name: str, arrays: _Arrays, columns: Columns) -> list[Episode]:
-    """Its `terminal` is also true at a time limit, so it says nothing."""
-    read = {key: arrays[key] for key in ("obs", "acts", "rews") if key in arrays}
-    cuts, steps = arrays["indices"].astype(np.int64), len(read["acts"])
+def _imitation(name: str, arrays: Loaders, columns: Columns) -> list[Episode]:
+    """The imitation library's `terminal` is also true at a time limit, so it is not read."""
+    read: dict[str, Any] = {key: arrays[key]() for key in ("obs", "acts", "rews") if key in arrays}
+    cuts, steps = arrays["indices"]().astype(np.int64), len(read["acts"])
     if (np.diff([0, *cuts, steps]) < 1).any():
         raise InputError(f"{name} is damaged: its indices do not rise within its {steps} steps.")
     read["episode"] = np.searchsorted(cuts, np.arange(steps), side="right")

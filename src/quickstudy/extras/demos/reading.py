@@ -2,23 +2,45 @@
 
 import json
 import os
+import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from quickstudy.core.errors import InputError
+from quickstudy.core.errors import InputError, warn
 from quickstudy.extras.demos import arrow_files
 from quickstudy.extras.demos.episodes import (
     Demonstrations,
     Episode,
     SequenceGuess,
     UnmarkedEpisode,
+    checked,
     damage_reported,
+    observation_bytes,
+    require_alike,
     require_within_limit,
 )
-from quickstudy.extras.demos.folders import checked, read_file, read_folder_of_files
-from quickstudy.extras.demos.roles import Columns, checked_columns, require_only
+from quickstudy.extras.demos.formats import read_file
+from quickstudy.extras.demos.npz_file import read_array_files
+from quickstudy.extras.demos.roles import (
+    Columns,
+    MissingRole,
+    checked_columns,
+    listed,
+    natural_order,
+    plain_name,
+    require_only,
+    series_of,
+    stem,
+)
+
+_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".npz", ".npy", ".hdf5", ".h5", ".parquet")
+_DEEPEST = 3  # levels of folders that are searched
+
+Reader = Callable[[Columns], Demonstrations]
+Part = tuple[Demonstrations, Reader]  # with the way to read it again, in another order
 
 
 def read_episodes(
@@ -44,7 +66,7 @@ def read_demonstrations(
     name, path, roles = str(source), Path(source).expanduser(), checked_columns(columns)
     try:
         read = _read_folder if path.is_dir() else read_file
-        return checked(read(name, path, roles, horizon))
+        return checked(_noting_left_out(read(name, path, roles, horizon)))
     except OSError as error:
         raise InputError(f"Cannot read {name}: {error.strerror}. Check the path.") from error
 
@@ -54,8 +76,8 @@ def read_in_sequence(
     columns: Mapping[str, str | Sequence[str]] | None,
     horizon: int,
 ) -> Demonstrations:
-    """For a use that takes each step as the outcome of the one before. A guess at that is refused,
-    unless it is only that a table is one episode, and it is no longer than one."""
+    """For adapting, which takes each step as the outcome of the one before. A guess at the steps'
+    order is refused, except that an unmarked table within the horizon is one episode."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", SequenceGuess)
         found = read_demonstrations(source, columns, horizon)
@@ -84,8 +106,12 @@ def _read_folder(name: str, path: Path, columns: Columns, horizon: int | None) -
         return Demonstrations(name, "imitation", arrow_files.read_imitation_tables(name, path))
     if (path / "checkpoints").is_dir():
         raise InputError(f"{name} is a run. Record its episodes with `quickstudy demos record`.")
-
-    return read_folder_of_files(name, path, columns, horizon)
+    try:  # its own files if they hold episodes, and otherwise those of the folders in it
+        return _gathered(name, path, [path], columns, horizon)
+    except MissingRole:
+        if not (folders := _folders_below(name, path)):
+            raise
+    return _gathered(name, path, folders, columns, horizon)
 
 
 def _require_all_episodes(found: Demonstrations, metadata: Path) -> None:
@@ -96,3 +122,131 @@ def _require_all_episodes(found: Demonstrations, metadata: Path) -> None:
             total = json.loads(metadata.read_bytes()).get("total_episodes", 0)
             if total > len(found.episodes):
                 raise ValueError(f"it has {len(found.episodes)} of its {total} episodes")
+
+
+def _gathered(
+    name: str, root: Path, folders: list[Path], columns: Columns, horizon: int | None
+) -> Demonstrations:
+    files = [file for folder in folders for file in _files_in(folder)]
+    if not files:
+        raise MissingRole(
+            f"{name} is no Minari dataset, and has no {', '.join(_SUFFIXES)} files. Give the "
+            "folder that holds them."
+        )
+    require_within_limit(name, sum(file.stat().st_size for file in files))
+    tables = [file for file in files if file.suffix.lower() == ".parquet"]
+    if tables and arrow_files.is_rllib_part(tables[0]):
+        return arrow_files.read_parquet(name, tables, columns)
+
+    parts: list[Demonstrations] = []
+    passed_over: list[Path] = []
+    size = 0
+    for folder in folders:
+        own = str(Path(name, folder.relative_to(root)))
+        for part, read in _parts(own, folder, columns, horizon, passed_over):
+            part = checked(_noting_left_out(part))
+            if parts:
+                require_alike(part.name, part.episodes[0], parts[0].episodes[0])
+                if order := _order_of_first(part, parts[0]):
+                    part = checked(read({**columns, **order}))
+            parts.append(part)
+            size += observation_bytes(part.episodes)
+            require_within_limit(name, size)
+    if names := list(dict.fromkeys(file.name for file in passed_over)):
+        warn(f"In {name}, {listed(names)} is left out, as it has no observations and actions.")
+    formats = "+".join(sorted({part.format for part in parts}))
+    episodes = [episode for part in parts for episode in part.episodes]
+    return Demonstrations(name, formats, episodes, all(part.ordered for part in parts))
+
+
+def _parts(
+    name: str, folder: Path, columns: Columns, horizon: int | None, passed_over: list[Path]
+) -> Iterator[Part]:
+    """A file without steps is passed over, unless it is named like one that has them."""
+    files, series = _files_in(folder), set()
+    problems: dict[Path, MissingRole] = {}
+    for file in (x for x in files if x.suffix.lower() != ".npy"):
+        alone = bool(re.search(r"\d", folder.name + file.stem))
+        read: Reader = partial(
+            read_file, str(Path(name, file.name)), file, horizon=horizon, alone=alone
+        )
+        try:
+            yield read(columns), read
+            series.add(series_of(file.name))
+        except MissingRole as problem:
+            problems[file] = problem
+    arrays = [x for x in files if x.suffix.lower() in (".npy", ".npz")]
+    if not series and len({series_of(x.name) for x in arrays}) > 1:
+        read = partial(read_array_files, name, arrays)
+        yield read(columns), read
+        return
+    if not series and not problems:
+        raise MissingRole(
+            f"{name} has only bare arrays. Save an episode's under their names: "
+            "numpy.savez(file, obs=..., actions=...)"
+        )
+    for file, missing in problems.items():
+        if not series or series_of(file.name) in series:
+            raise missing
+    passed_over += problems
+
+
+def _order_of_first(part: Demonstrations, first: Demonstrations) -> Columns:
+    """The columns of a folder's file that must be rearranged to match those of its first."""
+    order: dict[str, list[str]] = {}
+    if part.roles is None or first.roles is None:
+        return order
+    for role in ("obs", "action"):
+        if role == "obs" and "" not in first.roles.vectors[role]:
+            continue  # members stay apart, under their names
+        own, usual = (each.columns_of(role) for each in (part.roles, first.roles))
+        spelt, wanted = {plain_name(x): x for x in own}, list(map(plain_name, usual))
+        if spelt.keys() == set(wanted):
+            order |= {role: [spelt[x] for x in wanted]} if list(spelt) != wanted else {}
+        elif any(len(set(map(stem, names))) > 1 for names in (own, usual)):
+            raise InputError(
+                f"{part.name} has the columns {listed(own)}, and {first.name} has "
+                f"{listed(usual)}, so they cannot be matched. Give them the same names."
+            )
+    return order
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return [x for x in _entries(folder) if x.suffix.lower() in _SUFFIXES and not x.is_dir()]
+
+
+def _folders_below(name: str, folder: Path, depth: int = _DEEPEST) -> list[Path]:
+    """The numbered folders with files, such as episode_3, perhaps inside an only folder."""
+    inner = [x for x in _entries(folder) if x.is_dir()] if depth else []
+    numbered = [x for x in inner if re.search(r"\d", x.name)] or inner
+    found = {
+        x: [x] if _files_in(x) else _folders_below(str(Path(name, x.name)), x, depth - 1)
+        for x in numbered
+    }
+    filled = [x for x in numbered if found[x]]
+    series = {series_of(x.name) for x in filled}
+    if len(series) > 1:
+        raise InputError(
+            f"{name} has the folders {listed([x.name for x in filled])}, which are not numbered "
+            "under one name. Give the one that holds the episodes."
+        )
+    for each in numbered:
+        if not found[each] and series_of(each.name) in series:
+            raise InputError(f"{Path(name, each.name)} has no episode in it. Mend or delete it.")
+    return [each for below in found.values() for each in below]
+
+
+def _entries(folder: Path) -> list[Path]:
+    shown = (x for x in folder.iterdir() if not x.name.startswith((".", "~", "__MACOSX")))
+    return sorted(shown, key=lambda x: natural_order(x.name))
+
+
+def _noting_left_out(found: Demonstrations) -> Demonstrations:
+    roles = found.roles
+    if roles and (left_out := [x for x in roles.left_out if x not in roles.names]):
+        warn(
+            f"In {found.name}, {listed(left_out)} is not read as part of the observation or the "
+            "action. To take it or to leave it, list their columns in order, as in "
+            "--columns obs=NAME,NAME."
+        )
+    return found

@@ -1,4 +1,7 @@
-"""RLlib's episode format: each row is the state of an episode, or of a piece of one, in msgpack."""
+"""RLlib's own encodings: episodes in msgpack, and arrays packed as base64 of LZ4 of a pickle.
+
+Nothing is unpickled. The numbers of a packed array are copied out of its bytes.
+"""
 
 import base64
 import pickletools
@@ -10,11 +13,33 @@ import numpy as np
 import pyarrow as pa
 
 from quickstudy.core.errors import InputError
-from quickstudy.extras.demos.episodes import Episode, each_member, from_extra, require_within_limit
-from quickstudy.extras.demos.roles import Columns, picked, require_only
+from quickstudy.extras.demos.episodes import (
+    Episode,
+    chosen_members,
+    each_member,
+    from_extra,
+    no_plain_actions,
+    require_within_limit,
+)
+from quickstudy.extras.demos.roles import Columns, require_only
+
+REFUSAL = (
+    "holds pickles of more than plain arrays. Loading one can run any code, so quickstudy never "
+    "does. Have RLlib record flat observations, with output_compress_columns=[]."
+)
+
+_START = "BCJNG"  # LZ4's mark, in base64
+_PIECE_BYTES = 1 << 16
+_MOST_OPCODES = 200
+# The texts in the pickle of an array of numbers, before protocol 5 and from then on.
+_WORDS = re.compile(
+    r"numpy\._?core\.(multiarray _reconstruct numpy ndarray|numeric _frombuffer numpy) "
+    r"(numpy )?dtype (?P<kind>[biuf]\d) (?P<bytes>[<>|])( (?P<order>[CF]))?"
+)
 
 
 def rllib_episodes(name: str, rows: Iterable[bytes], columns: Columns) -> list[Episode]:
+    """Each row is the state of an episode, or of a piece of one."""
     require_only(name, columns, "obs")
     msgpack = from_extra("msgpack", f"{name} has RLlib's episodes, which")
     pieces: dict[Any, list[dict[str, Any]]] = {}
@@ -38,7 +63,7 @@ def rllib_episodes(name: str, rows: Iterable[bytes], columns: Columns) -> list[E
 
 
 def _array(value: dict[Any, Any]) -> Any:
-    """As msgpack-numpy writes one. Its own reader would unpickle an array of objects."""
+    """An array as msgpack-numpy writes it. Its own reader would unpickle objects."""
     if b"nd" not in value:
         return value
     if value.get(b"kind"):
@@ -49,16 +74,13 @@ def _array(value: dict[Any, Any]) -> Any:
 def _piece(name: str, state: dict[str, Any], columns: Columns) -> Episode:
     obs, actions, rewards = (_buffer(state[x]) for x in ("observations", "actions", "rewards"))
     if "" not in actions:
-        raise InputError(
-            f"{name} has no plain actions. A Dict or a Tuple of them is not supported."
-        )
-    if "obs" in columns:
-        obs = {key: obs[key] for key in picked(name, list(obs), columns["obs"])}
+        raise no_plain_actions(name)
+    obs = chosen_members(name, obs, columns)
     return Episode(obs.get("", obs), actions[""], rewards[""], bool(state["is_terminated"]))
 
 
 def _buffer(buffer: dict[str, Any]) -> dict[str, np.ndarray]:
-    """It begins with some steps of the piece before."""
+    """A buffer's arrays by path, without the `lookback` steps of the piece before."""
     if buffer.get("finalized"):
         whole = dict(_leaves(buffer["data"]))
     else:
@@ -82,23 +104,6 @@ def _joined(first: Episode, second: Episode) -> Episode:
     actions = np.concatenate([first.actions, second.actions])
     rewards = np.concatenate([np.asarray(each.rewards) for each in (first, second)])
     return Episode(obs, actions, rewards, second.terminated)
-
-
-# RLlib packs an array as base64 of LZ4 of a pickle. Only its numbers are copied out.
-
-REFUSAL = (
-    "holds pickles of more than plain arrays. Loading one can run any code, so quickstudy never "
-    "does. Have RLlib record flat observations, with output_compress_columns=[]."
-)
-
-_START = "BCJNG"  # LZ4's mark, in base64
-_PIECE_BYTES = 1 << 16
-_MOST_OPCODES = 200
-# The texts in the pickle of an array of numbers, before protocol 5 and from then on.
-_WORDS = re.compile(
-    r"numpy\._?core\.(multiarray _reconstruct numpy ndarray|numeric _frombuffer numpy) "
-    r"(numpy )?dtype (?P<kind>[biuf]\d) (?P<bytes>[<>|])( (?P<order>[CF]))?"
-)
 
 
 def is_packed(value: object) -> bool:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
+from functools import cache
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -53,7 +54,7 @@ class Roles(NamedTuple):
 
 
 class MissingRole(InputError):
-    """These may not be the names of columns at all."""
+    """No observations or actions were found, so the file may hold no steps at all."""
 
 
 def checked_columns(given: Mapping[str, str | Sequence[str]] | None) -> Columns:
@@ -125,8 +126,17 @@ def find_roles(file: object, names: Sequence[str], columns: Columns) -> Roles:
     return roles
 
 
+def has_roles(file: object, names: Sequence[str], columns: Columns) -> bool:
+    """Whether these names include observations and actions, though perhaps with a mistake."""
+    try:
+        find_roles(file, names, columns)
+    except InputError as error:
+        return not isinstance(error, MissingRole)
+    return True
+
+
 def picked(file: object, names: Sequence[str], patterns: Sequence[str]) -> list[str]:
-    """The names that these match, in the patterns' order. One may be a list, or hold a `*`."""
+    """The matching names, in the patterns' order. A pattern may hold commas or a `*`."""
     found = []
     for whole in patterns:
         for pattern in [whole] if whole in names else whole.split(","):
@@ -144,6 +154,11 @@ def picked(file: object, names: Sequence[str], patterns: Sequence[str]) -> list[
 def stem(name: str) -> str:
     """What the columns of one numbered vector share."""
     return re.sub(r"\d+", "", plain_name(name))
+
+
+def series_of(name: str) -> str:
+    """What episode_3 and episode_10 share."""
+    return re.split(r"\d", name.lower(), maxsplit=1)[0]
 
 
 def natural_order(name: object) -> list[int | str]:
@@ -202,5 +217,6 @@ def _members(file: object, names: Sequence[str], prefix: str) -> dict[str, list[
     return {key: [name for _, name in numbered] for key, numbered in members.items()}
 
 
+@cache
 def plain_name(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().lower())

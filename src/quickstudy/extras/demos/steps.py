@@ -1,4 +1,4 @@
-"""From a table with a row for each step to episodes. CSV, JSON Lines, npz and D4RL share this."""
+"""From a table with a row for each step to episodes, whichever format held the table."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,8 +11,10 @@ from quickstudy.extras.demos.episodes import (
     Episode,
     Observations,
     UnmarkedEpisode,
+    flat,
     guess,
     marked_task,
+    numeric,
     on_task,
     rows_of,
     shapes_of,
@@ -20,7 +22,7 @@ from quickstudy.extras.demos.episodes import (
 )
 from quickstudy.extras.demos.roles import Roles, natural_order
 
-# A table with a row for each step, whichever format held it.
+_VAGUE_CLOCKS = ("t", "time")
 
 
 class Table(Protocol):
@@ -57,20 +59,6 @@ class ArrayTable:
         return f"{self.name}, row {row} of {column}"
 
 
-def numeric(what: str, array: np.ndarray) -> np.ndarray:
-    if array.dtype.kind in "SU":
-        raise InputError(
-            f"{what} holds text, such as paths of images. Save the numbers themselves."
-        )
-    if array.dtype.kind not in "biuf" or not array.ndim:
-        raise InputError(f"{what} is not an array of numbers with a row for each step.")
-    return array
-
-
-def flat(array: np.ndarray) -> np.ndarray:
-    return array.reshape(len(array), int(np.prod(array.shape[1:])))
-
-
 def require_finite(table: Table, column: str, excused: np.ndarray | None = None) -> None:
     values = flat(table.numbers(column))
     if np.isfinite(values).all():
@@ -85,17 +73,15 @@ def require_finite(table: Table, column: str, excused: np.ndarray | None = None)
         raise InputError(f"{table.place(row, column)} is {what}. Mend it, or drop its episode.")
 
 
-# From a table with a row for each step to episodes.
-
-_VAGUE_CLOCKS = ("t", "time")
-
-
-def split_episodes(table: Table, roles: Roles, horizon: int | None = None) -> list[Episode]:
-    """`horizon` also ends an episode, for a format that does not mark time limits."""
+def split_episodes(
+    table: Table, roles: Roles, horizon: int | None = None, *, as_one: bool = False
+) -> list[Episode]:
+    """`horizon` also ends an episode, for a format that does not mark time limits. `as_one` gives
+    all rows one episode label, as for a group or a file that holds one episode."""
     actions = np.asarray(_vector(table, roles.vectors["action"], joined=True))
     if not actions.size:
         raise InputError(f"{table.name} has no steps. Record some episodes first.")
-    columns = _Columns(table, roles, actions)
+    columns = _Columns(table, roles, actions, as_one)
     order, starts = columns.episode_rows(horizon)
     observations = _vector(table, roles.vectors["obs"])
     episodes = np.split(order, starts[1:])
@@ -119,9 +105,11 @@ def split_episodes(table: Table, roles: Roles, horizon: int | None = None) -> li
 
 
 class _Columns:
-    """All but the observations, checked."""
+    """The checked columns that say where episodes begin and end, and the rewards."""
 
-    def __init__(self, table: Table, roles: Roles, actions: np.ndarray) -> None:
+    def __init__(self, table: Table, roles: Roles, actions: np.ndarray, as_one: bool) -> None:
+        self._is_labelled = as_one or "episode" in roles.scalars
+        self._label_roles = ("env",) if as_one else ("env", "episode")
         self._table, self._scalars, self._count = table, roles.scalars, len(actions)
         action_columns = roles.columns_of("action")
         self._guessed_clock = "" if "step" in roles.chosen else roles.scalars.get("step", "")
@@ -137,7 +125,7 @@ class _Columns:
         """The rows in the order of episodes, and where in that order each episode starts."""
         groups, clock = self._groups(), self._clock()
         order = np.argsort(groups, kind="stable")
-        if clock is not None and "episode" in self._scalars:  # the rows may have been sorted
+        if clock is not None and self._is_labelled:  # the rows may have been sorted
             by_time = np.lexsort((clock, groups))
             if (np.diff(clock[by_time]).astype(bool) | np.diff(groups[by_time]).astype(bool)).all():
                 if (by_time != order).any():
@@ -147,7 +135,7 @@ class _Columns:
         none = np.zeros(self._count, bool)
         flag = {role: values[order] for role, values in self._flags.items()}
         ended = flag.get("terminated", none) | flag.get("truncated", none) | flag.get("done", none)
-        if "episode" in self._scalars:  # a flag may stay up from a success to the episode's end
+        if self._is_labelled:  # a flag may stay up from a success to the episode's end
             ended = ended & ~np.append(ended[1:], False)
         blank = self._blank[order]
         starts = flag.get("first", none).copy()
@@ -157,7 +145,7 @@ class _Columns:
         starts[2:] |= ended[:-2] & blank[1:-1]
         if clock is not None:
             restarts = self._restarts(clock, order, starts)
-            if "episode" in self._scalars and (restarts & ~starts[1:]).any():
+            if self._is_labelled and (restarts & ~starts[1:]).any():
                 self._warn_of_vague_clock("begins another episode under the same label")
             starts[1:] |= restarts
         elif "step" in self._scalars:
@@ -165,7 +153,7 @@ class _Columns:
         if horizon is not None:
             began = np.maximum.accumulate(np.where(starts, np.arange(self._count), 0))
             starts |= (np.arange(self._count) - began) % horizon == 0
-        marked = self._flags or "episode" in self._scalars or clock is not None
+        marked = self._flags or self._is_labelled or clock is not None
         if self._count > 1 and not marked and horizon is None and "episode" not in self._chosen:
             each = " for each environment" if "env" in self._scalars else ""
             guess(
@@ -177,8 +165,9 @@ class _Columns:
         return order, np.flatnonzero(starts)
 
     def acted(self, rows: np.ndarray) -> np.ndarray:
+        """The rows of an episode that have an action."""
         blank = self._blank[rows]
-        paid = self.rewards is not None and np.nan_to_num(self.rewards[rows[-1]]) != 0
+        paid = self.rewards is not None and abs(self.rewards[rows[-1]]) > 0  # false of NaN
         if blank[:-1].any() or (blank[-1] and (len(rows) == 1 or paid)):
             raise InputError(
                 f"{self._table.place(rows[blank.argmax()], self._action)} is blank or NaN. A row "
@@ -210,9 +199,9 @@ class _Columns:
         return values == 1
 
     def _groups(self) -> np.ndarray:
-        """Numbered in the order in which they first occur."""
+        """A number for each row's environment and episode, in the order of first occurrence."""
         groups = np.zeros(self._count, np.int64)
-        for name in (self._scalars[role] for role in ("env", "episode") if role in self._scalars):
+        for name in (self._scalars[role] for role in self._label_roles if role in self._scalars):
             labels = self._table.labels(name)
             self._require_one_each(name, labels)
             groups = groups * self._count + np.unique(labels, return_inverse=True)[1]
