@@ -3,11 +3,10 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
-# With fewer samples a bootstrap covers far less than it says, and with more it is Student's.
+# With fewer samples a bootstrap covers far less than 95%, and with more it agrees with Student's.
 _BOOTSTRAPPED = range(10, 1001)
 _RESAMPLES = 2000
 
@@ -42,7 +41,7 @@ class Estimate:
 
     @classmethod
     def of_returns(cls, scores: np.ndarray) -> "Estimate":
-        """Returns are often skewed, and bounded on one side. So it is a bootstrap's (BCa)."""
+        """A bootstrap's interval (BCa), since returns are often skewed and bounded on one side."""
         found, samples = cls.of(scores), _samples(scores)
         if len(samples) not in _BOOTSTRAPPED or found.std <= 1e-9 * abs(found.mean):
             return found.within(*sign_bounds(scores))
@@ -86,11 +85,12 @@ class Estimate:
         from scipy import stats
 
         mean, variance = self.mean - other.mean, self.std**2 + other.std**2
-        ends: Any = (None, None) if count < 2 else (mean, mean)
+        low = high = None if count < 2 else mean
         if count > 1 and variance:
-            freedom = (count - 1) / sum((x.std**2 / variance) ** 2 for x in (self, other))
-            ends = map(float, stats.t.interval(0.95, freedom, mean, math.sqrt(variance / count)))
-        low, high = ends
+            # SciPy's test of summaries gives no interval, so it gets samples with these spreads.
+            unit = stats.zscore(np.arange(count), ddof=1)
+            test = stats.ttest_ind(self.std * unit, other.std * unit, equal_var=False)
+            low, high = (mean + float(end) for end in test.confidence_interval())
         return Estimate(mean, low, high, variance**0.5, self.min - other.max, self.max - other.min)
 
     def within(self, least: float, most: float) -> "Estimate":
@@ -99,7 +99,7 @@ class Estimate:
         return replace(self, low=max(self.low, least), high=min(self.high, most))
 
     def sign(self, beyond: float = 0.0) -> int:
-        """1 or -1 if it is clearly above or below zero, by more than `beyond`, and otherwise 0."""
+        """1 or -1 if the interval is above or below zero by more than `beyond`, and otherwise 0."""
         if self.low is None or self.high is None:
             return 0
         return (self.low > beyond) - (self.high < -beyond)
@@ -120,7 +120,7 @@ def sign_bounds(scores: np.ndarray) -> tuple[float, float]:
 
 
 def figure(value: float) -> str:
-    """Two decimals, unless they would hide it."""
+    """Two decimals, or three digits for a very small or very large value."""
     return f"{value + 0.0:.2f}" if not value or 0.1 <= abs(value) < 1e9 else f"{value:.3g}"
 
 

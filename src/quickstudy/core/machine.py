@@ -2,44 +2,36 @@
 
 import atexit
 import contextlib
-import math
 import os
 import shutil
 import stat
 import tempfile
 import threading
-from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import platformdirs
 import psutil
 
 from quickstudy.core.errors import warn
 
-_PROCESS = Path("/proc/self")
+# Where Linux shows a container its own limit, under each version of cgroups.
+_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 IS_COMMAND = threading.Event()  # set if this process is the `quickstudy` command
 
 
 def usable_cores() -> int:
-    """Those that it may run on, or a container's CPU quota, rounded up, if that is lower."""
-    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()]
-    for group in _control_groups("cpu"):
-        # Without a quota, version 2 says "max" and version 1 says -1.
-        match _words(group / "cpu.max") or [
-            *_words(group / "cpu.cfs_quota_us"),
-            *_words(group / "cpu.cfs_period_us"),
-        ]:
-            case [quota, period] if quota.isdigit():
-                limits.append(math.ceil(int(quota) / int(period)))
-    return min(filter(None, limits), default=1)
+    """The cores that this process may run on, within a container's CPU quota."""
+    import joblib  # only now, as every worker imports this module
+
+    return joblib.cpu_count()
 
 
 def usable_memory() -> int:
     """Bytes of physical memory, or a container's limit if that is lower."""
     limits = [psutil.virtual_memory().total]
-    for group in _control_groups("memory"):
-        words = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
-        limits += [int(word) for word in words if word.isdigit()]
+    for file in _MEMORY_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+            limits.append(int(Path(file).read_text()))
     return min(limits)
 
 
@@ -99,30 +91,3 @@ def _require_private(path: Path, may_be_sticky: bool = False) -> None:
                 return
     if writers and not path.is_symlink() and not (may_be_sticky and status.st_mode & stat.S_ISVTX):
         raise SharedFolder(f"other users can write to {path}.")
-
-
-def _control_groups(controller: str) -> Iterator[Path]:
-    """The folders of this process's cgroup and of those around it, whose limits hold too."""
-    own = {}
-    for line in _text(_PROCESS / "cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
-            own["cgroup" if controllers else "cgroup2"] = PurePosixPath(path)
-    for line in _text(_PROCESS / "mountinfo").splitlines():
-        _, _, _, root, mount_point, *_, kind, _, options = line.split(" ")
-        if kind in own and (kind == "cgroup2" or controller in options.split(",")):
-            # A container may have only its own part of the hierarchy mounted.
-            inner = own[kind].relative_to(root if own[kind].is_relative_to(root) else own[kind])
-            yield from (Path(mount_point, group) for group in (inner, *inner.parents))
-
-
-def _words(file: Path) -> list[str]:
-    return _text(file).split()
-
-
-def _text(file: Path) -> str:
-    """Empty where the system has no such file."""
-    try:
-        return os.fsdecode(file.read_bytes())
-    except OSError:
-        return ""
