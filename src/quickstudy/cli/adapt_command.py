@@ -3,12 +3,19 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from quickstudy.cli.options import add_columns, add_run_options, open_agent, open_run, typed_columns
-from quickstudy.cli.parser import Parser, key_values, number
+from quickstudy.cli.options import (
+    add_columns,
+    add_run_options,
+    add_task_option,
+    open_agent,
+    open_run,
+    typed_columns,
+    typed_task,
+)
+from quickstudy.cli.parser import Parser, number
 from quickstudy.core.errors import InputError, shell_word
 from quickstudy.core.options import flag
 from quickstudy.core.tasks import describe_task
-from quickstudy.plants.distributions import parse_literal
 from quickstudy.proof.estimates import estimate_lines, has_estimates
 from quickstudy.runs.agent import Agent, adapt_agent, adapt_from_recorded
 from quickstudy.runs.storage import trust
@@ -19,9 +26,7 @@ from quickstudy.sampling.sampler import sampler_for
 
 def run(arguments: Sequence[str]) -> str:
     parser = Parser("adapt", "RUN [--task KEY=VALUE ...] --out DIR [options]", prints_json=False)
-    parser.add_argument(
-        "--task", nargs="+", action="extend", metavar="KEY=VALUE", help="the task's values"
-    )
+    add_task_option(parser, "the task's values")
     parser.add_argument("--out", metavar="DIR", help="a new run folder")
     parser.add_argument("--stages", type=number, metavar="N", help="(default: as trained)")
     parser.add_argument("--seed", type=number, metavar="N", help="of the episodes (default: 0)")
@@ -34,8 +39,7 @@ def run(arguments: Sequence[str]) -> str:
         parser.error("Say where the adapted run goes, with --out DIR.")
 
     RunFolder(given["out"]).require_unused()
-    texts = key_values("--task", given.get("task", ()))
-    task: Any = {key: parse_literal(text) for key, text in texts.items()}
+    task: Any = typed_task(given)
     if "from" in given:
         return _from_recorded(given, task)
     if "columns" in given:

@@ -6,15 +6,15 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from quickstudy.cli.parser import key_values
+from quickstudy.cli.options import typed_recipe
 from quickstudy.core.errors import InputError, suggestion
 from quickstudy.core.files import read_json, read_text
-from quickstudy.core.options import flag
+from quickstudy.core.options import flag, flagged_fields
 from quickstudy.core.user_code import pin_reference
-from quickstudy.plants.conditions import read_conditions
-from quickstudy.plants.distributions import is_literal, parse_literal
-from quickstudy.plants.recipe import REAL_PLANT, Recipe
+from quickstudy.plants.recipe import Recipe
 from quickstudy.runs.storage.config import config_from_json
+
+RECIPE_KEYS = ("env", *flagged_fields(Recipe))
 
 
 class ConfigFile(NamedTuple):
@@ -38,13 +38,8 @@ def read_config_file(name: str) -> ConfigFile:
     if path.suffix.lower() != ".json" and not text.lstrip().startswith("{"):
         return _from_toml(name, text)
     config = config_from_json(read_json(path), name)
-    groups: tuple[dict[str, Any], ...] = (
-        vars(config.run),
-        vars(config.budget),
-        config.layout.relaunched().settings(),
-        vars(config.inputs),
-    )
-    settings = {key: value for group in groups for key, value in group.items() if value is not None}
+    groups = vars(config.run) | vars(config.budget) | config.layout.relaunched().settings()
+    settings = {key: x for key, x in (groups | vars(config.inputs)).items() if x is not None}
     options = dict(config.options)
     return ConfigFile(
         name,
@@ -89,35 +84,13 @@ def _from_toml(name: str, text: str) -> ConfigFile:
     for key in ("algorithm", "env", "out"):
         if not isinstance(settings.get(key, ""), str):
             raise InputError(f"In {name}, {key} must be text in quotes.")
-    recipe = Recipe(
-        env=settings.pop("env", None),
-        env_args=_pairs(name, "env_arg", settings.pop("env_arg", {})),
-        vary=_pairs(name, "vary", settings.pop("vary", {})),
-        vary_ood=_pairs(name, "vary_ood", settings.pop("vary_ood", {})),
-        horizon=settings.pop("horizon", None),
-        reset_seed=settings.pop("reset_seed", None),
-        reveal_task=settings.pop("reveal_task", False),
-        multi_agent=settings.pop("multi_agent", None),
-        discount_rate=settings.pop("discount_rate", None),
-        conditions=read_conditions(settings.pop("conditions", None)),
-        on_failure=settings.pop("on_failure", None),
-        on_end=settings.pop("on_end", None),
-        allow_no_effect=settings.pop("allow_no_effect", False),
-        hide_reward=settings.pop("hide_reward", False),
-        **{name: settings.pop(name, None) for name in REAL_PLANT},
-    )
+    for key in ("vary", "vary_ood"):
+        if isinstance(settings.get(key), dict):
+            settings[key] = _dotted(settings[key])
+    recipe = typed_recipe(settings, f"In {name}, ")
+    settings = {key: x for key, x in settings.items() if key not in RECIPE_KEYS}
     algorithm, import_path = pin_reference(settings.pop("algorithm", ""))
     return ConfigFile(name, algorithm or None, import_path, {}, recipe.pinned(), settings)
-
-
-def _pairs(name: str, setting: str, value: Any) -> dict[str, Any]:
-    """A table, or KEY=VALUE texts as on the command line."""
-    if not is_literal(value):
-        raise InputError(f"In {name}, {flag(setting)} holds a date. Put it in quotes.")
-    if isinstance(value, dict):
-        return value if setting == "env_arg" else _dotted(value)
-    texts = key_values(f"In {name}, {flag(setting)}", value if isinstance(value, list) else [value])
-    return {key: parse_literal(x) if setting == "env_arg" else x for key, x in texts.items()}
 
 
 def _dotted(table: dict[str, Any]) -> dict[str, Any]:

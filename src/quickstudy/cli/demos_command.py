@@ -73,10 +73,8 @@ def _record(parser: Parser, arguments: Sequence[str]) -> str:
         parser.error("Say where the episodes go, with --out FILE.")
 
     count = checked_value("episodes", given.pop("episodes", 10), int, at_least=1, at_most=10**6)
-    path, options = (
-        require_writable(given["out"]),
-        take_options(EvalOptions, {"deterministic": False} | given | {"tasks": count}),
-    )
+    path = require_writable(given["out"])
+    options = take_options(EvalOptions, {"deterministic": False} | given | {"tasks": count})
     agent, family, layout = open_run(given)
     played = play_episodes(agent, family, layout, options)
     write_episodes(path, played.episodes, family.spec)

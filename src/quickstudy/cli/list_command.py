@@ -31,16 +31,8 @@ def run(arguments: Sequence[str]) -> str:
         lines += [f"  {'':12}also {', '.join(aliases[name])}"] * bool(aliases[name])
     lines += [f"  With extras: {', '.join(meta_world.NAMES)}, gymnax/ID", "", "Presets"]
     for preset in PRESETS:
-        lines += [
-            f"  {preset.name}",
-            textwrap.fill(
-                _flags(preset.settings),
-                100,
-                initial_indent=" " * 6,
-                subsequent_indent=" " * 6,
-                break_on_hyphens=False,
-            ),
-        ]
+        flags = textwrap.wrap(_flags(preset.settings), 94, break_on_hyphens=False)
+        lines += [f"  {preset.name}", *(f"      {line}" for line in flags)]
     return "\n".join(lines)
 
 

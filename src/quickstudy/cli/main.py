@@ -12,8 +12,7 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any, TextIO
 
-from quickstudy.cli import supervisor
-from quickstudy.cli.commands import COMMANDS
+from quickstudy.cli import COMMANDS, supervisor
 from quickstudy.cli.display import displayed
 from quickstudy.core import activity, watchdog
 from quickstudy.core.activity import Interrupts

@@ -1,8 +1,8 @@
-"""The groups of flags that several commands share."""
+"""The groups of flags that several commands share: `add_*` declares one, and `typed_*` reads it."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple, get_args
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
 
 import jax
 
@@ -11,19 +11,16 @@ from quickstudy.core import watchdog
 from quickstudy.core.errors import InputError
 from quickstudy.core.family import Family
 from quickstudy.core.machine import usable_cores
-from quickstudy.core.options import flag
-from quickstudy.core.teams import Mode
+from quickstudy.core.options import flag, flagged_fields
 from quickstudy.plants.conditions import read_conditions
-from quickstudy.plants.distributions import parse_distribution, parse_literal
-from quickstudy.plants.recipe import REAL_PLANT, OnEnd, OnFailure, Recipe
+from quickstudy.plants.distributions import is_literal, parse_literal
+from quickstudy.plants.recipe import Recipe
 from quickstudy.proof.baselines.baseline import Baseline, baselines_of
 from quickstudy.runs.agent import Agent, load, reopen_algorithm_class, reopen_family
 from quickstudy.runs.storage import trust
 from quickstudy.runs.storage.config import Budget, Config, Inputs
 from quickstudy.runs.storage.folder import RunFolder
 from quickstudy.sampling.layout import LAYOUT_SETTINGS, TIMEOUT_CONFLICT, Layout
-
-# The flags that name an environment and say what varies.
 
 ENV_HELP = (
     "a built-in family, a Gymnasium or PettingZoo id, metaworld/ML10, file.py:Class or "
@@ -34,44 +31,7 @@ ENV_HELP = (
 def add_environment_options(
     parser: Parser, skip: Collection[str] = (), *, sampling: bool = True
 ) -> None:
-    group = parser.add_argument_group("environment")
-    for name, metavar, text in (
-        ("--env-arg", "KEY=VALUE", "a fixed value, for any key that --vary takes"),
-        ("--vary", "KEY=DIST", "a constructor argument, an attribute, a path inside either, or "
-         "reset.KEY, to draw for each task from uniform(a,b), loguniform(a,b), normal(m,s), "
-         "choice(a,b,...) or scale(a,b), which multiplies its own value"),
-        ("--vary-ood", "KEY=DIST", "the same, for the ood split"),
-    ):  # fmt: skip
-        group.add_argument(name, action="append", metavar=metavar, help=f"{text}; repeatable")
-    text = "measured units: a CSV file with a row for each, and a column for each key"
-    group.add_argument("--conditions", metavar="FILE", help=text)
-    text = "train although an action, or every key, had no effect in trial episodes"
-    group.add_argument("--allow-no-effect", action="store_true", help=text)
-    text = "what an exception or NaN from step does: stop the run (the default), or end the episode"
-    group.add_argument("--on-failure", metavar="|".join(get_args(OnFailure)), help=text)
-    text = "what terminated means; a failure is charged the worst reward for each step that is left"
-    group.add_argument("--on-end", metavar="|".join(get_args(OnEnd)), help=text)
-    group.add_argument("--horizon", type=number, metavar="N", help="most steps in an episode")
-    group.add_argument(
-        "--reset-seed", type=number, metavar="N", help="start every episode from the same state"
-    )
-    group.add_argument(
-        "--reveal-task", action="store_true", help="add the task's values to each observation"
-    )
-    text = "never give the controller the reward; training still uses it"
-    group.add_argument("--hide-reward", action="store_true", help=text)
-    for name, metavar, text in (
-        ("--sensor-noise", "X", "the standard deviation of noise on the observation, in its own "
-         "units: a number, a list with one for each column, or a distribution"),
-        ("--action-delay", "N", "steps until an action reaches the plant, or a distribution"),
-        ("--redraw-every", "N", "inside an episode, the conditions jump to a new draw so often"),
-        ("--drift", "N", "inside an episode, they glide to a new draw over so many steps"),
-    ):  # fmt: skip
-        group.add_argument(name, type=number, metavar=metavar, help=text)
-    text = "one joint policy, one that all share (the default, where spaces agree), or one each"
-    group.add_argument("--multi-agent", metavar="|".join(get_args(Mode)), help=text)
-    text = "discount by exp(-R × elapsed time), in place of --gamma"
-    group.add_argument("--discount-rate", type=number, metavar="R", help=text)
+    parser.add_options("environment", Recipe, negatable=False)
     if sampling:
         group = parser.add_options("sampling", Layout)
         if "num_envs" not in skip:
@@ -80,9 +40,9 @@ def add_environment_options(
 
 
 def claimed(layout: Layout, minutes: float | None = None) -> Layout:
-    """Call this before JAX computes anything: its first array takes most of a GPU's memory.
+    """Apply the layout's device and timeout to the rest of the command.
 
-    Its timeout then holds for the rest of the command.
+    Call this before JAX computes anything: its first array takes most of a GPU's memory.
     """
     if layout.conflicts:
         raise InputError(TIMEOUT_CONFLICT)
@@ -93,33 +53,32 @@ def claimed(layout: Layout, minutes: float | None = None) -> Layout:
     return layout
 
 
-def typed_recipe(given: Mapping[str, Any]) -> Recipe:
-    """What the flags say. `env` is None if they name no environment."""
-
-    def pairs(name: str, read: Any) -> dict[str, Any]:
-        values = key_values(flag(name), given.get(name, ()))
-        return {key: read(text) for key, text in values.items()}
-
-    return Recipe(
-        env=given.get("env"),
-        env_args=pairs("env_arg", parse_literal),
-        vary=pairs("vary", parse_distribution),
-        vary_ood=pairs("vary_ood", parse_distribution),
-        horizon=given.get("horizon"),
-        reset_seed=given.get("reset_seed"),
-        reveal_task="reveal_task" in given,
-        multi_agent=given.get("multi_agent"),
-        discount_rate=given.get("discount_rate"),
-        conditions=read_conditions(given.get("conditions")),
-        on_failure=given.get("on_failure"),
-        on_end=given.get("on_end"),
-        allow_no_effect="allow_no_effect" in given,
-        hide_reward="hide_reward" in given,
-        **{name: given.get(name) for name in REAL_PLANT},
-    )
+def typed_recipe(given: Mapping[str, Any], where: str = "") -> Recipe:
+    """From flags, or from a TOML file that `where` names. `env` is None if none is named."""
+    values: dict[str, Any] = {}
+    for name, field in flagged_fields(Recipe).items():
+        if name in given:
+            read, value = field.metadata.get("read"), given[name]
+            values[field.name] = _keyed(where + flag(name), value, read) if read else value
+    values["conditions"] = read_conditions(given.get("conditions"))
+    return Recipe(given.get("env"), **values)
 
 
-# What the commands that take a RUN share.
+def _keyed(option: str, given: Any, read: Callable[[str], Any] = str) -> dict[str, Any]:
+    """From KEY=VALUE texts, or from a TOML file's table."""
+    if not is_literal(given):
+        raise InputError(f"{option} holds a date. Put it in quotes.")
+    if isinstance(given, dict):
+        return given
+    return {key: read(text) for key, text in key_values(option, _as_list(given)).items()}
+
+
+def add_task_option(parser: Parser, text: str) -> None:
+    parser.add_argument("--task", nargs="+", action="extend", metavar="KEY=VALUE", help=text)
+
+
+def typed_task(given: Mapping[str, Any]) -> dict[str, Any]:
+    return _keyed("--task", given.get("task", ()), parse_literal)
 
 
 class OpenRun(NamedTuple):
@@ -128,14 +87,18 @@ class OpenRun(NamedTuple):
     layout: Layout
 
 
-def add_run_options(parser: Parser, *, checkpoint: bool = True) -> None:
+def add_run_options(parser: Parser, *, checkpoint: bool = True, environment: bool = True) -> None:
     parser.add_argument("run", nargs="?", metavar="RUN", help="a run folder")
     if checkpoint:
         text = "best (the default), last, or an iteration that --keep-every kept"
         parser.add_argument("--checkpoint", metavar="NAME", help=text)
-    parser.add_argument("--env", metavar="ENV", help="in place of the run's own environment")
+    text = "in place of the run's own environment"
+    parser.add_argument(
+        "--env", metavar="ENV", help=text if environment else f"to distil on, {text}"
+    )
     parser.add_argument("--trust", action="store_true", help="run the code that the run names")
-    add_environment_options(parser)
+    if environment:
+        add_environment_options(parser)
 
 
 def run_folder(given: Mapping[str, Any]) -> RunFolder:
@@ -165,9 +128,6 @@ def typed_layout(config: Config, given: Mapping[str, Any]) -> Layout:
     return claimed(config.layout.relaunched(**typed), Budget(minutes=given.get("minutes")).minutes)
 
 
-# The flags that ask for more proof: a user's own controller, limits, and a long run.
-
-
 def add_proof_options(parser: Parser, run_for: str = "") -> None:
     group = parser.add_argument_group("proof")
     for name, metavar, text in (
@@ -184,11 +144,8 @@ def add_proof_options(parser: Parser, run_for: str = "") -> None:
 
 
 def typed_baselines(given: Mapping[str, Any]) -> list[Baseline]:
-    """A config file may give a table of arguments."""
-    arguments, named = given.get("baseline_arg", ()), listed_baselines(given)
-    if not isinstance(arguments, Mapping):
-        arguments = key_values("--baseline-arg", _as_list(arguments))
-    baselines = baselines_of(named, arguments)
+    named = listed_baselines(given)
+    baselines = baselines_of(named, _keyed("--baseline-arg", given.get("baseline_arg", ())))
     for each in named:
         trust.remember(trust.baseline_code(each))
     return baselines
@@ -200,9 +157,6 @@ def listed_baselines(given: Mapping[str, Any]) -> list[str]:
 
 def _as_list(given: Any) -> list[Any]:
     return list(given) if isinstance(given, list | tuple) else [given]
-
-
-# The flags for demonstrations, and for a policy or skills to start from.
 
 
 def add_columns(parser: Any) -> None:
@@ -223,17 +177,13 @@ def add_input_options(parser: Parser, *, init: bool = True) -> None:
 
 
 def typed_columns(settings: Mapping[str, Any]) -> dict[str, Any] | None:
-    """A config file may give a table."""
-    given = settings.get("columns") or ()
-    if not isinstance(given, Mapping):
-        return (
-            key_values("--columns", given if isinstance(given, list | tuple) else [given]) or None
-        )
-    return {role: list(map(str, x)) if isinstance(x, list) else str(x) for role, x in given.items()}
+    given = _keyed("--columns", settings.get("columns") or ())
+    names = {k: list(map(str, x)) if isinstance(x, list) else str(x) for k, x in given.items()}
+    return names or None
 
 
 def typed_out(settings: Mapping[str, Any]) -> str | None:
-    """An empty one is most likely a shell variable that was never set."""
+    """An empty --out is most likely a shell variable that was never set."""
     if settings.get("out") == "":
         raise InputError("--out is empty. Name a folder, or leave it out.")
     return settings.get("out")

@@ -8,9 +8,9 @@ import typing
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal, NoReturn
 
-from quickstudy.cli.commands import COMMANDS
+from quickstudy.cli import COMMANDS
 from quickstudy.core.errors import InputError, suggestion
-from quickstudy.core.options import Unchosen, flag, option_types
+from quickstudy.core.options import Unchosen, flag, flagged_fields, option_types
 
 
 class HelpWanted(Exception):
@@ -33,21 +33,28 @@ class Parser(argparse.ArgumentParser):
         if prints_json:
             self.add_argument("--json", action="store_true", help="print one JSON document")
 
-    def add_options(self, title: str, options: type, skip: Collection[str] = ()) -> Any:
-        """A group with a flag for each field of a dataclass."""
+    def add_options(
+        self, title: str, options: type, skip: Collection[str] = (), *, negatable: bool = True
+    ) -> Any:
+        """A group with a flag for each field of a dataclass. `negatable` adds each --no-FLAG."""
         group, kinds = self.add_argument_group(title), option_types(options)
-        for field in dataclasses.fields(options):
-            if field.name in skip or "derived" in field.metadata:
+        for name, field in flagged_fields(options).items():
+            if name in skip:
                 continue
-            if flag(field.name) in self._option_string_actions:
-                raise InputError(f"{title} cannot use the name {field.name}: the command has it.")
-            text = field.metadata.get("help", "")
-            if isinstance(field.default, Unchosen):
+            if flag(name) in self._option_string_actions:
+                raise InputError(f"{title} cannot use the name {name}: the command has it.")
+            text, details = field.metadata.get("help", ""), _reading(kinds[field.name])
+            if kinds[field.name] is bool and not negatable:
+                details = {"action": "store_true"}
+            elif isinstance(field.default, Unchosen):
                 text += f" (default: {field.default.help})"
             elif field.default not in (None, dataclasses.MISSING):
                 text += f" (default: {as_typed(field.default)})"
-            details = _reading(kinds[field.name])
-            group.add_argument(flag(field.name), help=text.replace("%", "%%"), **details)
+            if "read" in field.metadata:
+                details["action"] = "append"
+            if metavar := field.metadata.get("metavar"):
+                details["metavar"] = metavar
+            group.add_argument(flag(name), help=text.replace("%", "%%"), **details)
         return group
 
     def add_aliases(self, aliases: Mapping[str, str]) -> None:
@@ -59,7 +66,7 @@ class Parser(argparse.ArgumentParser):
             group.add_argument(flag(alias), dest=name, help=f"is {flag(name)}", **details)
 
     def flags(self) -> list[str]:
-        """By their names in what `parse` gives."""
+        """The flags' names, as `parse` gives them."""
         return [action.dest for action in self._actions]
 
     def parse(self, arguments: Sequence[str]) -> dict[str, Any]:
@@ -82,6 +89,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def key_values(option: str, pairs: Iterable[Any]) -> dict[str, str]:
+    """From KEY=VALUE texts. `option` begins a refusal."""
     values: dict[str, str] = {}
     for pair in pairs:
         key, equals, value = (part.strip() for part in str(pair).partition("="))

@@ -2,13 +2,18 @@
 
 from collections.abc import Sequence
 
-from quickstudy.cli.options import add_run_options, open_run, run_folder, typed_recipe
-from quickstudy.cli.parser import Parser, key_values, number
+from quickstudy.cli.options import (
+    add_run_options,
+    add_task_option,
+    open_run,
+    run_folder,
+    typed_recipe,
+    typed_task,
+)
+from quickstudy.cli.parser import Parser, number
 from quickstudy.cli.progress import progress_display
-from quickstudy.core.errors import listed, warn
+from quickstudy.core.errors import import_extra, listed, warn
 from quickstudy.core.options import flag, take_options
-from quickstudy.extras.play.scene import require_module
-from quickstudy.plants.distributions import parse_literal
 from quickstudy.plants.recipe import REAL_PLANT
 from quickstudy.proof.held_out import EvalOptions
 
@@ -17,8 +22,7 @@ def run(arguments: Sequence[str]) -> str:
     parser = Parser("play", "RUN [--video FILE] [options]", prints_json=False)
     parser.add_argument("--video", metavar="FILE", help="write a .gif or .mp4, and open no window")
     parser.add_argument("--loop", action="store_true", help="repeat until the window is closed")
-    text = "the task's values (default: a test task, or an adapted run's own)"
-    parser.add_argument("--task", nargs="+", action="extend", metavar="KEY=VALUE", help=text)
+    add_task_option(parser, "the task's values (default: a test task, or an adapted run's own)")
     text = "of adaptation (default: as trained, or none for an adapted run)"
     parser.add_argument("--stages", type=number, metavar="N", help=text)
     text = "show the likeliest actions; adapting still explores"
@@ -30,19 +34,15 @@ def run(arguments: Sequence[str]) -> str:
         if first in given and second in given:
             parser.error(f"--{second} would have no effect beside --{first}. Drop one of them.")
     options = take_options(EvalOptions, {"deterministic": False} | given | {"tasks": 1})
-    texts = key_values("--task", given.get("task", ()))
-    values = {key: parse_literal(text) for key, text in texts.items()}
-    run_folder(given).read_config()
+    values, config = typed_task(given), run_folder(given).read_config()
 
-    require_module("PIL", "play")  # which these import
+    import_extra("PIL", "play", "play needs the play extra")  # before the modules that import it
     from quickstudy.extras.play import episodes, montage
-    from quickstudy.extras.play import montage as video
-    from quickstudy.extras.play import montage as window
 
-    path = video.checked_destination(given["video"]) if "video" in given else None
+    path = montage.checked_destination(given["video"]) if "video" in given else None
     if path is None:
-        window.require_display()
-    recipe = run_folder(given).read_config().recipe.overlaid(typed_recipe(given))
+        montage.require_display()
+    recipe = config.recipe.overlaid(typed_recipe(given))
     if recipe.real_plant:
         warn(f"play shows the simulator as it is, without {listed(map(flag, recipe.real_plant))}.")
     agent, family, layout = open_run(given | dict.fromkeys(REAL_PLANT, 0))
@@ -57,8 +57,8 @@ def run(arguments: Sequence[str]) -> str:
         steps, total, _ = reel.frames[-1]
         lines.append(f"{reel.label}: return {total:,.2f} in {steps:,} step{'s' * (steps > 1)}")
     if path is None:
-        window.show(montage.Montage(film), loop="loop" in given)
+        montage.show(montage.Montage(film), loop="loop" in given)
     else:
         lines.append(f"{'Replaced' if path.exists() else 'Wrote'} {given['video']}")
-        video.write_video(montage.Montage(film), path)
+        montage.write_video(montage.Montage(film), path)
     return "\n".join(lines)

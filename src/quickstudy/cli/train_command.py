@@ -4,7 +4,12 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
-from quickstudy.cli.config_file import ConfigFile, read_config_file, with_known_settings
+from quickstudy.cli.config_file import (
+    RECIPE_KEYS,
+    ConfigFile,
+    read_config_file,
+    with_known_settings,
+)
 from quickstudy.cli.options import (
     ENV_HELP,
     add_environment_options,
@@ -22,7 +27,6 @@ from quickstudy.core.user_code import pin_reference
 from quickstudy.learning.registry import ALGORITHMS, algorithm_class, option_aliases
 from quickstudy.plants.checks.refusals import refuse_ignored
 from quickstudy.plants.families import make_family
-from quickstudy.plants.recipe import REAL_PLANT
 from quickstudy.runs.configure import configure
 from quickstudy.runs.run import prepare_run
 from quickstudy.runs.settings import layered, require_spread_used
@@ -56,7 +60,7 @@ def run(arguments: Sequence[str]) -> str:
     inputs = typed_inputs(chosen)
     require_spread_used(wanted, inputs)
     settings = configure((name, import_path), recipe, chosen, inputs)
-    if file.options and file.algorithm == name:  # they leave a preset nothing to set
+    if file.options and file.algorithm == name:  # a run's options leave a preset nothing to set
         settings = settings._replace(preset=file.preset)
     claimed(settings.layout, chosen.get("minutes") and settings.budget.minutes)
     folder = RunFolder(typed_out(chosen) or default_folder(name, recipe.label))
@@ -126,7 +130,5 @@ def _algorithm_name(
 
 def _known_settings(cls: type) -> list[str]:
     groups = (cls, RunOptions, Budget, Inputs)
-    known = [*(key for group in groups for key in field_names(group)), *LAYOUT_SETTINGS]
-    known += ["out", "env", "env_arg", "vary", "vary_ood", "horizon", "reset_seed", "reveal_task"]
-    known += ["multi_agent", "discount_rate", "conditions", "on_failure", "allow_no_effect"]
-    return [*known, "on_end", "hide_reward", *REAL_PLANT]
+    fields = (key for group in groups for key in field_names(group))
+    return [*fields, *LAYOUT_SETTINGS, *RECIPE_KEYS, "out"]

@@ -1,4 +1,4 @@
-"""Options as dataclass fields: one declaration gives the default, the help and the check."""
+"""Options as dataclass fields: one declaration gives the default, flag, help and check."""
 
 import dataclasses
 import math
@@ -11,52 +11,7 @@ from typing import Any, Literal, TypeVar, cast
 from quickstudy.core.errors import InputError
 from quickstudy.core.types import Spec
 
-# Defaults that a run works out from its environment, as it starts.
-# Until then such an option holds an ordinary value, so that code may read it. That value is of a
-# class of its own, which tells it from the same value chosen by the user.
-
 T = TypeVar("T")
-
-
-class Unchosen:
-    rule: Callable[[Any, Spec], Any]  # given the algorithm
-    help: str
-
-
-class _Float(float, Unchosen): ...
-
-
-class _Int(int, Unchosen): ...
-
-
-class _Text(str, Unchosen): ...
-
-
-class _Tuple(tuple[Any, ...], Unchosen): ...
-
-
-def unchosen(value: T, rule: Callable[[Any, Spec], T], help: str) -> T:
-    kinds: dict[type, Any] = {float: _Float, int: _Int, str: _Text, tuple: _Tuple}
-    marked = kinds[type(value)](value)
-    marked.rule, marked.help = rule, help
-    return cast(T, marked)
-
-
-def default_for(default: Any, algorithm: Any, spec: Spec) -> Any:
-    return default.rule(algorithm, spec) if isinstance(default, Unchosen) else default
-
-
-def worked_out(algorithm: T, spec: Spec, recorded: Mapping[str, Any] | None = None) -> T:
-    """With a value for each unchosen option: the one that a run `recorded`, or else its rule's."""
-    values = {
-        name: (recorded or {}).get(name, default_for(value, algorithm, spec))
-        for name in (field.name for field in dataclasses.fields(algorithm))  # type: ignore[arg-type]
-        if isinstance(value := getattr(algorithm, name), Unchosen)
-    }
-    return dataclasses.replace(algorithm, **values) if values else algorithm  # type: ignore[type-var]
-
-
-# Options as dataclass fields: one declaration gives the default, the help and the check.
 
 _LARGEST_WHOLE_NUMBER = 2**63 - 1
 
@@ -68,10 +23,23 @@ def option(
     at_least: float | None = None,
     above: float | None = None,
     at_most: float | None = None,
+    metavar: str | None = None,
 ) -> T:
     """A dataclass field with help text and bounds. The bounds of a tuple hold for each item."""
-    metadata = {"help": help, "at_least": at_least, "above": above, "at_most": at_most}
-    return dataclasses.field(default=default, metadata=metadata)
+    bounds = {"at_least": at_least, "above": above, "at_most": at_most}
+    return dataclasses.field(default=default, metadata={"help": help, "metavar": metavar, **bounds})
+
+
+def keyed_option(metavar: str, help: str, read: Callable[[str], Any], flag: str = "") -> Any:
+    """A dict, whose flag is repeated as KEY=VALUE. `read` parses a value."""
+    metadata = {"help": f"{help}; repeatable", "metavar": metavar, "read": read, "flag": flag}
+    return dataclasses.field(default_factory=dict, metadata=metadata)
+
+
+def flagged_fields(options: Any) -> dict[str, dataclasses.Field[Any]]:
+    """The fields that users set, by their flags' names."""
+    fields = (x for x in dataclasses.fields(options) if "derived" not in x.metadata)
+    return {field.metadata.get("flag") or field.name: field for field in fields}
 
 
 def derived(default: T) -> T:
@@ -149,13 +117,54 @@ def checked_value(name: str, value: Any, kind: Any, **bounds: Any) -> Any:
     return kind(value)
 
 
-# Settings by their flags' names, as a command, a file, a preset or a call gives them.
-
-
 def take_options(options: type[T], settings: Mapping[str, Any]) -> T:
+    """The dataclass, from those settings that are its fields."""
     names = field_names(options)
     return options(**{name: value for name, value in settings.items() if name in names})
 
 
 def field_names(options: Any) -> list[str]:
     return [field.name for field in dataclasses.fields(options)]
+
+
+class Unchosen:
+    """Marks a default that a run works out from its environment, as it starts.
+
+    Until then the option holds an ordinary value, whose class tells it from one that a user chose.
+    """
+
+    rule: Callable[[Any, Spec], Any]  # given the algorithm
+    help: str
+
+
+class _Float(float, Unchosen): ...
+
+
+class _Int(int, Unchosen): ...
+
+
+class _Text(str, Unchosen): ...
+
+
+class _Tuple(tuple[Any, ...], Unchosen): ...
+
+
+def unchosen(value: T, rule: Callable[[Any, Spec], T], help: str) -> T:
+    kinds: dict[type, Any] = {float: _Float, int: _Int, str: _Text, tuple: _Tuple}
+    marked = kinds[type(value)](value)
+    marked.rule, marked.help = rule, help
+    return cast(T, marked)
+
+
+def default_for(default: Any, algorithm: Any, spec: Spec) -> Any:
+    return default.rule(algorithm, spec) if isinstance(default, Unchosen) else default
+
+
+def worked_out(algorithm: T, spec: Spec, recorded: Mapping[str, Any] | None = None) -> T:
+    """With a value for each unchosen option: the one that a run `recorded`, or else its rule's."""
+    values = {
+        name: (recorded or {}).get(name, default_for(value, algorithm, spec))
+        for name in (field.name for field in dataclasses.fields(algorithm))  # type: ignore[arg-type]
+        if isinstance(value := getattr(algorithm, name), Unchosen)
+    }
+    return dataclasses.replace(algorithm, **values) if values else algorithm  # type: ignore[type-var]

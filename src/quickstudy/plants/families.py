@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from gymnasium.vector import VectorEnv
@@ -146,9 +146,6 @@ def _as_batched(source: Source, recipe: Recipe) -> Family | None:
     return VectorFamily(recipe, source) if isinstance(env, VectorEnv) else None
 
 
-# The public way to make a task family.
-
-
 def tasks(
     env: Any,
     *,
@@ -175,16 +172,12 @@ def tasks(
 
     Each key of `vary` is a constructor argument, an attribute, a path inside either, or
     `reset.KEY`. `conditions` is a CSV file with a column for each key. With `setter`, the drawn
-    values go to setter(env, values) instead. With `reveal_task`, observations
-    are dicts of the environment's "observation" and the "task", whose values are vectors. With
-    `hide_reward`, training uses the reward and the controller does without it.
+    values go to setter(env, values) instead. With `reveal_task`, observations are dicts of the
+    environment's "observation" and the "task", whose values are vectors. With `hide_reward`,
+    training uses the reward and the controller does without it.
     """
+    given = dict(locals())  # each argument is the recipe's field of that name
     set_up_jax()
-    usual, ood = cast(Any, vary or {}), cast(Any, vary_ood or {})  # a Recipe reads the text form
-    arguments = dict(env_args or {})
-    settings = (horizon, reset_seed, setter, None, reveal_task, multi_agent, discount_rate)
-    table = read_conditions(conditions)
-    guards = (on_failure, allow_no_effect, hide_reward)
-    real_plant: tuple[Any, Any, Any, Any] = (sensor_noise, action_delay, redraw_every, drift)
-    recipe = Recipe(env, arguments, usual, ood, *settings, table, *guards, *real_plant, on_end)
-    return make_family(recipe.pinned())
+    given |= {name: dict(given[name] or {}) for name in ("env_args", "vary", "vary_ood")}
+    given["conditions"] = read_conditions(conditions)
+    return make_family(Recipe(**given).pinned())

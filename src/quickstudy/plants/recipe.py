@@ -1,14 +1,27 @@
-"""A task family's description, as a user gives it and a run records it."""
+"""A task family's description, as a user gives it and a run records it, and the draws from it.
+
+To add an environment option, give `Recipe` a field, and `families.tasks` an argument of that name.
+Its flag, its TOML key, its stored JSON and a report's command all follow from the field.
+"""
 
 import dataclasses
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 
 from quickstudy.core.errors import InputError
-from quickstudy.core.options import checked_value, flag
+from quickstudy.core.options import (
+    check_options,
+    checked_value,
+    derived,
+    flag,
+    flagged_fields,
+    keyed_option,
+    option,
+)
 from quickstudy.core.tasks import Task
 from quickstudy.core.teams import Mode
 from quickstudy.core.types import Setter, Split
@@ -28,34 +41,77 @@ OnEnd = Literal["failure", "success", "natural"]
 
 REAL_PLANT = ("sensor_noise", "action_delay", "redraw_every", "drift")
 
-_LONGEST_HORIZON, _LONGEST_DELAY = 1_000_000, 1000
+_MOST_STEPS, _LONGEST_DELAY = 1_000_000, 1000
+
+_period = partial(option, None, at_least=0, at_most=_MOST_STEPS)
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """`env` is a name, or from Python a class, a factory or a live environment."""
+    """`env` is a name, or from Python a class, a factory or a live environment.
 
-    env: Any
-    env_args: Mapping[str, Any] = field(default_factory=dict)
-    vary: Mapping[str, Distribution] = field(default_factory=dict)
-    vary_ood: Mapping[str, Distribution] = field(default_factory=dict)
-    horizon: int | None = None
-    reset_seed: int | None = None
-    setter: Setter | None = None
-    import_path: str | None = None
-    reveal_task: bool = False
-    multi_agent: Mode | None = None
-    discount_rate: float | None = None
-    conditions: Conditions | None = None
-    on_failure: OnFailure | None = None  # None stops too, but gives way to a run's own setting
-    allow_no_effect: bool = False
-    hide_reward: bool = False
-    # For these, None gives way to a run's own setting, and 0 turns that off.
-    sensor_noise: Any = None  # a number, one for each column, or a distribution of either
-    action_delay: Any = None  # a number of steps, or a distribution
-    redraw_every: int | None = None
-    drift: int | None = None
-    on_end: OnEnd | None = None  # what `terminated` means
+    An option that is None or False gives way to a run's own, and 0 turns one of `REAL_PLANT` off.
+    """
+
+    env: Any = dataclasses.field(metadata={"derived": True})  # each command names it in its own way
+    env_args: Mapping[str, Any] = keyed_option(
+        "KEY=VALUE", "a fixed value, for any key that --vary takes", parse_literal, flag="env_arg"
+    )
+    vary: Mapping[str, Distribution] = keyed_option(
+        "KEY=DIST",
+        "a constructor argument, an attribute, a path inside either, or reset.KEY, to draw for "
+        "each task from uniform(a,b), loguniform(a,b), normal(m,s), choice(a,b,...) or "
+        "scale(a,b), which multiplies its own value",
+        parse_distribution,
+    )
+    vary_ood: Mapping[str, Distribution] = keyed_option(
+        "KEY=DIST", "the same, for the ood split", parse_distribution
+    )
+    conditions: Conditions | None = option(
+        None,
+        "measured units: a CSV file with a row for each, and a column for each key",
+        metavar="FILE",
+    )
+    allow_no_effect: bool = option(
+        False, "train although an action, or every key, had no effect in trial episodes"
+    )
+    on_failure: OnFailure | None = option(
+        None,
+        "what an exception or NaN from step does: stop the run (the default), or end the episode",
+    )
+    on_end: OnEnd | None = option(
+        None,
+        "what terminated means; a failure is charged the worst reward for each step that is left",
+    )
+    horizon: int | None = option(None, "most steps in an episode", at_least=1, at_most=_MOST_STEPS)
+    reset_seed: int | None = option(
+        None, "start every episode from the same state", at_least=0, at_most=2**31 - 1
+    )
+    reveal_task: bool = option(False, "add the task's values to each observation")
+    hide_reward: bool = option(
+        False, "never give the controller the reward; training still uses it"
+    )
+    sensor_noise: Any = option(
+        None,
+        "the standard deviation of noise on the observation, in its own units: a number, a list "
+        "with one for each column, or a distribution",
+        metavar="X",
+    )
+    action_delay: Any = option(
+        None, "steps until an action reaches the plant, or a distribution", metavar="N"
+    )
+    redraw_every: int | None = _period(
+        "inside an episode, the conditions jump to a new draw so often"
+    )
+    drift: int | None = _period("inside an episode, they glide to a new draw over so many steps")
+    multi_agent: Mode | None = option(
+        None, "one joint policy, one that all share (the default, where spaces agree), or one each"
+    )
+    discount_rate: float | None = option(
+        None, "discount by exp(-R × elapsed time), in place of --gamma", at_least=0, metavar="R"
+    )
+    setter: Setter | None = derived(None)
+    import_path: str | None = derived(None)
 
     def __post_init__(self) -> None:
         for name in ("vary", "vary_ood"):
@@ -63,20 +119,7 @@ class Recipe:
             object.__setattr__(self, name, {key: _distribution(key, given[key]) for key in given})
         if clash := sorted(self.env_args.keys() & _replacing(self.vary)):
             raise InputError(f"{clash[0]} is both fixed by --env-arg and varied. Drop one of them.")
-        for name in ("reveal_task", "allow_no_effect", "hide_reward"):
-            checked_value(name, getattr(self, name), bool)
-        for name, kind, bounds in (
-            ("horizon", int, {"at_least": 1, "at_most": _LONGEST_HORIZON}),
-            ("reset_seed", int, {"at_least": 0, "at_most": 2**31 - 1}),
-            ("multi_agent", Mode, {}),
-            ("discount_rate", float, {"at_least": 0}),
-            ("on_failure", OnFailure, {}),
-            ("on_end", OnEnd, {}),
-            ("redraw_every", int, {"at_least": 0, "at_most": _LONGEST_HORIZON}),
-            ("drift", int, {"at_least": 0, "at_most": _LONGEST_HORIZON}),
-        ):
-            if (value := getattr(self, name)) is not None:
-                object.__setattr__(self, name, checked_value(name, value, kind, **bounds))
+        check_options(self)
         for name in ("sensor_noise", "action_delay"):
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, _imperfection(name, value))
@@ -85,7 +128,7 @@ class Recipe:
 
     @property
     def real_plant(self) -> dict[str, Any]:
-        """Those of these options that are on."""
+        """The options of `REAL_PLANT` that are on."""
         return {name: getattr(self, name) for name in REAL_PLANT if getattr(self, name)}
 
     @property
@@ -95,36 +138,26 @@ class Recipe:
         registered = getattr(getattr(self.env, "spec", None), "id", None)
         return registered or getattr(self.env, "__name__", type(self.env).__name__)
 
+    def chosen(self) -> dict[str, Any]:
+        """The options that are set, by their fields' names."""
+        values = ((x, getattr(self, x.name)) for x in flagged_fields(self).values())
+        return {x.name: value for x, value in values if value is not x.default and value != {}}
+
     def overlaid(self, top: "Recipe") -> "Recipe":
         """This recipe with whatever `top` sets, key by key. Fixing a key stops it varying."""
-        named = self if top.env is None else top
         measured = top.conditions.columns if top.conditions else {}
-        conditions = self.conditions and self.conditions.without([*top.env_args, *top.vary])
-        changing = self if top.redraw_every is None and top.drift is None else top
-        return Recipe(
-            env=named.env,
-            env_args={
-                **_without(self.env_args, {*_replacing(top.vary), *measured}),
-                **top.env_args,
-            },
-            vary={**_without(self.vary, {*top.env_args, *measured}), **top.vary},
-            vary_ood={**self.vary_ood, **top.vary_ood},
-            horizon=top.horizon or self.horizon,
-            reset_seed=self.reset_seed if top.reset_seed is None else top.reset_seed,
-            import_path=named.import_path,
-            reveal_task=self.reveal_task or top.reveal_task,
-            multi_agent=top.multi_agent or self.multi_agent,
-            discount_rate=self.discount_rate if top.discount_rate is None else top.discount_rate,
-            conditions=top.conditions or conditions,
-            on_failure=top.on_failure or self.on_failure,
-            allow_no_effect=self.allow_no_effect or top.allow_no_effect,
-            hide_reward=self.hide_reward or top.hide_reward,
-            sensor_noise=self.sensor_noise if top.sensor_noise is None else top.sensor_noise,
-            action_delay=self.action_delay if top.action_delay is None else top.action_delay,
-            redraw_every=changing.redraw_every,
-            drift=changing.drift,
-            on_end=top.on_end or self.on_end,
-        )
+        values: dict[str, Any] = vars(self) | {
+            "env_args": _without(self.env_args, {*_replacing(top.vary), *measured}),
+            "vary": _without(self.vary, {*top.env_args, *measured}),
+            "conditions": self.conditions and self.conditions.without([*top.env_args, *top.vary]),
+        }
+        if top.env is not None:
+            values |= {"env": top.env, "import_path": top.import_path}
+        if top.redraw_every is not None or top.drift is not None:  # either replaces both
+            values |= {"redraw_every": None, "drift": None}
+        for name, value in top.chosen().items():
+            values[name] = {**values[name], **value} if isinstance(value, Mapping) else value
+        return Recipe(**values)
 
     def pinned(self) -> "Recipe":
         """With the name as a user gave it resolved: aliases, and paths from the current folder."""
@@ -163,7 +196,7 @@ def _imperfection(name: str, given: Any) -> Any:
 
 
 def _replacing(vary: Mapping[str, Distribution]) -> set[str]:
-    """The others are scaled, about what --env-arg gives."""
+    """The keys whose draws replace a value. A `scale` multiplies what --env-arg gives."""
     return {key for key, each in vary.items() if each.kind != "scale"}
 
 
@@ -179,15 +212,12 @@ def _distribution(key: str, given: Any) -> Distribution:
     return given
 
 
-# What is drawn for each task: from distributions, and from a table of measured units.
-
-
 @dataclass(frozen=True)
 class Variation:
-    """The ood split redraws the keys that it names."""
+    """What is drawn for each task: from distributions, and from a table of measured units."""
 
     drawn: Mapping[str, Distribution]
-    ood: Mapping[str, Distribution]
+    ood: Mapping[str, Distribution]  # in the ood split, these replace those of `drawn`
     units: Mapping[Split, list[Task]]  # the table's rows, if there is one
 
     @classmethod

@@ -1,4 +1,4 @@
-"""The commands that repeat a run or a comparison, quoted for a POSIX shell."""
+"""The commands that a report offers, to repeat a run or a comparison."""
 
 import contextlib
 import dataclasses
@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from quickstudy.core.errors import InputError, shell_line
-from quickstudy.core.options import default_for, flag
+from quickstudy.core.options import default_for, flag, flagged_fields
 from quickstudy.learning.registry import ALGORITHMS, algorithm_class, make_algorithm
+from quickstudy.plants.conditions import Conditions
 from quickstudy.plants.recipe import Recipe
 from quickstudy.proof.comparison_results import Comparison
 from quickstudy.runs.configure import preset_for
@@ -94,7 +95,7 @@ def _settings(config: Config) -> dict[str, Any]:
 
 
 def _changed_options(config: Config) -> dict[str, Any]:
-    """Those that neither the preset nor the default gives. A user's class is not imported."""
+    """The options that differ from the preset and the default. A user's class is not imported."""
     settings, fields = _settings(config), dataclasses.fields(RunOptions)
     run, scaled = RunOptions(), {}
     cls: type = object
@@ -119,17 +120,15 @@ def _changed_options(config: Config) -> dict[str, Any]:
 
 
 def _environment_flags(recipe: Recipe) -> Iterator[Flag]:
-    yield from _pairs("env_arg", literals_to_json(recipe.env_args))
-    yield from _pairs("vary", recipe.vary)
-    yield from _pairs("vary_ood", recipe.vary_ood)
-    yield from _flags({"conditions": recipe.conditions and recipe.conditions.file})
-    names = ("horizon", "reset_seed", "multi_agent", "discount_rate", "on_end")
-    yield from _flags({name: getattr(recipe, name) for name in names})
-    yield from _flags({"on_failure": "end" if recipe.on_failure == "end" else None})
-    real_plant = recipe.real_plant.items()
-    yield from _flags({k: str(list(x) if isinstance(x, tuple) else x) for k, x in real_plant})
-    switches = ("reveal_task", "allow_no_effect", "hide_reward")
-    yield from _flags({name: getattr(recipe, name) or None for name in switches})
+    chosen = recipe.chosen()
+    for name, field in flagged_fields(recipe).items():
+        value = chosen.get(field.name)
+        if isinstance(value, Mapping):
+            yield from _pairs(name, literals_to_json(value))
+        elif isinstance(value, Conditions):
+            yield _flag(name, value.file)
+        elif value is not None and (name, value) != ("on_failure", "stop"):
+            yield _flag(name, list(value) if isinstance(value, tuple) else value)
 
 
 def _input_flags(config: Config) -> Iterator[Flag]:

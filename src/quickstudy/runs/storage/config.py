@@ -1,11 +1,12 @@
-"""A run's settings, and their form in `config.json`."""
+"""A run's settings, budget, inputs and progress, and their form in `config.json`."""
 
+import contextlib
 import dataclasses
 import json
 import math
 import os
 import platform
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
@@ -19,14 +20,41 @@ from quickstudy.core.teams import team_from_json, team_to_json
 from quickstudy.core.types import Plan, Spec, Traits
 from quickstudy.plants.conditions import Conditions
 from quickstudy.plants.distributions import Distribution, is_literal, parse_literal, plain
-from quickstudy.plants.recipe import Recipe
+from quickstudy.plants.recipe import REAL_PLANT, Recipe
 from quickstudy.sampling.layout import Layout
 
-# When training stops, and how far it has come.
+# Format 2 lacks what an episode's end means, and the simulator's fingerprint. Format 1 also lacks
+# the table of conditions, what a failure does, the traits and the preset.
+FORMAT_VERSION = 3
+# Runs of format 1 also lack these options, and behaved as these values do.
+_FORMAT_1_OPTIONS: dict[str, dict[str, Any]] = {
+    "tesp": {"outer_rounds": "last", "encoder_inputs": "steps"},
+    **{name: {"overlap": False} for name in ("sac", "td3", "ddpg", "dqn")},
+}
+
+_LIBRARIES = (
+    "quickstudy",
+    "jax",
+    "jaxlib",
+    "equinox",
+    "optax",
+    "numpy",
+    "gymnasium",
+    "gymnax",
+    "mujoco",
+    "metaworld",
+    "gymnasium-robotics",
+    "ray",
+    "pettingzoo",
+    "simpy",
+    "fmpy",
+)
 
 
 @dataclass(frozen=True)
 class Progress:
+    """How far training has come."""
+
     iteration: int = 0
     env_steps: int = 0
     seconds: float = 0.0
@@ -35,7 +63,7 @@ class Progress:
     failures: int = 0
     best_return: float | None = None
     stopped_early: bool = False  # the algorithm has said that more training would not help
-    # What a limit of minutes counts besides: starting, closing, and a rest too short to use.
+    # What --minutes counts besides training: starting, closing, and a remainder too short to use.
     overhead_seconds: float = 0.0
 
     @property
@@ -83,11 +111,10 @@ def limits_minutes(budget: Budget, plan: Plan) -> bool:
     return budget.minutes is not None and budget != default_budget(plan)
 
 
-# What a run starts from besides its options: demonstrations, or another run's policy or skills.
-
-
 @dataclass(frozen=True)
 class Inputs:
+    """What a run starts from: demonstrations, or another run's policy or skills."""
+
     demos: Any = None  # a path, or from Python a list of episodes
     columns: Mapping[str, str | Sequence[str]] | None = None
     init: Any = None  # a run's path, or from Python an agent
@@ -111,36 +138,6 @@ class Inputs:
 
         paths = {name: path(getattr(self, name)) for name in ("demos", "init", "skills")}
         return dataclasses.replace(self, **paths)  # type: ignore[arg-type]
-
-
-# A run's settings, and their form in `config.json`.
-
-# Format 2 lacks what an episode's end means, and the simulator's fingerprint. Format 1 also lacks
-# the table of conditions, what a failure does, the traits and the preset.
-FORMAT_VERSION = 3
-# Runs of format 1 also lack these options, and behaved as these values do.
-_FORMAT_1_OPTIONS: dict[str, dict[str, Any]] = {
-    "tesp": {"outer_rounds": "last", "encoder_inputs": "steps"},
-    **{name: {"overlap": False} for name in ("sac", "td3", "ddpg", "dqn")},
-}
-
-_LIBRARIES = (
-    "quickstudy",
-    "jax",
-    "jaxlib",
-    "equinox",
-    "optax",
-    "numpy",
-    "gymnasium",
-    "gymnax",
-    "mujoco",
-    "metaworld",
-    "gymnasium-robotics",
-    "ray",
-    "pettingzoo",
-    "simpy",
-    "fmpy",
-)
 
 
 @dataclass(frozen=True)
@@ -224,36 +221,25 @@ def recordable_task(values: Mapping[str, Any] | None) -> dict[str, Any] | None:
 
 
 def recipe_to_json(recipe: Recipe) -> dict[str, Any]:
-    return {
-        "env": recipe.env,
-        "env_args": literals_to_json(recipe.env_args),
-        "vary": {key: str(each) for key, each in recipe.vary.items()},
-        "vary_ood": {key: str(each) for key, each in recipe.vary_ood.items()},
-        "horizon": recipe.horizon,
-        "reset_seed": recipe.reset_seed,
-        "reveal_task": recipe.reveal_task,
-        "multi_agent": recipe.multi_agent,
-        "discount_rate": recipe.discount_rate,
-        "import_path": recipe.import_path,
-        "conditions": recipe.conditions and dataclasses.asdict(recipe.conditions),
-        "on_failure": recipe.on_failure or "stop",
-        "on_end": recipe.on_end,
-        "allow_no_effect": recipe.allow_no_effect,
-        "hide_reward": recipe.hide_reward,
-        **{
-            name: str(value) if isinstance(value, Distribution) else value
-            for name, value in recipe.real_plant.items()
-        },
-    }
+    def written(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return literals_to_json(value)
+        if isinstance(value, Conditions):
+            return dataclasses.asdict(value)
+        return str(value) if isinstance(value, Distribution) else value
+
+    unused = {"setter", *REAL_PLANT} - recipe.real_plant.keys()
+    values = {name: written(x) for name, x in vars(recipe).items() if name not in unused}
+    return values | {"on_failure": recipe.on_failure or "stop"}
 
 
 def literals_to_json(values: Mapping[str, Any]) -> dict[str, str]:
-    """As Python writes them, because JSON has no tuple and no infinity."""
-    return {key: repr(plain(value)) for key, value in values.items()}
+    """Each value as a flag takes it, because JSON has no tuple and no infinity."""
+    return {k: str(x) if isinstance(x, Distribution) else repr(plain(x)) for k, x in values.items()}
 
 
 def as_json_value(value: Any) -> Any:
-    """For showing it. What JSON cannot hold becomes text."""
+    """A value for display. What JSON cannot hold becomes text."""
     try:
         return json.loads(json.dumps(value, allow_nan=False, default=_json_parts))
     except (TypeError, ValueError):
@@ -317,7 +303,9 @@ def config_from_json(data: Any, where: str) -> Config:
 
 def _read_config(data: Mapping[str, Any]) -> Config:
     environment = dict(data["environment"])
-    environment["env_args"] = _literals_from_json(environment["env_args"])
+    for each in dataclasses.fields(Recipe):
+        if "read" in each.metadata and each.name in environment:
+            environment[each.name] = _from_texts(environment[each.name], each.metadata["read"])
     if table := environment.get("conditions"):
         environment["conditions"] = Conditions(**table)
     recipe = Recipe(**environment)
@@ -326,19 +314,9 @@ def _read_config(data: Mapping[str, Any]) -> Config:
     if not all(isinstance(name, str) for name in (*names, *(x or "" for x in optional_names))):
         raise TypeError("a name is not text")
 
-    observation, action = (
-        space_from_json(data["spec"][part]) for part in ("observation", "action")
-    )
-    if isinstance(action, Group) or min(observation.size, action.size, data["spec"]["horizon"]) < 1:
-        raise ValueError("its spaces or horizon are impossible")
-    team = team_from_json(data["spec"]["team"]) if data["spec"].get("team") else None
-    if team is not None and team.spaces != (observation, action):
-        raise ValueError("its agents do not fit its spaces")
-    space = TaskSpace.from_json(data["spec"]["task"]) if data["spec"].get("task") else None
-    hides_reward = bool(data["spec"].get("hides_reward"))
     adaptation = None
     if (adapted := data["adaptation"]) is not None:
-        task = None if adapted["task"] is None else _literals_from_json(adapted["task"])
+        task = None if adapted["task"] is None else _from_texts(adapted["task"], parse_literal)
         adaptation = Adaptation(task, int(adapted["stages"]), int(adapted["env_steps"]))
     implied = _FORMAT_1_OPTIONS.get(data["algorithm"], {}) if data["format_version"] == 1 else {}
     return Config(
@@ -346,7 +324,7 @@ def _read_config(data: Mapping[str, Any]) -> Config:
         options=implied | dict(data["options"]),
         env_name=data["env_name"],
         recipe=recipe,
-        spec=Spec(observation, action, int(data["spec"]["horizon"]), team, space, hides_reward),
+        spec=_read_spec(data["spec"]),
         run=RunOptions(**data["run"]),
         budget=Budget(**data["budget"]),
         layout=Layout.of(data["layout"]),
@@ -360,15 +338,26 @@ def _read_config(data: Mapping[str, Any]) -> Config:
     )
 
 
-def _literals_from_json(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: parse_literal(x) if isinstance(x, str) else x for key, x in values.items()}
+def _read_spec(data: Mapping[str, Any]) -> Spec:
+    observation, action = (space_from_json(data[part]) for part in ("observation", "action"))
+    if isinstance(action, Group) or min(observation.size, action.size, data["horizon"]) < 1:
+        raise ValueError("its spaces or horizon are impossible")
+    team = team_from_json(data["team"]) if data.get("team") else None
+    if team is not None and team.spaces != (observation, action):
+        raise ValueError("its agents do not fit its spaces")
+    task = TaskSpace.from_json(data["task"]) if data.get("task") else None
+    return Spec(
+        observation, action, int(data["horizon"]), team, task, bool(data.get("hides_reward"))
+    )
+
+
+def _from_texts(values: Mapping[str, Any], read: Callable[[str], Any]) -> dict[str, Any]:
+    return {key: read(x) if isinstance(x, str) else x for key, x in values.items()}
 
 
 def _versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for library in _LIBRARIES:
-        try:
+        with contextlib.suppress(metadata.PackageNotFoundError):
             versions[library] = metadata.version(library)
-        except metadata.PackageNotFoundError:
-            continue
     return versions
