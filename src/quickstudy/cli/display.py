@@ -51,7 +51,7 @@ def redraw() -> None:
 
 
 def status(root: Activity) -> tuple[float | None, str]:
-    """How far the work is, if that is known, and a line about it."""
+    """The share of the work that is done, if that is known, and a line about it."""
     now, (_, *inner) = time.monotonic(), root.chain()
     told = [each for each in inner if each.share is not None and each.text]
     lasting = [x for x in inner if x.share is None and now - x.started >= _BRIEF_SECONDS][-1:]
@@ -62,7 +62,7 @@ def status(root: Activity) -> tuple[float | None, str]:
 
 
 def overdue(root: Activity) -> str:
-    """A compiled call cannot be interrupted."""
+    """Why to end the process, if work is past its deadline. A compiled call never checks it."""
     if watchdog.own_page().calling():  # a hang has a timeout and a message of its own
         return ""
     late = time.monotonic() - _OVERDUE_SECONDS

@@ -83,7 +83,7 @@ def _parser() -> Parser:
 
 
 def _with_featured(compared: Compared, given: Mapping[str, Any]) -> Compared:
-    if result := compared.result:  # on the same tasks as its own scores
+    if result := compared.result:  # evaluate on the tasks of the comparison's own scores
         names = ("tasks", "episodes", "deterministic")
         own = {name: getattr(result, name) for name in names} | {"seed": result.seeds[0]}
         given = {**own, **({} if result.split == "test" else {"split": result.split}), **given}

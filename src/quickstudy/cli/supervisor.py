@@ -26,7 +26,7 @@ _status = mmap.mmap(-1, 1)  # the command's exit status plus one, once it has fi
 
 
 def supervised() -> None:
-    """It returns in the child, whose descriptors 1 and 2 then lead to the parent."""
+    """Fork, and return only in the child, whose descriptors 1 and 2 then lead to the parent."""
     (prints, to_parent), (lifeline, _held_open) = os.pipe(), os.pipe()
     signal.pthread_sigmask(signal.SIG_BLOCK, _FORWARDED)
     if not (child := os.fork()):
@@ -58,7 +58,7 @@ class _Prints:
         self._shown, self._forms, self._left_out = set[bytes](), Counter[bytes](), 0
 
     def relay(self, seconds: float) -> bool:
-        """Whether anything came in that time."""
+        """Pass on what arrives within `seconds`, and say whether anything did."""
         is_ready = select.select([self._descriptor], [], [], seconds)[0]
         new = os.read(self._descriptor, _LONGEST_LINE) if is_ready else b""
         lines = (self._begun + new).splitlines(keepends=True)

@@ -1,4 +1,5 @@
-"""Types, spaces, limits and tables, which all the rest shares. Start at `types` and `protocols`.
+"""What all the rest shares. Start at `types` and `protocols`.
 
-Nothing here imports JAX, so that a worker starts quickly.
+`spaces` flattens observations, `options` turns dataclass fields into checked options, and `tables`
+is the one reader of CSV. Nothing here imports JAX, so that a worker starts quickly.
 """

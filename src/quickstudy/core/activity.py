@@ -19,7 +19,7 @@ from typing import Any, Self
 from quickstudy.core import watchdog
 from quickstudy.core.errors import Hang
 
-# What is under way, for a display to show, and the time by which it must end.
+_ECHO_SECONDS = 0.5  # a signal to the whole group comes twice, as the supervisor passes it on
 
 
 class OutOfTime(BaseException):
@@ -34,8 +34,8 @@ class Activity:
     listener: Callable[[str], None] | None = None
     expected_steps: float = 0.0
     steps: int = 0
-    share: float | None = None  # how far it is, if `text` already says so
-    overdue: str = ""  # why the command ends, should this not stop at its deadline
+    share: float | None = None  # of the work that is done, if `text` already reports the progress
+    overdue: str = ""  # the error that ends the command, if this work overruns its deadline
     inner: "Activity | None" = None
 
     def chain(self) -> list["Activity"]:
@@ -54,7 +54,7 @@ def doing(
     deadline: float = math.inf,
     listener: Callable[[str], None] | None = None,
 ) -> Iterator[Activity]:
-    """It keeps the deadline and the listener of the activity around it."""
+    """Open an activity, which inherits the deadline and the listener of the one around it."""
     around = _open.get()
     outer = around[-1] if around else Activity("", 0.0)
     deadline, listener = min(deadline, outer.deadline), listener or outer.listener
@@ -115,13 +115,8 @@ def in_words(seconds: float) -> str:
     return f"{seconds:.{1 if seconds < 10 else 0}f} s"
 
 
-# Ctrl-C and SIGTERM stop the work at once, but never in the middle of saving it.
-
-_ECHO_SECONDS = 0.5  # a signal to the whole group comes twice, as the supervisor passes it on
-
-
 def interrupt_again(unraisable: Any) -> None:
-    """For `sys.unraisablehook`. Python drops an interrupt that lands in a collector's callback."""
+    """For `sys.unraisablehook`. Python drops an interrupt that lands in a GC callback."""
     if unraisable.exc_type is not KeyboardInterrupt:
         return sys.__unraisablehook__(unraisable)
     timer = threading.Timer(1.2 * _ECHO_SECONDS, os.kill, (os.getpid(), signal.SIGINT))
@@ -130,7 +125,7 @@ def interrupt_again(unraisable: Any) -> None:
 
 
 class Interrupts:
-    """Inside this context both signals raise KeyboardInterrupt."""
+    """Inside this context, Ctrl-C and SIGTERM both raise KeyboardInterrupt."""
 
     def __init__(self) -> None:
         self._received = self._held = False
@@ -151,7 +146,8 @@ class Interrupts:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Delay them to the end of the block, which also raises one that was swallowed."""
+        """Delay the signals to the end of a block, such as a save. That also raises an interrupt
+        that earlier code swallowed."""
         self._held = True
         try:
             yield

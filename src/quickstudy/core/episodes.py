@@ -10,7 +10,7 @@ from quickstudy.core.spaces import ActionSpace, Box
 from quickstudy.core.teams import Team
 from quickstudy.core.types import NO_SUCCESS_FLAG, Rollout
 
-# Scores of whole episodes in a rollout.
+_LARGEST_CHARGE = 1e15  # whose square a float32 still holds
 
 
 def slot_returns(rollout: Rollout) -> np.ndarray:
@@ -19,7 +19,7 @@ def slot_returns(rollout: Rollout) -> np.ndarray:
 
 
 def slot_successes(rollout: Rollout) -> np.ndarray:
-    """Whether each slot succeeded at any step, [K, E]; NO_SUCCESS_FLAG if it never said."""
+    """Whether each slot succeeded at any step, [K, E]; NO_SUCCESS_FLAG if none was reported."""
     return np.max(rollout.success, axis=-1, where=rollout.valid, initial=NO_SUCCESS_FLAG)
 
 
@@ -90,22 +90,18 @@ def action_metrics(rollout: Rollout, action_space: ActionSpace) -> dict[str, flo
     return {"clipped_share": float(clipped.mean(where=np.asarray(rollout.valid)[..., None]))}
 
 
-# A reward must be one number, whatever it comes wrapped in. A failure has a charge.
-
-_LARGEST_CHARGE = 1e15  # whose square a float32 still holds
-
-
 def charge(worst_reward: Any, steps_left: Any, xp: Any = np) -> Any:
-    """For an episode that ends in failure, so that ending early never pays."""
+    """The penalty of an episode that ends in failure, so that ending early never pays."""
     return xp.maximum(worst_reward * xp.maximum(steps_left, 0), -_LARGEST_CHARGE)
 
 
 def success_flag(info: Any) -> Any:
-    """What a step's `info` reports, or None."""
+    """The success that a step's `info` reports, or None."""
     return info.get("success", info.get("is_success")) if info else None
 
 
 def one_number(reward: Any, name: str) -> float:
+    """A reward as a float, whatever array or tensor it comes wrapped in."""
     try:
         array = np.asarray(reward)
     except ValueError:  # ragged

@@ -14,9 +14,10 @@ from typing import Any
 
 from quickstudy.core.watchdog import Watched
 
-# What can go wrong, sorted by whose fault it is.
-
 ON_FAILURE = "If it may fail now and then, --on-failure end ends such an episode and goes on."
+
+# What a POSIX shell or cmd.exe would still act on between double quotes.
+_ACTIVE = re.compile(r'["$`!]|\\(\\|\n|$)')
 
 
 class InputError(ValueError):
@@ -47,13 +48,13 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 
 def listed(names: Iterable[str], last: str = "or") -> str:
-    """As in: a, b or c."""
+    """The names as in "a, b or c"."""
     *others, final = names
     return f"{', '.join(others)} {last} {final}" if others else final
 
 
 def install_line(extra: str) -> str:
-    """By its folder, since a package of our name in a registry would be a stranger's."""
+    """It installs from the folder, since a package of this name on PyPI would be a stranger's."""
     return f'In quickstudy\'s folder, run: pip install ".[{extra}]"'
 
 
@@ -83,13 +84,8 @@ def blamed_on(where: str) -> Iterator[None]:
         raise raised_by_user_code(where, error) from error
 
 
-# Commands that a message offers, quoted so that cmd.exe takes them as well as a POSIX shell.
-
-# What a POSIX shell or cmd.exe would still act on between double quotes.
-_ACTIVE = re.compile(r'["$`!]|\\(\\|\n|$)')
-
-
 def shell_word(word: str) -> str:
+    """A word of a command that a message offers, quoted for both a POSIX shell and cmd.exe."""
     if shlex.quote(word) == word:
         return word
     if not _ACTIVE.search(word):

@@ -39,7 +39,7 @@ def flat_mask(action: ActionSpace, mask: Any, must_allow: bool = False) -> np.nd
     if values.dtype.kind not in "biuf":
         raise SpaceMismatch(f"its action mask is {mask!r}, and not flags")
     if action.kind == "MultiBinary" and len(values) == len(action.counts):
-        # Gymnasium's numbers hold a switch at 0 or at 1, and 2 frees it. A bool lets it be set.
+        # In Gymnasium's masks, 0 or 1 forces a switch and 2 frees it. A bool says it may be 1.
         can_clear = np.ones_like(values) if values.dtype == bool else values != 1
         values = np.stack([can_clear, values != 0], axis=1).ravel()
     if len(values) != choices:
@@ -67,7 +67,7 @@ def best_allowed(action: Choices, flags: np.ndarray, scores: Any = 0) -> np.ndar
 
 
 def flag_span(observation: Space, action: ActionSpace) -> Span | None:
-    """A Dict's `action_mask` that is not one flag for each choice is only another observation."""
+    """The mask's columns. An `action_mask` without one flag for each choice is no mask."""
     span = mask_span(observation)
     if span is None or isinstance(action, Box) or span[1] - span[0] != sum(action.counts):
         return None
@@ -88,7 +88,7 @@ def all_allowed(space: Space, obs: np.ndarray) -> np.ndarray:
 
 
 def unmasked(spec: Spec) -> Spec:
-    """A single agent's, with the environment's own observations."""
+    """A single agent's spec, with the environment's own observations and no mask."""
     return replace(spec, observation=without_mask(spec.observation))
 
 

@@ -165,14 +165,12 @@ class Dynamics(Protocol):
         """The state, flat observation, reward, terminated and info, for a policy's action."""
 
 
-# What an algorithm declares that it can do. Refusals and `check`'s advice follow from it.
-
-
 @dataclass(frozen=True, kw_only=True)
 class Capabilities:
-    """An algorithm's class attribute `capabilities`. One without it has these defaults.
+    """What an algorithm can do, as its class attribute `capabilities`, or else these defaults.
 
-    What depends on its options, such as the stages of adaptation, is in its `Plan`.
+    Refusals and `check`'s advice follow from it. What depends on the algorithm's options, such as
+    the stages of adaptation, is in its `Plan`.
     """
 
     actions: Literal["any", "continuous", "discrete"] = "any"
@@ -200,7 +198,7 @@ class Capabilities:
             checked_value(f"The capability {name}", getattr(self, name), kind)
 
     def misfit(self, observation: Space, action: ActionSpace, team: Team | None) -> str | None:
-        """Why it cannot take these spaces, or this team."""
+        """Why the algorithm cannot take these spaces or this team, if it cannot."""
         if team is not None:
             seats = (self.misfit(each.observation, each.action, None) for each in team.seats)
             return self._team_misfit(team) or next(filter(None, seats), None)

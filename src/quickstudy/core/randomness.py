@@ -1,6 +1,5 @@
 """Seeded random numbers that need no JAX."""
 
-
 # ruff: noqa: NPY002
 
 import random
@@ -9,17 +8,18 @@ from contextlib import contextmanager
 
 import numpy as np
 
-# Older simulators draw from the global generators of NumPy and Python, so we seed those too.
+_INCREMENT = np.uint64(0x9E3779B97F4A7C15)  # of SplitMix64
 
 
 def seed_globals(seed: int) -> None:
+    """Many simulators draw from the global generators of NumPy and Python."""
     np.random.seed(seed)
     random.seed(seed)
 
 
 @contextmanager
 def seeded_globals(seed: int) -> Iterator[None]:
-    """Seed them for a while, and leave the caller's own streams as they were."""
+    """Seed the global generators in a block, and leave the caller's own streams as they were."""
     numpy_state, python_state = np.random.get_state(), random.getstate()
     seed_globals(seed)
     try:
@@ -27,11 +27,6 @@ def seeded_globals(seed: int) -> Iterator[None]:
     finally:
         np.random.set_state(numpy_state)
         random.setstate(python_state)
-
-
-# Random numbers for many seeds at once, without a generator for each.
-
-_INCREMENT = np.uint64(0x9E3779B97F4A7C15)
 
 
 def keyed_bits(seeds: np.ndarray, counters: np.ndarray) -> np.ndarray:
@@ -43,7 +38,7 @@ def keyed_bits(seeds: np.ndarray, counters: np.ndarray) -> np.ndarray:
 
 
 def keyed_uniform(seeds: np.ndarray, count: int) -> np.ndarray:
-    """[seeds, count] in [0, 1)."""
+    """[seeds, count] in [0, 1), without a generator for each seed."""
     return (keyed_bits(seeds[:, None], np.arange(count)[None]) >> np.uint64(11)) / 2.0**53
 
 

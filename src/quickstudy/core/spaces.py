@@ -25,7 +25,7 @@ class SpaceMismatch(ValueError):
 
 @dataclass(frozen=True)
 class Box:
-    """Real values. A bound is flat, or has one entry where all are equal."""
+    """Real values. `low` and `high` are flat, or have one entry where all entries are equal."""
 
     shape: tuple[int, ...]
     low: tuple[float, ...]
@@ -268,7 +268,7 @@ def describe_action_space(space: Any) -> ActionSpace:
 
 
 def flat_parts(space: Space) -> list[Box | Choices]:
-    """In the order in which they are flattened."""
+    """A space's leaves, in the order in which they are flattened."""
     if isinstance(space, Group):
         return [part for member in space.members for part in flat_parts(member)]
     return [space]
@@ -311,7 +311,7 @@ def mask_span(space: Space) -> tuple[int, int] | None:
 
 
 def without_bounds(space: Space) -> Space:
-    """Only what decides how a value reaches a network."""
+    """The space with only what decides how a value reaches a network."""
     space = without_mask(space)
     if isinstance(space, Group):
         return Group(space.keys, tuple(map(without_bounds, space.members)))

@@ -37,7 +37,7 @@ class Quantity:
         return (numbers - self.mean) / np.where(np.array(self.std) > 0, self.std, 1)
 
     def moments(self, mean: np.ndarray, std: np.ndarray) -> tuple[Any, Any]:
-        """Those of a Gaussian over the encoding [..., size], in the user's units."""
+        """The mean and std of a Gaussian over the encoding [..., size], in the user's units."""
         both = self.flat_moments(mean, std, np)
         mean, std = (x.reshape((*x.shape[:-1], *self.shape)) for x in both)
         return (mean, std) if mean.ndim else (float(mean), float(std))
@@ -113,14 +113,13 @@ class TaskSpace:
         return *self.quantities, *self.categories
 
     def values(self, task: Any) -> dict[str, Any]:
-        """By name. What the task lacks is left out."""
-        found = dict(
-            _leaves(task, (), [each.path[0] for each in self.categories if not each.path[1:]])
-        )
+        """A task's value of each part, by name. What the task lacks is left out."""
+        whole = [each.path[0] for each in self.categories if not each.path[1:]]
+        found = dict(_leaves(task, (), whole))
         return {each.name: found[each.path] for each in self.parts if each.path in found}
 
     def vectors(self, tasks: Sequence[Any]) -> np.ndarray:
-        """[tasks, size]."""
+        """The tasks' encodings, [tasks, size]."""
         rows = []
         for values in map(self.values, tasks):
             if lacking := [each.name for each in self.parts if each.name not in values]:
@@ -143,7 +142,7 @@ class TaskSpace:
         return found
 
     def flat_moments(self, mean: Any, std: Any, probabilities: Any, xp: Any) -> tuple[Any, Any]:
-        """The same for one estimate, as two vectors whose entries have `entry_names`."""
+        """The means and stds of one estimate, as two vectors whose entries have `entry_names`."""
         parts = zip(self.quantities, spans(self.quantities), strict=True)
         pairs = [quantity.flat_moments(mean[span], std[span], xp) for quantity, span in parts]
         pairs.append((probabilities, xp.sqrt(xp.maximum(probabilities * (1 - probabilities), 0))))
@@ -158,18 +157,15 @@ class TaskSpace:
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "TaskSpace":
         """From what `dataclasses.asdict` gave."""
-        return cls(
-            tuple(
-                Quantity(**{k: _label(x) for k, x in each.items()}) for each in data["quantities"]
-            ),
-            tuple(
-                Category(**{k: _label(x) for k, x in each.items()}) for each in data["categories"]
-            ),
-        )
+
+        def parts(kind: Any, name: str) -> tuple[Any, ...]:
+            return tuple(kind(**{k: _label(x) for k, x in each.items()}) for each in data[name])
+
+        return cls(parts(Quantity, "quantities"), parts(Category, "categories"))
 
 
 def spans(parts: Sequence[Quantity | Category]) -> list[slice]:
-    """Where each lies, when they are laid end to end."""
+    """Each part's slice of a vector that holds them end to end."""
     stops = np.cumsum([each.size for each in parts], dtype=int).tolist()
     return [slice(stop - each.size, stop) for each, stop in zip(parts, stops, strict=True)]
 
@@ -221,7 +217,7 @@ def _category(name: str, path: Path, values: Sequence[Any]) -> Category | None:
 
 
 def _label(value: Any) -> Any:
-    """It can be a dict's key, and JSON can hold it."""
+    """A form of the value that can be a dict's key, and that JSON can hold."""
     if isinstance(value, list | tuple):
         return tuple(map(_label, value))
     return value if isinstance(value, str | int | float | None) else str(value)

@@ -1,4 +1,4 @@
-"""Tasks are data. These name one by its value, and follow its conditions through an episode."""
+"""Tasks are data: a task's id and description, and its conditions at each step of an episode."""
 
 import hashlib
 import numbers
@@ -11,14 +11,14 @@ Task = Mapping[str, Any]
 
 UNKNOWN_TASK = 0  # in place of an id: it may have been any task, even a test task
 
-# Conditions that change inside an episode. The task holds their whole course, so it stays data.
-
-LATER = "later conditions"  # a task's key
+# Where conditions change inside an episode, the task holds their whole course under this key.
+LATER = "later conditions"
 LATER_DRAWS = 15  # after these, the course begins again
+_LONGEST_DESCRIPTION = 300
 
 
 def with_course(task: Task, later: Sequence[Task], steps: int, glides: bool) -> Task:
-    """Every so many `steps` it jumps to the next of `later`, or has glided there."""
+    """A task whose conditions jump or glide to the next of `later` every `steps` steps."""
     values = {key: [task[key], *(each[key] for each in later)] for key in later[0]}
     return {**task, LATER: {"values": values, "steps": steps, "glides": glides}}
 
@@ -28,7 +28,7 @@ def at_start(task: Task) -> dict[str, Any]:
 
 
 def conditions_at(task: Task, step: int) -> Task:
-    """Those of an episode's step, from 0."""
+    """The conditions at an episode's step, counted from 0."""
     if LATER not in task:
         return task
     course, now = task[LATER], at_start(task)
@@ -44,11 +44,6 @@ def conditions_at(task: Task, step: int) -> Task:
 def changes_at(task: Task, step: int) -> bool:
     """Whether this step's conditions may differ from those of the one before."""
     return LATER in task and (task[LATER]["glides"] or step % task[LATER]["steps"] == 0)
-
-
-# Naming a task by its value.
-
-_LONGEST_DESCRIPTION = 300
 
 
 def task_id(task: Any) -> int:
@@ -86,9 +81,8 @@ def describe_task(task: Task) -> str:
     if not task:
         return "the default task"
     with np.printoptions(threshold=12):
-        text = " ".join(
-            ", ".join(f"{key}={value}" for key, value in at_start(task).items()).split()
-        )
+        pairs = ", ".join(f"{key}={value}" for key, value in at_start(task).items())
+    text = " ".join(pairs.split())
     if len(text) > _LONGEST_DESCRIPTION:
         text = text[:_LONGEST_DESCRIPTION] + "..."
     return f"task {text}"

@@ -32,7 +32,7 @@ Timing = Literal["together", "turns", "events"]
 
 
 class Signals(NamedTuple):
-    """Of a seat. Its last decision closes when it next acts, or when it or the episode ends."""
+    """A seat's state. Its last decision closes when it next acts, or it or the episode ends."""
 
     acts: Any
     first: Any  # it has made no decision in this episode
@@ -44,7 +44,7 @@ class Signals(NamedTuple):
 
 
 class Account(NamedTuple):
-    """Of an agent, in the step that led here."""
+    """What an agent earned and did in the step that led to this row."""
 
     reward: Any
     discounted: Any  # back to the start of the episode
@@ -77,7 +77,7 @@ class Team:
 
     @cached_property
     def starts(self) -> list[int]:
-        """Of each seat's observation, and then of the signals."""
+        """The offset of each seat's observation in the vector, and then that of the signals."""
         return [0, *accumulate(seat.observation.size for seat in self.seats)]
 
     @cached_property
@@ -88,7 +88,7 @@ class Team:
         return vector_space(width), vector_space(sum(agent.action_width for agent in self.agents))
 
     def signals(self, obs: Any) -> Signals:
-        """Each is [..., seats]."""
+        """The seats' signals in a team's vector. Each field is [..., seats]."""
         fields, count = len(Signals._fields), len(self.seats)
         block = obs[..., self.starts[-1] : self.starts[-1] + fields * count]
         *flags, reward, duration = (block[..., field::fields] for field in range(fields))

@@ -28,7 +28,7 @@ Metrics = dict[str, float]
 InfoShapes = tuple[tuple[str, tuple[int, ...]], ...]  # the `info` fields to record
 
 NO_SUCCESS_FLAG = -1
-SLOW_SECONDS = 0.25  # to start an episode, above which trials play as few as they can
+SLOW_SECONDS = 0.25  # if starting an episode takes longer, checks play as few as they can
 FAILED: Mapping[str, Any] = MappingProxyType({})  # this very `info` marks a step that has failed
 
 
@@ -80,7 +80,7 @@ class Percept(NamedTuple):
     obs: Shaped[AnyArray, "*rows obs"]
     reward: Float[AnyArray, "*rows"]  # of the previous step, also across the end of an episode
     first: Bool[AnyArray, "*rows"]  # `obs` begins an episode
-    action_mask: Bool[AnyArray, "*rows parts choices"] | None = None  # the sampler's is in `obs`
+    action_mask: Bool[AnyArray, "*rows parts choices"] | None = None  # else it is in `obs`
 
 
 class Step(NamedTuple):
@@ -111,7 +111,7 @@ class Rollout(NamedTuple):
     success: Int[AnyArray, "K E T"]  # 1, 0, or NO_SUCCESS_FLAG where the environment reported none
     extras: dict[str, Shaped[AnyArray, "K E T ..."]]  # from the actor
     info: dict[str, Shaped[AnyArray, "K E T ..."]]  # from the environment
-    memory: Any  # the actor's at row 0, [K, E, ...]
+    memory: Any  # the actor's memory at row 0, [K, E, ...]
 
     @classmethod
     def of_transitions(cls, before: Step, action: AnyArray, extras: Any, after: Step) -> Rollout:
@@ -136,7 +136,7 @@ class Steps(NamedTuple):
 
     obs: Shaped[AnyArray, "steps obs"]
     action: Shaped[AnyArray, "steps action"]
-    episode: Int[AnyArray, " steps"]  # the number of each step's
+    episode: Int[AnyArray, " steps"]  # the number of each step's episode
 
 
 class BatchStep(NamedTuple):

@@ -18,7 +18,7 @@ from quickstudy.plants.keys.parameters import is_numeric, listed
 
 _MOST_CELLS = 200_000  # a run keeps the table
 _HELD_OUT_SHARE = 0.2  # for validation, and as much again for testing
-_CLOSE = 0.8
+_CLOSE = 0.8  # the similarity at which a label counts as a misspelt key
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Conditions:
         return [{key: task_value(self.columns[key][row]) for key in keys} for row in count]
 
     def split(self, keys: Collection[str]) -> dict[Split, list[Task]]:
-        """By their values alone, so that neither the seed nor the rows' order moves a unit."""
+        """Split the units by their values, so that neither the seed nor the order moves one."""
         distinct = {task_id(row): row for row in self.rows(keys)}
         units = [distinct[number] for number in sorted(distinct)]
         if len(units) < 3:

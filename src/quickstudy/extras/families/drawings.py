@@ -27,7 +27,7 @@ from quickstudy.report.plot import (
 SIDE = 200  # of a drawing
 
 _MOST_TASKS, _EPISODES, _MOST_POINTS, _MOST_SKILLS = 8, 3, 200, 16
-# Their observations begin with the position. A subclass's need not.
+# These families' observations begin with the position. A subclass's need not.
 _FLAT = (Navigation, PointGoal, Rover, Maze, Gather)
 _GROUND, _WALL, _MAZE_END = (
     np.array([(left, low), (right, low), (right, high), (left, high)])
@@ -60,7 +60,7 @@ class Trails:
 
 
 def task_drawings(trails: Trails, tasks: Sequence[Task]) -> list[Element]:
-    """One for each of the first tasks, all to one scale, of the first stage and the last."""
+    """A drawing for each of the first tasks, to one scale, of the first stage and the last."""
     after = trails.stages[max(trails.stages)][:_MOST_TASKS]
     before = trails.stages[0][:_MOST_TASKS] if len(trails.stages) > 1 else [[] for _ in after]
     goals = [np.reshape(task.get("goal", ()), (-1, 2)) for task in tasks[: len(after)]]

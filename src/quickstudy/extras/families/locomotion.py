@@ -6,21 +6,25 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from quickstudy.core.errors import InputError
+from quickstudy.core.options import checked_value
 from quickstudy.core.tasks import Task
 from quickstudy.plants.adapters.mujoco import MujocoEnv, import_mujoco
 
 _MODELS = Path(gymnasium.__file__).parent / "envs" / "mujoco" / "assets"
 
 
-class Cheetah(MujocoEnv):
+class Actuated(MujocoEnv):
+    """A built-in MuJoCo family, whose `action_scale` is an --env-arg."""
+
+    def __init__(self, action_scale: float = 1.0) -> None:
+        self.action_scale = action_scale
+
+
+class Cheetah(Actuated):
     """Runs forward. Its subclasses change what speed is worth."""
 
     model_file = _MODELS / "half_cheetah.xml"
     position_noise = velocity_noise = 0.1
-
-    def __init__(self, action_scale: float = 1.0) -> None:
-        self.action_scale = action_scale
 
     def observe(self, data: Any) -> np.ndarray:
         return np.concatenate([data.qpos[:, 1:], data.qvel, data.xpos[:, 1]], axis=1)
@@ -42,7 +46,8 @@ class CheetahDir(Cheetah):
 
 class CheetahVel(Cheetah):
     def __init__(self, action_scale: float = 1.0, max_speed: float = 2.0) -> None:
-        self.action_scale, self.max_speed = action_scale, _positive("max_speed", max_speed)
+        super().__init__(action_scale)
+        self.max_speed = checked_value("--env-arg max_speed", max_speed, float, above=0)
 
     def sample_task(self, rng: np.random.Generator) -> Task:
         return {"velocity": rng.uniform(0, self.max_speed)}
@@ -51,14 +56,11 @@ class CheetahVel(Cheetah):
         return -np.abs(speed - task["velocity"])
 
 
-class Ant(MujocoEnv):
+class Ant(Actuated):
     """Runs along x, and must not fall or jump. Its subclasses change what counts as progress."""
 
     model_file = _MODELS / "ant.xml"
     position_noise = velocity_noise = 0.1
-
-    def __init__(self, action_scale: float = 1.0) -> None:
-        self.action_scale = action_scale
 
     def edit_model(self, spec: Any) -> None:
         # MuJoCo works out the contact forces on bodies only if a sensor needs them.
@@ -92,7 +94,8 @@ class AntDir(Ant):
 
 class AntVel(Ant):
     def __init__(self, action_scale: float = 1.0, max_speed: float = 3.0) -> None:
-        self.action_scale, self.max_speed = action_scale, _positive("max_speed", max_speed)
+        super().__init__(action_scale)
+        self.max_speed = checked_value("--env-arg max_speed", max_speed, float, above=0)
 
     def sample_task(self, rng: np.random.Generator) -> Task:
         return {"velocity": rng.uniform(0, self.max_speed)}
@@ -103,8 +106,8 @@ class AntVel(Ant):
 
 class AntPos(Ant):
     def __init__(self, action_scale: float = 1.0, max_distance: float = 3.0) -> None:
-        self.action_scale = action_scale
-        self.max_distance = _positive("max_distance", max_distance)
+        super().__init__(action_scale)
+        self.max_distance = checked_value("--env-arg max_distance", max_distance, float, above=0)
 
     def sample_task(self, rng: np.random.Generator) -> Task:
         return {"goal": rng.uniform(-self.max_distance, self.max_distance, size=2)}
@@ -123,9 +126,3 @@ def _contact_forces(data: Any) -> np.ndarray:
 
 def _squared(rows: np.ndarray) -> np.ndarray:
     return np.einsum("ij,ij->i", rows, rows)
-
-
-def _positive(name: str, value: Any) -> float:
-    if type(value) not in (int, float) or not 0 < value < np.inf:
-        raise InputError(f"{name} must be a number above 0, not {value!r}.")
-    return value

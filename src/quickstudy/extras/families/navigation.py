@@ -1,4 +1,4 @@
-"""Reach a hidden goal in the plane."""
+"""Reach a hidden goal in the plane: MAML's 2D navigation and TESP's point mass."""
 
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -9,26 +9,32 @@ import numpy as np
 from gymnasium import spaces
 from jax import Array
 
-from quickstudy.core.errors import InputError
+from quickstudy.core.options import checked_value
 from quickstudy.core.tasks import Task
 from quickstudy.core.types import Split
 from quickstudy.plants.adapters.compiled import CompiledEnv
 
-# 2D navigation (Finn et al. 2017): a point must reach a goal that it cannot see.
+Ring = tuple[float, float]
 
 _TOLERANCE = 0.01
+_GOALS_PER_SET = 100
+_CANDIDATES = 200_000
+# The training and test goals fill the near ring, so validation goals must fit between them.
+_VALIDATION_SPACING = 0.01
 
 
 class Navigation(CompiledEnv):
-    """With `actions="scale"` a policy's [-1, 1] covers the speed range, as in the paper. With
-    "clip" its output is the velocity itself, as in pytorch-maml-rl."""
+    """A point must reach a goal that it cannot see (Finn et al. 2017).
+
+    With `actions="scale"` a policy's [-1, 1] covers the speed range, as in the paper. With "clip"
+    its output is the velocity itself, as in pytorch-maml-rl.
+    """
 
     horizon = 100
     speed = 0.1
 
     def __init__(self, actions: Literal["scale", "clip"] = "scale") -> None:
-        if actions not in ("scale", "clip"):
-            raise InputError(f"navigation's actions must be scale or clip, not {actions!r}.")
+        checked_value("navigation's actions", actions, Literal["scale", "clip"])
         bound = self.speed if actions == "scale" else np.inf
         self.observation_space = spaces.Box(-np.inf, np.inf, (2,), np.float32)
         self.action_space = spaces.Box(-bound, bound, (2,), np.float32)
@@ -49,18 +55,9 @@ class Navigation(CompiledEnv):
         return position, position, -jnp.linalg.norm(offset), arrived, {}
 
 
-# TESP's fixed sets of 2D goals: three from a near ring, and `ood` from a far one.
-
-Ring = tuple[float, float]
-
-_GOALS_PER_SET = 100
-_CANDIDATES = 200_000
-# The training and test goals fill the near ring, so validation goals must fit between them.
-_VALIDATION_SPACING = 0.01
-
-
 @cache
 def goal_sets(near: Ring, far: Ring, spacing: float) -> Mapping[Split, Sequence[Task]]:
+    """TESP's fixed sets of 2D goals: three from a near ring, and `ood` from a far one."""
     # NumPy promises that this generator's stream never changes, and so neither do the sets.
     candidates = iter(np.random.RandomState(0).uniform(-far[1], far[1], (_CANDIDATES, 2)))
     plan: dict[Split, tuple[Ring, float]] = {
@@ -81,10 +78,9 @@ def goal_sets(near: Ring, far: Ring, spacing: float) -> Mapping[Split, Sequence[
     return {split: tuple({"goal": goal} for goal in own) for split, own in sets}
 
 
-# TESP's point mass (Lan et al. 2019): a hidden goal, from fixed sets of goals.
-
-
 class PointGoal(Navigation):
+    """TESP's point mass (Lan et al. 2019), whose goals come from fixed sets."""
+
     speed = 0.05
 
     def __init__(self) -> None:

@@ -7,21 +7,18 @@ import numpy as np
 
 from quickstudy.core.tasks import Task
 from quickstudy.core.types import Split
-from quickstudy.extras.families.locomotion import Ant
+from quickstudy.extras.families.locomotion import Actuated, Ant
 from quickstudy.extras.families.navigation import goal_sets
-from quickstudy.plants.adapters.mujoco import MujocoEnv, import_mujoco
+from quickstudy.plants.adapters.mujoco import import_mujoco
 
 _NEAR, _FAR = (0.2, 1.1), (1.1, 1.5)
 _REACH = 1.6
 
 
-class _Reaching(MujocoEnv):
+class _Reaching(Actuated):
     horizon = 200
     tolerance: float
     spacing = 0.1
-
-    def __init__(self, action_scale: float = 1.0) -> None:
-        self.action_scale = action_scale
 
     def sample_task(self, rng: np.random.Generator) -> Task:
         goals = self.task_sets()["train"]

@@ -82,7 +82,7 @@ class Maze(Rover):
 class Gather(Rover):
     """Eight apples pay 1 each, and eight bombs cost 1. Eight sectors show the nearest of each.
 
-    They lie in a ring that begins `nearest` from the start. Random actions stray about 2.
+    The items lie in a ring that begins `nearest` from the start. Random actions stray about 2.
     """
 
     observation_space, horizon = _box(20), 400

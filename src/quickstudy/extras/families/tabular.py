@@ -8,30 +8,29 @@ import numpy as np
 from gymnasium import spaces
 from jax import Array
 
-from quickstudy.core.errors import InputError
 from quickstudy.core.options import checked_value
 from quickstudy.core.tasks import Task
 from quickstudy.plants.adapters.compiled import CompiledEnv
 
-# Random tabular MDPs (Duan et al. 2016).
+_MOST_STATES, _MOST_ARMS = 100, 10_000
 
-_LARGEST = 100
+Bits = dict[str, Array]
+Rewards = Literal["bernoulli", "gaussian"]
 
 
 class Tabular(CompiledEnv):
-    """Transitions come from a flat Dirichlet and mean rewards from N(1, 1). It starts in 0."""
+    """Random MDPs (Duan et al. 2016) that start in state 0. Transitions come from a flat
+    Dirichlet, and mean rewards from N(1, 1)."""
 
     horizon = 10
 
     def __init__(self, states: int = 10, actions: int = 5) -> None:
-        for name, count in (("states", states), ("actions", actions)):
-            if type(count) is not int or not 2 <= count <= _LARGEST:
-                raise InputError(
-                    f"{name} must be a whole number from 2 to {_LARGEST}, not {count!r}."
-                )
-        self.states, self.actions = states, actions
-        self.observation_space = spaces.Discrete(states)
-        self.action_space = spaces.Discrete(actions)
+        self.states, self.actions = (
+            checked_value(f"tabular's {name}", count, int, at_least=2, at_most=_MOST_STATES)
+            for name, count in (("states", states), ("actions", actions))
+        )
+        self.observation_space = spaces.Discrete(self.states)
+        self.action_space = spaces.Discrete(self.actions)
 
     def sample_task(self, rng: np.random.Generator) -> Task:
         pairs = (self.states, self.actions)
@@ -54,26 +53,17 @@ class Tabular(CompiledEnv):
         return successor, successor, reward, jnp.array(False), {}
 
 
-# Multi-armed bandits (Duan et al. 2016). Each episode is one pull.
-
-_MOST_ARMS = 10_000
-
-
 class Bandit(CompiledEnv):
-    """Arm means are uniform in [0, 1]. A Gaussian reward has a standard deviation of 1."""
+    """Multi-armed bandits (Duan et al. 2016), with one pull in an episode. Arm means are uniform
+    in [0, 1], and a Gaussian reward has a standard deviation of 1."""
 
     horizon = 1
 
-    def __init__(
-        self, arms: int = 5, rewards: Literal["bernoulli", "gaussian"] = "bernoulli"
-    ) -> None:
-        if type(arms) is not int or not 2 <= arms <= _MOST_ARMS:
-            raise InputError(f"arms must be a whole number from 2 to {_MOST_ARMS}, not {arms!r}.")
-        if rewards not in ("bernoulli", "gaussian"):
-            raise InputError(f"bandit's rewards must be bernoulli or gaussian, not {rewards!r}.")
-        self.arms, self.rewards = arms, rewards
+    def __init__(self, arms: int = 5, rewards: Rewards = "bernoulli") -> None:
+        self.arms = checked_value("bandit's arms", arms, int, at_least=2, at_most=_MOST_ARMS)
+        self.rewards = checked_value("bandit's rewards", rewards, Rewards)
         self.observation_space = spaces.Box(0, 1, (1,), np.float32)
-        self.action_space = spaces.Discrete(arms)
+        self.action_space = spaces.Discrete(self.arms)
 
     def sample_task(self, rng: np.random.Generator) -> Task:
         return {"means": rng.uniform(size=self.arms)}
@@ -92,13 +82,9 @@ class Bandit(CompiledEnv):
         return None, jnp.zeros(1), reward, jnp.array(True), {}
 
 
-# Bit flipping (Andrychowicz et al. 2017): a reward too sparse to find without hindsight.
-
-Bits = dict[str, Array]
-
-
 class BitFlip(CompiledEnv):
-    """Action i flips bit i. A step costs 1 unless it makes the bits equal the goal."""
+    """Bit flipping (Andrychowicz et al. 2017), whose reward is too sparse without hindsight.
+    Action i flips bit i. A step costs 1 unless it makes the bits equal the goal."""
 
     def __init__(self, bits: int = 15) -> None:
         self.horizon = checked_value("bit-flip's bits", bits, int, at_least=1, at_most=1000)

@@ -1,4 +1,4 @@
-"""A compiled environment, a step at a time, and the sketches of our own."""
+"""A compiled environment, a step at a time, and sketches of the built-in ones."""
 
 from collections.abc import Callable
 from typing import Any

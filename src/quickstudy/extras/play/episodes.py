@@ -44,7 +44,7 @@ def record_film(
     in_process: bool,
     on_progress: Callable[[float, str], None],
 ) -> Film:
-    """`values` describe the task. Without any it is an adapted run's own, or one that is drawn."""
+    """`values` describe the task. Without any, an adapted run's own is used, or one is drawn."""
     agent = agent_for(agent, family)
     plan, spec = agent.algorithm.plan(family.spec), family.spec
     if options.stages and not plan.stages:
@@ -59,10 +59,9 @@ def record_film(
         task = family.task_from(values) if values else choose_tasks(agent, sampler, options)[0][0]
         with staged(family, task, layout.worker_timeout or DEFAULT_TIMEOUT, in_process) as scene:
             actors = _actors(agent, sampler, task, stages, options, on_progress)
-            side = (
-                PANEL_SIDE if len(actors) <= 2 else int(1.5 * PANEL_SIDE / math.sqrt(len(actors)))
-            )
-            reels = [Reel(label, side, MOST_BYTES // len(actors)) for label in actors]
+            count = len(actors)
+            side = PANEL_SIDE if count <= 2 else int(1.5 * PANEL_SIDE / math.sqrt(count))
+            reels = [Reel(label, side, MOST_BYTES // count) for label in actors]
             for number, (reel, actor) in enumerate(zip(reels, actors.values(), strict=True)):
                 controller = Controller(actor, spec, run_key(options.seed, "control"))
                 for step in _play(scene, controller, family, task, options.seed, reel):
@@ -80,7 +79,7 @@ def _actors(
     options: EvalOptions,
     on_progress: Callable[[float, str], None],
 ) -> dict[str, Actor]:
-    """Each panel's, by its label."""
+    """Each panel's actor, by the panel's label."""
     method, earlier = agent._method, agent._config.adaptation
     actor = method.actor(agent.state, options.deterministic)
     if isinstance(actor, SkillActor):
@@ -116,10 +115,9 @@ def _label(stages: int, steps: int) -> str:
 
 def _described(task: Task) -> str:
     def rounded(x: Any) -> Any:
-        is_float = isinstance(x, float) or getattr(getattr(x, "dtype", None), "kind", "") == "f"
-        return (
-            np.vectorize(lambda each: float(f"{each:.4g}"), [float])(x).tolist() if is_float else x
-        )
+        if isinstance(x, float) or getattr(getattr(x, "dtype", None), "kind", "") == "f":
+            return np.vectorize(lambda each: float(f"{each:.4g}"), [float])(x).tolist()
+        return x
 
     return describe_task({key: rounded(value) for key, value in task.items()})
 
@@ -129,14 +127,13 @@ def _play(
 ) -> Iterator[int]:
     """Fill the reel, and yield after each step. Every panel gets the same random numbers."""
     obs, total = scene.reset(int(numpy_rng(run_key(seed, "record")).integers(2**31))), 0.0
+    has_mask = isinstance(family.spaces[0], Masked)
     reel.add(0, total, scene.draw())
     for step in range(1, family.spec.horizon + 1):
         obs = family.observed(obs, task)
-        has_mask = isinstance(family.spaces[0], Masked)
+        seen = (obs["observation"], obs["action_mask"]) if has_mask else (obs,)
         try:
-            action = controller.act(
-                *((obs["observation"], obs["action_mask"]) if has_mask else [obs])
-            )
+            action = controller.act(*seen)
         except InputError as error:
             raise RunError(f"{family.name} failed at step {step}. {error}") from None
         obs, reward, over = scene.step(action)

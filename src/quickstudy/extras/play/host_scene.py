@@ -38,7 +38,7 @@ class HostScene:
         self._env = env = self._instance.env
         for layer in layers(env):  # a factory may have had no way to pass the mode on
             if getattr(layer, "render_mode", _MODE) != _MODE:
-                with suppress(AttributeError):  # a wrapper's is that of what it wraps
+                with suppress(AttributeError):  # a wrapper's render_mode is read-only
                     layer.render_mode = _MODE
 
     def reset(self, seed: int) -> Any:
@@ -59,12 +59,11 @@ class HostScene:
 
     def fps(self) -> float:
         if isinstance(self._env, Wildfire):
-            return 4.0  # decisions
+            return 4.0  # decisions in a second
         metadata = _metadata(self._env)
         fps = metadata.get("render_fps", metadata.get("video.frames_per_second"))
-        return (
-            float(fps) if isinstance(fps, numbers.Real) and 0 < float(fps) < math.inf else USUAL_FPS
-        )
+        is_usable = isinstance(fps, numbers.Real) and 0 < float(fps) < math.inf
+        return float(fps or 0) if is_usable else USUAL_FPS
 
     def close(self) -> None:
         self._instance.close()

@@ -6,28 +6,34 @@ import os
 import subprocess
 import tempfile
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from quickstudy.core.errors import InputError, RunError
+from quickstudy.core.errors import InputError, RunError, import_extra
+from quickstudy.core.files import draft_of
 from quickstudy.extras.play.episodes import Film
 from quickstudy.extras.play.mujoco_scene import has_display
-from quickstudy.extras.play.scene import INSTALL, Packed, Plane, Reel, Sketch, require_module
-
-# A film's panels side by side, with their captions: the pictures that a viewer sees.
+from quickstudy.extras.play.scene import INSTALL, Packed, Point, Reel, Sketch
 
 HOLD_SECONDS = 2  # on the last picture
 
 _GAP, _TITLE_HEIGHT, _CAPTION_HEIGHT = 8, 30, 42  # pixels
 _NARROWEST = 300
 _SLOWEST_FPS, _FASTEST_FPS = 10, 50  # a GIF can show no more
+_UNSEEN_DRIVERS = ("dummy", "offscreen", "evdev")  # SDL falls back on these without a word
+
+_FINENESS = 2  # Pillow does not smooth edges, so it draws larger and shrinks
+_GROUND, _WALL = "#e8ebef", "#59616e"
+_SPOTS = {"goal": "#7ccf9a", "good": "#7ccf9a", "bad": "#e5604d", "spent": "#b4b9c2"}
+_BODIES = (("#1f5fbf", "#8fb2e6"), ("#b86a00", "#e8c08a"), ("#7b3fb0", "#c4a6dd"))  # and trails
 
 
 class Montage:
-    """An episode that ends before the others stays on its last frame."""
+    """The pictures that a viewer sees. An episode that ends early stays on its last frame."""
 
     def __init__(self, film: Film) -> None:
         self._title, self._reels = film.title, film.reels
@@ -40,7 +46,7 @@ class Montage:
 
         views = [frame.view for reel in film.reels for frame in reel.frames]
         side, sketches = film.reels[0].side, [x for x in views if isinstance(x, Sketch)]
-        self._plane = Plane(sketches, side) if sketches else None
+        self._plane = _Plane(sketches, side) if sketches else None
         sizes = [x.size if isinstance(x, Packed) else (side, side) for x in views]
         width, height = map(max, zip(*sizes, strict=True))
         self._cell = max(width, min(side, _NARROWEST)) + _GAP, height + _CAPTION_HEIGHT + _GAP
@@ -87,7 +93,38 @@ class Montage:
         ImageDraw.Draw(canvas).text(place, text, colour, self._font)
 
 
-# Write a montage as a GIF or an MP4, whole or not at all.
+class _Plane:
+    """Draws sketches to one scale, in the square that holds all that they show."""
+
+    def __init__(self, sketches: Sequence[Sketch], side: int) -> None:
+        places = np.array([x for each in sketches for x in each.places()])
+        low, high = places.min(axis=0), places.max(axis=0)
+        self._side, self._centre = side * _FINENESS, (low + high) / 2
+        self._scale = self._side / (1.12 * (high - low).max())
+
+    def picture(self, history: Sequence[Sketch]) -> Image.Image:
+        """The last sketch, with the trails that led to it."""
+        now, unit = history[-1], self._side / 400
+        image = Image.new("RGB", (self._side,) * 2, _GROUND)
+        pen = ImageDraw.Draw(image)
+        for corners in now.walls:
+            pen.rectangle(np.sort(self._pixels(corners), axis=0).ravel().tolist(), _WALL)
+        for place, radius, kind in now.spots:
+            self._disc(pen, place, max(radius * self._scale, 9 * unit), _SPOTS[kind])
+        for number, place in enumerate(now.bodies):
+            colour, faint = _BODIES[number % len(_BODIES)]
+            trail = [each.bodies[number] for each in history]
+            pen.line(self._pixels(trail).ravel().tolist(), faint, round(2 * unit))
+            self._disc(pen, trail[0], 3 * unit, _WALL)
+            self._disc(pen, place, 5.5 * unit, colour)
+        return image.reduce(_FINENESS)
+
+    def _disc(self, pen: ImageDraw.ImageDraw, place: Point, radius: float, colour: str) -> None:
+        (centre,) = self._pixels([place])
+        pen.ellipse([*(centre - radius), *(centre + radius)], colour)
+
+    def _pixels(self, places: Sequence[Point]) -> np.ndarray:
+        return self._side / 2 + (np.array(places) - self._centre) * [self._scale, -self._scale]
 
 
 def checked_destination(name: str) -> Path:
@@ -100,7 +137,7 @@ def checked_destination(name: str) -> Path:
     try:
         if path.exists() and not path.is_file():
             raise InputError(f"{name} is not a file. Give another --video.")
-        with _draft_folder(next(folder for folder in path.parents if folder.exists())):
+        with draft_of(next(x for x in path.parents if x.exists()) / path.name):
             return path
     except OSError as error:
         raise InputError(f"Cannot write {name}: {error.strerror}. Give another --video.") from error
@@ -108,19 +145,11 @@ def checked_destination(name: str) -> Path:
 
 def write_video(montage: Montage, path: Path) -> None:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with _draft_folder(path.parent) as folder:
-            draft = folder / f"video{path.suffix.lower()}"
-            _WRITERS[draft.suffix](montage, draft)
+        with draft_of(path) as draft:
+            _WRITERS[path.suffix.lower()](montage, draft)
             draft.replace(path)
     except OSError as error:
         raise RunError(f"Cannot write {path}: {error.strerror or error}.") from error
-
-
-@contextlib.contextmanager
-def _draft_folder(parent: Path) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(dir=parent, prefix=".partial-") as folder:
-        yield Path(folder)
 
 
 def _write_gif(montage: Montage, path: Path) -> None:
@@ -144,13 +173,15 @@ def _write_mp4(montage: Montage, path: Path) -> None:
                 ffmpeg.stdin.write(picture.tobytes())
         if ffmpeg.wait():
             log.seek(0)
-            said = " ".join(log.read(300).decode(errors="replace").split())
+            said = " ".join(os.fsdecode(log.read(300)).split())
             raise OSError(f"ffmpeg ended with exit code {ffmpeg.returncode} ({said})")
 
 
 def _ffmpeg() -> str:
     try:
-        return require_module("imageio_ffmpeg", "An MP4").get_ffmpeg_exe()
+        return import_extra(
+            "imageio_ffmpeg", "play", "An MP4 needs the play extra"
+        ).get_ffmpeg_exe()
     except RuntimeError as error:
         raise InputError(f"An MP4 needs ffmpeg. Install it, or write a .gif. {INSTALL}") from error
 
@@ -158,17 +189,12 @@ def _ffmpeg() -> str:
 _WRITERS = {".gif": _write_gif, ".mp4": _write_mp4}
 
 
-# Show a montage in a window.
-
-_UNSEEN_DRIVERS = ("dummy", "offscreen", "evdev")  # SDL falls back on these without a word
-
-
 def require_display() -> Any:
     """pygame, once it is known that it can open a window."""
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
     os.environ.setdefault("SDL_NO_SIGNAL_HANDLERS", "1")  # Ctrl-C and SIGTERM are ours
-    pygame, chosen = require_module("pygame", "A window"), os.environ.get("SDL_VIDEODRIVER")
-    detail = ""
+    pygame = import_extra("pygame", "play", "A window needs the play extra")
+    chosen, detail = os.environ.get("SDL_VIDEODRIVER"), ""
     if chosen or has_display():
         try:
             pygame.display.init()

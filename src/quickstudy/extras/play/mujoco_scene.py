@@ -1,4 +1,4 @@
-"""One simulation of a batched MuJoCo family, drawn by MuJoCo's renderer."""
+"""MuJoCo's renderer: a scene of a batched family, and the search for an OpenGL that works."""
 
 import copy
 import os
@@ -19,9 +19,20 @@ _UNCOLOURED = (0.5, 0.5, 0.5, 1.0)  # MuJoCo's default, in which a body and its 
 _BODY_COLOUR, _FLOOR_COLOUR = (0.2, 0.45, 0.9, 1.0), (1.0, 1.0, 1.0, 1.0)
 _GOAL_COLOUR = (0.1, 0.9, 0.35, 1.0)
 
+VARIABLE = "MUJOCO_GL"
+
+_PROBE_SECONDS = 60
+_PROBE = """
+import mujoco
+model = mujoco.MjModel.from_xml_string("<mujoco/>")
+with mujoco.Renderer(model, 8, 8) as renderer:
+    renderer.update_scene(mujoco.MjData(model))
+    renderer.render()
+"""
+
 
 class MujocoScene:
-    """It is seen from above, or if the task has no goal by the model's camera named "track"."""
+    """A task with a goal is seen from above, and any other by the model's camera named "track"."""
 
     def __init__(self, family: MujocoFamily, task: Task) -> None:
         self._mujoco = mujoco = import_mujoco(family.name)
@@ -99,34 +110,19 @@ class MujocoScene:
             scene.ngeom += 1
 
 
-# Find a way for MuJoCo to draw. A failed attempt can abort, so each has a process of its own.
-
-VARIABLE = "MUJOCO_GL"
-
-_PROBE_SECONDS = 60
-_PROBE = """
-import mujoco
-model = mujoco.MjModel.from_xml_string("<mujoco/>")
-with mujoco.Renderer(model, 8, 8) as renderer:
-    renderer.update_scene(mujoco.MjData(model))
-    renderer.render()
-"""
-
-
 def has_display() -> bool:
     return sys.platform != "linux" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY")))
 
 
 def working_backend() -> str | None:
-    """The first value of MUJOCO_GL that draws. MuJoCo reads it once, as it is imported."""
+    """The first value of MUJOCO_GL that draws. MuJoCo reads it once, as it is imported, and a
+    failed attempt can abort, so each attempt has a process of its own."""
     candidates = [os.environ.get(VARIABLE, "")]
     if candidates == [""] and sys.platform == "linux":
         candidates = ["glfw"] * has_display() + ["egl", "osmesa"]
+    command = [sys.executable, "-P", "-c", _PROBE]
     for backend in candidates:
-        command, environment = (
-            [sys.executable, "-P", "-c", _PROBE],
-            os.environ | {VARIABLE: backend},
-        )
+        environment = os.environ | {VARIABLE: backend}
         with suppress(subprocess.SubprocessError):
             subprocess.run(
                 command, env=environment, capture_output=True, timeout=_PROBE_SECONDS, check=True

@@ -1,18 +1,20 @@
-"""What `play` needs of an environment, whichever back end it trains on."""
+"""What `play` needs of an environment, and the frames that it keeps of an episode."""
 
 import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image
 
-from quickstudy.core.errors import InputError, import_extra, install_line
+from quickstudy.core.errors import InputError, install_line
 
 INSTALL = install_line("play")
 NO_FIX = "To see how it does, use quickstudy eval or quickstudy report."
 PANEL_SIDE = 400  # pixels
 USUAL_FPS = 20.0
+MOST_FRAMES = 512
+MOST_BYTES = 200 << 20  # of all reels together
 
 Point = Sequence[float] | np.ndarray
 
@@ -24,6 +26,9 @@ class Sketch(NamedTuple):
     spots: Sequence[tuple[Point, float, str]] = ()  # a place, a radius and a kind
     walls: Sequence[tuple[Point, Point]] = ()  # opposite corners
     area: tuple[Point, Point] = ((-0.5, -0.5), (0.5, 0.5))  # the least that is shown
+
+    def places(self) -> list[Point]:
+        return [*self.bodies, *self.area, *(spot[0] for spot in self.spots)]
 
 
 class Scene(Protocol):
@@ -67,17 +72,9 @@ def checked_picture(name: str, picture: Any) -> np.ndarray:
     return np.ascontiguousarray(np.clip(rgb, 0, 255), np.uint8)
 
 
-def require_module(module: str, purpose: str) -> Any:
-    return import_extra(module, "play", f"{purpose} needs the play extra")
-
-
-# The frames of one episode, in bounded memory.
-
-MOST_FRAMES = 512
-MOST_BYTES = 200 << 20  # of all reels together
-
-
 class Packed(NamedTuple):
+    """A compressed RGB frame."""
+
     size: tuple[int, int]
     data: bytes
 
@@ -92,7 +89,7 @@ class Frame(NamedTuple):
 
 
 class Reel:
-    """It holds a frame every `stride` steps. When full it drops every second, and doubles that."""
+    """An episode's frames, one every `stride` steps. When it is full, the stride doubles."""
 
     def __init__(self, label: str, side: int, most_bytes: int) -> None:
         self.label, self.side, self.stride = label, side, 1
@@ -115,54 +112,3 @@ class Reel:
         method = Image.Resampling.NEAREST if scale > 2 else Image.Resampling.BICUBIC
         image = Image.fromarray(picture).resize(size, method)
         return Packed(size, zlib.compress(image.tobytes(), 1))
-
-
-# Draw sketches of a plane, all at one scale.
-
-_FINENESS = 2  # Pillow does not smooth edges, so it draws larger and shrinks
-_GROUND, _WALL = "#e8ebef", "#59616e"
-_SPOTS = {"goal": "#7ccf9a", "good": "#7ccf9a", "bad": "#e5604d", "spent": "#b4b9c2"}
-_BODIES = (("#1f5fbf", "#8fb2e6"), ("#b86a00", "#e8c08a"), ("#7b3fb0", "#c4a6dd"))  # and trails
-
-
-class Plane:
-    """The square that holds all that these sketches show."""
-
-    def __init__(self, sketches: Sequence[Sketch], side: int) -> None:
-        places = np.array(
-            [
-                x
-                for each in sketches
-                for x in (*each.bodies, *each.area, *(s[0] for s in each.spots))
-            ]
-        )
-        low, high = places.min(axis=0), places.max(axis=0)
-        self._side, self._centre = side * _FINENESS, (low + high) / 2
-        self._scale = self._side / (1.12 * (high - low).max())
-
-    def picture(self, history: Sequence[Sketch]) -> Image.Image:
-        """The last of them, with the trails that led to it."""
-        image, now, unit = (
-            Image.new("RGB", (self._side,) * 2, _GROUND),
-            history[-1],
-            self._side / 400,
-        )
-        pen = ImageDraw.Draw(image)
-        for corners in now.walls:
-            pen.rectangle(np.sort(self._pixels(corners), axis=0).ravel().tolist(), _WALL)
-        for place, radius, kind in now.spots:
-            self._disc(pen, place, max(radius * self._scale, 9 * unit), _SPOTS[kind])
-        for number, place in enumerate(now.bodies):
-            colour, faint = _BODIES[number % len(_BODIES)]
-            trail = [each.bodies[number] for each in history]
-            pen.line(self._pixels(trail).ravel().tolist(), faint, round(2 * unit))
-            self._disc(pen, trail[0], 3 * unit, _WALL)
-            self._disc(pen, place, 5.5 * unit, colour)
-        return image.reduce(_FINENESS)
-
-    def _disc(self, pen: ImageDraw.ImageDraw, place: Point, radius: float, colour: str) -> None:
-        (centre,) = self._pixels([place])
-        pen.ellipse([*(centre - radius), *(centre + radius)], colour)
-
-    def _pixels(self, places: Sequence[Point]) -> np.ndarray:
-        return self._side / 2 + (np.array(places) - self._centre) * [self._scale, -self._scale]

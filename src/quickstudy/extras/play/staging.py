@@ -1,4 +1,4 @@
-"""Open the scene that suits a family. Renderers crash and hang, so a host's is in a child."""
+"""Open the scene that suits a family. Renderers crash and hang, so most run in a child process."""
 
 import os
 import pickle
@@ -78,7 +78,7 @@ class _ChildScene:
         # A Source, once unpacked, has imported the file that a MuJoCo family's class is in.
         recipe, is_host = family.recipe, family.has_instances
         code = None if is_host else Source(recipe.env, recipe.label, recipe.import_path)
-        # Packed apart, since unpacking imports the simulator, which must see the settings.
+        # The family is packed apart: unpacking imports the simulator, which must see `settings`.
         self._child = process.Child(_serve, process.pack((code, family, task)), settings, quiet)
 
     def __getattr__(self, method: str) -> Any:

@@ -1,1 +1,5 @@
-"""Several agents, and steps of unequal duration. Start at `description`, then `method`."""
+"""Several agents, and steps of unequal duration.
+
+Start at `description`, which recognizes a team. `instance` steps it as one environment, `method`
+trains a single-agent algorithm on it, and `controller` acts for it.
+"""

@@ -1,4 +1,4 @@
-"""A team in a control loop: dicts by agent in, and a dict of legal actions out."""
+"""Acting for a team: one actor for the sampler, and a controller that takes dicts by agent."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -17,8 +17,6 @@ from quickstudy.core.types import AnyArray, Percept, Spec
 from quickstudy.learning.actors import Action, Extras
 from quickstudy.runs.controller import Controller, checked_mask, checked_observation, checked_reward
 
-# A team's actor, made of single agents' actors. Only a seat that decides moves its memory on.
-
 
 class Decision(NamedTuple):
     obs: Shaped[AnyArray, "*rows obs"]
@@ -28,7 +26,7 @@ class Decision(NamedTuple):
 
 
 class SeatMemory(NamedTuple):
-    """A collection may stop while a decision is running. The next one learns from it."""
+    """A collection may stop while a decision is running. The next collection learns from it."""
 
     now: Any
     last: Decision
@@ -36,7 +34,8 @@ class SeatMemory(NamedTuple):
 
 
 class TeamActor(eqx.Module):
-    """Each of `actors` serves a group: all the seats if there is one actor, or else one seat."""
+    """Each of `actors` serves a group: all the seats if there is one actor, or else one seat.
+    Only a seat that decides updates its memory."""
 
     actors: tuple[Actor, ...]
     team: Team = eqx.field(static=True)
@@ -76,7 +75,7 @@ def groups(team: Team, actors: int) -> list[slice]:
 def observations(
     team: Team, joint: Float[AnyArray, "*rows joint"], seats: slice
 ) -> Shaped[AnyArray, "*rows seats width"]:
-    """[..., seats, width] of a group."""
+    """A group's observations, out of the team's vector."""
     block = joint[..., team.starts[seats.start] : team.starts[seats.stop]]
     block = block.reshape(*joint.shape[:-1], seats.stop - seats.start, -1)
     return block.astype(flat_dtype(team.seats[seats.start].observation), copy=False)
@@ -91,17 +90,12 @@ def _decide(
 
 
 def _blank_memory(actor: Actor, seat: Member) -> SeatMemory:
-    memory, obs = (
-        actor.initial_memory(),
-        jnp.zeros(seat.observation.size, flat_dtype(seat.observation)),
-    )
+    memory = actor.initial_memory()
+    obs = jnp.zeros(seat.observation.size, flat_dtype(seat.observation))
     percept = Percept(obs, jnp.float32(0), jnp.array(True))
     action, _, extras = jax.eval_shape(lambda: actor.act(memory, percept, jax.random.key(0)))
     action, extras = jax.tree.map(jnp.zeros_like, (action, extras))
     return SeatMemory(memory, Decision(obs, percept.first, action, extras), memory)
-
-
-# A team in a control loop: dicts by agent in, and a dict of legal actions out.
 
 
 class TeamController(Controller):
@@ -111,11 +105,10 @@ class TeamController(Controller):
         self._team, seats = actor.team, actor.team.seats
         self._agents = {agent.name: agent for agent in actor.team.agents}
         actors = actor.actors * (len(seats) // len(actor.actors))
+        keys = jax.random.split(key, len(seats))
         self._seats = {
             seat.name: Controller(own, Spec(seat.observation, seat.action, spec.horizon), own_key)
-            for seat, own, own_key in zip(
-                seats, actors, jax.random.split(key, len(seats)), strict=True
-            )
+            for seat, own, own_key in zip(seats, actors, keys, strict=True)
         }
 
     def act(self, observation: Any, action_mask: Any = None) -> Any:

@@ -24,17 +24,20 @@ from quickstudy.extras.teams.simpy_env import SimPyEnv
 from quickstudy.plants.recipe import Recipe
 from quickstudy.plants.wrappers import find_in_layers, timing_of, unwrapped
 
-# What a team needs of the live environment beneath it.
+# The packages that register each namespace of PettingZoo's ids as they are imported.
+_PACKAGES = {
+    "mpe": "mpe2",
+    **dict.fromkeys(("atari", "butterfly", "classic", "sisl"), "pettingzoo"),
+}
 
 
 class Simulator(Instance, Protocol):
+    """What a team needs of the live environment beneath it."""
+
     env: Any  # the user's own object
     reset_info: Mapping[Any, Any]
 
     def seed(self, seed: int) -> None: ...
-
-
-# Recognize an environment of several agents or of timed steps, and describe it.
 
 
 def describe_team(instance: Simulator, recipe: Recipe) -> Team | None:
@@ -71,10 +74,9 @@ def members_of(env: Any, name: str, masks_in_info: bool) -> tuple[Member, ...]:
         spaces = [getattr(env, part, None) for part in ("observation_space", "action_space")]
         if any(each is None for each in spaces):
             raise InputError(f"{name} needs an observation_space and an action_space.")
-        seen, done = (each(agent) if callable(each) else each for each in spaces)
-        members.append(
-            _member(name, agent, describe_space(seen), describe_action_space(done), masks_in_info)
-        )
+        observation, action = (each(agent) if callable(each) else each for each in spaces)
+        described = describe_space(observation), describe_action_space(action)
+        members.append(_member(name, agent, *described, masks_in_info))
     return tuple(members)
 
 
@@ -92,11 +94,8 @@ def _agent_names(env: Any, name: str) -> list[Any]:
     if timing_of(env) is None or (isinstance(env, SimPyEnv) and names is None):
         return [None]
     names = list(names or ())
-    if (
-        not names
-        or len(set(map(str, names))) < len(names)
-        or not all(isinstance(x, str | int) for x in names)
-    ):
+    are_distinct = len(set(map(str, names))) == len(names)
+    if not (names and are_distinct and all(isinstance(x, str | int) for x in names)):
         raise InputError(
             f"{name} needs possible_agents: the distinct names or numbers of all that may ever act."
         )
@@ -120,22 +119,14 @@ def _has_masks_in_info(instance: Simulator, name: str) -> bool:
     return any(isinstance(x, Mapping) and "action_mask" in x for x in infos.values())
 
 
-# Environments by their PettingZoo ids, such as sisl/pursuit-v6.
-
-# The packages that register each namespace as they are imported.
-_PACKAGES = {
-    "mpe": "mpe2",
-    **dict.fromkeys(("atari", "butterfly", "classic", "sisl"), "pettingzoo"),
-}
-
-
 def pettingzoo_ids() -> list[str]:
     zoo = _with_registry()
     return [*zoo.parallel_registry, *zoo.aec_registry] if zoo else []
 
 
 def pettingzoo_factory(name: str) -> Callable[..., Any] | None:
-    """That of the parallel form where there is one, since every --multi-agent mode can use it."""
+    """The factory of an id such as sisl/pursuit-v6. The parallel form comes first, since every
+    --multi-agent mode can use it."""
     if package := _PACKAGES.get(name.partition("/")[0]):
         import_extra(package, "multiagent", f"{name} needs {package}")
     if (spec := _spec(name)) is None:

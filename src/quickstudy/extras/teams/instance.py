@@ -7,19 +7,21 @@ from typing import Any
 
 import numpy as np
 
+from quickstudy.core.episodes import success_flag
 from quickstudy.core.errors import InputError
 from quickstudy.core.masks import flat_mask
 from quickstudy.core.spaces import Choices, SpaceMismatch, mask_span, vector_shape
 from quickstudy.core.teams import Account, Signals, Team
 from quickstudy.extras.teams.description import Simulator
 
-# Who decides, what they see, and what each decision has earned. It gives a team's vector.
-
 _ACTS, _FIRST, _OPEN, _TERMINATED, _TRUNCATED, _REWARD, _DURATION = range(len(Signals._fields))
+
+Ending = tuple[bool, bool, dict[str, Any]]  # terminated, truncated and the info
 
 
 class Ledger:
-    """It runs for every step of every agent, so it keeps plain lists."""
+    """Who decides, what they see, and what each decision has earned, as the team's vector.
+    It runs for every step of every agent, so it keeps plain lists."""
 
     def __init__(self, team: Team) -> None:
         self._team, self._rate = team, team.discount_rate or 0.0
@@ -88,7 +90,7 @@ class Ledger:
             signals[_DURATION] = self.now - decided_at
         seen, seats = self.seen, self._signals
         if self._team.mode == "centralized":
-            # Those who were cut off show only at the end, for the value of what would follow.
+            # Truncated agents are shown only in the last row, so that their value is bootstrapped.
             shown = _ACTS if any(s[_ACTS] for s in seats) else _TRUNCATED
             present = [x if s[shown] else None for x, s in zip(seen, seats, strict=True)]
             seen, begins = [self._team.central_observation(present)], not self._rows
@@ -112,11 +114,6 @@ def _require_no_mask(name: Any, info: Any) -> None:
             f"{name}'s info has an action_mask now, but no agent's had one after reset. Give it "
             "there too, even if it allows every action."
         )
-
-
-# One live team behind the interface of a single environment, for each way that agents decide.
-
-Ending = tuple[bool, bool, dict[str, Any]]  # terminated, truncated and the info
 
 
 class TeamInstance:
@@ -258,11 +255,6 @@ def _duration(infos: Iterable[Any]) -> float:
 
 
 def _success(infos: Iterable[Any]) -> dict[str, Any]:
-    flags = [
-        info[key]
-        for info in infos
-        if info and isinstance(info, Mapping)
-        for key in ("success", "is_success")
-        if key in info
-    ]
+    reported = (success_flag(info) for info in infos if info and isinstance(info, Mapping))
+    flags = [flag for flag in reported if flag is not None]
     return {"success": all(flags)} if flags else {}

@@ -26,65 +26,165 @@ from quickstudy.extras.teams.controller import Decision, SeatMemory, TeamActor, 
 from quickstudy.learning.arrays import as_rows
 from quickstudy.methods.streams import EpisodeStatistics
 
-# Run several learners whose collections must be one and the same.
-# An algorithm calls `collect` in the middle of its own code, so each learner gets a thread, which
-# waits at every call until all have made theirs. Only the caller's thread ever samples.
-
 Ask = Callable[[Any], Any]
 
 
-class _Abandoned(Exception):
-    """Another learner or the sampler has failed."""
+class State(NamedTuple):
+    learners: tuple[Any, ...]  # one, or one for each seat
+    statistics: tuple[EpisodeStatistics, ...]  # of the team, and then of each agent
+    agent_steps: Int[AnyArray, ""]
 
 
-def in_lockstep(
-    learners: Sequence[Callable[[Ask], Any]], serve: Callable[[list[Any]], Sequence[Any]]
-) -> list[Any]:
-    """Each learner is given a function to ask with. `serve` answers a request of each."""
-    if len(learners) == 1:
-        return [learners[0](lambda request: serve([request])[0])]
-    lines: list[tuple[SimpleQueue[Any], ...]] = [(SimpleQueue(), SimpleQueue()) for _ in learners]
-    threads = [
-        threading.Thread(target=_run, args=(learner, *line))
-        for learner, line in zip(learners, lines, strict=True)
-    ]
-    try:
-        for thread in threads:
-            thread.start()
-        while True:
-            kinds, values = zip(*(said.get() for said, _ in lines), strict=True)
-            if "error" in kinds:
-                raise values[kinds.index("error")]
-            assert len(set(kinds)) == 1, "learners with the same options make the same calls"
-            if kinds[0] == "result":
-                return list(values)
-            for (_, answers), answer in zip(lines, serve(list(values)), strict=True):
-                answers.put(answer)
-    finally:
-        for thread, (_, answers) in zip(threads, lines, strict=True):
-            answers.put(_Abandoned)
-            if thread.is_alive():
-                thread.join()
+class TeamMethod:
+    def __init__(self, algorithm: Any, spec: Spec) -> None:
+        assert spec.team is not None
+        self._algorithm, self._team, self._plan = algorithm, spec.team, algorithm.plan(spec)
+        self._is_shared = spec.team.mode != "concurrent"
+        # A method with something for each environment or trial counts every seat as one.
+        size = "num_envs" if self._plan.rows else "meta_batch_size" if self._plan.trial else None
+        if size and size not in field_names(algorithm):
+            raise InputError(
+                f"To control a team, {type(algorithm).__name__} needs an option {size} that sets "
+                "its plan's number of tasks."
+            )
+        self._copies = len(spec.team.seats) if self._is_shared and size else 1
+        wider = {size: getattr(algorithm, size) * self._copies} if size else {}
+        self._trained = dataclasses.replace(algorithm, **wider)
+
+    def plan(self, spec: Spec) -> Plan:
+        return self._algorithm.plan(spec)
+
+    def init(self, spec: Spec, key: PRNGKeyArray) -> State:
+        seats = self._team.seats[: 1 if self._is_shared else None]
+        learners = [
+            self._trained.init(Spec(seat.observation, seat.action, spec.horizon), own_key)
+            for seat, own_key in zip(seats, jax.random.split(key, len(seats)), strict=True)
+        ]
+        statistics = (EpisodeStatistics.empty(self._plan.tasks),) * (1 + len(self._team.agents))
+        return State(self._per_seat(learners), statistics, np.zeros((), np.int64))
+
+    def iterate(self, state: State, collect: Collect, key: PRNGKeyArray) -> tuple[State, Metrics]:
+        learners = state.learners[: 1 if self._is_shared else None]
+        calls = [partial(self._trained.iterate, each, key=key) for each in learners]
+        results, rollouts, busy = _call_learners(calls, collect, self._copies)
+        learners = tuple(learner for learner, _ in results)
+        # A learner with no decision to learn from reports zeros and NaN.
+        reports = [results[number][1] for number in sorted(busy) or range(len(results))]
+        names = {name for report in reports for name in report} - {"episode_length"}
+        metrics = {x: float(np.mean([r[x] for r in reports if x in r])) for x in sorted(names)}
+
+        steps = sum(self._team.accounts(each.final_obs)[..., 2].sum() for each in rollouts)
+        state = State(
+            self._per_seat(learners), state.statistics, np.array(state.agent_steps + int(steps))
+        )
+        if self._plan.rows:
+            state, scores = self._running_scores(state, rollouts)
+        else:
+            scores = self._episode_scores(rollouts)
+        if self._team.solo:
+            return state, metrics | {k: x for k, x in scores.items() if "/" not in k}
+        return state, metrics | scores | {"agent_steps": float(state.agent_steps)}
+
+    def adapt(
+        self, state: State, collect: Collect, tasks: Sequence[Task], key: PRNGKeyArray
+    ) -> State:
+        calls = [partial(self._algorithm.adapt, x, tasks=tasks, key=key) for x in state.learners]
+        return state._replace(learners=tuple(_call_learners(calls, collect, 1)[0]))
+
+    def actor(self, state: State, deterministic: bool = False) -> TeamActor:
+        actors = (self._algorithm.actor(each, deterministic) for each in state.learners)
+        return TeamActor(tuple(actors), self._team)
+
+    def _per_seat(self, learners: Sequence[Any]) -> tuple[Any, ...]:
+        """RL² shares its weights, but each seat adapts a memory of its own."""
+        return tuple(learners) * (self._copies if self._plan.trial else 1)
+
+    def _running_scores(self, state: State, rollouts: list[Rollout]) -> tuple[State, Metrics]:
+        parts = (x._replace(obs=self._team.accounts(x.final_obs), memory=None) for x in rollouts)
+        rows = as_rows(jax.tree.map(lambda *x: np.concatenate(x, axis=2), *parts))
+        rewards = [rows.reward, *np.moveaxis(rows.obs[..., 0], -1, 0)]
+        pairs = zip(state.statistics, rewards, strict=True)
+        statistics, (team, *own) = zip(
+            *(x.after(rows._replace(reward=r)) for x, r in pairs), strict=True
+        )
+        scores = team | self._by_agent(x["return"] for x in own)
+        return state._replace(statistics=statistics), scores
+
+    def _episode_scores(self, rollouts: list[Rollout]) -> Metrics:
+        quota = self._plan.stages + 1 if self._plan.trial else 1
+        before, after = (by_episode(rollouts[place], quota) for place in (0, -1))
+        scores = score_metrics(*(each[..., -1] for each in after))
+        scores["return_before"] = float(before[0][..., 0].mean())
+        if self._plan.trial:
+            scores["trial_return"] = float(after[0].sum(axis=-1).mean())
+        totals = agent_totals(self._team, rollouts[-1], quota)
+        return scores | self._by_agent(totals[:, :, -1, :, 0].mean(axis=(0, 1)))
+
+    def _by_agent(self, returns: Any) -> Metrics:
+        pairs = zip(self._team.agents, returns, strict=True)
+        return {f"return/{agent.name}": float(value) for agent, value in pairs}
 
 
-def _run(learner: Callable[[Ask], Any], said: SimpleQueue[Any], answers: SimpleQueue[Any]) -> None:
-    def ask(request: Any) -> Any:
-        said.put(("request", request))
-        if (answer := answers.get()) is _Abandoned:
-            raise _Abandoned
-        return answer
+def _call_learners(
+    calls: Sequence[Callable[..., Any]], collect: Collect, copies: int
+) -> tuple[list[Any], list[Rollout], set[int]]:
+    """What each call gives when it is handed its own seats' view, the team's rollouts, and the
+    numbers of the calls whose views had any rows."""
+    team, rollouts = collect.spec.team, []
+    assert team is not None
+    spans, busy = groups(team, len(calls)), set[int]()
 
-    try:
-        said.put(("result", learner(ask)))
-    except BaseException as error:
-        said.put(("error", error))
+    def serve(requests: list[tuple[Any, ...]]) -> list[Any]:
+        kind, _, *arguments, sizes = requests[0]
+        if kind == "draw":
+            tasks = collect.draw(sizes // copies, *arguments)
+            return [[task for task in tasks for _ in range(copies)]] * len(requests)
+        actor, (tasks, key) = TeamActor(tuple(each[1] for each in requests), team), arguments
+        rollouts.append(getattr(collect, kind)(actor, tasks[::copies], key, **sizes))
+        views = [unfolded(team, rollouts[-1], *each) for each in enumerate(spans)]
+        busy.update(number for number, view in enumerate(views) if view.valid.any())
+        if copies > 1 or len(views) > 1:  # and so each seat's episodes are counted apart
+            _require_all_played(views, sizes.get("quota"))
+        return jax.tree.map(lambda x: x.reshape(len(tasks), -1, *x.shape[2:]), views)
+
+    def learner(call: Callable[..., Any], seats: slice, ask: Ask) -> Any:
+        seat = team.seats[seats.start]
+        spec = Spec(seat.observation, seat.action, collect.spec.horizon)
+        return call(collect=_SeatCollect(spec, ask))
+
+    learners = [partial(learner, *each) for each in zip(calls, spans, strict=True)]
+    return in_lockstep(learners, serve), rollouts, busy
 
 
-# From a team's rollout to each seat's own: a row for each of its decisions that has closed.
+class _SeatCollect(NamedTuple):
+    spec: Spec
+    ask: Ask
+
+    def draw(self, count: int, key: PRNGKeyArray) -> list[Task]:
+        return self.ask(("draw", None, key, count))
+
+    def episodes(
+        self, actor: Actor, tasks: Sequence[Task], key: PRNGKeyArray, **sizes: int
+    ) -> Rollout:
+        return self.ask(("episodes", actor, tasks, key, {"quota": 1, **sizes}))
+
+    def rows(self, actor: Actor, tasks: Sequence[Task], key: PRNGKeyArray, **sizes: int) -> Rollout:
+        return self.ask(("rows", actor, tasks, key, sizes))
+
+
+def _require_all_played(views: list[Rollout], quota: int | None) -> None:
+    if quota and any((view.first.sum(axis=-1) != quota).any() for view in views):
+        raise InputError(
+            "rl2 needs every agent to act in every episode of a trial, and not to leave and come "
+            "back. Use maml."
+        )
 
 
 def unfolded(team: Team, joint: Rollout, group: int, seats: slice) -> Rollout:
-    """[K, E × seats, T], with the padding last. With a discount rate, `info` has the discounts."""
+    """From a team's rollout to its seats' own, with a row for each decision that has closed.
+
+    It is [K, E × seats, T], with the padding last. With a discount rate, `info` has the discounts.
+    """
     tasks, slots, rows = joint.valid.shape
     count, width = seats.stop - seats.start, team.seats[seats.start].action_width
 
@@ -101,13 +201,11 @@ def unfolded(team: Team, joint: Rollout, group: int, seats: slice) -> Rollout:
     )
     memory: SeatMemory = jax.tree.map(lambda x: x.reshape(-1, *x.shape[3:]), joint.memory[group])
     start = sum(seat.action_width for seat in team.seats[: seats.start])
-    actions = joint.action[..., start : start + count * width].reshape(
-        tasks, slots, rows, count, -1
-    )
+    actions = joint.action[..., start : start + count * width]
     decisions = Decision(
         by_seat(observations(team, joint.obs, seats)),
         before.first,
-        by_seat(actions).astype(memory.last.action.dtype),
+        by_seat(actions.reshape(tasks, slots, rows, count, -1)).astype(memory.last.action.dtype),
         {name: by_seat(joint.extras[f"{group}/{name}"]) for name in memory.last.extras},
     )
 
@@ -153,157 +251,52 @@ def unfolded(team: Team, joint: Rollout, group: int, seats: slice) -> Rollout:
     return jax.tree.map(lambda x: x.reshape(tasks, slots * count, *x.shape[1:]), own)
 
 
-# A single-agent algorithm as a team's.
+class _Abandoned(Exception):
+    """Another learner or the sampler has failed."""
 
 
-class State(NamedTuple):
-    learners: tuple[Any, ...]  # one, or one for each seat
-    statistics: tuple[EpisodeStatistics, ...]  # of the team, and then of each agent
-    agent_steps: Int[AnyArray, ""]
+def in_lockstep(
+    learners: Sequence[Callable[[Ask], Any]], serve: Callable[[list[Any]], Sequence[Any]]
+) -> list[Any]:
+    """Run learners that must share each collection. `serve` answers one request of each.
+
+    An algorithm calls `collect` in the middle of its own code, so each learner gets a thread, which
+    waits at every call until all have made theirs. Only the caller's thread ever samples.
+    """
+    if len(learners) == 1:
+        return [learners[0](lambda request: serve([request])[0])]
+    lines: list[tuple[SimpleQueue[Any], ...]] = [(SimpleQueue(), SimpleQueue()) for _ in learners]
+    threads = [
+        threading.Thread(target=_run, args=(learner, *line))
+        for learner, line in zip(learners, lines, strict=True)
+    ]
+    try:
+        for thread in threads:
+            thread.start()
+        while True:
+            kinds, values = zip(*(said.get() for said, _ in lines), strict=True)
+            if "error" in kinds:
+                raise values[kinds.index("error")]
+            assert len(set(kinds)) == 1, "learners with the same options make the same calls"
+            if kinds[0] == "result":
+                return list(values)
+            for (_, answers), answer in zip(lines, serve(list(values)), strict=True):
+                answers.put(answer)
+    finally:
+        for thread, (_, answers) in zip(threads, lines, strict=True):
+            answers.put(_Abandoned)
+            if thread.is_alive():
+                thread.join()
 
 
-class TeamMethod:
-    def __init__(self, algorithm: Any, spec: Spec) -> None:
-        assert spec.team is not None
-        self._algorithm, self._team, self._plan = algorithm, spec.team, algorithm.plan(spec)
-        self._is_shared = spec.team.mode != "concurrent"
-        # A method with something for each environment or trial counts every seat as one.
-        size = "num_envs" if self._plan.rows else "meta_batch_size" if self._plan.trial else None
-        if size and size not in field_names(algorithm):
-            raise InputError(
-                f"To control a team, {type(algorithm).__name__} needs an option {size} that sets "
-                "its plan's number of tasks."
-            )
-        self._copies = len(spec.team.seats) if self._is_shared and size else 1
-        wider = {size: getattr(algorithm, size) * self._copies} if size else {}
-        self._trained = dataclasses.replace(algorithm, **wider)
+def _run(learner: Callable[[Ask], Any], said: SimpleQueue[Any], answers: SimpleQueue[Any]) -> None:
+    def ask(request: Any) -> Any:
+        said.put(("request", request))
+        if (answer := answers.get()) is _Abandoned:
+            raise _Abandoned
+        return answer
 
-    def plan(self, spec: Spec) -> Plan:
-        return self._algorithm.plan(spec)
-
-    def init(self, spec: Spec, key: PRNGKeyArray) -> State:
-        seats = self._team.seats[: 1 if self._is_shared else None]
-        learners = [
-            self._trained.init(Spec(seat.observation, seat.action, spec.horizon), own_key)
-            for seat, own_key in zip(seats, jax.random.split(key, len(seats)), strict=True)
-        ]
-        statistics = (EpisodeStatistics.empty(self._plan.tasks),) * (1 + len(self._team.agents))
-        return State(self._held(learners), statistics, np.zeros((), np.int64))
-
-    def iterate(self, state: State, collect: Collect, key: PRNGKeyArray) -> tuple[State, Metrics]:
-        learners = state.learners[: 1 if self._is_shared else None]
-        calls = [partial(self._trained.iterate, each, key=key) for each in learners]
-        results, rollouts, busy = _together(calls, collect, self._copies)
-        learners = tuple(learner for learner, _ in results)
-        # A learner with no decision to learn from reports zeros and NaN.
-        reports = [results[number][1] for number in sorted(busy) or range(len(results))]
-        names = {name for report in reports for name in report} - {"episode_length"}
-        metrics = {x: float(np.mean([r[x] for r in reports if x in r])) for x in sorted(names)}
-
-        steps = sum(self._team.accounts(each.final_obs)[..., 2].sum() for each in rollouts)
-        state = State(
-            self._held(learners), state.statistics, np.array(state.agent_steps + int(steps))
-        )
-        if self._plan.rows:
-            state, scores = self._running_scores(state, rollouts)
-        else:
-            scores = self._episode_scores(rollouts)
-        if self._team.solo:
-            return state, metrics | {k: x for k, x in scores.items() if "/" not in k}
-        return state, metrics | scores | {"agent_steps": float(state.agent_steps)}
-
-    def adapt(
-        self, state: State, collect: Collect, tasks: Sequence[Task], key: PRNGKeyArray
-    ) -> State:
-        calls = [partial(self._algorithm.adapt, x, tasks=tasks, key=key) for x in state.learners]
-        return state._replace(learners=tuple(_together(calls, collect, 1)[0]))
-
-    def actor(self, state: State, deterministic: bool = False) -> TeamActor:
-        actors = (self._algorithm.actor(each, deterministic) for each in state.learners)
-        return TeamActor(tuple(actors), self._team)
-
-    def _held(self, learners: Sequence[Any]) -> tuple[Any, ...]:
-        """RL² shares its weights, but each seat adapts a memory of its own."""
-        return tuple(learners) * (self._copies if self._plan.trial else 1)
-
-    def _running_scores(self, state: State, rollouts: list[Rollout]) -> tuple[State, Metrics]:
-        parts = (x._replace(obs=self._team.accounts(x.final_obs), memory=None) for x in rollouts)
-        rows = as_rows(jax.tree.map(lambda *x: np.concatenate(x, axis=2), *parts))
-        rewards = [rows.reward, *np.moveaxis(rows.obs[..., 0], -1, 0)]
-        pairs = zip(state.statistics, rewards, strict=True)
-        statistics, (team, *own) = zip(
-            *(x.after(rows._replace(reward=r)) for x, r in pairs), strict=True
-        )
-        return state._replace(statistics=statistics), team | self._by_agent(
-            x["return"] for x in own
-        )
-
-    def _episode_scores(self, rollouts: list[Rollout]) -> Metrics:
-        quota = self._plan.stages + 1 if self._plan.trial else 1
-        before, after = (by_episode(rollouts[place], quota) for place in (0, -1))
-        scores = score_metrics(*(each[..., -1] for each in after))
-        scores["return_before"] = float(before[0][..., 0].mean())
-        if self._plan.trial:
-            scores["trial_return"] = float(after[0].sum(axis=-1).mean())
-        totals = agent_totals(self._team, rollouts[-1], quota)
-        return scores | self._by_agent(totals[:, :, -1, :, 0].mean(axis=(0, 1)))
-
-    def _by_agent(self, returns: Any) -> Metrics:
-        pairs = zip(self._team.agents, returns, strict=True)
-        return {f"return/{agent.name}": float(value) for agent, value in pairs}
-
-
-def _together(
-    calls: Sequence[Callable[..., Any]], collect: Collect, copies: int
-) -> tuple[list[Any], list[Rollout], set[int]]:
-    """What each call gives when it is handed its own seats' view, the team's rollouts, and the
-    numbers of the calls whose views had any rows."""
-    team, rollouts = collect.spec.team, []
-    assert team is not None
-    spans, busy = groups(team, len(calls)), set[int]()
-
-    def serve(requests: list[tuple[Any, ...]]) -> list[Any]:
-        kind, _, *arguments, sizes = requests[0]
-        if kind == "draw":
-            tasks = collect.draw(sizes // copies, *arguments)
-            return [[task for task in tasks for _ in range(copies)]] * len(requests)
-        actor, (tasks, key) = TeamActor(tuple(each[1] for each in requests), team), arguments
-        rollouts.append(getattr(collect, kind)(actor, tasks[::copies], key, **sizes))
-        views = [unfolded(team, rollouts[-1], *each) for each in enumerate(spans)]
-        busy.update(number for number, view in enumerate(views) if view.valid.any())
-        if copies > 1 or len(views) > 1:  # and so each seat's episodes are counted apart
-            _require_all_played(views, sizes.get("quota"))
-        return jax.tree.map(lambda x: x.reshape(len(tasks), -1, *x.shape[2:]), views)
-
-    def learner(call: Callable[..., Any], seats: slice, ask: Ask) -> Any:
-        seat = team.seats[seats.start]
-        return call(
-            collect=_SeatCollect(Spec(seat.observation, seat.action, collect.spec.horizon), ask)
-        )
-
-    learners = [partial(learner, *each) for each in zip(calls, spans, strict=True)]
-    return in_lockstep(learners, serve), rollouts, busy
-
-
-class _SeatCollect(NamedTuple):
-    spec: Spec
-    ask: Ask
-
-    def draw(self, count: int, key: PRNGKeyArray) -> list[Task]:
-        return self.ask(("draw", None, key, count))
-
-    def episodes(
-        self, actor: Actor, tasks: Sequence[Task], key: PRNGKeyArray, **sizes: int
-    ) -> Rollout:
-        return self.ask(("episodes", actor, tasks, key, {"quota": 1, **sizes}))
-
-    def rows(self, actor: Actor, tasks: Sequence[Task], key: PRNGKeyArray, **sizes: int) -> Rollout:
-        return self.ask(("rows", actor, tasks, key, sizes))
-
-
-def _require_all_played(views: list[Rollout], quota: int | None) -> None:
-    if quota and any((view.first.sum(axis=-1) != quota).any() for view in views):
-        raise InputError(
-            "rl2 needs every agent to act in every episode of a trial, and not to leave and come "
-            "back. Use maml."
-        )
+    try:
+        said.put(("result", learner(ask)))
+    except BaseException as error:
+        said.put(("error", error))

@@ -96,7 +96,7 @@ class SimPyEnv(ABC):
             if agent in waiting:
                 waiting[agent].succeed(actions[agent])
         observations = self.__run()
-        if self.__is_cut:  # for the value of what was cut off
+        if self.__is_cut:  # so that the truncated episode's value can be bootstrapped
             observations = self.__observed(list(self.__observations))
         return observations, self._take_payments(), self.__ended, self.__is_cut
 

@@ -1,1 +1,4 @@
-"""A run's folder, with its config and checkpoints. Start at `folder`."""
+"""A run's folder: its config, checkpoints and metrics, and the code that a user trusts.
+
+Start at `folder`.
+"""

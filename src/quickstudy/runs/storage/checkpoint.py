@@ -1,4 +1,4 @@
-"""A checkpoint: one safetensors file, with the counters as JSON in its header."""
+"""A checkpoint: one safetensors file with its counters in the header, and any replay buffer."""
 
 import dataclasses
 import json
@@ -20,6 +20,7 @@ from quickstudy.runs.storage.config import FORMAT_VERSION, Progress
 _SEEN_TASKS = "seen_tasks"
 _FORMAT = "format"  # an array that checkpoints have had since format 3
 _STREAM = "stream/"
+_SEGMENT_BYTES = 4 << 20
 
 # Parts of an array's path in format 1, and what format 2 calls them.
 _RENAMED = {
@@ -94,10 +95,12 @@ def load_checkpoint(path: Path, template: Any) -> Checkpoint:
     state = jax.tree.map_with_path(
         lambda place, leaf: arrays[_name(place)] if eqx.is_array(leaf) else leaf, template
     )
-    return Checkpoint(state if has_format else _reading_all(state), progress, seen_tasks, stream)
+    return Checkpoint(
+        state if has_format else _with_all_columns_read(state), progress, seen_tasks, stream
+    )
 
 
-def _reading_all(state: Any) -> Any:
+def _with_all_columns_read(state: Any) -> Any:
     """Before format 3 a controller read its constant columns too, and it must act as it did."""
 
     def is_normalizer(node: Any) -> bool:
@@ -129,13 +132,6 @@ def _name(place: Any) -> str:
     return "state/" + jax.tree_util.keystr(place, simple=True, separator="/")
 
 
-# A replay buffer on disk, as numbered segments that each hold some rows of every ring.
-# A save writes only the newest segment, and one whose rows have all been overwritten is deleted.
-# Where two hold the same row, as after a resume from an earlier point, the later one counts.
-
-_SEGMENT_BYTES = 4 << 20
-
-
 def replay_in(state: Any) -> Replay | None:
     return next(filter(_is_replay, jax.tree.leaves(state, is_leaf=_is_replay)), None)
 
@@ -144,14 +140,20 @@ def without_rows(state: Any) -> Any:
     """The state with an empty buffer, which lets the full one be freed."""
 
     def emptied(node: Any) -> Any:
-        return (
-            Replay(np.zeros_like(node.written), node.store.emptied()) if _is_replay(node) else node
-        )
+        if not _is_replay(node):
+            return node
+        return Replay(np.zeros_like(node.written), node.store.emptied())
 
     return jax.tree.map(emptied, state, is_leaf=_is_replay)
 
 
 class ReplayFiles:
+    """A replay buffer on disk, as numbered segments that each hold some rows of every ring.
+
+    A save writes only the newest segment, and one whose rows have all been overwritten is deleted.
+    Where two hold the same row, as after a resume from an earlier point, the later one counts.
+    """
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._stops: dict[int, np.ndarray] = {}  # of each segment on disk, by its number
@@ -185,10 +187,10 @@ class ReplayFiles:
         return state
 
     def save(self, replay: Replay) -> None:
-        """Before the checkpoint that counts on these rows."""
+        """Write the new rows, before the checkpoint that counts on them."""
         if (replay.written == self._saved).all():
             return
-        # Rewriting it would drop rows that the checkpoint on disk still needs.
+        # Rewriting the open segment would drop rows that the checkpoint on disk still needs.
         if (replay.oldest > self._starts).any():
             self._begin_segment()
         starts = np.maximum(self._starts, replay.oldest)
@@ -200,7 +202,7 @@ class ReplayFiles:
             self._begin_segment()
 
     def prune(self, replay: Replay) -> None:
-        """After the checkpoint that no longer needs them."""
+        """Delete overwritten segments, after the checkpoint that no longer needs them."""
         for number, stops in list(self._stops.items()):
             if (stops <= replay.oldest).all():
                 with writing(self._path(number)):

@@ -1,4 +1,4 @@
-"""A run folder: its layout, and the lock that lets one command write to it."""
+"""A run folder: its files, its log of metrics, and the lock that lets one command write to it."""
 
 import contextlib
 import json
@@ -97,7 +97,7 @@ class RunFolder:
             self.replay.prune(replay)
 
     def save_demonstrations(self, steps: Steps) -> None:
-        """So that a resume needs no other file."""
+        """The run keeps a copy, so that a resume needs no other file."""
         write_arrays(self.path / _DEMONSTRATIONS, steps._asdict())
 
     def load_demonstrations(self) -> Steps:
@@ -161,11 +161,11 @@ def default_folder(algorithm: str, env: str) -> Path:
     return Path("runs") / re.sub(r"[^\w.-]+", "-", "-".join(str(part) for part in parts if part))
 
 
-# Each iteration's figures, as a line of `metrics.jsonl` and for TensorBoard.
-
-
 class MetricsLog:
-    """Opening it drops whatever was logged after the checkpoint that the run goes on from."""
+    """Each iteration's metrics, as a line of `metrics.jsonl` and for TensorBoard.
+
+    Opening the log drops whatever was logged after the checkpoint that the run resumes from.
+    """
 
     def __init__(self, folder: Path, iteration: int, env_steps: int) -> None:
         self._lines, self._events = folder / "metrics.jsonl", folder / "tensorboard"
