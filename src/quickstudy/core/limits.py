@@ -1,16 +1,15 @@
 """A `--limit`: a bound on an observation, an action or a field of `info`."""
 
 import math
-import operator
 import re
 from typing import NamedTuple
 
 import numpy as np
 
 from quickstudy.core.errors import InputError
+from quickstudy.core.types import AnyArray
 
 _FORM = re.compile(r"(?:info\.(.+?)|(obs|action))(?:\[(\d{1,9})\])?\s*(<=|>=|<|>)\s*(\S+)")
-_HOLDS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
 
 
 class Limit(NamedTuple):
@@ -35,7 +34,16 @@ class Limit(NamedTuple):
         index = None if match[3] is None else int(match[3])
         return cls(match[2] or "info", match[1], index, match[4], bound)
 
-    def holds(self, values: np.ndarray) -> np.ndarray:
-        """For each row of [..., entries]."""
+    def margin(self, values: AnyArray) -> AnyArray:
+        """The distance inside the bound, negative outside it, for each row of [..., entries].
+
+        Of several entries the worst counts. It takes NumPy or JAX arrays, and is differentiable.
+        """
         chosen = values if self.entry is None else values[..., self.entry, None]
-        return _HOLDS[self.relation](chosen, np.float32(self.bound)).all(axis=-1)
+        excess = chosen - np.float32(self.bound)
+        return (excess if self.relation.startswith(">") else -excess).min(axis=-1)
+
+    def holds(self, values: AnyArray) -> AnyArray:
+        """For each row of [..., entries]. NaN breaks a limit."""
+        margin = self.margin(values)
+        return margin >= 0 if self.relation.endswith("=") else margin > 0
