@@ -59,7 +59,7 @@ def belief_updates():
     readers = (state.features, state.estimation.average, state.units)
     steps, rows = replayed(state.replay, 4096, rng, *readers, 0.95)
     samples = rng.integers(rows, size=shape), normal(*shape, 2, 1), normal(*shape, 1)
-    return partial(repeated, algorithm.update, options), (state.sac, steps, samples, BLOCK)
+    return partial(repeated, algorithm.update_sac, options), (state.sac, steps, samples, BLOCK)
 
 
 def seconds(function, arguments) -> float:

@@ -1,5 +1,6 @@
 """`belief` as a user meets it. Its parts are checked in tests/maths/test_belief_parts.py."""
 
+import dataclasses
 import functools
 import threading
 import warnings
@@ -14,9 +15,10 @@ from conditioned_plants import Doors, Slider, Tagged
 from helpers import REPOSITORY, assert_same, read_metrics
 
 import quickstudy as qs
-from quickstudy.belief.algorithm import idle_loss
-from quickstudy.belief.calibration import naming
+from quickstudy.belief.calibration import identifying_columns
 from quickstudy.belief.estimator import EvidenceMemory
+from quickstudy.belief.losses import closed_channel_loss
+from quickstudy.belief.trials import replayed
 
 PLANT = Path(f"{REPOSITORY}/tests/conditioned_plants.py:Slider")
 VARY = {"drift": "uniform(-0.3,0.3)", "wiring": "choice(right,wrong)", "paint": "uniform(0,10)"}
@@ -91,7 +93,7 @@ def test_a_channel_that_has_shut_is_opened_and_the_rest_are_left_alone():
 
     def loss(biases):
         changed = eqx.tree_at(lambda x: x.encoder.biases[-1], memory, biases)
-        return idle_loss(jax.vmap(changed.terms)(inputs))
+        return closed_channel_loss(jax.vmap(changed.encode)(inputs))
 
     *others, shut = jax.grad(loss)(np.array([0, 0, 0, -30], np.float32))
     assert shut < -20 and not any(others)
@@ -121,6 +123,38 @@ def test_resuming_is_exact():
     qs.resume("parts", sliders(), iterations=4)
     assert_same(*(qs.load(name, checkpoint="last").state for name in ("whole", "parts")))
     assert sum(line["updates"] for line in read_metrics("parts")) == 5 * 80
+
+
+class Reporting(Slider):
+    def step(self, action):
+        *result, _ = super().step(action)
+        return *result, {"applied": action, "task": 7.0, "unwanted": 0.0}
+
+
+def test_replay_keeps_the_applied_action_and_the_info_fields_of_the_plan():
+    replays = []
+
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Limited(qs.Belief):
+        def plan(self, spec):
+            return super().plan(spec)._replace(info=("applied", "task"))
+
+        def iterate(self, state, collect, key):
+            state, metrics = super().iterate(state, collect, key)
+            readers = (state.features, state.estimation.average, state.units, 0.9)
+            replays.append(replayed(state.replay, 400, np.random.default_rng(0), *readers))
+            return state, metrics
+
+    family = qs.tasks(Reporting, vary=VARY)
+    limited = qs.train(Limited(**TINY), family, iterations=2, workers=0, out="run")
+    qs.resume("run", family, iterations=3, algorithm=Limited)
+    steps, rows = replays[-1]
+    assert rows == 400 and steps.info.keys() == {"applied", "task"}
+    # In the warm-up, random actions are applied in place of the policy's.
+    np.testing.assert_array_equal(steps.transition.action, steps.info["applied"])
+    assert (steps.info["task"] == 7).all() and np.abs(steps.task).max() < 2
+    plain = qs.train(qs.Belief(**TINY), family, iterations=2, workers=0)
+    assert_same(limited.state.sac, plain.state.sac)
 
 
 def test_adapting_gives_the_memory_that_acting_does():
@@ -227,8 +261,8 @@ def test_a_name_is_what_the_task_alone_decides():
         "is constant": np.ones(100),
     }
     obs = np.column_stack(list(columns.values()))
-    assert naming(obs, tasks).tolist() == [True, True, False, False, False]
-    assert not naming(obs, rng.normal(size=(100, 2))).any()
+    assert identifying_columns(obs, tasks).tolist() == [True, True, False, False, False]
+    assert not identifying_columns(obs, rng.normal(size=(100, 2))).any()
 
 
 def test_an_observation_that_names_a_listed_task_is_pointed_out_and_can_be_ignored():

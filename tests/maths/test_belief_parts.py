@@ -13,19 +13,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import quickstudy as qs
-from quickstudy.belief import algorithm, calibration
+from quickstudy.belief import calibration, losses
 from quickstudy.belief.actor import Explorer
 from quickstudy.belief.estimator import (
-    _RATES,
-    Evidence,
     EvidenceMemory,
     Posterior,
     Transition,
     Trust,
-    lingered,
-    twice,
+    accumulate,
+    running_sums,
+    sums_after_rest,
+    sums_on_second_pass,
 )
-from quickstudy.belief.networks import Critic, SoftPolicy
+from quickstudy.belief.networks import Critic, SoftPolicy, value_of
 from quickstudy.belief.trials import (
     RewardUnits,
     Schedule,
@@ -34,9 +34,9 @@ from quickstudy.belief.trials import (
     has_clock,
     played,
     replayed,
-    value_of,
     with_trials,
 )
+from quickstudy.belief.tuning import TUNING
 from quickstudy.core.spaces import Choices
 from quickstudy.core.task_space import TaskSpace
 from quickstudy.learning.features import action_features
@@ -45,45 +45,45 @@ from quickstudy.learning.normalizer import Whitener
 SPACE = TaskSpace.of([{"a": n, "b": n, "c": "xy"[n % 2]} for n in range(10)], {})
 
 
+def sums_of(memory, start, inputs, begins=False):
+    """After each step."""
+    begins = np.broadcast_to(begins, len(inputs))
+    return running_sums(jnp.asarray(start), jax.vmap(memory.encode)(inputs), begins)[1]
+
+
 def test_evidence_is_a_discounted_sum_since_the_trial_began():
     memory, inputs = (
         EvidenceMemory(3, 8, 32, key=key()),
         np.random.default_rng(0).normal(size=(9, 3)),
     )
     empty, begins = memory.initial_state(), np.arange(9) == 4
-    terms = [memory.step(empty, Evidence(x, np.False_))[0] for x in jnp.asarray(inputs)]
-    sums = memory.sequence(jnp.asarray(empty), Evidence(jnp.asarray(inputs), begins))[1]
-    kept = np.array(
-        [
-            1 - np.geomspace(*_RATES, 32)[None] * weight[None] / (weight[None] + 0.3)
-            for _, weight in terms
-        ]
-    )
+    terms = [accumulate(empty, memory.encode(x), np.False_) for x in jnp.asarray(inputs)]
+    sums = sums_of(memory, empty, jnp.asarray(inputs), begins)
+    weights, rates = np.array(terms)[:, 1:], np.geomspace(*TUNING.forgetting_rates, 32)
+    kept = 1 - rates * weights / (weights + 0.3)
     for now in range(9):
         since = range(4 if now >= 4 else 0, now + 1)
         expected = sum(np.prod(kept[then + 1 : now + 1], axis=0) * terms[then] for then in since)
         np.testing.assert_allclose(sums[now], expected, atol=1e-5)
 
 
-def test_lingering_is_taking_the_same_step_again_and_again():
+def test_a_rest_is_taking_the_same_step_again_and_again():
     memory, start = EvidenceMemory(3, 8, 32, key=key()), jnp.ones((2, 32))
-    same = Evidence(jnp.ones((300, 3)), np.zeros(300, bool))
-    terms = jax.vmap(memory.terms)(jnp.ones((4, 3)).at[2:].set(5))  # then another task's
-    expected = memory.sequence(start, same)[0]
+    terms = jax.vmap(memory.encode)(jnp.ones((4, 3)).at[2:].set(5))  # then another task's
+    expected = sums_of(memory, start, jnp.ones((300, 3)))[-1]
     np.testing.assert_allclose(
-        lingered(start, terms, np.arange(4) == 2, 300.0), expected, rtol=1e-3
+        sums_after_rest(start, terms, np.arange(4) == 2, 300.0), expected, rtol=1e-3
     )
 
 
-def test_twice_is_each_tasks_steps_and_then_the_same_again():
+def test_a_second_pass_is_each_tasks_steps_and_then_the_same_again():
     memory, inputs = EvidenceMemory(3, 8, 32, key=key()), jax.random.normal(key(1), (9, 3))
-    given = Evidence(inputs, np.isin(np.arange(9), [0, 4, 5]))
-    after = memory.sequence(memory.initial_state(), given)[1]
-    found = twice(jax.vmap(memory.terms)(inputs), given.begins, after)
+    empty, begins = memory.initial_state(), np.isin(np.arange(9), [0, 4, 5])
+    after = sums_of(memory, empty, inputs, begins)
+    found = sums_on_second_pass(jax.vmap(memory.encode)(inputs), begins, after)
     for rows in (slice(0, 4), slice(4, 5), slice(5, 9)):
-        own = Evidence(inputs[rows], np.zeros(len(inputs[rows]), bool))
-        once = memory.sequence(memory.initial_state(), own)[0]
-        np.testing.assert_allclose(found[rows], memory.sequence(once, own)[1], 1e-5, 1e-6)
+        once = sums_of(memory, empty, inputs[rows])[-1]
+        np.testing.assert_allclose(found[rows], sums_of(memory, once, inputs[rows]), 1e-5, 1e-6)
 
 
 def test_the_learner_replays_what_the_actor_saw():
@@ -177,7 +177,7 @@ def test_a_critic_is_at_rest_at_the_mean_of_returns_that_have_a_rare_loss(size):
 
     def loss(output, reward):
         step = Steps(view, view, Transition(None, none, None, None), reward, 0, task, None, None)
-        return algorithm.critic_loss((lambda *_: output,), state.sac, step, none)
+        return losses.critic_loss((lambda *_: output,), state.sac, step, none)
 
     def slope(value):
         return jax.vmap(jax.grad(loss), (None, 0))(jnp.arcsinh(value), rewards).mean()

@@ -14,10 +14,10 @@ from scipy.special import expit
 import quickstudy as qs
 from quickstudy.core.episodes import by_episode
 from quickstudy.core.spaces import describe_space
-from quickstudy.learning.descent import TrainState, adam_step, annealed, minibatch_order
 from quickstudy.learning.distributions import Categorical, Gaussian
 from quickstudy.learning.features import action_feature_size, action_features
 from quickstudy.learning.layers import GRU
+from quickstudy.learning.updates import TrainState, adam_step, annealed, minibatch_order
 from quickstudy.methods.meta.maml import exploration_credits
 from quickstudy.methods.meta.task_encoder import BestEpisodes, TaskEncoder
 from quickstudy.methods.policy_gradient import clipped_surrogate, generalized_advantages

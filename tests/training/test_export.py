@@ -248,10 +248,10 @@ def test_a_file_has_only_the_inputs_that_it_needs(exported, name, inputs):
     assert list(json.loads(model.metadata_props[0].value)["inputs"]) == inputs.split()
 
 
-def test_a_release_s_file_keeps_the_shapes_of_its_inputs(exported):
-    """A flag, and twice the GRU's 4, the observation's 3, an action, a reward and two integers."""
+def test_the_memory_holds_the_actors_and_the_last_action(exported):
+    """A flag; twice the GRU's 4, the observation's 3, an action, a reward and two integers."""
     inputs = onnxruntime.InferenceSession(exported.folder / "rl2.onnx").get_inputs()
-    assert inputs[-1].shape == [1 + 2 * (4 + 3 + 1 + 1 + 2 * 2)]
+    assert inputs[-1].shape == [1 + 2 * (4 + 3 + 1 + 1 + 2 * 2) + 1]
 
 
 def test_a_file_of_all_skills_draws_each_as_often(exported, cli):
@@ -311,6 +311,15 @@ def test_a_missing_extra_gives_the_install_line(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     result = cli("export", SAMPLES / "rl2", "out.onnx")
     assert result.status == 2 and 'pip install ".[onnx]"' in result.err
+
+
+def test_an_agent_exports_in_the_process_that_trained_it_on_a_compiled_family():
+    algorithm = qs.PPO(hidden_sizes=(4,), num_envs=2, rollout_steps=4)
+    agent = qs.train(algorithm, qs.tasks("bandit"), iterations=1)
+    agent.export("out.onnx")
+    obs = np.zeros(agent.spec.observation.shape, "f4")
+    found = onnxruntime.InferenceSession("out.onnx").run(["action"], {"observation": obs})
+    assert found == [agent.controller(True).act(obs)]
 
 
 def test_a_users_own_actor_is_translated():

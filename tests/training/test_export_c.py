@@ -6,14 +6,17 @@ import runpy
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import gymnasium
 import jax
 import numpy as np
+import onnxruntime
 import pytest
 from c_controller import STRICT, CController, compiled
 from export_cases import (
     CASES,
+    TASKS,
     TORQUE,
     VECTOR,
     Case,
@@ -21,6 +24,7 @@ from export_cases import (
     many_operations,
     own_controller,
     played,
+    spec_of,
 )
 from gymnasium import spaces
 
@@ -28,6 +32,7 @@ import quickstudy as qs
 from quickstudy.export import distilling
 from quickstudy.export.c.header import c_file, header_file, identifier
 from quickstudy.export.c.source import build_source
+from quickstudy.export.model import build_model
 from quickstudy.plants.recipe import Recipe
 from quickstudy.runs.exporting import wiring_of
 
@@ -50,6 +55,14 @@ def exported(name, *flags, file="out.c"):
     }
     agent.export(file, skill=2 if "--skill" in case.flags else None, **options)
     return agent, CController(file, *flags)
+
+
+def own_program(controller):
+    source = build_source(wiring_of(controller, None, False), "own")
+    about = {"env": "", "algorithm": "", "horizon": 5, "trained_on": {}, "adapted_stages": 0}
+    Path("own.c").write_text(c_file(source, "own.h"))
+    Path("own.h").write_text(header_file(source, "own", about))
+    return CController("own.c")
 
 
 @pytest.mark.parametrize("name", [name for name in FIT if "--sample" not in CASES[name].flags])
@@ -132,12 +145,72 @@ def test_the_python_controller_has_the_same_guards(name):
         troubled.observe(huge, False)
 
 
+def test_python_c_and_onnx_refuse_the_same_step_and_keep_their_memory():
+    def act(total, obs, key):
+        return [jax.numpy.sqrt(obs[0]) + total], total + 1  # NaN for a negative reading
+
+    controller = own_controller(act, np.float32(0))
+    program = own_program(controller)
+    model = build_model(wiring_of(controller, None, False), {}).SerializeToString()
+    session, memory = onnxruntime.InferenceSession(model), np.zeros(3, "f4")
+    for reading, wanted, refusal in [
+        (4, 2, None),
+        (-1, 2, "action is NaN"),
+        (np.nan, 2, "observation holds NaN"),
+        (9, 4, None),
+    ]:
+        obs = np.full(6, reading, "f4")
+        action, memory, ok = session.run(None, {"observation": obs, "memory": memory})
+        assert (not ok, action) == program.step(obs) == (bool(refusal), wanted)
+        if refusal:
+            with pytest.raises(qs.InputError, match=refusal):
+                controller.act(obs)
+        else:
+            assert controller.act(obs) == wanted
+
+
+def test_the_controller_refuses_masks_that_together_allow_nothing():
+    controller = agent_of(CASES["a2c, a mask in the observation"]).controller()
+    obs = {"observation": np.zeros(3), "action_mask": np.array([1, 0, 1])}
+    assert controller.act(obs, [0, 1, 1]) == 1
+    for given in ((obs, [0, 1, 0]), (obs | {"action_mask": np.zeros(3)},)):
+        with pytest.raises(qs.InputError, match="allows no action"):
+            controller.act(*given)
+
+
+def test_any_actor_that_follows_the_protocol_gives_its_estimate():
+    class Counter(NamedTuple):
+        estimates, task_space, detects_unfamiliar = True, TASKS, True
+
+        def initial_memory(self):
+            return np.float32(0)
+
+        def act(self, steps, percept, key):
+            return percept.obs[:1], steps + 1, {}
+
+        def posterior(self, steps):
+            ones = jax.numpy.ones(3)
+            return ones, ones / (1 + steps), jax.numpy.log(jax.numpy.array([0.25, 0.75]))
+
+        def is_unfamiliar(self, steps):
+            return steps > 1
+
+    controller = qs.Controller(Counter(), spec_of(CASES["belief"]), jax.random.key(0))
+    program = own_program(controller)
+    for is_unfamiliar in (False, True):
+        controller.act(np.zeros(3))
+        program.step(np.zeros(3))
+        assert program.call("unfamiliar", program.state) == controller.unfamiliar == is_unfamiliar
+        mean, std = program.estimate()
+        np.testing.assert_allclose((mean[0], std[0]), controller.estimate()["mass"], rtol=1e-4)
+
+
 def test_at_rest_the_estimate_does_not_drift_and_a_change_moves_it():
     agent = agent_of(CASES["belief"])
     calibration = agent.state.calibration
     trust = calibration.trust._replace(floor=np.full(5, 0.7, "f4"))
     state = agent.state._replace(calibration=calibration._replace(trust=trust))
-    actor, every = agent.algorithm.actor(state), state.features.review_steps
+    actor, every = agent.algorithm.actor(state), state.features.dead_zone_steps
     memory = actor.initial_memory()._replace(is_pending=np.True_)
     old, seen = actor.posterior(memory), qs.Percept(np.ones(3, "f4"), np.float32(0), np.False_)
 
@@ -281,11 +354,7 @@ def test_a_users_own_actor_becomes_c():
     memory = (np.int32(-(2**30) - 1), np.zeros(6, bool))
     shapes = jax.eval_shape(many_operations, memory, np.zeros(6, "f4"), None)[0]
     controller = own_controller(many_operations, memory, sum(x.size for x in shapes))
-    source = build_source(wiring_of(controller, None, False), "own")
-    about = {"env": "", "algorithm": "", "horizon": 5, "trained_on": {}, "adapted_stages": 0}
-    Path("own.c").write_text(c_file(source, "own.h"))
-    Path("own.h").write_text(header_file(source, "own", about))
-    program = CController("own.c")
+    program = own_program(controller)
     for obs in np.random.default_rng(0).normal(size=(30, 6)).astype("f4"):
         np.testing.assert_allclose(program.step(obs)[1], controller.act(obs), atol=1e-4)
 

@@ -8,28 +8,24 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from quickstudy.belief.estimator import Estimator, Posterior, Sums, Transition, Trust
+from quickstudy.belief.estimator import Estimator, Posterior, Sums, Transition, Trust, accumulate
 from quickstudy.belief.networks import Features, Recent, SoftPolicy
+from quickstudy.belief.tuning import TUNING
 from quickstudy.core.spaces import Box
+from quickstudy.core.task_space import TaskSpace
 from quickstudy.core.types import AnyArray, Percept, PerTask
 from quickstudy.learning.actors import Action, Extras
+from quickstudy.learning.arrays import tree_where
 from quickstudy.learning.distributions import Categorical
 from quickstudy.learning.features import action_features
 
-_SURPRISE_RATE = 0.15  # the share of the running surprise that a step replaces
-_NEWS, _NEWS_SHARE = 2, 0.2  # a move of the estimate: in its standard deviations, or in probability
-_CALM_TRIALS, _QUIET_TRIALS = 0.25, 0.5  # the calm ones are among the quiet ones
-_WRONG_BY = 0.3  # standard deviations of the prior
-_NEW_ERROR_CHANCE, _QUIET_NEW_ERROR_CHANCE = 0.1, 0.03  # in a step
-_NEW_RANDOM_CHANCE = 0.3  # white noise would hardly move a slow plant
-
 
 class Anchor(NamedTuple):
-    """The evidence at the last review that found news in it."""
+    """The evidence that last passed the dead zone, and the estimate that it gave."""
 
     sums: Sums
     posterior: Posterior
-    steps: Float[AnyArray, ""]  # since the last review
+    steps: Float[AnyArray, ""]  # since the dead zone was last applied
 
 
 class BeliefState(NamedTuple):
@@ -37,10 +33,10 @@ class BeliefState(NamedTuple):
 
     sums: Sums | None
     anchor: Anchor | None
-    surprise: Float[AnyArray, " outcome"]
+    surprise: Float[AnyArray, " outcome"]  # a moving average of the prediction error
     recent: Recent
-    obs: Float[AnyArray, " obs"]  # this and the action are the last step's
-    action: Float[AnyArray, " action"]
+    obs: Float[AnyArray, " obs"]  # of the last step
+    action: Float[AnyArray, " action"]  # that was then applied, as features
     is_pending: Bool[AnyArray, ""]  # that step's result has not been taken in
 
     @classmethod
@@ -57,13 +53,16 @@ class BeliefState(NamedTuple):
 
 
 class BeliefActor(eqx.Module):
-    """It takes the likeliest action. The oracle and the blind control have no estimator."""
+    """Takes the likeliest action. The oracle and the blind control have no estimator.
+
+    A step is `perceived`, then `distribution`, then `acted`. The blind control's memory is None.
+    """
 
     features: Features
     policy: SoftPolicy
     estimator: Estimator | None
-    trust: Trust  # what calibrates the posterior that a user is shown
-    usual_surprise: Float[AnyArray, ""]
+    trust: Trust  # calibrates the posterior that users see; the policy gets the raw one
+    usual_surprise: Float[AnyArray, ""]  # the threshold of `unfamiliar`
     start: BeliefState | PerTask[BeliefState]
 
     def initial_memory(self) -> BeliefState | None:
@@ -82,38 +81,36 @@ class BeliefActor(eqx.Module):
             return None
         features, estimator = self.features, self.estimator
         step, recent = self.transition(memory, percept)
-        # One failed reading would be evidence that takes thousands of steps to forget.
-        is_wild = features.is_wild(memory.obs, percept.obs, percept.reward)
+        is_outlier = features.is_outlier(memory.obs, percept.obs, percept.reward)
         after = memory._replace(
-            recent=_where(percept.first | is_wild, features.no_history(), recent)
+            recent=tree_where(percept.first | is_outlier, features.no_history(), recent)
         )
         if estimator is not None:
-            kept, anchor = self._reviewed(memory)
-            sums = estimator.memory.step(kept, step.evidence(np.False_))[0]
-            is_idle = is_wild | (percept.first & (not features.crosses_episodes))
-            after = after._replace(sums=_where(is_idle, kept, sums), anchor=anchor)
-        if estimator is not None and estimator.predictor is not None:
-            error = estimator.errors(estimator.posterior(memory.sums), step)
-            news = jnp.log1p((error.mean * jnp.exp(-error.log_std)) ** 2) - memory.surprise
-            surprise = memory.surprise + _SURPRISE_RATE * estimator.observed(step) * news
+            kept, anchor = self._dead_zone(memory)
+            sums = accumulate(kept, estimator.memory.encode(step.inputs), np.False_)
+            is_ignored = is_outlier | (percept.first & (not features.crosses_episodes))
+            after = after._replace(sums=tree_where(is_ignored, kept, sums), anchor=anchor)
+        if estimator is not None and self.detects_unfamiliar:
+            error = estimator.prediction_errors(estimator.posterior(memory.sums), step)
+            rise = jnp.log1p((error.mean * jnp.exp(-error.log_std)) ** 2) - memory.surprise
+            surprise = memory.surprise + TUNING.surprise_rate * estimator.observed(step) * rise
             after = after._replace(surprise=surprise)
-        return _where(memory.is_pending, after, memory)._replace(is_pending=jnp.asarray(False))
+        return tree_where(memory.is_pending, after, memory)._replace(is_pending=jnp.asarray(False))
 
-    def _reviewed(self, memory: BeliefState) -> tuple[Sums, Anchor]:
-        """Now and then, drop the latest evidence unless it has moved the estimate.
+    def _dead_zone(self, memory: BeliefState) -> tuple[Sums, Anchor]:
+        """Adaptive control's dead zone: drop the latest evidence unless it moved the estimate.
 
-        This is adaptive control's dead zone. At rest, a trickle of evidence that means nothing
-        would in time replace all that is known.
+        At rest, uninformative evidence would otherwise in time replace all that is known.
         """
         assert memory.anchor is not None
         (old_sums, old, steps), now = memory.anchor, self.posterior(memory)
         shifts = jnp.abs(jnp.exp(now.log_probs) - jnp.exp(old.log_probs))
-        is_news = (jnp.abs(now.mean - old.mean) >= _NEWS * old.std).any()
-        is_news |= (shifts > _NEWS_SHARE).any() | self.is_unfamiliar(memory)
-        is_due = steps >= self.features.review_steps
-        sums, posterior = _where(is_due & is_news, (memory.sums, now), (old_sums, old))
+        has_moved = (jnp.abs(now.mean - old.mean) >= TUNING.dead_zone_stds * old.std).any()
+        has_moved |= (shifts > TUNING.dead_zone_probability).any() | self.is_unfamiliar(memory)
+        is_due = steps >= self.features.dead_zone_steps
+        sums, posterior = tree_where(is_due & has_moved, (memory.sums, now), (old_sums, old))
         anchor = Anchor(sums, posterior, jnp.where(is_due, 0, steps) + 1)
-        return _where(is_due, sums, memory.sums), anchor
+        return tree_where(is_due, sums, memory.sums), anchor
 
     def transition(self, memory: BeliefState, percept: Percept) -> tuple[Transition, Recent]:
         features = self.features
@@ -125,14 +122,15 @@ class BeliefActor(eqx.Module):
         return Transition(situation, memory.action, outcome, percept.first), recent
 
     def acted(self, memory: Any, obs: Float[Array, " obs"], action: Action) -> Any:
+        """Remember the observation, and the action that is applied to the plant."""
         if memory is None:
             return None
         action = action_features(self.features.action_space, action)
         obs = self.features.layout.vector(obs)
         return memory._replace(obs=obs, action=action, is_pending=jnp.asarray(True))
 
-    def overruled(self, memory: Any, action: Action) -> Any:
-        """As if it had just taken this action."""
+    def applied(self, memory: Any, action: Action) -> Any:
+        """The memory, had this action reached the plant in place of the last one."""
         features = action_features(self.features.action_space, action)
         return memory and memory._replace(action=features)
 
@@ -148,6 +146,24 @@ class BeliefActor(eqx.Module):
             return found.masked(percept.action_mask)
         return found
 
+    def shared_features(self) -> Features:
+        """The input scales, which a distilled student takes over."""
+        return self.features
+
+    # The protocol `learning.actors.Estimating`.
+
+    @property
+    def estimates(self) -> bool:
+        return self.estimator is not None
+
+    @property
+    def task_space(self) -> TaskSpace | None:
+        return None if self.estimator is None else self.estimator.space
+
+    @property
+    def detects_unfamiliar(self) -> bool:
+        return self.estimator is not None and self.estimator.predictor is not None
+
     @eqx.filter_jit
     def posterior(self, memory: BeliefState) -> Posterior:
         """Calibrated, if the task is a vector."""
@@ -161,62 +177,54 @@ class BeliefActor(eqx.Module):
 
 class Exploration(NamedTuple):
     memory: BeliefState | None
-    is_new: Bool[AnyArray, ""]
-    boldness: Float[AnyArray, ""]  # of the trial, uniform in [0, 1)
-    error: Float[AnyArray, " numbers"]
-    held: Float[AnyArray, " action"]  # the random action, of a continuous space
+    is_new: Bool[AnyArray, ""]  # true at a trial's first step
+    trial_draw: Float[AnyArray, ""]  # uniform in [0, 1); it decides how this trial explores
+    belief_noise: Float[AnyArray, " numbers"]
+    random_action: Float[AnyArray, " action"]  # that the warm-up is holding, if continuous
 
 
 class Explorer(eqx.Module):
-    """It draws its actions, and acts on a belief that is a little wrong on purpose.
+    """Plays the training trials, with noise on the belief and on the action.
 
-    Otherwise the actions would give the task away, and the estimator would learn to read them in
-    place of the plant, and so confirm its own guess. Quiet trials take the likeliest action, so
-    that it also meets a plant at rest in the wrong place. Calm ones are just like deployment.
+    The action that it returns is the one that is applied. Its memory and the replay keep that one,
+    so whatever overrides the policy must do so before `acted`.
     """
 
     actor: BeliefActor
-    is_random: Bool[AnyArray, ""]
+    is_random: Bool[AnyArray, ""]  # true in the warm-up
 
     def initial_memory(self) -> Exploration:
-        actor = self.actor
-        shapes = (
-            (),
-            actor.estimator.numbers if actor.estimator else 0,
-            actor.features.action_space.size,
-        )
+        actor, numbers = self.actor, self.actor.estimator.numbers if self.actor.estimator else 0
+        shapes = ((), numbers, actor.features.action_space.size)
         zeros = (np.zeros(shape, np.float32) for shape in shapes)
         return Exploration(actor.initial_memory(), np.ones((), bool), *zeros)
 
     def act(
         self, state: Exploration, percept: Percept, key: PRNGKeyArray
     ) -> tuple[Action, Exploration, Extras]:
-        actor, (memory, is_new, boldness, error, held) = self.actor, state
-        chance_key, error_key, action_key = jax.random.split(key, 3)
-        chances = jax.random.uniform(chance_key, (3 + len(held),))
-        boldness = jnp.where(is_new, chances[0], boldness)
-        is_calm, is_quiet = boldness < _CALM_TRIALS, boldness < _QUIET_TRIALS
-        errs_anew = chances[1] < jnp.where(is_quiet, _QUIET_NEW_ERROR_CHANCE, _NEW_ERROR_CHANCE)
-        new_error = _WRONG_BY * jax.random.normal(error_key, error.shape) * ~is_calm
-        error = jnp.where(is_new | errs_anew, new_error, error)
+        actor, (memory, is_new, trial_draw, noise, held) = self.actor, state
+        draw_key, noise_key, action_key = jax.random.split(key, 3)
+        draws = jax.random.uniform(draw_key, (3 + len(held),))
+        trial_draw = jnp.where(is_new, draws[0], trial_draw)
+        is_noise_free = trial_draw < TUNING.noise_free_share
+        is_greedy = trial_draw < TUNING.greedy_share
+        redraw = jnp.where(is_greedy, TUNING.greedy_belief_noise_redraw, TUNING.belief_noise_redraw)
+        new_noise = TUNING.belief_noise * jax.random.normal(noise_key, noise.shape) * ~is_noise_free
+        noise = jnp.where(is_new | (draws[1] < redraw), new_noise, noise)
 
         memory = actor.perceived(memory, percept)
         belief = actor.belief(memory, percept.obs)
-        belief += jnp.pad(error, (0, len(belief) - len(error)))
+        belief += jnp.pad(noise, (0, len(belief) - len(noise)))
         distribution = actor.distribution(memory, percept, belief)
-        drawn = random = distribution.sample(action_key)  # untrained, discrete choices are even
+        drawn = random = distribution.sample(action_key)  # an untrained discrete policy is uniform
         if isinstance(actor.features.action_space, Box):
-            is_due = is_new | (chances[2] < _NEW_RANDOM_CHANCE)
-            random = held = jnp.where(is_due, 2 * chances[3:] - 1, held)
-        action = jnp.where(self.is_random, random, jnp.where(is_quiet, distribution.mode(), drawn))
+            is_due = is_new | (draws[2] < TUNING.random_action_redraw)
+            random = held = jnp.where(is_due, 2 * draws[3:] - 1, held)
+        action = jnp.where(self.is_random, random, jnp.where(is_greedy, distribution.mode(), drawn))
 
         extras = {} if memory is None else memory.recent._asdict()
         if actor.estimator is not None:
             extras |= actor.estimator.posterior(memory.sums)._asdict()
-            extras |= {"surprise": memory.surprise.max(), "is_calm": is_calm}
+            extras |= {"surprise": memory.surprise.max(), "is_noise_free": is_noise_free}
         memory = actor.acted(memory, percept.obs, action)
-        return action, Exploration(memory, jnp.asarray(False), boldness, error, held), extras
-
-
-def _where(condition: Bool[Array, ""], chosen: Any, other: Any) -> Any:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
+        return action, Exploration(memory, jnp.asarray(False), trial_draw, noise, held), extras

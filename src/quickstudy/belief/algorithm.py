@@ -5,8 +5,7 @@ so far, by maximum likelihood, and SAC (Haarnoja et al. 2018) learns a policy th
 posterior's mean and spread. Both learn from replayed trials. Adapting changes no weight.
 
 The critics see the belief and θ: on θ alone they would be biased for a policy that acts on history
-(Baisero and Amato 2022). The likelihood is weighted by the spread, or the hard keys would be
-starved (β-NLL, Seitzer et al. 2022). The policy is kept smooth as in CAPS (Mysore et al. 2021).
+(Baisero and Amato 2022). The policy is kept smooth as in CAPS (Mysore et al. 2021).
 """
 
 import math
@@ -21,51 +20,41 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from quickstudy.belief.actor import BeliefActor, BeliefState, Explorer
-from quickstudy.belief.calibration import Calibration, gap_between, list_length, warn_of_names
-from quickstudy.belief.estimator import Estimator, Sums, Transition, lingered, running_sums
-from quickstudy.belief.networks import Critic, Features, SoftPolicy
+from quickstudy.belief.calibration import (
+    Calibration,
+    listed_tasks,
+    task_spacing,
+    warn_of_memorization,
+)
+from quickstudy.belief.estimator import Estimator
+from quickstudy.belief.losses import critic_loss, estimator_loss, policy_loss
+from quickstudy.belief.networks import SAC, Critic, Features, SoftPolicy
 from quickstudy.belief.trials import (
     RewardUnits,
     Schedule,
     Steps,
-    View,
     played,
     replayed,
     row_chances,
-    value_of,
     with_trials,
 )
+from quickstudy.belief.tuning import TUNING
 from quickstudy.core.episodes import by_episode, score_metrics
 from quickstudy.core.options import check_options, option
 from quickstudy.core.protocols import Capabilities, Collect
 from quickstudy.core.tasks import Task
 from quickstudy.core.types import AnyArray, Metrics, Percept, PerTask, Plan, Rollout, Spec
-from quickstudy.learning.arrays import as_rows, host_rng
-from quickstudy.learning.descent import TrainState
-from quickstudy.learning.distributions import Gaussian
+from quickstudy.learning.arrays import as_rows, host_rng, tree_where
 from quickstudy.learning.replay import Replay, row_bytes
 from quickstudy.learning.updates import (
     Report,
+    TrainState,
     in_background,
     learn,
     mean_report,
     polyak,
     working_copy,
 )
-
-_WARM_UP_ITERATIONS = 2  # of random actions, which the first iteration plays besides
-_TARGET_RATE, _AVERAGE_RATE = 0.04, 0.01  # the deployed networks are averages of the trained ones
-_INITIAL_TEMPERATURE, _LEAST_TEMPERATURE = 0.05, 0.002
-_LEAST_SMOOTHING = 0.02  # or else an actuator chatters between its limits
-_LARGEST_ERROR = 10  # of a critic; beyond it the loss grows only in proportion (Huber)
-_EXPLORING_UPDATES, _LEAST_EDGE_COST = 6000, 0.2
-_WINDOWS, _WINDOW = 24, 32  # stretches of trials in an update of the estimator, and their steps
-_DRAWN_OUT, _WAITS = 6, (10, 1500)  # steps; and how many they become, in half of the windows
-_UPDATES_PER_ESTIMATOR_UPDATE = 4
-_USUAL_INPUTS = 48  # of the estimator: about ten numbers of observation and action
-_LATENT_KL_WEIGHT = 0.003
-_LEAST_WEIGHT = 0.03  # of a step's evidence, on average
-_ROUND, _BLOCK = 400, 25  # updates until the beliefs are worked out anew; and in a compiled call
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,10 +101,10 @@ class Belief:
         check_options(self)
 
     def plan(self, spec: Spec) -> Plan:
-        schedule, adapts = Schedule.of(self.iteration_steps, spec.horizon), self.knows == "estimate"
+        schedule, adapts = _schedule(self, spec), self.knows == "estimate"
         row, units = 3 * row_bytes(spec), sum(self.hidden_sizes)  # a row has the recent steps too
         networks = 100 * (units + self.batch_size) * (row // 4 + units)
-        new_rows = (1 + _WARM_UP_ITERATIONS) * schedule.most_steps
+        new_rows = (1 + TUNING.warm_up_iterations) * schedule.most_steps
         return Plan(
             schedule.trials,
             episodes=1,
@@ -127,7 +116,7 @@ class Belief:
             iterations=75,
             replay_bytes=(self.buffer_size + 2 * new_rows) * row,
             rounds=schedule.quota,
-            warm_up_episodes=_WARM_UP_ITERATIONS * schedule.trials * schedule.quota,
+            warm_up_episodes=TUNING.warm_up_iterations * schedule.trials * schedule.quota,
             frugal=True,
             told_task=self.knows == "truth",
             other_steps=schedule.short_steps,
@@ -159,39 +148,33 @@ class Belief:
         if isinstance(start, BeliefState):
             start = PerTask(jax.tree.map(lambda x: np.repeat(x[None], count, axis=0), start))
         steps = episodes._replace(extras={}, memory=None)
-        return state._replace(start=PerTask(_after_episodes(self.actor(state), start.value, steps)))
+        return state._replace(start=PerTask(_memory_after(self.actor(state), start.value, steps)))
 
 
 def _gamma(options: Belief, spec: Spec) -> float:
-    return min(max(1 - 2 / spec.horizon, 0.9), 0.97) if options.gamma is None else options.gamma
+    low, high = TUNING.gamma_range
+    return min(max(1 - 2 / spec.horizon, low), high) if options.gamma is None else options.gamma
+
+
+def _schedule(options: Belief, spec: Spec) -> Schedule:
+    return Schedule.of(options.iteration_steps, spec.horizon)
 
 
 def _replayed_rows(schedule: Schedule) -> int:
-    """How many steps have their beliefs worked out at a time."""
+    """How many replayed steps have their beliefs recomputed for one round of updates."""
     return max(20 * schedule.steps, min(32 * schedule.rows, 65_536), schedule.rows)
-
-
-# The state
-
-
-class SAC(NamedTuple):
-    policy: TrainState[SoftPolicy]
-    average_policy: SoftPolicy
-    critics: TrainState[tuple[Critic, ...]]
-    target_critics: tuple[Critic, ...]
-    log_temperature: TrainState[Float[AnyArray, ""]]
 
 
 class Estimation(NamedTuple):
     estimator: TrainState[Estimator]
-    average: Estimator
+    average: Estimator  # the one that acts
 
 
 class State(NamedTuple):
     sac: SAC
     estimation: Estimation | None
     features: Features  # that the networks last learned with
-    next_features: Features  # with the trials since
+    next_features: Features  # updated with the trials since then
     units: RewardUnits
     calibration: Calibration
     start: Any  # the BeliefState that a trial begins with; during adaptation, a PerTask of them
@@ -203,9 +186,7 @@ class State(NamedTuple):
 def initial_state(options: Belief, spec: Spec, key: PRNGKeyArray) -> State:
     estimator_key, policy_key, *critic_keys = jax.random.split(key, 4)
     knows, hidden = options.knows, options.hidden_sizes
-    new_rows = (1 + _WARM_UP_ITERATIONS) * Schedule.of(
-        options.iteration_steps, spec.horizon
-    ).most_steps
+    new_rows = (1 + TUNING.warm_up_iterations) * _schedule(options, spec).most_steps
     sees = {"remembers": knows != "nothing", "told_task": knows == "truth"}
     features = Features.empty(spec, ignored=options.ignored_observations, **sees)
     estimator = Estimator(features, spec.task, key=estimator_key) if knows == "estimate" else None
@@ -213,7 +194,7 @@ def initial_state(options: Belief, spec: Spec, key: PRNGKeyArray) -> State:
     policy = SoftPolicy(inputs, hidden, spec.action, key=policy_key)
     inputs += _task_vectors(options, spec, []).shape[1]
     critics = tuple(Critic(inputs, hidden, spec.action, key=each) for each in critic_keys)
-    log_temperature = TrainState.of(np.array(math.log(_INITIAL_TEMPERATURE), np.float32))
+    log_temperature = TrainState.of(np.array(math.log(TUNING.initial_temperature), np.float32))
     return State(
         SAC(TrainState.of(policy), policy, TrainState.of(critics), critics, log_temperature),
         None if estimator is None else Estimation(TrainState.of(estimator), estimator),
@@ -235,163 +216,7 @@ def _task_vectors(options: Belief, spec: Spec, tasks: Sequence[Task]) -> np.ndar
     return spec.task.vectors(tasks).reshape(len(tasks), spec.task.size)
 
 
-# The losses
-
-
-def estimator_loss(
-    estimator: Estimator, sums: Sums, step: Transition, task: AnyArray, noise: AnyArray
-) -> Report:
-    """−log p(θ | the evidence before a step), and −log p(its outcome | belief) for `unfamiliar`.
-
-    Where there is no θ, the prediction is what trains the belief, as in a variational autoencoder.
-    """
-    posterior = estimator.posterior(sums)
-    mean, log_std, numbers = posterior.mean, jnp.log(posterior.std), estimator.numbers
-    if estimator.space is None:
-        prior = Gaussian(jnp.zeros(numbers), jnp.zeros(numbers))
-        estimate = _LATENT_KL_WEIGHT * Gaussian(mean, log_std).kl(prior)
-        posterior = posterior._replace(mean=mean + posterior.std * noise)
-    else:
-        estimate = _weighted_nll(Gaussian(task[:numbers] - mean, log_std)).sum()
-        estimate -= task[numbers:] @ posterior.log_probs
-        posterior = jax.lax.stop_gradient(posterior)
-    prediction = _weighted_nll(estimator.errors(posterior, step)) * estimator.observed(step)
-    return {"estimate_loss": estimate, "prediction_loss": prediction.mean()}
-
-
-def idle_loss(terms: Float[Array, "rows 2 channels"]) -> Float[Array, ""]:
-    """A channel that gives no step any weight gets no gradient, and would stay shut for ever."""
-    usual = jnp.log(terms[:, 1].mean(axis=0) + 1e-20)
-    return jnp.mean(jax.nn.relu(math.log(_LEAST_WEIGHT) - usual) ** 2)
-
-
-def _weighted_nll(error: Gaussian) -> Float[Array, " entries"]:
-    nll = error.log_std + 0.5 * (error.mean * jnp.exp(-error.log_std)) ** 2
-    return jax.lax.stop_gradient(jnp.exp(error.log_std)) * nll
-
-
-def critic_loss(
-    critics: tuple[Critic, ...], sac: SAC, step: Steps, noise: Float[Array, " action"]
-) -> Float[Array, ""]:
-    """The Bellman error of one step. Entropy earns nothing, since the deployed policy has none.
-
-    The error is of values, so that their mean is learned, and the slope takes it to the output's
-    units. An error of outputs (Pohlen et al. 2018) would make light of rare losses.
-    """
-    action = sac.policy.parameters.drawn(_inputs(step.next), step.next.mask, noise)[0]
-    outputs = _outputs(sac.target_critics, step.next, step.task, action)
-    # The lower of two logarithms would be lower by a factor, which compounds and undoes γ.
-    following = value_of(outputs.mean())[0] - (outputs.mean() - outputs.min())
-    target = jax.lax.stop_gradient(step.reward + step.discount * following)
-    values, slopes = value_of(_outputs(critics, step.now, step.task, step.transition.action))
-    errors = jnp.abs(values - target) / jax.lax.stop_gradient(slopes)
-    within = jnp.minimum(errors, _LARGEST_ERROR)
-    return jnp.mean(within * (2 * errors - within))
-
-
-def policy_loss(
-    policy: SoftPolicy, sac: SAC, step: Steps, noise: Float[Array, " action"], smoothness: float
-) -> tuple[Float[Array, ""], Report]:
-    """SAC's for one step, and the cost of a different action at the next."""
-    # Entropy keeps actions off their limits. At first that saves the policy from sticking at one,
-    # and later it would only keep a valve from opening fully.
-    edge_cost = jnp.clip(_EXPLORING_UPDATES / (1 + sac.policy.steps), _LEAST_EDGE_COST, 1)
-    action, log_prob, usual = policy.drawn(_inputs(step.now), step.now.mask, noise, edge_cost)
-    value = _outputs(sac.critics.parameters, step.now, step.task, action).min()
-    following = policy.drawn(_inputs(step.next), step.next.mask, noise)[2]
-    roughness = jnp.mean((following - usual) ** 2) * (step.discount > 0)
-    # The temperature follows how much the choice of action matters, so it gives the cost its unit.
-    temperature = jnp.exp(sac.log_temperature.parameters)
-    roughness *= smoothness * jnp.maximum(temperature, _LEAST_SMOOTHING)
-    loss = temperature * log_prob + roughness - value
-    excess = -log_prob - policy.target_entropy(step.now.mask)
-    return loss, {"value": value, "entropy": -log_prob, "excess_entropy": excess}
-
-
-def _inputs(view: View) -> Float[Array, " inputs"]:
-    return jnp.concatenate([view.situation, view.belief])
-
-
-def _outputs(critics: tuple[Critic, ...], view: View, task: AnyArray, action: AnyArray) -> AnyArray:
-    return jnp.stack([critic(jnp.concatenate([_inputs(view), task]), action) for critic in critics])
-
-
-# Training
-
-
-def update_estimator(
-    options: Belief, estimation: Estimation, steps: Steps, sample: Any
-) -> tuple[Estimation, Report]:
-    """On stretches of trials, each begun from the evidence that came before it."""
-    firsts, waits, noise, gap = sample
-    # The networks take all rows as one batch, which XLA multiplies faster than a batch of them.
-    rows = (np.arange(_WINDOW)[:, None] + firsts[None]).ravel()
-    batch, noise = jax.tree.map(lambda x: x[rows], steps), jnp.tile(noise, (_WINDOW, 1))
-    # Or else it would name one of a list's tasks for certain, also for a task between them.
-    batch = batch._replace(task=_blurred(batch.task, gap * noise))
-
-    @partial(jax.vmap, in_axes=(0, 0, 1, 1), out_axes=1)
-    def sums_before(start: Sums, wait: Float[Array, ""], terms: Array, begins: Array) -> Array:
-        # A plant rests for far longer than a trial. So a window's first steps are drawn out, which
-        # teaches that more of the same is no more evidence, and that what is forgotten is unknown.
-        start = lingered(start, terms[:_DRAWN_OUT], begins[:_DRAWN_OUT], wait)
-        return running_sums(start, terms, begins)[0]
-
-    def loss(estimator: Estimator) -> tuple[Float[Array, ""], Report]:
-        terms = jax.vmap(estimator.memory.terms)(batch.transition.evidence(batch.begins).inputs)
-        windows = (x.reshape(_WINDOW, _WINDOWS, *x.shape[1:]) for x in (terms, batch.begins))
-        sums = sums_before(batch.sums[:_WINDOWS], waits, *windows).reshape(terms.shape)
-        each = (sums, batch.transition, batch.task, noise)
-        report = _mean(estimator_loss, (None, 0, 0, 0, 0), estimator, *each)
-        return report["estimate_loss"] + report["prediction_loss"] + idle_loss(terms), report
-
-    gradient, report = jax.grad(loss, has_aux=True)(estimation.estimator.parameters)
-    # Adam moves each weight alike, so a unit with many inputs would be thrown about until it died.
-    share = min(_USUAL_INPUTS / len(estimation.average.memory.encoder.weights[0]), 1)
-    estimator = estimation.estimator.stepped(gradient, 2 * share * options.learning_rate)
-    rate = _UPDATES_PER_ESTIMATOR_UPDATE * _AVERAGE_RATE
-    return Estimation(estimator, polyak(estimation.average, estimator.parameters, rate)), report
-
-
-def update(options: Belief, sac: SAC, steps: Steps, sample: Any) -> tuple[SAC, Report]:
-    rows, noise, blur = sample
-    batch, rate = jax.tree.map(lambda x: x[rows], steps), options.learning_rate
-    now, following = (x._replace(belief=_blurred(x.belief, blur)) for x in (batch.now, batch.next))
-    batch = batch._replace(now=now, next=following, task=_blurred(batch.task, blur))
-
-    loss = partial(_mean, critic_loss, (None, None, 0, 0))
-    error, gradient = jax.value_and_grad(loss)(sac.critics.parameters, sac, batch, noise[:, 0])
-    sac = sac._replace(critics=sac.critics.stepped(gradient, rate))
-    # The policy's gradient is the less noisy one, and half the batch saves a quarter of the time.
-    half = jax.tree.map(lambda x: x[::2], (batch, noise[:, 1]))
-    loss = partial(_mean, policy_loss, (None, None, 0, 0, None))
-    gradient, report = jax.grad(loss, has_aux=True)(
-        sac.policy.parameters, sac, *half, options.smoothness
-    )
-    policy = sac.policy.stepped(gradient, rate)
-    # Actions at their limits can meet the entropy's target alone, and the rest must still explore.
-    tuned = sac.log_temperature.stepped(report.pop("excess_entropy"), rate)
-    tuned = tuned._replace(parameters=jnp.maximum(tuned.parameters, math.log(_LEAST_TEMPERATURE)))
-    sac = SAC(
-        policy,
-        polyak(sac.average_policy, policy.parameters, _AVERAGE_RATE),
-        sac.critics,
-        polyak(sac.target_critics, sac.critics.parameters, _TARGET_RATE),
-        tuned,
-    )
-    return sac, {
-        "critic_loss": error,
-        "temperature": jnp.exp(sac.log_temperature.parameters),
-        **report,
-    }
-
-
-def _blurred(x: Float[Array, "rows _"], blur: Float[Array, "rows numbers"]) -> Array:
-    return x + jnp.pad(blur, ((0, 0), (0, x.shape[1])))[:, : x.shape[1]]
-
-
-def _mean(loss: Callable[..., Any], axes: tuple[int | None, ...], *arguments: Any) -> Any:
-    return jax.tree.map(jnp.mean, jax.vmap(loss, axes)(*arguments))
+# An iteration
 
 
 def iterate(
@@ -399,35 +224,31 @@ def iterate(
 ) -> tuple[State, Metrics]:
     """Learn from the trials so far, and meanwhile play new ones."""
     (warm_up_key, play_key, learn_key), spec = jax.random.split(key, 3), collect.spec
-    schedule, is_first = (
-        Schedule.of(options.iteration_steps, spec.horizon),
-        not state.replay.written.any(),
-    )
+    schedule, is_first = _schedule(options, spec), not state.replay.written.any()
 
     def play(state: State, key: PRNGKeyArray) -> list[Rollout]:
         explorer = Explorer(options.actor(state), is_random=np.array(is_first))
         return played(schedule, collect, explorer, partial(_task_vectors, options, spec), key)
 
     if is_first:
-        for each in jax.random.split(warm_up_key, _WARM_UP_ITERATIONS):
-            state = _remembered(options, state, spec, play(state, each))
+        for each in jax.random.split(warm_up_key, TUNING.warm_up_iterations):
+            state = _store(options, state, spec, play(state, each))
             state = state._replace(features=state.next_features)
-    with in_background(partial(_learned, options, state, spec, host_rng(learn_key))) as learning:
+    with in_background(partial(_learn, options, state, spec, host_rng(learn_key))) as learning:
         whole, *short = play(state, play_key)
     state, metrics = learning.result()
     if state.estimation is not None and not is_first:
         state = state._replace(calibration=state.calibration.after(whole, spec.task))
 
-    returns, lengths, successes = by_episode(
-        jax.tree.map(lambda x: x[:, None], whole), schedule.quota
-    )
-    metrics |= score_metrics(returns[..., -1], lengths[..., -1], successes[..., -1])
-    return _remembered(options, state, spec, [whole, *short]), metrics
+    scores = by_episode(jax.tree.map(lambda x: x[:, None], whole), schedule.quota)
+    metrics |= score_metrics(*(each[..., -1] for each in scores))
+    return _store(options, state, spec, [whole, *short]), metrics
 
 
-def _remembered(options: Belief, state: State, spec: Spec, played: list[Rollout]) -> State:
-    state = state._replace(units=state.units.after(played[0], _gamma(options, spec)))
-    for trials in played:
+def _store(options: Belief, state: State, spec: Spec, rollouts: list[Rollout]) -> State:
+    """Add trials to the replay and to the statistics. The first rollout has the whole trials."""
+    state = state._replace(units=state.units.after(rollouts[0], _gamma(options, spec)))
+    for trials in rollouts:
         owed = state.updates_owed + options.updates_per_step * trials.valid.sum()
         state = state._replace(
             next_features=state.next_features.updated(trials),
@@ -438,49 +259,47 @@ def _remembered(options: Belief, state: State, spec: Spec, played: list[Rollout]
     return state
 
 
-def _learned(
+def _learn(
     options: Belief, state: State, spec: Spec, rng: np.random.Generator, check: Callable[[], None]
 ) -> tuple[State, Metrics]:
-    """Take the updates that are owed. `check` raises if they are no longer wanted."""
-    schedule, owed = Schedule.of(options.iteration_steps, spec.horizon), int(state.updates_owed)
-    state = state._replace(features=state.next_features)
+    """Take the updates that are owed, in rounds. `check` raises if they are no longer wanted."""
+    state, owed = state._replace(features=state.next_features), int(state.updates_owed)
     sac, estimation = working_copy((state.sac, state.estimation))
     numbers = estimation.average.numbers if estimation else state.features.told_size
     numbers = numbers or (spec.task.numbers if spec.task else 0)
-    # Among few tasks θ names the trial, and the critics would learn trials by heart. So θ and the
-    # belief are blurred, by about the distance from one task to the next.
-    blur = gap_between(int(state.trials), numbers)
+    task_noise, block = task_spacing(int(state.trials), numbers), TUNING.updates_per_call
 
     def samples(rows: int, chances: np.ndarray | None) -> Any:
         check()
-        shape = (_BLOCK, options.batch_size)
-        noise = rng.standard_normal((*shape, 2, spec.action.size), np.float32)
-        blurs = blur * rng.standard_normal((*shape, numbers), np.float32)
-        return rng.choice(rows, shape, p=chances), noise, blurs
+        shape = (block, options.batch_size)
+        action_noise = rng.standard_normal((*shape, 2, spec.action.size), np.float32)
+        jitter = task_noise * rng.standard_normal((*shape, numbers), np.float32)
+        return rng.choice(rows, shape, p=chances), action_noise, jitter
 
-    reports, estimator_reports, size, listed = [], [], _replayed_rows(schedule), 0
-    for updates in map(len, np.array_split(np.arange(owed), max(round(owed / _ROUND), 1))):
+    reports, estimator_reports, size, listed = [], [], _replayed_rows(_schedule(options, spec)), 0
+    rounds = max(round(owed / TUNING.updates_per_round), 1)
+    for updates in map(len, np.array_split(np.arange(owed), rounds)):
         readers = (state.features, estimation and estimation.estimator.parameters, state.units)
         steps, rows = replayed(state.replay, size, rng, *readers, _gamma(options, spec))
         if estimation is not None:
             tasks, begins = (np.asarray(x)[:rows] for x in (steps.task, steps.begins))
-            listed = list_length(tasks[begins, :numbers])
-        # Within a round neither needs the other, and neither is large enough to fill two cores.
-        own = (estimation, steps, rows, listed, updates, int(rng.integers(2**63)))
-        with in_background(partial(_estimated, options, *own)) as beside:
+            listed = listed_tasks(tasks[begins, :numbers])
+        # Within a round SAC and the estimator are independent, and neither fills two cores.
+        arguments = (estimation, steps, rows, listed, updates, int(rng.integers(2**63)))
+        with in_background(partial(_learn_estimator, options, *arguments)) as estimating:
             gather = partial(samples, rows, row_chances(steps, rows, options.worst_case))
-            sac, new = learn(update, options, sac, steps, gather, _BLOCK, updates)
-        estimation, estimator_new = beside.result()
-        reports += new
-        estimator_reports += estimator_new
+            sac, new_reports = learn(update_sac, options, sac, steps, gather, block, updates)
+        estimation, new_estimator_reports = estimating.result()
+        reports += new_reports
+        estimator_reports += new_estimator_reports
     if listed:
-        warn_of_names(state.replay, state.features)
+        warn_of_memorization(state.replay, state.features)
     left = np.array(state.updates_owed - owed)
     state = state._replace(sac=sac, estimation=estimation, updates_owed=left)
     return state, mean_report(estimator_reports) | mean_report(reports)
 
 
-def _estimated(
+def _learn_estimator(
     options: Belief,
     estimation: Estimation | None,
     steps: Steps,
@@ -490,22 +309,84 @@ def _estimated(
     seed: int,
     check: Callable[[], None],
 ) -> tuple[Estimation | None, list[Report]]:
-    """The estimator's share of a round of updates. `listed` counts the tasks, if they are few."""
+    """The estimator's share of a round. `listed` counts the tasks, if they come from a list."""
     if estimation is None:
         return None, []
     rng, numbers = np.random.default_rng(seed), estimation.average.numbers
-    gap = gap_between(listed, numbers) if listed else np.float32(0)
+    # Without noise on θ, it would name one listed task for certain, also for a task between two.
+    task_noise = task_spacing(listed, numbers) if listed else np.float32(0)
+    block = TUNING.updates_per_call
 
     def windows() -> Any:
         check()
-        shape, (shortest, longest) = (_BLOCK, _WINDOWS), np.log(_WAITS)
-        firsts = rng.integers(max(rows - _WINDOW, 0) + 1, size=shape)
-        waits = np.exp(rng.uniform(shortest, longest, shape)) * rng.integers(2, size=shape)
+        shape, (shortest, longest) = (block, TUNING.windows), np.log(TUNING.rest_steps_range)
+        starts = rng.integers(max(rows - TUNING.window_steps, 0) + 1, size=shape)
+        rests = np.exp(rng.uniform(shortest, longest, shape)) * rng.integers(2, size=shape)
         noise = rng.standard_normal((*shape, numbers), np.float32)
-        return firsts, waits.astype(np.float32), noise, np.full(_BLOCK, gap)
+        return starts, rests.astype(np.float32), noise, np.full(block, task_noise)
 
-    fewer = math.ceil(updates / _UPDATES_PER_ESTIMATOR_UPDATE)
-    return learn(update_estimator, options, estimation, steps, windows, _BLOCK, fewer)
+    count = math.ceil(updates / TUNING.updates_per_estimator_update)
+    return learn(update_estimator, options, estimation, steps, windows, block, count)
+
+
+# One update
+
+
+def update_sac(options: Belief, sac: SAC, steps: Steps, sample: Any) -> tuple[SAC, Report]:
+    """A step of the critics, then of the policy, then of the temperature."""
+    rows, noise, jitter = sample
+    batch, rate = jax.tree.map(lambda x: x[rows], steps), options.learning_rate
+    now, after = (x._replace(belief=_jittered(x.belief, jitter)) for x in (batch.now, batch.next))
+    batch = batch._replace(now=now, next=after, task=_jittered(batch.task, jitter))
+
+    loss = partial(_batch_mean, critic_loss, (None, None, 0, 0))
+    error, gradient = jax.value_and_grad(loss)(sac.critics.parameters, sac, batch, noise[:, 0])
+    sac = sac._replace(critics=sac.critics.stepped(gradient, rate))
+
+    # The policy's gradient is the less noisy one, and half the batch saves a quarter of the time.
+    half = jax.tree.map(lambda x: x[::2], (batch, noise[:, 1]))
+    loss = partial(_batch_mean, policy_loss, (None, None, 0, 0, None))
+    gradient, report = jax.grad(loss, has_aux=True)(
+        sac.policy.parameters, sac, *half, options.smoothness
+    )
+    policy = sac.policy.stepped(gradient, rate)
+
+    tuned = sac.log_temperature.stepped(report.pop("excess_entropy"), rate)
+    log_temperature = jnp.maximum(tuned.parameters, math.log(TUNING.min_temperature))
+    sac = SAC(
+        policy,
+        polyak(sac.average_policy, policy.parameters, TUNING.average_rate),
+        sac.critics,
+        polyak(sac.target_critics, sac.critics.parameters, TUNING.target_rate),
+        tuned._replace(parameters=log_temperature),
+    )
+    return sac, {"critic_loss": error, "temperature": jnp.exp(log_temperature), **report}
+
+
+def update_estimator(
+    options: Belief, estimation: Estimation, steps: Steps, sample: Any
+) -> tuple[Estimation, Report]:
+    starts, rests, noise, task_noise = sample
+    rows = (np.arange(TUNING.window_steps)[:, None] + starts[None]).ravel()
+    batch, noise = jax.tree.map(lambda x: x[rows], steps), jnp.tile(noise, (TUNING.window_steps, 1))
+    batch = batch._replace(task=_jittered(batch.task, task_noise * noise))
+    gradient, report = jax.grad(estimator_loss, has_aux=True)(
+        estimation.estimator.parameters, batch, rests, noise
+    )
+    inputs = len(estimation.average.memory.encoder.weights[0])
+    factor = TUNING.estimator_rate_factor * min(TUNING.full_rate_inputs / inputs, 1)
+    estimator = estimation.estimator.stepped(gradient, factor * options.learning_rate)
+    rate = TUNING.updates_per_estimator_update * TUNING.average_rate
+    return Estimation(estimator, polyak(estimation.average, estimator.parameters, rate)), report
+
+
+def _jittered(x: Float[Array, "rows _"], jitter: Float[Array, "rows numbers"]) -> Array:
+    """With noise on the leading columns, which in a task and in a belief are θ's numbers."""
+    return x + jnp.pad(jitter, ((0, 0), (0, x.shape[1])))[:, : x.shape[1]]
+
+
+def _batch_mean(loss: Callable[..., Any], axes: tuple[int | None, ...], *arguments: Any) -> Any:
+    return jax.tree.map(jnp.mean, jax.vmap(loss, axes)(*arguments))
 
 
 # Adapting
@@ -513,10 +394,10 @@ def _estimated(
 
 @jax.jit
 @partial(jax.vmap, in_axes=(None, 0, 0))
-def _after_episodes(actor: BeliefActor, start: BeliefState, episode: Rollout) -> BeliefState:
+def _memory_after(actor: BeliefActor, start: BeliefState, episode: Rollout) -> BeliefState:
     def step(memory: BeliefState, row: Rollout) -> tuple[BeliefState, None]:
         result = Percept(jnp.nan_to_num(row.final_obs), row.reward, row.terminated | row.truncated)
         after = actor.perceived(actor.acted(memory, row.obs, row.action), result)
-        return jax.tree.map(lambda new, old: jnp.where(row.valid, new, old), after, memory), None
+        return tree_where(row.valid, after, memory), None
 
     return jax.lax.scan(step, start, episode)[0]

@@ -1,4 +1,9 @@
-"""From the steps so far to a posterior over the task, and from that to what happens next."""
+"""The estimator: from the steps so far to a posterior over the task, and a one-step prediction.
+
+A network encodes each step as evidence: a value and a weight for each of some channels. The memory
+is the sum of that evidence, with slow forgetting. A second network reads the posterior off the
+sums, and a third predicts the next step from it.
+"""
 
 from typing import Any, NamedTuple
 
@@ -9,18 +14,12 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from quickstudy.belief.networks import Features
+from quickstudy.belief.tuning import TUNING
 from quickstudy.core.task_space import TaskSpace, spans
 from quickstudy.core.types import AnyArray
 from quickstudy.learning.distributions import Gaussian
 from quickstudy.learning.features import action_feature_size
-from quickstudy.learning.layers import MLP, Memory
-
-# A memory that adds up evidence, and slowly forgets it.
-
-# The most that the first and the last channel forget in a step. That keeps the sums bounded for
-# ever, and lets them follow a plant that changes.
-_RATES = (0.2, 0.002)
-_HALF_WEIGHT = 0.3  # of a step that makes it forget half of that
+from quickstudy.learning.layers import MLP
 
 Sums = Float[AnyArray, "2 channels"]  # of weight × value, and of weight
 Rows = Float[Array, "rows 2 channels"]
@@ -28,14 +27,7 @@ Flags = Bool[AnyArray, " rows"]
 _IS_VALUE = np.array([[True], [False]])
 
 
-class Evidence(NamedTuple):
-    inputs: Float[Array, "*rows inputs"]
-    begins: Bool[AnyArray, "*rows"]  # a new task, so the sums are cleared first
-
-
-class EvidenceMemory(Memory[Sums]):
-    """Each step gives every channel a value and a weight. The output is the sums themselves."""
-
+class EvidenceMemory(eqx.Module):
     encoder: MLP
 
     def __init__(self, inputs: int, width: int, channels: int, *, key: PRNGKeyArray) -> None:
@@ -44,64 +36,52 @@ class EvidenceMemory(Memory[Sums]):
     def initial_state(self) -> Sums:
         return np.zeros((2, len(self.encoder.biases[-1]) // 2), np.float32)
 
-    def step(self, state: Sums, x: Evidence) -> tuple[Sums, Sums]:
-        return _added(state, (self.terms(x.inputs), x.begins))
-
-    def sequence(self, state: Sums, xs: Evidence) -> tuple[Sums, Float[Array, "rows 2 channels"]]:
-        """No term depends on the sums, so the network takes all steps at once."""
-        return jax.lax.scan(_added, state, (jax.vmap(self.terms)(xs.inputs), xs.begins))
-
-    def terms(self, inputs: Float[Array, " inputs"]) -> Sums:
-        """What a step adds."""
+    def encode(self, inputs: Float[Array, " inputs"]) -> Sums:
+        """One step's evidence. It does not depend on the sums, so all steps can go at once."""
         outputs = self.encoder(inputs).reshape(2, -1)
         return jax.nn.softplus(outputs[1:]) * jnp.where(_IS_VALUE, outputs, 1)
 
 
-def running_sums(start: Sums, terms: Rows, begins: Flags) -> tuple[Rows, Rows]:
+def accumulate(sums: Sums, evidence: Sums, begins: Bool[AnyArray, ""]) -> Sums:
+    """The sums after one more step. If that `begins` a new task, they are cleared first."""
+    return jnp.where(begins, 0, (1 - _forgetting(evidence)) * sums) + evidence
+
+
+def running_sums(start: Sums, evidence: Rows, begins: Flags) -> tuple[Rows, Rows]:
     """The sums before each step, and after it."""
-    after = jax.lax.scan(_added, start, (terms, begins))[1]
+    after = jax.lax.scan(lambda sums, x: (accumulate(sums, *x),) * 2, start, (evidence, begins))[1]
     return jnp.where(begins[:, None, None], 0, jnp.concatenate([start[None], after[:-1]])), after
 
 
-def twice(terms: Rows, begins: Flags, after: Rows) -> Rows:
-    """The sums `after` each step, had each task's steps all been taken in once before."""
+def sums_on_second_pass(evidence: Rows, begins: Flags, after: Rows) -> Rows:
+    """The sums after each step, had its whole trial been played once before.
+
+    `after` are the sums of the first pass.
+    """
     rows, is_last = len(after), jnp.append(begins[1:], True)
     ends = after[jax.lax.cummin(jnp.where(is_last, jnp.arange(rows), rows), reverse=True)]
-    terms += begins[:, None, None] * (1 - jax.vmap(_forgotten)(terms)) * ends
-    return running_sums(jnp.zeros_like(after[0]), terms, begins)[1]
+    evidence += begins[:, None, None] * (1 - jax.vmap(_forgetting)(evidence)) * ends
+    return running_sums(jnp.zeros_like(after[0]), evidence, begins)[1]
 
 
-def lingered(sums: Sums, terms: Rows, begins: Flags, steps: Float[Array, ""]) -> Sums:
-    """After so many more steps, each like the mean of those given that are of this task."""
-    is_own = (jnp.cumsum(begins) == 0)[:, None, None]
-    shares = is_own / jnp.maximum(is_own.sum(), 1)
-    rates = (shares * jax.vmap(_forgotten)(terms)).sum(axis=0) + 1e-9
-    gone = -jnp.expm1(steps * jnp.log1p(-rates))
-    return (1 - gone) * sums + gone / rates * (shares * terms).sum(axis=0)
+def sums_after_rest(sums: Sums, evidence: Rows, begins: Flags, steps: Float[Array, ""]) -> Sums:
+    """The sums after `steps` repeats of the mean `evidence`, up to where a new task begins."""
+    is_same_task = (jnp.cumsum(begins) == 0)[:, None, None]
+    shares = is_same_task / jnp.maximum(is_same_task.sum(), 1)
+    rates = (shares * jax.vmap(_forgetting)(evidence)).sum(axis=0) + 1e-9
+    forgotten = -jnp.expm1(steps * jnp.log1p(-rates))
+    return (1 - forgotten) * sums + forgotten / rates * (shares * evidence).sum(axis=0)
 
 
-def summary(sums: Sums) -> Float[Array, " 2*channels"]:
-    """The weighted means, which begin at zero, and how much stands behind each."""
+def _summary(sums: Sums) -> Float[Array, " 2*channels"]:
+    """Each channel's weighted mean, shrunk toward zero, and the logarithm of its total weight."""
     return jnp.concatenate([sums[0] / (1 + sums[1]), jnp.log1p(sums[1]) / 3])
 
 
-def _forgotten(terms: Sums) -> Float[Array, "1 channels"]:
-    """A channel forgets only as new evidence comes. Or else a plant at rest, which shows nothing,
-    would lose what is known of it, and burst out of control."""
-    rates = np.geomspace(*_RATES, terms.shape[1], dtype=np.float32)[None]
-    return rates * terms[1:] / (terms[1:] + _HALF_WEIGHT)
-
-
-def _added(sums: Sums, step: tuple[Sums, Bool[Array, ""]]) -> tuple[Sums, Sums]:
-    terms, begins = step
-    sums = jnp.where(begins, 0, (1 - _forgotten(terms)) * sums) + terms
-    return sums, sums
-
-
-# From the steps so far to a posterior over the task, and from that to what happens next.
-
-LATENTS = 8  # stand for a task that is no vector of numbers
-_FAMILIAR = 2.5  # standard deviations of a quantity, beyond which training has met few tasks
+def _forgetting(evidence: Sums) -> Float[Array, "1 channels"]:
+    """The share of each channel's sums that a step erases. Without new evidence it is zero."""
+    rates = np.geomspace(*TUNING.forgetting_rates, evidence.shape[1], dtype=np.float32)[None]
+    return rates * evidence[1:] / (evidence[1:] + TUNING.half_forgetting_weight)
 
 
 class Posterior(NamedTuple):
@@ -112,23 +92,23 @@ class Posterior(NamedTuple):
     log_probs: Float[AnyArray, "*rows flags"]
 
     def vector(self) -> Float[Array, " belief"]:
-        """It begins like a task's vector."""
+        """The policy's input. It is laid out like a task's vector, followed by the spreads."""
         return jnp.concatenate([self.mean, jnp.exp(self.log_probs), self.std])
 
     def tempered(self, trust: "Trust", space: TaskSpace, xp: Any = jnp) -> "Posterior":
-        """The prior times the evidence to a power, with an error that no evidence removes."""
+        """Calibrated: the prior times the likelihood to a power, with a floor on the spread."""
         numbers, flags = trust.power[..., : space.numbers], trust.power[..., space.numbers :]
         variance = 1 / (1 + numbers * xp.maximum(self.std**-2 - 1, 0))
         mean = variance * numbers * self.mean / self.std**2
         std = xp.sqrt(variance + (1 - variance) * trust.floor[..., : space.numbers] ** 2)
-        prior = _log_shares(space)
+        prior = _log_prior(space)
         return Posterior(
-            mean, std, _normalized(prior + flags * (self.log_probs - prior), space, xp)
+            mean, std, _log_softmax(prior + flags * (self.log_probs - prior), space, xp)
         )
 
 
 class Trust(NamedTuple):
-    """How far to believe a posterior. Each is laid out like a task's vector."""
+    """The parameters of `Posterior.tempered`. Each is laid out like a task's vector."""
 
     power: Float[AnyArray, "*rows task"]
     floor: Float[AnyArray, "*rows task"]
@@ -136,20 +116,22 @@ class Trust(NamedTuple):
 
 class Transition(NamedTuple):
     situation: Float[AnyArray, "*rows situation"]
-    action: Float[AnyArray, "*rows action"]  # as features
+    action: Float[AnyArray, "*rows action"]  # that was applied, as features
     outcome: Float[AnyArray, "*rows outcome"]
     ended: Bool[AnyArray, "*rows"]
 
-    def evidence(self, begins: Bool[AnyArray, "*rows"]) -> Evidence:
+    @property
+    def inputs(self) -> Float[Array, "*rows inputs"]:
+        """Of `EvidenceMemory.encode`."""
         parts = [self.situation, self.action, self.outcome, self.ended[..., None]]
-        return Evidence(jnp.concatenate(parts, axis=-1, dtype=np.float32), begins)
+        return jnp.concatenate(parts, axis=-1, dtype=np.float32)
 
 
 class Estimator(eqx.Module):
     memory: EvidenceMemory
     head: MLP
-    predictor: MLP | None
-    space: TaskSpace | None = eqx.field(static=True)
+    predictor: MLP | None  # a distilled student has none
+    space: TaskSpace | None = eqx.field(static=True)  # None if a task is no vector of numbers
     hides_reward: bool = eqx.field(static=True)
 
     def __init__(
@@ -175,7 +157,7 @@ class Estimator(eqx.Module):
 
     @property
     def numbers(self) -> int:
-        return LATENTS if self.space is None else self.space.numbers
+        return TUNING.latent_size if self.space is None else self.space.numbers
 
     @property
     def flags(self) -> int:
@@ -187,18 +169,16 @@ class Estimator(eqx.Module):
 
     def posterior(self, sums: Sums) -> Posterior:
         """Outputs of zero give the prior."""
-        mean, raw, logits = jnp.split(self.head(summary(sums)), [self.numbers, 2 * self.numbers])
+        mean, raw, logits = jnp.split(self.head(_summary(sums)), [self.numbers, 2 * self.numbers])
         if self.space is not None:
-            logits = _normalized(logits + _log_shares(self.space), self.space, jnp)
+            logits = _log_softmax(logits + _log_prior(self.space), self.space, jnp)
         return Posterior(mean, jnp.exp(0.2 - 5.2 * jax.nn.sigmoid(raw - 3.2)), logits)
 
-    def errors(self, posterior: Posterior, step: Transition) -> Gaussian:
-        """Of predicting the step's outcome, with the spread that it expected them to have.
-
-        It may explain an outcome only by a task like those that it was trained on.
-        """
+    def prediction_errors(self, posterior: Posterior, step: Transition) -> Gaussian:
+        """The outcome minus its prediction, with the spread that the predictor expected."""
         assert self.predictor is not None
-        belief = posterior._replace(mean=jnp.clip(posterior.mean, -_FAMILIAR, _FAMILIAR)).vector()
+        familiar = jnp.clip(posterior.mean, -TUNING.familiar_stds, TUNING.familiar_stds)
+        belief = posterior._replace(mean=familiar).vector()
         outputs = self.predictor(jnp.concatenate([step.situation, step.action, belief]))
         mean, raw = jnp.split(outputs, 2)
         return Gaussian(step.outcome - mean, 5 * jax.nn.sigmoid(raw + 1.4) - 4)
@@ -209,12 +189,12 @@ class Estimator(eqx.Module):
         return jnp.concatenate([changes, np.full(2, not self.hides_reward)])
 
 
-def _log_shares(space: TaskSpace) -> Float[np.ndarray, " flags"]:
+def _log_prior(space: TaskSpace) -> Float[np.ndarray, " flags"]:
     return np.log([share for each in space.categories for share in each.shares], dtype=np.float32)
 
 
-def _normalized(logits: Any, space: TaskSpace, xp: Any) -> Any:
-    """log softmax within each category."""
+def _log_softmax(logits: Any, space: TaskSpace, xp: Any) -> Any:
+    """Within each category."""
     parts = [logits[..., :0]]
     for span in spans(space.categories):
         own = logits[..., span] - logits[..., span].max(axis=-1, keepdims=True)

@@ -1,4 +1,4 @@
-"""belief's policy and critics, and their inputs: the present, and the last few steps."""
+"""The networks' standardized inputs, and SAC's policy and critics."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from quickstudy.belief.tuning import TUNING
 from quickstudy.core.errors import InputError
 from quickstudy.core.masks import Span, flag_span
 from quickstudy.core.spaces import ActionSpace, Box, Group, without_mask
@@ -18,17 +19,11 @@ from quickstudy.learning.distributions import Categorical, SquashedGaussian, mas
 from quickstudy.learning.features import ObservationLayout, action_feature_size
 from quickstudy.learning.layers import MLP
 from quickstudy.learning.normalizer import Normalizer, Whitener
+from quickstudy.learning.updates import TrainState
 
-# What `belief`'s networks are given: the present, and the last few steps. There is no clock.
-
-# The share of each average that a step replaces. Behind dead time, the slow ones hold the actions
-# that have yet to take effect. Behind a noisy sensor, they filter it.
-_ACTION_RATES = np.array([[1], [0.4], [0.12]], np.float32)
-_CHANGE_RATES = np.array([[1], [0.25]], np.float32)
-_LARGEST_CHANGE = 10  # standard deviations, so that one absurd reading soon fades
-LONGEST_REPEATED = 100  # steps of an episode; a trial of training has only one that is longer
-_WILD = 100  # standard deviations
-_MOST_WHITENED = 128  # observations; the work grows with the cube of that
+_ACTION_RATES = np.array(TUNING.action_filter_rates, np.float32)[:, None]
+_CHANGE_RATES = np.array(TUNING.change_filter_rates, np.float32)[:, None]
+_LOWEST_OUTPUT = -30  # of a critic; sinh would soon overflow
 
 
 class Recent(NamedTuple):
@@ -52,7 +47,10 @@ class Recent(NamedTuple):
 
 
 class Features(eqx.Module):
-    """Standardizes everything, so that the plant's units do not matter. It maps one step."""
+    """Turns one raw step into network inputs, standardized so that the plant's units do not matter.
+
+    There is no clock among them, so a controller can run for ever.
+    """
 
     observations: Normalizer
     whitener: Whitener | None
@@ -62,11 +60,10 @@ class Features(eqx.Module):
     layout: ObservationLayout = eqx.field(static=True)
     action_space: ActionSpace = eqx.field(static=True)
     mask_span: Span | None = eqx.field(static=True)
-    remembers: bool = eqx.field(static=True)  # the blind control does not
+    remembers: bool = eqx.field(static=True)  # false for the blind control
     hides_reward: bool = eqx.field(static=True)
-    review_steps: int = eqx.field(static=True)  # no trial of training is longer
-    # Or else training never shows the estimator what an episode's last step means for the next.
-    crosses_episodes: bool = eqx.field(static=True)
+    dead_zone_steps: int = eqx.field(static=True)  # between two checks of the dead zone
+    crosses_episodes: bool = eqx.field(static=True)  # a training trial spans several episodes
     ignored: tuple[int, ...] = eqx.field(static=True)  # places in the observation
 
     @classmethod
@@ -74,15 +71,15 @@ class Features(eqx.Module):
         cls, spec: Spec, *, remembers: bool, told_task: bool, ignored: tuple[int, ...] = ()
     ) -> "Features":
         layout, space = ObservationLayout.of(spec.observation), without_mask(spec.observation)
-        own = layout.vector_size
+        plant_size = layout.vector_size
         if told_task and isinstance(space, Group):  # the task follows the plant's own observation
-            own = space.members[0].size
-        if max(ignored, default=-1) >= own:
-            raise InputError(f"--ignored-observations counts from 0 to {own - 1} here.")
+            plant_size = space.members[0].size
+        if max(ignored, default=-1) >= plant_size:
+            raise InputError(f"--ignored-observations counts from 0 to {plant_size - 1} here.")
         return cls(
             observations=Normalizer.empty(layout.vector_size),
-            whitener=Whitener.empty(own) if own <= _MOST_WHITENED else None,
-            changes=Normalizer.empty(own),
+            whitener=Whitener.empty(plant_size) if plant_size <= TUNING.max_whitened_size else None,
+            changes=Normalizer.empty(plant_size),
             rewards=Normalizer.empty(1),
             reward_changes=Normalizer.empty(1),
             layout=layout,
@@ -90,8 +87,8 @@ class Features(eqx.Module):
             mask_span=flag_span(spec.observation, spec.action),
             remembers=remembers,
             hides_reward=spec.hides_reward,
-            review_steps=max(2 * spec.horizon, 80),
-            crosses_episodes=spec.horizon <= LONGEST_REPEATED,
+            dead_zone_steps=max(2 * spec.horizon, TUNING.min_dead_zone_steps),
+            crosses_episodes=spec.horizon <= TUNING.max_repeated_horizon,
             ignored=ignored,
         )
 
@@ -101,77 +98,79 @@ class Features(eqx.Module):
         observations, whitener = self.observations.updated(obs, rollout.valid), self.whitener
         if whitener is not None:  # in NumPy, since JAX would compile for each number of rows
             rows = (obs[rollout.valid] - observations.mean) / np.asarray(observations.std())
-            rows = (rows * ~observations.constant(np))[:, : self._own]
+            rows = (rows * ~observations.constant(np))[:, : self._plant_size]
             whitener = whitener.updated(rows.astype(float) * self.shown)
         return replace(
             self,
             observations=observations,
             whitener=whitener,
-            changes=self.changes.updated((final_obs - obs)[..., : self._own], rollout.valid),
+            changes=self.changes.updated((final_obs - obs)[..., : self._plant_size], rollout.valid),
             rewards=self.rewards.updated(rollout.reward, rollout.valid),
             reward_changes=self.reward_changes.updated(np.diff(rollout.reward), follows),
         )
 
     @property
     def situation_size(self) -> int:
-        return self._own + self.remembers * sum(each.size for each in self.no_history())
+        return self._plant_size + self.remembers * sum(each.size for each in self.no_history())
 
     @property
     def told_size(self) -> int:
-        return self.layout.vector_size - self._own
+        return self.layout.vector_size - self._plant_size
 
     @property
     def outcome_size(self) -> int:
-        return self._own + 2
+        return self._plant_size + 2
 
     @property
-    def shown(self) -> Bool[np.ndarray, " own"]:
-        return ~np.isin(np.arange(self._own), self.ignored)
+    def shown(self) -> Bool[np.ndarray, " obs"]:
+        return ~np.isin(np.arange(self._plant_size), self.ignored)
 
     @property
-    def _own(self) -> int:
+    def _plant_size(self) -> int:
         return len(self.changes.mean)
 
     def no_history(self) -> Recent:
         actions = np.zeros((len(_ACTION_RATES), action_feature_size(self.action_space)), np.float32)
-        changes = np.zeros((len(_CHANGE_RATES), self._own), np.float32)
+        changes = np.zeros((len(_CHANGE_RATES), self._plant_size), np.float32)
         return Recent(actions, changes, np.zeros(2, np.float32))
 
     def situation(self, obs: Float[Array, " obs"], recent: Recent) -> Float[Array, " situation"]:
-        present = self.observations(self.layout.vector(obs))[: self._own]
+        """The present observation, and the recent actions, changes and reward."""
+        present = self.observations(self.layout.vector(obs))[: self._plant_size]
         present = jnp.where(self.shown, present, 0) if self.ignored else present
         present = present if self.whitener is None else self.whitener(present)
         if not self.remembers:
             return present
         reward, has_last = jnp.split(recent.reward, 2)
-        paid = jnp.zeros(1) if self.hides_reward else has_last * self.rewards(reward)
+        rewards = jnp.zeros(1) if self.hides_reward else has_last * self.rewards(reward)
         # Not `self.changes(...)`: the average of a constant change, as a clock's, still varies.
         changes = self.changes.standardized(recent.changes).ravel()
-        return jnp.concatenate([present, recent.actions.ravel(), changes, paid, has_last])
+        return jnp.concatenate([present, recent.actions.ravel(), changes, rewards, has_last])
 
     def told(self, obs: Float[Array, " obs"]) -> Float[Array, " told"]:
-        """The task, if this is an oracle's."""
-        return self.observations(self.layout.vector(obs))[self._own :]
+        """The true task, which follows an oracle's observation. For others it is empty."""
+        return self.observations(self.layout.vector(obs))[self._plant_size :]
 
     def mask(self, obs: Float[Array, " obs"]) -> Float[Array, " flags"] | None:
         return self.mask_span and obs[slice(*self.mask_span)]
 
     def change(self, before: Float[Array, " obs"], after: Float[Array, " obs"]) -> Any:
-        """A change that never varied in training, such as a set-point's 0, is taken as it was."""
-        change = after[: self._own] - before[: self._own]
+        """Of the observation. If training saw only one change, as a set-point's 0, it is that."""
+        change = after[: self._plant_size] - before[: self._plant_size]
         change = jnp.where(self.changes.constant(), self.changes.mean, change)
-        change = jnp.where(self.shown & ~self.observations.constant()[: self._own], change, 0)
-        most = jnp.abs(self.changes.mean) + _LARGEST_CHANGE * self.changes.std()
+        is_read = self.shown & ~self.observations.constant()[: self._plant_size]
+        change = jnp.where(is_read, change, 0)
+        most = jnp.abs(self.changes.mean) + TUNING.change_clip * self.changes.std()
         return jnp.where(self.changes.rows > 0, jnp.clip(change, -most, most), change)
 
-    def is_wild(
+    def is_outlier(
         self, before: Float[Array, " obs"], after: Float[Array, " obs"], reward: Float[Array, ""]
     ) -> Bool[Array, ""]:
         """Whether a reading of this step lies far from all that training has seen."""
 
         def is_far(scale: Normalizer, x: Float[Array, " size"]) -> Bool[Array, " size"]:
             has_scale = (jnp.sqrt(scale.variance) >= scale.std()) & (scale.rows > 0)
-            return (jnp.abs(x - scale.mean) > _WILD * scale.std()) & has_scale
+            return (jnp.abs(x - scale.mean) > TUNING.outlier_distance * scale.std()) & has_scale
 
         shown = np.append(self.shown, np.ones(self.told_size, bool))
         flags = [is_far(self.observations, self.layout.vector(x)) & shown for x in (before, after)]
@@ -181,24 +180,21 @@ class Features(eqx.Module):
     def outcome(
         self, before: Recent, after: Recent, ended: Bool[Array, ""]
     ) -> Float[Array, " outcome"]:
-        """The observation's change, the reward, and its change, which says which way is better.
+        """What a step led to: the observation's change, the reward, and the reward's change.
 
-        An actor never sees an episode's last observation, so that change is left out.
+        An actor never sees an episode's last observation, so that change is zero.
         """
-        reward, paid = after.reward[:1], jnp.zeros(2)
+        reward, rewards = after.reward[:1], jnp.zeros(2)
         if not self.hides_reward:
             rise = before.reward[1:] * self.reward_changes(reward - before.reward[:1])
-            paid = jnp.concatenate([self.rewards(reward), rise])
+            rewards = jnp.concatenate([self.rewards(reward), rise])
         change = self.changes.standardized(after.changes[0])
-        return jnp.concatenate([jnp.where(ended, 0, change), paid])
-
-
-# SAC's policy and critic, in one form for continuous and for discrete actions.
-
-_DISCRETE_ENTROPY = 0.3  # as a share of the most that the allowed choices can have
+        return jnp.concatenate([jnp.where(ended, 0, change), rewards])
 
 
 class SoftPolicy(eqx.Module):
+    """SAC's policy, for continuous or discrete actions."""
+
     mlp: MLP
     space: ActionSpace = eqx.field(static=True)
 
@@ -224,15 +220,15 @@ class SoftPolicy(eqx.Module):
         inputs: Float[Array, " inputs"],
         mask: Float[Array, " flags"] | None,
         noise: Float[Array, " action"],
-        edge_cost: Float[Array, ""] | float = 1.0,
+        saturation_cost: Float[Array, ""] | float = 1.0,
     ) -> tuple[Float[Array, " action"], Float[Array, ""], Float[Array, " action"]]:
-        """An action's features and log-probability, and the features of the usual action.
+        """A drawn action's features and log-probability, and the features of the mode.
 
-        A critic is linear in discrete actions' features, so those are exact means and no draw.
+        A critic is linear in a discrete action's features, so there the exact means are given.
         """
         distribution = self(inputs, mask)
         if isinstance(distribution, SquashedGaussian):
-            return *distribution.with_noise(noise, edge_cost), distribution.mode()
+            return *distribution.with_noise(noise, saturation_cost), distribution.mode()
         assert not isinstance(self.space, Box)
         parts = zip(jnp.exp(distribution.log_probs), self.space.counts, strict=True)
         mean = jnp.concatenate([shares[:count] - 1 / count for shares, count in parts])
@@ -244,11 +240,11 @@ class SoftPolicy(eqx.Module):
         allowed: Any = np.array(self.space.counts)
         if mask is not None:
             allowed = jnp.maximum(mask_grid(mask, self.space.counts).sum(axis=1), 1)
-        return _DISCRETE_ENTROPY * jnp.log(allowed).sum()
+        return TUNING.discrete_entropy_share * jnp.log(allowed).sum()
 
 
 class Critic(eqx.Module):
-    """Its hidden layers are normalized, which keeps values sane over many updates on few steps."""
+    """Its hidden layers are RMS-normalized, so that many updates on few steps do not diverge."""
 
     mlp: MLP
     is_discrete: bool = eqx.field(static=True)
@@ -269,3 +265,20 @@ class Critic(eqx.Module):
             x = jax.nn.relu(x * jax.lax.rsqrt(jnp.mean(x**2) + 1e-5))
         outputs = x @ self.mlp.weights[-1] + self.mlp.biases[-1]
         return outputs[0] + outputs[1:] @ action if self.is_discrete else outputs[0]
+
+
+def value_of(output: Float[Array, "*rows"]) -> tuple[Float[Array, "*rows"], Float[Array, "*rows"]]:
+    """The value that a critic's output stands for, and its slope there.
+
+    Far below zero the output is the value's logarithm, so that a runaway's cost fits its range.
+    """
+    below = jnp.where(output > 0, 0, jnp.maximum(output, _LOWEST_OUTPUT))
+    return jnp.where(output > 0, output, jnp.sinh(below)), jnp.cosh(below)
+
+
+class SAC(NamedTuple):
+    policy: TrainState[SoftPolicy]
+    average_policy: SoftPolicy  # the one that acts
+    critics: TrainState[tuple[Critic, ...]]
+    target_critics: tuple[Critic, ...]
+    log_temperature: TrainState[Float[AnyArray, ""]]

@@ -1,8 +1,11 @@
-"""Play belief's trials, each on a new task, and replay them with beliefs worked out anew."""
+"""Training data: play trials, store them, and replay them with their beliefs recomputed.
+
+A trial is one or more episodes on one task, through which the actor keeps its memory.
+"""
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -11,8 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from quickstudy.belief.estimator import Estimator, Transition, running_sums, twice
-from quickstudy.belief.networks import LONGEST_REPEATED, Features, Recent
+from quickstudy.belief.estimator import Estimator, Transition, running_sums, sums_on_second_pass
+from quickstudy.belief.networks import Features, Recent
+from quickstudy.belief.tuning import TUNING
 from quickstudy.core.episodes import steps_in_episode
 from quickstudy.core.protocols import Actor, Collect
 from quickstudy.core.tasks import LATER, Task, conditions_at
@@ -22,26 +26,25 @@ from quickstudy.learning.features import action_features
 from quickstudy.learning.replay import Replay, Transitions
 from quickstudy.sampling.traces import kept
 
-# The trials of one of `belief`'s iterations. Each is on a new task.
+_PLANT = "plant/"  # before the plant's `info` fields, to keep them apart from the learner's own
 
 
 class Schedule(NamedTuple):
-    """Whole trials, and for a third of the steps, trials that are cut short.
+    """The trials of one iteration: whole ones, and short ones that show more tasks."""
 
-    The estimator needs many tasks, and a task is mostly found out in a trial's first steps.
-    """
-
-    steps: int  # the fewest
+    steps: int  # the fewest in the iteration
     quota: int  # episodes in a whole trial
-    rows: int
+    rows: int  # steps in a whole trial
     trials: int
     short_rows: int
     short_trials: int
 
     @classmethod
     def of(cls, steps: int, horizon: int) -> "Schedule":
-        quota = max(2, math.ceil(40 / horizon)) if horizon <= LONGEST_REPEATED else 1
-        rows, short_rows = quota * horizon, max(20, horizon // 8)
+        repeats = max(2, math.ceil(TUNING.min_trial_steps / horizon))
+        quota = repeats if horizon <= TUNING.max_repeated_horizon else 1
+        rows = quota * horizon
+        short_rows = max(TUNING.min_short_trial_steps, horizon // TUNING.short_trial_divisor)
         if rows <= 3 * short_rows:
             return cls(steps, quota, rows, _even(steps / rows), 0, 0)
         trials = _even(round(2 / 3 * steps / rows))
@@ -57,7 +60,7 @@ class Schedule(NamedTuple):
 
 
 def _even(trials: float) -> int:
-    """Or else one of two workers would wait while the other played the last trial."""
+    """Rounded up to an even number, so that two workers share the trials equally."""
     return 2 * max(math.ceil(trials / 2), 1)
 
 
@@ -75,33 +78,53 @@ def played(
         tasks = collect.draw(trials, next(keys))
         found = collect.episodes(actor, tasks, next(keys), slots=1, quota=schedule.quota, rows=rows)
         found = as_rows(found._replace(memory=None))
-        if LATER not in tasks[0]:
-            return found._replace(info={"task": vectors(tasks)[:, None].repeat(rows, axis=1)})
-        steps = zip(tasks, steps_in_episode(found).tolist(), strict=True)
-        truths = [vectors([conditions_at(task, step) for step in own]) for task, own in steps]
-        return found._replace(info={"task": np.array(truths)})
+        if LATER in tasks[0]:  # the conditions change within an episode
+            steps = zip(tasks, steps_in_episode(found).tolist(), strict=True)
+            truths = [vectors([conditions_at(task, step) for step in own]) for task, own in steps]
+        else:
+            truths = [*vectors(tasks)[:, None].repeat(rows, axis=1)]
+        info = {_PLANT + name: values for name, values in found.info.items()}
+        return found._replace(info=info | {"task": np.array(truths)})
 
     short = [play(schedule.short_trials, schedule.short_rows)] if schedule.short_trials else []
     whole = [play(schedule.trials, schedule.rows)]
-    while sum(each.valid.sum() for each in (*whole, *short)) < schedule.steps:  # they ended early
+    while sum(each.valid.sum() for each in (*whole, *short)) < schedule.steps:  # early endings
         whole.append(play(schedule.trials, schedule.rows))
     return [jax.tree.map(lambda *each: np.concatenate(each), *whole), *short]
 
 
-# Rewards and values in units that suit a critic, whatever units the plant pays in.
-# A plant that runs away costs thousands of times what a good controller leaves to gain. So the
-# units follow the latest trials as those improve, and far below zero a critic gives a value's
-# logarithm.
+def with_trials(replay: Replay, trials: Rollout) -> Replay:
+    """Store what `played` gave. To the replay buffer, each trial is one episode.
 
-_GOOD, _USUAL = 0.9, 0.6  # quantiles: of the reward, and of its distance from zero
-_ZERO_RATE, _SIZE_RATE = 0.1, 0.15  # the share of the way that an iteration goes
-_USUAL_VALUE = 4  # of that distance at every step
-_LEAST_SIZE = 0.03  # of the first; under it, exploring costs many units, and learning cycles
-_LOWEST_OUTPUT = -30  # sinh would soon overflow
+    The stored action is the one that was applied to the plant, whoever chose it.
+    """
+    begins = np.broadcast_to(np.arange(trials.valid.shape[1]) == 0, trials.valid.shape)
+    recent = {name: trials.extras[name] for name in Recent._fields if name in trials.extras}
+    info = {
+        **trials.info,
+        **recent,
+        "begins": begins,
+        "ended": trials.terminated | trials.truncated,
+        "is_over": trials.terminated | (trials.truncated & has_clock(trials)),
+    }
+    rows = trials._replace(first=begins, info=info, extras={}, memory=None)
+    in_one_ring = jax.tree.map(lambda x: np.asarray(x)[trials.valid][None], rows)
+    return replay.added(in_one_ring, np.zeros(1, int))
+
+
+def has_clock(trials: Rollout) -> bool:
+    """Whether an observation counts the steps.
+
+    No state past the time limit is then trained, so the limit is terminal (Pardo et al. 2018).
+    """
+    changes = (trials.final_obs - trials.obs)[trials.valid]
+    starts = trials.obs[trials.valid & trials.first]
+    is_steady = np.isclose(changes, changes[:1], rtol=0.01, atol=0).all(axis=0) & (changes[0] != 0)
+    return bool((is_steady & (starts == starts[:1]).all(axis=0)).any())
 
 
 class RewardUnits(NamedTuple):
-    """Zero is a good step's reward, so values are small where the policy has to be precise."""
+    """An offset and a scale that suit rewards to a critic, whatever units the plant pays in."""
 
     zero: Float[AnyArray, ""]
     size: Float[AnyArray, ""]  # 0 until rewards differ
@@ -114,16 +137,18 @@ class RewardUnits(NamedTuple):
 
     def after(self, rollout: Rollout, gamma: float) -> "RewardUnits":
         rewards = rollout.reward[rollout.valid].astype(float)
-        zero, best = np.quantile(rewards, _GOOD, method="nearest"), rewards.max()
+        zero = np.quantile(rewards, TUNING.reward_zero_quantile, method="nearest")
+        best = rewards.max()
         if self.size:
-            zero, best = self.zero + _ZERO_RATE * (zero - self.zero), max(best, self.best)
+            zero = self.zero + TUNING.reward_zero_rate * (zero - self.zero)
+            best = max(best, self.best)
         distances = np.abs(_shifted(rewards, rollout.terminated[rollout.valid], zero, gamma))
-        usual = np.quantile(distances, _USUAL) or distances.mean()
-        size = usual / (1 - gamma) / _USUAL_VALUE or self.size
-        # Values above zero are not compressed, so a rare prize must stay within the unit.
-        size = max(size, best - zero, _LEAST_SIZE * self.first_size)
+        typical = np.quantile(distances, TUNING.reward_size_quantile) or distances.mean()
+        size = typical / (1 - gamma) / TUNING.typical_value or self.size
+        # Values above zero are not compressed, so a rare high reward must stay within the unit.
+        size = max(size, best - zero, TUNING.min_reward_size_share * self.first_size)
         if self.size:
-            size = self.size * (size / self.size) ** _SIZE_RATE
+            size = self.size * (size / self.size) ** TUNING.reward_size_rate
         return RewardUnits(
             *(np.array(x, "f4") for x in (zero, size, self.first_size or size, best))
         )
@@ -134,18 +159,9 @@ class RewardUnits(NamedTuple):
         return _shifted(reward, terminated, self.zero, gamma) / jnp.where(self.size, self.size, 1)
 
 
-def value_of(output: Float[Array, "*rows"]) -> tuple[Float[Array, "*rows"], Float[Array, "*rows"]]:
-    """The value that a critic's output stands for, and its slope there."""
-    below = jnp.where(output > 0, 0, jnp.maximum(output, _LOWEST_OUTPUT))
-    return jnp.where(output > 0, output, jnp.sinh(below)), jnp.cosh(below)
-
-
 def _shifted(reward: AnyArray, terminated: AnyArray, zero: AnyArray, gamma: float) -> AnyArray:
-    """The endless zeros after a termination are shifted too, so no policy gains by the shift."""
+    """The zero rewards after a termination are shifted too, so the best policy stays the same."""
     return reward - zero - terminated * zero * gamma / (1 - gamma)
-
-
-# `belief`'s replay: whole trials go in, and come out with the beliefs that it would have now.
 
 
 class View(NamedTuple):
@@ -155,45 +171,23 @@ class View(NamedTuple):
     belief: Float[Array, "rows belief"]
     mask: Float[Array, "rows flags"] | None
 
+    @property
+    def inputs(self) -> Float[Array, "rows inputs"]:
+        return jnp.concatenate([self.situation, self.belief], axis=-1)
+
 
 class Steps(NamedTuple):
-    """Trial after trial, as the networks take them."""
+    """Replayed steps, trial after trial, as the losses take them."""
 
     now: View
     next: View  # the true successor's, also at a time limit
     transition: Transition
-    reward: Float[Array, " rows"]
+    reward: Float[Array, " rows"]  # in `RewardUnits`
     discount: Float[Array, " rows"]  # zero after a termination, or a time limit that a clock shows
-    task: Float[Array, "rows task"]
-    begins: Bool[Array, " rows"]  # a trial
+    task: Float[Array, "rows task"]  # θ
+    begins: Bool[Array, " rows"]  # true at a trial's first step
     sums: Float[Array, "rows 2 channels"] | None  # of the evidence before the step
-
-
-def with_trials(replay: Replay, trials: Rollout) -> Replay:
-    """`trials` are [trials, T], with each one's task in `info`. Each counts as one episode."""
-    begins = np.broadcast_to(np.arange(trials.valid.shape[1]) == 0, trials.valid.shape)
-    recent = {name: trials.extras[name] for name in Recent._fields if name in trials.extras}
-    info = {
-        **trials.info,
-        **recent,
-        "begins": begins,
-        "ended": trials.terminated | trials.truncated,
-        "is_over": trials.terminated | (trials.truncated & has_clock(trials)),
-    }
-    kept = trials._replace(first=begins, info=info, extras={}, memory=None)
-    in_one_ring = jax.tree.map(lambda x: np.asarray(x)[trials.valid][None], kept)
-    return replay.added(in_one_ring, np.zeros(1, int))
-
-
-def has_clock(trials: Rollout) -> bool:
-    """Whether an observation counts the steps.
-
-    Then no state past the time limit is ever trained, so that has to be an end (Pardo et al. 2018).
-    """
-    changes = (trials.final_obs - trials.obs)[trials.valid]
-    starts = trials.obs[trials.valid & trials.first]
-    is_steady = np.isclose(changes, changes[:1], rtol=0.01, atol=0).all(axis=0) & (changes[0] != 0)
-    return bool((is_steady & (starts == starts[:1]).all(axis=0)).any())
+    info: Mapping[str, Float[Array, "rows ..."]] = {}  # the plant's raw fields of `Plan.info`
 
 
 def replayed(
@@ -205,7 +199,7 @@ def replayed(
     units: RewardUnits,
     gamma: float,
 ) -> tuple[Steps, int]:
-    """Random trials, repeated to fill `rows` if they are few, and how many rows are no repeat."""
+    """Random trials, repeated to fill `rows` if they are few, and the count of distinct rows."""
     rings, places = replay.whole_episodes(rng, rows)
     filled = np.resize(rings, rows), np.resize(places, rows)
     stored = replay.transitions(*filled), replay.info(*filled)
@@ -227,44 +221,41 @@ def _as_steps(
     ) -> tuple[View, View, Transition]:
         action = action_features(features.action_space, step.action)
         after = recent.after(action, features.change(step.obs, step.final_obs), step.reward)
-        now, following = (
+        now, successor = (
             View(features.situation(obs, history), features.told(obs), features.mask(obs))
             for obs, history in ((step.obs, recent), (step.final_obs, after))
         )
         outcome = features.outcome(recent, after, ended)
-        return now, following, Transition(now.situation, action, outcome, ended)
+        return now, successor, Transition(now.situation, action, outcome, ended)
 
     recent, axis = features.no_history(), None
     if features.remembers:
         recent, axis = Recent(*(info[name] for name in Recent._fields)), 0
-    now, following, transitions = jax.vmap(one, (0, axis, 0))(stored, recent, info["ended"])
+    now, successor, transitions = jax.vmap(one, (0, axis, 0))(stored, recent, info["ended"])
     sums: Array | None = None
     if estimator is not None:
         start = jnp.asarray(estimator.memory.initial_state())
-        terms = jax.vmap(estimator.memory.terms)(transitions.evidence(info["begins"]).inputs)
-        sums, after = running_sums(start, terms, info["begins"])
+        evidence = jax.vmap(estimator.memory.encode)(transitions.inputs)
+        sums, after = running_sums(start, evidence, info["begins"])
         belief = jax.vmap(lambda each: estimator.posterior(each).vector())
-        now, following = now._replace(belief=belief(sums)), following._replace(belief=belief(after))
+        now, successor = now._replace(belief=belief(sums)), successor._replace(belief=belief(after))
         if not features.crosses_episodes:
-            # Its trials have one episode, but a controller keeps its evidence for the next. So
-            # the estimator learns from every other trial as if that were a second episode.
-            again = twice(terms, info["begins"], after)
+            # These trials have one episode, but a controller keeps its evidence for the next. So
+            # the estimator learns from every other trial as if it were a second episode.
+            again = sums_on_second_pass(evidence, info["begins"], after)
             is_second = (jnp.cumsum(info["begins"]) % 2 == 1) & ~info["begins"]
             sums = jnp.where(is_second[:, None, None], jnp.roll(again, 1, axis=0), sums)
     reward, discount = units(stored.reward, stored.terminated, gamma), gamma * ~info["is_over"]
-    return Steps(now, following, transitions, reward, discount, info["task"], info["begins"], sums)
-
-
-# `--worst-case`: which replayed steps the policy and the critics learn from.
-# Learning from the worst tasks alone collapses, so they are weighted instead, and the tasks that
-# are played stay as they are (after Greenberg et al. 2023).
+    plant = {name.removeprefix(_PLANT): x for name, x in info.items() if name.startswith(_PLANT)}
+    task, begins = info["task"], info["begins"]
+    return Steps(now, successor, transitions, reward, discount, task, begins, sums, plant)
 
 
 def row_chances(steps: Steps, rows: int, worst_share: float | None) -> np.ndarray | None:
-    """For each of the first `rows`. Half goes to the worst tasks, and half to all alike.
+    """`--worst-case`: the chance of sampling each row. Half goes to the worst tasks.
 
-    A task is judged by a fit of the reward to θ, since a trial may also be bad by its start or by
-    luck, and favouring those would bias the critics.
+    Training on the worst tasks alone collapses, so they are weighted (after Greenberg et al. 2023).
+    Tasks are ranked by a fit of the reward to θ: favouring unlucky trials would bias the critics.
     """
     if worst_share is None:
         return None

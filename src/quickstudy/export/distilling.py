@@ -8,7 +8,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import equinox as eqx
 import jax
@@ -17,7 +17,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from quickstudy.belief.actor import BeliefActor, BeliefState
-from quickstudy.belief.estimator import Estimator, Evidence, Posterior, Trust
+from quickstudy.belief.estimator import Estimator, Posterior, Trust, running_sums
 from quickstudy.belief.networks import Features, SoftPolicy
 from quickstudy.core import activity
 from quickstudy.core.episodes import slot_returns
@@ -25,10 +25,10 @@ from quickstudy.core.errors import InputError
 from quickstudy.core.protocols import Actor
 from quickstudy.core.tasks import Task
 from quickstudy.core.types import AnyArray, Percept, Rollout, Spec, Split
-from quickstudy.learning.actors import Action, Extras
+from quickstudy.learning.actors import Action, Extras, as_estimating
 from quickstudy.learning.arrays import as_rows
-from quickstudy.learning.descent import TrainState
 from quickstudy.learning.distributions import Categorical, Gaussian
+from quickstudy.learning.updates import TrainState
 from quickstudy.sampling.request import run_key
 from quickstudy.sampling.sampler import Sampler
 
@@ -41,6 +41,13 @@ _NARROWEST, _WIDEST = 8, 64
 
 Networks = tuple[SoftPolicy, Estimator | None]
 Draw = Callable[[int, PRNGKeyArray, Split], Sequence[Task]]
+
+
+@runtime_checkable
+class SharesFeatures(Protocol):
+    """A teacher whose input scales the student can take over."""
+
+    def shared_features(self) -> Features: ...
 
 
 class Distilled(NamedTuple):
@@ -65,7 +72,7 @@ class Lesson(eqx.Module):
         wanted, taught, said = self.teacher.act(taught, percept, teacher_key)
         extras = {"wanted": wanted}
         if student.estimator is not None:
-            extras["evidence"] = student.transition(own, percept)[0].evidence(np.False_).inputs
+            extras["evidence"] = student.transition(own, percept)[0].inputs
             if student.estimator.space is not None:
                 extras |= {name: said[name] for name in Posterior._fields}
         own = student.perceived(own, percept)
@@ -77,8 +84,8 @@ class Lesson(eqx.Module):
             jitter = jnp.where(percept.first, _JITTER * jax.random.uniform(level_key) ** 3, jitter)
             action = jnp.where(self.is_teachers_turn, wanted, chosen.mode())
             action = jnp.clip(action + jitter * jax.random.normal(jitter_key, action.shape), -1, 1)
-        if hasattr(self.teacher, "overruled"):
-            taught = self.teacher.overruled(taught, action)
+        if hasattr(self.teacher, "applied"):
+            taught = self.teacher.applied(taught, action)
         return action, (taught, student.acted(own, percept.obs, action), jitter), extras
 
 
@@ -98,17 +105,13 @@ def distilled(
         found = sampler.episodes(actor, tasks, key, slots=1, quota=quota)
         return as_rows(found._replace(memory=None))
 
-    space = None
-    if isinstance(teacher, BeliefActor):
-        features, space = teacher.features, getattr(teacher.estimator, "space", None)
-        is_estimated = teacher.estimator is not None
+    estimating = as_estimating(teacher)
+    spec = dataclasses.replace(spec, task=None if estimating is None else estimating.task_space)
+    if isinstance(teacher, SharesFeatures):
+        build, features = partial(_student, spec, estimating is not None), teacher.shared_features()
     else:
-        features, is_estimated = (
-            Features.empty(spec, remembers=remembers, told_task=False),
-            remembers,
-        )
-    build = partial(_student, dataclasses.replace(spec, task=space), is_estimated)
-    if not isinstance(teacher, BeliefActor):
+        build = partial(_student, spec, remembers)
+        features = Features.empty(spec, remembers=remembers, told_task=False)
         _widest(partial(build, features), flash_bytes, most_bytes)  # refuse before any step
         features = features.updated(play(teacher, draw(trials, next(keys), "train"), next(keys)))
     student = _widest(partial(build, features), flash_bytes, most_bytes)
@@ -141,7 +144,8 @@ def imitation_loss(networks: Networks, features: Features, trial: Rollout) -> Fl
     beliefs = jax.vmap(features.told)(trial.obs)
     if estimator is not None:
         start, begins = estimator.memory.initial_state(), np.zeros(len(loss) - 1, bool)
-        sums = estimator.memory.sequence(start, Evidence(extras["evidence"][1:], begins))[1]
+        evidence = jax.vmap(estimator.memory.encode)(extras["evidence"][1:])
+        sums = running_sums(start, evidence, begins)[1]
         own = jax.vmap(estimator.posterior)(jnp.concatenate([start[None], sums]))
         beliefs = jax.vmap(Posterior.vector)(own)
         if estimator.space is not None:

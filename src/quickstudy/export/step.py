@@ -1,8 +1,7 @@
-"""One step of a controller as a graph, with a guard against inputs that it cannot use."""
+"""One guarded step of a controller as a graph, with its memory packed into one vector."""
 
 import math
 from collections.abc import Mapping
-from functools import reduce
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -11,23 +10,26 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, Shaped
 
-from quickstudy.belief.actor import BeliefActor
 from quickstudy.core.errors import InputError
-from quickstudy.core.spaces import Box
+from quickstudy.export import guard
 from quickstudy.export.graph import Graph, Path, Port, Tensor, port_names
 from quickstudy.export.provenance import entry_names
 from quickstudy.export.translation import Entropy, feed_draws, translate
 from quickstudy.export.wiring import Wiring
-from quickstudy.learning.actors import deployed_percept
+from quickstudy.learning.actors import as_estimating
 from quickstudy.sampling.request import run_key
 
-# An actor's memory as one float32 vector, in which all zeros stand for the initial memory.
-
+FINDINGS = ("estimate", "estimate_std", "unfamiliar")
+_REWARD, _FIRST, _MEMORY, _NOISE = ("reward",), ("first",), ("memory",), ("noise",)
+Given = Mapping[Path, Array]
 _HALF = np.int32(1 << 16)  # float32 holds each half of an int32 exactly
 
 
 class PackedMemory:
-    """The first entry is 1 once the actor has acted."""
+    """An actor's memory as one float32 vector, in which all zeros stand for the initial memory.
+
+    The first entry is 1 once the actor has acted.
+    """
 
     def __init__(self, initial: Any) -> None:
         leaves, self._structure = jax.tree.flatten(initial)
@@ -64,14 +66,6 @@ def _width(leaf: Shaped[Array, "..."]) -> int:
     return leaf.size * (2 if leaf.dtype == np.int32 else 1)
 
 
-# One step of a controller as a graph, with a guard against inputs that it cannot use.
-
-FINDINGS = ("estimate", "estimate_std", "unfamiliar")
-_REWARD, _FIRST, _MEMORY, _NOISE = ("reward",), ("first",), ("memory",), ("noise",)
-
-Given = Mapping[Path, Array]
-
-
 class Step(NamedTuple):
     graph: Graph
     inputs: dict[str, Port]
@@ -81,14 +75,14 @@ class Step(NamedTuple):
 
 
 def build_step(wiring: Wiring, *, for_c: bool = False) -> Step:
-    """For C, every input is a float, there is always a memory, and findings are read from that."""
+    """For C, every input is a float, there is always a memory, and the estimate is read from it."""
     actor = jax.tree.map(lambda x: jnp.asarray(x) if eqx.is_array(x) else x, wiring.actor)
-    guarded, graph = _Guarded(wiring._replace(actor=actor), always_holds=for_c), Graph()
+    step, graph = _PortedStep(wiring._replace(actor=actor), always_holds=for_c), Graph()
     inputs = [*wiring.inputs(), Port(_REWARD, (), np.float32), Port(_FIRST, (), bool)]
     outputs = wiring.outputs()
-    if guarded.packing.size > 1:
-        inputs.append(Port(_MEMORY, (guarded.packing.size,), np.float32))
-        outputs.append(Port(("next_memory",), (guarded.packing.size,), np.float32))
+    if step.packing.size > 1:
+        inputs.append(Port(_MEMORY, (step.packing.size,), np.float32))
+        outputs.append(Port(("next_memory",), (step.packing.size,), np.float32))
     others = [(name,) for name in ("noise", *FINDINGS, "ok")]
     names = port_names([*(port.path for port in (*inputs, *outputs)), *others])
     given = {port.path: _as_jax_takes_it(graph, names[port.path], port, for_c) for port in inputs}
@@ -100,22 +94,23 @@ def build_step(wiring: Wiring, *, for_c: bool = False) -> Step:
             graph, lambda xs, *ys: function(dict(zip(paths, xs, strict=True)), *ys), values, *more
         )
 
-    action, packed = translated(guarded.acted, Entropy(run_key(0, "control")))
-    needed = graph.needed_for([graph.name_of(action), graph.name_of(packed)])
+    # The proposal comes first, since only the inputs that it reads exist and are checked.
+    proposed = translated(step.proposed, Entropy(run_key(0, "control")))
+    needed = graph.needed_for([graph.name_of(each) for each in proposed])
     unused = {path for path in (_REWARD, _FIRST) if names[path] not in needed}
     for path in unused - ({_REWARD} if for_c and not wiring.hides_reward else set()):
         del given[path]
     if size := feed_draws(graph, "noise", needed):
         inputs.append(Port(_NOISE, (size,), np.float32))
         given[_NOISE] = Tensor("noise", (size,), np.dtype(np.float32))
-    floats = [x for x in inputs if x.path in given and x.path[0] != "observation"]
+    floats = [x for x in inputs if x.path in given and x.path[0] not in ("observation", "reward")]
     floats = [x for x in floats if for_c or x.dtype == np.float32]
     numbers = [Tensor(names[x.path], x.shape, np.dtype(np.float32)) for x in floats]
-    action, packed, ok = translated(guarded.checked, action, packed, numbers)
+    (action, packed), ok = translated(step.accepted, proposed, numbers)
 
     with jax.enable_x64(not for_c):  # float32 may round a float64 bound to a value outside it
         results = [*translate(graph, wiring.legal, action), packed][: len(outputs)]
-    findings = translate(graph, guarded.findings, given.get(_MEMORY) if for_c else packed)
+    findings = translate(graph, step.findings, given.get(_MEMORY) if for_c else packed)
     for name, result in [*((x, findings[x]) for x in FINDINGS if x in findings), ("ok", ok)]:
         outputs.append(Port((name,), result.shape, result.dtype))
         results.append(result)
@@ -126,70 +121,58 @@ def build_step(wiring: Wiring, *, for_c: bool = False) -> Step:
     for port, result in zip(outputs, results, strict=True):
         graph.cast(result, port.dtype, to_name=names[port.path])
     taken = {names[port.path]: port for port in inputs if port.path in given}
-    estimated = entry_names(actor.estimator.space) if "estimate" in findings else []
+    space = None if step.estimating is None else step.estimating.task_space
+    estimated = entry_names(space) if space else []
     return Step(
         graph, taken, {names[x.path]: x for x in outputs}, estimated, {names[x] for x in unused}
     )
 
 
-class _Guarded:
-    """Beside the actor's memory it keeps the last action, to repeat when an input is unusable.
+class _PortedStep:
+    """`guard`'s two halves, on a file's ports.
 
-    A file of an actor that has no memory has no place for that, and gives the middle action.
+    The packed memory also holds the last action, to repeat when an input is unusable. An ONNX file
+    of an actor with no memory has no place for it, and gives the middle action.
     """
 
     def __init__(self, wiring: Wiring, always_holds: bool) -> None:
-        self.wiring, space, initial = wiring, wiring.seat.action, wiring.actor.initial_memory()
-        middle = (
-            [0] * space.size if isinstance(space, Box) else [(n - 1) // 2 for n in space.counts]
-        )
-        self.middle, self.recall = (
-            np.array(middle, "f4"),
-            getattr(wiring.actor, "last_action", None),
-        )
-        self.holds = self.recall is None and (always_holds or PackedMemory(initial).size > 1)
-        self.initial = (initial, self.middle if self.holds else None)
+        self.wiring, self.estimating = wiring, as_estimating(wiring.actor)
+        memory, self.middle = wiring.actor.initial_memory(), guard.middle_action(wiring.seat.action)
+        self.holds = always_holds or PackedMemory(memory).size > 1
+        self.initial = (memory, self.middle if self.holds else None)
         self.packing = PackedMemory(self.initial)
 
-    def acted(
-        self, given: Given, key: PRNGKeyArray
-    ) -> tuple[Shaped[Array, " action"], Float[Array, " packed"]]:
+    def proposed(self, given: Given, key: PRNGKeyArray) -> guard.Decision:
         wiring, ((memory, _), is_new) = self.wiring, self._unpacked(given.get(_MEMORY))
-        obs, mask = wiring.perceive(given)
-        first = given[_FIRST] | is_new
-        percept = deployed_percept(wiring.seat.action, obs, given[_REWARD], first, mask)
-        action, memory, _ = wiring.actor.act(memory, percept, key)
-        return action, self.packing.pack((memory, action if self.holds else None))
+        inputs = self._inputs(given, is_new)
+        action, memory = guard.propose(wiring.actor, wiring.seat, memory, inputs, key)
+        return guard.Decision(action, self.packing.pack((memory, action if self.holds else None)))
 
-    def checked(
-        self,
-        given: Given,
-        action: Shaped[Array, " action"],
-        packed: Float[Array, " packed"],
-        numbers: list[Array],
-    ) -> tuple[Shaped[Array, " action"], Float[Array, " packed"], Bool[Array, ""]]:
-        """`numbers` are the other inputs that have to be finite."""
-        finite = [jnp.isfinite(x).all() for x in (*numbers, action, packed)]
-        ok = reduce(jnp.logical_and, finite, self.wiring.accepts(given))
-        (memory, held), is_new = self._unpacked(given.get(_MEMORY))
-        if self.recall is not None:
-            held = jnp.where(is_new, self.middle, self.recall(memory))
-        held = jnp.asarray(self.middle if held is None else held, action.dtype)
-        action = jnp.where(ok, action, held.reshape(action.shape))
-        return action, jnp.where(ok, packed, given.get(_MEMORY, packed)), ok
+    def accepted(
+        self, given: Given, proposed: guard.Decision, numbers: list[Array]
+    ) -> tuple[guard.Decision, Bool[Array, ""]]:
+        """`numbers` are inputs that only a file has, such as its memory. They must be finite."""
+        (_, held), is_new = self._unpacked(given.get(_MEMORY))
+        last = guard.Decision(
+            held if self.holds else self.middle, given.get(_MEMORY, proposed.memory)
+        )
+        finite = [jnp.isfinite(x).all() for x in (*numbers, proposed.memory)]
+        checks = (*finite, *self.wiring.discrete_checks(given))
+        return guard.accept(self.wiring.seat, self._inputs(given, is_new), proposed, last, *checks)
 
     def findings(self, packed: Float[Array, " packed"]) -> dict[str, Array]:
-        actor, found = self.wiring.actor, {}
-        if not isinstance(actor, BeliefActor) or actor.estimator is None:
-            return {}
-        memory = self._unpacked(packed)[0][0]
-        if (space := actor.estimator.space) is not None:
+        actor, memory, found = self.estimating, self._unpacked(packed)[0][0], {}
+        if actor is not None and actor.task_space is not None:
             mean, std, log_probs = actor.posterior(memory)
-            moments = space.flat_moments(mean, std, jnp.exp(log_probs), jnp)
+            moments = actor.task_space.flat_moments(mean, std, jnp.exp(log_probs), jnp)
             found["estimate"], found["estimate_std"] = moments
-        if actor.estimator.predictor is not None:
+        if actor is not None and actor.detects_unfamiliar:
             found["unfamiliar"] = actor.is_unfamiliar(memory)
         return found
+
+    def _inputs(self, given: Given, is_new: Bool[Array, ""]) -> guard.Inputs:
+        obs, mask = self.wiring.perceive(given)
+        return guard.Inputs(obs, given.get(_REWARD, 0.0), given.get(_FIRST, False) | is_new, mask)
 
     def _unpacked(self, packed: Float[Array, " packed"] | None) -> tuple[Any, Any]:
         return (self.initial, False) if packed is None else self.packing.unpack(packed)

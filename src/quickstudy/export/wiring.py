@@ -1,7 +1,7 @@
 """How the file's ports reach one actor: for one agent, or for a team under central control."""
 
 from collections.abc import Mapping
-from functools import reduce
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -13,7 +13,6 @@ from quickstudy.core.spaces import Choices, Group, Masked, Space
 from quickstudy.core.teams import Member, allowed_actions
 from quickstudy.core.types import AnyArray
 from quickstudy.export.graph import Path, Port, observation_ports, raw_observation
-from quickstudy.learning.distributions import mask_grid
 
 
 class Wiring(NamedTuple):
@@ -58,19 +57,15 @@ class Wiring(NamedTuple):
             return obs, None
         return obs, jnp.concatenate([x | ~here for x, here in zip(masks, present, strict=True)])
 
-    def accepts(self, given: Mapping[Path, Array]) -> Bool[Array, ""]:
-        """Whether a `Controller` would act on these observations and masks."""
-        verdicts = []
+    def discrete_checks(self, given: Mapping[Path, Array]) -> list[Bool[Array, ""]]:
+        """Whether each discrete observation has a legal value. Flattening would hide that."""
+        checks = []
         for agent in self.agents:
-            ports = observation_ports(own_observation(agent), self.path("observation", agent))
-            fits = [_fits(port.space, given[port.path]) for port in ports]
-            if isinstance(agent.action, Choices):
-                allowed = allowed_actions(agent, self._flat(agent, given), jnp) > 0
-                allowed &= given.get(self.path("action_mask", agent), True)
-                fits.append(mask_grid(allowed, agent.action.counts).any(axis=1).all())
             is_absent = ~given[self.path("present", agent)] if self.is_central else False
-            verdicts.append(reduce(jnp.logical_and, fits) | is_absent)
-        return reduce(jnp.logical_and, verdicts)
+            for port in observation_ports(own_observation(agent), self.path("observation", agent)):
+                if isinstance(port.space, Choices):
+                    checks.append(_is_legal(port.space, given[port.path]) | is_absent)
+        return checks
 
     def _flat(self, agent: Member, given: Mapping[Path, Array]) -> Shaped[Array, " obs"]:
         raw = raw_observation(own_observation(agent), self.path("observation", agent), given)
@@ -79,11 +74,13 @@ class Wiring(NamedTuple):
         return agent.observation.flatten(raw, jnp)
 
     def legal(self, action: Shaped[AnyArray, " action"]) -> list[Array]:
+        """It may be traced in 64 bits. JAX remembers a 32-bit copy of each array that it has
+        traced before, so this takes copies of the spaces, whose cached bounds are new arrays."""
+        joint = replace(self.seat.action).legal(action, jnp)
         if not self.is_central:
-            return [self.seat.action.legal(action, jnp)]
-        joint = self.seat.action.legal(action, jnp)
+            return [joint]
         parts = jnp.split(joint, np.cumsum([x.action_width for x in self.agents])[:-1])
-        return [x.action.legal(part, jnp) for x, part in zip(self.agents, parts, strict=True)]
+        return [replace(x.action).legal(y, jnp) for x, y in zip(self.agents, parts, strict=True)]
 
 
 def own_observation(agent: Member) -> Space:
@@ -98,12 +95,12 @@ def _has_mask_apart(agent: Member) -> bool:
     return agent.mask_in_info or isinstance(agent.observation, Masked)
 
 
-def _fits(space: Space | None, value: Array) -> Bool[Array, ""]:
-    if isinstance(space, Choices):
-        index = value.ravel() - np.array(space.starts)
-        is_whole = index == jnp.floor(index) if value.dtype == np.float32 else True
-        return ((index >= 0) & (index < np.array(space.counts)) & is_whole).all()
-    return jnp.isfinite(value).all()
+def _is_legal(space: Choices, value: Array) -> Bool[Array, ""]:
+    index = value.ravel() - np.array(space.starts)
+    is_legal = (index >= 0) & (index < np.array(space.counts))
+    if value.dtype == np.float32:  # as in C, where -ffast-math may drop a comparison with NaN
+        is_legal &= jnp.isfinite(value.ravel()) & (index == jnp.floor(index))
+    return is_legal.all()
 
 
 def _central_observation(agents: tuple[Member, ...], flat: list[Array], present: list[Any]) -> Any:

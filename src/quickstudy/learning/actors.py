@@ -1,13 +1,16 @@
 """Actors: what the sampler and a controller call to get an action."""
 
+from typing import Any, Protocol, runtime_checkable
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, PRNGKeyArray, Shaped
+from jaxtyping import Array, Bool, PRNGKeyArray, Shaped
 
 from quickstudy.core.masks import flag_span
-from quickstudy.core.spaces import ActionSpace, Box
+from quickstudy.core.spaces import Box
+from quickstudy.core.task_space import TaskSpace
 from quickstudy.core.teams import Member
 from quickstudy.core.types import AnyArray, Percept, PerTask, Spec
 from quickstudy.learning.distributions import Categorical, choose, mask_grid
@@ -18,21 +21,33 @@ from quickstudy.learning.policy import Network, Policy, policy_inputs
 Action = Shaped[Array, " action"]
 Extras = dict[str, Array]  # to record in the rollout
 
-LARGEST_INPUT = 1e30  # leaves float32 room for a network's sums
+
+@runtime_checkable
+class Estimating(Protocol):
+    """An actor that can tell what it has found out about the plant. Use `as_estimating`.
+
+    Its `act` also records the posterior in its extras, as `mean`, `std` and `log_probs`.
+    """
+
+    @property
+    def estimates(self) -> bool:
+        """False if this one has no estimator after all, as an oracle has none."""
+
+    @property
+    def task_space(self) -> TaskSpace | None:
+        """What the posterior is over. None if it is over a learned code."""
+
+    @property
+    def detects_unfamiliar(self) -> bool: ...
+
+    def posterior(self, memory: Any) -> tuple[AnyArray, AnyArray, AnyArray]:
+        """The standardized numbers' means and standard deviations, and the choices' log-chances."""
+
+    def is_unfamiliar(self, memory: Any) -> Bool[AnyArray, ""]: ...
 
 
-def deployed_percept(
-    space: ActionSpace,
-    obs: Shaped[Array, " obs"],
-    reward: Float[Array, ""],
-    first: Bool[Array, ""],
-    mask: Bool[Array, " flags"] | None,
-) -> Percept:
-    """From what a real plant gives, whose sensors may say anything."""
-    if obs.dtype == np.float32:
-        obs = jnp.clip(obs, -LARGEST_INPUT, LARGEST_INPUT)
-    grid = None if mask is None or isinstance(space, Box) else mask_grid(mask, space.counts)
-    return Percept(obs, jnp.clip(reward, -LARGEST_INPUT, LARGEST_INPUT), first, grid)
+def as_estimating(actor: object) -> Estimating | None:
+    return actor if isinstance(actor, Estimating) and actor.estimates else None
 
 
 class PolicyActor(eqx.Module):

@@ -12,7 +12,11 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray, UInt
 
 from quickstudy.core.types import AnyArray
 
-# Between a batch of sequences and its rows.
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
+
+
+def tree_where(condition: Bool[Array, ""], chosen: Any, other: Any) -> Any:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
 
 
 def as_rows(tree: Any) -> Any:
@@ -28,11 +32,6 @@ def unroll(step: Callable[[Any, Any], Any], hidden: Any, rows: Any) -> tuple[Any
     step = jax.checkpoint(partial(step), prevent_cse=False)
     hidden, outputs = jax.vmap(lambda *sequence: jax.lax.scan(step, *sequence))(hidden, rows)
     return hidden, as_rows(outputs)
-
-
-# Statistics over the valid entries of padded arrays.
-
-_GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 def masked_mean(values: Float[Array, "*rows"], valid: Bool[Array, "*rows"]) -> Float[Array, ""]:
@@ -70,10 +69,9 @@ def spread_sample(valid: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray
     return np.take_along_axis(valid_first, ranks, axis=1), ranks < totals
 
 
-# A pytree of arrays as one vector. Unlike `ravel_pytree`'s, the way back is hashable.
-
-
 class FlatLayout(NamedTuple):
+    """The way from a vector back to a pytree. Unlike `ravel_pytree`'s, it is hashable."""
+
     structure: Any
     shapes: tuple[tuple[int, ...], ...]
 
@@ -89,9 +87,6 @@ def flatten(tree: Any) -> tuple[np.ndarray, FlatLayout]:
     leaves, structure = jax.tree.flatten(tree)
     vector = np.concatenate([np.asarray(leaf).ravel() for leaf in leaves])
     return vector, FlatLayout(structure, tuple(leaf.shape for leaf in leaves))
-
-
-# Between JAX's random keys and NumPy.
 
 
 def host_rng(key: PRNGKeyArray) -> np.random.Generator:

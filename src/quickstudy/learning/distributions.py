@@ -52,16 +52,16 @@ class SquashedGaussian(NamedTuple):
         return cls(mean, 6 * jax.nn.sigmoid(raw + 1.2) - 5)
 
     def with_noise(
-        self, noise: Float[Array, "*batch action"], edge_cost: Float[Array, ""] | float = 1.0
+        self, noise: Float[Array, "*batch action"], saturation_cost: Float[Array, ""] | float = 1.0
     ) -> tuple[Float[Array, "*batch action"], Float[Array, "*batch"]]:
         """The action that this standard normal noise gives, and its log-density.
 
-        Near ±1 the squashing adds to that. `edge_cost` is the share of it that is counted.
+        Near ±1 the squashing adds to that. `saturation_cost` is the share of it that is counted.
         """
         x = self.mean + jnp.exp(self.log_std) * noise
         log_slope = 2 * (math.log(2) - x - jax.nn.softplus(-2 * x))  # of tanh, without overflow
         log_density = -0.5 * (noise**2 + math.log(2 * math.pi)) - self.log_std
-        return jnp.tanh(x), jnp.sum(log_density - edge_cost * log_slope, axis=-1)
+        return jnp.tanh(x), jnp.sum(log_density - saturation_cost * log_slope, axis=-1)
 
     def sample(self, key: PRNGKeyArray) -> Float[Array, "*batch action"]:
         return jnp.tanh(Gaussian(*self).sample(key))

@@ -94,12 +94,5 @@ def action_features(
     return jnp.concatenate(one_hots, axis=-1)
 
 
-def action_of(space: ActionSpace, features: Float[Array, " features"]) -> Shaped[Array, " action"]:
-    """The inverse of `action_features`."""
-    if isinstance(space, Box):
-        return features
-    return jnp.stack([part.argmax() for part in jnp.split(features, np.cumsum(space.counts)[:-1])])
-
-
 def action_feature_size(space: ActionSpace) -> int:
     return space.size if isinstance(space, Box) else sum(space.counts)

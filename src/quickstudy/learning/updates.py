@@ -1,23 +1,101 @@
-"""Take many small updates in one compiled loop, in a thread beside the simulator."""
+"""Gradient updates: Adam, its schedule, and compiled loops of many updates in a thread."""
 
 import contextvars
+import math
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from quickstudy.core import activity
 from quickstudy.core.types import AnyArray, Metrics
+from quickstudy.learning.arrays import host_rng
 from quickstudy.sampling.traces import kept
 
 Learner = TypeVar("Learner")
+Result = TypeVar("Result")
 Report = dict[str, Float[AnyArray, ""]]
+Parameters = TypeVar("Parameters")
+
+_LOWEST_SHARE = 0.05  # of an annealed value; with zero, a run could not be extended
+# Adam's β₂. The usual 0.999 averages squared gradients over about 1,000 steps, which is longer
+# than some whole runs, and in RL their size drifts as the policy changes. This takes about 100.
+_BETA_2 = 0.99
+
+
+class TrainState(NamedTuple, Generic[Parameters]):
+    """Parameters with Adam's state for them."""
+
+    parameters: Parameters
+    adam: Any
+
+    @staticmethod
+    def of(parameters: Parameters) -> "TrainState[Parameters]":
+        shapes = jax.eval_shape(_optimizer(math.inf).init, parameters)
+        return TrainState(parameters, jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes))
+
+    @property
+    def steps(self) -> Int[AnyArray, ""]:
+        return self.adam[-1].count
+
+    def stepped(
+        self,
+        gradient: Parameters,
+        rate: Float[AnyArray, ""],
+        max_grad_norm: Float[AnyArray, ""] = math.inf,
+    ) -> "TrainState[Parameters]":
+        direction, adam = _optimizer(max_grad_norm).update(gradient, self.adam)
+        return TrainState(jax.tree.map(lambda x, d: x - rate * d, self.parameters, direction), adam)
+
+
+adam_step = jax.jit(TrainState.stepped)
+
+
+def _optimizer(max_grad_norm: Float[AnyArray, ""]) -> Any:
+    import optax  # slow to load, and every run imports this module
+
+    # As one vector, an update is a few operations and not a few for each array.
+    unclipped = max_grad_norm is math.inf
+    clipped = optax.identity() if unclipped else optax.clip_by_global_norm(max_grad_norm)
+    return optax.flatten(optax.chain(clipped, optax.scale_by_adam(b2=_BETA_2)))
+
+
+def annealed(iteration: Int[AnyArray, ""], length: int) -> float:
+    """The share of its first value that a schedule has left."""
+    return max(1 - int(iteration) / length, _LOWEST_SHARE)
+
+
+def minibatch_order(key: PRNGKeyArray, items: int, size: int, epochs: int) -> np.ndarray:
+    """Indices [steps, about `size`]. The few items left over differ from epoch to epoch."""
+    rng = host_rng(key)
+    count = max(items // size, 1)
+    shuffled = rng.permuted(np.tile(np.arange(items, dtype=np.int32), (epochs, 1)), axis=1)
+    return shuffled[:, : items - items % count].reshape(epochs * count, -1)
+
+
+def descend(
+    loss: Callable[[Parameters, Any], tuple[Float[Array, ""], dict[str, Array]]],
+    train_state: TrainState[Parameters],
+    batch: Any,
+    order: Int[AnyArray, "steps minibatch"],
+    rate: Float[AnyArray, ""],
+    max_grad_norm: Float[AnyArray, ""],
+) -> tuple[TrainState[Parameters], dict[str, Array]]:
+    """One step on each minibatch of `order`. Also gives the means of what `loss` reports."""
+
+    def step(train_state: TrainState[Parameters], indices: Int[AnyArray, " minibatch"]) -> Any:
+        minibatch = jax.tree.map(lambda x: x[indices], batch)
+        gradient, report = jax.grad(loss, has_aux=True)(train_state.parameters, minibatch)
+        return train_state.stepped(gradient, rate, max_grad_norm), report
+
+    train_state, reports = jax.lax.scan(step, train_state, order)
+    return train_state, {name: values.mean() for name, values in reports.items()}
 
 
 def polyak(target: Learner, online: Learner, rate: float) -> Learner:
@@ -43,7 +121,7 @@ def learn(
     """Take `count` updates: `update(settings, learner, shared, sample)`, compiled for `settings`.
 
     `gather` gives `block` samples at a time. The reports are totals, for `mean_report`.
-    `learner` is used up: it must be a `working_copy`, or what this gave before.
+    `learner`'s buffers are donated, so it must be a `working_copy` or an earlier result.
     """
     reports = []
     for done in range(0, count, block):
@@ -84,16 +162,10 @@ def repeated(
 _updates = jax.jit(kept(repeated), static_argnums=(0, 1), donate_argnums=2)
 
 
-# Learn in one thread while the simulator runs in another.
-
-Result = TypeVar("Result")
-
-
 @contextmanager
 def in_background(work: Callable[[Callable[[], None]], Result]) -> Iterator[Future[Result]]:
-    """`work` is given a function to call often, which ends it if the block has failed.
-
-    It keeps the deadline of the present activity, and never outlives the block.
+    """Run `work(check)` in a thread. It should call `check` often, which raises once the block
+    has failed. The thread keeps the present activity's deadline, and never outlives the block.
     """
     abandoned = threading.Event()
 

@@ -18,8 +18,8 @@ from quickstudy.core.protocols import Actor, Capabilities, Collect
 from quickstudy.core.tasks import Task
 from quickstudy.core.types import Metrics, Plan, Rollout, Spec
 from quickstudy.learning.arrays import masked_mean
-from quickstudy.learning.descent import annealed
 from quickstudy.learning.distributions import entropy_by_row, log_prob_by_row
+from quickstudy.learning.updates import annealed
 from quickstudy.methods import on_policy
 from quickstudy.methods.actor_critic import Batch, Learner, critic_loss, distributions
 from quickstudy.methods.on_policy import Start, State

@@ -18,10 +18,10 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 from quickstudy.core.spaces import flat_dtype
 from quickstudy.core.types import AnyArray, Metrics, Spec
 from quickstudy.learning.arrays import as_rows, masked_mean, standardize, unroll
-from quickstudy.learning.descent import TrainState, descend
 from quickstudy.learning.distributions import Distribution
 from quickstudy.learning.normalizer import Normalizer
 from quickstudy.learning.policy import ValueHead, layer_sizes
+from quickstudy.learning.updates import TrainState, descend
 from quickstudy.methods.options import PolicyShape, make_policy
 from quickstudy.methods.task_groups import in_background
 

@@ -15,11 +15,11 @@ from quickstudy.core.tasks import Task
 from quickstudy.core.types import AnyArray, Metrics, Plan, Rollout, Spec
 from quickstudy.learning.actors import NetworkActor
 from quickstudy.learning.arrays import as_rows, unroll
-from quickstudy.learning.descent import TrainState
 from quickstudy.learning.distributions import log_prob_by_row
 from quickstudy.learning.features import Observation, ObservationLayout
 from quickstudy.learning.normalizer import Normalizer
 from quickstudy.learning.policy import Network
+from quickstudy.learning.updates import TrainState
 from quickstudy.methods.actor_critic import (
     Batch,
     Learner,

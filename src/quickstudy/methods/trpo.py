@@ -19,8 +19,8 @@ from quickstudy.core.protocols import Actor, Capabilities, Collect
 from quickstudy.core.tasks import Task
 from quickstudy.core.types import AnyArray, Metrics, Plan, Spec
 from quickstudy.learning.arrays import FlatLayout, flatten, masked_mean
-from quickstudy.learning.descent import TrainState, minibatch_order
 from quickstudy.learning.distributions import Distribution, kl_by_row, log_prob_by_row
+from quickstudy.learning.updates import TrainState, minibatch_order
 from quickstudy.methods import on_policy
 from quickstudy.methods.actor_critic import Batch, critic_loss, distributions, fit_critic
 from quickstudy.methods.on_policy import Start, State

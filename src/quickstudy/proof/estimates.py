@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from quickstudy.belief.actor import BeliefActor
 from quickstudy.core.episodes import steps_in_episode
 from quickstudy.core.task_space import Category, Quantity, TaskSpace
 from quickstudy.core.tasks import Task, conditions_at
 from quickstudy.core.types import Rollout
+from quickstudy.learning.actors import as_estimating
 from quickstudy.runs.agent import Agent
 
 _Z_95 = 1.96
@@ -29,8 +29,7 @@ class Accuracy:
 def has_estimates(agent: Agent) -> bool:
     if agent.spec.task is None:
         return False
-    actor = agent._method.actor(agent.state)
-    return isinstance(actor, BeliefActor) and actor.estimator is not None
+    return as_estimating(agent._method.actor(agent.state)) is not None
 
 
 class LastEstimates:
@@ -44,16 +43,16 @@ class LastEstimates:
         if stage == self._stage:
             last = (*np.indices(rollout.valid.shape[:2]), rollout.valid.sum(axis=-1) - 1)
             names = ("mean", "std", "log_probs")
-            said = [np.asarray(rollout.extras[name])[last] for name in names]
-            self._batches.append([*said, steps_in_episode(rollout)[last]])
+            posterior = [np.asarray(rollout.extras[name])[last] for name in names]
+            self._batches.append([*posterior, steps_in_episode(rollout)[last]])
 
     def accuracies(
         self, space: TaskSpace | None, tasks: Sequence[Task]
     ) -> dict[str, Accuracy] | None:
         if space is None or not self._batches:
             return None
-        *said, steps = jax.tree.map(lambda *x: np.concatenate(x), *self._batches)
-        mean, std, log_probs = (x.reshape(steps.size, 1, x.shape[-1]) for x in said)
+        *posterior, steps = jax.tree.map(lambda *x: np.concatenate(x), *self._batches)
+        mean, std, log_probs = (x.reshape(steps.size, 1, x.shape[-1]) for x in posterior)
         found = space.described(mean, std, np.exp(log_probs))
         # An estimate has seen only the steps before its own.
         seen = zip(tasks, np.maximum(steps - 1, 0).tolist(), strict=True)
@@ -70,7 +69,7 @@ class LastEstimates:
 
 
 def _of_quantity(quantity: Quantity, found: tuple[Any, Any], truths: list[Any]) -> Accuracy:
-    """The mean and the spread that were found are [episodes, 1, ...]."""
+    """The estimated mean and spread are [episodes, 1, ...]."""
     mean, std = found
     errors = mean - np.array(truths, float)[:, None]
     holds = np.abs(errors) <= _Z_95 * std + 1e-9 * np.abs(mean)

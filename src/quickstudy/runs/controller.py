@@ -2,31 +2,43 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from quickstudy.belief.actor import BeliefActor
 from quickstudy.core.errors import InputError
-from quickstudy.core.masks import flag_span, flat_mask
+from quickstudy.core.masks import flat_mask
 from quickstudy.core.protocols import Actor
 from quickstudy.core.spaces import ActionSpace, Box, Masked, Space, SpaceMismatch
+from quickstudy.core.teams import Member
 from quickstudy.core.types import Spec
-from quickstudy.learning.actors import LARGEST_INPUT, deployed_percept
+from quickstudy.export import guard
+from quickstudy.learning.actors import Estimating, as_estimating
 from quickstudy.sampling.batched_actor import ActorForm, take_apart
+
+_REFUSALS = {
+    "observation": "The observation holds NaN or infinity, so there is no safe action.",
+    "mask": "The agent cannot act with this action_mask: its action mask allows no action.",
+    "action": "The agent's action is NaN or infinite. Check the observation's units and size.",
+}
 
 
 class Controller:
     """Call `act` for each observation, and `observe` after each step."""
 
+    _estimating: Estimating | None = None
+
     def __init__(self, actor: Actor, spec: Spec, key: PRNGKeyArray) -> None:
         self._actor, self._spec = actor, spec
-        self._mask_span = flag_span(spec.observation, spec.action)
+        self._seat = Member(None, spec.observation, spec.action)
+        self._estimating = as_estimating(actor)
         form, arrays = take_apart(actor, tasks=1)
-        self._act = _compiled_act(form, spec.action, jax.random.key_impl(key))
+        self._act = _compiled_act(form, self._seat, jax.random.key_impl(key))
         # A key's words are cheaper to pass and to return than the key.
         self._arrays, self._key_words = jax.device_put(arrays), jax.random.key_data(key)
         self._memory: Any
@@ -36,22 +48,17 @@ class Controller:
 
     def act(self, observation: Any, action_mask: Any = None) -> Any:
         """`action_mask` has a flag for each discrete choice, and only those set are taken."""
-        space, action = self._spec.observation, self._spec.action
+        space = self._spec.observation
         if isinstance(space, Masked):
-            given = {"observation": observation, "action_mask": checked_mask(action, action_mask)}
-            return self._act_on_flat(checked_observation(space, given), None)
-        obs = checked_observation(space, observation)
-        if self._mask_span is not None:
-            allowed = checked_mask(action, obs[slice(*self._mask_span)])
-            if action_mask is not None:
-                checked_mask(action, allowed & checked_mask(action, action_mask))
-        return self._act_on_flat(obs, action_mask)
+            mask, action_mask = _flat_mask(self._spec.action, action_mask), None
+            observation = {"observation": observation, "action_mask": mask}
+        return self._act_on_flat(_flat_observation(space, observation), action_mask)
 
     def observe(self, reward: Any, done: Any) -> None:
         """Report the result of the last action. Only an agent with memory makes use of it."""
         if not self._spec.hides_reward:
             total = self._reward + checked_reward(reward)
-            self._reward = min(max(total, -LARGEST_INPUT), LARGEST_INPUT)
+            self._reward = min(max(total, -guard.LARGEST_INPUT), guard.LARGEST_INPUT)
         self._first = self._first or bool(done)
 
     def estimate(self) -> dict[str, Any]:
@@ -59,59 +66,84 @@ class Controller:
 
         It takes in a step's result when `act` is given the observation that follows.
         """
-        posterior, space = self._believer().posterior(self._memory), self._spec.task
+        (mean, std, log_probs), space = self._estimator().posterior(self._memory), self._spec.task
         if space is None:
             raise InputError(
                 "This agent has no estimate: its tasks are no vectors of numbers, so it learned a "
                 "code of its own for them."
             )
-        return space.described(posterior.mean, posterior.std, np.exp(posterior.log_probs))
+        return space.described(mean, std, np.exp(log_probs))
 
     @property
     def unfamiliar(self) -> bool:
         """Whether what it has just seen fits no condition that it was trained on."""
-        return bool(self._believer().is_unfamiliar(self._memory))
+        return bool(self._estimator().is_unfamiliar(self._memory))
 
     def reset(self) -> None:
         """Forget all that was observed, and return to the agent's own memory."""
         self._memory = self._actor.initial_memory()
         self._reward, self._first = 0.0, True
 
-    def _believer(self) -> BeliefActor:
-        if not isinstance(self._actor, BeliefActor) or self._actor.estimator is None:
+    def _estimator(self) -> Estimating:
+        if self._estimating is None:
             raise InputError("This agent estimates nothing. Train belief, with --knows estimate.")
-        return self._actor
+        return self._estimating
 
     def _act_on_flat(self, obs: np.ndarray, action_mask: Any) -> Any:
         space = self._spec.action
-        mask = None if action_mask is None else checked_mask(space, action_mask)
-        percept = (obs, np.float32(self._reward), np.bool_(self._first), mask)
-        action, self._memory, self._key_words = self._act(
-            self._arrays, self._memory, self._key_words, *percept
-        )
-        self._reward, self._first = 0.0, False
-        legal = space.legal(np.asarray(action))
+        mask = None if action_mask is None else _flat_mask(space, action_mask)
+        inputs = (obs, np.float32(self._reward), np.bool_(self._first), mask)
+        result, memory, key_words = self._act(self._arrays, self._memory, self._key_words, *inputs)
+        action_and_ok = np.asarray(result)
+        if not action_and_ok[-1]:
+            checks = guard.input_checks(self._seat, guard.Inputs(*inputs))
+            raise InputError(_REFUSALS[next((x for x in checks if not checks[x]), "action")])
+        self._memory, self._key_words, self._reward, self._first = memory, key_words, 0.0, False
+        legal = space.legal(action_and_ok[:-1])
         return legal if isinstance(space, Box) or space.shape else int(legal)
 
 
-def checked_observation(space: Space, observation: Any) -> np.ndarray:
+@lru_cache(maxsize=64)
+def _compiled_act(form: ActorForm, seat: Member, generator: Any) -> Callable[..., Any]:
+    """A closure, since static arguments would be hashed and compared at every call."""
+
+    def act(arrays: list[Array], memory: Any, key_words: Array, *given: Any) -> Any:
+        key, action_key = jax.random.split(jax.random.wrap_key_data(key_words, impl=generator))
+        inputs = guard.Inputs(*given)
+        action, after = guard.propose(form.with_arrays(arrays), seat, memory, inputs, action_key)
+        # The caller keeps the old memory itself. To choose it here would slow RL² by half.
+        proposed = guard.Decision(jnp.ravel(action), None)
+        last = guard.Decision(guard.middle_action(seat.action), None)
+        (action, _), ok = guard.accept(seat, inputs, proposed, last)
+        return jnp.append(action, ok), after, jax.random.key_data(key)  # one fetch is quicker
+
+    return jax.jit(act)
+
+
+def _flat_observation(space: Space, observation: Any) -> np.ndarray:
     try:
-        with np.errstate(over="ignore"):
-            obs = space.flatten(observation)
-        if np.isfinite(obs).all():
-            return obs
-        obs = space.flatten(jax.tree.map(_within_float32, observation))
+        with suppress(FloatingPointError), np.errstate(over="raise"):
+            return space.flatten(observation)
+        return space.flatten(jax.tree.map(_within_float32, observation))  # a huge float64
     except SpaceMismatch as error:
         raise InputError(f"The observation does not fit the agent's space: {error}.") from None
-    if not np.isfinite(obs).all():
-        raise InputError("The observation holds NaN or infinity, so there is no safe action.")
-    return obs
 
 
 def _within_float32(value: Any) -> Any:
     if np.asarray(value).dtype.kind != "f":
         return value
-    return np.where(np.isfinite(value), np.clip(value, -LARGEST_INPUT, LARGEST_INPUT), np.nan)
+    clipped = np.clip(value, -guard.LARGEST_INPUT, guard.LARGEST_INPUT)
+    return np.where(np.isfinite(value), clipped, np.nan)
+
+
+def _flat_mask(space: ActionSpace, mask: Any, must_allow: bool = False) -> np.ndarray:
+    try:
+        return flat_mask(space, mask, must_allow)
+    except SpaceMismatch as error:
+        raise InputError(f"The agent cannot act with this action_mask: {error}.") from None
+
+
+# Checks ahead of the guard: `observe` must refuse at once, and a team before any agent has acted.
 
 
 def checked_reward(reward: Any) -> float:
@@ -122,21 +154,11 @@ def checked_reward(reward: Any) -> float:
     return number
 
 
+def checked_observation(space: Space, observation: Any) -> np.ndarray:
+    if not np.isfinite(obs := _flat_observation(space, observation)).all():
+        raise InputError(_REFUSALS["observation"])
+    return obs
+
+
 def checked_mask(space: ActionSpace, mask: Any) -> np.ndarray:
-    try:
-        return flat_mask(space, mask, must_allow=True)
-    except SpaceMismatch as error:
-        raise InputError(f"The agent cannot act with this action_mask: {error}.") from None
-
-
-@lru_cache(maxsize=64)
-def _compiled_act(form: ActorForm, space: ActionSpace, generator: Any) -> Callable[..., Any]:
-    """Not static arguments, which would be hashed and compared at every call."""
-
-    def act(arrays: list[Array], memory: Any, key_words: Array, *percept: Array) -> Any:
-        key, action_key = jax.random.split(jax.random.wrap_key_data(key_words, impl=generator))
-        actor = form.with_arrays(arrays)
-        action, memory, _ = actor.act(memory, deployed_percept(space, *percept), action_key)
-        return action, memory, jax.random.key_data(key)
-
-    return jax.jit(act)
+    return _flat_mask(space, mask, must_allow=True)

@@ -20,11 +20,11 @@ from quickstudy.core.tasks import Task
 from quickstudy.core.types import AnyArray, Metrics, Plan, Spec, Steps
 from quickstudy.learning.actors import NetworkActor
 from quickstudy.learning.arrays import host_rng
-from quickstudy.learning.descent import TrainState, annealed
 from quickstudy.learning.distributions import log_prob_by_row
 from quickstudy.learning.layers import Activation
 from quickstudy.learning.normalizer import Normalizer
 from quickstudy.learning.policy import Network, Policy
+from quickstudy.learning.updates import TrainState, annealed
 from quickstudy.methods.actor_critic import memory_bytes
 from quickstudy.methods.imitation.discrepancy import demonstrations, errors, settled_normalizer
 from quickstudy.methods.options import check_policy_options, make_policy

@@ -25,9 +25,9 @@ from quickstudy.core.spaces import Box
 from quickstudy.core.tasks import Task
 from quickstudy.core.types import AnyArray, Metrics, Plan, Spec, Steps
 from quickstudy.learning.arrays import FlatLayout, flatten
-from quickstudy.learning.descent import TrainState
 from quickstudy.learning.distributions import Gaussian, mask_grid
 from quickstudy.learning.features import Observation, ObservationLayout
+from quickstudy.learning.updates import TrainState
 from quickstudy.methods import on_policy, trpo
 from quickstudy.methods.imitation.discrepancy import (
     demonstrated_actions,

@@ -28,12 +28,11 @@ from quickstudy.core.tasks import Task, task_id
 from quickstudy.core.types import AnyArray, Metrics, PerTask, Plan, Rollout, Spec
 from quickstudy.learning.actors import RandomActor
 from quickstudy.learning.arrays import as_rows, host_rng, stored_key
-from quickstudy.learning.descent import TrainState
 from quickstudy.learning.distributions import Gaussian
 from quickstudy.learning.layers import MLP, Activation
 from quickstudy.learning.normalizer import Normalizer
 from quickstudy.learning.replay import Replay, Transitions, row_bytes
-from quickstudy.learning.updates import Report, learn, mean_report, working_copy
+from quickstudy.learning.updates import Report, TrainState, learn, mean_report, working_copy
 from quickstudy.methods.off_policy import batches, sac
 from quickstudy.methods.off_policy.actors import FeedForward, PosteriorActor
 from quickstudy.methods.off_policy.batches import Critics, Scales

@@ -22,9 +22,9 @@ from quickstudy.core.protocols import Actor, Capabilities, Collect
 from quickstudy.core.tasks import Task
 from quickstudy.core.types import Metrics, Plan, Spec
 from quickstudy.learning.actors import PolicyActor
-from quickstudy.learning.descent import TrainState, adam_step
 from quickstudy.learning.distributions import Distribution
 from quickstudy.learning.policy import Policy
+from quickstudy.learning.updates import TrainState, adam_step
 from quickstudy.methods.meta import maml
 from quickstudy.methods.meta.maml import State
 from quickstudy.methods.meta.rounds import Batch, Round, importance_weighted, mean_kl, ratios

@@ -27,12 +27,12 @@ from quickstudy.core.spaces import ActionSpace
 from quickstudy.core.tasks import Task
 from quickstudy.core.types import AnyArray, Metrics, Percept, PerTask, Plan, Rollout, Spec
 from quickstudy.learning.arrays import as_rows, masked_mean, unroll
-from quickstudy.learning.descent import annealed, minibatch_order
 from quickstudy.learning.distributions import entropy_by_row, log_prob_by_row
 from quickstudy.learning.features import Observation, ObservationLayout, action_feature_size
 from quickstudy.learning.layers import Activation, Hidden, Memory
 from quickstudy.learning.normalizer import Normalizer
 from quickstudy.learning.policy import Encoder, Head
+from quickstudy.learning.updates import annealed, minibatch_order
 from quickstudy.methods.actor_critic import (
     Batch,
     Learner,

@@ -32,12 +32,12 @@ from quickstudy.core.spaces import ActionSpace, without_mask
 from quickstudy.core.tasks import Task
 from quickstudy.core.types import AnyArray, Metrics, PerTask, Plan, Rollout, Spec
 from quickstudy.learning.arrays import masked_mean
-from quickstudy.learning.descent import TrainState, adam_step
 from quickstudy.learning.distributions import Distribution
 from quickstudy.learning.features import action_feature_size, action_features
 from quickstudy.learning.layers import Activation
 from quickstudy.learning.normalizer import Normalizer
 from quickstudy.learning.policy import Policy, layer_sizes
+from quickstudy.learning.updates import TrainState, adam_step
 from quickstudy.methods.meta.rounds import (
     Batch,
     batch_of,

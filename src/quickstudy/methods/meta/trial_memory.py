@@ -3,15 +3,14 @@
 from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
 from quickstudy.core.types import AnyArray, Percept, PerTask
 from quickstudy.learning.actors import Action, Extras
-from quickstudy.learning.arrays import host_rng
+from quickstudy.learning.arrays import host_rng, tree_where
 from quickstudy.learning.distributions import choose
-from quickstudy.learning.features import action_features, action_of
+from quickstudy.learning.features import action_features
 from quickstudy.learning.layers import GRU, Hidden, Memory, xavier, zeros
 from quickstudy.learning.normalizer import Normalizer
 
@@ -169,8 +168,8 @@ class TrialActor(eqx.Module):
         first = percept.first | (now.step > self.horizon)
         begins = first & has_acted
         is_trained = now.episode + 1 < self.trial_episodes
-        episode_start = _where(begins & is_trained, now.at_next_episode(), episode_start)
-        now = _where(begins, episode_start, now)
+        episode_start = tree_where(begins & is_trained, now.at_next_episode(), episode_start)
+        now = tree_where(begins, episode_start, now)
 
         clock = [now.episode / self.trial_episodes, jnp.minimum(now.step / self.horizon, 1)]
         history = History(now.obs, now.action, now.reward, jnp.stack(clock))
@@ -185,14 +184,7 @@ class TrialActor(eqx.Module):
         extras = now._asdict() if self.records_state else history._asdict()
         return action, Carry(now, episode_start), {"log_prob": log_prob, **extras}
 
-    def last_action(self, memory: Carry) -> Action:
-        return action_of(self.policy.action_space, memory.now.action)
-
-    def overruled(self, memory: Carry, action: Action) -> Carry:
-        """As if it had just taken this action."""
+    def applied(self, memory: Carry, action: Action) -> Carry:
+        """The memory, had this action reached the plant in place of the last one."""
         features = action_features(self.policy.action_space, action)
         return memory._replace(now=memory.now._replace(action=features))
-
-
-def _where(condition: Bool[Array, ""], chosen: Any, other: Any) -> Any:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)

@@ -17,8 +17,7 @@ from quickstudy.core.options import option, with_default
 from quickstudy.core.protocols import Actor, Capabilities, Collect
 from quickstudy.core.tasks import Task
 from quickstudy.core.types import AnyArray, Metrics, Plan, Spec
-from quickstudy.learning.descent import TrainState
-from quickstudy.learning.updates import Report, polyak
+from quickstudy.learning.updates import Report, TrainState, polyak
 from quickstudy.methods.off_policy import loop
 from quickstudy.methods.off_policy.actors import DeterministicActor, FeedForward, Noisy
 from quickstudy.methods.off_policy.batches import Batch, Critics, q_values

@@ -16,8 +16,7 @@ from quickstudy.core.protocols import Actor, Capabilities, Collect
 from quickstudy.core.spaces import Choices
 from quickstudy.core.tasks import Task
 from quickstudy.core.types import Metrics, Plan, Spec
-from quickstudy.learning.descent import TrainState
-from quickstudy.learning.updates import Report, polyak
+from quickstudy.learning.updates import Report, TrainState, polyak
 from quickstudy.methods.off_policy import loop
 from quickstudy.methods.off_policy.actors import FeedForward, GreedyActor, allowed_values
 from quickstudy.methods.off_policy.batches import Batch

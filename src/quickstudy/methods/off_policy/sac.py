@@ -17,10 +17,9 @@ from quickstudy.core.options import option
 from quickstudy.core.protocols import Actor, Capabilities, Collect
 from quickstudy.core.tasks import Task
 from quickstudy.core.types import AnyArray, Metrics, Plan, Spec
-from quickstudy.learning.descent import TrainState
 from quickstudy.learning.distributions import SquashedGaussian
 from quickstudy.learning.features import Observation
-from quickstudy.learning.updates import Report, polyak
+from quickstudy.learning.updates import Report, TrainState, polyak
 from quickstudy.methods.off_policy import loop
 from quickstudy.methods.off_policy.actors import FeedForward, SquashedActor
 from quickstudy.methods.off_policy.batches import Batch, Critics, q_values

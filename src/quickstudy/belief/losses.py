@@ -1,0 +1,130 @@
+"""`belief`'s losses.
+
+The policy's and the estimator's are each the sum of a dict of terms. To add a term, add an entry to
+`terms` in `policy_loss` or `estimator_loss`, and its weight to `tuning.Tuning`. A term reads one
+replayed step, a `trials.Steps`, which has the plant's raw `info` fields that `Plan.info` names.
+"""
+
+import math
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from quickstudy.belief.estimator import Estimator, Sums, running_sums, sums_after_rest
+from quickstudy.belief.networks import SAC, Critic, SoftPolicy, value_of
+from quickstudy.belief.trials import Steps, View
+from quickstudy.belief.tuning import TUNING
+from quickstudy.core.types import AnyArray
+from quickstudy.learning.distributions import Gaussian
+from quickstudy.learning.updates import Report
+
+
+def policy_loss(
+    policy: SoftPolicy, sac: SAC, step: Steps, noise: Float[Array, " action"], smoothness: float
+) -> tuple[Float[Array, ""], Report]:
+    """Of one step: SAC's loss, and the cost of a different action at the next step (CAPS)."""
+    decay = TUNING.saturation_cost_updates / (1 + sac.policy.steps)
+    saturation_cost = jnp.clip(decay, TUNING.min_saturation_cost, 1)
+    action, log_prob, mode = policy.drawn(step.now.inputs, step.now.mask, noise, saturation_cost)
+    value = _critic_outputs(sac.critics.parameters, step.now, step.task, action).min()
+    next_mode = policy.drawn(step.next.inputs, step.next.mask, noise)[2]
+    movement = jnp.mean((next_mode - mode) ** 2) * (step.discount > 0)
+    # The temperature follows how much the choice of action matters, so it is the costs' unit.
+    temperature = jnp.exp(sac.log_temperature.parameters)
+    terms = {
+        "entropy": temperature * log_prob,
+        "movement": movement * (smoothness * jnp.maximum(temperature, TUNING.min_smoothing_scale)),
+        "value": -value,
+    }
+    excess_entropy = -log_prob - policy.target_entropy(step.now.mask)
+    report = {"value": value, "entropy": -log_prob, "excess_entropy": excess_entropy}
+    return jnp.asarray(sum(terms.values())), report
+
+
+def critic_loss(
+    critics: tuple[Critic, ...], sac: SAC, step: Steps, noise: Float[Array, " action"]
+) -> Float[Array, ""]:
+    """The Bellman error of one step. It has no entropy bonus, as the deployed policy has none.
+
+    The error is between values, so that their mean is learned, and is divided by the slope to bring
+    it to the output's units. An error between outputs (Pohlen et al. 2018) underrates rare losses.
+    """
+    action = sac.policy.parameters.drawn(step.next.inputs, step.next.mask, noise)[0]
+    outputs = _critic_outputs(sac.target_critics, step.next, step.task, action)
+    # The minimum of two logarithms would lower the value by a factor, which compounds and undoes γ.
+    next_value = value_of(outputs.mean())[0] - (outputs.mean() - outputs.min())
+    target = jax.lax.stop_gradient(step.reward + step.discount * next_value)
+    values, slopes = value_of(_critic_outputs(critics, step.now, step.task, step.transition.action))
+    errors = jnp.abs(values - target) / jax.lax.stop_gradient(slopes)
+    clipped = jnp.minimum(errors, TUNING.huber_threshold)
+    return jnp.mean(clipped * (2 * errors - clipped))
+
+
+def _critic_outputs(
+    critics: tuple[Critic, ...], view: View, task: AnyArray, action: AnyArray
+) -> Float[Array, " critics"]:
+    return jnp.stack([critic(jnp.concatenate([view.inputs, task]), action) for critic in critics])
+
+
+def estimator_loss(
+    estimator: Estimator,
+    batch: Steps,
+    rests: Float[Array, " windows"],
+    noise: Float[Array, "rows numbers"],
+) -> tuple[Float[Array, ""], Report]:
+    """Of windows of consecutive steps. `batch` has every window's first step, then every second.
+
+    Each window starts from the evidence before it, and from `rests` steps of simulated rest.
+    """
+
+    @partial(jax.vmap, in_axes=(0, 0, 1, 1), out_axes=1)
+    def sums_before(start: Sums, rest: Float[Array, ""], evidence: Array, begins: Array) -> Array:
+        source = slice(TUNING.rest_source_steps)
+        start = sums_after_rest(start, evidence[source], begins[source], rest)
+        return running_sums(start, evidence, begins)[0]
+
+    assert batch.sums is not None
+    # The networks take all rows as one batch, which XLA multiplies faster than a batch of batches.
+    evidence = jax.vmap(estimator.memory.encode)(batch.transition.inputs)
+    windows = (x.reshape(-1, len(rests), *x.shape[1:]) for x in (evidence, batch.begins))
+    sums = sums_before(batch.sums[: len(rests)], rests, *windows).reshape(evidence.shape)
+    by_step = jax.vmap(partial(_estimator_terms, estimator))(sums, batch, noise)
+    report = jax.tree.map(jnp.mean, by_step)
+    terms = {**report, "closed_channels": closed_channel_loss(evidence)}
+    return jnp.asarray(sum(terms.values())), report
+
+
+def _estimator_terms(estimator: Estimator, sums: Sums, step: Steps, noise: AnyArray) -> Report:
+    """The terms of one step, which are also logged under these names.
+
+    They are −log p(θ | the evidence before the step), and −log p(its outcome | the belief), which
+    serves `unfamiliar`. With no θ, the prediction trains the belief, as in a variational
+    autoencoder.
+    """
+    posterior, task, transition = estimator.posterior(sums), step.task, step.transition
+    mean, log_std, numbers = posterior.mean, jnp.log(posterior.std), estimator.numbers
+    if estimator.space is None:
+        prior = Gaussian(jnp.zeros(numbers), jnp.zeros(numbers))
+        estimate = TUNING.latent_kl_weight * Gaussian(mean, log_std).kl(prior)
+        posterior = posterior._replace(mean=mean + posterior.std * noise)
+    else:
+        estimate = _beta_nll(Gaussian(task[:numbers] - mean, log_std)).sum()
+        estimate -= task[numbers:] @ posterior.log_probs
+        posterior = jax.lax.stop_gradient(posterior)
+    errors = estimator.prediction_errors(posterior, transition)
+    prediction = _beta_nll(errors) * estimator.observed(transition)
+    return {"estimate_loss": estimate, "prediction_loss": prediction.mean()}
+
+
+def closed_channel_loss(evidence: Float[Array, "rows 2 channels"]) -> Float[Array, ""]:
+    """Pushes open each channel that gives hardly any step a weight."""
+    log_weights = jnp.log(evidence[:, 1].mean(axis=0) + 1e-20)
+    return jnp.mean(jax.nn.relu(math.log(TUNING.min_evidence_weight) - log_weights) ** 2)
+
+
+def _beta_nll(error: Gaussian) -> Float[Array, " entries"]:
+    """Weighted by the spread, or hard keys would get little gradient (Seitzer et al. 2022)."""
+    nll = error.log_std + 0.5 * (error.mean * jnp.exp(-error.log_std)) ** 2
+    return jax.lax.stop_gradient(jnp.exp(error.log_std)) * nll

@@ -1,0 +1,158 @@
+"""`belief`'s tuning constants. What users may set is in `algorithm.Belief`."""
+
+from typing import NamedTuple
+
+
+class Tuning(NamedTuple):
+    # THE DEPLOYED CONTROLLER. Stored runs do not record these, so a change alters how they act.
+
+    # Weights of the newest step in the moving averages of past actions. Behind dead time, the slow
+    # averages hold the actions that have yet to take effect.
+    action_filter_rates: tuple[float, ...] = (1, 0.4, 0.12)
+    # The same for the observation's change. The slow average filters sensor noise.
+    change_filter_rates: tuple[float, ...] = (1, 0.25)
+    # A change is clipped to so many standard deviations, so that one absurd reading soon fades.
+    change_clip: float = 10
+    # A reading so many standard deviations out is a sensor fault. As evidence, it would take
+    # thousands of steps to forget.
+    outlier_distance: float = 100
+    # Longer observations are not whitened, since the cost grows with the cube of their size.
+    max_whitened_size: int = 128
+    # The largest forgetting rates of the first and the last evidence channel. Forgetting keeps
+    # the sums bounded for ever, and lets them follow a plant that changes.
+    forgetting_rates: tuple[float, float] = (0.2, 0.002)
+    # The evidence weight at which a channel forgets at half its largest rate. A plant at rest gives
+    # no evidence, so what is known of it is kept.
+    half_forgetting_weight: float = 0.3
+    # The dead zone is applied every two horizons, and never more often than this: no training
+    # trial is longer, so training never meets it.
+    min_dead_zone_steps: int = 80
+    # Evidence passes the dead zone if it moved a mean by so many standard deviations, or a choice's
+    # probability by so much. Smaller moves at rest are drift.
+    dead_zone_stds: float = 2
+    dead_zone_probability: float = 0.2
+    # The weight of the newest step in the running prediction error, so that no single noisy step
+    # raises `unfamiliar`.
+    surprise_rate: float = 0.15
+    # The predictor sees estimates clipped to so many prior standard deviations. Otherwise it could
+    # explain an unfamiliar plant by conditions that training never met.
+    familiar_stds: float = 2.5
+    # The size of the learned code that stands in for a task that is no vector of numbers.
+    latent_size: int = 8
+    # Up to this horizon a trial has several episodes. Longer trials would show too few tasks.
+    max_repeated_horizon: int = 100
+
+    # TRIALS
+
+    # The first iteration plays so many more iterations' worth of random actions, to set the scales.
+    warm_up_iterations: int = 2
+    # Short episodes are repeated until a trial has so many steps in which to find its task out.
+    min_trial_steps: int = 40
+    # The estimator needs many tasks, and a task mostly shows in a trial's first steps. So a third
+    # of the steps go to trials that are cut at horizon / divisor, but not below the minimum.
+    short_trial_divisor: int = 8
+    min_short_trial_steps: int = 20
+
+    # EXPLORATION
+
+    # The share of trials that take the likeliest action, so that training also meets a plant at
+    # rest in the wrong place.
+    greedy_share: float = 0.5
+    # The share that are greedy and also have no belief noise. They are exactly like deployment.
+    noise_free_share: float = 0.25
+    # Noise on the belief, in prior standard deviations. Without it the actions would give the task
+    # away, and the estimator would learn to read them and confirm its own guess.
+    belief_noise: float = 0.3
+    # The chance per step of redrawing that noise. Greedy trials hold it longer, to come to rest.
+    belief_noise_redraw: float = 0.1
+    greedy_belief_noise_redraw: float = 0.03
+    # The same for the warm-up's random action. White noise would hardly move a slow plant.
+    random_action_redraw: float = 0.3
+
+    # UPDATES
+
+    # Replayed beliefs go stale as the estimator learns, so they are recomputed this often.
+    updates_per_round: int = 400
+    # Updates in one compiled call. Between calls, training can be interrupted.
+    updates_per_call: int = 25
+    # Polyak rate of the deployed networks. An average of the trained weights is steadier.
+    average_rate: float = 0.01
+    # Polyak rate of the target critics, which keep the Bellman target from chasing itself.
+    target_rate: float = 0.04
+    # Bounds of the noise on θ and the belief, which is about the distance between two tasks. Among
+    # few tasks θ identifies the trial, and the critics would memorize trials.
+    task_noise_range: tuple[float, float] = (0.03, 0.3)
+
+    # THE POLICY AND THE CRITICS
+
+    # The default γ is 1 − 2/horizon within these bounds. Distant rewards are mostly noise.
+    gamma_range: tuple[float, float] = (0.9, 0.97)
+    # SAC's temperature is tuned from the first value. It has a floor since saturated actions can
+    # meet the entropy target alone, and the other actions must still explore.
+    initial_temperature: float = 0.05
+    min_temperature: float = 0.002
+    # The target entropy of discrete actions, as a share of the most that the allowed ones can have.
+    discrete_entropy_share: float = 0.3
+    # The cost of moving the action scales with the temperature, down to this. Below it, an
+    # actuator chatters between its limits.
+    min_smoothing_scale: float = 0.02
+    # Entropy pushes actions off their limits. Early on that keeps the policy from sticking at one.
+    # Later it only keeps a valve from opening fully, so after so many updates its weight decays.
+    saturation_cost_updates: int = 6000
+    min_saturation_cost: float = 0.2
+    # Beyond this error the critic's loss is linear (Huber), so that outliers cannot dominate.
+    huber_threshold: float = 10
+
+    # THE UNITS OF REWARD. A plant that runs away costs thousands of times what a good controller
+    # has left to gain, so the units follow the latest trials as those improve.
+
+    # Zero is this quantile of the rewards, so values are small where the policy must be precise.
+    reward_zero_quantile: float = 0.9
+    # The unit is set so that this quantile of the distance from zero, paid at every step, has the
+    # typical value. A quantile ignores the rare runaway.
+    reward_size_quantile: float = 0.6
+    typical_value: float = 4
+    # How far zero and the unit move in an iteration: slowly, so that the critics can follow.
+    reward_zero_rate: float = 0.1
+    reward_size_rate: float = 0.15
+    # The unit's floor, as a share of the first. Below it exploring costs many units, and learning
+    # cycles.
+    min_reward_size_share: float = 0.03
+
+    # THE ESTIMATOR
+
+    # An update takes so many windows of consecutive steps, so the gradient runs through the sums.
+    windows: int = 24
+    window_steps: int = 32
+    # Its batch is large, so it takes one update for so many of the policy's.
+    updates_per_estimator_update: int = 4
+    # Simulate rest: in half the windows, stretch the first steps' evidence over a log-uniform
+    # number of steps. A real plant rests far longer than a trial, and that is no new evidence.
+    rest_source_steps: int = 6
+    rest_steps_range: tuple[int, int] = (10, 1500)
+    # Its learning rate as a multiple of the policy's, up to so many inputs (about ten numbers of
+    # observation and action), and lower beyond. Adam moves all weights alike, which would kill a
+    # ReLU unit that has many.
+    estimator_rate_factor: float = 2
+    full_rate_inputs: int = 48
+    # The weight of the KL from the prior, which keeps a learned code at unit scale.
+    latent_kl_weight: float = 0.003
+    # A channel whose mean evidence weight falls below this is pushed open. With no weight it would
+    # get no gradient, and stay shut for ever.
+    min_evidence_weight: float = 0.03
+
+    # CALIBRATION
+
+    # Only the latest trials count, since the estimator goes on learning.
+    calibration_trials: int = 64
+    # Where in a trial the estimate is checked, since it must be honest both early and late.
+    calibration_times: tuple[float, ...] = (0.1, 0.4, 0.7, 1)
+    # Noise-free trials count so many times. They are few, and they are like deployment.
+    noise_free_weight: int = 3
+    # `unfamiliar` is raised above this quantile of the trials' peak surprise, times the margin,
+    # so that a plant in range seldom raises it.
+    surprise_quantile: float = 0.97
+    surprise_margin: float = 1.1
+
+
+TUNING = Tuning()
