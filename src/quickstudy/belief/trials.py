@@ -20,7 +20,6 @@ from quickstudy.core.types import AnyArray, Rollout
 from quickstudy.learning.arrays import as_rows
 from quickstudy.learning.features import action_features
 from quickstudy.learning.replay import Replay, Transitions
-from quickstudy.sampling.traces import kept
 
 # The trials of one of `belief`'s iterations. Each is on a new task.
 
@@ -213,7 +212,6 @@ def replayed(
 
 
 @partial(jax.jit, static_argnames="gamma")
-@kept
 def _as_steps(
     stored: Transitions,
     info: dict[str, Array],

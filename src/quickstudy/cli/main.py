@@ -58,7 +58,6 @@ def main() -> None:
     gc.set_threshold(20_000, 50)
     try:
         with Interrupts():
-            _imported("core.machine").IS_COMMAND.set()
             _imported("plants.names").register_with_gymnasium()
             status = run(sys.argv[1:], results, started)
             results.close()

@@ -7,7 +7,6 @@ import os
 import shutil
 import stat
 import tempfile
-import threading
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
@@ -17,7 +16,6 @@ import psutil
 from quickstudy.core.errors import warn
 
 _PROCESS = Path("/proc/self")
-IS_COMMAND = threading.Event()  # set if this process is the `quickstudy` command
 
 
 def usable_cores() -> int:

@@ -14,7 +14,6 @@ from jaxtyping import Float, Int
 
 from quickstudy.core import activity
 from quickstudy.core.types import AnyArray, Metrics
-from quickstudy.sampling.traces import kept
 
 Learner = TypeVar("Learner")
 Report = dict[str, Float[AnyArray, ""]]
@@ -81,7 +80,7 @@ def repeated(
     return jax.lax.fori_loop(0, count, step, (learner, zeros))
 
 
-_updates = jax.jit(kept(repeated), static_argnums=(0, 1), donate_argnums=2)
+_updates = jax.jit(repeated, static_argnums=(0, 1), donate_argnums=2)
 
 
 # Learn in one thread while the simulator runs in another.

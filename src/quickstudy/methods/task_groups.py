@@ -14,7 +14,6 @@ import jax
 import numpy as np
 
 from quickstudy.core.machine import usable_cores
-from quickstudy.sampling.traces import kept
 
 T = TypeVar("T")
 
@@ -76,7 +75,6 @@ def map_groups(
 
 
 @partial(jax.jit, static_argnums=0)
-@kept
 def _on_group(function: Callable[..., Any], shared: tuple[Any, ...], group: Any) -> Any:
     if len(jax.tree.leaves(group)[0]) > 1:
         return jax.vmap(partial(function, *shared))(*group)

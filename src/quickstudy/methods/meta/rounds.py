@@ -21,7 +21,6 @@ from quickstudy.methods.policy_gradient import (
     importance_ratios,
     surrogate,
 )
-from quickstudy.sampling.traces import kept
 
 # Advantages from the linear feature baseline (Duan et al. 2016), fitted afresh to each batch.
 
@@ -66,7 +65,6 @@ def standardized_advantages(
 
 
 @jax.jit
-@kept
 def _for_each_task(
     obs: Float[Array, "tasks episodes time obs"],
     rewards: Float[Array, "tasks episodes time"],

@@ -23,7 +23,6 @@ from quickstudy.methods.off_policy.actors import SometimesRandom
 from quickstudy.methods.off_policy.batches import Batch, Scales
 from quickstudy.methods.off_policy.options import HINDSIGHT_GOALS, OffPolicyOptions
 from quickstudy.methods.streams import EpisodeStatistics, task_turn, tasks_of_turn
-from quickstudy.sampling.traces import kept
 
 # Updates that run in a thread, while the caller collects steps and gathers the next samples.
 
@@ -62,7 +61,7 @@ def _compiled(update: Any, settings: Any, structure: Any) -> Callable[..., Any]:
     """On a plain list, since a call may take one update, and modules are slow to take apart."""
 
     def updates(arrays: list[Any], *rest: Any) -> tuple[list[Any], Report]:
-        learner, report = kept(repeated)(update, settings, structure.unflatten(arrays), *rest)
+        learner, report = repeated(update, settings, structure.unflatten(arrays), *rest)
         return jax.tree.leaves(learner), report
 
     return jax.jit(updates)
