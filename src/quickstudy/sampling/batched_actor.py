@@ -14,7 +14,6 @@ from quickstudy.core import activity
 from quickstudy.core.errors import InputError
 from quickstudy.core.protocols import Actor
 from quickstudy.core.types import PerTask, Step
-from quickstudy.sampling.traces import kept
 
 # An actor that is ordinary Python, such as a user's PID, and so cannot be compiled.
 
@@ -162,7 +161,6 @@ _FORGETFUL: set[ActorForm] = set()  # a collection may be of one row, so a needl
 
 
 @partial(jax.jit, static_argnums=0)
-@kept
 def _initial_memory(form: ActorForm, arrays: list[Any], streams: Any) -> Any:
     return form.over_slots(lambda actor, _: actor.initial_memory())(arrays, streams)
 

@@ -29,7 +29,6 @@ from quickstudy.sampling.batched_actor import (
     take_apart,
 )
 from quickstudy.sampling.request import Request, action_key, assemble, environment_key
-from quickstudy.sampling.traces import kept
 
 # One slot of a compiled environment, with a time limit, a quota and same-step resets.
 
@@ -200,7 +199,6 @@ def _in_python(
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
-@kept
 def _run(
     pool: CompiledPool,
     form: ActorForm,

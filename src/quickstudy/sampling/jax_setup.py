@@ -12,18 +12,18 @@ import jax
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
 from quickstudy.core.errors import InputError, warn
-from quickstudy.core.machine import IS_COMMAND, SharedFolder, cache_folder, private_folder
-from quickstudy.sampling.traces import keep_traces_in
+from quickstudy.core.machine import SharedFolder, cache_folder, private_folder
 
-# The settings of JAX that hold for the whole process.
+Device = Literal["cpu", "gpu"]
 
 _LARGEST_BYTES = 1 << 30
 _MOST_SPANS = 10_000
-_ENTRY = re.compile(r".+-[0-9a-f]{64}-cache|[0-9a-f]{64}-trace")  # JAX's names, and ours
+# JAX's entries, and the traces that earlier releases left beside them.
+_ENTRY = re.compile(r".+-[0-9a-f]{64}-cache|[0-9a-f]{64}-trace")
 
 
 class _CompileClock:
-    """Spans nest, and two threads may compile at once, so they are merged and not summed."""
+    """Adds up compile time. Spans nest, and threads overlap, so spans are merged."""
 
     def __init__(self) -> None:
         self.seconds, self._lock = 0.0, threading.Lock()
@@ -68,7 +68,6 @@ def _use_compile_cache() -> None:
         except SharedFolder as error:
             warn(f"JAX's compilation cache is not used: {error} Give it a folder of your own.")
             jax.config.update("jax_compilation_cache_dir", None)
-            keep_traces_in(None)
             reset_cache()
         except OSError:
             return  # JAX goes without a cache that it cannot open
@@ -76,13 +75,11 @@ def _use_compile_cache() -> None:
         folder = cache_folder("compiled")
         _remove_oldest(folder)
     except OSError:
-        return  # that only makes the start slower
+        return  # without a cache, the start is only slower
     # A killed process or a full disk can cut an entry short. JAX then compiles afresh.
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache entry")
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
-    if IS_COMMAND.is_set():  # a program may have patched or reloaded our code, which no file shows
-        keep_traces_in(folder)
 
 
 def _remove_oldest(folder: Path) -> None:
@@ -95,11 +92,6 @@ def _remove_oldest(folder: Path) -> None:
             return
         path.unlink(missing_ok=True)
         excess -= stat.st_size
-
-
-# Which device the learner and the batched policy calls run on.
-
-Device = Literal["cpu", "gpu"]
 
 
 def find_device(name: Device) -> Any:

@@ -15,7 +15,6 @@ from quickstudy.core.types import Percept, Rollout, Step
 from quickstudy.sampling.bank import Job, is_finite
 from quickstudy.sampling.batched_actor import ActorForm, Players, require_fitting_action
 from quickstudy.sampling.request import Request, Usage, action_key, host_seed
-from quickstudy.sampling.traces import kept
 from quickstudy.sampling.waves import Wave
 
 Row = tuple[np.ndarray, dict[str, Any]]  # the actions, and the actor's extras
@@ -99,7 +98,6 @@ def _compiled_act(form: ActorForm, obs_type: np.dtype, action_type: np.dtype) ->
     return jax.jit(partial(_act, form, obs_type, action_type))
 
 
-@kept
 def _act(
     form: ActorForm,
     obs_type: np.dtype,
