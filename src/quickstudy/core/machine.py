@@ -6,7 +6,6 @@ import os
 import shutil
 import stat
 import tempfile
-import threading
 from pathlib import Path
 
 import platformdirs
@@ -16,7 +15,6 @@ from quickstudy.core.errors import warn
 
 # Where Linux shows a container its own limit, under each version of cgroups.
 _MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-IS_COMMAND = threading.Event()  # set if this process is the `quickstudy` command
 
 
 def usable_cores() -> int:
