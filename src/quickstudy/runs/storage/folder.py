@@ -128,7 +128,7 @@ class RunFolder:
         lock = filelock.FileLock(self.path / _LOCK)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(blocking=False)
+            lock.acquire(timeout=2)  # a command that was just killed takes a moment to end
         except filelock.Timeout:
             raise InputError(
                 f"Another command is writing to {self.name}. Wait for it, or stop it."
