@@ -176,13 +176,6 @@ def test_a_study_keeps_the_minutes_that_its_refusal_names(timed, plant):
     assert refused.status == 2 and waited < 10 and not Path("out").exists()
     least = least_minutes(refused.err)
     result, seconds = timed("study", SLEEPER, options, f"--minutes {least} --out out --json")
-    print(
-        "STUDY",
-        least,
-        seconds / 60,
-        result.err[-300:],
-        Path("out/findings.json").read_text()[-300:] if result.status == 0 else "",
-    )
     assert result.json["methods"][0]["long_run"] and 20 * least < seconds <= 66 * least
 
 

@@ -79,7 +79,7 @@ class Comparison:
         return f"{self.heading()}\n{wording.aligned([(x[0].ljust(width), *x[1:]) for x in rows])}"
 
     def findings(self) -> list[str]:
-        lines = wording.findings(self.methods, self.verdict)
+        lines = [*wording.findings(self.methods, self.verdict)]
         learners = self.with_role("method", "non-adapting", "oracle")
         if over := [each.name for each in learners if each.trained_steps > 1.1 * self.steps]:
             lines.append(

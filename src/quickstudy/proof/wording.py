@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from quickstudy.core.intervals import Estimate, figure
-from quickstudy.proof.scores import NEGLIGIBLE, Method, Stage, adapts, with_role
+from quickstudy.proof.scores import NEGLIGIBLE, LongRun, Method, Stage, adapts, with_role
 from quickstudy.proof.verdict import Mood, Verdict
 
 Rows = list[tuple[str, ...]]  # a table, with its titles first
@@ -30,23 +30,23 @@ class Words(NamedTuple):
     evidence: str
 
 
-def findings(methods: Sequence[Method], verdict: Verdict | None) -> list[str]:
-    """What the scores show besides the verdict, a paragraph for each finding."""
-    learners, lines = with_role(methods, "method"), []
-    worth = worth_of_adapting(methods)
+def findings(methods: Sequence[Method], verdict: Verdict | None) -> Iterator[str]:
+    """What the scores show besides the verdict, a line for each finding."""
+    learners, worth = with_role(methods, "method"), worth_of_adapting(methods)
     rivals = with_role(methods, "non-adapting", "baseline")
     for ours in learners:
         if words := adaptation(ours):
-            lines.append(f"{ours.name}: " * (len(learners) > 1) + " ".join(words[1:]))
-        leads = [_lead(ours, x, verdict) for x in rivals if x.name in ours.versus]
+            yield f"{ours.name}: " * (len(learners) > 1) + f"{words.headline} {words.evidence}"
+        yield from (_lead(ours, x, verdict) for x in rivals if x.name in ours.versus)
         for oracle in with_role(methods, "oracle"):
             if not worth and oracle.name in ours.versus:
-                leads.append(_lead(ours, oracle, verdict) + _gap_closed(ours, oracle, rivals[0]))
-        lines += [" ".join(leads), " ".join(_weak_spots(ours))]
-    lines += [worth or "", *map(_tuning, with_role(methods, "baseline"))]
-    for finding in (_trips, _breaches, _long_run, _failures):
-        lines.append(" ".join(text for each in (*learners, *rivals) for text in finding(each)))
-    return [line for line in lines if line]
+                yield _lead(ours, oracle, verdict) + _gap_closed(ours, oracle, rivals[0])
+        yield from _weak_spots(ours)
+    if worth:
+        yield worth
+    yield from map(_tuning, with_role(methods, "baseline"))
+    for each in (*learners, *rivals):
+        yield from _safety(each)
 
 
 def first_scores(methods: Sequence[Method]) -> str:
@@ -145,7 +145,7 @@ def _weak_spots(method: Method) -> Iterator[str]:
         place = task_words(worst["task"]) + stage
         yield f"{method.name}'s lowest return is {figure(worst['return'])}, at {place}."
     if keys := unlearned_keys(method):
-        yield f"It has not learned to tell {', '.join(keys)}."
+        yield f"{method.name} has not learned to tell {', '.join(keys)}."
 
 
 def _tuning(baseline: Method) -> str:
@@ -156,38 +156,31 @@ def _tuning(baseline: Method) -> str:
     return f"{name} was scored as it is{f', with {values}' * bool(values)}."
 
 
-def _trips(method: Method) -> Iterator[str]:
+def _safety(method: Method) -> Iterator[str]:
+    """Trips, broken limits, the long run, and failures of the simulator."""
+    name = method.name
     if method.tripped:
-        yield f"{method.name} ends {method.tripped:.1%} of episodes in failure."
-
-
-def _breaches(method: Method) -> Iterator[str]:
+        yield f"{name} ends {method.tripped:.1%} of episodes in failure."
     for limit, share in (method.limits or {}).items():
-        yield f"{method.name} breaks {limit} in {percent(share)} of episodes."
-
-
-def _long_run(method: Method) -> Iterator[str]:
-    if (run := method.long_run) is None:
-        return
-    rewards, moves = ([x for x in own if x is not None] for own in (run.reward, run.action_change))
-    if not rewards:
-        yield f"{method.name} did not get through a run of {run.steps:,} steps."
-        return
-    yield (
-        f"{method.name} ran on for {run.steps:,} steps. A step's reward was {figure(rewards[0])} "
-        f"in the first tenth and {figure(rewards[-1])} in the last, where the action moved "
-        f"{moves[-1] if moves else 0:.1%} of its range a step."
-    )
-    if run.ended:
-        yield f"{run.ended:.0%} of the episodes ended early."
-
-
-def _failures(method: Method) -> Iterator[str]:
+        yield f"{name} breaks {limit} in {percent(share)} of episodes."
+    if method.long_run:
+        yield _long_run(name, method.long_run)
     if method.failures:
         yield (
-            f"The simulator failed in {method.failures} of {method.name}'s episodes. Each ended "
-            "there, and was charged the worst reward for the steps that it had left."
+            f"The simulator failed in {method.failures} of {name}'s episodes. Each ended there, "
+            "and was charged the worst reward for the steps that it had left."
         )
+
+
+def _long_run(name: str, run: LongRun) -> str:
+    rewards, moves = ([x for x in own if x is not None] for own in (run.reward, run.action_change))
+    if not rewards:
+        return f"{name} did not get through a run of {run.steps:,} steps."
+    return (
+        f"{name} ran on for {run.steps:,} steps. A step's reward was {figure(rewards[0])} in the "
+        f"first tenth and {figure(rewards[-1])} in the last, where the action moved "
+        f"{moves[-1] if moves else 0:.1%} of its range a step."
+    ) + f" {run.ended:.0%} of the episodes ended early." * bool(run.ended)
 
 
 def scored_tasks(count: int, split: str, held_out: bool | None) -> str:

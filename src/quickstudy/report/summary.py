@@ -51,6 +51,11 @@ def study_summary(study: Study) -> Summary:
     rivals = result.with_role("baseline") or result.with_role("non-adapting")
     tasks = wording.scored_tasks(result.tasks, result.split, result.held_out)
     lines.append(f"On {tasks}, {wording.first_scores([ours, *rivals])}")
+    lines += [
+        f"In its second episode, {ours.name} scores {figure(ours.curve[-1].returns.mean)} against "
+        f"{figure(x.curve[0].returns.mean)} for {x.name}."
+        for x in rivals
+    ]
     lines += wording.findings(result.methods, result.verdict)
     if ours.long_run is None and (reason := study.findings.missing.get("the long run")):
         lines.append(f"It was not tried on a long run. {reason.splitlines()[0]}")

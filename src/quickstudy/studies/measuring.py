@@ -59,8 +59,9 @@ class ProofCost(NamedTuple):
     """The seconds that the proof takes, which is a study's reserve."""
 
     baselines: int
-    episode: float = 0.0
-    fixed: float = 0.0
+    episode: float = 0.0  # seconds for one episode
+    fixed: float = 0.0  # seconds that do not depend on the number of tasks
+    forecast: Forecast | None = None  # None without a limit of minutes
 
     @classmethod
     def of(cls, forecast: Forecast, baselines: int) -> "ProofCost":
@@ -68,14 +69,14 @@ class ProofCost(NamedTuple):
         load, horizon = contention(), forecast.horizon
         episode = forecast.playing(_MOST_PICTURED, 1, 1, horizon) / _MOST_PICTURED
         episode += horizon * _STEP_SECONDS * (1 if forecast.is_timed else 2)
-        return cls(baselines, load * episode, load * _FIXED_SECONDS)
+        return cls(baselines, load * episode, load * _FIXED_SECONDS, forecast)
 
     def seconds(self, tasks: int) -> float:
         """The other measurements take a fifth of the scored tasks."""
         return self.fixed + tasks * (self._scored + self._pictured / 5) * self.episode
 
-    def reserve(self, total: float) -> float:
-        return self.seconds(self.tasks_within(_PROOF_SHARE * total))
+    def reserve(self, minutes: float) -> float:
+        return self.seconds(self.tasks_within(_PROOF_SHARE * 60 * minutes))
 
     def tasks_within(self, seconds: float) -> int:
         return next(
@@ -126,10 +127,8 @@ def measure(
 
     # A study that has trained always gives a report. So if the tasks that it chose turn out too
     # many, it scores the fewest, however late that is.
-    began, may_shrink = (
-        time.monotonic() - compile_seconds(),
-        not options.tasks and count > TASKS[-1],
-    )
+    began = time.monotonic() - compile_seconds()
+    may_shrink = not options.tasks and count > TASKS[-1]
     try:
         result, scored = scores(options.tasks or count, deadline.cutoff if may_shrink else math.inf)
     except activity.OutOfTime:

@@ -115,24 +115,28 @@ def run_study(family: Family, brief: Brief, folder: RunFolder) -> Comparison:
 
 
 def _study(family: Family, brief: Brief, folder: RunFolder, whole: Deadline) -> Comparison:
+    """`whole` has all the minutes, whatever earlier commands have used of them."""
     layout, baselines = brief.layout, brief.baselines
     if not (folder.path / STUDY_FILE).exists():
         folder.require_unused()
     require_suitable("belief", brief.belief, family)
     require_iteration_within_budget(brief.belief.plan(family.spec), family, brief.budget, layout)
-    cost = _require_enough(family, brief, whole)  # first, since the checks too can take long
+    cost = ProofCost(len(baselines))
+    if whole.minutes < math.inf:
+        cost = ProofCost.of(Forecast(brief.belief, family, layout, _TIMING_SECONDS), len(baselines))
+    _require_time(cost, whole)
     learners = _learners(family, brief, folder)
     names = column_names(family, brief.observation_names, brief.action_names)
     actions = vet(learners, baselines, family, brief.scoring, layout)
+    _require_time(cost, whole)  # again, since the checks can take long on a slow simulator
 
     with Interrupts(), folder.locked():
-        # Proof that was cut off begins again, so a repeated command needs time for all of it.
-        reserve = cost.reserve(whole.left)
-        least = min(1.5 * reserve, whole.left)
+        # An interrupted proof starts over, so a repeated command needs time for all of it.
+        least = min(1.5 * cost.reserve(whole.minutes), whole.left)
         deadline = Deadline(whole.minutes, whole.started, read_seconds(folder), least)
         write_seconds(folder, deadline.spent)
         finish_replacing(folder)
-        tuned = _train(learners, actions, brief, folder, deadline, cost, reserve)
+        tuned = _train(learners, actions, brief, folder, deadline, cost)
         with staged(folder) as results:
             given = (brief.scoring, layout, names, results, deadline, cost)
             result, findings = measure(learners, tuned, *given)
@@ -142,20 +146,18 @@ def _study(family: Family, brief: Brief, folder: RunFolder, whole: Deadline) -> 
     return result
 
 
-def _require_enough(family: Family, brief: Brief, deadline: Deadline) -> ProofCost:
-    """Refuse minutes that cannot hold each job's first iteration and the least proof."""
-    if deadline.minutes == math.inf:
-        return ProofCost(len(brief.baselines))
-    forecast = Forecast(brief.belief, family, brief.layout, _TIMING_SECONDS)
-    cost, jobs = ProofCost.of(forecast, len(brief.baselines)), 3 + len(brief.baselines)
+def _require_time(cost: ProofCost, deadline: Deadline) -> None:
+    """Refuse minutes that cannot hold each job's first iteration and the smallest proof."""
+    if (forecast := cost.forecast) is None:
+        return
+    jobs = 3 + cost.baselines
     simulator = jobs * (forecast.opening() + forecast.sampling(warm_up=True))
     simulator += cost.seconds(TASKS[-1]) - cost.fixed
     updates = jobs * forecast.update(warm_up=True) / min(usable_cores(), jobs)
-    # A study that would mostly compile is never refused. Its first iteration always ends.
+    # A study whose time would go mostly on compiling is not refused, but may overrun.
     if simulator + updates > cost.fixed and not deadline.holds(simulator, updates + cost.fixed):
         text = f"{forecast.in_words(warm_up=True)} With the controls and the proof"
         raise deadline.refusal(simulator, updates + cost.fixed, text)
-    return cost
 
 
 def _learners(family: Family, brief: Brief, folder: RunFolder) -> list[Learner]:
@@ -181,10 +183,9 @@ def _train(
     folder: RunFolder,
     deadline: Deadline,
     cost: ProofCost,
-    reserve: float,
 ) -> list[Tuned]:
     """Train the learners, and meanwhile tune the baselines."""
-    ends = deadline.end - min(reserve, 30 * deadline.minutes)
+    ends = deadline.end - min(cost.reserve(deadline.minutes), 60 * deadline.minutes / 2)
     # Tuning may take a third of the proof's time, to play its last finalist on the whole pool.
     given = (learners[0].run.family, brief.layout, folder.path, (2 * ends + deadline.latest) / 3)
     tunings = [Tuning(x, *given, actions[x.name].tobytes()) for x in brief.baselines if x.tuned]
