@@ -9,7 +9,7 @@ from quickstudy.core.errors import InputError
 from quickstudy.runs.storage.config import Progress
 from quickstudy.studies import lockstep, measuring
 from quickstudy.studies.comparison import Learner
-from quickstudy.studies.lockstep import Done, Tuning
+from quickstudy.studies.lockstep import Status, Tuning
 
 
 class Untrained(Learner):
@@ -39,10 +39,10 @@ def ask(monkeypatch):
 @pytest.mark.parametrize(
     ("done", "goes_on"),
     [
-        (Done(400, seconds=6), True),
-        (Done(400, seconds=7), False),
-        (Done(400, seconds=1, compiling=13), False),
-        (Done(10_000, seconds=1), False),
+        (Status(400, seconds=6), True),
+        (Status(400, seconds=7), False),
+        (Status(400, seconds=1, compiling=13), False),
+        (Status(10_000, seconds=1), False),
     ],
 )
 def test_belief_stops_while_the_others_can_still_catch_up(ask, done, goes_on):
@@ -50,21 +50,21 @@ def test_belief_stops_while_the_others_can_still_catch_up(ask, done, goes_on):
 
 
 def test_one_slow_iteration_does_not_end_it(ask):
-    assert ask(10, OURS, Done(400, seconds=2)) and ask(70, OURS, Done(800, seconds=60))
+    assert ask(10, OURS, Status(400, seconds=2)) and ask(70, OURS, Status(800, seconds=60))
 
 
 def test_a_control_waits_for_belief_and_ends_level_with_it(ask):
-    assert ask(10, OURS, Done(400, seconds=1)) and ask(10, BLIND, Done(400))
-    assert ask(11, BLIND, Done(800)) is None
-    assert ask(99, OURS, Done(1200, seconds=1)) is False
-    assert ask(101, BLIND, Done(800)) is True and ask(102, BLIND, Done(1200)) is False
+    assert ask(10, OURS, Status(400, seconds=1)) and ask(10, BLIND, Status(400))
+    assert ask(11, BLIND, Status(800)) is None
+    assert ask(99, OURS, Status(1200, seconds=1)) is False
+    assert ask(101, BLIND, Status(800)) is True and ask(102, BLIND, Status(1200)) is False
 
 
 def test_tuning_gets_beliefs_steps_and_more_while_there_is_time(ask):
-    assert ask(99, OURS, Done(1200, seconds=1)) is False
-    assert ask(99, TUNING, Done(5000, wants_more=True)) is True
-    assert ask(101, TUNING, Done(5000, wants_more=True)) is False
-    assert ask(101, TUNING, Done(1000)) is True
+    assert ask(99, OURS, Status(1200, seconds=1)) is False
+    assert ask(99, TUNING, Status(5000, wants_more=True)) is True
+    assert ask(101, TUNING, Status(5000, wants_more=True)) is False
+    assert ask(101, TUNING, Status(1000)) is True
 
 
 def test_measurements_are_named_as_missing_if_they_fail_or_the_time_is_already_over():
@@ -73,6 +73,6 @@ def test_measurements_are_named_as_missing_if_they_fail_or_the_time_is_already_o
 
     done = []
     parts = {"the long run": refuse, "the jump": lambda: done.append(1)}
-    assert measuring.missed(parts, math.inf) == {"the long run": "It cannot run on."}
-    late = measuring.missed(parts, 0)
+    assert measuring.measure_each(parts, math.inf) == {"the long run": "It cannot run on."}
+    late = measuring.measure_each(parts, 0)
     assert done == [1] and [x[:18] for x in late.values()] == ["There was no time "] * 2

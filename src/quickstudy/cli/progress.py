@@ -45,7 +45,7 @@ def progress_display(title: str) -> Iterator[Show]:
 def training_progress(
     limits: config.Budget, seconds_left: Callable[[], float] = lambda: math.inf
 ) -> Iterator[Callable[[Metrics], None]]:
-    """`seconds_left` is of a limit on the whole command, if there is one."""
+    """Yields the training callback. `seconds_left` counts down to the command's deadline."""
     recent: deque[tuple[config.Progress, float]] = deque(maxlen=_RECENT_ITERATIONS)
     started = time.monotonic() - compile_seconds()
 

@@ -29,8 +29,8 @@ from quickstudy.runs.storage import trust
 from quickstudy.runs.storage.config import Budget
 from quickstudy.runs.storage.folder import STUDY_FILE, RunFolder, default_folder
 from quickstudy.sampling.layout import Layout
-from quickstudy.studies.results import REPORT_FILE
-from quickstudy.studies.study import MINUTES, Brief, belief_with, run_study
+from quickstudy.studies.files import REPORT_FILE
+from quickstudy.studies.study import MINUTES, StudyRequest, belief_with, run_study
 
 _REFUSED = ("reveal_task", "ray", "device", "multi_agent", "discount_rate")
 
@@ -52,7 +52,7 @@ def run(arguments: Sequence[str]) -> str:
 
     options = {name: given[name] for name in field_names(Belief) if name in given}
     budget = Budget(steps=given.get("steps"), minutes=given.get("minutes"))
-    brief = Brief(
+    request = StudyRequest(
         belief_with(options),
         budget,
         typed_baselines(given),
@@ -64,9 +64,9 @@ def run(arguments: Sequence[str]) -> str:
     )
     folder = RunFolder(typed_out(given) or default_folder("study", recipe.label))
     family = make_family(recipe)
-    refuse_ignored(options, brief.belief, family)
+    refuse_ignored(options, request.belief, family)
     with repeatable(folder, STUDY_FILE, "out" in given):
-        result = run_study(family, brief, folder)
+        result = run_study(family, request, folder)
     if "json" in given:
         return as_json({**result.to_dict(), "folder": folder.name})
     study = read_study(folder)

@@ -22,7 +22,7 @@ from quickstudy.proof.verdict import Verdict, judge
 from quickstudy.runs.storage.folder import COMPARISON_FILE, RunFolder
 
 CSV_FILE = "results.csv"
-LARGEST_NUMBER = 1e100  # that is read, so that no sum or range in a chart overflows
+LARGEST_NUMBER = 1e100  # a stored number may not be larger, or a chart's sums could overflow
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class Comparison:
         return lines + [wording.ONE_SEED] * (len(self.seeds) == 1)
 
     def verdict_lines(self) -> list[str]:
-        """There are none if there is neither a baseline nor a veto."""
+        """Empty if there is neither a baseline nor a veto."""
         if self.verdict is None or self.verdict.deploy is None:
             return []
         headline, *rest = self.verdict.lines()
@@ -155,12 +155,12 @@ def _read(kind: Any, value: Any, name: str) -> Any:
 
 
 def _from_format_1(result: Comparison) -> Comparison:
-    """Format 1 has no verdict, and no paired leads in a first episode. Welch's stand in."""
+    """Format 1 stores no verdict and no paired first-episode leads, so use Welch's intervals."""
     count = len(result.seeds) if result.seeds[1:] else result.tasks
     lasts = {x.name: [seed[-1] for seed in x.returns_by_seed] for x in result.methods}
 
     def completed(ours: Method) -> Method:
-        if not ours.versus and result.seeds[1:]:  # the earliest stored only each seed's returns
+        if not ours.versus and result.seeds[1:]:  # an early release stored only each seed's returns
             gains = np.array([[seed[-1] - seed[0]] for seed in ours.returns_by_seed])
             versus = {k: Estimate.of_difference(lasts[ours.name], x) for k, x in lasts.items()}
             ours = replace(ours, versus=versus, gain=Estimate.of(gains) if ours.curve[1:] else None)

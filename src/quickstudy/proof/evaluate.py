@@ -1,4 +1,4 @@
-"""Score agents beside the user's baselines and random play. Every command that does comes here."""
+"""Score agents beside the user's baselines and random play. All commands use `Scoreboard`."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -120,7 +120,7 @@ class Scoreboard:
         layout: Layout,
         random_name: str = "random",
     ) -> None:
-        """Score the baselines, and then random play, on the tasks of a run of config `like`."""
+        """Score the baselines and then random play, on the tasks that the run `like` is given."""
 
         def scored(name: str, actor: Any, layout: Layout, **changes: Any) -> list[Any]:
             agent, own = fixed_agent(actor, like, family), replace(options, stages=None, **changes)
@@ -145,7 +145,7 @@ class Scoreboard:
             replace(method, versus=leads(seeds, -1), first_versus=leads(seeds, 0))
             for method, seeds in self._entries
         )
-        last = self._entries[-1][1][0].summary  # random play took the options as they were given
+        last = self._entries[-1][1][0].summary  # random play's, as a learner may override an option
         scoring = (all_held_out(methods), last.tasks, last.episodes, last.deterministic)
         return Comparison(last.env, last.split, *scoring, (*self._seeds,), steps, methods).judged()
 

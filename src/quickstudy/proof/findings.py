@@ -20,9 +20,9 @@ class Sweep:
     name: str
     values: list[float]
     returns: Series
-    trained: list[float] | None = None  # the range
+    trained: list[float] | None = None  # the trained range's ends
     is_log: bool = False
-    labels: list[str] | None = None  # of a choice, whose values only number them
+    labels: list[str] | None = None  # a choice's options, which `values` then only number
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Trace:
 
     title: str
     task: str
-    steps: Series  # each controller's, since a long episode is thinned out
+    steps: Series  # the steps that were kept of each controller's episode
     columns: dict[str, Series]  # by the column's name, and then by the controller's
     estimates: dict[str, Series]  # by key: belief's "mean" and "std", and the "truth"
     jump: int | None = None  # the step at which the conditions change
@@ -41,9 +41,9 @@ class Trace:
 class Findings:
     sweeps: list[Sweep] = field(default_factory=list)
     traces: list[Trace] = field(default_factory=list)
-    decay: list[Sweep] = field(default_factory=list)
+    decay: list[Sweep] = field(default_factory=list)  # against noise, and against delay
     exports: list[str] = field(default_factory=list)
-    missing: dict[str, str] = field(default_factory=dict)  # why, for each part that is
+    missing: dict[str, str] = field(default_factory=dict)  # for each missing part, the reason
 
     def write(self, folder: RunFolder) -> None:
         text = json.dumps({"format_version": 1, **dataclasses.asdict(self)}) + "\n"

@@ -94,7 +94,7 @@ def detailed_evaluation(
     repeat: int = 0,
     on_episodes: OnEpisodes | None = None,
 ) -> DetailedEvaluation:
-    """Another `repeat` plays other episodes on the same tasks."""
+    """Each value of `repeat` gives other initial states on the same tasks."""
     agent = agent_for(agent, family)
     config, adaptation = agent._config, agent._config.adaptation
     plan = agent.algorithm.plan(family.spec)
@@ -110,7 +110,7 @@ def detailed_evaluation(
         episodes = options.episodes or default_episodes(family, len(tasks))
         require_room_to_score(plan, family.spec, len(tasks), episodes, last_stage)
         ran_on = None
-        if options.run_for is not None:  # first, since the simulator may be unable to
+        if options.run_for is not None:  # first, to fail early if the simulator cannot run on
             sizes = {"steps": options.run_for, "stages": last_stage}
             ran_on = long_run(
                 agent, family, layout, tasks, key, **sizes, deterministic=options.deterministic
@@ -145,7 +145,8 @@ def detailed_evaluation(
         "the goals occurred in training": split == "test" and not held_out,
         f"trained on {config.env_name}": config.env_name != family.name,
     }
-    failed = sampler.usage.failures / max(sampler.usage.episodes, 1)  # whatever --on-end says
+    # An episode in which the simulator failed is a trip, whatever --on-end says.
+    failed = sampler.usage.failures / max(sampler.usage.episodes, 1)
     curve = tuple(
         replace(
             stage,
@@ -202,7 +203,7 @@ def choose_tasks(
 ) -> tuple[list[Task], str]:
     adaptation, family = agent._config.adaptation, sampler.family
     recorded, recipe = agent._config.recipe, recordable(recipe_of(family))
-    # Asking for a split, or for something else to vary, is asking for other tasks than its own.
+    # An adapted run is scored on its own task, unless the user names a split or other conditions.
     wants_others = options.split is not None or any(
         recorded.vary.get(key) != each for key, each in recipe.vary.items()
     )
@@ -247,7 +248,7 @@ def _worst(returns: np.ndarray) -> float:
 
 
 def _worst_tasks(tasks: list[Task], returns: np.ndarray) -> tuple[dict[str, Any], ...]:
-    """By their lowest stage, since a plant must come through its first episode too."""
+    """Ranked by each task's worst stage, so that a bad first episode counts."""
     means = returns.mean(axis=-1)
     return tuple(
         {
@@ -301,6 +302,6 @@ class Fixed:
 
 
 def fixed_agent(actor: Any, like: Config, family: Family) -> Agent:
-    """The actor as an agent, which is scored on the same tasks as a run of config `like`."""
+    """Wrap an actor as an agent that is scored on the same tasks as the run `like`."""
     config = replace(like, spec=family.spec)
     return Agent(Fixed(), config, Checkpoint(actor, Progress(), np.zeros(0, np.uint64)))

@@ -1,4 +1,10 @@
-"""Count the scored episodes that break a `--limit`, and those that end in failure."""
+"""Count the scored episodes that break a `--limit`, and those that end in failure.
+
+A limit's text travels in `held_out.EvalOptions.limit`, and `core/limits.py` parses it.
+`held_out.detailed_evaluation` passes each scored episode to `EpisodeCounts`, and stores the shares
+in `Stage.limits` and `Method.limits`. `verdict._breaches` vetoes on the first, and
+`wording._safety` and `report/study.py` show the second.
+"""
 
 import math
 from collections import defaultdict
@@ -18,7 +24,7 @@ from quickstudy.plants.info_fields import always_there, info_shapes
 class EpisodeCounts:
     """Flags each scored episode, under a limit's text or as "ended", "tripped" or "truncated".
 
-    A limit that the family cannot be checked against is refused here.
+    The constructor refuses a limit on an index or a field that the family lacks.
     """
 
     def __init__(self, texts: Sequence[str], family: Family) -> None:
@@ -38,6 +44,7 @@ class EpisodeCounts:
                 )
 
     def note(self, stage: int, rollout: Rollout, episode: int) -> None:
+        """`episode` says which episode of each slot in the rollout belongs to this stage."""
         family, rows = self._family, rows_of_episode(rollout, episode)
         horizon, truncated = family.spec.horizon, rollout.truncated & ~rollout.terminated
         flags = {
@@ -74,7 +81,7 @@ def on_end(family: Family) -> str | None:
 def fails(
     ends: np.ndarray, family: Family, rollout: Rollout, rows: np.ndarray, horizon: int
 ) -> np.ndarray:
-    """Whether each slot's episode has one of these `ends` early, and reports no success, [K, E]."""
+    """Whether each episode hits one of `ends` early and without success, [tasks, slots]."""
     if on_end(family) in ("success", "natural"):
         return np.zeros(rows.shape[:2], bool)
     return (ends & rows & (rollout.success != 1)).any(axis=-1) & (rows.sum(axis=-1) < horizon)

@@ -25,8 +25,8 @@ _TRUNCATE = "Have it report its time limit as truncated, and not as terminated."
 _RAISE_LIMIT = "Raise its own limit with --env-arg, and keep the horizon with --horizon."
 
 
-class FailsLate(InputError):
-    """The simulator stopped under this controller, and may run on under another."""
+class LongRunFailed(InputError):
+    """The simulator stopped under this controller. It may still run on under another."""
 
 
 def long_run(
@@ -40,7 +40,7 @@ def long_run(
     stages: int,
     deterministic: bool,
 ) -> LongRun:
-    """A method that cannot adapt as it runs first adapts for `stages`."""
+    """A method that adapts only between episodes first takes `stages` of adaptation."""
     method, spec = agent._method, family.spec
     if spec.team is not None:
         raise InputError("--run-for is for one agent, with no --discount-rate.")
@@ -64,7 +64,7 @@ def long_run(
             except RunError as error:
                 if not str(error).startswith(family.name):
                     raise
-                raise FailsLate(
+                raise LongRunFailed(
                     f"{family.name} cannot run on for {steps:,} steps. {error}"
                 ) from error
             if _freezes(rollout, spec.horizon):
@@ -92,11 +92,11 @@ def long_run(
                 ]
             lengths += valid.sum(axis=1).tolist()
         failures = endless.usage.failures
-    # A time limit ends every episode that reaches it. Trips come at different steps.
+    # Tell a time limit of the simulator's from trips: a limit ends all episodes at the same step.
     longest, reached = max(lengths), [each for each in lengths if each >= spec.horizon]
     is_limit = longest < steps and set(reached) == {longest} and len(reached) > len(lengths) / 2
     if is_limit and (longest == spec.horizon or on_end(family) != "failure" or not any(tripped)):
-        raise FailsLate(
+        raise LongRunFailed(
             f"{family.name} cannot run on: it ends its episode by itself after {longest:,} steps. "
             + (_RAISE_LIMIT if family.has_lanes else _TRUNCATE)
         )
@@ -115,7 +115,7 @@ def long_run(
 
 
 def _freezes(rollout: Rollout, horizon: int) -> bool:
-    """Whether every episode that reaches the limit comes to a dead stop exactly there."""
+    """Whether the observation freezes and the reward is zero from exactly the horizon on."""
     if rollout.valid.shape[2] <= horizon or not (reached := rollout.valid[..., horizon]).any():
         return False
     is_still = ((rollout.final_obs == rollout.obs).all(axis=-1) & (rollout.reward == 0))[reached]

@@ -44,7 +44,7 @@ class Evaluation:
     failures: int = 0  # episodes that --on-failure or a divergence ended
     estimates: dict[str, Accuracy] | None = None  # of each condition, after the last stage
     adapts: bool | None = None
-    swap_gain: Estimate | None = None  # the last stage's return, less that with another's learning
+    swap_gain: Estimate | None = None  # the last stage's return, less that adapted to another task
     worst_tasks: tuple[dict[str, Any], ...] = ()  # each `task`, its lowest `stage` and `return`
     limits: dict[str, Estimate] | None = None  # the share of episodes that break each limit
     long_run: LongRun | None = None

@@ -12,12 +12,14 @@ from quickstudy.proof.estimates import Accuracy
 Role = Literal["method", "non-adapting", "oracle", "baseline", "random"]
 
 TENTHS = 10
-# A share of the return. Rounding alone can leave a steady difference of this size.
+# Differences under this share of the return are ignored, since rounding alone can cause them.
 NEGLIGIBLE = 1e-4
 
 
 @dataclass(frozen=True)
 class Stage:
+    """The scores after so many stages of adaptation. For belief, stage 0 is its first episode."""
+
     stage: int
     env_steps: float
     returns: Estimate
@@ -27,7 +29,7 @@ class Stage:
     worst: float | None = None  # the mean return of the worst 5% of tasks
     tripped: float = 0.0  # the share of episodes that end in failure
     limits: dict[str, float] | None = None  # the share of episodes that break each limit
-    truncated_early: float = 0.0  # the share that are truncated before the horizon
+    truncated_early: float = 0.0  # the share of episodes truncated before the horizon
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class LongRun:
     # For each task, the mean reward within the time limit and in the second half.
     early: Sequence[float] = ()
     late: Sequence[float | None] = ()
-    scale: float = 0.0  # of early rewards: their size, or their spread if that is less
+    scale: float = 0.0  # the lesser of the early rewards' mean magnitude and deviation
 
     def late_mean(self) -> float | None:
         """The reward per step in the second half."""
@@ -70,7 +72,7 @@ class Method:
     swap_gain: Estimate | None = None
     adapts: bool | None = None
     versus: dict[str, Estimate] = field(default_factory=dict)  # its lead at the last stage
-    limits: dict[str, Estimate] | None = None
+    limits: dict[str, Estimate] | None = None  # as `Stage.limits`, over all stages together
     arguments: dict[str, Any] | None = None  # a baseline's, as they were scored
     # The next three are of the first seed.
     estimates: dict[str, Accuracy] | None = None
@@ -98,7 +100,7 @@ def with_role(methods: Iterable[Method], *roles: Role) -> list[Method]:
 
 
 def adapts(swap_gain: Estimate | None, returns: Estimate) -> bool | None:
-    """A gain over the first stage is no proof: more training on any task may give that."""
+    """By the swap gain. A gain over the first stage could come from more training on any task."""
     return None if swap_gain is None else swap_gain.sign(NEGLIGIBLE * abs(returns.mean)) > 0
 
 
@@ -152,12 +154,12 @@ def _of_means(seeds: Sequence[Estimate]) -> Estimate:
 
 
 def _of_returns(seeds: Sequence[Estimate]) -> Estimate:
-    """Seeds are too few to bootstrap, but their tasks show on which side of zero returns lie."""
+    """Student's interval over seeds, clipped at zero if all returns have one sign."""
     return _of_means(seeds).within(*sign_bounds(np.array([(x.min, x.max) for x in seeds])))
 
 
 def _of_shares(seeds: Sequence[Estimate]) -> Estimate:
-    """Seeds that all score 0 or 1 are no more certain than each is of its own tasks."""
+    """At least as wide as the seeds' own intervals, or seeds that agree would give zero width."""
     found = _of_means(seeds)
     low, high = np.mean([(each.low or 0, each.high or 0) for each in seeds], axis=0).tolist()
     wide = replace(found, low=min(found.low or 0, low), high=max(found.high or 0, high))

@@ -1,6 +1,6 @@
 """Whether to deploy a controller. Every headline, colour and piece of advice follows from this.
 
-A plant is deployed on its first episode, so that is the one that is judged.
+A real plant gives no practice episode, so returns are compared on the first episode of each task.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,8 +18,8 @@ RISK = 0.05  # the share of episodes that may break a limit
 Mood = Literal["good", "bad", "plain"]
 Veto = Literal["trips", "limit", "long_run", "baseline"]
 
-# In units of a long run's `scale`: a fall in the mean reward that matters, and one on a single task
-# that means the plant is lost.
+# Falls in the reward per step that veto, in units of `LongRun.scale`: in the mean over tasks, and
+# on any single task.
 _DECAY, _LOSS = 0.5, 3.0
 _ROUNDING = 1e-9
 _NOTICEABLE_MOVE = 0.001  # of an action's range, in a step
@@ -49,16 +49,19 @@ def judge(
     cautions: Sequence[str] = (),
     unproven: Sequence[str] = (),
 ) -> Verdict:
-    """`cautions` are from other measurements, and `unproven` says what proof is missing."""
+    """Deploy only with no veto, no missing evidence, and a clear lead over every baseline.
+
+    A study adds the `cautions` from its sweeps, and in `unproven` the evidence that it lacks.
+    """
     found: Mapping[Veto, list[str]] = {
         "trips": [*_trips(ours, baselines)],
         "limit": [*_breaches(ours)],
         "long_run": [*_decay(ours, baselines)],
-        "baseline": [*_straw_men(baselines, random)],
+        "baseline": [*_weak_baselines(baselines, random)],
     }
     vetoes = tuple(code for code, reasons in found.items() if reasons)
     reasons = [reason for each in found.values() for reason in each]
-    is_ahead = all(_side(ours, rival) > 0 for rival in baselines)
+    is_ahead = all(_lead_sign(ours, rival) > 0 for rival in baselines)
     if vetoes:
         deploy, headline = False, f"Do not deploy the controller. {reasons[0]}"
     elif not baselines:
@@ -67,17 +70,17 @@ def judge(
         deploy, reasons = False, [*unproven]
         headline = f"The controller is not proven yet. {reasons[0]}"
     else:
-        deploy, headline = is_ahead, " ".join(_against(ours, rival) for rival in baselines)
-    behind = [text for baseline in baselines for text in _behind(ours, baseline)]
+        deploy, headline = is_ahead, " ".join(_lead_sentence(ours, rival) for rival in baselines)
+    behind = [text for baseline in baselines for text in _cautions(ours, baseline)]
     return Verdict(ours.name, deploy, vetoes, (*reasons,), (*behind, *cautions), headline)
 
 
-def _side(ours: Method, rival: Method) -> int:
+def _lead_sign(ours: Method, rival: Method) -> int:
     return ours.first_versus[rival.name].sign(NEGLIGIBLE * abs(ours.curve[0].returns.mean))
 
 
-def _against(ours: Method, rival: Method) -> str:
-    verb = {1: "beats", 0: "cannot be told from", -1: "is behind"}[_side(ours, rival)]
+def _lead_sentence(ours: Method, rival: Method) -> str:
+    verb = {1: "beats", 0: "cannot be told from", -1: "is behind"}[_lead_sign(ours, rival)]
     scores = " against ".join(figure(x.curve[0].returns.mean) for x in (ours, rival))
     return (
         f"The controller {verb} {rival.name} in its first episode: {scores}, a difference of "
@@ -99,6 +102,7 @@ def _trips(ours: Method, baselines: Sequence[Method]) -> Iterator[str]:
 
 
 def _breaches(ours: Method) -> Iterator[str]:
+    """A `--limit` vetoes if any stage breaks it in more than `RISK` of its episodes."""
     for limit in ours.curve[0].limits or ():
         if (share := ours.breaks(limit)) > RISK:
             yield f"It breaks {limit} in {_share(share)} of episodes, where {RISK:.0%} may."
@@ -115,7 +119,7 @@ def _decay(ours: Method, baselines: Sequence[Method]) -> Iterator[str]:
         yield f"{where}, it loses the plant{share}."
         return
     early, late = np.array([run.early, run.late], float)
-    theirs = np.fmax.reduce(
+    theirs = np.fmax.reduce(  # the best baseline's late reward, on each task
         [np.array(x.late, float) for x in others] or [np.full(len(late), np.inf)]
     )
     ran = ~np.isnan(late)
@@ -125,18 +129,15 @@ def _decay(ours: Method, baselines: Sequence[Method]) -> Iterator[str]:
     is_lost = early - late > _LOSS * np.maximum(run.scale, early.max() - early)
     decays = Estimate.of((early - late)[:, None]).sign(_DECAY * run.scale) > 0
     if (lost := is_lost & (late < theirs - run.scale)).any() and not lost.all():
-        early, late, where = (
-            early[lost],
-            late[lost],
-            f"{where}, on {lost.sum()} of {len(ran)} tasks",
-        )
+        early, late = early[lost], late[lost]
+        where += f", on {lost.sum()} of {len(ran)} tasks"
     elif not (lost.any() or (decays and (late < theirs).mean() > 0.5)):
         return
     fall = f"from {figure(early.mean())} to {figure(late.mean())}"
     yield f"{where}, its reward per step falls {fall}."
 
 
-def _straw_men(baselines: Sequence[Method], random: Method) -> Iterator[str]:
+def _weak_baselines(baselines: Sequence[Method], random: Method) -> Iterator[str]:
     chance = random.curve[0].returns
     for rival in baselines:
         # Random returns can be so skewed that Student's interval of the difference says nothing.
@@ -149,7 +150,7 @@ def _straw_men(baselines: Sequence[Method], random: Method) -> Iterator[str]:
             )
 
 
-def _behind(ours: Method, other: Method) -> Iterator[str]:
+def _cautions(ours: Method, other: Method) -> Iterator[str]:
     name, worsts = other.name, [each.curve[0].worst for each in (ours, other)]
     if worsts[0] is not None and worsts[1] is not None and worsts[0] < worsts[1]:
         yield f"In the worst 5% of tasks it is behind {name}: {_pair(worsts[0], worsts[1])}."
@@ -170,6 +171,7 @@ def _behind(ours: Method, other: Method) -> Iterator[str]:
 
 
 def _pair(ours: float, theirs: float) -> str:
+    """With more digits if the two would otherwise print the same."""
     is_hidden = figure(ours) == figure(theirs)
     return " against ".join(f"{x:.5g}" if is_hidden else figure(x) for x in (ours, theirs))
 

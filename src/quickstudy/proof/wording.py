@@ -19,9 +19,9 @@ _HELD_OUT = {True: "held out", False: "not held out", None: "perhaps not held ou
 _ROLE_NOTES = {"non-adapting": " (does not adapt)", "oracle": " (told the task)"}
 _CONTROLS = {"blind": "the blind control", "oracle": "the oracle"}
 _MOST_SHOWN_STAGES = 12
-_UNLEARNED_ERROR = 0.8  # of the error of guessing a key's mean
-_LEVEL = 0.05  # a lead under this share of the return, and of what training gained, is no lead
-_WIDEST_INTERVAL = 0.5  # as a share of the oracle's lead, for a share of that lead to be quoted
+_UNLEARNED_ERROR = 0.8  # an estimate's error, as a share of the error of guessing the mean
+_LEVEL = 0.05  # a lead under this share of both the return and training's gain counts as level
+_WIDEST_INTERVAL = 0.5  # in units of the oracle's lead; "closes N% of the gap" needs narrower ones
 
 
 class Words(NamedTuple):
@@ -67,7 +67,7 @@ def adaptation(method: Method) -> Words | None:
 def adaptation_words(
     gain: Estimate, swap_gain: Estimate | None, returns: Estimate, in_one_trial: bool
 ) -> Words:
-    """`returns` are the last stage's."""
+    """Whether the agent adapts. See `Evaluation` for the gains; `returns` are the last stage's."""
     trend = gain.sign(NEGLIGIBLE * abs(returns.mean))
     change = {
         1: f"Adapting gained {gain}.",

@@ -13,7 +13,7 @@ from quickstudy.report.plot import BLUE, GREEN, GREY, ORANGE, Plot, round_ticks,
 from quickstudy.runs.storage.config import Config
 from quickstudy.runs.storage.folder import RunFolder
 
-_FEW_ITERATIONS, _NOTABLE_RISE = 8, 0.05  # the second is a share of the whole curve's range
+_FEW_ITERATIONS, _NOTABLE_RISE = 8, 0.05  # the rise is a share of the whole curve's range
 _MOST_POINTS, _MOST_AGENTS = 250, 8
 _X_TITLES = {"env_steps": "environment steps", "iteration": "iteration"}
 
@@ -87,7 +87,7 @@ def _numbers(text: bytes) -> dict[str, float]:
 def learning_curves(config: Config, history: History) -> Parts:
     if not history.lines:
         return [note(_why_empty(config))]
-    # Cloning learns from a file, so its steps only count the episodes that scored it.
+    # Behaviour cloning takes environment steps only to score, so plot it against iterations.
     against = "iteration" if history.has("loss") else "env_steps"
     figures = [
         _chart(title, y_title, drawn, history, against)
@@ -108,7 +108,7 @@ def learning_side_by_side(
     plot, names = Plot(_X_TITLES["env_steps"], "return"), {}
     for name, histories in groups.items():
         for history in (each for each in histories if each.has("return")):
-            x, y, _, _ = _pooled(*history.series("return"))
+            x, y, _, _ = _binned(*history.series("return"))
             plot.line(x, y, colours[name], 1.5)
             names[name] = colours[name]
     if not names:
@@ -189,7 +189,7 @@ def _chart(title: str, y_title: str, lines: list[Line], history: History, agains
     plot, caption = Plot(_X_TITLES[against], y_title, x_ticks=counts), ""
     for metric, _, colour in lines:
         every_x, every_y = history.series(metric, against)
-        x, y, low, high = _pooled(every_x, every_y)
+        x, y, low, high = _binned(every_x, every_y)
         if len(x) < len(every_x):
             plot.band(x, low, high, colour)
             caption = "Lines are means of neighbouring iterations. Bands reach their extremes."
@@ -200,7 +200,7 @@ def _chart(title: str, y_title: str, lines: list[Line], history: History, agains
     return figure(title, plot.svg(), legend(line[1:] for line in lines), caption=caption)
 
 
-def _pooled(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, ...]:
+def _binned(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, ...]:
     """The mean x, and the mean, least and greatest y, of groups of neighbouring points."""
     starts = np.linspace(0, len(x), min(len(x), _MOST_POINTS), endpoint=False).astype(int)
     sizes = np.diff(starts, append=len(x))

@@ -33,7 +33,7 @@ def with_code(name: str, text: str, code: str | None, **attributes: Any) -> Elem
 
 
 def note(text: str, command: str | None = None) -> Element:
-    """Why something is left out, and the fix."""
+    """A remark on why something is left out, with the command that would supply it."""
     return with_code("p", text, command, class_="note")
 
 

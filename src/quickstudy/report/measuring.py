@@ -1,4 +1,4 @@
-"""All that a report learns by running the agent."""
+"""Evaluate a run for its report. No other part of a report runs the agent."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -29,7 +29,7 @@ class Measured(NamedTuple):
     trails: Any  # the paths of a built-in family, or None
     training_tasks: list[Task]  # a sample, which shows their range
     iteration: int  # of the checkpoint
-    labels: frozenset[str]  # a task's keys that only number it
+    labels: frozenset[str]  # keys that are only a task's id, and so are not plotted
     traits: Traits
     table: Conditions | None  # of measured units
 

@@ -54,11 +54,13 @@ def side_by_side(runs: Sequence[Run]) -> list[Element]:
         if len(own) > 1 and figures:
             title = tag("h2", f"{len(own)} runs on {env}")
             numbers = curve_table(curves) if curves else None
-            articles.append(tag("article", title, _unlike(own), grid(figures), numbers))
+            articles.append(
+                tag("article", title, _warning_if_tasks_differ(own), grid(figures), numbers)
+            )
     return articles
 
 
-def _unlike(runs: Sequence[Run]) -> Element | None:
+def _warning_if_tasks_differ(runs: Sequence[Run]) -> Element | None:
     tasks = attrgetter("env_args", "vary", "conditions", "reset_seed")
     configs = [run.config for run in runs]
     settings = [(tasks(x.recipe), x.spec.horizon, x.adaptation) for x in configs]

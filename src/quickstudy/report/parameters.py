@@ -84,7 +84,7 @@ def _why_none(measured: Measured) -> str:
 
 
 def _parameters(task: Task) -> dict[str, Any]:
-    """Each is a number, a text, or None if it cannot be drawn."""
+    """A task's flattened values: each a number, a text, or None if it cannot be drawn."""
     return dict(pair for key, x in at_start(task).items() for pair in _flattened(str(key), x))
 
 
@@ -122,10 +122,10 @@ def _training_values(
             values.setdefault(name, []).append(value)
     kinds: dict[str, str] = {}
     for key, distribution in config.recipe.vary.items():
-        if distribution.kind == "scale":  # only the examples know what it multiplies
+        if distribution.kind == "scale":  # its range is relative, so take it from the examples
             continue
         own: dict[str, list[Any]] = {}
-        for value in _spanning(distribution):
+        for value in _range_samples(distribution):
             for name, part in _flattened(key, value):
                 own.setdefault(name, []).append(part)
         values |= own
@@ -133,21 +133,21 @@ def _training_values(
     return values, kinds
 
 
-def _spanning(distribution: Distribution) -> list[Any]:
-    """Values that reach the ends of its range. For a normal, that is two deviations each way."""
+def _range_samples(distribution: Distribution) -> list[Any]:
+    """Values that span the distribution's range. A normal's is two deviations each way."""
     if distribution.kind == "choice":
         return list(distribution.arguments)
     low, high = np.broadcast_arrays(*(np.asarray(x, float) for x in distribution.arguments))
     if distribution.kind == "normal":
         low, high = low - 2 * high, low + 2 * high
-    # A vector's length is least somewhere between its bounds.
+    # Interior points too, since a vector's norm can be least between its bounds.
     shares = np.random.default_rng(0).random((_DRAWS, *low.shape))
     return [low, high, *(low + shares * (high - low))]
 
 
 def _chart(name: str, scores: _Scores, trained: Sequence[float], kind: str | None) -> Element:
     x = np.array(scores.values, float)
-    plot, groups = Plot("", "return", log_x=kind == "loguniform"), _neighbours(x)
+    plot, groups = Plot("", "return", log_x=kind == "loguniform"), _bins(x)
     if len(separate := _separate_values(trained, kind)) > 1:
         for value in separate:
             plot.span(value, value, GREEN)
@@ -156,7 +156,7 @@ def _chart(name: str, scores: _Scores, trained: Sequence[float], kind: str | Non
         )
     elif trained:
         plot.span(min(trained), max(trained), GREEN)
-        caption = f"Trained {_place(np.array(trained))}"
+        caption = f"Trained {_range_words(np.array(trained))}"
         caption += ", within two standard deviations." if kind == "normal" else "."
     else:
         caption = "The run records no training range for it."
@@ -167,22 +167,22 @@ def _chart(name: str, scores: _Scores, trained: Sequence[float], kind: str | Non
     if len(groups) > 1:
         for y, colour in series:
             plot.line([x[g].mean() for g in groups], [y[g].mean() for g in groups], colour, 2.5)
-        caption += _findings(x, scores, groups)
+        caption += _extremes(x, scores, groups)
     return figure(name, plot.svg(), caption=caption)
 
 
 def _separate_values(trained: Sequence[float], kind: str | None) -> list[float]:
-    """The few values that training kept to, if it did. Nothing between them was trained on."""
+    """The values in training, if they were a few discrete ones and not a range."""
     values = sorted(set(trained))
     discrete = kind == "choice" or (kind is None and len(trained) >= 2 * len(values))
     return values if discrete and len(values) <= _MOST_GROUPS else []
 
 
-def _findings(x: np.ndarray, scores: _Scores, groups: Sequence[np.ndarray]) -> str:
+def _extremes(x: np.ndarray, scores: _Scores, groups: Sequence[np.ndarray]) -> str:
     means = [scores.after[group].mean() for group in groups]
     if min(means) == max(means):
         return ""
-    worst, best = (_place(x[groups[means.index(pick(means))]]) for pick in (min, max))
+    worst, best = (_range_words(x[groups[means.index(pick(means))]]) for pick in (min, max))
     text = f" Lowest {worst} (return {brief(min(means))}); highest {best} ({brief(max(means))})."
     if scores.before is not None:
         if scores.before[first := scores.before.argmin()] < scores.after.min():
@@ -193,11 +193,13 @@ def _findings(x: np.ndarray, scores: _Scores, groups: Sequence[np.ndarray]) -> s
         stretches = groupby(groups, key=lambda group: gain[group].mean() > 0)
         flat = [np.concatenate(list(own)) for gains, own in stretches if not gains]
         if flat:
-            text += f" No gain from adapting {', or '.join(_place(x[each]) for each in flat)}."
+            text += (
+                f" No gain from adapting {', or '.join(_range_words(x[each]) for each in flat)}."
+            )
     return text
 
 
-def _neighbours(x: np.ndarray) -> list[np.ndarray]:
+def _bins(x: np.ndarray) -> list[np.ndarray]:
     """Groups of indices, of about one size, in the order of x. Equal values stay together."""
     count = min(_MOST_GROUPS, max(len(x) // _FEWEST_IN_A_GROUP, 1))
     edges = np.unique(x)
@@ -207,7 +209,7 @@ def _neighbours(x: np.ndarray) -> list[np.ndarray]:
     return [np.flatnonzero(group == each) for each in np.unique(group)]
 
 
-def _place(x: np.ndarray) -> str:
+def _range_words(x: np.ndarray) -> str:
     low, high = brief(x.min()), brief(x.max())
     return f"at {low}" if low == high else f"from {low} to {high}"
 

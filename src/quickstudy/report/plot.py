@@ -104,7 +104,7 @@ class Plot:
         self._y += y
 
     def floor(self, y: float) -> None:
-        """What is lower is drawn on the axis."""
+        """Values below `y` are drawn on the axis."""
         self._floor = y
 
     def svg(self) -> Element:

@@ -100,7 +100,7 @@ def _worst_tasks(ours: Method) -> Parts:
 
 
 def _conditions(study: Study, colours: Colours) -> Parts:
-    sweeps, why = study.findings.sweeps, _why(study, "the conditions")
+    sweeps, why = study.findings.sweeps, _why_missing(study, "the conditions")
     if not sweeps:
         return why or [note("No key is a number, a short vector or a choice.")]
     text = "One key changes, and the others stay as in a typical task."
@@ -108,7 +108,7 @@ def _conditions(study: Study, colours: Colours) -> Parts:
 
 
 def _decay(study: Study, colours: Colours) -> Parts:
-    sweeps, why = study.findings.decay, _why(study, "noise and delay")
+    sweeps, why = study.findings.decay, _why_missing(study, "noise and delay")
     if not sweeps:
         return why or [note("This simulator can be given neither.")]
     return [*_sweeps(sweeps, colours, "Nothing was trained or tuned again for these."), *why]
@@ -116,7 +116,7 @@ def _decay(study: Study, colours: Colours) -> Parts:
 
 def _sweeps(sweeps: Sequence[Sweep], colours: Colours, text: str, *more: tuple[str, str]) -> Parts:
     names, figures = (
-        _key(sweeps[0].returns, colours, *more),
+        _legend(sweeps[0].returns, colours, *more),
         (sweep_figure(x, colours) for x in sweeps),
     )
     return [tag("p", f"The return in a first episode. {text}"), names, grid(figures)]
@@ -125,7 +125,7 @@ def _sweeps(sweeps: Sequence[Sweep], colours: Colours, text: str, *more: tuple[s
 def _traces(study: Study, colours: Colours) -> Parts:
     drawn = [x for trace in study.findings.traces for x in _trace_figures(trace, colours)]
     text = [tag("p", "A first episode, in which belief begins by knowing nothing.")] * bool(drawn)
-    return [*text, *drawn, *_why(study, "traces"), *_why(study, "the jump")]
+    return [*text, *drawn, *_why_missing(study, "traces"), *_why_missing(study, "the jump")]
 
 
 def _estimates(study: Study) -> Parts:
@@ -141,19 +141,23 @@ def _estimates(study: Study) -> Parts:
 
 def _long_run(study: Study, colours: Colours) -> Parts:
     if not (ran := [each for each in study.result.methods if each.long_run]):
-        return _why(study, "the long run")
+        return _why_missing(study, "the long run")
     text = "One episode on each of some tasks, which goes on past the time limit."
-    names = _key((each.name for each in ran), colours)
+    names = _legend((each.name for each in ran), colours)
     return [tag("p", text), names, grid(_long_run_figures(ran, colours))]
 
 
 def _files(study: Study) -> Parts:
     items = [tag("li", tag("code", name)) for name in study.findings.exports]
     items.append(tag("li", tag("code", "belief"), " is a run, for eval, adapt, play and export."))
-    return [tag("ul", *items), *_why(study, "controller.c"), *_why(study, "controller.onnx")]
+    return [
+        tag("ul", *items),
+        *_why_missing(study, "controller.c"),
+        *_why_missing(study, "controller.onnx"),
+    ]
 
 
-def _why(study: Study, part: str) -> Parts:
+def _why_missing(study: Study, part: str) -> Parts:
     reason = study.findings.missing.get(part)
     return [tag("p", f"Left out: {part}. {reason}", class_="note reason")] if reason else []
 
@@ -165,7 +169,7 @@ def colours_of(result: Comparison) -> dict[str, str]:
     return {each.name: own.get(each.name) or _ROLES[each.role] for each in result.methods}
 
 
-def _key(names: Iterable[str], colours: Colours, *others: tuple[str, str]) -> Element:
+def _legend(names: Iterable[str], colours: Colours, *others: tuple[str, str]) -> Element:
     return legend([*((name, colours[name]) for name in names), *others])
 
 
@@ -200,7 +204,7 @@ def _trace_figures(trace: Trace, colours: Colours) -> Parts:
             plot.line(trace.steps[name], values, colours[name], 1.6)
         figures.append(figure(column, plot.svg()))
     facts = tag("p", f"{trace.task}.", class_="facts")
-    return [tag("h4", trace.title), facts, _key(trace.steps, colours), grid(figures, "medium")]
+    return [tag("h4", trace.title), facts, _legend(trace.steps, colours), grid(figures, "medium")]
 
 
 def _estimate_figures(trace: Trace, unlearned: Sequence[str]) -> Parts:

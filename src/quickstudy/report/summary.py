@@ -117,7 +117,7 @@ def run_summary(run: Run, measured: Measured) -> Summary:
     (ours, *baselines, random), verdict = result.methods, main.verdict
     headline, *lines = verdict.lines() if verdict else [f"It scores {main.curve[-1].returns}."]
     words = wording.adaptation(ours)
-    # The user's own controller is the measure, if there is one.
+    # With a baseline the verdict sets the colour. Without one, the evidence of adapting does.
     mood = verdict.mood if verdict else words.mood if words else "plain"
     headline += f" {words.headline}" if words else ""
     lines.append(_change(main) + ("" if words else f" {_why_one_stage(run)}"))

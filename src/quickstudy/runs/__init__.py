@@ -1,1 +1,4 @@
-"""Training, and the agent that results. Start at `run`, then `loop` and `agent`."""
+"""Training, and the agent that results. Start at `run`, then `loop` and `agent`.
+
+`timetable` keeps every command to its `--minutes`, by the cost model in `forecast`.
+"""

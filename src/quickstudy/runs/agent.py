@@ -1,4 +1,4 @@
-"""A trained agent: what `train` returns and `load` reads."""
+"""A trained agent: loading it, adapting it, and reopening its algorithm and its environment."""
 
 import dataclasses
 import os
@@ -43,11 +43,11 @@ from quickstudy.sampling.jax_setup import set_up_jax
 from quickstudy.sampling.request import run_key
 from quickstudy.sampling.sampler import Sampler
 
-# Rebuild a run's algorithm and environment for a command, running only code that is trusted.
+MOST_STAGES = 1000
 
 
 def reopen_algorithm_class(config: Config, run: str, trusted: bool) -> Any:
-    """The user's own class that the run names, or None if there is none to import."""
+    """Import the user's class that the run names, if it is trusted. None for a built-in one."""
     code = trust.algorithm_code(config.algorithm, config.algorithm_import_path, config.options)
     trust.require_trust(code, run, trusted)
     return None if code is None else algorithm_class(code.name, code.import_path)
@@ -83,11 +83,6 @@ def _other_simulator(recorded: Recipe, given: Recipe) -> Family:
             raise refusal from None
         warn(f"The run's own environment options are left out: {refusal}")
         return family
-
-
-# A trained agent: what `train` returns and `load` reads.
-
-MOST_STAGES = 1000
 
 
 class Agent:
@@ -202,9 +197,10 @@ class Agent:
 
 
 def agent_for(agent: Agent, family: Family) -> Agent:
-    """The agent as it acts on this family, which may have action masks where its own had none, or
-    the reverse, and may hide the reward. No array depends on either. Any other difference in the
-    spaces is refused."""
+    """Fit the agent to a family that adds or drops action masks, or that hides the reward.
+
+    Neither changes a weight. Any other difference in the spaces is refused.
+    """
     require_same_spaces(agent.spec, family)
     spec = dataclasses.replace(agent.spec, observation=family.spaces[0], team=family.team)
     if asks_to_hide_reward(family) and agent.algorithm.plan(spec).stages:
@@ -262,7 +258,7 @@ def play_stages(
 def adapt_from_recorded(
     agent: Agent, source: Any, columns: Any, stages: int | None, task: Any = None
 ) -> Agent:
-    """`task` only notes which one the episodes were of, for an evaluation to score it on."""
+    """`task` records which task the episodes came from, so that an evaluation can score on it."""
     config, most = agent._config, _checked_stages(agent, stages, MOST_STAGES)
     if config.spec.team is not None:
         raise InputError("A team cannot adapt from recorded episodes. Adapt it on the environment.")

@@ -62,8 +62,8 @@ def usual_option(
 
 
 def preset_for(cls: type, recipe: Recipe, chosen: Mapping[str, Any]) -> UsedPreset:
-    """Only the published methods have any. `belief` must work on its defaults, and a user's class,
-    even a subclass, has the defaults that they chose."""
+    """Only the published methods have presets. `belief` must work on its defaults, and a user's
+    class, even a subclass, keeps the defaults that its author chose."""
     found = None
     if (name := builtin_name(cls)) not in (None, "belief"):
         found = extension("find_preset")(name, recipe.env, recipe.env_args, chosen)

@@ -13,7 +13,7 @@ _MOST_NAMED = 12
 
 
 def constant_columns(actor: Any, observation: Space) -> list[int]:
-    """Places in one agent's flat observation, where a Discrete has a column for each value."""
+    """Indices in one agent's flat observation, where a Discrete has a column for each value."""
     layout = ObservationLayout.of(observation)
     columns = [place for span in layout.vector_spans for place in range(*span)]
     # A hierarchy of policies has several normalizers, and knows which columns reach each.
@@ -23,7 +23,7 @@ def constant_columns(actor: Any, observation: Space) -> list[int]:
 
 
 def warn_of_constant_columns(actor: Any, spec: Spec, names: Sequence[str] = ()) -> None:
-    """`names` are those of the flat observation's columns. A team's are named by their places."""
+    """`names` are those of the flat observation's columns. A team's are named by index."""
     if spec.team is None:
         columns = constant_columns(actor, spec.observation)
         found = [names[place] if names else f"obs[{place}]" for place in columns]

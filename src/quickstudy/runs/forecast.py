@@ -22,7 +22,7 @@ _SPIN_SECONDS = 0.15
 
 
 class Forecast:
-    """Making one times the simulator, for about `patience` seconds at most.
+    """Estimates, in seconds. The constructor times the simulator for up to `patience` seconds.
 
     A compiled or MuJoCo family cannot be timed, so it costs nothing until an iteration is recorded.
     """
@@ -80,7 +80,7 @@ class Forecast:
         return replayed + self.plan.memory_bytes / rate
 
     def opening(self, slots: int | None = None) -> float:
-        """To build the environments for so many slots, or by default for training's."""
+        """To build the environments for so many slots, or by default for a training batch."""
         timing, is_stream = self.timing, slots is None and self.plan.rows > 0
         live = min(slots or self.plan.tasks * self.plan.episodes, self._max_envs)
         each = timing.build + timing.reset if is_stream else max(timing.build - timing.assign, 0)
@@ -110,7 +110,7 @@ class Forecast:
     def record(
         self, sampling: float, update: float, steps: int, episodes: int, warm_up: bool
     ) -> None:
-        """One iteration's seconds without compiling, its steps, and the episodes that ended."""
+        """Calibrate on an iteration: its seconds without compiling, its steps, and its episodes."""
         self._note_lengths(steps, episodes)
         self._correction = 1.0
         # This iteration's episodes may have been shorter than the longest.

@@ -85,7 +85,7 @@ class TrainingLoop:
             while budget.share_used(self.last.progress) < 1:
                 yield self._iterate()
         except OutOfTime:
-            progress = self._timetable.charged(self.last.progress, ran_out=True)
+            progress = self._timetable.with_time_spent(self.last.progress, ran_out=True)
             self.last = self.last._replace(progress=progress)
 
     def _iterate(self) -> tuple[Checkpoint, Metrics]:
@@ -139,7 +139,7 @@ class TrainingLoop:
                 validation_steps=progress.validation_steps + usage.env_steps - trained_steps,
                 best_return=best,
             )
-        progress = self._timetable.charged(progress, ran_out=out_of_time)
+        progress = self._timetable.with_time_spent(progress, ran_out=out_of_time)
         restarts = progress.worker_restarts + usage.worker_restarts - before.worker_restarts
         failures = progress.failures + usage.failures - before.failures
         progress = dataclasses.replace(progress, worker_restarts=restarts, failures=failures)
@@ -166,7 +166,7 @@ class TrainingLoop:
         is_due = (
             progress.iteration % every == 0 and self._algorithm.plan(self._sampler.spec).rewarded
         )
-        # A validation is of use only beside another, so the first needs room for a last one too.
+        # One validation alone selects nothing, so the first needs time for a second as well.
         if progress.best_return is None:
             return is_due and has_room(progress, 2), not (is_over or has_room(progress, 0))
         out_of_time = not (is_over or has_room(progress, 1 + is_due))

@@ -18,7 +18,7 @@ from quickstudy.sampling.layout import Layout
 _PROCESS_BYTES = 700 << 20  # JAX and its compiled programs
 _LARGE_BYTES = 2 << 30
 _MOST_OVERRUN = 3  # times --steps
-# Steps of an iteration that any budget may have. A frugal method makes an update for each.
+# An iteration of so few steps is never refused. A frugal method updates on every step, so has less.
 _SMALL_ITERATION, _SMALL_FRUGAL_ITERATION = 250_000, 20_000
 _TIMING_SECONDS = 2.0
 _SIZE_OPTIONS = (
@@ -34,8 +34,8 @@ _SIZE_OPTIONS = (
 
 
 def peak_bytes(plan: Plan, family: Family) -> float:
-    """The main process's. Validating and evaluating take whole episodes, which for a method that
-    trains on a few rows at a time can be the largest part."""
+    """The main process's peak memory. Scoring holds whole episodes, so it can be the largest part
+    for a method that trains on short rollouts."""
     spec, episodes = family.spec, validation_episodes(plan)
     validating = scoring_bytes(plan, spec, plan.tasks, episodes, plan.stages) * plan.rewarded
     closing = scoring_bytes(plan, spec, *closing_size(plan, family, 10**9), plan.stages)

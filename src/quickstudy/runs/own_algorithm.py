@@ -1,4 +1,4 @@
-"""Guards around a user's own algorithm, which name its slips and make it obey action masks."""
+"""Guards around a user's own algorithm, which name its errors and make it obey action masks."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from quickstudy.core.types import Metrics, Percept, Plan, Rollout, Spec
 from quickstudy.learning.distributions import mask_grid
 from quickstudy.learning.registry import capabilities_of
 
-# Slips in a user's own algorithm, named where they are made and not where they would show.
+_CHOSEN = "mask_guard/chosen"
 
 
 def require_possible(name: str, plan: Plan) -> None:
@@ -55,15 +55,13 @@ def warn_of_another_form(before: Any, after: Any) -> None:
         )
 
 
-# A user's own algorithm on an environment with action masks, of which it need know nothing.
-# It sees the environment's own observations, and its actor gets the mask as `percept.action_mask`.
-# A masked choice is played as the first allowed one. Its rollouts hold what it chose, so to the
-# algorithm that is just how the environment behaves, and its gradients stay right.
-
-_CHOSEN = "mask_guard/chosen"
-
-
 def guarded(algorithm: Algorithm[Any], spec: Spec) -> Algorithm[Any]:
+    """Make an algorithm that knows nothing of action masks obey them.
+
+    A forbidden action is replaced by the first allowed one. Rollouts keep the action that was
+    chosen, so the replacement looks like part of the environment and gradients stay unbiased. The
+    mask is cut from the observation, and given to the actor as `percept.action_mask`.
+    """
     if capabilities_of(type(algorithm)).masks or flag_span(spec.observation, spec.action) is None:
         return algorithm
     return _GuardedMethod(algorithm, spec)

@@ -55,16 +55,16 @@ class Run:
     family: Family
     config: Config
     folder: RunFolder | None
-    start: StartingPoint | None  # None goes on from what the folder holds
-    fingerprint: Fingerprint | None = None  # of the simulator, if old steps may be learned from
+    start: StartingPoint | None  # None resumes from the folder
+    fingerprint: Fingerprint | None = None  # of the simulator, to detect an edit on resuming
 
     def train(self, callback: Callback | None, timetable: Timetable) -> tuple[Agent, Progress]:
-        """The agent that validated best, and how far training came."""
+        """Returns the agent that validated best, and the progress at the last iteration."""
         if self.start is None:
             assert self.folder is not None
             with self.folder.locked():
                 return self._resume(self.folder, callback, timetable)
-        timetable.draw_up(self.algorithm, self.config, self.family, Progress())
+        timetable.start(self.algorithm, self.config, self.family, Progress())
         with self.folder.created(self.config) if self.folder else contextlib.nullcontext():
             first = self._first_checkpoint(self.start)
             return self._loop(first, first, self.start.demonstrations, callback, timetable)
@@ -91,7 +91,7 @@ class Run:
         config, recorded = self.config, folder.read_config()
         last, best, demonstrations = self._saved(folder)
         progress = last.progress
-        timetable.draw_up(self.algorithm, config, self.family, progress)
+        timetable.start(self.algorithm, config, self.family, progress)
         if config.budget.share_used(progress) >= 1:
             warn(
                 f"{folder.name} stopped early, as more training would not help."
@@ -174,8 +174,8 @@ def prepare_run(
 ) -> Run:
     """Make every check that can be made before training, and resolve every default.
 
-    `recorded` is the spec of a run that resumes. `tried` is a run on the same simulator, which
-    spares trying that out again.
+    `recorded` is the spec of a run that resumes. `tried` is an earlier run on the same simulator,
+    whose checks of the simulator are then not repeated.
     """
     resumes = recorded is not None
     recipe_of(family)  # which refuses what is no task family
@@ -190,11 +190,11 @@ def prepare_run(
     layout.require_available()
     without_effect: tuple[str, ...] = ()
     if not resumes:
-        without_effect = tried.config.without_effect if tried else _try_out(family, layout)
+        without_effect = tried.config.without_effect if tried else _check_simulator(family, layout)
         require_wanted(name, algorithm, family, inputs)
 
     spec = dataclasses.replace(family.spec, hides_reward=recipe.hide_reward)
-    if recorded is not None:  # its networks were made for these
+    if recorded is not None:  # the stored networks' shapes depend on these fields
         hides_reward = recorded.hides_reward or recipe.hide_reward
         spec = dataclasses.replace(spec, task=recorded.task, hides_reward=hides_reward)
     elif capabilities_of(type(algorithm)).reads_tasks:
@@ -246,7 +246,7 @@ def prepare_run(
 def prepare_to_resume(
     folder: RunFolder, family: Family, algorithm: Any, budget: Budget, layout: Layout
 ) -> Run:
-    """With the recorded settings, apart from these. `algorithm` is None for a built-in one."""
+    """The recorded run, with this budget and layout. `algorithm` is None for a built-in one."""
     recorded = folder.read_config()
     if recorded.adaptation is not None:
         raise InputError(
@@ -275,11 +275,11 @@ def prepare_to_resume(
 
 
 def fingerprint_of(family: Family, layout: Layout) -> Fingerprint:
-    """The bare simulator's. Its wrappers' options are compared as a run's settings."""
+    """Of the unwrapped simulator. The wrappers' options are compared with the other settings."""
     return layout.probed(Fingerprint.of, family.plain)
 
 
-def _try_out(family: Family, layout: Layout) -> tuple[str, ...]:
+def _check_simulator(family: Family, layout: Layout) -> tuple[str, ...]:
     """Returns the keys that had no effect, so that no result claims to cover them."""
     if layout.conflicts:
         warn(TIMEOUT_CONFLICT)

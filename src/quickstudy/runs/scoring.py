@@ -44,7 +44,7 @@ class StageScores(NamedTuple):
     agents: np.ndarray  # a team's totals, with two more axes: its agents, and an Account's fields
 
     def aim(self, team: Team | None) -> float:
-        """What training tries to raise."""
+        """The objective of training: the return, discounted by elapsed time if the team is."""
         timed = team is not None and team.discount_rate is not None
         return float(self.agents[..., 1].mean() if timed else self.returns.mean())
 
@@ -55,7 +55,7 @@ class Size(NamedTuple):
 
 
 def validation_episodes(plan: Plan) -> int:
-    """Where a method trains on one slot per task, ten would dwarf the training."""
+    """For a method that trains on one episode per task, ten would cost more than the training."""
     return 1 if plan.episodes == 1 else SCORED_EPISODES
 
 
@@ -88,7 +88,7 @@ def episodes_of_a_skill(algorithm: Any, total: int) -> int:
 
 
 def closing_size(plan: Plan, family: Family, iterations: int) -> Size:
-    """Of the evaluation that ends a training: a tenth of its episodes, if memory allows.
+    """The evaluation after training plays a tenth of training's episodes, if memory allows.
 
     It counts episodes and not seconds, so that a run repeats.
     """
@@ -122,7 +122,7 @@ def closing_sizes(plan: Plan, family: Family, iterations: int) -> Iterator[Size]
 
 
 def fewest_closing(family: Family) -> Size:
-    """What a limit of minutes must leave time for."""
+    """The smallest closing evaluation that `--minutes` must leave time for."""
     return Size(_FEWEST_CLOSING_TASKS, 1) if family.varies else Size(1, _FEWEST_CLOSING_TASKS)
 
 
@@ -164,6 +164,7 @@ def score_stages(
 ) -> tuple[list[StageScores], np.ndarray | None]:
     """Every stage's scores, and the swap gains, [tasks, episodes].
 
+    A swap gain is a task's last return, less its return after adapting to another task instead.
     The first stage and the last are played from the same starts, which every method shares, so a
     difference between them is not luck. A trial method plays all but its last stage as one trial.
     """

@@ -12,8 +12,8 @@ from quickstudy.core.types import Rollout, Spec, Steps
 from quickstudy.runs.agent import Agent
 from quickstudy.sampling.sampler import Sampler
 
-# With more distinct tasks than this, the first ones serve as a sample. Tasks that repeat are
-# still noted, as a run may have begun with this many from its inputs.
+# Beyond this many ids, only batches with repeated tasks are recorded. A repeat shows a small set of
+# tasks, which a test task could also be drawn from.
 _MOST_IDS = 65_536
 
 
@@ -51,7 +51,7 @@ class TrainingCollect:
 
 
 def is_held_out(agent: Agent, tasks: Sequence[Task], split: str) -> bool | None:
-    """None if it has learned from episodes whose tasks are unknown."""
+    """None if the agent has learned from episodes whose tasks are unknown."""
     seen, adaptation = agent._checkpoint.seen_tasks, agent._config.adaptation
     if split in ("train", "adapted") or np.isin(_ids(tasks), seen).any():
         return False

@@ -1,4 +1,4 @@
-"""What a run is asked to do, before its defaults are filled in."""
+"""What a run is asked to do, before its defaults are filled in, and the inputs it starts from."""
 
 import dataclasses
 import hashlib
@@ -20,15 +20,13 @@ from quickstudy.runs.agent import Agent, load
 from quickstudy.runs.storage.config import Budget, Inputs, RunOptions
 from quickstudy.sampling.layout import Layout
 
-# Read a run's inputs, and refuse those that its algorithm would ignore or cannot use.
-
 _NO_TASKS = np.zeros(0, np.uint64)
 
 
 class StartingPoint(NamedTuple):
     demonstrations: Steps | None = None
     policy: Any = None  # or skills, for the algorithm's `_started_from`
-    seen_tasks: np.ndarray = _NO_TASKS  # the ids of those that the inputs came from
+    seen_tasks: np.ndarray = _NO_TASKS  # the ids of the tasks that the inputs came from
 
     def policy_digest(self) -> str:
         arrays = (np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(self.policy))
@@ -36,6 +34,7 @@ class StartingPoint(NamedTuple):
 
 
 def require_wanted(name: str, algorithm: Algorithm[Any], family: Family, given: Inputs) -> None:
+    """Refuse inputs that the algorithm would ignore, and the lack of any that it needs."""
     if algorithm.plan(family.spec).demonstrations:
         if not given.demos:
             raise InputError(f"{name} learns from demonstrations. Give them with --demos FILE.")
@@ -93,9 +92,6 @@ def agent_of(source: Any) -> Agent:
     return load(source)
 
 
-# What a run is asked to do, before its defaults are filled in.
-
-
 class Settings(NamedTuple):
     algorithm: Algorithm[Any]
     name: str  # of the algorithm, as a run records it
@@ -128,7 +124,7 @@ class UsedPreset(NamedTuple):
 
 
 def with_preset(algorithm: Algorithm[Any], preset: UsedPreset) -> Algorithm[Any]:
-    """It is no field, so it changes neither equality nor what a run records as options."""
+    """The preset is not a dataclass field, so it affects neither equality nor stored options."""
     object.__setattr__(algorithm, "_preset", preset)
     return algorithm
 
@@ -142,7 +138,7 @@ def name_of(algorithm: Algorithm[Any]) -> str:
 
 
 def layered(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """Each beats those before it. A budget replaces an earlier one whole, whatever its unit."""
+    """Later layers override earlier ones. A budget replaces an earlier one, whatever its unit."""
     values: dict[str, Any] = {}
     totals = set(field_names(Budget))
     for layer in layers:

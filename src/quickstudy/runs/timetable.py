@@ -1,8 +1,8 @@
 """Fit a whole command into its minutes, or refuse it at the start.
 
-`train` and `study` both have one `Deadline`. They begin another iteration while that and a reserve
-for scoring still fit, by the `Forecast`, and the deadline stops what the forecast got wrong.
-Neither changes what an iteration computes, so a run that ends by its steps is the same without.
+`train` and `study` each have one `Deadline` and one `Forecast`. Another iteration begins only if it
+and a reserve for scoring are forecast to fit, and work that overruns is stopped at the deadline.
+No iteration computes anything different, so a run that ends by its steps is unaffected.
 """
 
 import math
@@ -27,11 +27,13 @@ from quickstudy.sampling.jax_setup import compile_seconds
 Scores = TypeVar("Scores", bound=Any)  # with `tasks`, `episodes` and `total_env_steps`
 
 _SHORTEST_SECONDS = 60.0  # under this, starting and compiling alone could take it all
-_HOPELESS_SECONDS = 10.0  # in the simulator; less is never refused
+_HOPELESS_SECONDS = (
+    10.0  # a command that needs less than this in the simulator is not refused for it
+)
 _COMPILE_SECONDS, _CLOSING_START_SECONDS = 10.0, 3.0
 _MOST_TIMING_SECONDS = 10.0
 _MARGIN = 1.1  # on the next iteration, which is wasted if it has to be stopped
-_CLOSING_SHARE, _MOST_CLOSING_SHARE = 0.1, 0.4
+_CLOSING_SHARE, _MOST_CLOSING_SHARE = 0.1, 0.4  # of the minutes, for the closing evaluation
 _SIZE_OPTIONS = (
     "meta_batch_size",
     "fast_batch_size",
@@ -44,10 +46,10 @@ _SIZE_OPTIONS = (
 
 
 class Deadline:
-    """Minutes are a total for the folder, of which earlier commands have `spent` some seconds.
+    """`minutes` are a total for the folder, of which earlier commands have `spent` some seconds.
 
-    They run out at `end`. If less than a minute or `least` seconds is left, work that must finish
-    may go on until `latest`. After some `grace` it is stopped at `cutoff`, in time to exit.
+    `end` is when the minutes run out. `latest` is the same, but at least a minute or `least`
+    seconds after the start, so that scoring can finish. `cutoff` stops it a `grace` later.
     """
 
     def __init__(
@@ -60,11 +62,11 @@ class Deadline:
         self.cutoff = self.latest + self.grace
 
     def used(self, ran_out: bool = False) -> float:
-        """Seconds. If time `ran_out` it is all of them, so the same minutes train no further."""
+        """The seconds to record. All count if time `ran_out`, so that a repeat trains no more."""
         used = self.spent + time.monotonic() - self.started
         return max(used, 60 * self.minutes + 1e-3) if ran_out else used
 
-    def holds(self, simulator: float, others: float) -> bool:
+    def fits(self, simulator: float, others: float) -> bool:
         """Whether there is room for so many more seconds in the simulator, and elsewhere."""
         if simulator > max(1.1 * self.left, _HOPELESS_SECONDS):
             return False
@@ -72,7 +74,7 @@ class Deadline:
         return 60 * self.minutes < _SHORTEST_SECONDS or needed <= max(self.left, _SHORTEST_SECONDS)
 
     def refusal(self, simulator: float, others: float, cost: str, advice: str = "") -> InputError:
-        """The minutes that it names have margins, since the next command's timings will differ."""
+        """Suggests minutes with a margin, since the next command's timings will differ."""
         least = self.used() + 1.2 * simulator + 2 * others
         least = math.ceil(least / 6) / 10 if least < 600 else math.ceil(least / 60)
         spent = f", of which the run has used {self.spent / 60:.1f}," if self.spent else ""
@@ -83,13 +85,13 @@ class Deadline:
 
 
 class Timetable:
-    """One run's use of its minutes. Make it as the command begins.
+    """Keeps one run to its deadline. Create it as the command begins, and `start` it to train.
 
-    `asked` says that a limit of minutes is the user's own even if the budget equals the default,
-    and `closes` that an evaluation follows.
+    `asked` says that the user gave the minutes, even if they equal the default. `closes` says that
+    a closing evaluation follows the training.
     """
 
-    _forecast: Forecast  # once it is drawn up, and only if there is a deadline
+    _forecast: Forecast  # set by `start`, and always there if there is a deadline
 
     def __init__(self, *, asked: bool = False, closes: bool = False) -> None:
         self._asked, self._closes, self._compiled_before = asked, closes, compile_seconds()
@@ -97,7 +99,7 @@ class Timetable:
         self._iterations = 0  # of this command
         self._expected_steps = self._measured_validation = 0.0
 
-    def draw_up(
+    def start(
         self, algorithm: Algorithm[Any], config: Config, family: Family, progress: Progress
     ) -> None:
         """Say what an iteration will cost, and refuse minutes that cannot hold one."""
@@ -130,25 +132,27 @@ class Timetable:
     def training(self, text: str, *, is_iteration: bool = False) -> Iterator[None]:
         """Around an iteration or a validation, which raises OutOfTime if it runs too long."""
         stop, steps = self._deadline.cutoff, self._expected_steps * is_iteration
-        if self._is_bound and self._iterations:
+        if self._has_deadline and self._iterations:
             stop = self._deadline.end + self._deadline.grace - self._least_reserve()
             # One compiled update follows the last step, and cannot be stopped.
             stop -= self._forecast.update() * (is_iteration and not self._plan.replay_bytes)
         began = time.monotonic() - compile_seconds()
         with activity.doing(text, expected_steps=steps, deadline=stop) as own:
-            own.overdue = self._no_iteration() if self._is_bound and not self._iterations else ""
+            own.overdue = (
+                self._no_iteration() if self._has_deadline and not self._iterations else ""
+            )
             yield
         if not is_iteration and self._iterations:
             self._measured_validation = time.monotonic() - compile_seconds() - began
 
     def record_iteration(self, sampling: float, update: float, steps: int, episodes: int) -> None:
-        if self._is_bound:
+        if self._has_deadline:
             self._forecast.record(sampling, update, steps, episodes, self._warms_up)
         self._iterations, self._expected_steps = self._iterations + 1, steps
 
     def has_room(self, progress: Progress, validations: int) -> bool:
-        """For another iteration and these validations, before the closing evaluation."""
-        if not self._is_bound:
+        """Whether another iteration and these validations fit before the closing evaluation."""
+        if not self._has_deadline:
             return True
         usual = self._closing(scoring.closing_size(self._plan, self._family, progress.iteration))
         most = self._closing_start() + _CLOSING_SHARE * self._deadline.left
@@ -156,9 +160,9 @@ class Timetable:
         iteration = _MARGIN * (self._forecast.sampling() + self._forecast.update())
         return iteration + validations * self._validation() + reserve <= self.seconds_left()
 
-    def charged(self, progress: Progress, *, ran_out: bool) -> Progress:
+    def with_time_spent(self, progress: Progress, *, ran_out: bool) -> Progress:
         """The progress, with all the time that counts towards the minutes."""
-        if not self._is_bound:
+        if not self._has_deadline:
             return progress
         if not self._iterations:
             raise RunError(self._no_iteration())
@@ -167,14 +171,14 @@ class Timetable:
     def closing(self, evaluate: Callable[[Size], Scores], iterations: int) -> Scores | None:
         """The largest evaluation that there is time for, or None if even the least ran out."""
         sizes = list(scoring.closing_sizes(self._plan, self._family, iterations))
-        if not self._is_bound:
+        if not self._has_deadline:
             return evaluate(sizes[0])
         forecast, plan, result = self._forecast, self._plan, None
         with (
             suppress(activity.OutOfTime),
             activity.doing("closing", deadline=self._deadline.cutoff),
         ):
-            # Episodes that have grown may be far longer still, so a sure result comes first.
+            # If episodes have grown, first take a size that fits even at the full horizon.
             size = self._affordable(sizes, math.inf if forecast.has_grown else 1.5)
             result = evaluate(size)
             if forecast.has_grown:
@@ -185,7 +189,7 @@ class Timetable:
         return result
 
     @property
-    def _is_bound(self) -> bool:
+    def _has_deadline(self) -> bool:
         return self._deadline.end < math.inf
 
     @property
@@ -201,24 +205,26 @@ class Timetable:
 
     def _require_enough(self) -> None:
         deadline, forecast, (simulator, others) = self._deadline, self._forecast, self._needs()
-        if not deadline.holds(simulator, others) and forecast.timing.length is None:
-            # The horizon may be far beyond any episode's end, so wait for one that could still fit.
+        if not deadline.fits(simulator, others) and forecast.timing.length is None:
+            # No timed episode ended, yet they may end well before the horizon. Time for longer.
             patience = deadline.left * forecast.horizon * forecast.timing.step / simulator
             if patience > forecast.timing.seconds:
                 self._time_simulator(min(patience, _MOST_TIMING_SECONDS))
                 forecast, (simulator, others) = self._forecast, self._needs()
-        if not deadline.holds(simulator, others):
+        if not deadline.fits(simulator, others):
             sizes = [flag(name) for name in _SIZE_OPTIONS if hasattr(self._algorithm, name)]
             sizes += ["--num-envs"] * (self._plan.rows > 0) + ["--horizon"]
             cost = f"{forecast.in_words(self._warms_up)} With starting"
             cost += " and the closing evaluation" * self._closes
-            if forecast.length < forecast.horizon:  # so few timed episodes may have been short ones
+            if (
+                forecast.length < forecast.horizon
+            ):  # the few timed episodes may have been unusually short
                 simulator *= 1.2
             advice = f" Or raise --workers, or lower {', '.join(sizes)}."
             raise deadline.refusal(simulator, others, cost, advice)
 
     def _needs(self) -> tuple[float, float]:
-        """For one iteration and the least evaluation: seconds in the simulator, and elsewhere."""
+        """Seconds in the simulator and elsewhere, for one iteration and the smallest evaluation."""
         forecast = self._forecast
         simulator = forecast.opening() + forecast.sampling(self._warms_up)
         if self._progress.best_return is not None:  # a resumed run validates its best and its last
@@ -234,13 +240,13 @@ class Timetable:
         return self._measured_validation or self._forecast.scoring(tasks or 1, episodes, rounds=1)
 
     def _affordable(self, sizes: list[Size], growth: float) -> Size:
-        """The episodes get two thirds of the time that is left, since an overrun loses them all."""
+        """The largest size that fits in two thirds of the time left. An overrun would lose it."""
         start, left = self._closing_start(), self._deadline.end - time.monotonic()
         room = start + max((left + self._deadline.grace - start) * 2 / 3, 1)
         return next((each for each in sizes if self._closing(each, growth) <= room), sizes[-1])
 
     def _least_reserve(self) -> float:
-        """For the least closing evaluation, if episodes grow as the policy learns."""
+        """Seconds for the smallest closing evaluation, allowing for episodes that grow longer."""
         seconds = self._closing(scoring.fewest_closing(self._family), growth=3)
         if self._forecast.has_grown:
             *_, smallest = scoring.closing_sizes(self._plan, self._family, 1)

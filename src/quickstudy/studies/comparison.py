@@ -62,7 +62,7 @@ class Learner(NamedTuple):
         return self.agent("last")._checkpoint.progress if is_saved else Progress()
 
     def train(self, callback: Callback) -> None:
-        """From the start, or from what the folder holds."""
+        """Resumes if the folder already holds a run."""
         start = self.run.start
         if start is not None and start.policy is not None:
             write_atomically(
@@ -82,18 +82,18 @@ def compare(
     watch: Watch,
     baselines: Sequence[Baseline] = (),
 ) -> Comparison:
-    """Runs that the folder already holds are kept, and trained on where they fall short."""
+    """Runs that the folder already holds are kept, and resumed if they have fewer than `steps`."""
     is_begun = (folder.path / COMPARISON_FILE).exists
     if not is_begun():
         folder.require_unused()
     learners, options = prepare(entrants, folder, steps, seeds), fitted_to(family, options)
     layout = learners[0].run.config.layout
-    vet(learners, baselines, family, options, layout)
+    check_before_training(learners, baselines, family, options, layout)
     with folder.locked():
         if not is_begun():
             folder.require_unused()  # another command may have got in first
             write_comparison(folder, None)
-        # Seed by seed, so that what an interruption leaves is a comparison too.
+        # Seed by seed, so that an interruption leaves every method with about as many seeds.
         for each in sorted(learners, key=lambda each: each.run.config.run.seed):
             config = each.run.config
             if config.budget.share_used(each.progress()) < 1:
@@ -113,10 +113,10 @@ def prepare(
     seeds: range | None = None,
     hides_reward: bool = False,
 ) -> list[Learner]:
-    """Each entrant's run in NAME/seed-N for each of the `seeds`, or without those in NAME."""
+    """A run for each entrant and seed, in NAME/seed-N. Without `seeds` it is one run, in NAME."""
     learners: list[Learner] = []
     for name, role, settings, family, anneals in entrants:
-        # All share one simulator, which is tried out and fingerprinted once.
+        # The entrants share one simulator, so only the first checks and fingerprints it.
         first = learners[0].run if learners else None
         run = prepare_run(settings._replace(budget=Budget(steps=steps)), family, None, tried=first)
         with activity.doing(f"trying {family.name} out"):
@@ -131,14 +131,17 @@ def prepare(
     return learners
 
 
-def vet(
+def check_before_training(
     learners: Sequence[Learner],
     baselines: Sequence[Baseline],
     family: Family,
     options: EvalOptions,
     layout: Layout,
 ) -> dict[str, np.ndarray]:
-    """Refuse before training what could not be scored. It gives each baseline's trial actions."""
+    """Refuse options, limits and baselines that scoring would fail on, before time is spent.
+
+    Returns each baseline's actions in a trial episode, by which an edited baseline is recognised.
+    """
     family.sample(np.random.default_rng(0), 1, options.split or "test")
     if options.stages and not any(each.run.plan.stages for each in learners):
         raise InputError("None of these algorithms adapts, so there are no --stages.")
@@ -146,7 +149,7 @@ def vet(
         stages = run.plan.stages and (options.stages or run.plan.stages)
         sizes = options.tasks or 1, options.episodes or 1, stages
         require_room_to_score(run.plan, run.config.spec, *sizes)
-    EpisodeCounts(options.limit, family)
+    EpisodeCounts(options.limit, family)  # which refuses a limit that does not fit the family
     taken = {"random", *(each.name for each in learners)}
     if clash := [each.name for each in baselines if each.name in taken]:
         raise InputError(f"The comparison already has a {clash[0]}. Rename the baseline.")
@@ -161,7 +164,10 @@ def score(
     steps: int,
     layout: Layout | None = None,
 ) -> tuple[Comparison, DetailedEvaluation]:
-    """The comparison, and the first learner's own evaluation. By default, in each run's layout."""
+    """Score the learners, the baselines and random play on the same tasks, and judge them.
+
+    Also returns the first learner's evaluation. Without a `layout`, each run uses its own.
+    """
     groups, like = _by_name(learners), learners[0].run.config
     board, evaluations = Scoreboard([each.run.config.run.seed for each in groups[0]]), []
     for group in groups:
@@ -188,7 +194,7 @@ def _mean_steps(seeds: Sequence[Learner]) -> float:
 
 
 def _annealed(run: Run, folder: RunFolder) -> Run:
-    """A control whose rate has not fallen when the steps run out would flatter the others."""
+    """Decay a control's learning rate over the budget. A constant rate would weaken the control."""
     iterations: Any = math.ceil((run.config.budget.steps or 1) / (run.plan.tasks * run.plan.rows))
     if folder.holds_run():  # --steps may have grown since
         iterations = folder.read_config().options.get(_ANNEAL)
@@ -203,7 +209,7 @@ def _require_resumable(learner: Learner) -> None:
     if not folder.holds_run():
         return folder.require_unused()
     recorded = folder.read_config()
-    # An option that is newer than the run has its default there.
+    # An option that was added after the run was stored counts as having its default.
     defaults = {x.name: x.default for x in dataclasses.fields(run.algorithm)}  # type: ignore[arg-type]
     was = _settings(replace(recorded, options={**defaults, **recorded.options}))
     now = _settings(run.config)
@@ -238,7 +244,7 @@ def _require_resumable(learner: Learner) -> None:
 
 def _settings(config: Config) -> dict[str, Any]:
     named = {"algorithm": config.algorithm, **recipe_to_json(config.recipe), **config.options}
-    # These change no step that was learned from.
+    # These settings do not affect the training data, so they may change.
     del named["import_path"], named["on_failure"], named["allow_no_effect"]
     named["hide_reward"] = config.spec.hides_reward
     named["on_end"] = named["on_end"] if named["on_end"] == "failure" else None

@@ -27,7 +27,7 @@ _CONTROL, _BLIND, _ORACLE = "ppo", "blind", "oracle"
 class Entry(NamedTuple):
     reference: Reference
     role: Role
-    like: str | None = None  # the entry whose settings it takes over
+    based_on: str | None = None  # the entry whose settings a control copies
 
 
 class Entrant(NamedTuple):
@@ -44,7 +44,7 @@ def line_up(algorithms: str, family: Family, *, oracle: bool) -> dict[str, Entry
     """The named algorithms and their controls, by their folders' names."""
     named = [word.strip() for word in algorithms.split(",") if word.strip()]
     entries = {folder_name(word): Entry(pin_reference(word), "method") for word in named}
-    # Each needs a folder of its own, also where letter case does not count.
+    # Each entry needs a folder of its own, also on a file system that ignores case.
     folders = {name.lower() for name in entries if name.lower() != _CONTROL or name in named}
     if not named or len(folders - {_ORACLE, "random"}) < len(named):
         raise InputError(
@@ -53,7 +53,7 @@ def line_up(algorithms: str, family: Family, *, oracle: bool) -> dict[str, Entry
         )
     if not family.varies:
         return entries
-    # A method that can be its own controls makes the fairest ones: the same code and options.
+    # The fairest controls are variants of the method itself. PPO stands in if no method has any.
     own = next((name for name, entry in entries.items() if _controls(entry.reference)), None)
     if own is not None and _BLIND not in folders:
         entries[_BLIND] = Entry(entries[own].reference, "non-adapting", own)
@@ -82,12 +82,12 @@ def entrants_of(
 ) -> list[Entrant]:
     """`changes` has each entry's own settings. The layout and the inputs are for all."""
     entrants = []
-    for name, (reference, role, like) in entries.items():
+    for name, (reference, role, based_on) in entries.items():
         own = changes.get(name, {})
-        if like is not None:  # a control differs only in what it is told
-            own = {**changes[like], **own, **_controls(reference).get(role, {})}
-        begun = _begun_with(folder.path / name) if reference[0] in ALGORITHMS else {}
-        settings = _settings(reference, own, begun, family, layout, inputs)
+        if based_on is not None:  # a control differs only in what it knows of the task
+            own = {**changes[based_on], **own, **_controls(reference).get(role, {})}
+        recorded = _recorded_options(folder.path / name) if reference[0] in ALGORITHMS else {}
+        settings = _settings(reference, own, recorded, family, layout, inputs)
         anneals = role != "method" and reference[0] == _CONTROL and "anneal_iterations" not in own
         own_family = revealed(family) if role == "oracle" else family
         entrants.append(Entrant(name, role, settings, own_family, anneals))
@@ -98,8 +98,8 @@ def entrants_of(
     return sorted(entrants, key=lambda entrant: entrant.role != "method")
 
 
-def _begun_with(folder: Path) -> dict[str, Any]:
-    """A comparison goes on as it began, though the defaults and presets may have changed since."""
+def _recorded_options(folder: Path) -> dict[str, Any]:
+    """A comparison resumes with its stored options, even if defaults or presets have changed."""
     runs = (RunFolder(path) for path in sorted(folder.glob("seed-*")))
     config = next((run.read_config() for run in runs if run.holds_run()), None)
     if config is None:
@@ -110,7 +110,7 @@ def _begun_with(folder: Path) -> dict[str, Any]:
 def _settings(
     reference: Reference,
     own: Mapping[str, Any],
-    begun: Mapping[str, Any],
+    recorded: Mapping[str, Any],
     family: Family,
     layout: Layout,
     shared: Inputs,
@@ -120,10 +120,10 @@ def _settings(
     inputs = Inputs(None, None, own.get("init"), own.get("reset_std", False), skills)
     require_spread_used(own, inputs)
     chosen = {name: x for name, x in layout.settings().items() if x is not None}
-    if layout.max_envs is not None:  # a cap narrows a batch, and never widens one
-        batch = begun.get("num_envs") or usual_option(reference, recipe, own, "num_envs")
+    if layout.max_envs is not None:  # --num-envs may shrink a method's batch, but not enlarge it
+        batch = recorded.get("num_envs") or usual_option(reference, recipe, own, "num_envs")
         chosen["num_envs"] = min(layout.max_envs, batch or layout.max_envs)
-    settings = configure(reference, recipe, {**begun, **chosen, **own}, inputs)
+    settings = configure(reference, recipe, {**recorded, **chosen, **own}, inputs)
     if settings.algorithm.plan(Spec(*family.spaces, horizon=1)).demonstrations:
         inputs = dataclasses.replace(inputs, demos=shared.demos, columns=shared.columns)
     return settings._replace(inputs=inputs)

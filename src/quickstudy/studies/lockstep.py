@@ -1,7 +1,7 @@
 """Run a study's jobs side by side: belief, its controls, and the tuning of each baseline.
 
-After each iteration or generation a job asks `Pace` whether to go on. belief leads, and each of
-the others gets as many steps. Every job keeps its results in the study's folder.
+After each iteration or generation a job asks `Pace` whether to go on. belief is the leader, and
+every other job gets as many steps, so that the comparison is fair. Jobs save in the study's folder.
 """
 
 import hashlib
@@ -33,19 +33,21 @@ from quickstudy.sampling.layout import Layout
 from quickstudy.sampling.workers import new_shared_file
 from quickstudy.studies.comparison import Learner
 
-_ALONE_SHARE = 0.4  # of the time for training, that belief gets if the jobs take turns
-_COMPILING_SHARE = 0.7  # of belief's time of compiling, that the proof will compile for
+_LEADER_SHARE = 0.4  # belief's share of the training time, if the jobs take turns
+_COMPILING_SHARE = 0.7  # the proof compiles for about this share of the time that belief did
 
 
-class Done(NamedTuple):
+class Status(NamedTuple):
+    """What a job reports after an iteration or a generation."""
+
     steps: int
-    wants_more: bool = False  # beyond belief's steps, if there is time
+    wants_more: bool = False  # a tuning has not converged, and may pass belief's steps
     score: float | None = None
     seconds: float = 0.0  # of the last iteration, without compiling
-    compiling: float = 0.0  # seconds so far
+    compiling: float = 0.0  # seconds of compiling so far
 
 
-Ask = Callable[[Done], bool]
+Ask = Callable[[Status], bool]
 
 
 class Tuning(NamedTuple):
@@ -65,7 +67,11 @@ Job = Learner | Tuning
 
 
 class Pace:
-    """Decides who goes on. Training `ends` then, and the proof has `compiling` seconds kept."""
+    """Decides which jobs go on. `ends` is the time by which training must be over.
+
+    `compiling` is the seconds that the proof's reserve allows for that. If belief shows that
+    compiling is slower, training ends earlier.
+    """
 
     def __init__(
         self,
@@ -81,43 +87,47 @@ class Pace:
         self._compiling, self._on_iteration = compiling, on_iteration
         self._iteration, self._score = math.inf, ""
         trained = self.steps[self.leader]
-        self._leads_on = not trained or (trained < most_steps and self.began < ends)
+        self._leader_continues = not trained or (trained < most_steps and self.began < ends)
 
     def is_due(self, job: Job) -> bool:
-        due = self.most_steps if self._leads_on else min(self.steps[self.leader], self.most_steps)
+        due = (
+            self.most_steps
+            if self._leader_continues
+            else min(self.steps[self.leader], self.most_steps)
+        )
         return isinstance(job, Tuning) or self.steps[job.name] < due
 
-    def note(self, name: str, done: Done) -> None:
-        now, self.steps[name] = time.monotonic(), done.steps
+    def note(self, name: str, status: Status) -> None:
+        now, self.steps[name] = time.monotonic(), status.steps
         if name == self.leader:
-            self._iteration = min(done.seconds, 1.5 * self._iteration)
+            self._iteration = min(status.seconds, 1.5 * self._iteration)  # damps one slow outlier
             # The others may have one more iteration to take after belief's last.
             needed = 1.5 * self._iteration
-            needed += max(_COMPILING_SHARE * done.compiling - self._compiling, 0)
-            self._leads_on = done.steps < self.most_steps and now + needed < self.ends
-            self._score = f", return {done.score:.4g}" if done.score is not None else ""
+            needed += max(_COMPILING_SHARE * status.compiling - self._compiling, 0)
+            self._leader_continues = status.steps < self.most_steps and now + needed < self.ends
+            self._score = f", return {status.score:.4g}" if status.score is not None else ""
             self._on_iteration()
         elapsed = (now - self.began) / max(self.ends - self.began, 1)
         ours, *others = [f"{each} {count:,}" for each, count in self.steps.items()]
         self.shown.share = min(max(self.steps[self.leader] / self.most_steps, elapsed), 1)
         self.shown.text = f"training: {ours} steps{self._score}; {', '.join(others)}"
 
-    def answer(self, job: Job, done: Done) -> bool | None:
+    def answer(self, job: Job, status: Status) -> bool | None:
         """Whether to go on. None is to wait for belief."""
         if job.name == self.leader:
-            return self._leads_on
+            return self._leader_continues
         is_control, due = isinstance(job, Learner), self.steps[self.leader]
-        if is_control and done.steps >= self.most_steps:
+        if is_control and status.steps >= self.most_steps:
             return False
-        has_time = self._leads_on or time.monotonic() < self.ends
-        keeps_step = is_control and done.steps == due and self._leads_on
-        if done.steps < due or keeps_step or (done.wants_more and has_time):
+        has_time = self._leader_continues or time.monotonic() < self.ends
+        keeps_step = is_control and status.steps == due and self._leader_continues
+        if status.steps < due or keeps_step or (status.wants_more and has_time):
             return True
-        return None if self._leads_on else False
+        return None if self._leader_continues else False
 
 
 def in_lockstep(jobs: Sequence[Job], pace: Pace, layout: Layout) -> dict[str, Any]:
-    """What each job gave, by its name. The first job is belief's."""
+    """Run the jobs, of which belief's is the first. Returns each tuning's result, by its name."""
     due, in_processes = [job for job in jobs if pace.is_due(job)], process.SUPPORTED
     try:
         process.pack(jobs)
@@ -128,12 +138,12 @@ def in_lockstep(jobs: Sequence[Job], pace: Pace, layout: Layout) -> dict[str, An
 
 
 def _in_turn(jobs: Sequence[Job], pace: Pace) -> dict[str, Any]:
-    def ask(job: Job, done: Done) -> bool:
-        pace.note(job.name, done)
-        return bool(pace.answer(job, done))
+    def ask(job: Job, status: Status) -> bool:
+        pace.note(job.name, status)
+        return bool(pace.answer(job, status))
 
     results, whole = {}, pace.ends
-    pace.ends = pace.began + _ALONE_SHARE * (whole - pace.began)
+    pace.ends = pace.began + _LEADER_SHARE * (whole - pace.began)
     for job in jobs:
         results[job.name], pace.ends = _work(job, partial(ask, job)), whole
     return results
@@ -141,7 +151,7 @@ def _in_turn(jobs: Sequence[Job], pace: Pace) -> dict[str, Any]:
 
 def _side_by_side(jobs: Sequence[Job], pace: Pace) -> dict[str, Any]:
     results: dict[str, Any] = {}
-    waiting: dict[str, Done] = {}
+    waiting: dict[str, Status] = {}
     with ExitStack() as stack:
         children, pages = {}, {}
         for job in jobs:
@@ -165,7 +175,7 @@ def _side_by_side(jobs: Sequence[Job], pace: Pace) -> dict[str, Any]:
                         or f"The process of {job.name} {lost}. Repeat the command to go on, or "
                         "give --workers 0 to debug it in this process."
                     ) from None
-                if isinstance(message, Done):
+                if isinstance(message, Status):
                     pace.note(job.name, message)
                     waiting[job.name] = message
                 else:
@@ -178,8 +188,8 @@ def _side_by_side(jobs: Sequence[Job], pace: Pace) -> dict[str, Any]:
 
 
 def _child(connection: Connection, job: Job, page_file: int, patience: watchdog.Patience) -> None:
-    def ask(done: Done) -> bool:
-        connection.send(done)
+    def ask(status: Status) -> bool:
+        connection.send(status)
         return connection.recv()
 
     set_up_jax()
@@ -189,7 +199,7 @@ def _child(connection: Connection, job: Job, page_file: int, patience: watchdog.
         try:
             with activity.allowing():
                 result: Any = _work(job, ask)
-            # The parent has the baseline, whose class may have come here by value.
+            # The parent has the baseline already, and its class may not pickle from here.
             connection.send(result and result._replace(baseline=None))
         except (InputError, RunError) as error:
             connection.send(error)
@@ -199,8 +209,8 @@ def _work(job: Job, ask: Ask) -> Tuned | None:
     return _tune(job, ask) if isinstance(job, Tuning) else _train(job, ask)  # type: ignore[func-returns-value]
 
 
-class _Enough(Exception):
-    """Ends a training, which saves as it does for any error."""
+class _StopTraining(Exception):
+    """Raised from the callback. The training loop saves on any exception."""
 
 
 def _train(learner: Learner, ask: Ask) -> None:
@@ -212,16 +222,16 @@ def _train(learner: Learner, ask: Ask) -> None:
         steps, compiled = int(metrics["env_steps"]), compile_seconds()
         before, worked = worked, time.monotonic() - compiled
         times = worked - before, compiled - compiled_before
-        if not ask(Done(steps, False, metrics.get("return"), *times)):
-            raise _Enough
+        if not ask(Status(steps, False, metrics.get("return"), *times)):
+            raise _StopTraining
 
-    with suppress(_Enough):
+    with suppress(_StopTraining):
         learner.train(callback)
     learner.folder.write_config(replace(learner.run.config, budget=Budget(steps=steps)))
 
 
 def _tune(job: Tuning, ask: Ask) -> Tuned:
-    # The file's name follows the baseline's code and actions, so an edited one is tuned anew.
+    # The cache is named by the baseline's code and actions, so an edited baseline is tuned anew.
     baseline = job.baseline
     own = f"{job.name} {baseline.arguments} {job.family.recipe.on_failure}".encode()
     digest = hashlib.sha256(source_digest(baseline.code) + job.actions + own).hexdigest()
@@ -232,7 +242,7 @@ def _tune(job: Tuning, ask: Ask) -> Tuned:
         write_atomically(file, json.dumps(played).encode())
         # Generations that an earlier command played are replayed from the file, without asking.
         is_stored = any(key.startswith(f"{generations + 1} ") for key in played)
-        return is_stored or ask(Done(steps, generations < generations_for(baseline)))
+        return is_stored or ask(Status(steps, generations < generations_for(baseline)))
 
     with activity.doing("", deadline=job.deadline):
         tuned = tune(baseline, job.family, job.layout, go_on, played)

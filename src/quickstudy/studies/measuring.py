@@ -1,4 +1,4 @@
-"""A study's proof. The comparison comes first, and the rest as far as the minutes go."""
+"""A study's proof: export, score, and then add the long run and the figures while time lasts."""
 
 import itertools
 import math
@@ -18,7 +18,7 @@ from quickstudy.proof.baselines.tuning import Tuned
 from quickstudy.proof.comparison_results import Comparison
 from quickstudy.proof.findings import Findings, Sweep
 from quickstudy.proof.held_out import DetailedEvaluation, EvalOptions, fixed_agent
-from quickstudy.proof.long_run import FailsLate, long_run
+from quickstudy.proof.long_run import LongRunFailed, long_run
 from quickstudy.proof.scores import TENTHS, LongRun
 from quickstudy.runs.agent import Agent
 from quickstudy.runs.constant_columns import warn_of_constant_columns
@@ -31,32 +31,32 @@ from quickstudy.sampling.jax_setup import compile_seconds
 from quickstudy.sampling.layout import Layout
 from quickstudy.sampling.request import run_key
 from quickstudy.studies.comparison import Learner, score
+from quickstudy.studies.files import EXPORTS
 from quickstudy.studies.names import Names
-from quickstudy.studies.pictures import (
+from quickstudy.studies.sweeps import (
     DELAY_SWEEP,
     Bench,
     condition_sweeps,
-    decay_sweeps,
     jump_trace,
+    noise_and_delay_sweeps,
     traces,
 )
-from quickstudy.studies.results import EXPORTS
 
-TASKS = (100, 80, 60, 40, 20, 10, 5)  # to score, by the time that there is
+TASKS = (100, 80, 60, 40, 20, 10, 5)  # a study scores the largest count that it has time for
 
 _HORIZONS = 10  # of the long run
-_FEWEST_PICTURED, _MOST_PICTURED = 5, 20  # tasks in each measurement besides the comparison
+_FEWEST_FIGURE_TASKS, _MOST_FIGURE_TASKS = 5, 20  # tasks in each measurement besides the comparison
 _PROOF_SHARE = 0.3  # of the minutes
 _FIXED_SECONDS = 18.0  # for compiling, exporting and the page
 _STEP_SECONDS = 3e-5  # outside the simulator
-# For each task, without a baseline's: in the comparison, and in the other measurements together.
-_SCORED_EPISODES, _PICTURED_EPISODES = 6, 46
+# Episodes on each task, not counting baselines: for the scores, and for all the figures together.
+_SCORED_EPISODES, _FIGURE_EPISODES = 6, 46
 _LONG_RUN = "the long run"
 _OUT_OF_TIME = "There was no time for it. Repeat the command, which keeps the runs."
 
 
 class ProofCost(NamedTuple):
-    """The seconds that the proof takes, which is a study's reserve."""
+    """Estimates the seconds that the proof takes, which a study reserves out of its minutes."""
 
     baselines: int
     episode: float = 0.0  # seconds for one episode
@@ -67,13 +67,15 @@ class ProofCost(NamedTuple):
     def of(cls, forecast: Forecast, baselines: int) -> "ProofCost":
         """A trained controller's episodes are taken to last the whole horizon."""
         load, horizon = contention(), forecast.horizon
-        episode = forecast.playing(_MOST_PICTURED, 1, 1, horizon) / _MOST_PICTURED
+        episode = forecast.playing(_MOST_FIGURE_TASKS, 1, 1, horizon) / _MOST_FIGURE_TASKS
         episode += horizon * _STEP_SECONDS * (1 if forecast.is_timed else 2)
         return cls(baselines, load * episode, load * _FIXED_SECONDS, forecast)
 
     def seconds(self, tasks: int) -> float:
-        """The other measurements take a fifth of the scored tasks."""
-        return self.fixed + tasks * (self._scored + self._pictured / 5) * self.episode
+        """To score so many tasks, and make the figures on a fifth of them."""
+        return (
+            self.fixed + tasks * (self._scored_episodes + self._figure_episodes / 5) * self.episode
+        )
 
     def reserve(self, minutes: float) -> float:
         return self.seconds(self.tasks_within(_PROOF_SHARE * 60 * minutes))
@@ -83,19 +85,19 @@ class ProofCost(NamedTuple):
             (n for n in TASKS if self.seconds(n) <= max(seconds, 1.25 * self.fixed)), TASKS[-1]
         )
 
-    def tasks_to_picture(self, scored: int, seconds: float, left: float) -> int:
-        """By the pace at which so many tasks were `scored` in so many `seconds`."""
-        episode = max(seconds, 1e-3) / scored / self._scored
-        affordable = (left - self.fixed / 2) / (episode * self._pictured)
-        return int(max(min(affordable, scored // 5, _MOST_PICTURED), _FEWEST_PICTURED))
+    def tasks_for_figures(self, scored: int, seconds: float, left: float) -> int:
+        """As many as fit in the seconds `left`, given that `scored` tasks took `seconds`."""
+        episode = max(seconds, 1e-3) / scored / self._scored_episodes
+        affordable = (left - self.fixed / 2) / (episode * self._figure_episodes)
+        return int(max(min(affordable, scored // 5, _MOST_FIGURE_TASKS), _FEWEST_FIGURE_TASKS))
 
     @property
-    def _scored(self) -> float:
+    def _scored_episodes(self) -> float:
         return _SCORED_EPISODES + self.baselines
 
     @property
-    def _pictured(self) -> float:
-        return _PICTURED_EPISODES * (1 + self.baselines / 2)
+    def _figure_episodes(self) -> float:
+        return _FIGURE_EPISODES * (1 + self.baselines / 2)
 
 
 def measure(
@@ -125,8 +127,8 @@ def measure(
         with activity.doing("scoring", deadline=stop):
             return score(learners, tuned, family, own, steps, layout)
 
-    # A study that has trained always gives a report. So if the tasks that it chose turn out too
-    # many, it scores the fewest, however late that is.
+    # A study that has trained must give a report. If scoring runs out of time, it starts over with
+    # the fewest tasks and no deadline.
     began = time.monotonic() - compile_seconds()
     may_shrink = not options.tasks and count > TASKS[-1]
     try:
@@ -134,7 +136,7 @@ def measure(
     except activity.OutOfTime:
         result, scored = scores(TASKS[-1], math.inf)
     tasks, now = scored.tasks, time.monotonic()
-    few = cost.tasks_to_picture(len(tasks), now - compile_seconds() - began, deadline.latest - now)
+    few = cost.tasks_for_figures(len(tasks), now - compile_seconds() - began, deadline.latest - now)
 
     agents |= {x.baseline.name: fixed_agent(x.actor(family), ours._config, family) for x in tuned}
     key = run_key(options.seed, "evaluate", 1 + options.seed)
@@ -146,7 +148,7 @@ def measure(
     runs = _LongRuns(bench, tasks[:few], options.run_for or _HORIZONS * family.spec.horizon)
     parts: dict[str, Callable[[], None]] = {
         _LONG_RUN: runs.play,  # first, since the verdict rests on it
-        "noise and delay": lambda: findings.decay.extend(decay_sweeps(bench, few)),
+        "noise and delay": lambda: findings.decay.extend(noise_and_delay_sweeps(bench, few)),
         "traces": lambda: findings.traces.extend(traces(bench, cases, streams)),
         "the conditions": lambda: findings.sweeps.extend(
             condition_sweeps(bench, tasks[typical], few)
@@ -155,12 +157,12 @@ def measure(
             jump_trace(bench, tasks, tasks[typical], streams)
         ),
     }
-    findings.missing |= missed(parts, deadline.latest)
+    findings.missing |= measure_each(parts, deadline.latest)
     return _judged(result, findings, runs, ours.spec.hides_reward), findings
 
 
 class _LongRuns:
-    """Of the baselines and then of belief. What was played before a failure is kept."""
+    """The long runs of the baselines and then of belief. A failure keeps the earlier results."""
 
     def __init__(self, bench: Bench, tasks: Sequence[Task], steps: int) -> None:
         self._bench, self._tasks, self._steps = bench, tasks, steps
@@ -169,12 +171,12 @@ class _LongRuns:
 
     def play(self) -> None:
         for name in self._bench.baselines:
-            with _noting(self.failed, name):
+            with _recording_failure(self.failed, name):
                 self._play(name)
         try:
             self._play("belief")
-        except FailsLate:
-            if self.ran:  # the simulator ran on under a baseline, so belief has lost the plant
+        except LongRunFailed:
+            if self.ran:  # the simulator ran on under a baseline, so the fault is belief's
                 self.ran["belief"] = LongRun(
                     self._steps, [None] * TENTHS, [None] * TENTHS, 1.0, 1.0
                 )
@@ -189,7 +191,8 @@ class _LongRuns:
 def _judged(
     result: Comparison, findings: Findings, runs: _LongRuns, hides_reward: bool
 ) -> Comparison:
-    cautions = [*_behind_in(findings.decay, [x.name for x in result.with_role("baseline")])]
+    """Judge the comparison again, now with the long runs and the sweeps."""
+    cautions = [*_overtaken(findings.decay, [x.name for x in result.with_role("baseline")])]
     unproven = [*filter(None, [findings.missing.get("tuning")])]
     if findings.missing.get(_LONG_RUN) == _OUT_OF_TIME:
         unproven.append("There was no time for a long run. Repeat the command.")
@@ -203,7 +206,7 @@ def _judged(
     return replace(result, methods=methods).judged(cautions, unproven)
 
 
-def _behind_in(sweeps: Sequence[Sweep], baselines: Sequence[str]) -> Iterator[str]:
+def _overtaken(sweeps: Sequence[Sweep], baselines: Sequence[str]) -> Iterator[str]:
     """Where a baseline overtakes belief. The first point of a sweep has no noise or no delay."""
     for sweep, name in itertools.product(sweeps, baselines):
         points = zip(sweep.values, sweep.returns["belief"], sweep.returns[name], strict=True)
@@ -220,12 +223,15 @@ def _amount(sweep: Sweep, value: float) -> str:
     return f"sensor noise of {value:g}% of each column's spread"
 
 
-def missed(parts: dict[str, Callable[[], None]], deadline: float) -> dict[str, str]:
+def measure_each(parts: dict[str, Callable[[], None]], deadline: float) -> dict[str, str]:
     """Measure each part in turn. Returns the reason for each that failed or had no time."""
     reasons: dict[str, str] = {}
     for name, part in parts.items():
         try:
-            with _noting(reasons, name), activity.doing(f"measuring {name}", deadline=deadline):
+            with (
+                _recording_failure(reasons, name),
+                activity.doing(f"measuring {name}", deadline=deadline),
+            ):
                 activity.advance()
                 part()
         except activity.OutOfTime:
@@ -234,7 +240,7 @@ def missed(parts: dict[str, Callable[[], None]], deadline: float) -> dict[str, s
 
 
 @contextmanager
-def _noting(reasons: dict[str, str], name: str) -> Iterator[None]:
+def _recording_failure(reasons: dict[str, str], name: str) -> Iterator[None]:
     """A measurement that fails is left out, with its reason."""
     try:
         yield

@@ -25,7 +25,7 @@ class Names(NamedTuple):
 def column_names(
     family: Family, observation: Sequence[str] | str | None, action: Sequence[str] | str | None
 ) -> Names:
-    """The user's, or else the simulator's own, or else their places."""
+    """The names that the user gave, or else the simulator's own, or else indices such as obs[0]."""
     sizes = family.spaces[1].policy_action[0]
     usual = Names(_places(without_mask(family.spaces[0]), "obs"), indexed("action", sizes))
     own, found = _own_names(family), []

@@ -1,4 +1,7 @@
-"""Check, train, prove, report and export. The command and `qs.study` both come here."""
+"""A study from start to end: check, train, score, export and write the report.
+
+The command and `qs.study` both call `run_study`. "The proof" is everything after training.
+"""
 
 import math
 import os
@@ -32,31 +35,29 @@ from quickstudy.runs.storage.config import Budget, Inputs, RunOptions
 from quickstudy.runs.storage.folder import STUDY_FILE, RunFolder, default_folder
 from quickstudy.runs.timetable import Deadline
 from quickstudy.sampling.layout import Layout
-from quickstudy.studies.comparison import Learner, prepare, vet
+from quickstudy.studies.comparison import Learner, check_before_training, prepare
 from quickstudy.studies.entrants import entrants_of, line_up
-from quickstudy.studies.lockstep import Job, Pace, Tuning, in_lockstep
-from quickstudy.studies.measuring import TASKS, ProofCost, measure
-from quickstudy.studies.names import column_names
-from quickstudy.studies.results import (
+from quickstudy.studies.files import (
     REPORT_FILE,
     finish_replacing,
     read_seconds,
     staged,
     write_seconds,
 )
+from quickstudy.studies.lockstep import Job, Pace, Tuning, in_lockstep
+from quickstudy.studies.measuring import TASKS, ProofCost, measure
+from quickstudy.studies.names import column_names
 
 MINUTES = 5
-_NEVER = 10**12
+_UNLIMITED = 10**12
 _TIMING_SECONDS = 0.5
 
 
-class Brief(NamedTuple):
-    """What a study is asked for."""
-
+class StudyRequest(NamedTuple):
     belief: Belief
     budget: Budget
     baselines: Sequence[Baseline]
-    scoring: EvalOptions
+    scoring: EvalOptions  # with the `--limit`s
     layout: Layout
     observation_names: Sequence[str] | str | None
     action_names: Sequence[str] | str | None
@@ -86,9 +87,9 @@ def study(
     **options: Any,
 ) -> Comparison:
     """Train `Belief(**options)` and its controls, score them beside the baselines, and leave the
-    report, the exports and the runs in `out`. Called again, it goes on from where it stopped."""
+    report, the exports and the runs in `out`. A second call resumes the study in `out`."""
     recipe, limits = recipe_of(tasks), cast(Any, limit)
-    brief = Brief(
+    request = StudyRequest(
         belief_with(options),
         Budget(steps=steps, minutes=minutes),
         baselines_of(baseline, baseline_arg),
@@ -99,7 +100,7 @@ def study(
         checked_value("give_reward", give_reward, bool),
     )
     folder = RunFolder(out or default_folder("study", recipe.label))
-    return run_study(as_family(tasks), brief, folder)
+    return run_study(as_family(tasks), request, folder)
 
 
 def belief_with(options: Mapping[str, Any]) -> Any:
@@ -108,26 +109,26 @@ def belief_with(options: Mapping[str, Any]) -> Any:
     return make_algorithm(Belief, options)
 
 
-def run_study(family: Family, brief: Brief, folder: RunFolder) -> Comparison:
-    minutes = brief.budget.minutes if brief.budget else MINUTES
-    with brief.layout.patience(minutes):
-        return _study(family, brief, folder, Deadline(minutes, activity.command_started()))
+def run_study(family: Family, request: StudyRequest, folder: RunFolder) -> Comparison:
+    minutes = request.budget.minutes if request.budget else MINUTES
+    with request.layout.patience(minutes):
+        return _study(family, request, folder, Deadline(minutes, activity.command_started()))
 
 
-def _study(family: Family, brief: Brief, folder: RunFolder, whole: Deadline) -> Comparison:
+def _study(family: Family, request: StudyRequest, folder: RunFolder, whole: Deadline) -> Comparison:
     """`whole` has all the minutes, whatever earlier commands have used of them."""
-    layout, baselines = brief.layout, brief.baselines
+    belief, layout, baselines = request.belief, request.layout, request.baselines
     if not (folder.path / STUDY_FILE).exists():
         folder.require_unused()
-    require_suitable("belief", brief.belief, family)
-    require_iteration_within_budget(brief.belief.plan(family.spec), family, brief.budget, layout)
+    require_suitable("belief", belief, family)
+    require_iteration_within_budget(belief.plan(family.spec), family, request.budget, layout)
     cost = ProofCost(len(baselines))
     if whole.minutes < math.inf:
-        cost = ProofCost.of(Forecast(brief.belief, family, layout, _TIMING_SECONDS), len(baselines))
+        cost = ProofCost.of(Forecast(belief, family, layout, _TIMING_SECONDS), len(baselines))
     _require_time(cost, whole)
-    learners = _learners(family, brief, folder)
-    names = column_names(family, brief.observation_names, brief.action_names)
-    actions = vet(learners, baselines, family, brief.scoring, layout)
+    learners = _learners(family, request, folder)
+    names = column_names(family, request.observation_names, request.action_names)
+    actions = check_before_training(learners, baselines, family, request.scoring, layout)
     _require_time(cost, whole)  # again, since the checks can take long on a slow simulator
 
     with Interrupts(), folder.locked():
@@ -136,9 +137,9 @@ def _study(family: Family, brief: Brief, folder: RunFolder, whole: Deadline) -> 
         deadline = Deadline(whole.minutes, whole.started, read_seconds(folder), least)
         write_seconds(folder, deadline.spent)
         finish_replacing(folder)
-        tuned = _train(learners, actions, brief, folder, deadline, cost)
+        tuned = _train(learners, actions, request, folder, deadline, cost)
         with staged(folder) as results:
-            given = (brief.scoring, layout, names, results, deadline, cost)
+            given = (request.scoring, layout, names, results, deadline, cost)
             result, findings = measure(learners, tuned, *given)
             write_comparison(results, result)
             findings.write(results)
@@ -155,21 +156,21 @@ def _require_time(cost: ProofCost, deadline: Deadline) -> None:
     simulator += cost.seconds(TASKS[-1]) - cost.fixed
     updates = jobs * forecast.update(warm_up=True) / min(usable_cores(), jobs)
     # A study whose time would go mostly on compiling is not refused, but may overrun.
-    if simulator + updates > cost.fixed and not deadline.holds(simulator, updates + cost.fixed):
+    if simulator + updates > cost.fixed and not deadline.fits(simulator, updates + cost.fixed):
         text = f"{forecast.in_words(warm_up=True)} With the controls and the proof"
         raise deadline.refusal(simulator, updates + cost.fixed, text)
 
 
-def _learners(family: Family, brief: Brief, folder: RunFolder) -> list[Learner]:
-    """belief and its controls. The family is unchanged, so a baseline still gets the reward."""
-    hides_reward = _hides_reward(family, brief, folder)
-    # The deployed networks are averages, so the last is as good as a validated one.
-    run = RunOptions(brief.scoring.seed, validate_every=_NEVER)
-    run = run.resolved(brief.belief.plan(family.spec), family.spec.horizon)
+def _learners(family: Family, request: StudyRequest, folder: RunFolder) -> list[Learner]:
+    """belief and its controls. Only their spec hides the reward, so a baseline still gets it."""
+    hides_reward = _hides_reward(family, request, folder)
+    # belief deploys averaged weights, so its last checkpoint is as good as a validated one.
+    run = RunOptions(request.scoring.seed, validate_every=_UNLIMITED)
+    run = run.resolved(request.belief.plan(family.spec), family.spec.horizon)
     entries = line_up("belief", family, oracle=_can_reveal(family))
-    changes = {"belief": vars(brief.belief) | vars(run)}
-    entrants = entrants_of(entries, changes, family, brief.layout, Inputs(), folder)
-    learners = prepare(entrants, folder, _NEVER, hides_reward=hides_reward)
+    changes = {"belief": vars(request.belief) | vars(run)}
+    entrants = entrants_of(entries, changes, family, request.layout, Inputs(), folder)
+    learners = prepare(entrants, folder, _UNLIMITED, hides_reward=hides_reward)
     with activity.doing(f"trying {family.name} out"):
         hides_unasked = hides_reward and not family.recipe.hide_reward
         learners[0].run.config.layout.probed(require_fair, family.plain, hides_unasked)
@@ -179,25 +180,26 @@ def _learners(family: Family, brief: Brief, folder: RunFolder) -> list[Learner]:
 def _train(
     learners: Sequence[Learner],
     actions: Mapping[str, np.ndarray],
-    brief: Brief,
+    request: StudyRequest,
     folder: RunFolder,
     deadline: Deadline,
     cost: ProofCost,
 ) -> list[Tuned]:
     """Train the learners, and meanwhile tune the baselines."""
     ends = deadline.end - min(cost.reserve(deadline.minutes), 60 * deadline.minutes / 2)
-    # Tuning may take a third of the proof's time, to play its last finalist on the whole pool.
-    given = (learners[0].run.family, brief.layout, folder.path, (2 * ends + deadline.latest) / 3)
-    tunings = [Tuning(x, *given, actions[x.name].tobytes()) for x in brief.baselines if x.tuned]
+    # After its last generation, a tuning plays its best gains on the whole pool of tasks. Training
+    # ends earlier by that much, and the tuning is stopped a third of the way into the proof's time.
+    given = (learners[0].run.family, request.layout, folder.path, (2 * ends + deadline.latest) / 3)
+    tunings = [Tuning(x, *given, actions[x.name].tobytes()) for x in request.baselines if x.tuned]
     ends -= bool(tunings) * POOL_TASKS * cost.episode
     jobs: list[Job] = [*learners, *tunings]
-    steps = brief.budget.steps or math.inf
+    steps = request.budget.steps or math.inf
     pace = Pace(jobs, steps, ends, cost.fixed, lambda: write_seconds(folder, deadline.used()))
-    found = in_lockstep(jobs, pace, brief.layout)
+    found = in_lockstep(jobs, pace, request.layout)
     write_seconds(folder, deadline.used(ran_out=pace.steps["belief"] < steps))
     return [
         found[x.name]._replace(baseline=x) if x.tuned else Tuned(x, dict(x.arguments), 0)
-        for x in brief.baselines
+        for x in request.baselines
     ]
 
 
@@ -210,12 +212,12 @@ def _can_reveal(family: Family) -> bool:
     return True
 
 
-def _hides_reward(family: Family, brief: Brief, folder: RunFolder) -> bool:
-    if brief.give_reward and family.recipe.hide_reward:
+def _hides_reward(family: Family, request: StudyRequest, folder: RunFolder) -> bool:
+    if request.give_reward and family.recipe.hide_reward:
         raise InputError("--give-reward and --hide-reward contradict each other. Drop one.")
     earlier = RunFolder(folder.path / "belief")
-    if brief.give_reward or family.recipe.hide_reward or not earlier.holds_run():
-        return not brief.give_reward
+    if request.give_reward or family.recipe.hide_reward or not earlier.holds_run():
+        return not request.give_reward
     if not (hides := earlier.read_config().spec.hides_reward):
         warn(
             f"{folder.name}'s controller was trained with the reward, and goes on so, as with "

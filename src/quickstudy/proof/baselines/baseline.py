@@ -23,10 +23,10 @@ from quickstudy.core.watchdog import Watched
 from quickstudy.plants.distributions import Distribution, parse_distribution, parse_literal
 from quickstudy.sampling.batched_actor import Player, PythonActor
 
-# What `--baseline` and `--baseline-arg` name.
-
 Given = str | Callable[..., Any]
 
+_STARTING = "while starting"
+_ROUNDING = 1e-6  # as a share of an action's range
 _A_CALL = re.compile(r"\s*\w+\s*\(.*\)\s*", re.DOTALL)
 
 
@@ -35,7 +35,7 @@ class Baseline:
     name: str
     code: Any  # a function of the observation, or a class
     arguments: Mapping[str, Any]  # each a value, or a distribution to tune in
-    reference: tuple[str, str | None] | None = None  # and the folder to import it from
+    reference: tuple[str, str | None] | None = None  # FILE.py:NAME, and the folder to import from
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process cannot import a user's file by its module's name."""
@@ -51,7 +51,7 @@ class Baseline:
 def baselines_of(
     given: Given | Sequence[Given] | None, arguments: Mapping[str, Any] | None
 ) -> list[Baseline]:
-    """An argument goes to each that takes it, or as `NAME.kp` to one alone."""
+    """The argument `kp` goes to every baseline that takes it, and `NAME.kp` to one alone."""
     listed: Any = given if isinstance(given, list | tuple) else [] if given is None else [given]
     named = {each.name: each for each in map(_loaded, listed)}
     codes = {name: each.code for name, each in named.items()}
@@ -60,7 +60,7 @@ def baselines_of(
     if arguments and not codes:
         raise InputError("--baseline-arg needs a --baseline, as in --baseline pid.py:PI.")
     own: dict[str, dict[str, Any]] = {name: {} for name in codes}
-    # Those for one alone come last, and win.
+    # `NAME.kp` sorts last, so it overrides `kp`.
     for key, value in sorted((arguments or {}).items(), key=lambda pair: "." in pair[0]):
         owner, _, name = key.rpartition(".")
         takers = [x for x in codes if owner in ("", x) and _takes(codes[x], name)]
@@ -110,7 +110,7 @@ def _imported(reference: tuple[str, str | None], arguments: Mapping[str, Any]) -
 
 
 def _parameters(code: Any) -> dict[str, inspect.Parameter]:
-    """A function's first is the observation."""
+    """Without a function's first parameter, which is the observation."""
     parameters = list(inspect.signature(code).parameters.items())
     return dict(parameters if isinstance(code, type) else parameters[1:])
 
@@ -136,12 +136,6 @@ def _value(key: str, given: Any) -> Any:
     return given
 
 
-# A baseline in the sampler's hands: raw observations in, and its actions checked.
-
-_STARTING = "while starting"
-_ROUNDING = 1e-6  # of an action's range
-
-
 @dataclass(frozen=True, eq=False)
 class BaselineActor(PythonActor):
     baseline: Baseline
@@ -158,6 +152,8 @@ class BaselineActor(PythonActor):
 
 
 class _Player:
+    """One instance of a baseline. It gets raw observations, and its actions are checked."""
+
     def __init__(self, actor: BaselineActor) -> None:
         self._actor, code, spec = actor, actor.baseline.code, actor.spec
         self._watched = Watched(str(actor))

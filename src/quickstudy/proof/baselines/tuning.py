@@ -19,11 +19,11 @@ from quickstudy.sampling.request import run_key, task_streams
 from quickstudy.sampling.sampler import Sampler, sampler_for
 
 _POPULATION = 8
-# Noisy ranks can shrink the search early, around gains that were lucky. Adapting its learning rate
-# prevents that (Nomura et al. 2023), but with more gains than these it would not arrive in time.
+# Noisy ranks can make CMA-ES converge early on lucky gains. Learning-rate adaptation prevents that
+# (Nomura et al. 2023), but is too slow with more gains than these.
 _FEW_GAINS = 4
 _DRAWS, _MOST_CORNERS = 192, 16
-POOL_TASKS = _DRAWS + _MOST_CORNERS  # the most on which a finalist is played
+POOL_TASKS = _DRAWS + _MOST_CORNERS  # the pool's largest size
 _FEWEST_TASKS, _MOST_TASKS = 3, 64  # for a candidate
 
 # Given the steps and the generations so far, whether to go on.
@@ -34,14 +34,14 @@ class Tuned(NamedTuple):
     baseline: Baseline
     arguments: dict[str, Any]
     steps: int
-    is_settled: bool = True  # it had the generations that it needs
+    is_settled: bool = True  # the search had all of `generations_for`
 
     def actor(self, family: Family) -> BaselineActor:
         return BaselineActor(self.baseline, self.arguments, family.spec, family.recipe.hide_reward)
 
 
 def generations_for(baseline: Baseline) -> int:
-    """A baseline that is tuned for fewer is a straw man."""
+    """With fewer generations, a lead over the baseline might only show poor tuning."""
     return 15 + 5 * len(baseline.tuned)
 
 
@@ -52,14 +52,14 @@ def tune(
     budget: int | GoOn,
     played: dict[str, list[float]] | None = None,
 ) -> Tuned:
-    """A `budget` of steps is the learner's. It takes at least those, and enough generations.
+    """Tune for `generations_for` and at least `budget` steps, or for as long as `budget` says.
 
     A generation's candidates meet the same few tasks of a pool. Ranks on so few would favour gains
     that are unstable on a rare task. So at each third of the search its mean is played on the
     whole pool, and the tasks that cost most are drawn more often from then on. The best of those
     finalists wins.
 
-    `played` gains each result, so a search that is given it again skips to where it was.
+    `played` caches every result, so a repeated search skips to where it was.
     """
     if not (size := len(baseline.tuned)):
         return candidate(baseline, np.zeros(0))
@@ -100,7 +100,7 @@ def tune(
 
 
 class _Pool:
-    """Training tasks and the ranges' corners, each with a start of its own."""
+    """Training tasks and the corners of their ranges, each with a fixed initial state."""
 
     def __init__(self, sampler: Sampler, played: dict[str, list[float]]) -> None:
         self._sampler, self._played, self.steps = sampler, played, 0
@@ -108,13 +108,13 @@ class _Pool:
         drawn = sampler.draw(_DRAWS, key)
         self._tasks = [*drawn, *_corners(sampler.family, drawn)]
         self._streams = task_streams(key, range(len(self._tasks)), 1)
-        # By how much each task has cost more than most. Until that is known, the corners may.
+        # Each task's cost above the 90th percentile. At first the corners are assumed hardest.
         self._excess = 1.0 * (np.arange(len(self._tasks)) >= _DRAWS)
         self._failure: RunError | None = None
 
     def estimates(self, candidates: list[Tuned], generation: int, count: int) -> list[float]:
-        """Of each one's mean cost on the pool, by importance sampling (systematic, so that the
-        hard tasks come up in every generation)."""
+        """Estimate each candidate's mean cost on the pool from `count` tasks, by importance
+        sampling. The sampling is systematic, so hard tasks come up in every generation."""
         rng, size = np.random.default_rng(generation), len(self._tasks)
         excess = self._excess if self._excess.any() else np.ones(size)
         chances = 0.7 / size + 0.3 * excess / excess.sum()
@@ -129,16 +129,16 @@ class _Pool:
         return [float(np.mean(each / (size * chances[chosen]))) for each in costs]
 
     def screened(self, finalist: Tuned, generation: int) -> float:
-        """Its mean cost on the whole pool."""
+        """The finalist's mean cost on the whole pool."""
         costs = self._costs(finalist, np.arange(len(self._tasks)), generation, "all")
         if np.isfinite(costs).all():
             excess = np.maximum(costs - np.quantile(costs, 0.9), 0)
-            # A task that was hard for earlier gains is a danger still.
+            # Tasks that were hard for earlier finalists keep their weight.
             self._excess = np.add(*(x / (x.sum() or 1) for x in (self._excess, excess)))
         return float(costs.mean())
 
     def _costs(self, tuned: Tuned, chosen: np.ndarray, generation: int, kind: str) -> np.ndarray:
-        """Gains under which the baseline or the simulator fails are the worst there are."""
+        """The cost is infinite if the baseline or the simulator fails under these gains."""
         name = f"{generation} {kind} {tuned.arguments}"
         if name not in self._played:
             tasks, usage = [self._tasks[n] for n in chosen], self._sampler.usage
@@ -157,7 +157,7 @@ class _Pool:
 
 
 def _corners(family: Family, drawn: list[Task]) -> list[Task]:
-    """Where there are many, those with all keys low and all high, and others at random."""
+    """Tasks with every key at an end of its range: all low, all high, and random mixtures."""
     ranges = family.variation.drawn if family.has_keys and LATER not in drawn[0] else {}
     keys = [key for key, each in ranges.items() if each.kind != "choice" and key in drawn[0]]
     many = family.sample(np.random.default_rng(0), 10 * _DRAWS, "train") if keys else []

@@ -36,13 +36,13 @@ _CLOCKS = [
 ]
 _DATETIME = datetime.datetime
 _TICKS = (1e-4, 1.0, 3600.0)  # seconds that a step seems to take
-_CREEP = 1e-3
+_SECONDS_PER_READING = 1e-3  # that the mock clock advances
 # Real pauses, for a clock that cannot be set, such as NumPy's.
 _PAUSES, _PAUSE_SECONDS = 5, 0.02
 
 
 def try_baseline(baseline: Baseline, family: Family, layout: Layout) -> np.ndarray:
-    """Its actions in a trial episode, which show whether it was edited."""
+    """Returns the baseline's actions in a trial episode, by which an edit is recognised."""
     if family.team is not None:
         raise InputError("--baseline is for one agent, with no --discount-rate.")
     actor = candidate(baseline, np.full(len(baseline.tuned), 0.5)).actor(family)
@@ -52,7 +52,7 @@ def try_baseline(baseline: Baseline, family: Family, layout: Layout) -> np.ndarr
         played = sampler.episodes(actor, tasks, key, slots=1, rows=rows)
         seen, start = played.obs[played.valid], time.perf_counter()
         actions = _actions(actor, seen)
-        # An episode may start at its set-point, and hide all that the gains do.
+        # An episode may rest at its set-point, so random actions supply more varied observations.
         step = (time.perf_counter() - start) / len(seen) / 2 + (family.known_cost or [0])[0]
         rows = min(horizon, _STEPS, max(int(_TRIAL_SECONDS / step), _FEWEST_STEPS))
         wild = sampler.episodes(RandomActor(family.spec), tasks, key, slots=1, rows=rows)
@@ -75,7 +75,7 @@ def _require_repeatable(actor: BaselineActor, observations: np.ndarray) -> None:
             f"The baseline {name} depends on the wall clock, and a simulation runs far faster than "
             f"a plant, so it would lose unfairly. {cure}"
         )
-    if differs(beside=True):
+    if differs(interleaved=True):
         raise InputError(
             f"The baseline {name} gives other actions for the same observations, so it would lose "
             "unfairly. If it keeps state in its module or class, which episodes would share, make "
@@ -88,19 +88,22 @@ def _actions(
     observations: np.ndarray,
     tick: float = _TICKS[0],
     pauses: int = 0,
-    beside: bool = False,
+    interleaved: bool = False,
 ) -> np.ndarray:
-    """With its randomness seeded. `beside` has a second one act in between, on other values."""
+    """The baseline's actions, with seeded randomness and a mock clock that advances by `tick`.
+
+    If `interleaved`, a second instance acts between steps, which exposes shared state.
+    """
     module, actions = sys.modules.get(getattr(actor.baseline.code, "__module__", "")), []
     now, readings = 1e6, itertools.count()
 
     def clock() -> float:
-        """It creeps on, or a solver that runs until a deadline would never stop."""
-        return now + _CREEP * next(readings)
+        """Advances on each reading, or a solver that runs until a deadline would never stop."""
+        return now + _SECONDS_PER_READING * next(readings)
 
     with _clocks_reading(clock), seeded_entropy():
         with seeded_globals(0):
-            ours, other = actor.player(), actor.player() if beside else None
+            ours, other = actor.player(), actor.player() if interleaved else None
         for step, obs in enumerate(observations):
             now += tick
             time.sleep(_PAUSE_SECONDS * (0 < step <= pauses))
@@ -109,13 +112,13 @@ def _actions(
                     with seeded_globals(step):
                         for owner in (module, actor.baseline.code, getattr(player, "own", None)):
                             seed_own_generators(owner, step)
-                        action = _tried(player, shown, first=not step)
+                        action = _action_or_nan(player, shown, first=not step)
             actions.append(action)
     return np.concatenate(actions)
 
 
-def _tried(player: Player, obs: np.ndarray, first: bool) -> np.ndarray:
-    """It may never meet such observations, so a failure on them is only another result."""
+def _action_or_nan(player: Player, obs: np.ndarray, first: bool) -> np.ndarray:
+    """A baseline may never meet these observations in closed loop, so a failure is no error."""
     try:
         return player.act(obs, first)
     except RunError:
@@ -124,7 +127,7 @@ def _tried(player: Player, obs: np.ndarray, first: bool) -> np.ndarray:
 
 @contextmanager
 def _clocks_reading(now: Callable[[], float]) -> Iterator[None]:
-    """For this thread, also under the names that modules have imported them by."""
+    """Mock the clocks for this thread, including those that modules have imported by name."""
     thread: int | None = threading.get_ident()
 
     def stand_in(real: Any) -> Callable[[], Any]:

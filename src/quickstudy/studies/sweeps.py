@@ -1,4 +1,7 @@
-"""What a study's pictures show. Every controller plays the same first episodes."""
+"""The data of a study's figures: sweeps of conditions, noise and delay, and traces over time.
+
+Every controller plays the same first episodes.
+"""
 
 import dataclasses
 import math
@@ -34,7 +37,8 @@ from quickstudy.studies.names import Names
 DELAY_SWEEP = "steps of delay"
 
 _EXAMPLES, _MOST_ENTRIES, _MOST_SWEEPS = 1000, 4, 8
-_BEYOND, _STARTS = 0.3, 2  # of the trained range, on each side
+_EXTRAPOLATION = 0.3  # a sweep passes each end of the trained range by this share of it
+_STARTS = 2  # initial states for each point of a sweep
 _NOISES, _DELAYS = (0, 0.01, 0.03, 0.1, 0.3), (0, 1, 2, 4)  # shares of a column's spread; steps
 _MOST_OBSERVATIONS, _MOST_ACTIONS, _MOST_ESTIMATES, _MOST_POINTS = 8, 4, 8, 400
 
@@ -43,7 +47,7 @@ Play = Callable[[Sequence[Task], np.ndarray], dict[str, Rollout]]
 
 
 class Bench(NamedTuple):
-    """A study's controllers, and where they play."""
+    """A study's controllers, and the simulator to test them on."""
 
     agents: Mapping[str, Agent]  # belief's is the first
     baselines: Sequence[str]
@@ -127,7 +131,7 @@ def _sweep(
     low, high, shape = float(seen.min()), float(seen.max()), np.shape(base[name])
     title = indexed(name, shape)[entry] if np.prod(shape) > 1 else name
     try:
-        return through(_BEYOND)
+        return through(_EXTRAPOLATION)
     except (InputError, RunError):  # the simulator may not work beyond the trained range
         return through(0)
 
@@ -147,8 +151,8 @@ def _is_real(value: Any) -> bool:
     return isinstance(value, float | np.ndarray) and np.asarray(value).dtype.kind == "f"
 
 
-def decay_sweeps(bench: Bench, count: int) -> Iterator[Sweep]:
-    """The return against noise and against delay, in place of what was trained with."""
+def noise_and_delay_sweeps(bench: Bench, count: int) -> Iterator[Sweep]:
+    """The return against sensor noise and against delay, each replacing the level in training."""
 
     def played(**options: Any) -> dict[str, Rollout]:
         own = bench.only("belief", "blind").with_plant_options(**options)
@@ -202,7 +206,7 @@ def traces(
 
 
 def jump_trace(bench: Bench, tasks: Sequence[Task], start: Task, streams: np.ndarray) -> Trace:
-    """An episode that jumps half-way to the test task that is least like its start."""
+    """An episode whose conditions jump, half-way, to the test task that is furthest from them."""
     halfway, space = max(bench.family.spec.horizon // 2, 1), bench.agents["belief"].spec.task
     end = tasks[0] if tasks[0] is not start else tasks[-1]
     if space is not None:
@@ -218,8 +222,8 @@ def _estimates(
 ) -> dict[str, Series]:
     if space is None:
         return {}
-    said = [rollout.extras[name][number, 0, steps] for name in ("mean", "std", "log_probs")]
-    moments = [space.flat_moments(a, b, np.exp(c), np) for a, b, c in zip(*said, strict=True)]
+    outputs = [rollout.extras[name][number, 0, steps] for name in ("mean", "std", "log_probs")]
+    moments = [space.flat_moments(a, b, np.exp(c), np) for a, b, c in zip(*outputs, strict=True)]
     truths = []
     for values in (space.values(conditions_at(task, step)) for step in steps):
         parts = (

@@ -1,4 +1,4 @@
-"""A study's own files. Its results are replaced all at once, and any that were edited are kept."""
+"""A study's result files, which are replaced atomically, and its record of the time used."""
 
 import hashlib
 import json
@@ -39,7 +39,7 @@ def write_seconds(folder: RunFolder, seconds: float) -> None:
 
 @contextmanager
 def staged(folder: RunFolder) -> Iterator[RunFolder]:
-    """A folder to write the results in. They take the old ones' place if the block ends well."""
+    """A staging folder for new results. They replace the old ones unless the block raises."""
     stage = RunFolder(folder.path / _UNFINISHED)
     with writing(stage.path):
         shutil.rmtree(stage.path, ignore_errors=True)
@@ -56,7 +56,7 @@ def staged(folder: RunFolder) -> Iterator[RunFolder]:
 
 
 def finish_replacing(folder: RunFolder) -> None:
-    """Move the staged results into place, also after a command that was killed while it did."""
+    """Move the staged results into place. This also completes a move that a kill interrupted."""
     if not (finished := folder.path / _FINISHED).exists():
         return
     if (finished / _CHECKSUMS).exists():
