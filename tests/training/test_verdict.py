@@ -16,7 +16,7 @@ from quickstudy.proof.baselines.baseline import baselines_of
 from quickstudy.proof.baselines.tuning import tune
 from quickstudy.proof.scores import Method, Stage
 from quickstudy.proof.verdict import judge
-from quickstudy.proof.wording import findings
+from quickstudy.proof.wording import remarks
 from quickstudy.sampling.layout import Layout
 
 INFLOW = {"inflow": "uniform(0.45,0.55)"}
@@ -120,7 +120,7 @@ def test_the_first_episode_is_the_one_that_is_judged():
     late = replace(method("belief", "method", curve(-50, -1), PI=near(-45)), versus={"PI": near(4)})
     verdict = judge(late, [rival], random)
     assert verdict.deploy is False and "is behind PI in its first episode" in verdict.headline
-    assert "clearly above" not in " ".join(findings([late, rival], verdict))
+    assert "clearly above" not in " ".join(remarks([late, rival], verdict))
     careless = method("belief", "method", curve(-1, -1, limits={"obs[0]<1": 0.08}))
     assert judge(careless, [], random).vetoes == ("limit",)
     ahead = method("belief", "method", curve(-1), PI=near(4))
@@ -140,7 +140,7 @@ def test_the_first_episode_is_the_one_that_is_judged():
 )
 def test_a_fixed_controller_will_do_only_if_the_interval_shows_it(oracle, learned, will_do):
     blind = method("blind", "non-adapting", curve(-500), random=near(learned))
-    text = " ".join(findings([method("oracle", "oracle", curve(-500), blind=oracle), blind], None))
+    text = " ".join(remarks([method("oracle", "oracle", curve(-500), blind=oracle), blind], None))
     assert ("a fixed controller will do" in text) is will_do and "The oracle" in text
 
 
@@ -155,7 +155,7 @@ def test_a_fixed_controller_will_do_only_if_the_interval_shows_it(oracle, learne
 def test_a_share_of_the_gap_is_quoted_only_where_it_is_known(lead, gap, share):
     ours = method("belief", "method", curve(-50), blind=lead, oracle=near(0))
     oracle = method("oracle", "oracle", curve(-50), blind=gap)
-    text = " ".join(findings([ours, method("blind", "non-adapting", curve(-50)), oracle], None))
+    text = " ".join(remarks([ours, method("blind", "non-adapting", curve(-50)), oracle], None))
     assert f"closes {share}" in text if share else "closes" not in text
 
 

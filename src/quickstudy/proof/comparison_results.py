@@ -78,8 +78,8 @@ class Comparison:
         width = max(len(row[0]) for row in rows)
         return f"{self.heading()}\n{wording.aligned([(x[0].ljust(width), *x[1:]) for x in rows])}"
 
-    def findings(self) -> list[str]:
-        lines = [*wording.findings(self.methods, self.verdict)]
+    def remarks(self) -> list[str]:
+        lines = [*wording.remarks(self.methods, self.verdict)]
         learners = self.with_role("method", "non-adapting", "oracle")
         if over := [each.name for each in learners if each.trained_steps > 1.1 * self.steps]:
             lines.append(
@@ -98,7 +98,7 @@ class Comparison:
     def __str__(self) -> str:
         trials = (x for x in self.with_role("method") if x.trial_return)
         totals = [f"{x.name}'s trial total is {x.trial_return}." for x in trials]
-        return "\n".join([self.table(), *totals, *self.findings(), *self.verdict_lines()])
+        return "\n".join([self.table(), *totals, *self.remarks(), *self.verdict_lines()])
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         """What a notebook shows."""

@@ -44,12 +44,11 @@ def long_run(
     method, spec = agent._method, family.spec
     if spec.team is not None:
         raise InputError("--run-for is for one agent, with no --discount-rate.")
-    plan, tenth = method.plan(spec), np.arange(steps) * TENTHS // steps
+    plan = method.plan(spec)
     size = min(scoring_batch(plan), len(tasks))
     row_bytes = 30 * spec.observation.size + 32 * spec.action.size + 200
     require_memory(size * steps * row_bytes, "This evaluation", "Lower --run-for or --tasks.")
-    totals, lengths = np.zeros((2, 2, TENTHS)), []
-    tripped, early, late = list[bool](), list[np.ndarray](), list[np.ndarray]()
+    batches = []
     with (
         sampler_for(family, layout) as usual,
         sampler_for(Endless(family, steps), layout) as endless,
@@ -72,46 +71,47 @@ def long_run(
                     f"{family.name} cannot run on: after {spec.horizon:,} steps it stands still "
                     "and pays nothing. Have it go on stepping once it has reported its time limit."
                 )
-            valid, moves = rollout.valid[:, 0], _action_changes(spec.action, rollout.action[:, 0])
-            has_last = valid & (np.arange(steps) > 0)[None]
-            failed = fails(rollout.terminated, family, rollout, rollout.valid, steps)[:, 0]
-            reward, paid = rollout.reward[:, 0], valid
-            if on_end(family) == "failure":  # charge the worst reward for each step after a trip
-                is_left = failed[:, None] & (
-                    np.arange(steps)[None] >= valid.sum(axis=1)[:, None] - 1
-                )
-                worst = reward.min(axis=1, where=~is_left, initial=family.worst_reward())
-                reward, paid = np.where(is_left, worst[:, None], reward), valid | is_left
-            tripped += failed.tolist()
-            for own, rows in zip(reward, paid, strict=True):
-                early.append(own[rows][: min(spec.horizon, steps // 2)])
-                late.append(own[rows][steps // 2 :])
-            for total, values, rows in zip(totals, (reward, moves), (paid, has_last), strict=True):
-                total += [
-                    np.bincount(tenth, x.sum(axis=0, dtype=float)) for x in (values * rows, rows)
-                ]
-            lengths += valid.sum(axis=1).tolist()
+            batches.append(_per_step(rollout, family, steps))
         failures = endless.usage.failures
+    rewards, moves, lengths, tripped = map(np.concatenate, zip(*batches, strict=True))
     # Tell a time limit of the simulator's from trips: a limit ends all episodes at the same step.
-    longest, reached = max(lengths), [each for each in lengths if each >= spec.horizon]
+    longest, reached = int(lengths.max()), lengths[lengths >= spec.horizon]
     is_limit = longest < steps and set(reached) == {longest} and len(reached) > len(lengths) / 2
     if is_limit and (longest == spec.horizon or on_end(family) != "failure" or not any(tripped)):
         raise LongRunFailed(
             f"{family.name} cannot run on: it ends its episode by itself after {longest:,} steps. "
             + (_RAISE_LIMIT if family.has_lanes else _TRUNCATE)
         )
-    rewards, changes = ([float(x / n) if n else None for x, n in each.T] for each in totals)
-    pooled = np.concatenate(early, dtype=float)
+    tenth, early = np.arange(steps) * TENTHS // steps, rewards[:, : min(spec.horizon, steps // 2)]
+    level, spread = abs(np.nanmean(early, dtype=float)), np.nanstd(early, dtype=float)
     return LongRun(
         steps,
-        rewards,
-        changes,
-        ended=float(np.mean(np.less(lengths, steps))),
-        tripped=max(sum(tripped), failures) / len(tasks),
-        early=[float(own.mean()) for own in early],
-        late=[float(own.mean()) if own.size else None for own in late],
-        scale=float(min(abs(pooled.mean()), pooled.std())) + NEGLIGIBLE * abs(float(pooled.mean())),
+        reward=[_mean(rewards[:, tenth == n]) for n in range(TENTHS)],
+        action_change=[_mean(moves[:, tenth == n]) for n in range(TENTHS)],
+        ended=float(np.mean(lengths < steps)),
+        tripped=max(int(tripped.sum()), failures) / len(tasks),
+        early=np.nanmean(early, axis=1, dtype=float).tolist(),
+        late=[_mean(own[steps // 2 :]) for own in rewards],
+        scale=float(min(level, spread) + NEGLIGIBLE * level),
     )
+
+
+def _per_step(rollout: Rollout, family: Family, steps: int) -> tuple[np.ndarray, ...]:
+    """Each task's rewards and action changes, NaN past its end; its length; whether it tripped."""
+    valid, reward = rollout.valid[:, 0], rollout.reward[:, 0]
+    step, lengths = np.arange(steps)[None], valid.sum(axis=1)
+    tripped = fails(rollout.terminated, family, rollout, rollout.valid, steps)[:, 0]
+    rewards = np.where(valid, reward, np.nan)
+    if on_end(family) == "failure":  # charge the worst reward for each step from a trip on
+        is_lost = tripped[:, None] & (step >= lengths[:, None] - 1)
+        worst = reward.min(axis=1, where=~is_lost, initial=family.worst_reward())
+        rewards = np.where(is_lost, worst[:, None], rewards)
+    moves = _action_changes(family.spec.action, rollout.action[:, 0])
+    return rewards, np.where(valid & (step > 0), moves, np.nan), lengths, tripped
+
+
+def _mean(values: np.ndarray) -> float | None:
+    return None if np.isnan(values).all() else float(np.nanmean(values, dtype=float))
 
 
 def _freezes(rollout: Rollout, horizon: int) -> bool:

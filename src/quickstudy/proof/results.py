@@ -98,7 +98,7 @@ class Evaluation:
         ours = self._as_method()
         parts = [self._heading(), wording.stage_rows((), {(): self.curve}), *self._details()]
         parts.append(wording.first_scores(self.baselines))
-        parts += wording.findings([ours, *self.baselines], self.verdict)
+        parts += wording.remarks([ours, *self.baselines], self.verdict)
         if (words := wording.adaptation(ours)) and words.mood == "bad":
             parts.append(
                 "To show adapting, try more training, more test tasks, or for a gradient method "

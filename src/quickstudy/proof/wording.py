@@ -30,8 +30,8 @@ class Words(NamedTuple):
     evidence: str
 
 
-def findings(methods: Sequence[Method], verdict: Verdict | None) -> Iterator[str]:
-    """What the scores show besides the verdict, a line for each finding."""
+def remarks(methods: Sequence[Method], verdict: Verdict | None) -> Iterator[str]:
+    """What the scores show besides the verdict, a line for each fact."""
     learners, worth = with_role(methods, "method"), worth_of_adapting(methods)
     rivals = with_role(methods, "non-adapting", "baseline")
     for ours in learners:

@@ -1,4 +1,4 @@
-"""What opens the page of a run, a comparison or a study: the verdict, findings and advice."""
+"""What opens the page of a run, a comparison or a study: the verdict, remarks and advice."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -56,7 +56,7 @@ def study_summary(study: Study) -> Summary:
         f"{figure(x.curve[0].returns.mean)} for {x.name}."
         for x in rivals
     ]
-    lines += wording.findings(result.methods, result.verdict)
+    lines += wording.remarks(result.methods, result.verdict)
     if ours.long_run is None and (reason := study.findings.missing.get("the long run")):
         lines.append(f"It was not tried on a long run. {reason.splitlines()[0]}")
     if keys := ", ".join(config.without_effect):
@@ -100,14 +100,14 @@ def comparison_summary(result: Comparison | None) -> Summary:
         text = "Repeat its compare command, which goes on from where it stopped."
         return Summary("plain", "This comparison has not finished.", [text])
     if result.verdict and (judged := result.verdict_lines()):
-        return Summary(result.verdict.mood, judged[0], judged[1:] + result.findings())
+        return Summary(result.verdict.mood, judged[0], judged[1:] + result.remarks())
     best = max(result.methods, key=lambda x: (x.role != "oracle", x.curve[-1].returns.mean))
     told = ", of those not told the task" * bool(result.with_role("oracle"))
     headline = f"{best.name} has the highest mean{told}: {best.curve[-1].returns}."
     if flat := [each.name for each in result.methods if each.adapts is False]:
         headline += f" There is no evidence of adapting for {', '.join(flat)}."
-        return Summary("bad", headline, result.findings(), _COMPARISON_ADVICE)
-    return Summary("good" if best.adapts else "plain", headline, result.findings())
+        return Summary("bad", headline, result.remarks(), _COMPARISON_ADVICE)
+    return Summary("good" if best.adapts else "plain", headline, result.remarks())
 
 
 def run_summary(run: Run, measured: Measured) -> Summary:
@@ -130,7 +130,7 @@ def run_summary(run: Run, measured: Measured) -> Summary:
         headline += " But the agent is weak." * (mood == "good")
         mood = "bad"
     lines += [against_random, wording.first_scores(baselines)]
-    lines += wording.findings([ours, *baselines], verdict)
+    lines += wording.remarks([ours, *baselines], verdict)
     warnings = run.history.climbing(), scenario_warning(measured.traits)
     advice = [*_run_advice(run, main)] if mood == "bad" else []
     return Summary(mood, headline, [*lines, *warnings], advice)

@@ -121,9 +121,6 @@ class _GuardedCollect:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._collect, name)
 
-    def draw(self, count: int, key: PRNGKeyArray) -> list[Task]:
-        return self._collect.draw(count, key)
-
     def episodes(
         self, actor: Actor, tasks: Sequence[Task], key: PRNGKeyArray, **sizes: int
     ) -> Rollout:

@@ -57,7 +57,7 @@ class StudyRequest(NamedTuple):
     belief: Belief
     budget: Budget
     baselines: Sequence[Baseline]
-    scoring: EvalOptions  # with the `--limit`s
+    scoring: EvalOptions  # with each `--limit`, which proof/limits.py traces to the report
     layout: Layout
     observation_names: Sequence[str] | str | None
     action_names: Sequence[str] | str | None
