@@ -33,8 +33,8 @@ class Forecast:
         self.plan, self.horizon = algorithm.plan(family.spec), family.spec.horizon
         timing, began = None, time.monotonic()
         if family.has_instances and layout.ray is None:
-            with activity.doing(f"timing {family.name}"), watchdog.Watched(family.name):
-                timing = layout.isolating().probed(time_episodes, family, patience)
+            with activity.doing(f"timing {family.name}"):
+                timing = layout.isolating().probed(_watched_timing, family, patience)
         self.is_timed, self.timing = timing is not None, timing or Timing(step=1e-9)
         self.worker_start = max(time.monotonic() - began - self.timing.seconds, 0)
         self.length = self.timing.length or float(self.horizon)  # of an episode
@@ -151,6 +151,12 @@ class Forecast:
         """The busiest worker sets the pace, and workers that compute share the cores."""
         even = slots / math.ceil(slots / max(self._workers, 1))
         return min(even, usable_cores() / max(self.timing.busy_share, 1e-9))
+
+
+def _watched_timing(family: Family, *arguments: Any) -> Timing | None:
+    """A step that hangs is stopped and named, also when the timing runs in this process."""
+    with watchdog.Watched(family.name):
+        return time_episodes(family, *arguments)
 
 
 def iteration_steps(plan: Plan, length: float, warm_up: bool) -> float:
