@@ -229,13 +229,15 @@ def test_a_comparison_shows_its_controls_and_repeats(cli, report):
     options = [f"--set maml.{size}" for size in sizes.split()]
     options.append("--set ppo.rollout-steps=8 --set ppo.hidden-sizes=8 --set oracle.gamma=0.5")
     arguments = ("compare maml", simulator("Line"), GOALS, "--steps 1 --seeds 2", FEW, *options)
-    first = cli(*arguments, "--out both --json").json
+    # A busy machine may otherwise choose other workers the second time, and round differently.
+    same = "--workers 0 --out both --json"
+    first = cli(*arguments, same).json
     page = report("both")
     controls = "maml ppo (does not adapt) oracle (told the task) random"
     assert controls in text_of(page.figure("Return in evaluation"))
     assert "no evidence of adapting for maml" in page.text and "both/maml/seed-0" in page.text
     # compare refuses a folder whose runs have other settings.
-    assert cli(*map(Word, page.commands[0]), "--out both --json").json == first
+    assert cli(*map(Word, page.commands[0]), same).json == first
 
     Path("both/comparison.json").write_text('{"methods": []}')
     assert "has not finished" in report("both --no-eval").text
