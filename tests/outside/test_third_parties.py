@@ -130,7 +130,7 @@ def test_the_main_job_runs(name, cli):
     subprocess.run(
         [program, *shlex.split("report run --tasks 4 --episodes 1 --workers 0")], check=True
     )
-    assert "held-out test tasks" in Path("run/report.html").read_text()
+    assert "test tasks (held out)" in Path("run/report.html").read_text()
     baseline = Path(words[words.index("--baseline") + 1])
     ranges = [word.split("=") for word in words[words.index("--baseline") + 3 :: 2]]
     drawn = {k: parse_distribution(x).sample(np.random.default_rng(0)) for k, x in ranges}
