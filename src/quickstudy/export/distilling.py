@@ -35,7 +35,7 @@ from quickstudy.sampling.sampler import Sampler
 _ROUNDS, _ROUND_STEPS, _FEWEST_TRIALS = 5, 8000, 4
 _UPDATES, _BATCH_STEPS, _RATE = 1500, 1000, 6e-3  # of a round; of an update; Adam's at first
 _ESTIMATE_WEIGHT = 0.03
-_JITTER = 0.2  # the most, or the student would read the conditions from its own actions
+_JITTER = 0.2  # the most action noise; without it the student reads θ from its own actions
 _SCORED_TASKS = (20, 100)
 _NARROWEST, _WIDEST = 8, 64
 
@@ -56,37 +56,37 @@ class Distilled(NamedTuple):
     steps: int
 
 
-class Lesson(eqx.Module):
-    """Both see every step. It records what the student saw, and what the teacher would do."""
+class Labeller(eqx.Module):
+    """Runs teacher and student on every step. It records the student's inputs and their labels."""
 
     teacher: Any
     student: BeliefActor
-    is_teachers_turn: Bool[AnyArray, ""]
+    teacher_drives: Bool[AnyArray, ""]
 
     def initial_memory(self) -> Any:
         return self.teacher.initial_memory(), self.student.initial_memory(), np.float32(0)
 
     def act(self, memory: Any, percept: Percept, key: PRNGKeyArray) -> tuple[Action, Any, Extras]:
-        (taught, own, jitter), student = memory, self.student
+        (teacher_memory, own, jitter), student = memory, self.student
         teacher_key, level_key, jitter_key = jax.random.split(key, 3)
-        wanted, taught, said = self.teacher.act(taught, percept, teacher_key)
+        wanted, teacher_memory, target = self.teacher.act(teacher_memory, percept, teacher_key)
         extras = {"wanted": wanted}
         if student.estimator is not None:
             extras["evidence"] = student.transition(own, percept)[0].inputs
             if student.estimator.space is not None:
-                extras |= {name: said[name] for name in Posterior._fields}
+                extras |= {name: target[name] for name in Posterior._fields}
         own = student.perceived(own, percept)
         extras["situation"] = student.features.situation(percept.obs, own and own.recent)
         chosen = student.distribution(own, percept, student.belief(own, percept.obs))
         if isinstance(chosen, Categorical):
-            action = jnp.where(self.is_teachers_turn, wanted, chosen.sample(jitter_key))
+            action = jnp.where(self.teacher_drives, wanted, chosen.sample(jitter_key))
         else:
             jitter = jnp.where(percept.first, _JITTER * jax.random.uniform(level_key) ** 3, jitter)
-            action = jnp.where(self.is_teachers_turn, wanted, chosen.mode())
+            action = jnp.where(self.teacher_drives, wanted, chosen.mode())
             action = jnp.clip(action + jitter * jax.random.normal(jitter_key, action.shape), -1, 1)
         if hasattr(self.teacher, "applied"):
-            taught = self.teacher.applied(taught, action)
-        return action, (taught, student.acted(own, percept.obs, action), jitter), extras
+            teacher_memory = self.teacher.applied(teacher_memory, action)
+        return action, (teacher_memory, student.acted(own, percept.obs, action), jitter), extras
 
 
 def distilled(
@@ -120,8 +120,8 @@ def distilled(
     rng, played = np.random.default_rng(0), []
     for number in range(_ROUNDS):
         with activity.doing(f"distilling, round {number + 1} of {_ROUNDS}"):
-            lesson = Lesson(teacher, student, np.array(number == 0))
-            played.append(play(lesson, draw(trials, next(keys), "train"), next(keys)))
+            labeller = Labeller(teacher, student, np.array(number == 0))
+            played.append(play(labeller, draw(trials, next(keys), "train"), next(keys)))
             # Repeated to one size, so that the updates compile once.
             data = jax.tree.map(lambda *x: np.concatenate((x * _ROUNDS)[:_ROUNDS]), *played)
             size = max(_BATCH_STEPS // data.valid.shape[1], 2)
@@ -149,9 +149,9 @@ def imitation_loss(networks: Networks, features: Features, trial: Rollout) -> Fl
         own = jax.vmap(estimator.posterior)(jnp.concatenate([start[None], sums]))
         beliefs = jax.vmap(Posterior.vector)(own)
         if estimator.space is not None:
-            said = Posterior(*(extras[name] for name in Posterior._fields))
-            said = said._replace(std=jnp.where(trial.valid[:, None], said.std, 1))
-            loss = _ESTIMATE_WEIGHT * jax.vmap(_divergence)(said, own)
+            target = Posterior(*(extras[name] for name in Posterior._fields))
+            target = target._replace(std=jnp.where(trial.valid[:, None], target.std, 1))
+            loss = _ESTIMATE_WEIGHT * jax.vmap(_divergence)(target, own)
 
     def distance(situation: Array, belief: Array, obs: Array, wanted: Action) -> Array:
         found = policy(jnp.concatenate([situation, belief]), features.mask(obs))
@@ -163,9 +163,9 @@ def imitation_loss(networks: Networks, features: Features, trial: Rollout) -> Fl
     return jnp.where(trial.valid, loss, 0).mean()
 
 
-def _divergence(said: Posterior, own: Posterior) -> Float[Array, ""]:
-    theirs, ours = (Gaussian(x.mean, jnp.log(x.std)) for x in (said, own))
-    return theirs.kl(ours) - jnp.exp(said.log_probs) @ own.log_probs
+def _divergence(target: Posterior, own: Posterior) -> Float[Array, ""]:
+    theirs, ours = (Gaussian(x.mean, jnp.log(x.std)) for x in (target, own))
+    return theirs.kl(ours) - jnp.exp(target.log_probs) @ own.log_probs
 
 
 @jax.jit
@@ -193,7 +193,7 @@ def _student(spec: Spec, is_estimated: bool, features: Features, width: int) -> 
     policy = SoftPolicy(inputs, (width, width), spec.action, key=policy_key)
     trust = Trust(
         np.ones(size, np.float32), np.zeros(size, np.float32)
-    )  # it copies a calibrated one
+    )  # its labels are calibrated
     start = BeliefState.empty(features, estimator)
     return BeliefActor(features, policy, estimator, trust, np.zeros((), np.float32), start)
 

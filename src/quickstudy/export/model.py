@@ -1,4 +1,4 @@
-"""One step of a controller as an ONNX model that describes itself."""
+"""One step of a controller as an ONNX model that describes itself, for one plant or a fleet."""
 
 import json
 import math
@@ -12,11 +12,12 @@ from onnx import ModelProto, helper, numpy_helper, shape_inference
 
 from quickstudy.core.errors import InputError
 from quickstudy.core.spaces import space_to_json
-from quickstudy.export.graph import MEANINGS, Graph, Node, Port, stored_dtype
+from quickstudy.export.graph import Graph, Node, stored_dtype
 from quickstudy.export.step import Step, build_step
-from quickstudy.export.wiring import Wiring, own_observation
+from quickstudy.export.wiring import MEANINGS, Port, Wiring, own_observation
 
-# A graph for one plant, rewritten for a fleet of any size. `vmap` would fix the size.
+FORMAT_VERSION = 1
+_OPSET, _IR_VERSION = 18, 8
 
 # Where an operator is told its axes: an attribute's name, or an input's place.
 _AXES: dict[str, str | int] = {
@@ -26,100 +27,6 @@ _AXES: dict[str, str | int] = {
     "Slice": 3,
     "Unsqueeze": 1,
 }
-
-
-def batched(
-    single: Graph,
-    inputs: Sequence[str],
-    outputs: Sequence[str],
-    shapes: Mapping[str, Sequence[int]],
-) -> Graph:
-    """Every value but the constants gains a leading axis. `shapes` are those without it."""
-    fleet = _Fleet(single, inputs, shapes)
-    for node in single.nodes_for(outputs):
-        fleet.add(node, is_output=node.output in outputs)
-    return fleet.graph
-
-
-class _Fleet:
-    def __init__(
-        self, single: Graph, inputs: Sequence[str], shapes: Mapping[str, Sequence[int]]
-    ) -> None:
-        self.graph, self._constants = Graph(), single.constants
-        self._shapes = {name: x.shape for name, x in single.constants.items()} | dict(shapes)
-        self._names = {name: name for name in inputs}
-        self._size = self.graph.node("Slice", self.graph.node("Shape", inputs[0]), [0], [1], [0])
-
-    def add(self, node: Node, is_output: bool) -> None:
-        if is_output:
-            whole = self._whole(node.inputs[0])
-            self._names[node.output] = self.graph.cast(whole, node.attributes["to"], node.output)
-        else:
-            self._names[node.output] = self._rewritten(node)
-
-    def _rewritten(self, node: Node) -> str:
-        kind, inputs, output, attributes = node
-        graph, shape = self.graph, list(self._shapes[output])
-        varies = [name not in self._constants for name in inputs]
-        if kind == "Reshape":
-            return graph.reshape(self._whole(inputs[0]), [-1, *shape])
-        if kind in ("Expand", "Tile"):
-            sizes = self._constants[inputs[1]].tolist()
-            return graph.node(kind, self._whole(inputs[0]), [1, *sizes])
-        if kind == "Transpose":
-            order = [0, *(axis + 1 for axis in attributes["perm"])]
-            return graph.node(kind, self._whole(inputs[0]), perm=order)
-        if kind == "Conv":
-            if varies[1]:
-                raise InputError("This actor computes a convolution's kernel. Leave out --batch.")
-            images = graph.reshape(self._whole(inputs[0]), [-1, *self._shapes[inputs[0]][1:]])
-            found = graph.node(kind, images, self._constants[inputs[1]], **attributes)
-            return graph.reshape(found, [-1, *shape])
-        if kind == "Gather" and varies[1]:  # from a vector
-            places = graph.reshape(self._whole(inputs[1]), [-1, math.prod(shape)])
-            found = graph.node("GatherElements", self._whole(inputs[0]), places, axis=1)
-            return graph.reshape(found, [-1, *shape])
-        if kind in _AXES:
-            return self._along_next_axis(node)
-        rank = 0 if kind == "MatMul" else len(shape)
-        return graph.node(kind, *(self._broadcasting(name, rank) for name in inputs), **attributes)
-
-    def _along_next_axis(self, node: Node) -> str:
-        kind, inputs, _, attributes = node
-        count = len(inputs) if kind in ("Concat", "ScatterElements") else 1
-        operands: list[Any] = [
-            *map(self._whole, inputs[:count]),
-            *(self._constants[x] for x in inputs[count:]),
-        ]
-        if isinstance(place := _AXES[kind], int):
-            operands[place] = operands[place] + 1
-        else:
-            attributes = attributes | {place: attributes.get(place, 0) + 1}
-        return self.graph.node(kind, *operands, **attributes)
-
-    def _broadcasting(self, name: str, rank: int) -> str:
-        """With axes enough that its first meets the others' first."""
-        if name in self._constants:
-            return self.graph.name_of(self._constants[name])
-        shape = self._shapes[name]
-        if len(shape) >= rank:
-            return self._names[name]
-        return self.graph.reshape(self._names[name], [-1, *[1] * (rank - len(shape)), *shape])
-
-    def _whole(self, name: str) -> str:
-        """A constant too has a row for each plant."""
-        if name not in self._constants:
-            return self._names[name]
-        constant, size = self._constants[name], self._size
-        if constant.ndim:
-            size = self.graph.node("Concat", size, list(constant.shape), axis=0)
-        return self.graph.node("Expand", constant[None], size)
-
-
-# One step of a controller as an ONNX model that describes itself.
-
-FORMAT_VERSION = 1
-_OPSET, _IR_VERSION = 18, 8
 
 
 def build_model(wiring: Wiring, about: Mapping[str, Any], batch: bool = False) -> ModelProto:
@@ -132,8 +39,10 @@ def build_model(wiring: Wiring, about: Mapping[str, Any], batch: bool = False) -
             each.name: [size.dim_value for size in each.type.tensor_type.shape.dim]
             for each in (*inferred.input, *inferred.value_info, *inferred.output)
         }
-        graph = batched(step.graph, list(step.inputs), list(step.outputs), shapes)
-        model = _model(step._replace(graph=graph), ["batch"])
+        fleet = _Fleet(step.graph, list(step.inputs), shapes)
+        for node in step.graph.nodes_for(list(step.outputs)):
+            fleet.add(node, is_output=node.output in step.outputs)
+        model = _model(step._replace(graph=fleet.graph), ["batch"])
     description = {
         "format_version": FORMAT_VERSION,
         **about,
@@ -151,10 +60,10 @@ def build_model(wiring: Wiring, about: Mapping[str, Any], batch: bool = False) -
 
 def _model(step: Step, leading: Sequence[str]) -> ModelProto:
     graph = step.graph
-    nodes = [x for node in graph.nodes_for(list(step.outputs)) for x in _plainer(graph, node)]
+    nodes = [x for node in graph.nodes_for(list(step.outputs)) for x in _portable(graph, node)]
     read = {name for node in nodes for name in node.inputs}
     constants = [numpy_helper.from_array(x, k) for k, x in graph.constants.items() if k in read]
-    taken, given = (
+    graph_inputs, graph_outputs = (
         [
             helper.make_tensor_value_info(
                 name, _type(port.dtype), [*leading, *port.shape], MEANINGS[port.path[0]]
@@ -169,7 +78,7 @@ def _model(step: Step, leading: Sequence[str]) -> ModelProto:
         for kind, inputs, output, attributes in nodes
     ]
     return helper.make_model(
-        helper.make_graph(protos, "controller", taken, given, constants),
+        helper.make_graph(protos, "controller", graph_inputs, graph_outputs, constants),
         opset_imports=[helper.make_opsetid("", _OPSET)],
         ir_version=_IR_VERSION,
         producer_name="quickstudy",
@@ -178,7 +87,7 @@ def _model(step: Step, leading: Sequence[str]) -> ModelProto:
     )
 
 
-def _plainer(graph: Graph, node: Node) -> list[Node]:
+def _portable(graph: Graph, node: Node) -> list[Node]:
     if node.kind == "Cast":
         return [node._replace(attributes={"to": _type(node.attributes["to"])})]
     if node.kind == "IsFinite":
@@ -227,3 +136,81 @@ def _require_runs(model: ModelProto, inputs: Mapping[str, np.ndarray]) -> None:
             f"This actor cannot be exported: ONNX Runtime says {' '.join(str(error).split())}. "
             "Compute in float32 and int32, or use the controller from Python."
         ) from error
+
+
+class _Fleet:
+    """A graph in which every value but the constants gains a leading axis. `vmap` would fix its
+    size. `shapes` are those without it."""
+
+    def __init__(
+        self, single: Graph, inputs: Sequence[str], shapes: Mapping[str, Sequence[int]]
+    ) -> None:
+        self.graph, self._constants = Graph(), single.constants
+        self._shapes = {name: x.shape for name, x in single.constants.items()} | dict(shapes)
+        self._names = {name: name for name in inputs}
+        self._size = self.graph.node("Slice", self.graph.node("Shape", inputs[0]), [0], [1], [0])
+
+    def add(self, node: Node, is_output: bool) -> None:
+        if is_output:
+            whole = self._with_axis(node.inputs[0])
+            self._names[node.output] = self.graph.cast(whole, node.attributes["to"], node.output)
+        else:
+            self._names[node.output] = self._rewritten(node)
+
+    def _rewritten(self, node: Node) -> str:
+        kind, inputs, output, attributes = node
+        graph, shape = self.graph, list(self._shapes[output])
+        varies = [name not in self._constants for name in inputs]
+        if kind == "Reshape":
+            return graph.reshape(self._with_axis(inputs[0]), [-1, *shape])
+        if kind in ("Expand", "Tile"):
+            sizes = self._constants[inputs[1]].tolist()
+            return graph.node(kind, self._with_axis(inputs[0]), [1, *sizes])
+        if kind == "Transpose":
+            order = [0, *(axis + 1 for axis in attributes["perm"])]
+            return graph.node(kind, self._with_axis(inputs[0]), perm=order)
+        if kind == "Conv":
+            if varies[1]:
+                raise InputError("This actor computes a convolution's kernel. Leave out --batch.")
+            images = graph.reshape(self._with_axis(inputs[0]), [-1, *self._shapes[inputs[0]][1:]])
+            found = graph.node(kind, images, self._constants[inputs[1]], **attributes)
+            return graph.reshape(found, [-1, *shape])
+        if kind == "Gather" and varies[1]:  # from a vector
+            places = graph.reshape(self._with_axis(inputs[1]), [-1, math.prod(shape)])
+            found = graph.node("GatherElements", self._with_axis(inputs[0]), places, axis=1)
+            return graph.reshape(found, [-1, *shape])
+        if kind in _AXES:
+            return self._along_next_axis(node)
+        rank = 0 if kind == "MatMul" else len(shape)
+        return graph.node(kind, *(self._broadcasting(name, rank) for name in inputs), **attributes)
+
+    def _along_next_axis(self, node: Node) -> str:
+        kind, inputs, _, attributes = node
+        count = len(inputs) if kind in ("Concat", "ScatterElements") else 1
+        operands: list[Any] = [
+            *map(self._with_axis, inputs[:count]),
+            *(self._constants[x] for x in inputs[count:]),
+        ]
+        if isinstance(place := _AXES[kind], int):
+            operands[place] = operands[place] + 1
+        else:
+            attributes = attributes | {place: attributes.get(place, 0) + 1}
+        return self.graph.node(kind, *operands, **attributes)
+
+    def _broadcasting(self, name: str, rank: int) -> str:
+        """Padded to this rank after the fleet's axis, so that the operands' fleet axes align."""
+        if name in self._constants:
+            return self.graph.name_of(self._constants[name])
+        shape = self._shapes[name]
+        if len(shape) >= rank:
+            return self._names[name]
+        return self.graph.reshape(self._names[name], [-1, *[1] * (rank - len(shape)), *shape])
+
+    def _with_axis(self, name: str) -> str:
+        """The value with the fleet's axis, even if it is a constant."""
+        if name not in self._constants:
+            return self._names[name]
+        constant, size = self._constants[name], self._size
+        if constant.ndim:
+            size = self.graph.node("Concat", size, list(constant.shape), axis=0)
+        return self.graph.node("Expand", constant[None], size)

@@ -1,4 +1,4 @@
-"""JAX's arithmetic, reductions, layers and changes of shape, in ONNX's operators."""
+"""JAX's primitives as ONNX operators: arithmetic, reductions, layers, shapes and indexing."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -6,15 +6,25 @@ from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from quickstudy.export.graph import Graph, Tensor, stored_dtype
 
+# Giles 2010, "Approximating the erfinv function", in single precision.
+_CENTRE = (
+    *(2.81022636e-08, 3.43273939e-07, -3.5233877e-06, -4.39150654e-06, 0.00021858087),
+    *(-0.00125372503, -0.00417768164, 0.246640727, 1.50140941),
+)
+_TAILS = (
+    *(-0.000200214257, 0.000100950558, 0.00134934322, -0.00367342844, 0.00573950773),
+    *(-0.0076224613, 0.00943887047, 1.00167406, 2.83297682),
+)
+
 
 class Unsupported(Exception):
-    """Its text, if any, follows the primitive's name."""
+    """A rule cannot translate this use of its primitive. Any text says which use."""
 
 
 class Operation(NamedTuple):
@@ -71,12 +81,12 @@ def _divide(op: Operation, x: Any, y: Any) -> Any:
 
 def _remainder(op: Operation, x: Any, y: Any) -> Any:
     if jnp.issubdtype(op.dtype, jnp.integer):  # a runtime's fmod may round them through floats
-        return op.traced(lambda x, y: x - jax.lax.div(x, y) * y, x, y)
+        return op.traced(lambda x, y: x - lax.div(x, y) * y, x, y)
     return op.graph.node("Mod", x, y, fmod=1)
 
 
 def _round(op: Operation, x: Any) -> Any:
-    if op.params["rounding_method"] == jax.lax.RoundingMethod.TO_NEAREST_EVEN:
+    if op.params["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN:
         return op.graph.node("Round", x)
     return op.traced(lambda x: jnp.sign(x) * jnp.floor(jnp.abs(x) + 0.5), x)
 
@@ -153,6 +163,18 @@ def _expm1(x: Any) -> Any:
     return jnp.where(jnp.abs(x) < 0.03, x * (1 + x * (0.5 + x / 6)), jnp.exp(x) - 1)
 
 
+def _inverse_erf(x: Any) -> Any:
+    w = -jnp.log((1 - x) * (1 + x))
+    return x * jnp.where(w < 5, _polynomial(_CENTRE, w - 2.5), _polynomial(_TAILS, jnp.sqrt(w) - 3))
+
+
+def _polynomial(coefficients: tuple[float, ...], x: Any) -> Any:
+    total, *others = coefficients
+    for coefficient in others:
+        total = total * x + coefficient
+    return total
+
+
 def _convolve(op: Operation, x: Any, kernel: Any) -> str:
     graph, params = op.graph, op.params
     if set(params["lhs_dilation"]) != {1} or params["batch_group_count"] != 1:
@@ -216,6 +238,86 @@ def _slice(op: Operation, x: Any) -> str:
     return op.graph.node("Slice", x, *map(list, spans), list(params["strides"] or [1] * len(axes)))
 
 
+# Indexing. JAX applies each operation to the elements' own flat positions, which gives a table for
+# indices of zero. Other indices only shift that table, so one flat Gather or Scatter serves all.
+
+
+def _positions(shape: Sequence[int]) -> np.ndarray:
+    return np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
+
+
+def _past_the_end(x: Any) -> np.int32:
+    return np.int32(math.prod(x.shape))
+
+
+def _window_positions(
+    shape: Sequence[int], numbers: lax.GatherDimensionNumbers, sizes: Sequence[int], starts: Any
+) -> tuple[Any, Any]:
+    """The flat positions that a gather reads, with its windows moved inside, and which were."""
+    table = lax.gather(_positions(shape), np.zeros(starts.shape, np.int32), numbers, tuple(sizes))
+    shift, inside = jnp.zeros(starts.shape[:-1], np.int32), jnp.ones(starts.shape[:-1], bool)
+    for place, axis in enumerate(numbers.start_index_map):
+        start = starts[..., place].astype(np.int32)
+        moved = jnp.clip(start, 0, shape[axis] - sizes[axis])
+        shift, inside = shift + moved * math.prod(shape[axis + 1 :]), inside & (moved == start)
+    batch_axes = [axis for axis in range(table.ndim) if axis not in numbers.offset_dims]
+    shift, inside = (lax.broadcast_in_dim(x, table.shape, batch_axes) for x in (shift, inside))
+    return table + shift, inside
+
+
+def _block_positions(shape: Sequence[int], sizes: Sequence[int], *starts: Any) -> Any:
+    axes = tuple(range(len(shape)))
+    numbers = lax.GatherDimensionNumbers(axes, (), axes)
+    return _window_positions(shape, numbers, sizes, jnp.stack(starts))[0]
+
+
+def _read(op: Operation, x: Any, positions: Any) -> str:
+    return op.graph.node("Gather", op.graph.reshape(x, [math.prod(x.shape)]), positions)
+
+
+def _write(op: Operation, x: Any, positions: Any, updates: Any, reduction: str = "none") -> str:
+    """A position just past the end drops its update."""
+    graph = op.graph
+    spare = op.traced(lambda x: jnp.append(x, jnp.zeros(1, x.dtype)), x)
+    flat = op.traced(lambda *arrays: [each.ravel() for each in arrays], positions, updates)
+    written = graph.node("ScatterElements", spare, *flat, reduction=reduction)
+    return graph.reshape(graph.node("Slice", written, [0], [-1], [0]), op.shape)
+
+
+def _gather(op: Operation, x: Any, starts: Any) -> str:
+    window = op.params["dimension_numbers"], op.params["slice_sizes"]
+    positions, inside = op.traced(partial(_window_positions, x.shape, *window), starts)
+    if op.params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
+        return _read(op, x, positions)
+    filled = op.traced(jnp.append, x, np.array(op.params["fill_value"], x.dtype))
+    return _read(op, filled, op.traced(jnp.where, inside, positions, _past_the_end(x)))
+
+
+def _scatter(reduction: str, op: Operation, x: Any, starts: Any, updates: Any) -> str:
+    window_axes, inserted, start_map, *batching = op.params["dimension_numbers"]
+    numbers = lax.GatherDimensionNumbers(window_axes, inserted, start_map, *batching)
+    window = iter(updates.shape[axis] for axis in window_axes)
+    sizes = [1 if a in (*inserted, *batching[0]) else next(window) for a in range(len(x.shape))]
+    positions, inside = op.traced(partial(_window_positions, x.shape, numbers, sizes), starts)
+    if op.params["mode"] != lax.GatherScatterMode.CLIP:
+        positions = op.traced(jnp.where, inside, positions, _past_the_end(x))
+    return _write(op, x, positions, updates, reduction)
+
+
+def _dynamic_slice(op: Operation, x: Any, *starts: Any) -> str:
+    return _read(op, x, op.traced(partial(_block_positions, x.shape, op.shape), *starts))
+
+
+def _dynamic_update(op: Operation, x: Any, update: Any, *starts: Any) -> str:
+    positions = op.traced(partial(_block_positions, x.shape, update.shape), *starts)
+    return _write(op, x, positions, update)
+
+
+def _pad(op: Operation, x: Any, value: Any) -> str:
+    table = lax.pad(_positions(x.shape), np.int32(-1), op.params["padding_config"])
+    return _read(op, op.traced(jnp.append, x, value), table)
+
+
 _SAME = {
     "abs": "Abs",
     "ceil": "Ceil",
@@ -260,7 +362,8 @@ RULES: dict[str, Rule] = {
     "device_put": lambda op, *arrays: arrays,
     "div": _divide,
     "dot_general": _dot,
-    "erfc": written_as(lambda x: 1 - jax.lax.erf(x)),
+    "erf_inv": written_as(_inverse_erf),
+    "erfc": written_as(lambda x: 1 - lax.erf(x)),
     "expm1": written_as(_expm1),
     "integer_pow": _power,
     "log1p": written_as(lambda x: jnp.log(1 + x)),
@@ -278,4 +381,11 @@ RULES: dict[str, Rule] = {
     "tile": lambda op, x: op.graph.node("Tile", x, list(op.params["reps"])),
     "transpose": lambda op, x: op.graph.node("Transpose", x, perm=op.params["permutation"]),
     "unstack": _unstack,
+    "dynamic_slice": _dynamic_slice,
+    "dynamic_update_slice": _dynamic_update,
+    "gather": _gather,
+    "pad": _pad,
+    "rev": lambda op, x: _read(op, x, np.flip(_positions(x.shape), op.params["dimensions"])),
+    "scatter": partial(_scatter, "none"),
+    **{f"scatter-{kind}": partial(_scatter, kind) for kind in ("add", "mul", "min", "max")},
 }

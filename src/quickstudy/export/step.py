@@ -12,10 +12,10 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray, Shaped
 
 from quickstudy.core.errors import InputError
 from quickstudy.export import guard
-from quickstudy.export.graph import Graph, Path, Port, Tensor, port_names
+from quickstudy.export.graph import Graph, Tensor
 from quickstudy.export.provenance import entry_names
 from quickstudy.export.translation import Entropy, feed_draws, translate
-from quickstudy.export.wiring import Wiring
+from quickstudy.export.wiring import Path, Port, Wiring, port_names
 from quickstudy.learning.actors import as_estimating
 from quickstudy.sampling.request import run_key
 

@@ -1,4 +1,8 @@
-"""Trace a JAX function, and add what it computes to a graph."""
+"""Trace a JAX function, and add what it computes to a graph.
+
+Random draws become reads of the file's `noise` input, which is uniform in [0, 1). ONNX's own random
+operators differ between runtimes, and would hide state inside a session.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,23 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from quickstudy.export import indexing, primitives
 from quickstudy.export.graph import Graph, Tensor
-from quickstudy.export.primitives import Operation, Rule, Unsupported, written_as
+from quickstudy.export.primitives import RULES, Operation, Unsupported
 
-# Random draws, which read the file's `noise` input: uniform numbers in [0, 1).
-# ONNX's own random operators differ between runtimes, and would hide state inside a session.
-
+_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2"}
 _BELOW_ONE = 1 - 2.0**-23
-# Giles 2010, "Approximating the erfinv function", in single precision.
-_CENTRE = (
-    *(2.81022636e-08, 3.43273939e-07, -3.5233877e-06, -4.39150654e-06, 0.00021858087),
-    *(-0.00125372503, -0.00417768164, 0.246640727, 1.50140941),
-)
-_TAILS = (
-    *(-0.000200214257, 0.000100950558, 0.00134934322, -0.00367342844, 0.00573950773),
-    *(-0.0076224613, 0.00943887047, 1.00167406, 2.83297682),
-)
 
 
 @dataclass(frozen=True)
@@ -37,7 +29,7 @@ class Entropy:
     value: Any
 
 
-def drawn(graph: Graph, keys: Entropy, shape: tuple[int, ...]) -> Tensor:
+def _noise_for(graph: Graph, keys: Entropy, shape: tuple[int, ...]) -> Tensor:
     """As in JAX, a key that is used twice gives the same numbers."""
     stream, size = np.asarray(jax.random.key_data(keys.value)).tobytes(), math.prod(shape)
     fresh = Tensor(f"draw_{len(graph.draws)}", (size,), np.dtype(np.float32))
@@ -57,38 +49,16 @@ def feed_draws(graph: Graph, source: str, needed: set[str]) -> int:
 
 def _uniform(draw: Any, *bounds: Any) -> Any:
     low, high = jnp.minimum(*bounds), jnp.maximum(*bounds)  # given by name, they come sorted by it
-    return jnp.maximum(low, jnp.clip(draw[0], 0, _BELOW_ONE) * (high - low) + low)
+    return jnp.maximum(low, jnp.clip(draw, 0, _BELOW_ONE) * (high - low) + low)
 
 
 def _integer(draw: Any, low: Any, high: Any) -> Any:
     span = jnp.maximum(high - low, 1)
-    return low + jnp.clip((draw[0] * span).astype(span.dtype), 0, span - 1)
+    return low + jnp.clip((draw * span).astype(span.dtype), 0, span - 1)
 
 
-# JAX builds all its draws on these two functions, from random bits. Each has a stand-in here, and
-# the numbers that it takes from `noise` for an entry. Released files take two for an integer.
-DRAWS = {"_uniform": (_uniform, 1), "_randint": (_integer, 2)}
-
-
-def _inverse_erf(x: Any) -> Any:
-    w = -jnp.log((1 - x) * (1 + x))
-    return x * jnp.where(w < 5, _polynomial(_CENTRE, w - 2.5), _polynomial(_TAILS, jnp.sqrt(w) - 3))
-
-
-def _polynomial(coefficients: tuple[float, ...], x: Any) -> Any:
-    total, *others = coefficients
-    for coefficient in others:
-        total = total * x + coefficient
-    return total
-
-
-RULES: dict[str, Rule] = {"erf_inv": written_as(_inverse_erf)}
-
-
-# Trace a JAX function, and add what it computes to a graph.
-
-_RULES = primitives.RULES | indexing.RULES | RULES
-_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2"}
+# JAX builds all its draws on these two functions, from random bits. Each has a stand-in here.
+_DRAWS = {"_uniform": _uniform, "_randint": _integer}
 
 
 def translate(graph: Graph, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -126,9 +96,9 @@ def _apply(graph: Graph, equation: Any, inputs: list[Any]) -> Sequence[Any]:
     if not any(each.size for each in outputs):
         return [np.zeros(each.shape, each.dtype) for each in outputs]
     is_random = any(isinstance(each, Entropy) for each in inputs)
-    if is_random and name == "jit" and params["name"] in DRAWS:
-        (stand_in, count), (key, *bounds) = DRAWS[params["name"]], inputs
-        numbers = drawn(graph, key, (count, *outputs[0].shape))
+    if is_random and name == "jit" and params["name"] in _DRAWS:
+        stand_in, (key, *bounds) = _DRAWS[params["name"]], inputs
+        numbers = _noise_for(graph, key, outputs[0].shape)
         return [translate(graph, partial(_draw, stand_in, outputs[0]), numbers, *bounds)]
     if name in _CALLS:
         return _inline(graph, params.get("jaxpr") or params["call_jaxpr"], inputs)
@@ -149,9 +119,9 @@ def _apply(graph: Graph, equation: Any, inputs: list[Any]) -> Sequence[Any]:
         results = results if equation.primitive.multiple_results else [results]
         return [Entropy(each) for each in results] if is_random else results
     try:
-        if name not in _RULES or is_random or any(map(_is_key, (*inputs, *outputs))):
+        if name not in RULES or is_random or any(map(_is_key, (*inputs, *outputs))):
             raise Unsupported
-        result = _RULES[name](Operation(graph, partial(translate, graph), params, outputs), *inputs)
+        result = RULES[name](Operation(graph, partial(translate, graph), params, outputs), *inputs)
     except Unsupported as detail:
         return [graph.unsupported(f"{name} {detail}".rstrip(), *tensors)] * len(outputs)
     return result if equation.primitive.multiple_results else [result]

@@ -70,8 +70,8 @@ def export(
     run: str = "RUN",
     names: tuple[list[str], list[str]] | None = None,
 ) -> str:
-    """It tells what it wrote. `family` is for distilling, and `names` are those of the
-    observation's columns and of the action's."""
+    """Write the file, and return a description of it. `family` is for distilling, and `names` are
+    those of the observation's columns and of the action's."""
     paths = new_files(os.fspath(file), options)
     controller = agent.controller(not options.sample, skill=options.skill)
     wiring = wiring_of(controller, options.agent, options.action_mask)
@@ -170,15 +170,15 @@ def _as_c(
     source, lines = build_source(wiring, name), []
     if options.max_kilobytes is not None and source.flash_bytes > 1000 * options.max_kilobytes:
         assert family is not None
-        student, about["distilled"] = _smaller(agent, wiring, family(), options.max_kilobytes)
+        student, about["distilled"] = _distil(agent, wiring, family(), options.max_kilobytes)
         source, lines = build_source(wiring._replace(actor=student), name), [about["distilled"]]
     texts = c_file(source, header.name), header_file(source, name, about)
     lines += [f"The header is the manual of {name}_step.", footprint(source)]
     return [text.encode() for text in texts], lines, "noise" in source.step.inputs
 
 
-def _smaller(agent: Trained, wiring: Wiring, family: Family, kilobytes: float) -> tuple[Actor, str]:
-    """The student, and what it loses."""
+def _distil(agent: Trained, wiring: Wiring, family: Family, kilobytes: float) -> tuple[Actor, str]:
+    """The distilled actor, and a sentence on the return that it loses."""
     require_same_spaces(agent.spec, family)
     adapted = agent._config.adaptation
     if agent.spec.team is not None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from quickstudy.core.spaces import Box, Choices, indexed
 from quickstudy.export.c.source import Source, observed_ports, step_signature
-from quickstudy.export.graph import Port
+from quickstudy.export.wiring import Port
 
 
 def identifier(stem: str) -> str:

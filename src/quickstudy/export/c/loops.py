@@ -67,7 +67,7 @@ class _Writer:
         table = np.array(
             [np.broadcast_to(x, shape).ravel() for x in (*target.addresses, *value.addresses)]
         )
-        for start, stop in _even_stretches(table):
+        for start, stop in _strided_runs(table):
             mentions = map(self._storage.mention, table[:, start:stop])
             loop = f"for (int i = 0; i < {stop - start}; i++) " * (stop - start > 1)
             self.statements.append(loop + f"{target.text} = {value.text};".format(*mentions))
@@ -85,10 +85,10 @@ class _Writer:
             self._terms[name] = _at(self.copied(name))
         return self._term(name).addresses[0]
 
-    def _in_a_row(self, name: str) -> np.ndarray:
+    def _contiguous(self, name: str) -> np.ndarray:
         term = self._term(name)
-        is_so = term.text == "{}" and (np.diff(term.addresses[0].ravel()) == 1).all()
-        return term.addresses[0] if is_so else self.copied(name)
+        is_contiguous = term.text == "{}" and (np.diff(term.addresses[0].ravel()) == 1).all()
+        return term.addresses[0] if is_contiguous else self.copied(name)
 
     def _translated(self, node: Node) -> Term:
         kind, inputs, output, attributes = node
@@ -100,11 +100,11 @@ class _Writer:
             terms = [self._term(x).moved(lambda x: np.broadcast_to(x, like.shape)) for x in inputs]
             return _applied(kind, given[-1], *terms)
         if kind == "Cast":
-            return _filled(_cast(given[0].dtype, like.dtype), self._term(inputs[0]))
+            return _substituted(_cast(given[0].dtype, like.dtype), self._term(inputs[0]))
         if kind == "Concat":
             return _at(MOVES[kind](*map(self._stored, inputs), **attributes))
         if kind == "Gather" and inputs[1] in self._terms:
-            return _filled(_chosen(self._in_a_row(inputs[0])), self._term(inputs[1]))
+            return _substituted(_indexed(self._contiguous(inputs[0])), self._term(inputs[1]))
         if kind in MOVES:
             if like.size > given[0].size:
                 self._stored(inputs[0])
@@ -117,14 +117,14 @@ class _Writer:
         if kind == "CumSum":
             return _at(self._accumulated(inputs[0], int(given[1]), attributes["reverse"]))
         if kind.startswith("Arg"):
-            return _at(self._best_place(inputs[0], kind[3:], attributes["axis"], like))
+            return _at(self._arg_extreme(inputs[0], kind[3:], attributes["axis"], like))
         combine = COMBINED[kind.removeprefix("Reduce").lower()]
         return _at(self._reduced(inputs[0], combine, given[1].tolist()).reshape(like.shape))
 
     def _product(self, x: str, y: str, like: np.ndarray) -> np.ndarray:
         if like.dtype.kind != "f":
             raise InputError("This actor multiplies matrices of integers. Export it as .onnx.")
-        left, right, result = self._in_a_row(x), self._in_a_row(y), self._storage.fresh(like)
+        left, right, result = self._contiguous(x), self._contiguous(y), self._storage.fresh(like)
         rows, columns = right.shape[-2:]
         matrices = np.broadcast_to(right[..., None, 0, 0], left.shape[:-1] or 1)
         for starts in zip(*map(np.ravel, (left[..., 0], matrices, result[..., 0])), strict=True):
@@ -134,16 +134,14 @@ class _Writer:
 
     def _reduced(self, name: str, combine: str, axes: Sequence[int]) -> np.ndarray:
         like = _rows(self._examples[name], axes)
-        rows, totals = (
-            self._term(name).moved(lambda x: _rows(x, axes)),
-            self._storage.fresh(like[:, 0]),
-        )
+        rows = self._term(name).moved(lambda x: _rows(x, axes))
+        totals = self._storage.fresh(like[:, 0])
         self.assign(_at(totals), rows.moved(lambda x: x[:, 0]))
         so_far = _at(np.broadcast_to(totals[:, None], like[:, 1:].shape))
         self.assign(so_far, _applied(combine, like, so_far, rows.moved(lambda x: x[:, 1:])))
         return totals
 
-    def _best_place(self, name: str, combine: str, axis: int, like: np.ndarray) -> np.ndarray:
+    def _arg_extreme(self, name: str, combine: str, axis: int, like: np.ndarray) -> np.ndarray:
         """Backwards, so that the first of several wins."""
         rows = _rows(self._stored(name), [axis])[:, ::-1]
         best, found = self._reduced(name, combine, [axis]), self._storage.fresh(like)
@@ -161,7 +159,7 @@ class _Writer:
 
     def _scattered(self, x: str, places: str, updates: str, reduction: str) -> np.ndarray:
         result = self.copied(x)
-        target, new = _filled(_chosen(result), _at(self._stored(places))), self._term(updates)
+        target, new = _substituted(_indexed(result), _at(self._stored(places))), self._term(updates)
         if reduction != "none":
             new = _applied(COMBINED[reduction], self._examples[x], target, new)
         self.assign(target, new)
@@ -172,7 +170,7 @@ def _at(addresses: np.ndarray) -> Term:
     return Term("{}", [addresses])
 
 
-def _filled(template: str, *operands: Term) -> Term:
+def _substituted(template: str, *operands: Term) -> Term:
     used = [operands[int(number)] for number in _OPERAND.findall(template)]
     text = _OPERAND.sub(lambda found: operands[int(found[1])].text, template)
     return Term(text, [each for operand in used for each in operand.addresses])
@@ -180,7 +178,9 @@ def _filled(template: str, *operands: Term) -> Term:
 
 def _applied(kind: str, like: np.ndarray, *operands: Term) -> Term:
     _, for_floats, for_integers = ELEMENTWISE[kind]
-    return _filled(for_floats if like.dtype.kind == "f" else for_integers or for_floats, *operands)
+    return _substituted(
+        for_floats if like.dtype.kind == "f" else for_integers or for_floats, *operands
+    )
 
 
 def _cast(old: np.dtype, new: np.dtype) -> str:
@@ -191,19 +191,19 @@ def _cast(old: np.dtype, new: np.dtype) -> str:
     return "(float){0}" if new.kind == "f" else "(long){0}"
 
 
-def _chosen(vector: np.ndarray) -> str:
-    """Its entry at a place that is known only when the C runs."""
+def _indexed(vector: np.ndarray) -> str:
+    """A template for the vector's entry at an index that is known only when the C runs."""
     return f"(&{entry(vector[0])})[{{0}}]"
 
 
 def _rows(x: np.ndarray, axes: Sequence[int]) -> np.ndarray:
-    """These axes as the second of two."""
+    """A matrix, each of whose rows runs over these axes."""
     moved = np.moveaxis(x, axes, range(-len(axes), 0))
     return moved.reshape(-1, np.prod(moved.shape[-len(axes) :]))
 
 
-def _even_stretches(table: np.ndarray) -> Iterator[tuple[int, int]]:
-    """Of columns, in which each row keeps to one buffer and one stride. Each becomes a loop."""
+def _strided_runs(table: np.ndarray) -> Iterator[tuple[int, int]]:
+    """Runs of columns in which each row keeps one buffer and one stride. Each becomes a loop."""
     strides, start, count = np.diff(table), 0, table.shape[1]
     while start < count:
         stop = start + 1

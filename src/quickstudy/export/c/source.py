@@ -1,4 +1,4 @@
-"""A controller's .c file, and what it takes of a microcontroller."""
+"""A controller's .c file with its self-test, and the flash and RAM that it needs."""
 
 import dataclasses
 import re
@@ -6,75 +6,19 @@ import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from quickstudy.core.spaces import ActionSpace, Box, Choices
 from quickstudy.export.c.loops import function_body
 from quickstudy.export.c.operators import HELPERS, evaluated
 from quickstudy.export.c.storage import Body, Storage, as_written, literal
-from quickstudy.export.graph import Port
 from quickstudy.export.step import Step, build_step
-from quickstudy.export.wiring import Wiring
-from quickstudy.learning.normalizer import Normalizer
+from quickstudy.export.wiring import Port, Wiring
+from quickstudy.learning.normalizer import Normalizer, find_normalizer
 
-# The steps that the C's self-test repeats, worked out by NumPy.
-
-STEPS, SECOND_EPISODE = 6, 4
+STEPS, SECOND_EPISODE = 6, 4  # of the self-test
 MULTIPLIER, INCREMENT = 1664525, 1013904223  # of the C's random numbers (Press et al. 1992)
 
-
-class Recording(NamedTuple):
-    rows: np.ndarray  # the observation, the reward and the action
-    examples: dict[str, np.ndarray]  # of every value in the graph
-
-
-def observed_ports(step: Step) -> dict[str, Port]:
-    """What the C's `observation` holds, in order."""
-    return {k: x for k, x in step.inputs.items() if x.path[0] in ("observation", "action_mask")}
-
-
-def recorded(step: Step, actor: Any) -> Recording:
-    """On inputs like those of training, so that no layer is saturated."""
-    rng, ports, rows, random = np.random.default_rng(0), observed_ports(step), [], 0
-    nodes, memory = step.graph.nodes_for(list(step.outputs)), np.zeros(step.inputs["memory"].size)
-    observations, rewards = _scale(actor, "observations", "normalizer"), _scale(actor, "rewards")
-    for number in range(STEPS):
-        feed: dict[str, Any] = {"memory": memory, "first": number in (0, SECOND_EPISODE)}
-        start = 0
-        for name, port in ports.items():
-            feed[name] = _typical(port, observations, start, rng)
-            start += port.space.size if port.space else 0
-        feed["reward"] = _typical(Port((), (), float, Box((), (), (), "")), rewards, 0, rng)
-        feed["noise"] = []
-        for _ in range(step.inputs["noise"].size if "noise" in step.inputs else 0):
-            random = (random * MULTIPLIER + INCREMENT) % 2**32
-            feed["noise"].append((random >> 8) / 2**24)
-        feed = {name: np.asarray(value, np.float32) for name, value in feed.items()}
-        values = evaluated(nodes, step.graph.constants | feed)
-        memory = values["next_memory"]
-        rows.append(np.concatenate([values[x].ravel() for x in (*ports, "reward", "action")]))
-    return Recording(np.array(rows), values)
-
-
-def _scale(actor: Any, *names: str) -> Normalizer | None:
-    leaves = jax.tree.leaves_with_path(actor, lambda x: isinstance(x, Normalizer))
-    named = (x for path, x in leaves if path and getattr(path[-1], "name", "") in names)
-    return next((x for x in named if isinstance(x, Normalizer)), None)
-
-
-def _typical(port: Port, scale: Normalizer | None, start: int, rng: np.random.Generator) -> Any:
-    if port.space is None or "action_mask" in port.path:
-        return np.ones(port.shape)
-    if isinstance(port.space, Choices):
-        return (rng.integers(port.space.counts) + port.space.starts).reshape(port.shape)
-    values, span = 0.3 * rng.standard_normal(port.size), slice(start, start + port.size)
-    if scale is not None and span.stop <= len(scale.mean):
-        values = scale.mean[span] + values * np.sqrt(scale.variance[span])
-    return np.reshape(values, port.shape)
-
-
-# A controller's .c file, and what it takes of a microcontroller.
 
 # Bytes of a Cortex-M4's code, with newlib's maths. They err on the high side of gcc -O2.
 _FIXED_CODE, _LOOP_CODE, _ENTRY_CODE, _CALLS_STACK = 4000, 14, 9, 256
@@ -130,7 +74,7 @@ def build_source(wiring: Wiring, name: str) -> Source:
     rows, examples = recorded(step, wiring.actor)
     size, draws = step.inputs["memory"].size, "noise" in step.inputs
 
-    places = {"memory": ("state->memory", 0), "reward": ("told", 0), "first": ("told", 1)}
+    places = {"memory": ("state->memory", 0), "reward": ("scalars", 0), "first": ("scalars", 1)}
     observations = 0
     for port_name, port in observed_ports(step).items():
         places[port_name], observations = ("observation", observations), observations + port.size
@@ -140,12 +84,10 @@ def build_source(wiring: Wiring, name: str) -> Source:
         outputs = {k: storage.given(x, 0, step.outputs[k].shape) for k, x in arrays.items()}
         return function_body(storage, step.graph.nodes_for(list(arrays)), examples, inputs, outputs)
 
-    state, acting = (
-        f"{name}_state *state",
-        body(action="action", next_memory="state->memory", ok="ok"),
-    )
-    before = ["const float told[2] = {reward, first ? 1.0f : 0.0f};", "long ok[1];"]
-    after = ["(void)told;", "(void)observation;", "return !ok[0];"]
+    state = f"{name}_state *state"
+    acting = body(action="action", next_memory="state->memory", ok="ok")
+    before = ["const float scalars[2] = {reward, first ? 1.0f : 0.0f};", "long ok[1];"]
+    after = ["(void)scalars;", "(void)observation;", "return !ok[0];"]
     reset = [f"for (int i = 0; i < {size}; i++) state->memory[i] = 0.0f;"]
     if draws:
         numbers = {"multiplier": MULTIPLIER, "increment": INCREMENT}
@@ -160,7 +102,7 @@ def build_source(wiring: Wiring, name: str) -> Source:
         lines = body(estimate="mean", estimate_std="std").lines
         functions[f"void {name}_estimate(const {state}, float *mean, float *std)"] = lines
     if "unfamiliar" in step.outputs:
-        lines = ["long is_so[1];", *body(unfamiliar="is_so").lines, "return (int)is_so[0];"]
+        lines = ["long result[1];", *body(unfamiliar="result").lines, "return (int)result[0];"]
         functions[f"int {name}_unfamiliar(const {state})"] = lines
 
     code = "\n\n".join(
@@ -186,6 +128,50 @@ def build_source(wiring: Wiring, name: str) -> Source:
 def step_signature(name: str) -> str:
     inputs = "const float *observation, float reward, int first"
     return f"int {name}_step({name}_state *state, {inputs}, float *action)"
+
+
+class Recording(NamedTuple):
+    rows: np.ndarray  # the observation, the reward and the action
+    examples: dict[str, np.ndarray]  # of every value in the graph
+
+
+def observed_ports(step: Step) -> dict[str, Port]:
+    """What the C's `observation` holds, in order."""
+    return {k: x for k, x in step.inputs.items() if x.path[0] in ("observation", "action_mask")}
+
+
+def recorded(step: Step, actor: Any) -> Recording:
+    """The self-test's steps, by NumPy. Their inputs are typical, so that no layer is saturated."""
+    rng, ports, rows, random = np.random.default_rng(0), observed_ports(step), [], 0
+    nodes, memory = step.graph.nodes_for(list(step.outputs)), np.zeros(step.inputs["memory"].size)
+    observations, rewards = find_normalizer(actor), find_normalizer(actor, ["rewards"])
+    for number in range(STEPS):
+        feed: dict[str, Any] = {"memory": memory, "first": number in (0, SECOND_EPISODE)}
+        start = 0
+        for name, port in ports.items():
+            feed[name] = _typical(port, observations, start, rng)
+            start += port.space.size if port.space else 0
+        feed["reward"] = _typical(Port((), (), float, Box((), (), (), "")), rewards, 0, rng)
+        feed["noise"] = []
+        for _ in range(step.inputs["noise"].size if "noise" in step.inputs else 0):
+            random = (random * MULTIPLIER + INCREMENT) % 2**32
+            feed["noise"].append((random >> 8) / 2**24)
+        feed = {name: np.asarray(value, np.float32) for name, value in feed.items()}
+        values = evaluated(nodes, step.graph.constants | feed)
+        memory = values["next_memory"]
+        rows.append(np.concatenate([values[x].ravel() for x in (*ports, "reward", "action")]))
+    return Recording(np.array(rows), values)
+
+
+def _typical(port: Port, scale: Normalizer | None, start: int, rng: np.random.Generator) -> Any:
+    if port.space is None or "action_mask" in port.path:
+        return np.ones(port.shape)
+    if isinstance(port.space, Choices):
+        return (rng.integers(port.space.counts) + port.space.starts).reshape(port.shape)
+    values, span = 0.3 * rng.standard_normal(port.size), slice(start, start + port.size)
+    if scale is not None and span.stop <= len(scale.mean):
+        values = scale.mean[span] + values * np.sqrt(scale.variance[span])
+    return np.reshape(values, port.shape)
 
 
 def _self_test(name: str, tables: Mapping[str, Sequence[float]], observations: int) -> str:

@@ -59,7 +59,7 @@ class Storage:
         return self._constants[content].reshape(values.shape)
 
     def mention(self, addresses: np.ndarray) -> str:
-        """Evenly spaced entries of one buffer, as entry `i` of a loop. Or one entry."""
+        """Text for entry `i` of these evenly spaced addresses, which `laid_out` later resolves."""
         values = self._buffers[addresses[0] // SPAN].values
         if values is not None and len(found := np.unique(values[addresses % SPAN])) == 1:
             return f"({text})" if (text := literal(found[0])).startswith("-") else text
@@ -115,9 +115,8 @@ def entry(address: int, steps: str = "") -> str:
 
 def as_written(values: np.ndarray) -> np.ndarray:
     """Without what compilers warn of, or may change: infinities, subnormals and minus zero."""
-    return np.where(np.abs(values) < _SMALLEST, 0, np.clip(values, -_LARGEST, _LARGEST)).astype(
-        "f4"
-    )
+    finite = np.clip(values, -_LARGEST, _LARGEST)
+    return np.where(np.abs(values) < _SMALLEST, 0, finite).astype(np.float32)
 
 
 def literal(value: float) -> str:
