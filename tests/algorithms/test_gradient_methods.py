@@ -7,7 +7,7 @@ from helpers import SMALL, assert_same, key, line_tasks
 
 import quickstudy as qs
 from quickstudy.methods.meta import maml
-from quickstudy.methods.meta.rounds import Batch
+from quickstudy.methods.policy_gradient import Batch
 
 
 def iterate(algorithm, iterations=2):

@@ -20,7 +20,7 @@ from simulators import Line
 import quickstudy as qs
 from quickstudy.core.types import Steps
 from quickstudy.methods.imitation.bc import split_by_episode
-from quickstudy.methods.imitation.discrepancy import squared_mmd
+from quickstudy.methods.imitation.mcpo import squared_mmd
 from quickstudy.methods.trust_region import Case
 
 SAMPLES = REPOSITORY / "tests" / "samples" / "format-1"

@@ -19,7 +19,8 @@ from quickstudy.learning.distributions import SquashedGaussian
 from quickstudy.learning.features import ObservationLayout
 from quickstudy.learning.replay import Transitions
 from quickstudy.methods.off_policy import batches, dqn, loop, sac, td3
-from quickstudy.methods.off_policy.actors import Noisy, SometimesRandom
+from quickstudy.methods.off_policy.ddpg import Noisy
+from quickstudy.methods.off_policy.loop import SometimesRandom
 
 BASE = {
     "hidden_sizes": (32,),
@@ -292,7 +293,7 @@ def test_large_rewards_are_scaled_down():
 def test_a_resumed_run_equals_an_unbroken_one_though_the_ring_wraps(monkeypatch):
     algorithm = dataclasses.replace(METHODS["dqn"], her=True, buffer_size=300)
     qs.train(algorithm, BITS, iterations=6, out="whole")
-    learned, calls = loop._taught, iter(range(99))
+    learned, calls = loop._queue_updates, iter(range(99))
 
     def interrupted(*arguments):
         if next(calls) == 19:  # the fourth iteration has by then written all its rows
@@ -300,7 +301,7 @@ def test_a_resumed_run_equals_an_unbroken_one_though_the_ring_wraps(monkeypatch)
         return learned(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(loop, "_taught", interrupted)
+        patch.setattr(loop, "_queue_updates", interrupted)
         qs.train(algorithm, BITS, iterations=6, out="parts", validate_every=2)
     shutil.copytree("parts", "bare", ignore=shutil.ignore_patterns("replay"))
     qs.resume("parts", BITS)

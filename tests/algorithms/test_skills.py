@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 from simulators import box
 
 import quickstudy as qs
-from quickstudy.methods.hierarchy.actors import skill_inputs
 from quickstudy.methods.hierarchy.manager import decisions
-from quickstudy.methods.hierarchy.skills import information_bonus, progress
+from quickstudy.methods.hierarchy.skills import information_bonus, progress, skill_inputs
 
 SMALL = {"hidden_sizes": (16,), "batch_episodes": 24}
 FLAGS = "--hidden-sizes 16 --batch-episodes 24"
@@ -81,7 +80,7 @@ def test_skills_that_change_nothing_are_told_apart_by_chance():
 def test_a_skill_is_held_for_its_period_and_is_then_one_discounted_step(skills):
     tasks, manager = qs.tasks("gather", horizon=12), qs.Manager(period=5, **SMALL)
     agent = qs.train(manager, tasks, skills=skills, iterations=1)
-    switching = skills.algorithm._actor(skills.state.body, 5, agent.state.skills)
+    switching = skills.algorithm._actor(skills.state, 5)
     with qs.Sampler(tasks) as sampler:
         for actor in (switching, agent.algorithm.actor(agent.state)):
             rollout = sampler.episodes(actor, [{}], key(), slots=24)

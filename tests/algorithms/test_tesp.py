@@ -10,7 +10,7 @@ from simulators import Guess, Line
 import quickstudy as qs
 from quickstudy.learning.arrays import flatten
 from quickstudy.methods.meta import tesp
-from quickstudy.methods.meta.rounds import ratios, reinforce
+from quickstudy.methods.policy_gradient import ratios, reinforce
 
 ALGORITHM = qs.TESP(
     **{**SMALL, "meta_batch_size": 8},

@@ -19,7 +19,7 @@ from quickstudy.learning.features import action_feature_size, action_features
 from quickstudy.learning.layers import GRU
 from quickstudy.learning.updates import TrainState, adam_step, annealed, minibatch_order
 from quickstudy.methods.meta.maml import exploration_credits
-from quickstudy.methods.meta.task_encoder import BestEpisodes, TaskEncoder
+from quickstudy.methods.meta.tesp import BestEpisodes, TaskEncoder
 from quickstudy.methods.policy_gradient import clipped_surrogate, generalized_advantages
 from quickstudy.methods.streams import EpisodeStatistics
 

@@ -4,18 +4,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.optimize import minimize
 
-from quickstudy.methods.imitation.discrepancy import squared_mmd
+from quickstudy.methods.imitation.mcpo import squared_mmd
 from quickstudy.methods.trust_region import (
     Case,
     Constraint,
     Surrogate,
+    TrustRegionOptions,
     constrained_step,
     linearized_step,
     trust_region_step,
 )
 
 DELTA = 0.5
-SETTINGS = {"max_kl": DELTA, "cg_steps": 10, "damping": 0.0}
+SETTINGS = TrustRegionOptions(max_kl=DELTA, cg_steps=10, cg_damping=0.0)
 
 
 @settings(max_examples=300)
@@ -56,8 +57,8 @@ def problem(gradient=(1.0, 0.0)):
 
 
 def test_a_slack_constraint_gives_trpos_step():
-    case, step = constrained_step(problem(), Constraint(0, np.ones(2), 9, np.sum), **SETTINGS)
-    expected = trust_region_step(*problem(), **SETTINGS)
+    case, step = constrained_step(SETTINGS, problem(), Constraint(0, np.ones(2), 9, np.sum))
+    expected = trust_region_step(SETTINGS, problem())
     assert case == Case.SLACK and 0 < step.fraction == expected.fraction < 1
     np.testing.assert_array_equal(step.parameters, expected.parameters)
 
@@ -65,20 +66,20 @@ def test_a_slack_constraint_gives_trpos_step():
 def test_the_line_search_checks_the_true_constraint():
     """Its gradient is zero here, so the linear model allows any step."""
     bowl = Constraint(0.0, np.zeros(2), 0.01, lambda x: x @ x)
-    _, step = constrained_step(problem(), bowl, **SETTINGS)
+    _, step = constrained_step(SETTINGS, problem(), bowl)
     assert 0.005 < bowl.at(step.parameters) <= 0.01
 
 
 def test_from_outside_the_loss_may_rise():
     slope = Constraint(0.5, np.array([-1.0, 0]), 0.0, lambda x: 0.5 - x[0])
-    case, step = constrained_step(problem(), slope, **SETTINGS)
+    case, step = constrained_step(SETTINGS, problem(), slope)
     assert case == Case.ACTIVE and step.parameters == pytest.approx([0.5, 0])
 
 
 @pytest.mark.parametrize(("g", "b", "value"), [(np.nan, 1, 0), (1, np.inf, 0), (1, 1, np.nan)])
 def test_a_non_finite_step_changes_nothing(g, b, value):
     constraint = Constraint(value, np.array([b, 0.0]), 0.1, np.sum)
-    case, step = constrained_step(problem((g, 0.0)), constraint, **SETTINGS)
+    case, step = constrained_step(SETTINGS, problem((g, 0.0)), constraint)
     assert case == Case.NOT_FINITE and not step.parameters.any()
 
 

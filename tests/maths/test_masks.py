@@ -16,10 +16,11 @@ from quickstudy.learning.features import ObservationLayout
 from quickstudy.learning.policy import Policy
 from quickstudy.learning.replay import Transitions
 from quickstudy.methods.meta.maml import Learner, inner_step, meta_objective
-from quickstudy.methods.meta.rounds import Batch, Round
-from quickstudy.methods.meta.task_encoder import conditioned
+from quickstudy.methods.meta.rounds import Round
+from quickstudy.methods.meta.tesp import conditioned
 from quickstudy.methods.off_policy import batches as learning
 from quickstudy.methods.off_policy import dqn
+from quickstudy.methods.policy_gradient import Batch
 from quickstudy.methods.task_groups import copy_for_tasks
 
 SEEN, ROWS = vector_space(2), 12

@@ -12,7 +12,8 @@ from quickstudy.learning.arrays import flatten
 from quickstudy.learning.policy import Policy
 from quickstudy.methods.meta import promp
 from quickstudy.methods.meta.maml import Learner, inner_step, meta_objective
-from quickstudy.methods.meta.rounds import Batch, Round
+from quickstudy.methods.meta.rounds import Round
+from quickstudy.methods.policy_gradient import Batch
 from quickstudy.methods.task_groups import copy_for_tasks
 
 TASKS, INNER_LR = 2, 0.3

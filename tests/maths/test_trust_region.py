@@ -3,7 +3,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quickstudy.methods.trust_region import conjugate_gradient, trust_region_step
+from quickstudy.methods.trust_region import (
+    Surrogate,
+    TrustRegionOptions,
+    conjugate_gradient,
+    trust_region_step,
+)
 
 seeds = st.integers(0, 2**32 - 1)
 
@@ -15,8 +20,9 @@ def problem(seed):
 
 
 def step(matrix, gradient, loss_and_kl):
-    options = {"max_kl": 0.01, "cg_steps": 12, "damping": 0.0}
-    return trust_region_step(np.zeros(6), 0.0, gradient, matrix.__matmul__, loss_and_kl, **options)
+    options = TrustRegionOptions(max_kl=0.01, cg_steps=12, cg_damping=0.0)
+    surrogate = Surrogate(np.zeros(6), 0.0, gradient, matrix.__matmul__, loss_and_kl)
+    return trust_region_step(options, surrogate)
 
 
 @given(seeds, st.sampled_from([1e-8, 1.0, 1e8]))

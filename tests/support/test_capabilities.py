@@ -1,6 +1,5 @@
 """Abilities follow from what a class declares or inherits, and not from its name."""
 
-import dataclasses
 from dataclasses import dataclass
 
 import jax
@@ -55,7 +54,7 @@ def host(name, **arguments):
 def test_a_subclass_declares_all_that_its_parent_does(name):
     check_algorithm_class(subclass(name))
     parent = algorithm_class(name).capabilities
-    assert capabilities_of(subclass(name)) == dataclasses.replace(parent, images=True)
+    assert capabilities_of(subclass(name)) == parent
 
 
 def test_which_subclasses_control_a_team():
@@ -112,11 +111,11 @@ def test_a_subclass_keeps_aliases_unless_it_has_an_option_of_that_name():
     assert "eta" not in option_aliases(own) and "tau" in option_aliases(own)
 
 
-def test_a_subclass_keeps_a_limit_on_actions_unless_it_makes_its_own_networks():
+def test_a_subclass_keeps_a_limit_on_actions_unless_it_declares_otherwise():
     family = qs.tasks(Host, env_args={"actions": "discrete"})
     with pytest.raises(qs.InputError, match="needs continuous actions"):
         require_suitable("Mine", mine("sac"), family)
-    assert passes(require_suitable, subclass("sac", init=lambda *_: None)(), family)
+    assert passes(require_suitable, subclass("sac", capabilities=qs.Capabilities())(), family)
 
 
 def test_a_wrong_declaration_is_refused():

@@ -1,4 +1,4 @@
-"""What learners are made of: networks, normalizers, optimizers and replay.
+"""What learners are made of: layers, policies, normalizers, gradient updates and replay.
 
-`registry` finds an algorithm by its name.
+`registry` finds an algorithm by its name, and `actors` has the protocol of one that estimates.
 """

@@ -1,10 +1,9 @@
 """The layers that networks are made of: a perceptron, a convolution and a recurrent memory."""
 
 import math
-from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any, Generic, Literal, TypeVar
+from typing import Literal
 
 import equinox as eqx
 import jax
@@ -14,12 +13,16 @@ from jaxtyping import Array, Float, PRNGKeyArray, Shaped
 
 from quickstudy.learning.arrays import host_rng
 
-# A multilayer perceptron.
-
 Activation = Literal["tanh", "relu"]
+Hidden = Float[Array, " memory"]
 
+FEATURES = 128  # that a CNN gives
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"tanh": jnp.tanh, "relu": jax.nn.relu}
+_LARGEST_MAP_SIDE = 6
+_LARGE_IMAGE_SIDE = 64
+_RELU_GAIN = math.sqrt(2)
+_GRU_INPUT_SCALE = 0.25
 
 
 def xavier(
@@ -72,15 +75,6 @@ class MLP(eqx.Module):
         return -2 * h if self.activation == "tanh" else jnp.zeros_like(h)
 
 
-# A small convolutional network, from uint8 pixels to a vector.
-
-FEATURES = 128
-
-_LARGEST_MAP_SIDE = 6
-_LARGE_IMAGE_SIDE = 64
-_RELU_GAIN = math.sqrt(2)
-
-
 class CNN(eqx.Module):
     """Strided convolutions until the map is small, and then one dense layer."""
 
@@ -115,41 +109,11 @@ class CNN(eqx.Module):
         return jax.nn.relu(x.reshape(-1) @ self.dense + self.biases[-1])
 
 
-# What a policy's memory must provide.
+class GRU(eqx.Module):
+    """A gated recurrent unit (Cho et al. 2014), with time scales from one step to `span`.
 
-State = TypeVar("State")
-
-
-class Memory(eqx.Module, Generic[State]):
-    """Sums up a history in a state. `x` is any pytree that the memory understands.
-
-    It is an abstract module, as Equinox's modules cannot inherit from a `typing.Protocol`.
-    """
-
-    @abstractmethod
-    def initial_state(self) -> State:
-        """Of an empty history."""
-
-    @abstractmethod
-    def step(self, state: State, x: Any) -> tuple[State, Any]:
-        """The next state, and an output."""
-
-    def sequence(self, state: State, xs: Any) -> tuple[State, Any]:
-        """The last state, and every output. `xs` and the outputs have a leading time axis."""
-        return jax.lax.scan(lambda state, x: self.step(state, x), state, xs)
-
-
-# A gated recurrent unit (Cho et al. 2014).
-
-Hidden = Float[Array, " memory"]
-
-_INPUT_SCALE = 0.25
-
-
-class GRU(Memory[Hidden]):
-    """Its units start with memories that last from one step to `span` (Tallec and Ollivier 2018).
-
-    With the usual zero bias all of them halve at each step, and a long memory is slow to learn.
+    With the usual zero bias every unit halves at each step, and a long memory is slow to learn
+    (Tallec and Ollivier 2018).
     """
 
     input_weights: Float[Array, "inputs 3*memory"]
@@ -158,7 +122,7 @@ class GRU(Memory[Hidden]):
 
     def __init__(self, inputs: int, size: int, span: int, *, key: PRNGKeyArray) -> None:
         rng = host_rng(key)
-        self.input_weights = xavier(rng, inputs, 3 * size, _INPUT_SCALE)
+        self.input_weights = xavier(rng, inputs, 3 * size, _GRU_INPUT_SCALE)
         self.hidden_weights = xavier(rng, size, 3 * size)
         update_bias = -np.log(rng.uniform(1, max(span, 2), size))
         self.bias = jax.device_put(np.pad(update_bias, (0, 2 * size)).astype(np.float32))
@@ -169,10 +133,6 @@ class GRU(Memory[Hidden]):
 
     def initial_state(self) -> Hidden:
         return zeros(self.size)
-
-    def step(self, state: Hidden, x: Float[Array, " inputs"]) -> tuple[Hidden, Hidden]:
-        state = self(state, x)
-        return state, state
 
     def __call__(
         self, hidden: Hidden, x: Float[Array, " inputs"], extra: Hidden | float = 0.0

@@ -1,6 +1,7 @@
 """Running statistics of observations, rewards or returns."""
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import jax
@@ -16,10 +17,8 @@ _FEWEST_ROWS = 20  # fewer do not show that a column is constant
 # The spread that rounding leaves: a few float32 steps at the mean, or float64's error around zero.
 _RELATIVE_ROUNDING, _ABSOLUTE_ROUNDING = 2.5e-7, 1e-10
 _BLOCK_VALUES = 1 << 20
-_WHITENING_RATE, _WHITENING_FLOOR = (
-    0.05,
-    0.02,
-)  # of an update; and a variance, so a gain is at most 7
+_WHITENING_RATE = 0.05  # the weight of an update
+_WHITENING_FLOOR = 0.02  # a variance, so that no direction gains more than a factor of 7
 
 
 class Normalizer(NamedTuple):
@@ -59,7 +58,7 @@ class Normalizer(NamedTuple):
         return self._replace(variance=variance.astype(np.float32))
 
     def settled(self) -> "Normalizer":
-        """New rows no longer move it, so a policy that was fitted to it stays as it is. They only
+        """Frozen, so that a policy that was fitted to it stays as it is. New rows then only
         give a scale to a constant column that begins to change."""
         rows = np.array(_SETTLED_ROWS if self.rows else 0, np.float32)
         is_constant = self._replace(rows=np.float32(_FEWEST_ROWS)).constant(np)
@@ -120,15 +119,14 @@ class Whitener(NamedTuple):
         )
 
 
+def find_normalizer(actor: Any, names: Sequence[str] = ("observations", "normalizer")) -> Any:
+    """The first that the actor holds in a field of one of these names, or None."""
+    leaves = jax.tree.leaves_with_path(actor, lambda x: isinstance(x, Normalizer))
+    named = (x for path, x in leaves if path and getattr(path[-1], "name", "") in names)
+    return next((x for x in named if isinstance(x, Normalizer)), None)
+
+
 def constant_among(columns: Sequence[int], actor: Any) -> set[int]:
-    """Those that never changed in training. `columns` feed the actor's first inputs."""
-    for path, leaf in jax.tree.leaves_with_path(actor, lambda x: isinstance(x, Normalizer)):
-        is_of_observations = path and getattr(path[-1], "name", "") in (
-            "observations",
-            "normalizer",
-        )
-        if isinstance(leaf, Normalizer) and is_of_observations:
-            return {
-                at for at, constant in zip(columns, leaf.constant(np), strict=False) if constant
-            }
-    return set()
+    """The columns that never changed in training. They feed the actor's first inputs."""
+    normalizer = find_normalizer(actor)
+    return set() if normalizer is None else set(compress(columns, normalizer.constant(np)))

@@ -19,8 +19,6 @@ from quickstudy.learning.features import Observation, ObservationLayout
 from quickstudy.learning.layers import GRU, MLP, Activation, Hidden
 from quickstudy.learning.normalizer import Normalizer
 
-# A feed-forward stochastic policy for any supported action space.
-
 
 def layer_sizes(spec: Spec, hidden_sizes: Sequence[int]) -> tuple[int, ...]:
     action = spec.action
@@ -28,18 +26,11 @@ def layer_sizes(spec: Spec, hidden_sizes: Sequence[int]) -> tuple[int, ...]:
     return without_mask(spec.observation).size, *hidden_sizes, outputs
 
 
-def observed(
-    normalizer: Normalizer, obs: Float[Array, "*batch obs"]
-) -> Float[Array, "*batch features"]:
-    """Flat observations, less a mask that came apart from them."""
-    return obs[..., : len(normalizer.mean)]
-
-
 def policy_inputs(
     normalizer: Normalizer, obs: Float[Array, "*batch obs"], mask_span: Span | None
 ) -> Float[Array, "*batch inputs"]:
     """What a policy is called on: normalized observations, and then any mask as it was given."""
-    inputs = normalizer(observed(normalizer, obs))
+    inputs = normalizer(obs[..., : len(normalizer.mean)])
     if mask_span is None:
         return inputs
     return jnp.concatenate([inputs, obs[..., slice(*mask_span)]], axis=-1)
@@ -126,9 +117,6 @@ class Policy(eqx.Module):
         return eqx.tree_at(lambda policy: policy.log_std, self, floored)
 
 
-# A whole network from observations to a policy's or a critic's output.
-
-
 class ValueHead(eqx.Module):
     network: MLP
 
@@ -189,8 +177,8 @@ class Network(eqx.Module, Generic[Head]):
     def step(self, hidden: Any, inputs: Observation) -> tuple[Any, Any]:
         x = self.encoder(inputs)
         if self.gru is not None:
-            hidden, output = self.gru.step(jnp.where(inputs.first, 0, hidden), x)
-            x = jnp.concatenate([output, x])
+            hidden = self.gru(jnp.where(inputs.first, 0, hidden), x)
+            x = jnp.concatenate([hidden, x])
         return hidden, self.head.from_outputs(self.head.network(x), inputs.mask)
 
     def by_row(self, inputs: Observation) -> Any:

@@ -104,15 +104,7 @@ def check_algorithm_class(cls: Any) -> None:
 def capabilities_of(cls: Any) -> Capabilities:
     """What an algorithm's class declares or inherits, or else the defaults."""
     declared = getattr(cls, "capabilities", None)
-    if not isinstance(declared, Capabilities):
-        return _UNDECLARED
-    owner = next(each for each in cls.__mro__ if "capabilities" in vars(each))
-    if owner is cls or builtin_name(owner) is None:
-        return declared
-    # A subclass of a built-in may have lifted its limits: any network takes an image as a vector,
-    # and another `init` may make networks for other actions.
-    actions = declared.actions if cls.init is owner.init else "any"
-    return dataclasses.replace(declared, images=True, actions=actions)
+    return declared if isinstance(declared, Capabilities) else _UNDECLARED
 
 
 def builtins_that(can: Callable[[Capabilities], bool]) -> list[str]:

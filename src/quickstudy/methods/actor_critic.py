@@ -1,10 +1,11 @@
-"""A policy and its critic, and the way from rewards to advantages.
+"""A policy and its critic, and the sequences that both learn from.
 
 They share no layers, so neither loss needs weighing against the other and both can be fitted at
 once. The critic works in standardized units, so the scale of the rewards changes nothing.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -15,17 +16,30 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
+from quickstudy.core.options import option
 from quickstudy.core.spaces import flat_dtype
-from quickstudy.core.types import AnyArray, Metrics, Spec
+from quickstudy.core.types import AnyArray, Spec
 from quickstudy.learning.arrays import as_rows, masked_mean, standardize, unroll
 from quickstudy.learning.distributions import Distribution
 from quickstudy.learning.normalizer import Normalizer
 from quickstudy.learning.policy import ValueHead, layer_sizes
 from quickstudy.learning.updates import TrainState, descend
-from quickstudy.methods.options import PolicyShape, make_policy
-from quickstudy.methods.task_groups import in_background
+from quickstudy.methods.options import PolicyOptions, PolicyShape, make_policy
+from quickstudy.methods.policy_gradient import Batch
 
 _FLOAT32_RESOLUTION = 1e-6
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdamOptions(PolicyOptions):
+    """Of A2C, PPO and RL²."""
+
+    learning_rate: float = option(1e-3, "Adam's, at the start", above=0)
+    entropy_weight: float = option(0.0, "bonus for random actions, at the start", at_least=0)
+    max_grad_norm: float = option(0.5, "a longer gradient is scaled down to this", above=0)
+    anneal_iterations: int = option(
+        500, "iterations over which the rate and the bonus fall to a twentieth", at_least=1
+    )
 
 
 class Learner(NamedTuple):
@@ -54,15 +68,17 @@ class Learner(NamedTuple):
     def in_reward_units(self, values: Float[AnyArray, " rows"]) -> Float[AnyArray, " rows"]:
         return self.returns.mean[0] + self.returns.std()[0] * values
 
-    def with_std_floor(self) -> "Learner":
-        network = self.policy.parameters
-        if network.head.log_std is None:
-            return self
-        network = eqx.tree_at(lambda each: each.head, network, network.head.with_std_floor())
-        return self._replace(policy=self.policy._replace(parameters=network))
+    def with_policy(self, network: Any) -> "Learner":
+        return self._replace(policy=self.policy._replace(parameters=with_std_floor(network)))
 
 
-class Batch(NamedTuple):
+def with_std_floor(network: Any) -> Any:
+    if network.head.log_std is None:
+        return network
+    return eqx.tree_at(lambda each: each.head, network, network.head.with_std_floor())
+
+
+class Sequences(NamedTuple):
     """N sequences of T rows."""
 
     inputs: Any  # as the networks' `step` takes them
@@ -74,14 +90,14 @@ class Batch(NamedTuple):
     advantage: Float[AnyArray, "N T"]
     target: Float[AnyArray, "N T"]  # of the critic
 
-    def rows(self) -> "Batch":
+    def rows(self) -> Batch:
         """As [N × T], the shape that a network's outputs have."""
-        return as_rows(self._replace(policy_hidden=None, critic_hidden=None))
+        return as_rows(Batch(None, self.action, self.log_prob, self.advantage, self.valid))
 
 
 def in_standard_units(
-    learner: Learner, batch: Batch, *, centred: bool = True
-) -> tuple[Learner, Batch]:
+    learner: Learner, batch: Sequences, *, centred: bool = True
+) -> tuple[Learner, Sequences]:
     """Take the batch's targets into the critic's units, which they first update.
 
     Advantages are standardized over the whole batch or, if not `centred`, only rescaled.
@@ -91,15 +107,15 @@ def in_standard_units(
     return learner._replace(returns=returns), batch._replace(advantage=advantage, target=target)
 
 
-def distributions(policy: Any, batch: Batch) -> Distribution:
+def distributions(policy: Any, batch: Sequences) -> Distribution:
     return unroll(policy.step, batch.policy_hidden, batch.inputs)[1]
 
 
 def critic_loss(
-    critic: Any, batch: Batch, weight_decay: Float[AnyArray, ""] | None = None
+    critic: Any, batch: Sequences, weight_decay: Float[AnyArray, ""] | None = None
 ) -> tuple[Float[Array, ""], Any]:
-    values, rows = unroll(critic.step, batch.critic_hidden, batch.inputs)[1], batch.rows()
-    loss = error = masked_mean((values - rows.target) ** 2, rows.valid)
+    values = unroll(critic.step, batch.critic_hidden, batch.inputs)[1]
+    loss = error = masked_mean((values - batch.target.ravel()) ** 2, batch.valid.ravel())
     if weight_decay is not None:
         loss += weight_decay * sum(jnp.sum(x**2) for x in jax.tree.leaves(critic) if x.ndim > 1)
     return loss, {"value_loss": error}
@@ -108,7 +124,7 @@ def critic_loss(
 @jax.jit
 def fit_critic(
     critic: TrainState[Any],
-    batch: Batch,
+    batch: Sequences,
     order: Int[AnyArray, "steps minibatch"],
     rate: Float[AnyArray, ""],
     max_grad_norm: Float[AnyArray, ""],
@@ -116,30 +132,6 @@ def fit_critic(
 ) -> tuple[TrainState[Any], dict[str, Array]]:
     loss = partial(critic_loss, weight_decay=weight_decay)
     return descend(loss, critic, batch, order, rate, max_grad_norm)
-
-
-def fit(
-    policy_loss: Callable[..., Any],
-    weights: tuple[float, ...],
-    learner: Learner,
-    batch: Batch,
-    order: Int[AnyArray, "steps minibatch"],
-    rate: float,
-    max_grad_norm: float,
-) -> tuple[Learner, Metrics]:
-    """On each minibatch of `order`, a step of the critic and one on `policy_loss(policy,
-    minibatch, *weights)`."""
-    steps = (batch, order, np.float32(rate), np.float32(max_grad_norm))
-    fitting = in_background(fit_critic, learner.critic, *steps)
-    policy, report = _fit_policy(policy_loss, np.array(weights, np.float32), learner.policy, *steps)
-    critic, critic_report = fitting.result()
-    metrics = {name: float(value) for name, value in (report | critic_report).items()}
-    return learner._replace(policy=policy, critic=critic).with_std_floor(), metrics
-
-
-@partial(jax.jit, static_argnums=0)
-def _fit_policy(loss: Callable[..., Any], weights: Float[Array, " _"], *steps: Any) -> Any:
-    return descend(lambda policy, minibatch: loss(policy, minibatch, *weights), *steps)
 
 
 def memory_bytes(

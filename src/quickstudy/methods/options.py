@@ -1,49 +1,65 @@
-"""Options that several families of methods share."""
+"""The options that several methods share, and the defaults that scale with the environment."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
+import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from quickstudy.core.errors import InputError
 from quickstudy.core.options import check_options, option, unchosen
+from quickstudy.core.protocols import Collect
 from quickstudy.core.spaces import Box
-from quickstudy.core.types import Spec
+from quickstudy.core.tasks import Task
+from quickstudy.core.types import Rollout, Spec
+from quickstudy.learning.features import ObservationLayout
 from quickstudy.learning.layers import Activation
+from quickstudy.learning.normalizer import Normalizer
 from quickstudy.learning.policy import Policy
 
 
-class PolicyShape(Protocol):
-    """The options that a policy is made from."""
-
-    @property
-    def hidden_sizes(self) -> tuple[int, ...]: ...
-    @property
-    def activation(self) -> Activation: ...
-    @property
-    def initial_std(self) -> float: ...
-    @property
-    def min_std(self) -> float: ...
-
-
 @dataclass(frozen=True, kw_only=True)
-class PolicyOptions:
+class NetworkOptions:
     hidden_sizes: tuple[int, ...] = option((64, 64), "widths of the hidden layers", at_least=1)
     activation: Activation = option("tanh", "of the hidden layers")
     normalize_observations: bool = option(True, "standardize them by running statistics")
-    gamma: float = option(0.99, "discount", at_least=0, at_most=1)
-    initial_std: float = option(1.0, "spread of continuous actions; the bounds are ±1", above=0)
-    min_std: float = option(0.01, "floor of that spread", above=0)
-    gae_lambda: float = option(0.95, "GAE's λ", at_least=0, at_most=1)
 
     def __post_init__(self) -> None:
-        check_policy_options(self)
+        check_options(self)
 
 
-def check_policy_options(options: PolicyShape) -> None:
-    check_options(options)
-    if options.min_std >= options.initial_std:
-        raise InputError(f"--initial-std must be above --min-std, which is {options.min_std}.")
+@dataclass(frozen=True, kw_only=True)
+class PolicyShape(NetworkOptions):
+    initial_std: float = option(1.0, "spread of continuous actions; the bounds are ±1", above=0)
+    min_std: float = option(0.01, "floor of that spread", above=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.min_std >= self.initial_std:
+            raise InputError(f"--initial-std must be above --min-std, which is {self.min_std}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PolicyOptions(PolicyShape):
+    """Of every policy-gradient method."""
+
+    gamma: float = option(0.99, "discount", at_least=0, at_most=1)
+    gae_lambda: float = option(0.95, "GAE's λ", at_least=0, at_most=1)
+
+
+class NonAdapting:
+    def adapt(self, state: Any, collect: Collect, tasks: Sequence[Task], key: PRNGKeyArray) -> Any:
+        return state
+
+
+def updated_normalizer(
+    options: NetworkOptions, normalizer: Normalizer, layout: ObservationLayout, *rollouts: Rollout
+) -> Normalizer:
+    """With these rollouts' observations, unless normalizing is off."""
+    for rollout in rollouts if options.normalize_observations else ():
+        normalizer = normalizer.updated(layout.vector(rollout.obs, np), rollout.valid)
+    return normalizer
 
 
 def make_policy(
@@ -71,7 +87,7 @@ _SMALL = 10  # numbers of the observation and the action together
 
 
 def _discount(options: Any, spec: Spec) -> float:
-    """Far rewards are mostly noise. But below 0.95, what pays off late is lost, such as stock."""
+    """Distant rewards are mostly noise. But below 0.95, late payoffs such as stock's are lost."""
     if spec.horizon == 1:  # a bandit pays for exploring only in later episodes
         return 0.99
     return round(min(max(1 - 3 / spec.horizon, 0.95), 0.99), 3)
@@ -111,5 +127,5 @@ WIDTHS: tuple[int, ...] = unchosen(
 )
 BATCH_SIZE = unchosen(256, _batch_size, f"256; 128 for up to {_SMALL} inputs and actions")
 TARGET_RATE = unchosen(0.005, _target_rate, f"0.005; 0.02 for up to {_SMALL} inputs and actions")
-# Marked, so that an instance which opens a run gets that run's: the weights do not show it.
+# Unchosen, so that opening a stored run takes that run's activation, which weights do not show.
 RELU: Activation = unchosen("relu", _relu, "relu")

@@ -1,12 +1,18 @@
-"""Returns, advantages and surrogate losses."""
+"""Advantages, and the policy-gradient losses on a batch of sampled steps."""
+
+from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Shaped
 
+from quickstudy.core.types import AnyArray
 from quickstudy.learning.arrays import masked_mean
+from quickstudy.learning.distributions import Distribution, kl_by_row, log_prob_by_row
 
-# Returns and advantages for one sequence of rows. Callers apply `vmap`.
+# Beyond this a ratio says nothing more, and its exponential would overflow.
+_LARGEST_LOG_RATIO = 20.0
 
 
 def discounted_sums(
@@ -44,25 +50,53 @@ def generalized_advantages(
     return discounted_sums(jnp.where(valid, errors, 0), traces)
 
 
-# Policy losses on rows that another policy sampled.
+def episode_advantages(
+    rewards: Float[Array, "episodes time"],
+    values: Float[Array, "episodes time"],
+    valid: Bool[Array, "episodes time"],
+    gamma: float,
+    gae_lambda: float,
+) -> Float[Array, "episodes time"]:
+    """GAE where each sequence's last valid row is terminal."""
+    last = ~jnp.pad(valid[:, 1:], ((0, 0), (0, 1)))
+    gae = jax.vmap(partial(generalized_advantages, discount=gamma, gae_lambda=gae_lambda))
+    return gae(rewards, values, jnp.roll(values, -1, axis=1), last, last, valid)
 
-# Beyond this a ratio says nothing more, and its exponential would overflow.
-_LARGEST_LOG_RATIO = 20.0
+
+class Batch(NamedTuple):
+    """Sampled steps. A loss takes one task's."""
+
+    obs: Float[AnyArray, "*tasks rows inputs"]  # as the policy takes them
+    action: Shaped[AnyArray, "*tasks rows action"]
+    log_prob: Float[AnyArray, "*tasks rows"]  # when it was sampled
+    advantage: Float[AnyArray, "*tasks rows"]
+    valid: Bool[AnyArray, "*tasks rows"]
+
+    @property
+    def rows(self) -> int:
+        return self.valid.shape[-1]
 
 
-def importance_ratios(
-    log_probs: Float[Array, "*rows"],
-    sampled_log_probs: Float[Array, "*rows"],
-    valid: Bool[Array, "*rows"],
-) -> Float[Array, "*rows"]:
-    log_ratios = jnp.where(valid, log_probs - sampled_log_probs, 0)
+def reinforce(distributions: Distribution, batch: Batch) -> Float[Array, ""]:
+    """−mean log π(a | s) A. A mean over steps, so that the horizon does not scale the gradient."""
+    log_probs = log_prob_by_row(distributions, batch.action)
+    return -masked_mean(log_probs * batch.advantage, batch.valid)
+
+
+def ratios(distributions: Distribution, batch: Batch) -> Float[Array, " rows"]:
+    """Of each action's probability now to its probability when it was sampled."""
+    log_probs = log_prob_by_row(distributions, batch.action)
+    log_ratios = jnp.where(batch.valid, log_probs - batch.log_prob, 0)
     return jnp.exp(jnp.minimum(log_ratios, _LARGEST_LOG_RATIO))
 
 
-def surrogate(
-    ratios: Float[Array, "*rows"], advantages: Float[Array, "*rows"], valid: Bool[Array, "*rows"]
-) -> Float[Array, ""]:
-    return -masked_mean(ratios * advantages, valid)
+def importance_weighted(distributions: Distribution, batch: Batch) -> Float[Array, ""]:
+    """−mean π(a | s) / π_old(a | s) A. At π = π_old it has REINFORCE's gradient."""
+    return -masked_mean(ratios(distributions, batch) * batch.advantage, batch.valid)
+
+
+def mean_kl(old: Distribution, new: Distribution, batch: Batch) -> Float[Array, ""]:
+    return masked_mean(kl_by_row(old, new), batch.valid)
 
 
 def clipped_surrogate(

@@ -1,49 +1,51 @@
 """Proximal policy optimization (Schulman et al. 2017, arXiv 1707.06347)."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from quickstudy.core.errors import InputError
 from quickstudy.core.options import option, with_default
-from quickstudy.core.protocols import Actor, Capabilities, Collect
-from quickstudy.core.tasks import Task
-from quickstudy.core.types import Metrics, Plan, Spec
+from quickstudy.core.protocols import Collect
+from quickstudy.core.types import AnyArray, Metrics, Plan, Spec
 from quickstudy.learning.arrays import masked_mean
-from quickstudy.learning.distributions import entropy_by_row, log_prob_by_row
-from quickstudy.learning.updates import annealed, minibatch_order
+from quickstudy.learning.distributions import entropy_by_row
+from quickstudy.learning.updates import annealed, descend, minibatch_order
 from quickstudy.methods import on_policy
-from quickstudy.methods.actor_critic import Batch, distributions, fit
-from quickstudy.methods.on_policy import Start, State
+from quickstudy.methods.actor_critic import (
+    AdamOptions,
+    Learner,
+    Sequences,
+    distributions,
+    fit_critic,
+)
+from quickstudy.methods.on_policy import OnPolicy, State
 from quickstudy.methods.options import DISCOUNT, SPREAD, PolicyOptions
-from quickstudy.methods.policy_gradient import clipped_surrogate, importance_ratios
+from quickstudy.methods.policy_gradient import clipped_surrogate, ratios
+from quickstudy.methods.task_groups import in_thread
 
 _MEMORY_SIZE = 64
 
 
 @dataclass(frozen=True, kw_only=True)
-class PPO(PolicyOptions):
-    """Learns one policy for one environment, or for all of a family's tasks. It does not adapt."""
-
-    capabilities = Capabilities(masks=True, teams="any", starts_from="init")
+class ClipOptions(AdamOptions):
+    """Of `update`, which RL² shares."""
 
     gamma: float = with_default(PolicyOptions, "gamma", DISCOUNT)
     initial_std: float = with_default(PolicyOptions, "initial_std", SPREAD)
-    num_envs: int = option(16, "environments that run side by side", at_least=1, at_most=100_000)
-    rollout_steps: int = option(128, "steps of each environment in a batch", at_least=1)
-    learning_rate: float = option(1e-3, "Adam's, at the start", above=0)
-    entropy_weight: float = option(0.0, "bonus for random actions, at the start", at_least=0)
-    max_grad_norm: float = option(0.5, "a longer gradient is scaled down to this", above=0)
-    anneal_iterations: int = option(
-        500, "iterations over which the rate and the bonus fall to a twentieth", at_least=1
-    )
     clip_range: float = option(0.2, "how far from 1 a probability ratio may gain", above=0)
     anneal_clip_range: bool = option(False, "let the clip range fall with the rate")
     epochs: int = option(10, "passes over each batch", at_least=1, at_most=1000)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PPO(ClipOptions, OnPolicy):
+    """Learns one policy for one environment, or for all of a family's tasks. It does not adapt."""
+
     minibatch_size: int = option(256, "steps in a minibatch", at_least=1)
     recurrent: bool = option(False, "remember the episode's observations, in a GRU")
     memory_size: int | None = option(None, f"of that GRU (default: {_MEMORY_SIZE})", at_least=1)
@@ -57,27 +59,25 @@ class PPO(PolicyOptions):
         return on_policy.plan(self, spec, memory_size=self._memory_size)
 
     def init(self, spec: Spec, key: PRNGKeyArray) -> State:
-        return on_policy.initial_state(self, spec, key, self._memory_size)
+        return on_policy.initial_state(
+            self, spec, key, self.num_envs, self._memory_size, self.rollout_steps
+        )
 
     def iterate(self, state: State, collect: Collect, key: PRNGKeyArray) -> tuple[State, Metrics]:
         sample_key, order_key = jax.random.split(key)
         tasks = on_policy.current_tasks(state, collect, self.plan(collect.spec), key)
         rollout = on_policy.sample(self, state, collect, tasks, sample_key)
         learned, batch = on_policy.batch_of(self, state, rollout)
-        learned, step_metrics = update(self, learned, batch, order_key)
+        if self.recurrent:  # a minibatch is then whole sequences, each replayed from its start
+            size = max(self.minibatch_size // self.rollout_steps, 1)
+        else:
+            batch, size = on_policy.single_rows(batch), self.minibatch_size
+        learner, step_metrics = update(
+            self, learned.learner, batch, size, state.iteration, order_key
+        )
+        learned = learned._replace(learner=learner)
         state, metrics = on_policy.finish_iteration(self, state, learned, rollout, collect.spec)
         return state, metrics | step_metrics
-
-    def adapt(
-        self, state: State, collect: Collect, tasks: Sequence[Task], key: PRNGKeyArray
-    ) -> State:
-        return state
-
-    def actor(self, state: State, deterministic: bool = False) -> Actor:
-        return on_policy.actor(state, deterministic)
-
-    def _started_from(self, state: State, start: Start) -> State:
-        return on_policy.started_from(state, start)
 
     @property
     def _memory_size(self) -> int:
@@ -85,32 +85,40 @@ class PPO(PolicyOptions):
 
 
 def policy_loss(
-    policy: Any, batch: Batch, clip_range: Float[Array, ""], entropy_weight: Float[Array, ""]
+    policy: Any, batch: Sequences, clip_range: Float[Array, ""], entropy_weight: Float[Array, ""]
 ) -> tuple[Float[Array, ""], dict[str, Array]]:
     """Equation 9, without the critic's term: that has a network of its own."""
     current, rows = distributions(policy, batch), batch.rows()
-    ratios = importance_ratios(log_prob_by_row(current, rows.action), rows.log_prob, rows.valid)
+    ratio = ratios(current, rows)
     entropy = masked_mean(entropy_by_row(current), rows.valid)
-    loss = clipped_surrogate(ratios, rows.advantage, rows.valid, clip_range)
-    kl = masked_mean(ratios - 1 - jnp.log(ratios + 1e-30), rows.valid)
+    loss = clipped_surrogate(ratio, rows.advantage, rows.valid, clip_range)
+    kl = masked_mean(ratio - 1 - jnp.log(ratio + 1e-30), rows.valid)
     return loss - entropy_weight * entropy, {"kl": kl, "entropy": entropy}
 
 
-def update(options: PPO, state: State, batch: Batch, key: PRNGKeyArray) -> tuple[State, Metrics]:
-    """Several epochs of Adam on minibatches."""
-    if options.recurrent:  # a minibatch is then whole sequences, each replayed from its start
-        size = max(options.minibatch_size // options.rollout_steps, 1)
-    else:
-        batch, size = on_policy.single_rows(batch), options.minibatch_size
-    share = annealed(state.iteration, options.anneal_iterations)
+def update(
+    options: ClipOptions,
+    learner: Learner,
+    batch: Sequences,
+    minibatch_size: int,
+    iteration: Int[AnyArray, ""],
+    key: PRNGKeyArray,
+) -> tuple[Learner, Metrics]:
+    """Several epochs of Adam on minibatches, for the policy and the critic side by side."""
+    share = annealed(iteration, options.anneal_iterations)
     rate = options.learning_rate * share
     clip_range = options.clip_range * (share if options.anneal_clip_range else 1)
-    weights = (clip_range, options.entropy_weight * share)
-    order = minibatch_order(key, len(batch.valid), size, options.epochs)
-    learner, metrics = fit(
-        policy_loss, weights, state.learner, batch, order, rate, options.max_grad_norm
-    )
-    return state._replace(learner=learner), metrics | {
-        "learning_rate": rate,
-        "clip_range": clip_range,
-    }
+    weights = np.array([clip_range, options.entropy_weight * share], np.float32)
+    order = minibatch_order(key, len(batch.valid), minibatch_size, options.epochs)
+    steps = (batch, order, np.float32(rate), np.float32(options.max_grad_norm))
+    fitting = in_thread(fit_critic, learner.critic, *steps)
+    policy, report = _fit_policy(weights, learner.policy, *steps)
+    critic, critic_report = fitting.result()
+    metrics = {name: float(value) for name, value in (report | critic_report).items()}
+    learner = Learner(policy, critic, learner.returns).with_policy(policy.parameters)
+    return learner, metrics | {"learning_rate": rate, "clip_range": clip_range}
+
+
+@jax.jit
+def _fit_policy(weights: Float[Array, " 2"], *steps: Any) -> Any:
+    return descend(lambda policy, minibatch: policy_loss(policy, minibatch, *weights), *steps)

@@ -13,8 +13,6 @@ from quickstudy.core.tasks import Task
 from quickstudy.core.types import NO_SUCCESS_FLAG, AnyArray, Metrics, Rollout
 from quickstudy.learning.arrays import stored_key
 
-# Scores of episodes that run on from one collection to the next.
-
 
 class EpisodeStatistics(NamedTuple):
     """Of each slot's episode under way."""
@@ -54,9 +52,6 @@ class EpisodeStatistics(NamedTuple):
         latest = (returns[is_latest], lengths[is_latest], successes[is_latest])
         any_ended = np.array(self.any_ended | ended.any())
         return EpisodeStatistics(*latest, np.array(metrics["return"]), any_ended), metrics
-
-
-# Tasks for environments that run on from one collection to the next.
 
 
 def task_turn(collect: Collect, rows: int, collections: Int[AnyArray, ""]) -> int:

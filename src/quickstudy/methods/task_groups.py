@@ -23,7 +23,7 @@ _ROWS_PER_GROUP = 2048
 _threads = ThreadPoolExecutor(usable_cores(), thread_name_prefix="quickstudy")
 
 
-def in_background(function: Callable[..., T], *arguments: Any) -> Future[T]:
+def in_thread(function: Callable[..., T], *arguments: Any) -> Future[T]:
     """A compiled call releases the interpreter, so it can run beside the caller's own work."""
     return _threads.submit(lambda: jax.block_until_ready(function(*arguments)))
 
@@ -33,8 +33,8 @@ def map_tasks(
 ) -> Any:
     """A compiled `vmap` of function(*shared, *task) over the leading axis of `tasks`.
 
-    `rows` is how many each task has, which decides how many are taken at once. What is compiled is
-    kept, so `function` must not be made anew.
+    `rows` is how many each task has, which decides how many are taken at once. Compilation is
+    cached by `function`, so it must not be made anew.
     """
     return join_tasks(map_groups(function, shared, group_tasks(tasks, rows)))
 

@@ -1,4 +1,4 @@
-"""The TRPO step (Schulman et al. 2015, appendix C), on flat vectors.
+"""Trust-region steps on flat vectors: TRPO's (Schulman et al. 2015, appendix C), and MCPO's.
 
 The loops run on the host in float64. All their cost is in the functions that they are given,
 which are compiled once each.
@@ -6,10 +6,15 @@ which are compiled once each.
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from enum import IntEnum
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+
+from quickstudy.core.options import option
+from quickstudy.core.types import Metrics
 
 _CONVERGED = 1e-10
 _BACKTRACK_RATIO = 0.8
@@ -17,8 +22,18 @@ _MOST_BACKTRACKS = 15
 _MOST_SKIPPED = 4
 
 
+@dataclass(frozen=True, kw_only=True)
+class TrustRegionOptions:
+    max_kl: float = option(0.01, "the trust region: the largest mean KL of a step", above=0)
+    cg_steps: int = option(10, "conjugate-gradient steps", at_least=1, at_most=1000)
+    cg_damping: float = option(0.1, "added to the curvature's diagonal", at_least=0)
+    curvature_fraction: float = option(
+        0.25, "share of the steps on which the curvature is estimated", above=0, at_most=1
+    )
+
+
 class Surrogate(NamedTuple):
-    """A loss around some parameters: the first arguments of `trust_region_step`."""
+    """A loss around some parameters."""
 
     parameters: np.ndarray
     loss: float
@@ -31,6 +46,10 @@ class TrustRegionStep(NamedTuple):
     parameters: np.ndarray
     kl: float
     fraction: float  # of the full step; 0 if no candidate passed, and nothing changed
+
+    @property
+    def metrics(self) -> Metrics:
+        return {"kl": float(self.kl), "step_fraction": self.fraction}
 
 
 def conjugate_gradient(
@@ -56,54 +75,40 @@ def conjugate_gradient(
     return solution, float(solution @ (target - residual))
 
 
-def trust_region_step(
-    parameters: np.ndarray,
-    loss: float,
-    gradient: np.ndarray,
-    curvature_product: Callable[[np.ndarray], np.ndarray],
-    loss_and_kl: Callable[[np.ndarray], tuple[float, float]],
-    *,
-    max_kl: float,
-    cg_steps: int,
-    damping: float,
-) -> TrustRegionStep:
+def trust_region_step(options: TrustRegionOptions, problem: Surrogate) -> TrustRegionStep:
     """Follow the natural gradient as far as the loss falls and the measured KL allows."""
-    direction, curvature = natural_gradient(gradient, curvature_product, cg_steps, damping)
+    direction, curvature = natural_gradient(options, problem, problem.gradient)
     if not 0 < curvature < math.inf:
-        return TrustRegionStep(parameters, 0.0, 0.0)
-    step = -math.sqrt(2 * max_kl / curvature) * direction
-    return line_search(parameters, step, loss_and_kl, max_kl, lambda _, new: new < loss)
+        return TrustRegionStep(problem.parameters, 0.0, 0.0)
+    step = -math.sqrt(2 * options.max_kl / curvature) * direction
+    return line_search(problem, step, options.max_kl, lambda _, loss: loss < problem.loss)
 
 
 def natural_gradient(
-    gradient: np.ndarray,
-    curvature_product: Callable[[np.ndarray], np.ndarray],
-    cg_steps: int,
-    damping: float,
+    options: TrustRegionOptions, problem: Surrogate, gradient: np.ndarray
 ) -> tuple[np.ndarray, float]:
     """F⁻¹g and gᵀF⁻¹g, which is NaN if the gradient is not finite."""
     if not np.isfinite(gradient).all():
         return np.zeros(len(gradient)), math.nan
     return conjugate_gradient(
-        lambda vector: curvature_product(vector) + damping * vector,
+        lambda vector: problem.curvature_product(vector) + options.cg_damping * vector,
         gradient.astype(np.float64),
-        cg_steps,
+        options.cg_steps,
     )
 
 
 def line_search(
-    parameters: np.ndarray,
+    problem: Surrogate,
     step: np.ndarray,
-    loss_and_kl: Callable[[np.ndarray], tuple[float, float]],
     max_kl: float,
     accepts: Callable[[np.ndarray, float], bool],
 ) -> TrustRegionStep:
     """Shorten the step until its KL is within the limit and `accepts(candidate, loss)`."""
-    backtracks = 0
+    parameters, backtracks = problem.parameters, 0
     while backtracks < _MOST_BACKTRACKS:
         fraction = _BACKTRACK_RATIO**backtracks
         candidate = (parameters + fraction * step).astype(parameters.dtype)
-        loss, kl = loss_and_kl(candidate)
+        loss, kl = problem.loss_and_kl(candidate)
         if kl < max_kl and accepts(candidate, loss):
             return TrustRegionStep(candidate, kl, fraction)
         backtracks += _backtracks_needed(kl, max_kl)
@@ -168,17 +173,14 @@ def linearized_step(
 
 
 def constrained_step(
-    problem: Surrogate, constraint: Constraint, *, max_kl: float, cg_steps: int, damping: float
+    options: TrustRegionOptions, problem: Surrogate, constraint: Constraint
 ) -> tuple[Case, TrustRegionStep]:
     """From inside the constraint a step must stay there, and lower the loss. From outside it need
     only come nearer, since the loss may have to rise."""
     margin = constraint.limit - constraint.value
+    solve = partial(natural_gradient, options, problem)
     case, step = linearized_step(
-        problem.gradient,
-        constraint.gradient,
-        margin,
-        max_kl,
-        lambda vector: natural_gradient(vector, problem.curvature_product, cg_steps, damping),
+        problem.gradient, constraint.gradient, margin, options.max_kl, solve
     )
     if not np.isfinite(step).all():
         case = Case.NOT_FINITE
@@ -190,4 +192,4 @@ def constrained_step(
             return math.isfinite(loss) and constraint.at(candidate) < constraint.value
         return loss < problem.loss and constraint.at(candidate) <= constraint.limit
 
-    return case, line_search(problem.parameters, step, problem.loss_and_kl, max_kl, accepts)
+    return case, line_search(problem, step, options.max_kl, accepts)

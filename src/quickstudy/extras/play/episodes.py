@@ -15,7 +15,7 @@ from quickstudy.core.tasks import Task, describe_task
 from quickstudy.core.watchdog import DEFAULT_TIMEOUT
 from quickstudy.extras.play.scene import MOST_BYTES, PANEL_SIDE, Reel, Scene
 from quickstudy.extras.play.staging import staged
-from quickstudy.methods.hierarchy.actors import SkillActor
+from quickstudy.methods.hierarchy.skills import SkillActor
 from quickstudy.proof.held_out import EvalOptions, choose_tasks, require_room_to_score
 from quickstudy.runs.agent import Agent, agent_for, only_task, play_stages
 from quickstudy.runs.controller import Controller

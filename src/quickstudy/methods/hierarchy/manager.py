@@ -6,29 +6,64 @@ is one step, with their discounted rewards, and γ to the power of their number.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Array, Int, PRNGKeyArray
 
+from quickstudy.core.episodes import episode_metrics
 from quickstudy.core.errors import InputError
 from quickstudy.core.family import Family
 from quickstudy.core.masks import flag_span
 from quickstudy.core.options import derived, option, with_default
 from quickstudy.core.protocols import Actor, Capabilities, Collect
 from quickstudy.core.spaces import Choices, vector_space, without_mask
-from quickstudy.core.tasks import Task
-from quickstudy.core.types import Metrics, Plan, Rollout, Spec
+from quickstudy.core.types import Metrics, Percept, Plan, Rollout, Spec
+from quickstudy.learning.actors import Action, Extras
 from quickstudy.learning.layers import Activation
+from quickstudy.learning.normalizer import constant_among
 from quickstudy.learning.registry import capabilities_of
 from quickstudy.methods import on_policy
-from quickstudy.methods.hierarchy import actors
-from quickstudy.methods.hierarchy.actors import Body, ManagerActor, Repertoire
-from quickstudy.methods.hierarchy.skills import skill_spec
-from quickstudy.methods.trpo import TRPO, TRPOOptions, trpo_of
+from quickstudy.methods.hierarchy.skills import (
+    Body,
+    EpisodeOptions,
+    Repertoire,
+    held_skill,
+    plan,
+    play,
+    skill_spec,
+    update,
+)
+from quickstudy.methods.trpo import TRPOOptions
 from quickstudy.runs.agent import Agent
+
+
+class ManagerActor(eqx.Module):
+    """Picks a skill every `period` steps. Its extras count only on those."""
+
+    manager: Actor
+    repertoire: Repertoire
+    period: int = eqx.field(static=True)
+
+    def constant_among(self, columns: Sequence[int]) -> set[int]:
+        body = self.repertoire.body.columns
+        used_by_skills = set(body) - constant_among(body, self.repertoire)
+        return constant_among(columns, self.manager) - used_by_skills
+
+    def initial_memory(self) -> Int[Array, " 2"]:
+        return jnp.zeros(2, jnp.int32)
+
+    def act(
+        self, memory: Int[Array, " 2"], percept: Percept, key: PRNGKeyArray
+    ) -> tuple[Action, Int[Array, " 2"], Extras]:
+        skill_key, action_key = jax.random.split(key)
+        picked, _, extras = self.manager.act(None, Percept(*percept[:3]), skill_key)
+        skill, steps = held_skill(memory, picked[0], percept, self.period)
+        action, _ = self.repertoire.perform(skill, percept, action_key)
+        return action, jnp.stack([skill, steps + 1]), {**extras, "skill": skill}
 
 
 class State(NamedTuple):
@@ -38,16 +73,14 @@ class State(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Manager(TRPOOptions):
+class Manager(EpisodeOptions):
     """Learns which of another run's skills to use when. It does not adapt."""
 
     capabilities = Capabilities(images=False, masks=True, starts_from="skills")
 
-    batch_episodes: int = option(60, "episodes in an iteration", at_least=1, at_most=100_000)
     period: int = option(10, "steps for which a skill acts", at_least=1, at_most=1_000_000)
     gamma: float = with_default(TRPOOptions, "gamma", 0.995)
-    max_kl: float = with_default(TRPOOptions, "max_kl", 0.03)
-    # Of the skills, so that the run opens without theirs. Its own actions have no spread.
+    # These describe the skills, so that this run opens without the run that they came from.
     initial_std: float = derived(TRPOOptions.initial_std)
     min_std: float = derived(TRPOOptions.min_std)
     num_skills: int = derived(2)
@@ -56,48 +89,35 @@ class Manager(TRPOOptions):
     skill_activation: Activation = derived("tanh")
 
     def plan(self, spec: Spec) -> Plan:
-        return actors.plan(self._trpo(self._inner(spec)), spec, self._inner(spec))
+        return plan(self, spec, self._inner(spec))
 
     def init(self, spec: Spec, key: PRNGKeyArray) -> State:
         inner, own = self._inner(spec), skill_spec(spec, len(self.skill_body), self.num_skills)
         shape = replace(self, hidden_sizes=self.skill_sizes, activation=self.skill_activation)
-        blank = on_policy.actor(shape._trpo(own).init(own, key))
+        blank = on_policy.actor(on_policy.initial_state(shape, own, key, 1))
         body = Body(self.skill_body, flag_span(spec.observation, spec.action))
-        return State(self._trpo(inner).init(inner, key), blank, body)
+        return State(on_policy.initial_state(self, inner, key, self.batch_episodes), blank, body)
 
     def iterate(self, state: State, collect: Collect, key: PRNGKeyArray) -> tuple[State, Metrics]:
-        wrapped, inner = partial(self._actor, state.skills, state.body), self._inner(collect.spec)
-        rewritten = partial(decisions, period=self.period, gamma=self.gamma)
-        learned, metrics = actors.iterate(
-            self._trpo(inner), state.trpo, collect, key, inner, wrapped, rewritten
-        )
-        return state._replace(trpo=learned), metrics
-
-    def adapt(
-        self, state: State, collect: Collect, tasks: Sequence[Task], key: PRNGKeyArray
-    ) -> State:
-        return state
+        rollout = play(self, state.trpo, self.actor(state), collect, key)
+        rewritten = decisions(rollout, self.period, self.gamma)
+        learned, metrics = update(self, state.trpo, rewritten, self._inner(collect.spec), key)
+        return state._replace(trpo=learned), metrics | episode_metrics(rollout, collect.spec.action)
 
     def actor(self, state: State, deterministic: bool = False) -> Actor:
         skills = replace(state.skills, deterministic=deterministic)
-        return self._actor(skills, state.body, on_policy.actor(state.trpo, deterministic))
+        repertoire = Repertoire(skills, state.body, self.num_skills)
+        return ManagerActor(on_policy.actor(state.trpo, deterministic), repertoire, self.period)
 
     def _started_from(self, state: State, skills: Actor) -> State:
         # The arrays alone, as only one of the two environments may have masks.
         own = jax.tree.unflatten(jax.tree.structure(state.skills), jax.tree.leaves(skills))
         return state._replace(skills=own)
 
-    def _trpo(self, inner: Spec) -> TRPO:
-        return trpo_of(self, self.batch_episodes, inner.horizon)
-
     def _inner(self, spec: Spec) -> Spec:
         choice = Choices("Discrete", (), (self.num_skills,), (0,), "int64")
         seen = vector_space(without_mask(spec.observation).size)  # a mask bars no skill
         return Spec(seen, choice, -(-spec.horizon // self.period))
-
-    def _actor(self, skills: Actor, body: Body, manager: Actor) -> Actor:
-        repertoire = Repertoire(skills, body, self.num_skills)
-        return ManagerActor(manager, repertoire, self.period)
 
 
 def decisions(rollout: Rollout, period: int, gamma: float) -> Rollout:

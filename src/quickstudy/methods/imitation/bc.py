@@ -1,7 +1,6 @@
 """Behaviour cloning: supervised learning of the demonstrated action from the observation."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -14,20 +13,19 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped, UInt
 
 from quickstudy.core.episodes import episode_metrics
 from quickstudy.core.errors import InputError, warn
-from quickstudy.core.options import option
+from quickstudy.core.masks import all_allowed
+from quickstudy.core.options import option, with_default
 from quickstudy.core.protocols import Actor, Capabilities, Collect
-from quickstudy.core.tasks import Task
 from quickstudy.core.types import AnyArray, Metrics, Plan, Spec, Steps
 from quickstudy.learning.actors import NetworkActor
 from quickstudy.learning.arrays import host_rng
-from quickstudy.learning.distributions import log_prob_by_row
-from quickstudy.learning.layers import Activation
+from quickstudy.learning.distributions import Distribution, Gaussian, log_prob_by_row
+from quickstudy.learning.features import ObservationLayout
 from quickstudy.learning.normalizer import Normalizer
 from quickstudy.learning.policy import Network, Policy
 from quickstudy.learning.updates import TrainState, annealed
-from quickstudy.methods.actor_critic import memory_bytes
-from quickstudy.methods.imitation.discrepancy import demonstrations, errors, settled_normalizer
-from quickstudy.methods.options import check_policy_options, make_policy
+from quickstudy.methods.actor_critic import memory_bytes, with_std_floor
+from quickstudy.methods.options import NonAdapting, PolicyShape, make_policy
 
 _SCORED_EPISODES = 4
 _PATIENCE = 10
@@ -46,16 +44,13 @@ class State(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class BC:
+class BC(NonAdapting, PolicyShape):
     """Copies the demonstrations. It plays a few episodes only to report a return."""
 
     capabilities = Capabilities(masks=True)
 
-    hidden_sizes: tuple[int, ...] = option((64, 64), "widths of the hidden layers", at_least=1)
-    activation: Activation = option("tanh", "of the hidden layers")
-    normalize_observations: bool = option(True, "standardize them by running statistics")
-    initial_std: float = option(0.5, "spread of continuous actions; the bounds are ±1", above=0)
-    min_std: float = option(0.05, "floor of that spread", above=0)
+    initial_std: float = with_default(PolicyShape, "initial_std", 0.5)
+    min_std: float = with_default(PolicyShape, "min_std", 0.05)
     loss: Literal["likelihood", "squared-error"] = option("likelihood", "what is minimized")
     learning_rate: float = option(3e-3, "Adam's, at the start", above=0)
     anneal_iterations: int = option(
@@ -74,7 +69,7 @@ class BC:
     )
 
     def __post_init__(self) -> None:
-        check_policy_options(self)
+        super().__post_init__()
         if self.patience is not None and not self.validation_share:
             raise InputError("--patience needs a validation loss, so --validation-share above 0.")
 
@@ -130,11 +125,6 @@ class BC:
         scores = episode_metrics(rollout, collect.spec.action)
         return state, scores | state.best.head.std_metrics() | metrics
 
-    def adapt(
-        self, state: State, collect: Collect, tasks: Sequence[Task], key: PRNGKeyArray
-    ) -> State:
-        return state
-
     def actor(self, state: State, deterministic: bool = False) -> Actor:
         return NetworkActor(state.best, state.normalizer, deterministic)
 
@@ -161,11 +151,11 @@ class BC:
         return float(loss), np.asarray(squared)
 
     def _with_spread(self, network: Any, squared_errors: np.ndarray) -> Any:
-        """Squared error teaches no spread, so it gets that of its errors."""
+        """Squared error does not train the spread, so that is set to the errors' spread."""
         if self.loss == "squared-error" and network.head.log_std is not None:
             log_std = 0.5 * np.log(np.maximum(squared_errors, np.float32(self.min_std**2)))
             network = eqx.tree_at(lambda each: each.head.log_std, network, log_std)
-        return eqx.tree_at(lambda each: each.head, network, network.head.with_std_floor())
+        return with_std_floor(network)
 
 
 def split_by_episode(
@@ -176,6 +166,39 @@ def split_by_episode(
     held = rng.permutation(count)[: min(math.ceil(share * count), count - 1)]
     is_held = np.isin(steps.episode, held)
     return np.flatnonzero(~is_held), np.flatnonzero(is_held)
+
+
+def demonstrations(collect: Collect) -> Steps:
+    steps: Steps = collect.demonstrations  # type: ignore[attr-defined]
+    # A run may have saved them before its environment had masks.
+    return steps._replace(obs=all_allowed(collect.spec.observation, steps.obs))
+
+
+def settled_normalizer(layout: ObservationLayout, obs: np.ndarray) -> Normalizer:
+    found = Normalizer.empty(layout.vector_size).updated(layout.vector(obs, np), np.ones(len(obs)))
+    return found.settled()
+
+
+def expected_actions(distributions: Distribution) -> Float[Array, "rows width"]:
+    """The means, or for discrete actions the probabilities."""
+    if isinstance(distributions, Gaussian):
+        return distributions.mean
+    return jnp.exp(distributions.log_probs).reshape(len(distributions.log_probs), -1)
+
+
+def demonstrated_actions(
+    distributions: Distribution, actions: Shaped[AnyArray, "rows action"]
+) -> Float[Array, "rows width"]:
+    """In the form of `expected_actions`."""
+    if isinstance(distributions, Gaussian):
+        return actions
+    return jax.nn.one_hot(actions, distributions.log_probs.shape[-1]).reshape(len(actions), -1)
+
+
+def errors(
+    distributions: Distribution, actions: Shaped[AnyArray, "rows action"]
+) -> Float[Array, "rows width"]:
+    return expected_actions(distributions) - demonstrated_actions(distributions, actions)
 
 
 def cloning_loss(

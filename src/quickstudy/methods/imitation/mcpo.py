@@ -7,7 +7,6 @@ tolerance dₖ loosens, so the demonstrations guide the search without capping t
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -22,29 +21,29 @@ from quickstudy.core.masks import flag_span
 from quickstudy.core.options import option
 from quickstudy.core.protocols import Actor, Capabilities, Collect
 from quickstudy.core.spaces import Box
-from quickstudy.core.tasks import Task
 from quickstudy.core.types import AnyArray, Metrics, Plan, Spec, Steps
 from quickstudy.learning.arrays import FlatLayout, flatten
 from quickstudy.learning.distributions import Gaussian, mask_grid
 from quickstudy.learning.features import Observation, ObservationLayout
 from quickstudy.learning.updates import TrainState
 from quickstudy.methods import on_policy, trpo
-from quickstudy.methods.imitation.discrepancy import (
+from quickstudy.methods.imitation.bc import (
     demonstrated_actions,
     demonstrations,
     errors,
     expected_actions,
     settled_normalizer,
-    squared_mmd,
 )
 from quickstudy.methods.on_policy import Start
-from quickstudy.methods.trpo import TRPOOptions, trpo_of
+from quickstudy.methods.options import NonAdapting
+from quickstudy.methods.trpo import TRPOOptions
 from quickstudy.methods.trust_region import Case, Constraint, Surrogate, constrained_step
 
 # MMD is averaged over blocks (Zaremba et al. 2013), so its cost is linear in the steps.
 _BLOCK = 128
 _DRAWS = 5
 _RECOVERY_RATE = 1e-3
+_FEW_COLUMNS = 3  # up to here, explicit differences are faster than a matrix product
 
 
 class State(NamedTuple):
@@ -59,19 +58,15 @@ class Targets(NamedTuple):
 
     inputs: Observation
     action: Shaped[AnyArray, "blocks steps action"]
-    noise: Float[
-        AnyArray, "blocks draws steps action"
-    ]  # for sampled actions; fixed, so that D is a function of θ alone
+    noise: Float[AnyArray, "blocks draws steps action"]  # fixed, so that D depends on θ alone
 
 
 @dataclass(frozen=True, kw_only=True)
-class MCPO(TRPOOptions):
+class MCPO(NonAdapting, TRPOOptions, on_policy.Options):
     """Starts near the demonstrations, and may stray as it learns. It does not adapt."""
 
     capabilities = Capabilities(images=False, masks=True, starts_from="init")
 
-    num_envs: int = option(16, "environments that run side by side", at_least=1, at_most=100_000)
-    rollout_steps: int = option(128, "steps of each environment in a batch", at_least=1)
     discrepancy: Literal["mmd", "sampled-mmd", "squared-error"] = option(
         "mmd", "D: MMD on mean actions or on sampled ones, or their squared error"
     )
@@ -93,21 +88,17 @@ class MCPO(TRPOOptions):
 
     def init(self, spec: Spec, key: PRNGKeyArray) -> State:
         zero = np.zeros((), np.float32)
-        return State(on_policy.initial_state(self, spec, key), zero, zero, np.zeros((), bool))
+        own = on_policy.initial_state(self, spec, key, self.num_envs)
+        return State(own, zero, zero, np.zeros((), bool))
 
     def iterate(self, state: State, collect: Collect, key: PRNGKeyArray) -> tuple[State, Metrics]:
         steps = demonstrations(collect)
         if not state.trpo.iteration:
-            state = self._began(state, steps, collect.spec)
+            state = self._first_state(state, steps, collect.spec)
         step = partial(self._step, self._targets(state, steps), self.tolerance_at(state))
-        options = trpo_of(self, self.num_envs, self.rollout_steps)
-        learned, metrics = trpo.iterate(options, state.trpo, collect, key, step)
+        rollout = trpo.sample(self, state.trpo, collect, key)
+        learned, metrics = trpo.update(self, state.trpo, rollout, collect.spec, key, step)
         return state._replace(trpo=learned), metrics
-
-    def adapt(
-        self, state: State, collect: Collect, tasks: Sequence[Task], key: PRNGKeyArray
-    ) -> State:
-        return state
 
     def actor(self, state: State, deterministic: bool = False) -> Actor:
         return on_policy.actor(state.trpo, deterministic)
@@ -122,16 +113,15 @@ class MCPO(TRPOOptions):
         warm = on_policy.started_from(state.trpo, start)
         return state._replace(trpo=warm, is_warm=np.ones((), bool))
 
-    def _began(self, state: State, steps: Steps, spec: Spec) -> State:
-        """Clone first. Noisy demonstrations keep D above zero, and this finds how far."""
+    def _first_state(self, state: State, steps: Steps, spec: Spec) -> State:
+        """Clone the demonstrations, and measure D's floor, which noisy ones keep above zero."""
         own, network = state.trpo, state.trpo.learner.policy.parameters
         if not state.is_warm and self.normalize_observations:
             own = own._replace(normalizer=settled_normalizer(network.layout, steps.obs))
         targets, (vector, layout) = self._targets(state._replace(trpo=own), steps), flatten(network)
         if not state.is_warm:
             vector = self._recovered(layout, vector, targets, self.tolerance or -math.inf)
-            policy = own.learner.policy._replace(parameters=layout.unflatten(vector))
-            own = own._replace(learner=own.learner._replace(policy=policy).with_std_floor())
+            own = own._replace(learner=own.learner.with_policy(layout.unflatten(vector)))
         first = float(_discrepancy(self.discrepancy, layout, vector, targets))
         random = float(_of_random_actions(self.discrepancy, layout, spec, vector, targets))
         span = max(random - first, 0.1 * random)
@@ -156,15 +146,12 @@ class MCPO(TRPOOptions):
 
         value, gradient = _with_gradient(self.discrepancy, layout, problem.parameters, targets)
         constraint = Constraint(float(value), np.asarray(gradient), tolerance, discrepancy_at)
-        case, step = constrained_step(
-            problem, constraint, max_kl=self.max_kl, cg_steps=self.cg_steps, damping=self.cg_damping
-        )
-        vector, kl = step.parameters, step.kl
+        case, step = constrained_step(self, problem, constraint)
         if case == Case.INFEASIBLE:
-            vector = self._recovered(layout, vector, targets, tolerance)
-            kl = problem.loss_and_kl(vector)[1]
+            vector = self._recovered(layout, step.parameters, targets, tolerance)
+            step = step._replace(parameters=vector, kl=problem.loss_and_kl(vector)[1])
         metrics = {"discrepancy": constraint.value, "tolerance": tolerance, "case": float(case)}
-        return vector, metrics | {"kl": kl, "step_fraction": step.fraction}
+        return step.parameters, metrics | step.metrics
 
     def _recovered(
         self, layout: FlatLayout, vector: np.ndarray, targets: Targets, tolerance: float
@@ -177,12 +164,12 @@ def discrepancy(
     kind: str, layout: FlatLayout, vector: Float[AnyArray, " parameters"], targets: Targets
 ) -> Float[Array, ""]:
     def of_block(block: Targets) -> Float[Array, ""]:
-        return _between(kind, layout.unflatten(vector).by_row(block.inputs), block)
+        return _discrepancy_of(kind, layout.unflatten(vector).by_row(block.inputs), block)
 
     return jax.vmap(of_block)(targets).mean()
 
 
-def _between(kind: str, distributions: Any, block: Targets) -> Float[Array, ""]:
+def _discrepancy_of(kind: str, distributions: Any, block: Targets) -> Float[Array, ""]:
     if kind == "squared-error":
         return jnp.mean(errors(distributions, block.action) ** 2)
     actions = expected_actions(distributions)[None]
@@ -210,7 +197,9 @@ def _of_random_actions(
         like = layout.unflatten(vector).by_row(block.inputs)
         if isinstance(like, Gaussian):
             uniform = jax.scipy.special.erf(block.noise[0] / math.sqrt(2))
-            return _between(kind, Gaussian(uniform, jnp.full_like(like.log_std, -jnp.inf)), block)
+            return _discrepancy_of(
+                kind, Gaussian(uniform, jnp.full_like(like.log_std, -jnp.inf)), block
+            )
         counts = np.array(spec.action.counts)[None]  # type: ignore[union-attr]
         chosen = (jax.scipy.special.ndtr(block.noise[0]) * counts).astype(jnp.int32)
         if flag_span(spec.observation, spec.action):
@@ -219,7 +208,7 @@ def _of_random_actions(
             drawn = (jax.scipy.special.ndtr(block.noise[0]) * ranks[..., -1]).astype(jnp.int32)
             chosen = jnp.argmax(ranks > drawn[..., None], axis=-1)
         log_probs = jnp.log(jax.nn.one_hot(chosen, counts.max()))
-        return _between(kind, like._replace(log_probs=log_probs), block)
+        return _discrepancy_of(kind, like._replace(log_probs=log_probs), block)
 
     return jax.vmap(of_block)(targets).mean()
 
@@ -250,3 +239,72 @@ def _clone(
         return (carry[0] <= steps) & (carry[3] >= tolerance)
 
     return jax.lax.while_loop(goes_on, step, (0, TrainState.of(start), start, jnp.inf))[2]
+
+
+def squared_mmd(
+    states: Float[Array, "n state"],
+    actions: Float[Array, "draws n action"],
+    other_actions: Float[Array, "n action"],
+) -> Float[Array, ""]:
+    """Maximum mean discrepancy (Gretton et al. 2012) of two sets of actions at the same states.
+
+    The kernel is Gaussian with σ = 1. Its diagonals are kept, so with one draw the result is
+    never negative, and is zero for equal sets. Only `actions` have a gradient.
+    """
+    states, others = jax.lax.stop_gradient((states, other_actions))
+    centre = others.mean(axis=0, keepdims=True)
+    return _centred_mmd(states - states.mean(axis=0)[None], actions - centre[None], others - centre)
+
+
+@jax.custom_jvp
+def _centred_mmd(
+    states: Float[Array, "n state"],
+    actions: Float[Array, "draws n action"],
+    others: Float[Array, "n action"],
+) -> Float[Array, ""]:
+    return _mmd_and_gradient(states, actions, others)[0]
+
+
+@_centred_mmd.defjvp
+def _mmd_derivative(inputs: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    value, gradient = _mmd_and_gradient(*inputs)
+    return value, jnp.sum(gradient * tangents[1])
+
+
+def _mmd_and_gradient(
+    states: Float[Array, "n state"],
+    actions: Float[Array, "draws n action"],
+    others: Float[Array, "n action"],
+) -> tuple[Float[Array, ""], Float[Array, "draws n action"]]:
+    """Written out, as autodiff would keep an [n, n] array of differences for each column."""
+    near, draws = _kernel(states, states), len(actions)
+    # Each draw meets the next, which is linear in the draws and does not penalize their spread.
+    pairs = list(zip(actions, jnp.roll(actions, -1, axis=0), strict=True))
+    own = [near * _kernel(a, b) for a, b in pairs]
+    cross = [near * _kernel(a, others) for a in actions]
+    terms = sum(x - 2 * y for x, y in zip(own, cross, strict=True)) / draws
+
+    def pull(weights: Array, points: Array, towards: Array) -> Array:
+        return weights @ towards - points * weights.sum(axis=1, keepdims=True)
+
+    gradients = []
+    for i, (a, following) in enumerate(pairs):
+        ahead = pull(own[i], a, following)
+        behind = ahead if draws == 1 else pull(own[i - 1].T, a, actions[i - 1])
+        gradients.append(ahead + behind - 2 * pull(cross[i], a, others))
+    value = jnp.mean(terms + near * _kernel(others, others))
+    return value, jnp.stack(gradients) / (draws * near.size)
+
+
+def _kernel(
+    first: Float[Array, "n columns"], second: Float[Array, "n columns"]
+) -> Float[Array, "n n"]:
+    if 0 < first.shape[1] <= _FEW_COLUMNS:
+        columns = zip(first.T, second.T, strict=True)
+        return jnp.exp(-0.5 * sum((x[:, None] - y[None]) ** 2 for x, y in columns))
+    # The expanded square rounds badly far from the centre. There, little but the diagonal is left
+    # of the kernel, so that is computed exactly.
+    squares = (first**2).sum(axis=1)[:, None] + (second**2).sum(axis=1)[None]
+    expanded = jnp.minimum(first @ second.T - 0.5 * squares, 0)
+    paired = -0.5 * ((first - second) ** 2).sum(axis=1, keepdims=True)
+    return jnp.exp(jnp.where(jnp.eye(len(first), dtype=bool), paired, expanded))

@@ -10,6 +10,7 @@ from quickstudy.core.family import Family
 from quickstudy.core.options import flag
 from quickstudy.core.protocols import Algorithm
 from quickstudy.learning.actors import NetworkActor, PolicyActor
+from quickstudy.methods.actor_critic import with_std_floor
 from quickstudy.methods.on_policy import Start
 from quickstudy.runs.agent import Agent, agent_for
 from quickstudy.sampling.request import run_key
@@ -38,10 +39,9 @@ def start_from(source: Agent, algorithm: Algorithm[Any], family: Family, reset_s
     policy = jax.tree.unflatten(jax.tree.structure(fresh.policy), jax.tree.leaves(actor.policy))
     if reset_std and policy.head.log_std is not None:
         policy = eqx.tree_at(lambda each: each.head.log_std, policy, fresh.policy.head.log_std)
-    policy = eqx.tree_at(lambda each: each.head, policy, policy.head.with_std_floor())
     learner = getattr(getattr(source.state, "trpo", source.state), "learner", None)
     critic = learner and (learner.critic.parameters, learner.returns)
-    return Start(policy, actor.normalizer.settled(), critic)
+    return Start(with_std_floor(policy), actor.normalizer.settled(), critic)
 
 
 def _plain_actor(source: Agent) -> Any:

@@ -5,7 +5,14 @@ tasks of PᵀFP, with F the Fisher matrix at θ′: the third derivative is mult
 step θ − α⊙g gives P a factor I − αH, with H the Hessian of its loss, and moves θ′ by −g for each
 unit of a learned α.
 
-Differentiating the KL twice gives the same products. This is here for speed alone.
+Conjugate gradient spends nearly all of a MAML iteration on these products. Automatic
+differentiation gives the same ones (the tests check that), but written out by layers they need a
+quarter fewer large matrix products, in layouts that a CPU is fast at.
+
+For layer l with input h, output z = hW + b and δ = ∂loss/∂z, a change (V, c) of the parameters is
+pushed forward as dz = dh W + h V + c, and a derivative is pulled back the usual way. The Hessian
+adds two terms to that (Pearlmutter 1994): the activation's curvature, δ⊙(f″/f′)⊙dz, and the
+product of two changes, ⟨δ, dh V⟩.
 """
 
 import math
@@ -22,20 +29,13 @@ from jaxtyping import Array, Float
 from quickstudy.learning.arrays import FlatLayout, flatten, spread_sample
 from quickstudy.learning.distributions import Distribution, kl_by_row
 from quickstudy.learning.policy import Policy
-from quickstudy.methods.meta.rounds import Batch, Round, reinforce
+from quickstudy.methods.meta.rounds import Round
+from quickstudy.methods.policy_gradient import Batch, reinforce
 from quickstudy.methods.task_groups import group_tasks, join_tasks, map_groups, task_mean
-
-# Products with a policy's Hessian and Fisher matrix, for many vectors on one batch.
-# Conjugate gradient spends nearly all of a MAML iteration here. Automatic differentiation gives the
-# same products (the tests check that), but written out by layers they need a quarter fewer large
-# matrix products, in layouts that a CPU is fast at.
-# For layer l with input h, output z = hW + b and δ = ∂loss/∂z, a change (V, c) of the parameters is
-# pushed forward as dz = dh W + h V + c, and a derivative is pulled back the usual way. The Hessian
-# adds two terms to that (Pearlmutter 1994): the activation's bend, δ⊙(f″/f′)⊙dz, and the product of
-# two changes, ⟨δ, dh V⟩.
 
 # With inputs this few, the second layer's ⟨δ, dh V⟩ is summed over the rows once, in advance.
 _NARROW_INPUT = 16
+_FEWEST_ROWS = 128  # on which a task's curvature is estimated
 
 Loss = Callable[[Distribution], Float[Array, ""]]
 Head = tuple[Float[Array, "rows outputs"], Any]  # the network's outputs, and the log of the spread
@@ -102,12 +102,7 @@ class Hessian(NamedTuple):
     coupling: Float[Array, "inputs+1 first_width second_width"] | None
 
     @classmethod
-    def at(
-        cls,
-        policy: Policy,
-        obs: Float[Array, "rows inputs"],
-        loss: Loss,
-    ) -> "Hessian":
+    def at(cls, policy: Policy, obs: Float[Array, "rows inputs"], loss: Loss) -> "Hessian":
         forward = _forward(policy, obs)
         deltas = [forward.head_gradient(loss, (forward.outputs, policy.log_std))[0]]
         for layer, weight in reversed(list(enumerate(policy.network.weights))[1:]):
@@ -186,11 +181,6 @@ def _like(policy: Policy, weights: list[Array], biases: list[Array], log_std: An
     return jax.tree.unflatten(
         jax.tree.structure(policy), jax.tree.leaves((weights, biases, log_std))
     )
-
-
-# Fisher-vector products for TRPO, where the KL is measured after some gradient steps.
-
-_FEWEST_ROWS = 128
 
 
 def fisher_vector_product(

@@ -32,7 +32,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from quickstudy.core.errors import InputError
-from quickstudy.core.options import check_options, option
+from quickstudy.core.options import option, with_default
 from quickstudy.core.protocols import Actor, Capabilities, Collect
 from quickstudy.core.spaces import without_mask
 from quickstudy.core.tasks import Task
@@ -40,41 +40,23 @@ from quickstudy.core.types import AnyArray, Metrics, PerTask, Plan, Rollout, Spe
 from quickstudy.learning.actors import PolicyActor
 from quickstudy.learning.arrays import flatten, masked_mean
 from quickstudy.learning.distributions import Distribution, log_prob_by_row
-from quickstudy.learning.layers import Activation
+from quickstudy.learning.features import ObservationLayout
 from quickstudy.learning.normalizer import Normalizer
 from quickstudy.learning.policy import Policy, layer_sizes
 from quickstudy.methods.meta.curvature import fisher_vector_product
-from quickstudy.methods.meta.rounds import (
-    Batch,
-    Round,
-    batch_of,
-    importance_weighted,
-    mean_kl,
-    reinforce,
-    trial_bytes,
-    trial_metrics,
-    updated_normalizer,
-)
+from quickstudy.methods.meta.rounds import Round, RoundOptions, batch_of, trial_bytes, trial_metrics
+from quickstudy.methods.options import make_policy, updated_normalizer
+from quickstudy.methods.policy_gradient import Batch, importance_weighted, mean_kl, reinforce
 from quickstudy.methods.task_groups import copy_for_tasks, map_tasks, task_mean
-from quickstudy.methods.trust_region import Surrogate, trust_region_step
+from quickstudy.methods.trust_region import Surrogate, TrustRegionOptions, trust_region_step
 
 
 @dataclass(frozen=True, kw_only=True)
-class InnerOptions:
+class InnerOptions(RoundOptions):
     """The policy, and how it adapts."""
 
-    hidden_sizes: tuple[int, ...] = option((64, 64), "widths of the hidden layers", at_least=1)
-    activation: Activation = option("tanh", "of the hidden layers")
-    normalize_observations: bool = option(True, "standardize them by running statistics")
-    gamma: float = option(0.99, "discount", at_least=0, at_most=1)
-    initial_std: float = option(1.0, "spread of continuous actions; the bounds are ±1", above=0)
-    min_std: float = option(0.1, "floor of that spread", above=0)
-    gae_lambda: float = option(1.0, "GAE's λ", at_least=0, at_most=1)
-    meta_batch_size: int = option(20, "tasks in each iteration", at_least=1)
-    fast_batch_size: int = option(20, "episodes on each task for each gradient step", at_least=1)
-    inner_steps: int = option(
-        1, "gradient steps of adaptation in training", at_least=1, at_most=100
-    )
+    min_std: float = with_default(RoundOptions, "min_std", 0.1)
+    gae_lambda: float = with_default(RoundOptions, "gae_lambda", 1.0)
     inner_lr: float = option(0.1, "size of an adaptation step", at_least=0)
     later_step_decay: float = option(
         0.5,
@@ -89,23 +71,17 @@ class InnerOptions:
     )
 
     def __post_init__(self) -> None:
-        check_options(self)
-        if self.min_std >= self.initial_std:
-            raise InputError(f"--initial-std must be above --min-std, which is {self.min_std}.")
+        super().__post_init__()
         if self.freeze_normalizer_after and not self.normalize_observations:
             raise InputError("--freeze-normalizer-after needs --normalize-observations.")
 
 
 @dataclass(frozen=True, kw_only=True)
-class OuterOptions:
+class OuterOptions(TrustRegionOptions):
     """The TRPO step."""
 
-    max_kl: float = option(0.01, "the trust region: the largest mean KL of a step", above=0)
-    cg_steps: int = option(10, "conjugate-gradient steps", at_least=1, at_most=1000)
-    cg_damping: float = option(0.01, "added to the curvature's diagonal", at_least=0)
-    curvature_fraction: float = option(
-        0.1, "share of the steps on which the curvature is estimated", above=0, at_most=1
-    )
+    cg_damping: float = with_default(TrustRegionOptions, "cg_damping", 0.01)
+    curvature_fraction: float = with_default(TrustRegionOptions, "curvature_fraction", 0.1)
     first_order: bool = option(False, "treat the inner gradient as a constant")
 
 
@@ -117,19 +93,6 @@ class State(NamedTuple):
     stage: Int[AnyArray, ""]  # inner steps taken
     step_kl: Any  # how far the last of them moved the policy; per task like `policy`
     adam: Any = None  # ProMP's
-
-
-def initial_state(options: InnerOptions, spec: Spec, key: PRNGKeyArray) -> State:
-    policy = Policy(
-        spec,
-        options.hidden_sizes,
-        options.activation,
-        initial_std=options.initial_std,
-        min_std=options.min_std,
-        key=key,
-    )
-    normalizer, zero = Normalizer.empty(without_mask(spec.observation).size), np.zeros((), np.int32)
-    return State(policy, None, normalizer, zero, zero, np.zeros((), np.float32))
 
 
 class InnerStep(NamedTuple):
@@ -243,18 +206,32 @@ def update(
 ) -> tuple[Learner, Metrics]:
     """One TRPO step on θ, so that the policies adapted from it would have done better."""
     objective = meta_objective(learner, rounds, credits, options.curvature_fraction)
-    step = trust_region_step(
-        *objective, max_kl=options.max_kl, cg_steps=options.cg_steps, damping=options.cg_damping
-    )
-    _, layout = flatten(learner)
-    return layout.unflatten(step.parameters), {"kl": float(step.kl), "step_fraction": step.fraction}
+    step, (_, layout) = trust_region_step(options, objective), flatten(learner)
+    return layout.unflatten(step.parameters), step.metrics
+
+
+class GradientMethod(InnerOptions):
+    """What MAML, Meta-SGD, ProMP and Reptile have in common: all but the outer step."""
+
+    capabilities = Capabilities(images=False, masks=True, teams="shared", needs_tasks=True)
+
+    def init(self, spec: Spec, key: PRNGKeyArray) -> State:
+        policy, zero = make_policy(self, spec, key), np.zeros((), np.int32)
+        normalizer = Normalizer.empty(without_mask(spec.observation).size)
+        return State(policy, None, normalizer, zero, zero, np.zeros((), np.float32))
+
+    def adapt(
+        self, state: State, collect: Collect, tasks: Sequence[Task], key: PRNGKeyArray
+    ) -> State:
+        return adapt(self, state, collect, tasks, key)[0]
+
+    def actor(self, state: State, deterministic: bool = False) -> Actor:
+        return PolicyActor(state.policy, state.normalizer, deterministic)
 
 
 @dataclass(frozen=True, kw_only=True)
-class MAML(OuterOptions, InnerOptions):
+class MAML(OuterOptions, GradientMethod):
     """Learns a policy from which a few policy-gradient steps solve a new task."""
-
-    capabilities = Capabilities(images=False, masks=True, teams="shared", needs_tasks=True)
 
     exploration_weight: float = option(
         0.0, "of E-MAML's credit for episodes that were good to adapt on; 1 is E-MAML", at_least=0
@@ -262,9 +239,6 @@ class MAML(OuterOptions, InnerOptions):
 
     def plan(self, spec: Spec) -> Plan:
         return plan(self, spec, self.inner_steps + 1, self.curvature_fraction)
-
-    def init(self, spec: Spec, key: PRNGKeyArray) -> State:
-        return initial_state(self, spec, key)
 
     def iterate(self, state: State, collect: Collect, key: PRNGKeyArray) -> tuple[State, Metrics]:
         _, rounds = sample_trial(self, state, collect, key)
@@ -274,14 +248,6 @@ class MAML(OuterOptions, InnerOptions):
         learner, step_metrics = update(self, learner, rounds, credits)
         state, metrics = finish_iteration(self, state, learner.policy, rounds, collect.spec)
         return state, metrics | step_metrics
-
-    def adapt(
-        self, state: State, collect: Collect, tasks: Sequence[Task], key: PRNGKeyArray
-    ) -> State:
-        return adapt(self, state, collect, tasks, key)[0]
-
-    def actor(self, state: State, deterministic: bool = False) -> Actor:
-        return PolicyActor(state.policy, state.normalizer, deterministic)
 
 
 def sample_trial(
@@ -349,8 +315,7 @@ def _sample_round(
 ) -> Round:
     actor, policies = PolicyActor(state.policy, state.normalizer), state.policy.value
     rollout = collect.episodes(actor, tasks, key, slots=options.fast_batch_size)
-    batch = batch_of(rollout, policies, state.normalizer, options.gamma, options.gae_lambda)
-    return Round(policies, rollout, batch)
+    return Round(policies, rollout, batch_of(options, rollout, policies, state.normalizer))
 
 
 def finish_iteration(
@@ -359,8 +324,9 @@ def finish_iteration(
     """Store the new θ. The normalizer changes only here, so that all rounds see the same one."""
     rollouts, policy = [each.rollout for each in rounds], policy.with_std_floor()
     normalizer, frozen_at = state.normalizer, options.freeze_normalizer_after
-    if options.normalize_observations and (frozen_at is None or state.iteration < frozen_at):
-        normalizer = updated_normalizer(normalizer, rollouts)
+    if frozen_at is None or state.iteration < frozen_at:
+        layout = ObservationLayout.of(spec.observation)
+        normalizer = updated_normalizer(options, normalizer, layout, *rollouts)
     iteration = np.asarray(state.iteration + 1, np.int32)
     state = state._replace(policy=policy, normalizer=normalizer, iteration=iteration)
     return state, trial_metrics(rollouts, spec) | policy.std_metrics()

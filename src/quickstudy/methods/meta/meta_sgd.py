@@ -9,33 +9,28 @@ All else is `maml.py`'s, and differs from the paper as that does. Every entry of
 `inner_lr`. It may turn negative, so α sets the step's direction as well as its length.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from quickstudy.core.protocols import Actor, Capabilities, Collect
-from quickstudy.core.tasks import Task
+from quickstudy.core.protocols import Collect
 from quickstudy.core.types import Metrics, Plan, Spec
-from quickstudy.learning.actors import PolicyActor
 from quickstudy.learning.arrays import flatten
 from quickstudy.methods.meta import maml
 from quickstudy.methods.meta.maml import State
 
 
 @dataclass(frozen=True, kw_only=True)
-class MetaSGD(maml.OuterOptions, maml.InnerOptions):
+class MetaSGD(maml.OuterOptions, maml.GradientMethod):
     """MAML with a learned step size for every parameter, starting from the inner rate."""
-
-    capabilities = Capabilities(images=False, masks=True, teams="shared", needs_tasks=True)
 
     def plan(self, spec: Spec) -> Plan:
         return maml.plan(self, spec, self.inner_steps + 1, self.curvature_fraction)
 
     def init(self, spec: Spec, key: PRNGKeyArray) -> State:
-        state = maml.initial_state(self, spec, key)
+        state = super().init(spec, key)
         rates = jax.tree.map(lambda x: np.full(x.shape, self.inner_lr, x.dtype), state.policy)
         return state._replace(rates=rates)
 
@@ -49,11 +44,3 @@ class MetaSGD(maml.OuterOptions, maml.InnerOptions):
         step_metrics |= {"inner_lr_mean": float(rates.mean()), "inner_lr_std": float(rates.std())}
         state, metrics = maml.finish_iteration(self, state, learner.policy, rounds, collect.spec)
         return state, metrics | step_metrics
-
-    def adapt(
-        self, state: State, collect: Collect, tasks: Sequence[Task], key: PRNGKeyArray
-    ) -> State:
-        return maml.adapt(self, state, collect, tasks, key)[0]
-
-    def actor(self, state: State, deterministic: bool = False) -> Actor:
-        return PolicyActor(state.policy, state.normalizer, deterministic)

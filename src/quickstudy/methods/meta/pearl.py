@@ -11,10 +11,11 @@ that it played, unscaled: with more steps than that, the belief is narrower than
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,127 +23,22 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt
 
 from quickstudy.core.episodes import by_episode, score_metrics, slot_returns, slot_successes
 from quickstudy.core.errors import InputError
-from quickstudy.core.options import check_options, option
+from quickstudy.core.options import option, with_default
 from quickstudy.core.protocols import Actor, Capabilities, Collect
 from quickstudy.core.tasks import Task, task_id
-from quickstudy.core.types import AnyArray, Metrics, PerTask, Plan, Rollout, Spec
-from quickstudy.learning.actors import RandomActor
+from quickstudy.core.types import AnyArray, Metrics, Percept, PerTask, Plan, Rollout, Spec
+from quickstudy.learning.actors import Action, Extras, RandomActor
 from quickstudy.learning.arrays import as_rows, host_rng, stored_key
-from quickstudy.learning.distributions import Gaussian
-from quickstudy.learning.layers import MLP, Activation
+from quickstudy.learning.distributions import Gaussian, SquashedGaussian
+from quickstudy.learning.layers import MLP
 from quickstudy.learning.normalizer import Normalizer
 from quickstudy.learning.replay import Replay, Transitions, row_bytes
 from quickstudy.learning.updates import Report, TrainState, learn, mean_report, working_copy
 from quickstudy.methods.off_policy import batches, sac
-from quickstudy.methods.off_policy.actors import FeedForward, PosteriorActor
-from quickstudy.methods.off_policy.batches import Critics, Scales
-from quickstudy.methods.off_policy.sac import SAC
-from quickstudy.methods.options import DISCOUNT
+from quickstudy.methods.off_policy.batches import Critics, FeedForward, Scales
 
-# With one visit alone to draw contexts from, the encoder learns it by heart.
+# With one visit alone to draw contexts from, the encoder memorizes it.
 _RECENT_VISITS = 5
-
-
-@dataclass(frozen=True, kw_only=True)
-class PEARL:
-    """Infers the task from a few episodes, and learns off-policy, from few environment steps."""
-
-    capabilities = Capabilities(
-        actions="continuous",
-        squashes=True,
-        images=False,
-        masks=True,
-        needs_tasks=True,
-        adapts_to_recorded=True,
-    )
-
-    hidden_sizes: tuple[int, ...] = option((128, 128), "widths of the hidden layers", at_least=1)
-    activation: Activation = option("relu", "of the hidden layers")
-    normalize_observations: bool = option(True, "standardize them by running statistics")
-    gamma: float = option(DISCOUNT, "discount", at_least=0, at_most=1)
-    learning_rate: float = option(1e-3, "Adam's", above=0)
-    batch_size: int = option(16, "replayed steps of each task in an update", at_least=1)
-    buffer_size: int = option(1_000_000, "the most steps that are kept for replay", at_least=1)
-    updates_per_step: float = option(
-        0.1, "updates for each environment step", above=0, at_most=1000
-    )
-    target_rate: float = option(
-        0.02, "share of the way that a target network moves in an update", above=0, at_most=1
-    )
-    reward_scale: float | None = option(
-        None, "factor on rewards (default: what brings the warm-up's down to about 1)", above=0
-    )
-    initial_temperature: float = option(0.1, "the first weight of entropy against reward", above=0)
-    target_entropy: float = option(
-        -1.0, "for each component of the action; the temperature is tuned to keep it", at_most=0.69
-    )
-    train_tasks: int = option(64, "tasks that it trains on", at_least=1, at_most=10_000)
-    meta_batch_size: int = option(16, "tasks visited in an iteration, and in an update", at_least=1)
-    context_episodes: int = option(2, "episodes that it adapts on", at_least=1, at_most=100)
-    context_size: int = option(64, "steps of them that the encoder reads in an update", at_least=1)
-    encoder_sizes: tuple[int, ...] = option((64, 64), "widths of the encoder's layers", at_least=1)
-    latent_size: int = option(10, "numbers that describe a task", at_least=1)
-    kl_weight: float = option(0.001, "on the belief's KL from the prior", at_least=0)
-
-    def __post_init__(self) -> None:
-        check_options(self)
-        if self.meta_batch_size > self.train_tasks:
-            raise InputError(f"--meta-batch-size can be at most --train-tasks, {self.train_tasks}.")
-
-    def plan(self, spec: Spec) -> Plan:
-        rows = self.meta_batch_size * (self.batch_size + self.context_size)
-        rollouts = 6 * self.meta_batch_size * _visit_rows(self, spec) * row_bytes(spec)
-        return Plan(
-            self.meta_batch_size,
-            episodes=1,
-            stages=self.context_episodes,
-            memory_bytes=batches.learner_bytes(self._sac, spec, rows) + rollouts,
-            iterations=100,
-            replay_bytes=self.train_tasks * sum(_ring(self, spec)) * row_bytes(spec),
-            warm_up_episodes=self.train_tasks,
-        )
-
-    def init(self, spec: Spec, key: PRNGKeyArray) -> "State":
-        return initial_state(self, spec, key)
-
-    def iterate(
-        self, state: "State", collect: Collect, key: PRNGKeyArray
-    ) -> tuple["State", Metrics]:
-        return iterate(self, state, collect, key)
-
-    def adapt(
-        self, state: "State", collect: Collect, tasks: Sequence[Task], key: PRNGKeyArray
-    ) -> "State":
-        """Play one episode on a draw from the belief, and multiply its steps in."""
-        return adapt(state, as_rows(collect.episodes(self.actor(state), tasks, key, slots=1)))
-
-    def actor(self, state: "State", deterministic: bool = False) -> Actor:
-        belief, policy = state.belief, state.learner.sac.policy.parameters
-        posterior = (
-            belief.gaussian(np)
-            if isinstance(belief, Belief)
-            else PerTask(belief.value.gaussian(np))
-        )
-        return PosteriorActor(policy, state.scales.observations, posterior, deterministic)
-
-    def network(self, spec: Spec, extra: int, outputs: int, key: PRNGKeyArray) -> FeedForward:
-        """A policy or a critic, of the observation and `extra` more inputs."""
-        return self._sac.network(spec, extra, outputs, key)
-
-    def _adapt_to_recorded(self, state: "State", episode: Rollout) -> "State":
-        """A step whose successor was not recorded is left out."""
-        valid = episode.valid & np.isfinite(episode.final_obs).all(axis=-1)
-        final_obs = np.nan_to_num(episode.final_obs)
-        return adapt(state, episode._replace(final_obs=final_obs, valid=valid))
-
-    @property
-    def _sac(self) -> SAC:
-        """The options that it shares with SAC."""
-        shared = {each.name for each in fields(SAC)} & {each.name for each in fields(PEARL)}
-        return SAC(**{name: getattr(self, name) for name in shared}, num_envs=1)
-
-
-# The state
 
 
 class Belief(NamedTuple):
@@ -170,6 +66,29 @@ class Belief(NamedTuple):
         return Gaussian(self.weighted_mean / self.precision, -0.5 * xp.log(self.precision))
 
 
+class PosteriorActor(eqx.Module):
+    """Draws a latent as each episode begins, and acts as if that were the task."""
+
+    policy: FeedForward
+    normalizer: Normalizer
+    posterior: Gaussian | PerTask[Gaussian]
+    deterministic: bool = eqx.field(static=True)
+
+    def initial_memory(self) -> Float[Array, " latent"]:
+        assert isinstance(self.posterior, Gaussian), "the sampler hands each slot its own task's"
+        return jnp.zeros_like(self.posterior.mean)
+
+    def act(
+        self, latent: Float[Array, " latent"], percept: Percept, key: PRNGKeyArray
+    ) -> tuple[Action, Float[Array, " latent"], Extras]:
+        assert isinstance(self.posterior, Gaussian)
+        (latent_key, action_key), posterior = jax.random.split(key), self.posterior
+        drawn = posterior.mode() if self.deterministic else posterior.sample(latent_key)
+        latent = jnp.where(percept.first, drawn, latent)
+        actions = SquashedGaussian.of(self.policy.perceive(percept, self.normalizer, latent))
+        return actions.mode() if self.deterministic else actions.sample(action_key), latent, {}
+
+
 class Learner(NamedTuple):
     sac: sac.Learner
     encoder: TrainState[MLP]
@@ -181,33 +100,117 @@ class State(NamedTuple):
     context_normalizer: Normalizer  # of all tasks together, or it would hide their differences
     belief: Belief | PerTask[Belief]  # the prior, until it adapts
     replay: Replay  # each training task has a ring of its own
-    contexts: Int[
-        np.ndarray, "tasks episodes 2"
-    ]  # first and stop row of recent ones from the prior
+    contexts: Int[np.ndarray, "tasks episodes 2"]  # start and stop rows of recent prior episodes
     task_seed: UInt[AnyArray, " words"]
     task_ids: UInt[np.ndarray, " tasks"]
     visits: Int[AnyArray, ""]
 
 
-def initial_state(options: PEARL, spec: Spec, key: PRNGKeyArray) -> State:
-    sac_key, encoder_key, task_key = jax.random.split(key, 3)
-    features, tasks = 2 * spec.observation.size + spec.action.size + 1, options.train_tasks
-    sizes = [features, *options.encoder_sizes, 2 * options.latent_size]
-    encoder = MLP(sizes, options.activation, output_scale=1, key=encoder_key)
-    return State(
-        Learner(
-            sac.Learner.new(options, spec, sac_key, options.latent_size),
-            TrainState.of(encoder),
-        ),
-        Scales.empty(spec),
-        Normalizer.empty(features),
-        Belief.prior(options.latent_size),
-        Replay.empty(spec.observation, tasks, *_ring(options, spec)),
-        np.zeros((tasks, _RECENT_VISITS * options.context_episodes, 2), np.int64),
-        np.asarray(jax.random.key_data(task_key)),
-        np.zeros(tasks, np.uint64),
-        np.zeros((), np.int64),
+@dataclass(frozen=True, kw_only=True)
+class PEARL(sac.SoftOptions):
+    """Infers the task from a few episodes, and learns off-policy, from few environment steps."""
+
+    capabilities = Capabilities(
+        actions="continuous",
+        squashes=True,
+        images=False,
+        masks=True,
+        needs_tasks=True,
+        adapts_to_recorded=True,
     )
+
+    hidden_sizes: tuple[int, ...] = with_default(sac.SoftOptions, "hidden_sizes", (128, 128))
+    batch_size: int = option(16, "replayed steps of each task in an update", at_least=1)
+    updates_per_step: float = with_default(sac.SoftOptions, "updates_per_step", 0.1)
+    target_rate: float = with_default(sac.SoftOptions, "target_rate", 0.02)
+    train_tasks: int = option(64, "tasks that it trains on", at_least=1, at_most=10_000)
+    meta_batch_size: int = option(16, "tasks visited in an iteration, and in an update", at_least=1)
+    context_episodes: int = option(2, "episodes that it adapts on", at_least=1, at_most=100)
+    context_size: int = option(64, "steps of them that the encoder reads in an update", at_least=1)
+    encoder_sizes: tuple[int, ...] = option((64, 64), "widths of the encoder's layers", at_least=1)
+    latent_size: int = option(10, "numbers that describe a task", at_least=1)
+    kl_weight: float = option(0.001, "on the belief's KL from the prior", at_least=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.meta_batch_size > self.train_tasks:
+            raise InputError(f"--meta-batch-size can be at most --train-tasks, {self.train_tasks}.")
+
+    def plan(self, spec: Spec) -> Plan:
+        rows = self.meta_batch_size * (self.batch_size + self.context_size)
+        rollouts = 6 * self.meta_batch_size * _visit_rows(self, spec) * row_bytes(spec)
+        return Plan(
+            self.meta_batch_size,
+            episodes=1,
+            stages=self.context_episodes,
+            memory_bytes=batches.learner_bytes(self, spec, rows) + rollouts,
+            iterations=100,
+            replay_bytes=self.train_tasks * sum(_ring(self, spec)) * row_bytes(spec),
+            warm_up_episodes=self.train_tasks,
+        )
+
+    def init(self, spec: Spec, key: PRNGKeyArray) -> State:
+        sac_key, encoder_key, task_key = jax.random.split(key, 3)
+        features, tasks = 2 * spec.observation.size + spec.action.size + 1, self.train_tasks
+        sizes = [features, *self.encoder_sizes, 2 * self.latent_size]
+        encoder = MLP(sizes, self.activation, output_scale=1, key=encoder_key)
+        return State(
+            Learner(
+                sac.Learner.new(self, spec, sac_key, self.latent_size),
+                TrainState.of(encoder),
+            ),
+            Scales.empty(spec),
+            Normalizer.empty(features),
+            Belief.prior(self.latent_size),
+            Replay.empty(spec.observation, tasks, *_ring(self, spec)),
+            np.zeros((tasks, _RECENT_VISITS * self.context_episodes, 2), np.int64),
+            np.asarray(jax.random.key_data(task_key)),
+            np.zeros(tasks, np.uint64),
+            np.zeros((), np.int64),
+        )
+
+    def iterate(self, state: State, collect: Collect, key: PRNGKeyArray) -> tuple[State, Metrics]:
+        """Algorithm 1: visit some of a fixed set of tasks, and then learn from replayed steps."""
+        warm_up_key, visit_key = jax.random.split(key)
+        tasks, steps_before = _training_tasks(self, state, collect, key), state.replay.written.sum()
+        if not steps_before:
+            state = _warm_up(self, state, collect, tasks, warm_up_key)
+        state, metrics = _visit(self, state, collect, tasks, visit_key)
+
+        spec, steps = collect.spec, self.meta_batch_size * _visit_rows(self, collect.spec)
+        rows = self.meta_batch_size * (self.batch_size + self.context_size)
+        block = batches.block_size(self, spec, steps, rows)
+        learner, reports = learn(
+            update,
+            self,
+            working_copy(state.learner),
+            (state.scales, state.context_normalizer),
+            partial(draw_samples, self, state, block, host_rng(key)),
+            block,
+            batches.updates_due(self, steps_before, state.replay.written.sum()),
+        )
+        return state._replace(learner=learner), metrics | mean_report(reports)
+
+    def adapt(
+        self, state: State, collect: Collect, tasks: Sequence[Task], key: PRNGKeyArray
+    ) -> State:
+        """Play one episode on a draw from the belief, and multiply its steps in."""
+        return adapt(state, as_rows(collect.episodes(self.actor(state), tasks, key, slots=1)))
+
+    def actor(self, state: State, deterministic: bool = False) -> Actor:
+        belief, policy = state.belief, state.learner.sac.policy.parameters
+        posterior = (
+            belief.gaussian(np)
+            if isinstance(belief, Belief)
+            else PerTask(belief.value.gaussian(np))
+        )
+        return PosteriorActor(policy, state.scales.observations, posterior, deterministic)
+
+    def _adapt_to_recorded(self, state: State, episode: Rollout) -> State:
+        """A step whose successor was not recorded is left out."""
+        valid = episode.valid & np.isfinite(episode.final_obs).all(axis=-1)
+        final_obs = np.nan_to_num(episode.final_obs)
+        return adapt(state, episode._replace(final_obs=final_obs, valid=valid))
 
 
 def _features(steps: Rollout | Transitions) -> np.ndarray:
@@ -221,8 +224,8 @@ def _standardized(
     normalizer: Normalizer, features: Float[Array, "tasks steps features"], obs_size: int
 ) -> Float[Array, "tasks steps features"]:
     """The move of a constant column is left out with it, since that was only ever rounding."""
-    is_still = jnp.pad(normalizer.constant()[:obs_size], (features.shape[-1] - obs_size, 0))
-    return jnp.where(is_still[None, None], 0, normalizer(features))
+    is_constant = jnp.pad(normalizer.constant()[:obs_size], (features.shape[-1] - obs_size, 0))
+    return jnp.where(is_constant[None, None], 0, normalizer(features))
 
 
 # The loss
@@ -270,7 +273,7 @@ def update(
     """The encoder learns from the critics' loss and its KL, and not from the policy's loss."""
     (scales, context_normalizer), layout = normalizers, learner.sac.policy.parameters.layout
     steps, noise = as_rows((sample.steps, sample.action_noise))
-    batch = batches.batch_of(options._sac, layout, scales, steps, noise)
+    batch = batches.batch_of(options, layout, scales, steps, noise)
 
     # The critics' loss is in squared rewards, so their variance suits β to rewards of any size.
     # While every reward so far is the same they give no unit, and β is taken as it is.
@@ -282,36 +285,9 @@ def update(
     (critic_gradient, encoder_gradient), (latents, report) = jax.grad(inference_loss, has_aux=True)(
         trained, learner.sac, batch, context, sample.latent_noise, kl_weight
     )
-    stepped, sac_report = sac.apply_gradients(
-        options._sac, learner.sac, critic_gradient, batch, latents
-    )
+    stepped, sac_report = sac.apply_gradients(options, learner.sac, critic_gradient, batch, latents)
     encoder = learner.encoder.stepped(encoder_gradient, options.learning_rate)
     return Learner(stepped, encoder), report | sac_report
-
-
-def iterate(
-    options: PEARL, state: State, collect: Collect, key: PRNGKeyArray
-) -> tuple[State, Metrics]:
-    """Algorithm 1: visit some of a fixed set of tasks, and then learn from replayed steps."""
-    warm_up_key, visit_key = jax.random.split(key)
-    tasks, steps_before = _training_tasks(options, state, collect, key), state.replay.written.sum()
-    if not steps_before:
-        state = _warmed_up(options, state, collect, tasks, warm_up_key)
-    state, metrics = _visited(options, state, collect, tasks, visit_key)
-
-    spec, steps = collect.spec, options.meta_batch_size * _visit_rows(options, collect.spec)
-    rows = options.meta_batch_size * (options.batch_size + options.context_size)
-    block = batches.block_size(options._sac, spec, steps, rows)
-    learner, reports = learn(
-        update,
-        options,
-        working_copy(state.learner),
-        (state.scales, state.context_normalizer),
-        partial(draw_samples, options, state, block, host_rng(key)),
-        block,
-        batches.updates_due(options._sac, steps_before, state.replay.written.sum()),
-    )
-    return state._replace(learner=learner), metrics | mean_report(reports)
 
 
 def draw_samples(options: PEARL, state: State, updates: int, rng: np.random.Generator) -> Sample:
@@ -334,7 +310,7 @@ def draw_samples(options: PEARL, state: State, updates: int, rng: np.random.Gene
     )
 
 
-def _visited(
+def _visit(
     options: PEARL, state: State, collect: Collect, tasks: list[Task], key: PRNGKeyArray
 ) -> tuple[State, Metrics]:
     """Context is played from the prior. Were it played from a posterior, the encoder would
@@ -351,13 +327,13 @@ def _visited(
     latest = np.stack([stops - lengths, stops], axis=-1)
     contexts[rings] = np.concatenate([contexts[rings, quota:], latest], axis=1)
     for rollout in (context, last):
-        state = _remembered(options, state, collect.spec, as_rows(rollout), rings, warm_up=False)
+        state = _store(options, state, collect.spec, as_rows(rollout), rings, warm_up=False)
     metrics = score_metrics(slot_returns(last), last.valid.sum(axis=-1), slot_successes(last))
     state = state._replace(contexts=contexts, visits=np.array(state.visits + len(rings)))
     return state, {"return_before": returns.mean(), **metrics}
 
 
-def _warmed_up(
+def _warm_up(
     options: PEARL, state: State, collect: Collect, tasks: list[Task], key: PRNGKeyArray
 ) -> State:
     """One random episode on every task. At first that is all its context."""
@@ -365,14 +341,14 @@ def _warmed_up(
         rings = np.arange(start, min(start + options.meta_batch_size, len(tasks)))
         chosen, own_key = [tasks[i] for i in rings], jax.random.fold_in(key, start)
         rollout = as_rows(collect.episodes(RandomActor(collect.spec), chosen, own_key, slots=1))
-        state = _remembered(options, state, collect.spec, rollout, rings, warm_up=True)
+        state = _store(options, state, collect.spec, rollout, rings, warm_up=True)
     contexts = np.zeros_like(state.contexts)
     contexts[..., 1] = state.replay.written[:, None]
     ids = np.array(list(map(task_id, tasks)), np.uint64)
     return state._replace(contexts=contexts, task_ids=ids)
 
 
-def _remembered(
+def _store(
     options: PEARL,
     state: State,
     spec: Spec,
@@ -381,7 +357,7 @@ def _remembered(
     warm_up: bool,
 ) -> State:
     return state._replace(
-        scales=state.scales.after(options._sac, spec, rollout, warm_up),
+        scales=state.scales.after(options, spec, rollout, warm_up),
         context_normalizer=state.context_normalizer.updated(_features(rollout), rollout.valid),
         replay=state.replay.added(rollout, rings),
     )

@@ -8,7 +8,6 @@ MAML with PPO's outer step. Each batch of tasks serves several Adam steps, and e
 The state, the sampling and adaptation are `maml.py`'s, and differ from the paper as they do there.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,26 +17,22 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from quickstudy.core.options import option
-from quickstudy.core.protocols import Actor, Capabilities, Collect
-from quickstudy.core.tasks import Task
+from quickstudy.core.protocols import Collect
 from quickstudy.core.types import Metrics, Plan, Spec
-from quickstudy.learning.actors import PolicyActor
 from quickstudy.learning.distributions import Distribution
 from quickstudy.learning.policy import Policy
 from quickstudy.learning.updates import TrainState, adam_step
 from quickstudy.methods.meta import maml
 from quickstudy.methods.meta.maml import State
-from quickstudy.methods.meta.rounds import Batch, Round, importance_weighted, mean_kl, ratios
-from quickstudy.methods.policy_gradient import clipped_surrogate
+from quickstudy.methods.meta.rounds import Round
+from quickstudy.methods.policy_gradient import (
+    Batch,
+    clipped_surrogate,
+    importance_weighted,
+    mean_kl,
+    ratios,
+)
 from quickstudy.methods.task_groups import map_tasks, task_mean
-
-
-@dataclass(frozen=True, kw_only=True)
-class OuterOptions:
-    learning_rate: float = option(1e-3, "Adam's, in the outer step", above=0)
-    outer_steps: int = option(5, "Adam steps in each iteration", at_least=1, at_most=1000)
-    clip_range: float = option(0.3, "how far from 1 a probability ratio may gain", above=0)
-    kl_penalty: float = option(5e-4, "on the change of the policy before it adapts", at_least=0)
 
 
 class Coefficients(NamedTuple):
@@ -86,16 +81,19 @@ def update(
 
 
 @dataclass(frozen=True, kw_only=True)
-class ProMP(OuterOptions, maml.InnerOptions):
+class ProMP(maml.GradientMethod):
     """Learns a policy to adapt from, as MAML does, but reuses each batch for several steps."""
 
-    capabilities = Capabilities(images=False, masks=True, teams="shared", needs_tasks=True)
+    learning_rate: float = option(1e-3, "Adam's, in the outer step", above=0)
+    outer_steps: int = option(5, "Adam steps in each iteration", at_least=1, at_most=1000)
+    clip_range: float = option(0.3, "how far from 1 a probability ratio may gain", above=0)
+    kl_penalty: float = option(5e-4, "on the change of the policy before it adapts", at_least=0)
 
     def plan(self, spec: Spec) -> Plan:
         return maml.plan(self, spec, self.inner_steps + 1)
 
     def init(self, spec: Spec, key: PRNGKeyArray) -> State:
-        state = maml.initial_state(self, spec, key)
+        state = super().init(spec, key)
         return state._replace(adam=TrainState.of(state.policy).adam)
 
     def iterate(self, state: State, collect: Collect, key: PRNGKeyArray) -> tuple[State, Metrics]:
@@ -103,11 +101,3 @@ class ProMP(OuterOptions, maml.InnerOptions):
         (policy, adam), step_metrics = update(self, TrainState(state.policy, state.adam), rounds)
         state, metrics = maml.finish_iteration(self, state, policy, rounds, collect.spec)
         return state._replace(adam=adam), metrics | step_metrics
-
-    def adapt(
-        self, state: State, collect: Collect, tasks: Sequence[Task], key: PRNGKeyArray
-    ) -> State:
-        return maml.adapt(self, state, collect, tasks, key)[0]
-
-    def actor(self, state: State, deterministic: bool = False) -> Actor:
-        return PolicyActor(state.policy, state.normalizer, deterministic)

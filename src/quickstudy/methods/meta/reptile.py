@@ -17,23 +17,14 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from quickstudy.core.options import option
-from quickstudy.core.protocols import Actor, Capabilities, Collect
+from quickstudy.core.protocols import Collect
 from quickstudy.core.tasks import Task
 from quickstudy.core.types import Metrics, Plan, Spec
-from quickstudy.learning.actors import PolicyActor
 from quickstudy.learning.policy import Policy
 from quickstudy.methods.meta import maml
 from quickstudy.methods.meta.maml import State
 
 _LOWEST_RATE_SHARE = 0.1
-
-
-@dataclass(frozen=True, kw_only=True)
-class OuterOptions:
-    learning_rate: float = option(1.0, "share of the way to the adapted policies' mean", above=0)
-    anneal_iterations: int = option(
-        200, "iterations over which that share falls to a tenth, where it stays", at_least=1
-    )
 
 
 def update(policy: Policy, adapted: Policy, rate: float) -> Policy:
@@ -46,21 +37,20 @@ def update(policy: Policy, adapted: Policy, rate: float) -> Policy:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reptile(OuterOptions, maml.InnerOptions):
+class Reptile(maml.GradientMethod):
     """Moves the policy toward where adapting to each task takes it. No second derivatives."""
-
-    capabilities = Capabilities(images=False, masks=True, teams="shared", needs_tasks=True)
 
     # With one step this would be plain joint training on all tasks.
     inner_steps: int = option(
         3, "gradient steps of adaptation in training", at_least=2, at_most=100
     )
+    learning_rate: float = option(1.0, "share of the way to the adapted policies' mean", above=0)
+    anneal_iterations: int = option(
+        200, "iterations over which that share falls to a tenth, where it stays", at_least=1
+    )
 
     def plan(self, spec: Spec) -> Plan:
         return maml.plan(self, spec, self.inner_steps)._replace(rounds=self.inner_steps)
-
-    def init(self, spec: Spec, key: PRNGKeyArray) -> State:
-        return maml.initial_state(self, spec, key)
 
     def iterate(self, state: State, collect: Collect, key: PRNGKeyArray) -> tuple[State, Metrics]:
         # Without a query, `return` is that of the round before the last step.
@@ -76,6 +66,3 @@ class Reptile(OuterOptions, maml.InnerOptions):
     ) -> State:
         # No outer loss has taught θ to keep the later steps from overshooting, so they shrink.
         return maml.adapt(self, state, collect, tasks, key, full_steps=1)[0]
-
-    def actor(self, state: State, deterministic: bool = False) -> Actor:
-        return PolicyActor(state.policy, state.normalizer, deterministic)

@@ -1,32 +1,40 @@
-"""A round is some episodes on each of some tasks: its rows, and policy-gradient losses on them."""
+"""What MAML's family and TESP share. A round is some episodes on each of some tasks."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Shaped
+from jaxtyping import Array, Bool, Float
 
 from quickstudy.core.episodes import episode_metrics, mean_return
-from quickstudy.core.types import AnyArray, Metrics, Rollout, Spec
+from quickstudy.core.options import option
+from quickstudy.core.types import Metrics, Rollout, Spec
 from quickstudy.learning.arrays import masked_mean, standardize
-from quickstudy.learning.distributions import Distribution, kl_by_row, log_prob_by_row
 from quickstudy.learning.normalizer import Normalizer
-from quickstudy.learning.policy import Policy, observed, policy_inputs
+from quickstudy.learning.policy import Policy, policy_inputs
+from quickstudy.methods.options import PolicyOptions
 from quickstudy.methods.policy_gradient import (
+    Batch,
     discounted_sums,
-    generalized_advantages,
-    importance_ratios,
-    surrogate,
+    episode_advantages,
 )
 from quickstudy.sampling.traces import kept
 
-# Advantages from the linear feature baseline (Duan et al. 2016), fitted afresh to each batch.
-
 _RIDGE = 1e-5
 _FLOAT32_RESOLUTION = 1e-7
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoundOptions(PolicyOptions):
+    meta_batch_size: int = option(20, "tasks in each iteration", at_least=1)
+    fast_batch_size: int = option(20, "episodes on each task for each gradient step", at_least=1)
+    inner_steps: int = option(
+        1, "gradient steps of adaptation in training", at_least=1, at_most=100
+    )
 
 
 def linear_baseline(
@@ -34,7 +42,7 @@ def linear_baseline(
     returns: Float[Array, "episodes time"],
     valid: Bool[Array, "episodes time"],
 ) -> Float[Array, "episodes time"]:
-    """Least-squares fit of `returns` on [o, o², t, t², t³, 1]."""
+    """Least-squares fit of `returns` on [o, o², t, t², t³, 1] (Duan et al. 2016)."""
     time = jnp.broadcast_to(jnp.arange(valid.shape[1], dtype=obs.dtype), valid.shape)[..., None]
     mask = valid.reshape(-1)
     columns = jax.vmap(standardize, in_axes=(1, None), out_axes=1)
@@ -68,43 +76,19 @@ def standardized_advantages(
 @jax.jit
 @kept
 def _for_each_task(
-    obs: Float[Array, "tasks episodes time obs"],
-    rewards: Float[Array, "tasks episodes time"],
-    valid: Bool[Array, "tasks episodes time"],
-    gamma: float,
-    gae_lambda: float,
-) -> Float[Array, "tasks episodes time"]:
+    obs: Array, rewards: Array, valid: Array, gamma: float, gae_lambda: float
+) -> Array:
     def one_task(task: tuple[Array, Array, Array]) -> Float[Array, "episodes time"]:
         obs, rewards, valid = task
         rewards = jnp.where(valid, rewards, 0).astype(jnp.float64)
         returns = jax.vmap(discounted_sums)(rewards, jnp.full_like(rewards, gamma))
         values = linear_baseline(obs.astype(jnp.float64), returns, valid)
         # The baseline sees time, so the horizon counts as a true end.
-        last = ~jnp.pad(valid[:, 1:], ((0, 0), (0, 1)))
-        advantages = jax.vmap(generalized_advantages, in_axes=(0,) * 6 + (None, None))(
-            rewards, values, jnp.roll(values, -1, axis=1), last, last, valid, gamma, gae_lambda
-        )
+        advantages = episode_advantages(rewards, values, valid, gamma, gae_lambda)
         noise_floor = _FLOAT32_RESOLUTION * masked_mean(jnp.abs(returns), valid)
         return standardize(advantages, valid, noise_floor)
 
     return jax.lax.map(one_task, (obs, rewards, valid)).astype(rewards.dtype)
-
-
-# A round is some episodes on each of some tasks: its rows, and policy-gradient losses on them.
-
-
-class Batch(NamedTuple):
-    """A round's steps, one episode after another. A loss takes one task's."""
-
-    obs: Float[AnyArray, "*tasks rows inputs"]  # as `policy_inputs` gives them
-    action: Shaped[AnyArray, "*tasks rows action"]
-    log_prob: Float[AnyArray, "*tasks rows"]  # when it was sampled
-    advantage: Float[AnyArray, "*tasks rows"]
-    valid: Bool[AnyArray, "*tasks rows"]
-
-    @property
-    def rows(self) -> int:
-        return self.valid.shape[-1]
 
 
 class Round(NamedTuple):
@@ -120,42 +104,15 @@ _policy_inputs = jax.jit(policy_inputs, static_argnums=2)
 
 
 def batch_of(
-    rollout: Rollout, policy: Policy, normalizer: Normalizer, gamma: float, gae_lambda: float
+    options: PolicyOptions, rollout: Rollout, policy: Policy, normalizer: Normalizer
 ) -> Batch:
-    """The advantages are GAE's on a linear baseline, standardized within each task."""
+    """Each task's steps, one episode after another."""
     advantages = standardized_advantages(
-        rollout.obs, rollout.reward, rollout.valid, gamma, gae_lambda
+        rollout.obs, rollout.reward, rollout.valid, options.gamma, options.gae_lambda
     )
     obs = _policy_inputs(normalizer, rollout.obs, policy.mask_span)
     fields = (obs, rollout.action, rollout.extras["log_prob"], advantages, rollout.valid)
     return Batch(*(np.asarray(x).reshape(len(x), -1, *x.shape[3:]) for x in fields))
-
-
-def reinforce(distributions: Distribution, batch: Batch) -> Float[Array, ""]:
-    """−mean log π(a | s) A. A mean over steps, so that the horizon does not scale the gradient."""
-    log_probs = log_prob_by_row(distributions, batch.action)
-    return -masked_mean(log_probs * batch.advantage, batch.valid)
-
-
-def ratios(distributions: Distribution, batch: Batch) -> Float[Array, " rows"]:
-    """Of each action's probability now to its probability when it was sampled."""
-    log_probs = log_prob_by_row(distributions, batch.action)
-    return importance_ratios(log_probs, batch.log_prob, batch.valid)
-
-
-def importance_weighted(distributions: Distribution, batch: Batch) -> Float[Array, ""]:
-    """−mean π(a | s) / π_old(a | s) A. At π = π_old it has REINFORCE's gradient."""
-    return surrogate(ratios(distributions, batch), batch.advantage, batch.valid)
-
-
-def mean_kl(old: Distribution, new: Distribution, batch: Batch) -> Float[Array, ""]:
-    return masked_mean(kl_by_row(old, new), batch.valid)
-
-
-def updated_normalizer(normalizer: Normalizer, rollouts: Sequence[Rollout]) -> Normalizer:
-    for rollout in rollouts:
-        normalizer = normalizer.updated(observed(normalizer, rollout.obs), rollout.valid)
-    return normalizer
 
 
 def trial_metrics(rollouts: Sequence[Rollout], spec: Spec) -> Metrics:

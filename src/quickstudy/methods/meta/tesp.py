@@ -23,41 +23,29 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
-from quickstudy.core.errors import InputError
-from quickstudy.core.options import check_options, option
+from quickstudy.core.options import option, with_default
 from quickstudy.core.protocols import Actor, Capabilities, Collect
 from quickstudy.core.spaces import ActionSpace, without_mask
 from quickstudy.core.tasks import Task
-from quickstudy.core.types import AnyArray, Metrics, PerTask, Plan, Rollout, Spec
-from quickstudy.learning.arrays import masked_mean
-from quickstudy.learning.distributions import Distribution
-from quickstudy.learning.features import action_feature_size, action_features
-from quickstudy.learning.layers import Activation
+from quickstudy.core.types import AnyArray, Metrics, Percept, PerTask, Plan, Rollout, Spec
+from quickstudy.learning.actors import Action, Extras
+from quickstudy.learning.arrays import host_rng, masked_mean
+from quickstudy.learning.distributions import Distribution, choose
+from quickstudy.learning.features import ObservationLayout, action_feature_size, action_features
+from quickstudy.learning.layers import GRU, zeros
 from quickstudy.learning.normalizer import Normalizer
-from quickstudy.learning.policy import Policy, layer_sizes
+from quickstudy.learning.policy import Policy, layer_sizes, policy_inputs
 from quickstudy.learning.updates import TrainState, adam_step
-from quickstudy.methods.meta.rounds import (
-    Batch,
-    batch_of,
-    mean_kl,
-    ratios,
-    reinforce,
-    trial_metrics,
-    updated_normalizer,
-)
-from quickstudy.methods.meta.task_encoder import (
-    BestEpisodes,
-    EmbeddingActor,
-    TaskEncoder,
-    conditioned,
-)
-from quickstudy.methods.policy_gradient import clipped_surrogate
+from quickstudy.methods.meta.rounds import RoundOptions, batch_of, trial_metrics
+from quickstudy.methods.options import make_policy, updated_normalizer
+from quickstudy.methods.policy_gradient import Batch, clipped_surrogate, mean_kl, ratios, reinforce
 from quickstudy.methods.task_groups import copy_for_tasks, join_tasks, map_tasks, task_mean
 
 _LONGEST_INNER_GRADIENT = 60.0
 _LARGEST_RATE = 0.1
+_COLUMN_NORM = 0.01  # of the first projection, so that embeddings start near zero
 # The options' names in TESP's PyTorch port.
 _ALIASES = {
     "eta": "embedding_penalty",
@@ -76,19 +64,9 @@ _ALIASES = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
-    hidden_sizes: tuple[int, ...] = option((64, 64), "widths of the hidden layers", at_least=1)
-    activation: Activation = option("tanh", "of the hidden layers")
-    normalize_observations: bool = option(True, "standardize them by running statistics")
-    gamma: float = option(0.99, "discount", at_least=0, at_most=1)
-    initial_std: float = option(1.0, "spread of continuous actions; the bounds are ±1", above=0)
-    min_std: float = option(0.01, "floor of that spread", above=0)
-    gae_lambda: float = option(0.95, "GAE's λ", at_least=0, at_most=1)
-    meta_batch_size: int = option(20, "tasks in each iteration", at_least=1)
-    fast_batch_size: int = option(10, "episodes on each task for each gradient step", at_least=1)
-    inner_steps: int = option(
-        3, "gradient steps of adaptation in training", at_least=1, at_most=100
-    )
+class Options(RoundOptions):
+    fast_batch_size: int = with_default(RoundOptions, "fast_batch_size", 10)
+    inner_steps: int = with_default(RoundOptions, "inner_steps", 3)
     inner_lr: float = option(0.1, "the first value of each learned inner rate", at_least=0)
     buffer_size: int = option(4, "best episodes that the encoder reads", at_least=1)
     encoder_size: int = option(32, "units of the encoder's GRU", at_least=1)
@@ -105,10 +83,105 @@ class Options:
     clip_range: float = option(0.15, "how far from 1 a probability ratio may gain", above=0)
     max_kl: float = option(0.02, "the largest mean KL of an iteration's steps", above=0)
 
-    def __post_init__(self) -> None:
-        check_options(self)
-        if self.min_std >= self.initial_std:
-            raise InputError(f"--initial-std must be above --min-std, which is {self.min_std}.")
+
+class TaskEncoder(eqx.Module):
+    """A GRU reads each episode. The embedding is the mean of their projected last states."""
+
+    gru: GRU
+    projection: Float[Array, "hidden embedding"]
+    bias: Float[Array, " embedding"]
+
+    def __init__(
+        self, inputs: int, size: int, outputs: int, span: int, *, key: PRNGKeyArray
+    ) -> None:
+        gru_key, projection_key = jax.random.split(key)
+        self.gru = GRU(inputs, size, span, key=gru_key)
+        weights = host_rng(projection_key).normal(size=(size, outputs))
+        weights *= _COLUMN_NORM / np.linalg.norm(weights, axis=0)
+        self.projection, self.bias = jax.device_put(weights.astype(np.float32)), zeros(outputs)
+
+    def __call__(
+        self, steps: Float[Array, "episodes time inputs"], valid: Bool[Array, "episodes time"]
+    ) -> Float[Array, " embedding"]:
+        """With no valid episode the embedding is zero."""
+
+        def read(hidden: Array, row: tuple[Array, Array]) -> tuple[Array, None]:
+            return jnp.where(row[1], self.gru(hidden, row[0]), hidden), None
+
+        def embed(*episode: Array) -> Array:
+            start = jnp.zeros(self.gru.size, steps.dtype)
+            last, _ = jax.lax.scan(jax.checkpoint(read, prevent_cse=False), start, episode)
+            return last @ self.projection + self.bias
+
+        present = valid[:, :1]
+        total = jnp.where(present, jax.vmap(embed)(steps, valid), 0).sum(axis=0)
+        return total / jnp.maximum(present.sum(), 1)
+
+
+def conditioned(
+    policy: Policy, embedding: Float[Array, " embedding"], obs: Float[Array, " inputs"]
+) -> Distribution:
+    features, mask = policy.split(obs)
+    return policy.from_outputs(policy.network(jnp.concatenate([features, embedding])), mask)
+
+
+class EmbeddingActor(eqx.Module):
+    """One policy for all tasks, which reads the task's embedding."""
+
+    policy: Policy
+    normalizer: Normalizer
+    embedding: Float[Array, " embedding"] | PerTask[Float[Array, "tasks embedding"]]
+    deterministic: bool = eqx.field(static=True, default=False)
+
+    def initial_memory(self) -> None:
+        return None
+
+    def act(self, memory: None, percept: Percept, key: PRNGKeyArray) -> tuple[Action, None, Extras]:
+        assert not isinstance(self.embedding, PerTask), "the sampler hands each slot its own task's"
+        inputs = policy_inputs(self.normalizer, percept.obs, self.policy.mask_span)
+        distribution = conditioned(self.policy, self.embedding, inputs)
+        action, log_prob = choose(distribution, key, self.deterministic, percept.action_mask)
+        return action, None, {"log_prob": log_prob}
+
+
+class BestEpisodes(NamedTuple):
+    """A task's episodes with the highest returns so far, in raw units. A place may be empty."""
+
+    obs: Float[AnyArray, "*tasks episodes time obs"]
+    action: Shaped[AnyArray, "*tasks episodes time action"]
+    reward: Float[AnyArray, "*tasks episodes time"]
+    valid: Bool[AnyArray, "*tasks episodes time"]
+
+    @property
+    def rows(self) -> int:
+        """Of one task."""
+        return self.valid.shape[-2] * self.valid.shape[-1]
+
+    @classmethod
+    def empty(cls, spec: Spec, size: int) -> "BestEpisodes":
+        shape, (action_shape, action_dtype) = (size, spec.horizon), spec.action.policy_action
+        return cls(
+            np.zeros((*shape, without_mask(spec.observation).size), np.float32),
+            np.zeros((*shape, *action_shape), action_dtype),
+            np.zeros(shape, np.float32),
+            np.zeros(shape, bool),
+        )
+
+    def merged(self, rollout: Rollout) -> "BestEpisodes":
+        """Both have a leading axis of tasks."""
+        obs = rollout.obs[..., : self.obs.shape[-1]]  # less a mask that came apart
+        new = BestEpisodes(obs, rollout.action, rollout.reward, rollout.valid)
+        rows = rollout.valid.shape[2]  # another simulator may have another horizon
+        both = jax.tree.map(lambda a, b: np.concatenate([_with_rows(a, rows), b], 1), self, new)
+        returns = np.where(both.valid[..., 0], both.reward.sum(axis=-1), -np.inf)
+        best = np.argsort(-returns, axis=1, kind="stable")[:, : self.valid.shape[1]]
+        return jax.tree.map(lambda x: x[np.arange(len(best))[:, None], best], both)
+
+
+def _with_rows(array: np.ndarray, rows: int) -> np.ndarray:
+    resized = np.zeros((*array.shape[:2], rows, *array.shape[3:]), array.dtype)
+    resized[:, :, : array.shape[2]] = array[:, :, :rows]
+    return resized
 
 
 class MetaParameters(NamedTuple):
@@ -266,15 +339,7 @@ class TESP(Options):
         actions = (1 + has_products) * action_feature_size(spec.action)
         sizes = (obs_size + actions + 1, self.encoder_size)
         encoder = TaskEncoder(*sizes, self.embedding_size, spec.horizon, key=encoder_key)
-        policy = Policy(
-            spec,
-            self.hidden_sizes,
-            self.activation,
-            initial_std=self.initial_std,
-            min_std=self.min_std,
-            inputs=obs_size + self.embedding_size,
-            key=policy_key,
-        )
+        policy = make_policy(self, spec, policy_key, obs_size + self.embedding_size)
 
         def filled(value: float) -> TaskEncoder:
             return jax.tree.map(lambda x: np.full(x.shape, value, x.dtype), encoder)
@@ -306,9 +371,8 @@ class TESP(Options):
         queries = join_tasks(pairs if self.outer_rounds == "all" else pairs[-1:])
         meta, metrics = update(self, state, *queries)
 
-        observations, rewards = state.scales.observations, state.scales.rewards
-        if self.normalize_observations:
-            observations = updated_normalizer(observations, rollouts)
+        layout, rewards = ObservationLayout.of(collect.spec.observation), state.scales.rewards
+        observations = updated_normalizer(self, state.scales.observations, layout, *rollouts)
         for rollout in rollouts:
             rewards = rewards.updated(rollout.reward, rollout.valid)
         scales = replace(state.scales, observations=observations, rewards=rewards)
@@ -347,5 +411,4 @@ class TESP(Options):
         return state._replace(experience=PerTask(experience), stage=stage), rollout, support
 
     def _batch(self, state: State, rollout: Rollout) -> Batch:
-        policy, normalizer = state.meta.parameters.policy, state.scales.observations
-        return batch_of(rollout, policy, normalizer, self.gamma, self.gae_lambda)
+        return batch_of(self, rollout, state.meta.parameters.policy, state.scales.observations)

@@ -1,4 +1,4 @@
-"""RL²'s actor, and two memories for it. They have one interface, so either serves."""
+"""RL²'s actor, and its two memories, which have the same `step`."""
 
 from typing import Any, ClassVar, NamedTuple
 
@@ -11,10 +11,8 @@ from quickstudy.learning.actors import Action, Extras
 from quickstudy.learning.arrays import host_rng, tree_where
 from quickstudy.learning.distributions import choose
 from quickstudy.learning.features import action_features
-from quickstudy.learning.layers import GRU, Hidden, Memory, xavier, zeros
+from quickstudy.learning.layers import GRU, Hidden, xavier, zeros
 from quickstudy.learning.normalizer import Normalizer
-
-# Two memories for a trial. They take and give the same, so either can stand for the other.
 
 _MOST_QUERIES = 16
 
@@ -35,7 +33,7 @@ class Readout(NamedTuple):
     shortcut: Float[Array, " outputs"] | float  # added to the head's outputs
 
 
-class GRUMemory(Memory[Hidden]):
+class GRUMemory(eqx.Module):
     """The RL² paper's: a GRU on the observation, the last action and reward, and the done flag."""
 
     gru: GRU
@@ -45,16 +43,13 @@ class GRUMemory(Memory[Hidden]):
     ) -> None:
         self.gru = GRU(features + actions + 2, size, span, key=key)
 
-    def initial_state(self) -> Hidden:
-        return self.gru.initial_state()
-
     def step(self, state: Hidden, x: Experience) -> tuple[Hidden, Readout]:
         inputs = jnp.concatenate([x.features, x.last_action, x.last_reward, x.done])
         state = self.gru(state, inputs)
         return state, Readout(jnp.concatenate([state, inputs]), 0.0)
 
 
-class TrialMemory(Memory[Hidden]):
+class TrialMemory(eqx.Module):
     """A GRU on all of the experience, with two products.
 
     To adapt is to store "this action paid in that state", and to look it up when the state comes
@@ -87,9 +82,6 @@ class TrialMemory(Memory[Hidden]):
         self.query = xavier(rng, features + 1, queries)
         self.read = zeros(size, queries * outputs)
 
-    def initial_state(self) -> Hidden:
-        return self.gru.initial_state()
-
     def step(self, state: Hidden, x: Experience) -> tuple[Hidden, Readout]:
         inputs, one = jnp.concatenate(x), jnp.ones(1)
         place = jnp.concatenate([x.last_obs, one]) @ self.write_state
@@ -98,9 +90,6 @@ class TrialMemory(Memory[Hidden]):
         query = jnp.concatenate([x.features, one]) @ self.query
         recalled = jnp.sum((state @ self.read).reshape(-1, len(query)) * query[None], axis=1)
         return state, Readout(jnp.concatenate([state, inputs]), recalled)
-
-
-# RL²'s actor: its memory runs through the episodes of a trial.
 
 
 class History(NamedTuple):

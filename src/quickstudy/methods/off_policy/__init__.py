@@ -1,1 +1,1 @@
-"""Learners that replay steps. `loop` is the iteration that they share; start at `sac`."""
+"""Learners that replay steps. Start at `sac`. `loop` and `batches` have what they share."""

@@ -1,53 +1,118 @@
-"""What every off-policy method shares: scales, batches and their targets."""
+"""What every method with a replay buffer shares, PEARL too: options, networks and batches."""
 
 import math
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Float, Shaped
+from jaxtyping import Array, Float, PRNGKeyArray, Shaped
 
-from quickstudy.core.types import AnyArray, Rollout, Spec
+from quickstudy.core.options import option, with_default
+from quickstudy.core.types import AnyArray, Percept, Rollout, Spec
 from quickstudy.learning import layers
 from quickstudy.learning.features import Observation, ObservationLayout
+from quickstudy.learning.layers import MLP, Activation
 from quickstudy.learning.normalizer import Normalizer
+from quickstudy.learning.policy import Encoder
 from quickstudy.learning.replay import Transitions
-from quickstudy.methods.off_policy.actors import FeedForward
-from quickstudy.methods.off_policy.options import OffPolicyOptions
-
-Critics = tuple[FeedForward, ...]
+from quickstudy.methods.options import (
+    BATCH_SIZE,
+    DISCOUNT,
+    TARGET_RATE,
+    WIDTHS,
+    NetworkOptions,
+    updated_normalizer,
+)
 
 _BLOCK_BYTES = 32 << 20  # of the batches that are gathered for one compiled call
 
 
+@dataclass(frozen=True, kw_only=True)
+class ReplayOptions(NetworkOptions):
+    hidden_sizes: tuple[int, ...] = with_default(NetworkOptions, "hidden_sizes", WIDTHS)
+    activation: Activation = with_default(NetworkOptions, "activation", "relu")
+    gamma: float = option(DISCOUNT, "discount", at_least=0, at_most=1)
+    learning_rate: float = option(1e-3, "Adam's", above=0)
+    batch_size: int = option(BATCH_SIZE, "replayed steps in an update", at_least=1)
+    buffer_size: int = option(1_000_000, "the most steps that are kept for replay", at_least=1)
+    updates_per_step: float = option(
+        1.0, "updates for each environment step", above=0, at_most=1000
+    )
+    target_rate: float = option(
+        TARGET_RATE, "share of the way that a target network moves in an update", above=0, at_most=1
+    )
+    reward_scale: float | None = option(
+        None, "factor on rewards (default: what brings the warm-up's down to about 1)", above=0
+    )
+
+
+class FeedForward(eqx.Module):
+    """A policy or a critic, of an observation and some `extra` inputs, such as an action."""
+
+    encoder: Encoder
+    mlp: MLP
+    layout: ObservationLayout = eqx.field(static=True)
+
+    def __init__(
+        self, options: NetworkOptions, spec: Spec, extra: int, outputs: int, key: PRNGKeyArray
+    ) -> None:
+        encoder_key, mlp_key = jax.random.split(key)
+        self.layout = ObservationLayout.of(spec.observation)
+        self.encoder = Encoder(spec.observation, key=encoder_key)
+        sizes = [self.encoder.size + extra, *options.hidden_sizes, outputs]
+        self.mlp = MLP(sizes, options.activation, output_scale=0.1, key=mlp_key)
+
+    def __call__(self, inputs: Observation, *extra: Float[Array, " _"]) -> Float[Array, " outputs"]:
+        return self.mlp(jnp.concatenate([self.encoder(inputs), *extra]))
+
+    def by_row(
+        self, inputs: Observation, *extra: Float[Array, "rows _"]
+    ) -> Float[Array, "rows outputs"]:
+        return jax.vmap(self)(inputs, *extra)
+
+    def perceive(
+        self, percept: Percept, normalizer: Normalizer, *extra: Float[Array, " _"]
+    ) -> Float[Array, " outputs"]:
+        return self(self.layout.read(percept.obs, normalizer), *extra)
+
+
+Critics = tuple[FeedForward, ...]
+
+
+@dataclass(frozen=True)
+class Memoryless:
+    """An actor is made for every collection, and a dataclass is cheaper to make than a module."""
+
+    network: FeedForward
+    normalizer: Normalizer
+
+    def initial_memory(self) -> None:
+        return None
+
+
 class Scales(NamedTuple):
-    """Replay holds raw values. These bring them to a network's size as they are used."""
+    """Replay holds raw values. These standardize them as they are used."""
 
     observations: Normalizer
-    rewards: Normalizer  # of the warm-up alone, so that the critic's aim stays put
+    rewards: Normalizer  # of the warm-up alone, so that the critic's target does not drift
 
     @classmethod
     def empty(cls, spec: Spec) -> "Scales":
-        return cls(
-            Normalizer.empty(ObservationLayout.of(spec.observation).vector_size),
-            Normalizer.empty(1),
-        )
+        size = ObservationLayout.of(spec.observation).vector_size
+        return cls(Normalizer.empty(size), Normalizer.empty(1))
 
     def after(
-        self, options: OffPolicyOptions, spec: Spec, rollout: Rollout, warm_up: bool
+        self, options: ReplayOptions, spec: Spec, rollout: Rollout, warm_up: bool
     ) -> "Scales":
-        observations, rewards = self
-        if options.normalize_observations:
-            vector = ObservationLayout.of(spec.observation).vector(rollout.obs, np)
-            observations = observations.updated(vector, rollout.valid)
-        if warm_up:
-            rewards = rewards.updated(rollout.reward, rollout.valid)
-        return Scales(observations, rewards)
+        layout = ObservationLayout.of(spec.observation)
+        rewards = self.rewards.updated(rollout.reward, rollout.valid) if warm_up else self.rewards
+        return Scales(updated_normalizer(options, self.observations, layout, rollout), rewards)
 
-    def reward_scale(self, options: OffPolicyOptions) -> Float[AnyArray, ""]:
-        # Never up: a sparse reward that the warm-up missed would become huge.
+    def reward_scale(self, options: ReplayOptions) -> Float[AnyArray, ""]:
+        # Rewards are never scaled up: a sparse reward that the warm-up missed would become huge.
         size = jnp.sqrt(self.rewards.mean[0] ** 2 + self.rewards.variance[0])
         return options.reward_scale or 1 / jnp.maximum(size, 1)
 
@@ -69,7 +134,7 @@ class Batch(NamedTuple):
 
 
 def batch_of(
-    options: OffPolicyOptions,
+    options: ReplayOptions,
     layout: ObservationLayout,
     scales: Scales,
     steps: Transitions,
@@ -92,19 +157,19 @@ def q_values(
     return jnp.stack([critic.by_row(inputs, *extra)[:, 0] for critic in critics])
 
 
-def updates_due(options: OffPolicyOptions, steps_before: int, steps_after: int) -> int:
+def updates_due(options: ReplayOptions, steps_before: int, steps_after: int) -> int:
     """Counted from the start, so that no fraction of an update is lost between collections."""
     before, after = (options.updates_per_step * max(n, 0) for n in (steps_before, steps_after))
     return math.floor(after + 1e-9) - math.floor(before + 1e-9)
 
 
-def block_size(options: OffPolicyOptions, spec: Spec, steps: int, rows: int) -> int:
+def block_size(options: ReplayOptions, spec: Spec, steps: int, rows: int) -> int:
     """How many updates one compiled call takes, where `steps` are collected at a time."""
     affordable = _BLOCK_BYTES // (8 * rows * (spec.observation.size + spec.action.size))
     return max(min(math.ceil(options.updates_per_step * steps), affordable), 1)
 
 
-def learner_bytes(options: OffPolicyOptions, spec: Spec, rows: int) -> int:
+def learner_bytes(options: ReplayOptions, spec: Spec, rows: int) -> int:
     """Roughly: weights with their targets and Adam's state, and one update's activations."""
     layout, actions = ObservationLayout.of(spec.observation), spec.action.size
     inputs = layout.vector_size + layers.FEATURES * len(layout.image_starts) + actions

@@ -3,7 +3,6 @@
 A deterministic policy climbs a critic, and noise explores. TD3 builds on these functions.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal, NamedTuple
@@ -11,21 +10,48 @@ from typing import Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import register_dataclass
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from quickstudy.core.options import option, with_default
 from quickstudy.core.protocols import Actor, Capabilities, Collect
-from quickstudy.core.tasks import Task
-from quickstudy.core.types import AnyArray, Metrics, Plan, Spec
+from quickstudy.core.types import AnyArray, Metrics, Percept, Spec
+from quickstudy.learning.actors import Action, Extras
 from quickstudy.learning.updates import Report, TrainState, polyak
 from quickstudy.methods.off_policy import loop
-from quickstudy.methods.off_policy.actors import DeterministicActor, FeedForward, Noisy
-from quickstudy.methods.off_policy.batches import Batch, Critics, q_values
-from quickstudy.methods.off_policy.loop import State
-from quickstudy.methods.off_policy.options import OffPolicyOptions
+from quickstudy.methods.off_policy.batches import Batch, Critics, FeedForward, Memoryless, q_values
+from quickstudy.methods.off_policy.loop import OffPolicy, State
 
 _PULL = {"gaussian": 1.0, "ou": 0.15}  # θ, which for OU is that of the DDPG paper
 _SATURATION_PENALTY = 1e-3
+
+
+@register_dataclass
+@dataclass(frozen=True)
+class DeterministicActor(Memoryless):
+    def act(self, memory: None, percept: Percept, key: PRNGKeyArray) -> tuple[Action, None, Extras]:
+        return jnp.tanh(self.network.perceive(percept, self.normalizer)), None, {}
+
+
+class Noisy(NamedTuple):
+    """Ornstein-Uhlenbeck noise on an actor without memory. With a `pull` of 1 it is Gaussian."""
+
+    actor: Actor
+    size: int
+    std: float
+    pull: float  # the share of the noise that fades in a step
+
+    def initial_memory(self) -> Float[Array, " action"]:
+        return jnp.zeros(self.size)
+
+    def act(
+        self, noise: Float[Array, " action"], percept: Percept, key: PRNGKeyArray
+    ) -> tuple[Action, Float[Array, " action"], Extras]:
+        own_key, noise_key = jax.random.split(key)
+        action, _, extras = self.actor.act(None, percept, own_key)
+        kept = jnp.where(percept.first, 0, (1 - self.pull) * noise)
+        noise = kept + self.std * jax.random.normal(noise_key, noise.shape)
+        return jnp.clip(action + noise, -1, 1), noise, extras
 
 
 class Learner(NamedTuple):
@@ -37,33 +63,35 @@ class Learner(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DDPG(OffPolicyOptions):
-    """Learns a deterministic, continuous policy from replayed steps. It does not adapt."""
+class Deterministic(OffPolicy):
+    """What DDPG and TD3 share."""
 
     capabilities = Capabilities(actions="continuous", squashes=True, masks=True, samples=False)
 
-    # With one critic, overrated actions would spread too fast through a quicker target.
-    target_rate: float = with_default(OffPolicyOptions, "target_rate", 0.005)
     noise: Literal["gaussian", "ou"] = option("gaussian", "in training; ou is Ornstein-Uhlenbeck")
     noise_std: float = option(0.1, "of each step's new noise; the bounds are ±1", at_least=0)
 
-    def plan(self, spec: Spec) -> Plan:
-        return loop.plan(self, spec)
+    def actor(self, state: State, deterministic: bool = False) -> Actor:
+        return DeterministicActor(state.learner.policy.parameters, state.scales.observations)
+
+    def _explorer(self, spec: Spec, state: State) -> Actor:
+        return Noisy(self.actor(state), spec.action.size, self.noise_std, _PULL[self.noise])
+
+
+@dataclass(frozen=True, kw_only=True)
+class DDPG(Deterministic):
+    """Learns a deterministic, continuous policy from replayed steps. It does not adapt."""
+
+    # With one critic, overrated actions would spread too fast through a quicker target.
+    target_rate: float = with_default(OffPolicy, "target_rate", 0.005)
 
     def init(self, spec: Spec, key: PRNGKeyArray) -> State:
         return initial_state(self, spec, key, critic_count=1)
 
     def iterate(self, state: State, collect: Collect, key: PRNGKeyArray) -> tuple[State, Metrics]:
-        explorer = partial(noisy_actor, self.noise, self.noise_std, collect.spec)
-        return loop.iterate(self, state, collect, key, explorer, update)
-
-    def adapt(
-        self, state: State, collect: Collect, tasks: Sequence[Task], key: PRNGKeyArray
-    ) -> State:
-        return state
-
-    def actor(self, state: State, deterministic: bool = False) -> Actor:
-        return actor(state)
+        return loop.iterate(
+            self, state, collect, key, partial(self._explorer, collect.spec), update
+        )
 
 
 def update(options: DDPG, learner: Learner, batch: Batch) -> tuple[Learner, Report]:
@@ -72,28 +100,18 @@ def update(options: DDPG, learner: Learner, batch: Batch) -> tuple[Learner, Repo
     return with_improved_policy(options, learner, batch), report
 
 
-def initial_state(
-    options: OffPolicyOptions, spec: Spec, key: PRNGKeyArray, critic_count: int
-) -> State:
+def initial_state(options: OffPolicy, spec: Spec, key: PRNGKeyArray, critic_count: int) -> State:
     task_key, policy_key, *critic_keys = jax.random.split(key, 2 + critic_count)
-    critics = tuple(options.network(spec, spec.action.size, 1, each) for each in critic_keys)
-    policy = options.network(spec, 0, spec.action.size, policy_key)
+    critics = tuple(FeedForward(options, spec, spec.action.size, 1, each) for each in critic_keys)
+    policy = FeedForward(options, spec, 0, spec.action.size, policy_key)
     learner = Learner(
         TrainState.of(policy), TrainState.of(critics), policy, critics, np.zeros((), "i4")
     )
     return loop.initial_state(options, spec, learner, task_key)
 
 
-def actor(state: State) -> Actor:
-    return DeterministicActor(state.learner.policy.parameters, state.scales.observations)
-
-
-def noisy_actor(noise: str, std: float, spec: Spec, state: State) -> Actor:
-    return Noisy(actor(state), spec.action.size, std, _PULL[noise])
-
-
 def with_fitted_critics(
-    options: OffPolicyOptions,
+    options: OffPolicy,
     learner: Learner,
     batch: Batch,
     next_action: Float[Array, "rows action"],
@@ -112,14 +130,14 @@ def with_fitted_critics(
     return learner._replace(critics=critics, updates=learner.updates + 1), report
 
 
-def with_improved_policy(options: OffPolicyOptions, learner: Learner, batch: Batch) -> Learner:
+def with_improved_policy(options: OffPolicy, learner: Learner, batch: Batch) -> Learner:
     """One step up the first critic, which the targets then follow."""
     critics = learner.critics.parameters
 
     def loss(policy: FeedForward) -> Float[Array, ""]:
         outputs = policy.by_row(batch.inputs)
         value = critics[0].by_row(batch.inputs, jnp.tanh(outputs)).mean()
-        # Deep in tanh's flat ends there is no gradient, and the policy would stay there for good.
+        # A saturated tanh has no gradient, so without a penalty the policy would stay saturated.
         return _SATURATION_PENALTY * jnp.mean(jax.nn.relu(jnp.abs(outputs) - 2) ** 2) - value
 
     gradient = jax.grad(loss)(learner.policy.parameters)

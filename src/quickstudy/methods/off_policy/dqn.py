@@ -1,33 +1,66 @@
 """Double deep Q-learning (van Hasselt et al. 2015, arXiv 1509.06461)."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+import numpy as np
+from jax.tree_util import register_dataclass
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from quickstudy.core.errors import InputError
 from quickstudy.core.options import option, with_default
 from quickstudy.core.protocols import Actor, Capabilities, Collect
 from quickstudy.core.spaces import Choices
-from quickstudy.core.tasks import Task
-from quickstudy.core.types import Metrics, Plan, Spec
+from quickstudy.core.types import Metrics, Percept, Plan, Spec
+from quickstudy.learning.actors import Action, Extras
+from quickstudy.learning.distributions import mask_grid
 from quickstudy.learning.updates import Report, TrainState, polyak
 from quickstudy.methods.off_policy import loop
-from quickstudy.methods.off_policy.actors import FeedForward, GreedyActor, allowed_values
-from quickstudy.methods.off_policy.batches import Batch
-from quickstudy.methods.off_policy.loop import State
-from quickstudy.methods.off_policy.options import OffPolicyOptions
+from quickstudy.methods.off_policy.batches import Batch, FeedForward, Memoryless
+from quickstudy.methods.off_policy.loop import OffPolicy, State
 
 _MOST_ACTIONS = 4096
 _EPSILON = 0.05
-# Hindsight teaches only goals that were reached, and a greedy policy that is lost goes in circles.
-# So each action keeps its chance of being tried, however many there are.
+# Hindsight teaches only goals that were reached, and a greedy policy can cycle without reaching
+# new ones. So ε grows with the number of actions, and each keeps its chance of being tried.
 _EPSILON_PER_ACTION, _MOST_EPSILON = 0.006, 0.3
+
+
+@register_dataclass
+@dataclass(frozen=True)
+class GreedyActor(Memoryless):
+    """The network gives a value for each combination of the action's parts."""
+
+    counts: tuple[int, ...] = field(metadata={"static": True})
+
+    def act(self, memory: None, percept: Percept, key: PRNGKeyArray) -> tuple[Action, None, Extras]:
+        inputs = self.network.layout.read(percept.obs, self.normalizer)
+        values = allowed_values(self.network(inputs), inputs.mask, self.counts)
+        if percept.action_mask is not None:
+            values = _masked(values, percept.action_mask, self.counts)
+        best = jnp.argmax(values)
+        return jnp.stack(jnp.unravel_index(best, self.counts)).astype(jnp.int32), None, {}
+
+
+def allowed_values(
+    values: Float[Array, " actions"], mask: Float[Array, " flags"] | None, counts: tuple[int, ...]
+) -> Float[Array, " actions"]:
+    """Masked combinations get −∞. An episode's last mask may be empty, and then bars none."""
+    if mask is None or len(mask) != sum(counts):
+        return values
+    grid = mask_grid(mask, counts)
+    return jnp.where(grid.any(axis=1).all(), _masked(values, grid, counts), values)
+
+
+def _masked(
+    values: Float[Array, " actions"], grid: Bool[Array, "parts choices"], counts: tuple[int, ...]
+) -> Float[Array, " actions"]:
+    choices = np.array(np.unravel_index(np.arange(len(values)), counts))
+    return jnp.where(jnp.take_along_axis(grid, choices, axis=1).all(axis=0), values, -jnp.inf)
 
 
 class Learner(eqx.Module):
@@ -37,14 +70,14 @@ class Learner(eqx.Module):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DQN(OffPolicyOptions):
+class DQN(OffPolicy):
     """Learns the value of each discrete action from replayed steps. It does not adapt."""
 
     capabilities = Capabilities(actions="discrete", masks=True, samples=False)
 
-    batch_size: int = with_default(OffPolicyOptions, "batch_size", 128)
-    updates_per_step: float = with_default(OffPolicyOptions, "updates_per_step", 0.25)
-    target_rate: float = with_default(OffPolicyOptions, "target_rate", 0.02)
+    batch_size: int = with_default(OffPolicy, "batch_size", 128)
+    updates_per_step: float = with_default(OffPolicy, "updates_per_step", 0.25)
+    target_rate: float = with_default(OffPolicy, "target_rate", 0.02)
     epsilon: float | None = option(
         None,
         f"the final chance of a random action (default: {_EPSILON}; with --her "
@@ -56,11 +89,11 @@ class DQN(OffPolicyOptions):
 
     def plan(self, spec: Spec) -> Plan:
         _counts(spec)
-        return loop.plan(self, spec)
+        return super().plan(spec)
 
     def init(self, spec: Spec, key: PRNGKeyArray) -> State:
         (network_key, task_key), counts = jax.random.split(key), _counts(spec)
-        network = self.network(spec, 0, math.prod(counts), network_key)
+        network = FeedForward(self, spec, 0, math.prod(counts), network_key)
         learner = Learner(TrainState.of(network), network, counts)
         return loop.initial_state(self, spec, learner, task_key)
 
@@ -74,18 +107,13 @@ class DQN(OffPolicyOptions):
 
         return loop.iterate(self, state, collect, key, self.actor, update, chance)
 
-    def adapt(
-        self, state: State, collect: Collect, tasks: Sequence[Task], key: PRNGKeyArray
-    ) -> State:
-        return state
-
     def actor(self, state: State, deterministic: bool = False) -> Actor:
         learner = state.learner
         return GreedyActor(learner.network.parameters, state.scales.observations, learner.counts)
 
 
 def update(options: DQN, learner: Learner, batch: Batch) -> tuple[Learner, Report]:
-    # The online network chooses and the target judges, so that one's luck is not taken for value.
+    # The online network chooses and the target judges, which avoids overestimation.
     values = learner.network.parameters.by_row(batch.successors)
     allowed = jax.vmap(partial(allowed_values, counts=learner.counts))
     choice = allowed(values, batch.successors.mask).argmax(axis=1)

@@ -3,33 +3,96 @@
 import math
 from collections.abc import Callable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int, PRNGKeyArray, UInt
 
 from quickstudy.core import activity
+from quickstudy.core.errors import InputError
+from quickstudy.core.options import option
 from quickstudy.core.protocols import Actor, Collect, Goals
-from quickstudy.core.types import AnyArray, Metrics, Plan, Rollout, Spec
-from quickstudy.learning.actors import RandomActor
+from quickstudy.core.types import AnyArray, Metrics, Percept, Plan, Rollout, Spec
+from quickstudy.learning.actors import Action, Extras, RandomActor
 from quickstudy.learning.arrays import as_rows, host_rng
 from quickstudy.learning.features import ObservationLayout
 from quickstudy.learning.replay import Replay, row_bytes
 from quickstudy.learning.updates import Report, mean_report, repeated
 from quickstudy.methods.off_policy import batches, hindsight
-from quickstudy.methods.off_policy.actors import SometimesRandom
-from quickstudy.methods.off_policy.batches import Batch, Scales
-from quickstudy.methods.off_policy.options import HINDSIGHT_GOALS, OffPolicyOptions
+from quickstudy.methods.off_policy.batches import Batch, ReplayOptions, Scales
+from quickstudy.methods.options import NonAdapting
 from quickstudy.methods.streams import EpisodeStatistics, task_turn, tasks_of_turn
 from quickstudy.sampling.traces import kept
 
-# Updates that run in a thread, while the caller collects steps and gathers the next samples.
+Update = Callable[[Any, Any, Batch], tuple[Any, Report]]  # of the options, a learner and a batch
+
+_HINDSIGHT_GOALS = 4
+_FEWEST_PROBED_STEPS = 200  # and a whole episode in each environment, before hindsight is judged
 
 
-class Trainee:
-    """What each update is given never depends on timing. `executor` must have one thread."""
+@dataclass(frozen=True, kw_only=True)
+class OffPolicy(NonAdapting, ReplayOptions):
+    num_envs: int = option(4, "environments that run side by side", at_least=1, at_most=100_000)
+    warmup_steps: int = option(1000, "steps of random actions before any update", at_least=0)
+    update_every: int = option(40, "steps, of all environments, between updates", at_least=1)
+    overlap: bool = option(True, "collect while it updates, with the policy from before that")
+    iteration_steps: int = option(1000, "steps in an iteration", at_least=1)
+    her: bool = option(False, "also replay steps with goals that were reached (hindsight)")
+    her_strategy: hindsight.Strategy | None = option(
+        None, "which of its episode's goals a step gets (default: future)"
+    )
+    her_goals: float | None = option(
+        None, f"relabelled steps for each real one (default: {_HINDSIGHT_GOALS})", above=0
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.her_strategy or self.her_goals) and not self.her:
+            raise InputError("--her-strategy and --her-goals need --her.")
+        if self.buffer_size < self.num_envs:
+            raise InputError(f"--buffer-size must be at least --num-envs, {self.num_envs}.")
+
+    def plan(self, spec: Spec) -> Plan:
+        rows = math.prod(_sizes(self))
+        rollouts = 2 * self.num_envs * _sizes(self)[1] * row_bytes(spec)
+        return Plan(
+            self.num_envs,
+            episodes=1,
+            stages=0,
+            memory_bytes=batches.learner_bytes(self, spec, self.batch_size) + 4 * rollouts,
+            rows=rows,
+            iterations=100,
+            replay_bytes=(self.buffer_size + self.num_envs * rows) * row_bytes(spec),
+            hindsight=self.her,
+        )
+
+
+class SometimesRandom(NamedTuple):
+    """ε-greedy. With a `chance` of 1 it is the random warm-up."""
+
+    actor: Actor
+    random: RandomActor
+    chance: Float[AnyArray, ""]
+
+    def initial_memory(self) -> Any:
+        return self.actor.initial_memory()
+
+    def act(self, memory: Any, percept: Percept, key: PRNGKeyArray) -> tuple[Action, Any, Extras]:
+        own_key, random_key, coin_key = jax.random.split(key, 3)
+        action, memory, extras = self.actor.act(memory, percept, own_key)
+        random, *_ = self.random.act(None, percept, random_key)
+        return jnp.where(jax.random.uniform(coin_key) < self.chance, random, action), memory, extras
+
+
+class BackgroundUpdater:
+    """Runs updates in a thread, while the caller collects steps and gathers the next samples.
+
+    What each update is given never depends on timing. `executor` must have one thread.
+    """
 
     def __init__(self, executor: Executor, update: Any, settings: Any, learner: Any) -> None:
         arrays, self._structure = jax.tree.flatten(learner)
@@ -68,13 +131,6 @@ def _compiled(update: Any, settings: Any, structure: Any) -> Callable[..., Any]:
     return jax.jit(updates)
 
 
-# What SAC, TD3, DDPG and DQN share: a few steps in each environment, then the updates for them.
-
-Update = Callable[[Any, Any, Batch], tuple[Any, Report]]  # of the options, a learner and a batch
-
-_FEWEST_PROBED_STEPS = 200  # and a whole episode in each environment, before hindsight is judged
-
-
 class State(NamedTuple):
     learner: Any
     scales: Scales
@@ -85,22 +141,7 @@ class State(NamedTuple):
     collections: Int[AnyArray, ""]
 
 
-def plan(options: OffPolicyOptions, spec: Spec) -> Plan:
-    rows = math.prod(_sizes(options))
-    rollouts = 2 * options.num_envs * _sizes(options)[1] * row_bytes(spec)
-    return Plan(
-        options.num_envs,
-        episodes=1,
-        stages=0,
-        memory_bytes=batches.learner_bytes(options, spec, options.batch_size) + 4 * rollouts,
-        rows=rows,
-        iterations=100,
-        replay_bytes=(options.buffer_size + options.num_envs * rows) * row_bytes(spec),
-        hindsight=options.her,
-    )
-
-
-def initial_state(options: OffPolicyOptions, spec: Spec, learner: Any, key: PRNGKeyArray) -> State:
+def initial_state(options: OffPolicy, spec: Spec, learner: Any, key: PRNGKeyArray) -> State:
     rings, spare = options.num_envs, math.prod(_sizes(options))
     return State(
         learner,
@@ -114,7 +155,7 @@ def initial_state(options: OffPolicyOptions, spec: Spec, learner: Any, key: PRNG
 
 
 def iterate(
-    options: OffPolicyOptions,
+    options: OffPolicy,
     state: State,
     collect: Collect,
     key: PRNGKeyArray,
@@ -129,42 +170,42 @@ def iterate(
     scores, uniform = [], RandomActor(spec)
     settings = (update, options, ObservationLayout.of(spec.observation))
     with ThreadPoolExecutor(1) as executor:
-        trainee = Trainee(executor, _update_on_sample, settings, state.learner)
-        acting = trainee.latest
+        updater = BackgroundUpdater(executor, _update_on_sample, settings, state.learner)
+        lagging = updater.latest
         for rows_key in jax.random.split(key, collections):
             if (turn := task_turn(collect, rows, state.collections)) != drawn_for:
                 tasks = tasks_of_turn(collect, options.num_envs, state.task_seed, turn, key)
                 drawn_for = turn
             before = _steps_past_warm_up(options, state)
             random: Any = np.float32(1 if before < 0 else chance(before))
-            state = state._replace(learner=acting() if options.overlap else trainee.latest())
+            state = state._replace(learner=lagging() if options.overlap else updater.latest())
             actor = SometimesRandom(explorer(state), uniform, random)
             rollout = as_rows(collect.rows(actor, tasks, rows_key, slots=1, rows=rows))
 
-            state, acting = _remembered(options, state, spec, rollout, goals), trainee.latest
+            state, lagging = _store(options, state, spec, rollout, goals), updater.latest
             due = batches.updates_due(options, before, _steps_past_warm_up(options, state))
-            state = _taught(trainee, options, state, spec, goals, due, rng)
+            state = _queue_updates(updater, options, state, spec, goals, due, rng)
             scores.append(rollout._replace(obs=None, final_obs=None, memory=None))
-    state = state._replace(learner=trainee.latest())
+    state = state._replace(learner=updater.latest())
 
     statistics, metrics = state.statistics.after(
         jax.tree.map(lambda *x: np.concatenate(x, axis=1), *scores)
     )
-    return state._replace(statistics=statistics), metrics | mean_report(trainee.reports)
+    return state._replace(statistics=statistics), metrics | mean_report(updater.reports)
 
 
-def _sizes(options: OffPolicyOptions) -> tuple[int, int]:
+def _sizes(options: OffPolicy) -> tuple[int, int]:
     """The collections of an iteration, and the rows of a collection."""
     rows = math.ceil(options.update_every / options.num_envs)
     return math.ceil(options.iteration_steps / (rows * options.num_envs)), rows
 
 
-def _steps_past_warm_up(options: OffPolicyOptions, state: State) -> int:
+def _steps_past_warm_up(options: OffPolicy, state: State) -> int:
     return int(state.replay.written.sum()) - options.warmup_steps
 
 
-def _remembered(
-    options: OffPolicyOptions, state: State, spec: Spec, rollout: Rollout, goals: Goals | None
+def _store(
+    options: OffPolicy, state: State, spec: Spec, rollout: Rollout, goals: Goals | None
 ) -> State:
     warm_up = _steps_past_warm_up(options, state) < 0 or not state.scales.rewards.rows
     scales = state.scales.after(options, spec, rollout, warm_up)
@@ -179,9 +220,9 @@ def _remembered(
     return state._replace(scales=scales, replay=replay, collections=np.array(state.collections + 1))
 
 
-def _taught(
-    trainee: Trainee,
-    options: OffPolicyOptions,
+def _queue_updates(
+    updater: BackgroundUpdater,
+    options: OffPolicy,
     state: State,
     spec: Spec,
     goals: Goals | None,
@@ -197,7 +238,7 @@ def _taught(
         if goals is None:
             batch = state.replay.transitions(*rows)
         else:
-            ratio = options.her_goals or HINDSIGHT_GOALS
+            ratio = options.her_goals or _HINDSIGHT_GOALS
             strategy = options.her_strategy or "future"
             share = ratio / (ratio + 1)
             batch = hindsight.relabelled(
@@ -209,7 +250,7 @@ def _taught(
         blocks = jax.tree.map(lambda x: x.reshape(block, size, *x.shape[1:]), (batch, noise))
         return *blocks, np.tile(reward_range, (block, 1))
 
-    trainee.learn(state.scales, gather, block, count)
+    updater.learn(state.scales, gather, block, count)
     return state._replace(reward_range=reward_range)
 
 

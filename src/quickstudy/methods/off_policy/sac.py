@@ -4,27 +4,52 @@ The losses take `extra` inputs for every network, so that PEARL can condition th
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import register_dataclass
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from quickstudy.core.options import option
 from quickstudy.core.protocols import Actor, Capabilities, Collect
-from quickstudy.core.tasks import Task
-from quickstudy.core.types import AnyArray, Metrics, Plan, Spec
+from quickstudy.core.types import AnyArray, Metrics, Percept, Spec
+from quickstudy.learning.actors import Action, Extras
 from quickstudy.learning.distributions import SquashedGaussian
 from quickstudy.learning.features import Observation
 from quickstudy.learning.updates import Report, TrainState, polyak
 from quickstudy.methods.off_policy import loop
-from quickstudy.methods.off_policy.actors import FeedForward, SquashedActor
-from quickstudy.methods.off_policy.batches import Batch, Critics, q_values
-from quickstudy.methods.off_policy.loop import State
-from quickstudy.methods.off_policy.options import OffPolicyOptions
+from quickstudy.methods.off_policy.batches import (
+    Batch,
+    Critics,
+    FeedForward,
+    Memoryless,
+    ReplayOptions,
+    q_values,
+)
+from quickstudy.methods.off_policy.loop import OffPolicy, State
+
+
+@dataclass(frozen=True, kw_only=True)
+class SoftOptions(ReplayOptions):
+    """Of SAC and PEARL."""
+
+    initial_temperature: float = option(0.1, "the first weight of entropy against reward", above=0)
+    target_entropy: float = option(
+        -1.0, "for each component of the action; the temperature is tuned to keep it", at_most=0.69
+    )
+
+
+@register_dataclass
+@dataclass(frozen=True)
+class SquashedActor(Memoryless):
+    deterministic: bool = field(metadata={"static": True})
+
+    def act(self, memory: None, percept: Percept, key: PRNGKeyArray) -> tuple[Action, None, Extras]:
+        distribution = SquashedGaussian.of(self.network.perceive(percept, self.normalizer))
+        return distribution.mode() if self.deterministic else distribution.sample(key), None, {}
 
 
 class Learner(NamedTuple):
@@ -34,11 +59,10 @@ class Learner(NamedTuple):
     log_temperature: TrainState[Float[AnyArray, ""]]
 
     @classmethod
-    def new(cls, options: Any, spec: Spec, key: PRNGKeyArray, extra: int = 0) -> "Learner":
-        """`options` are SAC's or PEARL's."""
+    def new(cls, options: SoftOptions, spec: Spec, key: PRNGKeyArray, extra: int = 0) -> "Learner":
         size, (policy_key, *critic_keys) = spec.action.size, jax.random.split(key, 3)
-        critics = tuple(options.network(spec, size + extra, 1, each) for each in critic_keys)
-        policy = options.network(spec, extra, 2 * size, policy_key)
+        critics = tuple(FeedForward(options, spec, size + extra, 1, each) for each in critic_keys)
+        policy = FeedForward(options, spec, extra, 2 * size, policy_key)
         log_temperature = np.array(math.log(options.initial_temperature), np.float32)
         return cls(
             TrainState.of(policy), TrainState.of(critics), critics, TrainState.of(log_temperature)
@@ -46,18 +70,10 @@ class Learner(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SAC(OffPolicyOptions):
+class SAC(SoftOptions, OffPolicy):
     """Learns a random policy of continuous actions from replayed steps. It does not adapt."""
 
     capabilities = Capabilities(actions="continuous", squashes=True, masks=True)
-
-    initial_temperature: float = option(0.1, "the first weight of entropy against reward", above=0)
-    target_entropy: float = option(
-        -1.0, "for each component of the action; the temperature is tuned to keep it", at_most=0.69
-    )
-
-    def plan(self, spec: Spec) -> Plan:
-        return loop.plan(self, spec)
 
     def init(self, spec: Spec, key: PRNGKeyArray) -> State:
         learner_key, task_key = jax.random.split(key)
@@ -65,11 +81,6 @@ class SAC(OffPolicyOptions):
 
     def iterate(self, state: State, collect: Collect, key: PRNGKeyArray) -> tuple[State, Metrics]:
         return loop.iterate(self, state, collect, key, self.actor, update)
-
-    def adapt(
-        self, state: State, collect: Collect, tasks: Sequence[Task], key: PRNGKeyArray
-    ) -> State:
-        return state
 
     def actor(self, state: State, deterministic: bool = False) -> Actor:
         policy = state.learner.policy.parameters
@@ -87,7 +98,7 @@ def critic_loss(
 ) -> Float[Array, ""]:
     """Equation 5. The entropy bonus is no reward, so the limits of a return do not hold."""
     policy = learner.policy.parameters
-    action, log_prob = _drawn(policy, batch.successors, batch.noise[:, 0], *extra)
+    action, log_prob = _sample(policy, batch.successors, batch.noise[:, 0], *extra)
     values = q_values(learner.target_critics, batch.successors, action, *extra).min(axis=0)
     soft_values = values - jnp.exp(learner.log_temperature.parameters) * log_prob
     targets = jax.lax.stop_gradient(batch.reward + batch.discount * soft_values)
@@ -95,7 +106,7 @@ def critic_loss(
 
 
 def apply_gradients(
-    options: SAC,
+    options: SoftOptions,
     learner: Learner,
     critic_gradient: Critics,
     batch: Batch,
@@ -106,7 +117,7 @@ def apply_gradients(
     critics = learner.critics.stepped(critic_gradient, rate)
 
     def policy_loss(policy: FeedForward) -> tuple[Float[Array, ""], Any]:
-        action, log_prob = _drawn(policy, batch.inputs, batch.noise[:, 1], *extra)
+        action, log_prob = _sample(policy, batch.inputs, batch.noise[:, 1], *extra)
         value = q_values(critics.parameters, batch.inputs, action, *extra).min(axis=0).mean()
         return temperature * log_prob.mean() - value, (-log_prob.mean(), value)
 
@@ -121,7 +132,7 @@ def apply_gradients(
     return learner, {"value": value, "entropy": entropy, "temperature": temperature}
 
 
-def _drawn(
+def _sample(
     policy: FeedForward,
     inputs: Observation,
     noise: Float[Array, "rows action"],
