@@ -24,7 +24,6 @@ from quickstudy.core.types import AnyArray, Rollout
 from quickstudy.learning.arrays import as_rows
 from quickstudy.learning.features import action_features
 from quickstudy.learning.replay import Replay, Transitions
-from quickstudy.sampling.traces import kept
 
 _PLANT = "plant/"  # before the plant's `info` fields, to keep them apart from the learner's own
 
@@ -207,7 +206,6 @@ def replayed(
 
 
 @partial(jax.jit, static_argnames="gamma")
-@kept
 def _as_steps(
     stored: Transitions,
     info: dict[str, Array],

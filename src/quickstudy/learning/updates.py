@@ -16,7 +16,6 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from quickstudy.core import activity
 from quickstudy.core.types import AnyArray, Metrics
 from quickstudy.learning.arrays import host_rng
-from quickstudy.sampling.traces import kept
 
 Learner = TypeVar("Learner")
 Result = TypeVar("Result")
@@ -159,7 +158,7 @@ def repeated(
     return jax.lax.fori_loop(0, count, step, (learner, zeros))
 
 
-_updates = jax.jit(kept(repeated), static_argnums=(0, 1), donate_argnums=2)
+_updates = jax.jit(repeated, static_argnums=(0, 1), donate_argnums=2)
 
 
 @contextmanager

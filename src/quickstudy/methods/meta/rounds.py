@@ -22,7 +22,6 @@ from quickstudy.methods.policy_gradient import (
     discounted_sums,
     episode_advantages,
 )
-from quickstudy.sampling.traces import kept
 
 _RIDGE = 1e-5
 _FLOAT32_RESOLUTION = 1e-7
@@ -74,7 +73,6 @@ def standardized_advantages(
 
 
 @jax.jit
-@kept
 def _for_each_task(
     obs: Array, rewards: Array, valid: Array, gamma: float, gae_lambda: float
 ) -> Array:

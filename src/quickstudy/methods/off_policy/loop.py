@@ -26,7 +26,6 @@ from quickstudy.methods.off_policy import batches, hindsight
 from quickstudy.methods.off_policy.batches import Batch, ReplayOptions, Scales
 from quickstudy.methods.options import NonAdapting
 from quickstudy.methods.streams import EpisodeStatistics, task_turn, tasks_of_turn
-from quickstudy.sampling.traces import kept
 
 Update = Callable[[Any, Any, Batch], tuple[Any, Report]]  # of the options, a learner and a batch
 
@@ -125,7 +124,7 @@ def _compiled(update: Any, settings: Any, structure: Any) -> Callable[..., Any]:
     """On a plain list, since a call may take one update, and modules are slow to take apart."""
 
     def updates(arrays: list[Any], *rest: Any) -> tuple[list[Any], Report]:
-        learner, report = kept(repeated)(update, settings, structure.unflatten(arrays), *rest)
+        learner, report = repeated(update, settings, structure.unflatten(arrays), *rest)
         return jax.tree.leaves(learner), report
 
     return jax.jit(updates)
