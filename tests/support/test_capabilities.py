@@ -129,3 +129,13 @@ def test_a_wrong_declaration_is_refused():
         check_algorithm_class(
             subclass("ppo", capabilities=qs.Capabilities(), __annotations__=annotated)
         )
+
+
+@pytest.mark.parametrize("name", ["maml", "tesp"])
+def test_a_subclass_that_declares_images_takes_them_as_a_vector(name):
+    family = host(name, images=True)
+    assert not passes(require_suitable, mine(name), family)
+    declaring = subclass(name, capabilities=qs.Capabilities(images=True))(**small_options(name))
+    agent = qs.train(declaring, family, iterations=1, workers=0)
+    normalizer = agent.algorithm.actor(agent.state).normalizer
+    assert normalizer.rows and len(normalizer.mean) == family.spec.observation.size

@@ -42,7 +42,7 @@ class PolicyShape(NetworkOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class PolicyOptions(PolicyShape):
-    """Of every policy-gradient method."""
+    """The options of every policy-gradient method."""
 
     gamma: float = option(0.99, "discount", at_least=0, at_most=1)
     gae_lambda: float = option(0.95, "GAE's λ", at_least=0, at_most=1)
@@ -54,11 +54,18 @@ class NonAdapting:
 
 
 def updated_normalizer(
-    options: NetworkOptions, normalizer: Normalizer, layout: ObservationLayout, *rollouts: Rollout
+    options: NetworkOptions,
+    normalizer: Normalizer,
+    layout: ObservationLayout | None,
+    *rollouts: Rollout,
 ) -> Normalizer:
-    """With these rollouts' observations, unless normalizing is off."""
+    """The normalizer after these rollouts' observations, unless normalizing is off.
+
+    A network without a `layout` takes the observation as one vector, pixels too.
+    """
     for rollout in rollouts if options.normalize_observations else ():
-        normalizer = normalizer.updated(layout.vector(rollout.obs, np), rollout.valid)
+        obs = layout.vector(rollout.obs, np) if layout else rollout.obs[..., : len(normalizer.mean)]
+        normalizer = normalizer.updated(obs, rollout.valid)
     return normalizer
 
 
@@ -83,18 +90,18 @@ def make_policy(
 
 # The defaults that scale with the horizon and the sizes. `benchmarks/defaults.py` tries them.
 
-_SMALL = 10  # numbers of the observation and the action together
+_SMALL = 10  # the size of the observation plus that of the action
 
 
 def _discount(options: Any, spec: Spec) -> float:
-    """Distant rewards are mostly noise. But below 0.95, late payoffs such as stock's are lost."""
+    """Distant rewards are mostly noise. But below 0.95, late payoffs (as of inventory) are lost."""
     if spec.horizon == 1:  # a bandit pays for exploring only in later episodes
         return 0.99
     return round(min(max(1 - 3 / spec.horizon, 0.95), 0.99), 3)
 
 
 def _spread(options: Any, spec: Spec) -> float:
-    """The noise of the whole action is as large for many actuators as for one."""
+    """The norm of the exploration noise is the same for any number of actuators."""
     action = spec.action if spec.team is None else spec.team.seats[0].action
     size = action.size if isinstance(action, Box) else 1
     return float(min(max(round(size**-0.5, 2), 2 * options.min_std), 1))

@@ -15,7 +15,7 @@ log π_old and advantage A. That is over a linear baseline, and standardized wit
 Where we differ:
 - Fisher-vector products are exact, not finite differences, but use only a share of the rows.
 - Steps past the trained ones shrink by a rule (`adapt`), where the paper halves α once.
-- Observations are standardized, and the policy's spread has a floor.
+- Observations are standardized, and the policy's standard deviation has a floor.
 - An option adds E-MAML's term (Stadie et al. 2018, arXiv 1803.01118).
 
 Meta-SGD, ProMP and Reptile adapt as MAML does, and import that from here.
@@ -40,7 +40,6 @@ from quickstudy.core.types import AnyArray, Metrics, PerTask, Plan, Rollout, Spe
 from quickstudy.learning.actors import PolicyActor
 from quickstudy.learning.arrays import flatten, masked_mean
 from quickstudy.learning.distributions import Distribution, log_prob_by_row
-from quickstudy.learning.features import ObservationLayout
 from quickstudy.learning.normalizer import Normalizer
 from quickstudy.learning.policy import Policy, layer_sizes
 from quickstudy.methods.meta.curvature import fisher_vector_product
@@ -91,8 +90,8 @@ class State(NamedTuple):
     normalizer: Normalizer
     iteration: Int[AnyArray, ""]
     stage: Int[AnyArray, ""]  # inner steps taken
-    step_kl: Any  # how far the last of them moved the policy; per task like `policy`
-    adam: Any = None  # ProMP's
+    step_kl: Any  # the KL of the last inner step; per task like `policy`
+    adam: Any = None  # ProMP's optimizer state
 
 
 class InnerStep(NamedTuple):
@@ -154,7 +153,7 @@ def outer_loss(
 
 
 def exploration_credits(query: Rollout) -> Float[np.ndarray, " tasks"]:
-    """E-MAML's: each task's mean reward, standardized over all tasks. Within one it would be 0."""
+    """E-MAML's credit: each task's mean reward, standardized over the steps of all tasks."""
     rewards = query.reward[query.valid].astype(np.float64)
     means = query.reward.mean(axis=(1, 2), where=query.valid, dtype=np.float64)
     return ((means - rewards.mean()) / (rewards.std() + 1e-8)).astype(np.float32)
@@ -325,8 +324,7 @@ def finish_iteration(
     rollouts, policy = [each.rollout for each in rounds], policy.with_std_floor()
     normalizer, frozen_at = state.normalizer, options.freeze_normalizer_after
     if frozen_at is None or state.iteration < frozen_at:
-        layout = ObservationLayout.of(spec.observation)
-        normalizer = updated_normalizer(options, normalizer, layout, *rollouts)
+        normalizer = updated_normalizer(options, normalizer, None, *rollouts)
     iteration = np.asarray(state.iteration + 1, np.int32)
     state = state._replace(policy=policy, normalizer=normalizer, iteration=iteration)
     return state, trial_metrics(rollouts, spec) | policy.std_metrics()

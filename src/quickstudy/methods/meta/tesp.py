@@ -33,7 +33,7 @@ from quickstudy.core.types import AnyArray, Metrics, Percept, PerTask, Plan, Rol
 from quickstudy.learning.actors import Action, Extras
 from quickstudy.learning.arrays import host_rng, masked_mean
 from quickstudy.learning.distributions import Distribution, choose
-from quickstudy.learning.features import ObservationLayout, action_feature_size, action_features
+from quickstudy.learning.features import action_feature_size, action_features
 from quickstudy.learning.layers import GRU, zeros
 from quickstudy.learning.normalizer import Normalizer
 from quickstudy.learning.policy import Policy, layer_sizes, policy_inputs
@@ -145,7 +145,7 @@ class EmbeddingActor(eqx.Module):
 
 
 class BestEpisodes(NamedTuple):
-    """A task's episodes with the highest returns so far, in raw units. A place may be empty."""
+    """A task's episodes with the highest returns so far, in raw units. Some may be padding."""
 
     obs: Float[AnyArray, "*tasks episodes time obs"]
     action: Shaped[AnyArray, "*tasks episodes time action"]
@@ -154,7 +154,7 @@ class BestEpisodes(NamedTuple):
 
     @property
     def rows(self) -> int:
-        """Of one task."""
+        """The steps of one task, with padding."""
         return self.valid.shape[-2] * self.valid.shape[-1]
 
     @classmethod
@@ -168,8 +168,8 @@ class BestEpisodes(NamedTuple):
         )
 
     def merged(self, rollout: Rollout) -> "BestEpisodes":
-        """Both have a leading axis of tasks."""
-        obs = rollout.obs[..., : self.obs.shape[-1]]  # less a mask that came apart
+        """The best of these and the rollout's episodes. Both have a leading axis of tasks."""
+        obs = rollout.obs[..., : self.obs.shape[-1]]  # without an action mask
         new = BestEpisodes(obs, rollout.action, rollout.reward, rollout.valid)
         rows = rollout.valid.shape[2]  # another simulator may have another horizon
         both = jax.tree.map(lambda a, b: np.concatenate([_with_rows(a, rows), b], 1), self, new)
@@ -222,7 +222,7 @@ def embed(encoder: TaskEncoder, scales: Scales, buffer: BestEpisodes) -> Float[A
     action = action_features(scales.action_space, buffer.action)
     inputs = [obs, action, reward]
     if scales.has_products:
-        # Their mean says which way is better. A GRU is slow to find that small difference itself.
+        # The mean of action × rise points uphill in reward. A GRU is slow to learn that product.
         follows = jnp.asarray(buffer.valid).at[:, 0].set(False)[..., None]
         rise = jnp.where(follows, reward - jnp.roll(reward, 1, axis=1), 0)
         inputs.append(action * rise / jnp.sqrt(masked_mean(rise**2, follows) + 1e-8))
@@ -271,7 +271,7 @@ def outer_loss(
     query: Batch,
     old: Distribution,
 ) -> tuple[Float[Array, ""], tuple[Float[Array, ""], Float[Array, ""]]]:
-    """Of one task, with its PPO part and the KL from `old`, which sampled the query."""
+    """One task's loss, with its PPO term and the KL from `old`, which sampled the query."""
     h = adapted_embedding(meta, scales, experience)
     current = distributions(meta.policy, h, query.obs)
     loss = clipped_surrogate(ratios(current, query), query.advantage, query.valid, clip_range)
@@ -284,7 +284,7 @@ meta_gradient = jax.grad(outer_loss, has_aux=True)
 def update(
     options: Options, state: State, experience: Experience, query: Batch
 ) -> tuple[TrainState[MetaParameters], Metrics]:
-    """Adam steps until one leaves the KL limit. Of those within it, the lowest loss wins."""
+    """Adam steps until one leaves the KL limit. Keep the iterate with the lowest loss."""
     current, rows = state.meta, experience.buffer.rows
     policy = current.parameters.policy
     old = map_tasks(distributions, (policy,), (experience.embedding, query.obs), query.rows)
@@ -306,7 +306,7 @@ def update(
                 best, lowest_loss, metrics = candidate, loss, {"kl": kl, "outer_steps": steps}
         elif steps:
             break
-        else:  # or else a rate that is too high would never train at all
+        else:  # the first step was too long, so retry it; a high rate would otherwise never train
             rate /= 4
     return TrainState(best, current.adam), metrics
 
@@ -371,8 +371,8 @@ class TESP(Options):
         queries = join_tasks(pairs if self.outer_rounds == "all" else pairs[-1:])
         meta, metrics = update(self, state, *queries)
 
-        layout, rewards = ObservationLayout.of(collect.spec.observation), state.scales.rewards
-        observations = updated_normalizer(self, state.scales.observations, layout, *rollouts)
+        rewards = state.scales.rewards
+        observations = updated_normalizer(self, state.scales.observations, None, *rollouts)
         for rollout in rollouts:
             rewards = rewards.updated(rollout.reward, rollout.valid)
         scales = replace(state.scales, observations=observations, rewards=rewards)
