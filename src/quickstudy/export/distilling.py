@@ -33,9 +33,10 @@ from quickstudy.sampling.request import run_key
 from quickstudy.sampling.sampler import Sampler
 
 _ROUNDS, _ROUND_STEPS, _FEWEST_TRIALS = 5, 8000, 4
-_UPDATES, _BATCH_STEPS, _RATE = 1500, 1000, 6e-3  # of a round; of an update; Adam's at first
+_UPDATES, _BATCH_STEPS, _RATE = 1500, 1000, 6e-3  # a round's updates, their size, the first rate
 _ESTIMATE_WEIGHT = 0.03
-_JITTER = 0.2  # the most action noise; without it the student reads θ from its own actions
+# The largest action noise. Without any, the student reads the conditions from its own actions.
+_JITTER = 0.2
 _SCORED_TASKS = (20, 100)
 _NARROWEST, _WIDEST = 8, 64
 
@@ -191,9 +192,8 @@ def _student(spec: Spec, is_estimated: bool, features: Features, width: int) -> 
         beliefs = estimator.belief_size
     inputs = features.situation_size + beliefs
     policy = SoftPolicy(inputs, (width, width), spec.action, key=policy_key)
-    trust = Trust(
-        np.ones(size, np.float32), np.zeros(size, np.float32)
-    )  # its labels are calibrated
+    # No tempering: the teacher's estimates, which are the labels, are calibrated already.
+    trust = Trust(np.ones(size, np.float32), np.zeros(size, np.float32))
     start = BeliefState.empty(features, estimator)
     return BeliefActor(features, policy, estimator, trust, np.zeros((), np.float32), start)
 
@@ -201,7 +201,7 @@ def _student(spec: Spec, is_estimated: bool, features: Features, width: int) -> 
 def _widest(
     build: Callable[[int], BeliefActor], flash_bytes: Callable[[Actor], int], most_bytes: float
 ) -> BeliefActor:
-    """Wider layers take more weights, and no more code."""
+    """The widest student that fits. Wider layers take more weights, and no more code."""
 
     def weight_bytes(actor: BeliefActor) -> int:
         return sum(x.nbytes for x in jax.tree.leaves((actor.policy, actor.estimator)))

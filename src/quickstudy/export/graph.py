@@ -11,7 +11,7 @@ from quickstudy.core.errors import InputError
 
 @dataclass(frozen=True)
 class Tensor:
-    """A value that is known only when the file runs. Those known beforehand are arrays."""
+    """A value that is known only at run time. Constants are plain arrays."""
 
     name: str
     shape: tuple[int, ...]
@@ -26,7 +26,7 @@ class Node(NamedTuple):
 
 
 def stored_dtype(dtype: Any) -> np.dtype:
-    """Few runtimes compute with uint32."""
+    """uint32 is held in int64, since few runtimes compute with it."""
     return np.dtype(np.int64 if dtype == np.uint32 else dtype)
 
 
@@ -60,7 +60,7 @@ class Graph:
         return name
 
     def needed_for(self, outputs: Sequence[str]) -> set[str]:
-        """The names of all the values that these depend on."""
+        """The names of all the values that `outputs` depend on."""
         needed, waiting = set(), list(outputs)
         while waiting:
             if (name := waiting.pop()) not in needed:

@@ -23,7 +23,7 @@ LARGEST_INPUT = 1e30  # leaves float32 room for a network's sums
 
 
 class Inputs(NamedTuple):
-    """Of one step, from a real plant whose sensors may say anything."""
+    """One step's inputs, from a real plant whose sensors may give any value."""
 
     obs: Shaped[AnyArray, " obs"]  # flat
     reward: Float[AnyArray, ""]
@@ -37,7 +37,7 @@ class Decision(NamedTuple):
 
 
 def propose(actor: Actor, seat: Member, memory: Any, inputs: Inputs, key: PRNGKeyArray) -> Decision:
-    """The actor's step, on inputs that are clipped to a size that it can compute with."""
+    """The actor's step, on inputs that are clipped so that float32 does not overflow."""
     obs, reward, first, mask = inputs
     if obs.dtype == np.float32:
         obs = jnp.clip(obs, -LARGEST_INPUT, LARGEST_INPUT)
@@ -62,7 +62,7 @@ def input_checks(seat: Member, inputs: Inputs) -> dict[str, Bool[Array, ""]]:
 def accept(
     seat: Member, inputs: Inputs, proposed: Decision, last: Decision, *other_checks: Bool[Array, ""]
 ) -> tuple[Decision, Bool[Array, ""]]:
-    """The proposed decision if every check passes, and otherwise the last. Also says which."""
+    """The proposed decision if every check passes, or else the last one; and the `ok` flag."""
     checks = (*input_checks(seat, inputs).values(), jnp.isfinite(proposed.action).all())
     ok = reduce(jnp.logical_and, (*checks, *other_checks))
     held = jnp.asarray(last.action, proposed.action.dtype).reshape(proposed.action.shape)
@@ -70,6 +70,6 @@ def accept(
 
 
 def middle_action(space: ActionSpace) -> Float[np.ndarray, " action"]:
-    """What stands in for the last action where there is none."""
+    """The action that a refused step gives if there is no last action to repeat."""
     middle = [0] * space.size if isinstance(space, Box) else [(n - 1) // 2 for n in space.counts]
     return np.array(middle, np.float32)

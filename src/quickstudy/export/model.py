@@ -19,7 +19,7 @@ from quickstudy.export.wiring import MEANINGS, Port, Wiring, own_observation
 FORMAT_VERSION = 1
 _OPSET, _IR_VERSION = 18, 8
 
-# Where an operator is told its axes: an attribute's name, or an input's place.
+# Where each operator takes its axes: the name of an attribute, or the index of an input.
 _AXES: dict[str, str | int] = {
     **dict.fromkeys(("ArgMax", "ArgMin", "Concat", "Gather", "ScatterElements"), "axis"),
     **dict.fromkeys(("ReduceSum", "ReduceProd", "ReduceMax", "ReduceMin"), 1),
@@ -139,8 +139,10 @@ def _require_runs(model: ModelProto, inputs: Mapping[str, np.ndarray]) -> None:
 
 
 class _Fleet:
-    """A graph in which every value but the constants gains a leading axis. `vmap` would fix its
-    size. `shapes` are those without it."""
+    """Rewrites a graph so that every value but the constants gains a leading batch axis.
+
+    `vmap` would fix the size of that axis. `shapes` are those of the unbatched graph.
+    """
 
     def __init__(
         self, single: Graph, inputs: Sequence[str], shapes: Mapping[str, Sequence[int]]
@@ -198,7 +200,7 @@ class _Fleet:
         return self.graph.node(kind, *operands, **attributes)
 
     def _broadcasting(self, name: str, rank: int) -> str:
-        """Padded to this rank after the fleet's axis, so that the operands' fleet axes align."""
+        """The operand, padded to this rank after the batch axis, so that batch axes align."""
         if name in self._constants:
             return self.graph.name_of(self._constants[name])
         shape = self._shapes[name]
@@ -207,7 +209,7 @@ class _Fleet:
         return self.graph.reshape(self._names[name], [-1, *[1] * (rank - len(shape)), *shape])
 
     def _with_axis(self, name: str) -> str:
-        """The value with the fleet's axis, even if it is a constant."""
+        """The value with the batch axis, even if it is a constant."""
         if name not in self._constants:
             return self._names[name]
         constant, size = self._constants[name], self._size

@@ -28,7 +28,7 @@ class Unsupported(Exception):
 
 
 class Operation(NamedTuple):
-    """What a rule is given, before the operands."""
+    """A rule's first argument: the equation that it translates. Its operands follow."""
 
     graph: Graph
     traced: Callable[..., Any]  # translates a JAX function, so a rule can be written as one
@@ -56,7 +56,7 @@ def _direct(kind: str, op: Operation, *operands: Any) -> str:
 
 
 def _wrapped(op: Operation, value: str) -> str:
-    """uint32 is held in int64, and must still overflow."""
+    """uint32 is held in int64, and must still wrap around."""
     return op.graph.node("Mod", value, np.int64(1 << 32)) if op.dtype == np.uint32 else value
 
 
@@ -73,7 +73,7 @@ def _logical(kind: str, op: Operation, *operands: Any) -> str:
 def _divide(op: Operation, x: Any, y: Any) -> Any:
     if not jnp.issubdtype(op.dtype, jnp.integer) or (not isinstance(y, Tensor) and np.all(y)):
         return op.graph.node("Div", x, y)
-    # By zero, JAX gives all bits set, and a runtime would stop.
+    # Integer division by zero gives all bits set in JAX, and an error in a runtime.
     safe = op.traced(lambda y: jnp.where(y == 0, 1, y), y)
     quotient = Tensor(op.graph.node("Div", x, safe), tuple(op.shape), op.dtype)
     return op.traced(lambda y, q: jnp.where(y == 0, ~jnp.zeros_like(q), q), y, quotient)
@@ -100,7 +100,7 @@ def _convert(op: Operation, x: Any) -> Any:
 def _select(op: Operation, which: Any, *cases: Any) -> Any:
     if which.dtype != bool:
         return op.traced(_pick, which, *cases)
-    if op.dtype == bool:  # few runtimes' Where takes flags
+    if op.dtype == bool:  # few runtimes have a Where on booleans
         return op.traced(lambda which, no, yes: (which & yes) | (~which & no), which, *cases)
     return op.graph.node("Where", which, *reversed(cases))
 
@@ -253,7 +253,7 @@ def _past_the_end(x: Any) -> np.int32:
 def _window_positions(
     shape: Sequence[int], numbers: lax.GatherDimensionNumbers, sizes: Sequence[int], starts: Any
 ) -> tuple[Any, Any]:
-    """The flat positions that a gather reads, with its windows moved inside, and which were."""
+    """The flat positions that a gather reads, with windows clamped, and which were in bounds."""
     table = lax.gather(_positions(shape), np.zeros(starts.shape, np.int32), numbers, tuple(sizes))
     shift, inside = jnp.zeros(starts.shape[:-1], np.int32), jnp.ones(starts.shape[:-1], bool)
     for place, axis in enumerate(numbers.start_index_map):

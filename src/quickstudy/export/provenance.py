@@ -29,13 +29,13 @@ def ranges(drawn: Mapping[str, Distribution], units: Sequence[Task]) -> dict[str
 
 
 def entry_names(space: TaskSpace) -> list[str]:
-    """Of the estimate. Those of a choice hold its values, which may be paths."""
+    """The names of the estimate's entries. A choice's names hold values that may be paths."""
     categories = tuple(replace(x, labels=without_folders(x.labels)) for x in space.categories)
     return replace(space, categories=categories).entry_names
 
 
 def without_folders(value: Any) -> Any:
-    """With each absolute path in it cut down to the file's name."""
+    """`value`, with each absolute path in it cut down to the file's name."""
     if isinstance(value, dict):
         return {key: without_folders(x) for key, x in value.items()}
     if type(value) in (list, tuple):

@@ -70,7 +70,7 @@ class Step(NamedTuple):
     graph: Graph
     inputs: dict[str, Port]
     outputs: dict[str, Port]
-    estimated: list[str]  # what each entry of `estimate` is
+    estimated: list[str]  # the names of `estimate`'s entries
     unused: set[str]  # inputs that are only checked
 
 
@@ -88,7 +88,7 @@ def build_step(wiring: Wiring, *, for_c: bool = False) -> Step:
     given = {port.path: _as_jax_takes_it(graph, names[port.path], port, for_c) for port in inputs}
 
     def translated(function: Any, *more: Any) -> Any:
-        """JAX would sort the paths, which it cannot where keys are of several types."""
+        """`given` goes as a list: JAX sorts a dict's keys, and paths may mix types."""
         paths, values = list(given), list(given.values())
         return translate(
             graph, lambda xs, *ys: function(dict(zip(paths, xs, strict=True)), *ys), values, *more
@@ -129,7 +129,7 @@ def build_step(wiring: Wiring, *, for_c: bool = False) -> Step:
 
 
 class _PortedStep:
-    """`guard`'s two halves, on a file's ports.
+    """`guard.propose` and `guard.accept`, on a file's ports.
 
     The packed memory also holds the last action, to repeat when an input is unusable. An ONNX file
     of an actor with no memory has no place for it, and gives the middle action.

@@ -24,7 +24,7 @@ _BELOW_ONE = 1 - 2.0**-23
 
 @dataclass(frozen=True)
 class Entropy:
-    """The step's key, or one made from it. Its value only tells one stream from another."""
+    """The step's PRNG key, or one derived from it. Its value only identifies a random stream."""
 
     value: Any
 
@@ -48,7 +48,7 @@ def feed_draws(graph: Graph, source: str, needed: set[str]) -> int:
 
 
 def _uniform(draw: Any, *bounds: Any) -> Any:
-    low, high = jnp.minimum(*bounds), jnp.maximum(*bounds)  # given by name, they come sorted by it
+    low, high = jnp.minimum(*bounds), jnp.maximum(*bounds)  # keywords are traced in name order
     return jnp.maximum(low, jnp.clip(draw, 0, _BELOW_ONE) * (high - low) + low)
 
 

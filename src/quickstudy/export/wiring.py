@@ -14,7 +14,7 @@ from quickstudy.core.spaces import Box, Choices, Group, Masked, Space, is_image
 from quickstudy.core.teams import Member, allowed_actions
 from quickstudy.core.types import AnyArray
 
-Path = tuple[Any, ...]  # a role, and then the agent, keys and places that lead to a part of it
+Path = tuple[Any, ...]  # a role, and then the agent, keys and indices that lead to a part of it
 
 MEANINGS = {
     "observation": "Raw, as the environment gave it.",
@@ -53,7 +53,7 @@ def observation_ports(space: Space, path: Path) -> list[Port]:
 
 
 def raw_observation(space: Space, path: Path, given: Mapping[Path, Array]) -> Any:
-    """Its ports' values, nested as the environment would give them."""
+    """The values of the space's ports, nested as the environment would give them."""
     if not isinstance(space, Group):
         return given[path]
     members = zip(space.keys or range(len(space.members)), space.members, strict=True)
@@ -74,7 +74,7 @@ def port_names(paths: list[Path]) -> dict[Path, str]:
 class Wiring(NamedTuple):
     actor: Actor
     seat: Member  # the spaces that the actor works in
-    agents: tuple[Member, ...]  # those that it acts for
+    agents: tuple[Member, ...]  # that the actor acts for
     is_central: bool
     masked: bool  # the user asked for an input for the action mask
     hides_reward: bool = False
@@ -130,8 +130,11 @@ class Wiring(NamedTuple):
         return agent.observation.flatten(raw, jnp)
 
     def legal(self, action: Shaped[AnyArray, " action"]) -> list[Array]:
-        """It may be traced in 64 bits. JAX remembers a 32-bit copy of each array that it has
-        traced before, so this takes copies of the spaces, whose cached bounds are new arrays."""
+        """Each agent's action, in the plant's units.
+
+        This may be traced in 64 bits, and JAX caches a 32-bit copy of each array that it has traced
+        before. So it works on copies of the spaces, whose bounds are new arrays.
+        """
         joint = replace(self.seat.action).legal(action, jnp)
         if not self.is_central:
             return [joint]
@@ -140,7 +143,7 @@ class Wiring(NamedTuple):
 
 
 def own_observation(agent: Member) -> Space:
-    """Without the mask that was added to it."""
+    """The environment's observation space, without an action mask that was joined to it."""
     if not _has_mask_apart(agent):
         return agent.observation
     assert isinstance(agent.observation, Group)
@@ -160,7 +163,7 @@ def _is_legal(space: Choices, value: Array) -> Bool[Array, ""]:
 
 
 def _central_observation(agents: tuple[Member, ...], flat: list[Array], present: list[Any]) -> Any:
-    """`Team.central_observation`, where who is present is known only when the file runs."""
+    """`Team.central_observation`, with `present` known only at run time."""
     parts = [jnp.where(here, obs, 0) for obs, here in zip(flat, present, strict=True)]
     parts.append(jnp.stack(present))
     for agent, obs, here in zip(agents, flat, present, strict=True):

@@ -24,24 +24,24 @@ Extras = dict[str, Array]  # to record in the rollout
 
 @runtime_checkable
 class Estimating(Protocol):
-    """An actor that can tell what it has found out about the plant. Use `as_estimating`.
+    """An actor with a posterior over the plant's conditions. Test for it with `as_estimating`.
 
     Its `act` also records the posterior in its extras, as `mean`, `std` and `log_probs`.
     """
 
     @property
     def estimates(self) -> bool:
-        """False if this one has no estimator after all, as an oracle has none."""
+        """False for a variant without an estimator, such as an oracle."""
 
     @property
     def task_space(self) -> TaskSpace | None:
-        """What the posterior is over. None if it is over a learned code."""
+        """The space of the posterior, or None if that is a learned latent space."""
 
     @property
     def detects_unfamiliar(self) -> bool: ...
 
     def posterior(self, memory: Any) -> tuple[AnyArray, AnyArray, AnyArray]:
-        """The standardized numbers' means and standard deviations, and the choices' log-chances."""
+        """Standardized means and standard deviations, and the choices' log-probabilities."""
 
     def is_unfamiliar(self, memory: Any) -> Bool[AnyArray, ""]: ...
 
@@ -70,7 +70,7 @@ class PolicyActor(eqx.Module):
 
 
 class NetworkActor(eqx.Module):
-    """The same for a `Network`. If that has a memory, each episode begins with it cleared."""
+    """`PolicyActor` for a `Network`. A recurrent network's state is cleared for each episode."""
 
     policy: Network[Policy]
     normalizer: Normalizer

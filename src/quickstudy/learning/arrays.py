@@ -45,10 +45,10 @@ def standardize(
     valid: Bool[Array, "*rows"],
     noise_floor: Float[Array, ""] | float = 0.0,
 ) -> Float[Array, "*rows"]:
-    """Zero mean and unit spread over the valid entries, and zero elsewhere.
+    """Zero mean and unit variance over the valid entries, and zero elsewhere.
 
-    A spread within `noise_floor` is rounding residue. Scaling it up would invent a signal, so the
-    result is then zero.
+    A standard deviation within `noise_floor` is rounding error. Scaling it up would invent a
+    signal, so the result is then zero.
     """
     centred = values - masked_mean(values, valid)
     std = jnp.sqrt(masked_mean(centred**2, valid))
@@ -59,7 +59,7 @@ def standardize(
 def spread_sample(valid: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """For each mask in `valid` [K, N], `count` indices spread evenly over its valid entries.
 
-    Also gives which of them to use: where there are too few valid entries, each is taken once.
+    Also returns a mask of the indices to use: with too few valid entries, each is taken once.
     """
     totals = valid.sum(axis=1, keepdims=True)
     # A plain stride could hit the same time step of every episode; this offset never repeats.
@@ -70,7 +70,7 @@ def spread_sample(valid: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray
 
 
 class FlatLayout(NamedTuple):
-    """The way from a vector back to a pytree. Unlike `ravel_pytree`'s, it is hashable."""
+    """Unflattens a vector. Unlike `ravel_pytree`'s closure, it can be a static argument."""
 
     structure: Any
     shapes: tuple[tuple[int, ...], ...]
@@ -90,10 +90,10 @@ def flatten(tree: Any) -> tuple[np.ndarray, FlatLayout]:
 
 
 def host_rng(key: PRNGKeyArray) -> np.random.Generator:
-    """JAX would compile a program for each shape that it draws."""
+    """A NumPy generator, since JAX would compile a program for each shape that it draws."""
     return np.random.default_rng(np.asarray(jax.random.key_data(key)))
 
 
 def stored_key(words: UInt[AnyArray, " words"], like: PRNGKeyArray) -> PRNGKeyArray:
-    """The key whose `key_data` a state holds, as a checkpoint cannot hold a key itself."""
+    """Rebuild a key from its `key_data`, which is the form that a checkpoint can hold."""
     return jax.random.wrap_key_data(words, impl=jax.random.key_impl(like))

@@ -13,7 +13,7 @@ _IMPOSSIBLE = -1e30
 
 
 class Gaussian(NamedTuple):
-    """Independent components."""
+    """With a diagonal covariance."""
 
     mean: Float[Array, " action"]
     log_std: Float[Array, " action"]
@@ -47,16 +47,16 @@ class SquashedGaussian(NamedTuple):
 
     @classmethod
     def of(cls, outputs: Float[Array, "*batch 2*action"]) -> "SquashedGaussian":
-        """The spread is kept between e⁻⁵ and e, smoothly, and starts near 0.7."""
+        """The standard deviation is squashed to between e⁻⁵ and e, and starts near 0.7."""
         mean, raw = jnp.split(outputs, 2, axis=-1)
         return cls(mean, 6 * jax.nn.sigmoid(raw + 1.2) - 5)
 
     def with_noise(
         self, noise: Float[Array, "*batch action"], saturation_cost: Float[Array, ""] | float = 1.0
     ) -> tuple[Float[Array, "*batch action"], Float[Array, "*batch"]]:
-        """The action that this standard normal noise gives, and its log-density.
+        """The reparameterized sample for this standard normal noise, and its log-density.
 
-        Near ±1 the squashing adds to that. `saturation_cost` is the share of it that is counted.
+        `saturation_cost` weighs tanh's log-Jacobian term, which grows large near ±1.
         """
         x = self.mean + jnp.exp(self.log_std) * noise
         log_slope = 2 * (math.log(2) - x - jax.nn.softplus(-2 * x))  # of tanh, without overflow
@@ -67,14 +67,14 @@ class SquashedGaussian(NamedTuple):
         return jnp.tanh(Gaussian(*self).sample(key))
 
     def mode(self) -> Float[Array, "*batch action"]:
-        """Of the Gaussian, squashed."""
+        """tanh of the Gaussian's mode."""
         return jnp.tanh(self.mean)
 
 
 class Categorical(NamedTuple):
     """One independent choice for each part of an action."""
 
-    log_probs: Float[Array, "parts choices"]  # padded to the most that a part has
+    log_probs: Float[Array, "parts choices"]  # padded to the largest part
 
     @classmethod
     def from_logits(
@@ -122,7 +122,7 @@ def entropy_by_row(distributions: Distribution) -> Float[Array, " rows"]:
 def mask_grid(
     mask: Shaped[Array, " flags"], counts: tuple[int, ...]
 ) -> Bool[Array, "parts choices"]:
-    """From the parts' flags one after another, to the shape of a Categorical."""
+    """A flat action mask, padded to the shape of a Categorical's `log_probs`."""
     exists = np.arange(max(counts)) < np.array(counts)[:, None]
     return (mask > 0)[exists.cumsum().reshape(exists.shape) - 1] & exists
 

@@ -28,7 +28,7 @@ class Observation(NamedTuple):
 
     vector: Float[Array, "*rows vector"]  # normalized
     images: tuple[Image, ...]
-    first: Bool[AnyArray, "*rows"]  # it begins an episode; None where there is no memory to tell
+    first: Bool[AnyArray, "*rows"]  # begins an episode; may be None for a feed-forward network
     mask: Float[AnyArray, "*rows choices"]  # of the allowed actions, or None
 
 
@@ -37,7 +37,7 @@ class ObservationLayout:
     """Where each part lies in the flat observation. Its methods take any leading axes."""
 
     vector_spans: tuple[tuple[int, int], ...]
-    image_starts: tuple[tuple[int, tuple[int, ...]], ...]  # with each one's declared shape
+    image_starts: tuple[tuple[int, tuple[int, ...]], ...]  # each image's offset and shape
     mask_span: tuple[int, int] | None
 
     @classmethod
@@ -85,7 +85,7 @@ class ObservationLayout:
 def action_features(
     space: ActionSpace, action: Shaped[AnyArray, "*rows action"]
 ) -> Float[Array, "*rows features"]:
-    """A policy's actions [..., parts] as a network's input: as they took effect, and centred."""
+    """Actions [..., parts] as a network's input: clipped to the bounds, or centred one-hots."""
     if isinstance(space, Box):
         low, high = (np.broadcast_to(x, action.shape) for x in space.policy_bounds)
         return jnp.clip(action, low, high)

@@ -16,7 +16,7 @@ from quickstudy.learning.arrays import host_rng
 Activation = Literal["tanh", "relu"]
 Hidden = Float[Array, " memory"]
 
-FEATURES = 128  # that a CNN gives
+FEATURES = 128  # the size of a CNN's output
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"tanh": jnp.tanh, "relu": jax.nn.relu}
 _LARGEST_MAP_SIDE = 6
@@ -67,11 +67,11 @@ class MLP(eqx.Module):
         return [*values, values[-1] @ self.weights[-1] + self.biases[-1]]
 
     def slope_at(self, h: Float[Array, "*units"]) -> Float[Array, "*units"]:
-        """f′ of the activation f, where it gave `h`."""
+        """f′ of the activation f, at its output `h`."""
         return 1 - h * h if self.activation == "tanh" else (h > 0).astype(h.dtype)
 
     def bend_at(self, h: Float[Array, "*units"]) -> Float[Array, "*units"]:
-        """f″/f′ there."""
+        """f″/f′ of the activation f, at its output `h`."""
         return -2 * h if self.activation == "tanh" else jnp.zeros_like(h)
 
 

@@ -22,7 +22,7 @@ _WHITENING_FLOOR = 0.02  # a variance, so that no direction gains more than a fa
 
 
 class Normalizer(NamedTuple):
-    """Immutable: acting never changes it, and to freeze it is to stop calling `updated`."""
+    """A running mean and variance. It is immutable, so acting never changes it."""
 
     mean: Float[AnyArray, " size"]
     variance: Float[AnyArray, " size"]
@@ -52,7 +52,7 @@ class Normalizer(NamedTuple):
         return (xp.sqrt(self.variance) <= rounding) & (self.rows >= _FEWEST_ROWS)
 
     def with_no_column_constant(self) -> "Normalizer":
-        """With the same `std`, whose floor lies above the spread that counts as rounding."""
+        """Raise each constant column's variance past rounding, but not past `std`'s floor."""
         spread = 2 * _RELATIVE_ROUNDING * np.abs(self.mean) + 50 * _ABSOLUTE_ROUNDING
         variance = np.where(self.constant(np), spread**2, self.variance)
         return self._replace(variance=variance.astype(np.float32))
@@ -81,7 +81,7 @@ class Normalizer(NamedTuple):
             block = slice(start, start + width)
             columns = np.compress(kept, flat[:, block].T, axis=1).astype(np.float64, order="C")
             new_mean[block], new_variance[block] = columns.mean(axis=1), columns.var(axis=1)
-        # In NumPy whatever holds the statistics, so that a reloaded run rounds the same way.
+        # Always in NumPy, also for JAX arrays, so that a reloaded run rounds the same way.
         mean, variance, rows = (np.asarray(each, np.float64) for each in self)
         total = rows + count
         share = count / total
@@ -95,7 +95,7 @@ class Whitener(NamedTuple):
     """Decorrelates standardized inputs, by their recent correlations (ZCA).
 
     Under control a measurement follows its set-point, and all that matters is their small
-    difference. This makes that as large as any other input.
+    difference. Whitening makes that difference as large as any other input.
     """
 
     moments: Float[AnyArray, "size size"]
@@ -120,13 +120,13 @@ class Whitener(NamedTuple):
 
 
 def find_normalizer(actor: Any, names: Sequence[str] = ("observations", "normalizer")) -> Any:
-    """The first that the actor holds in a field of one of these names, or None."""
+    """The actor's first normalizer in a field with one of these names, or None."""
     leaves = jax.tree.leaves_with_path(actor, lambda x: isinstance(x, Normalizer))
     named = (x for path, x in leaves if path and getattr(path[-1], "name", "") in names)
     return next((x for x in named if isinstance(x, Normalizer)), None)
 
 
 def constant_among(columns: Sequence[int], actor: Any) -> set[int]:
-    """The columns that never changed in training. They feed the actor's first inputs."""
+    """Which of `columns`, the sources of the actor's first inputs, never changed in training."""
     normalizer = find_normalizer(actor)
     return set() if normalizer is None else set(compress(columns, normalizer.constant(np)))

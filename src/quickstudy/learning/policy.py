@@ -29,7 +29,7 @@ def layer_sizes(spec: Spec, hidden_sizes: Sequence[int]) -> tuple[int, ...]:
 def policy_inputs(
     normalizer: Normalizer, obs: Float[Array, "*batch obs"], mask_span: Span | None
 ) -> Float[Array, "*batch inputs"]:
-    """What a policy is called on: normalized observations, and then any mask as it was given."""
+    """A policy's inputs: the normalized observation, followed by the raw action mask, if any."""
     inputs = normalizer(obs[..., : len(normalizer.mean)])
     if mask_span is None:
         return inputs
@@ -37,7 +37,7 @@ def policy_inputs(
 
 
 class Policy(eqx.Module):
-    """Gaussian with a state-independent spread for a Box, and otherwise categorical."""
+    """Gaussian with a state-independent `log_std` for a Box, and otherwise categorical."""
 
     network: MLP
     log_std: Float[Array, " action"] | None
@@ -57,7 +57,7 @@ class Policy(eqx.Module):
         output_scale: float = 0.1,
         key: PRNGKeyArray,
     ) -> None:
-        """`inputs` is the width of what it is given, if that is not the observation."""
+        """`inputs` is the width of the first layer. By default it is the observation's size."""
         observation_size, *sizes = layer_sizes(spec, hidden_sizes)
         sizes = [inputs or observation_size, *sizes]
         self.network = MLP(sizes, activation, output_scale=output_scale, key=key)
@@ -110,7 +110,7 @@ class Policy(eqx.Module):
         return {"action_std": float(np.exp(np.asarray(self.log_std)).mean())}
 
     def with_std_floor(self) -> "Policy":
-        """The same policy with its spread parameter kept on the floor, where it can still rise."""
+        """Clip `log_std` to its floor, since below the floor it has no gradient to rise by."""
         if self.log_std is None:
             return self
         floored = np.maximum(np.asarray(self.log_std), np.float32(self.min_log_std))

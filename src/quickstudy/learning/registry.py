@@ -108,7 +108,7 @@ def capabilities_of(cls: Any) -> Capabilities:
 
 
 def builtins_that(can: Callable[[Capabilities], bool]) -> list[str]:
-    """Their names. This imports them all."""
+    """The names of the built-in algorithms that pass this test. It imports every one."""
     return [name for name in ALGORITHMS if can(capabilities_of(algorithm_class(name)))]
 
 

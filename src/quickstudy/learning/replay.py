@@ -62,7 +62,7 @@ class Store:
         return list(self._columns)
 
     def _fitted(self, columns: Mapping[str, np.ndarray], rows: int) -> Columns:
-        """Saved rows may be from when the environment had no masks, or had them."""
+        """Add or drop masks: the environment may have gained or lost them since a save."""
         fitted = {name: x for name, x in columns.items() if not name.startswith(_MASK)}
         if isinstance(self.observation, Masked):
             allowed = np.ones((rows, self.observation.members[1].size), bool)
@@ -77,8 +77,8 @@ class Store:
 class Replay(NamedTuple):
     """The latest `capacity` rows of each ring.
 
-    Adding gives a new `Replay` on the same store. The old one stays whole for `spare` more rows,
-    so the state before an iteration can be saved whatever interrupts it.
+    Adding returns a new `Replay` on the same store. The old one stays valid for `spare` more rows,
+    so an interrupted iteration can still save the state that it began with.
     """
 
     written: np.ndarray  # the rows that each ring has ever been given
@@ -114,7 +114,7 @@ class Replay(NamedTuple):
         return self._replace(written=written)
 
     def uniform_rows(self, rng: np.random.Generator, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """Rings and rows, with every row that is held equally likely."""
+        """The rings and rows of a uniform sample of the stored steps."""
         ends = np.cumsum(self.written - self.oldest)
         picks = rng.integers(ends[-1], size=count)
         rings = np.searchsorted(ends, picks, side="right")
@@ -123,7 +123,7 @@ class Replay(NamedTuple):
     def whole_episodes(self, rng: np.random.Generator, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Rings and rows of at most `count` steps: episode after episode, in a random order.
 
-        Only the last may be cut short. One whose start has been overwritten is left out.
+        Only the last episode may be cut short. An episode whose start is overwritten is left out.
         """
         spans = []
         for ring, (oldest, written) in enumerate(zip(self.oldest, self.written, strict=True)):
@@ -153,7 +153,7 @@ class Replay(NamedTuple):
     def episode_bounds(
         self, rings: np.ndarray, rows: np.ndarray, horizon: int
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The first and the last row that are held of each row's episode."""
+        """The first and the last stored row of each row's episode."""
         began = self._began(rings, rows)
         last, limit = rows, np.maximum(np.minimum(began + horizon, self.written[rings]) - 1, rows)
         while (last < limit).any():  # by bisection, so that a stored row never has to change
@@ -163,7 +163,7 @@ class Replay(NamedTuple):
         return np.maximum(began, self.oldest[rings]), last
 
     def _began(self, rings: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """The row at which each one's episode began."""
+        """The row at which each row's episode began."""
         return self.store.take(rings, rows, "began")["began"]
 
     def _latest_began(self, rings: np.ndarray) -> np.ndarray:
@@ -174,7 +174,7 @@ class Replay(NamedTuple):
 
 
 def row_bytes(spec: Spec) -> int:
-    """Of one stored step, apart from `info`."""
+    """The size of one stored step, apart from `info`."""
     pixels = _pixel_mask(spec.observation)
     obs_bytes = np.where(pixels, 1, 4).sum()
     return int(2 * obs_bytes + 4 * spec.action.policy_action[0][0] + 14)
@@ -190,7 +190,7 @@ def _is_mixed(space: Space) -> bool:
 
 
 def _packed(space: Space, obs: np.ndarray) -> np.ndarray:
-    """Beside other values, a rollout holds pixels as floats. Here they take a byte each."""
+    """Store pixels as bytes. A rollout holds them as floats if they come with other values."""
     if not _is_mixed(space):
         return obs
     pixels = _pixel_mask(space)

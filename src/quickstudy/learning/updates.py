@@ -66,7 +66,7 @@ def _optimizer(max_grad_norm: Float[AnyArray, ""]) -> Any:
 
 
 def annealed(iteration: Int[AnyArray, ""], length: int) -> float:
-    """The share of its first value that a schedule has left."""
+    """The factor of a linear decay over `length` iterations."""
     return max(1 - int(iteration) / length, _LOWEST_SHARE)
 
 
@@ -86,7 +86,7 @@ def descend(
     rate: Float[AnyArray, ""],
     max_grad_norm: Float[AnyArray, ""],
 ) -> tuple[TrainState[Parameters], dict[str, Array]]:
-    """One step on each minibatch of `order`. Also gives the means of what `loss` reports."""
+    """One step on each minibatch of `order`. Also returns the means of `loss`'s reports."""
 
     def step(train_state: TrainState[Parameters], indices: Int[AnyArray, " minibatch"]) -> Any:
         minibatch = jax.tree.map(lambda x: x[indices], batch)
@@ -104,7 +104,7 @@ def polyak(target: Learner, online: Learner, rate: float) -> Learner:
 
 @jax.jit
 def working_copy(learner: Learner) -> Learner:
-    """For `learn` to overwrite, so that the state before an iteration can still be saved."""
+    """A copy for `learn` to overwrite, so that the state before an iteration stays intact."""
     return jax.tree.map(jnp.copy, learner)
 
 
@@ -147,6 +147,8 @@ def repeated(
     samples: Any,
     count: Int[AnyArray, ""],
 ) -> tuple[Any, Report]:
+    """Update on the first `count` of `samples`, in one traced loop, and sum the reports."""
+
     def one(number: Int[AnyArray, ""], learner: Any) -> tuple[Any, Report]:
         return update(settings, learner, shared, jax.tree.map(lambda x: x[number], samples))
 

@@ -71,7 +71,7 @@ class A2C(AdamOptions, OnPolicy):
         return state, metrics | {name: float(value) for name, value in step_metrics.items()}
 
     def _update(self, state: State, rollout: Rollout) -> tuple[State, dict[str, Any]]:
-        # The mean of so few advantages is mostly signal, so it is not taken off.
+        # The mean of so few advantages is mostly signal, so they are not centred.
         state, batch = on_policy.batch_of(
             self, state, rollout, centred=False, lagged=self.asynchronous
         )

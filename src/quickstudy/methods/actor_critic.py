@@ -32,7 +32,7 @@ _FLOAT32_RESOLUTION = 1e-6
 
 @dataclass(frozen=True, kw_only=True)
 class AdamOptions(PolicyOptions):
-    """Of A2C, PPO and RL²."""
+    """The optimizer's options in A2C, PPO and RL²."""
 
     learning_rate: float = option(1e-3, "Adam's, at the start", above=0)
     entropy_weight: float = option(0.0, "bonus for random actions, at the start", at_least=0)
@@ -45,7 +45,7 @@ class AdamOptions(PolicyOptions):
 class Learner(NamedTuple):
     policy: TrainState[Any]  # each a Network or a TrialNetwork
     critic: TrainState[Any]
-    returns: Normalizer  # the critic's units
+    returns: Normalizer  # the critic predicts returns that are standardized by these
 
     @classmethod
     def new(
@@ -82,7 +82,7 @@ class Sequences(NamedTuple):
     """N sequences of T rows."""
 
     inputs: Any  # as the networks' `step` takes them
-    policy_hidden: Float[AnyArray, "N memory"] | None  # [N], before each one's first row
+    policy_hidden: Float[AnyArray, "N memory"] | None  # before each sequence's first row
     critic_hidden: Float[AnyArray, "N memory"] | None
     action: Shaped[AnyArray, "N T action"]
     log_prob: Float[AnyArray, "N T"]  # when it was sampled
@@ -98,7 +98,7 @@ class Sequences(NamedTuple):
 def in_standard_units(
     learner: Learner, batch: Sequences, *, centred: bool = True
 ) -> tuple[Learner, Sequences]:
-    """Take the batch's targets into the critic's units, which they first update.
+    """Update the statistics of the returns, and standardize the critic's targets by them.
 
     Advantages are standardized over the whole batch or, if not `centred`, only rescaled.
     """

@@ -42,18 +42,18 @@ class Options(PolicyOptions):
 class State(NamedTuple):
     learner: Learner
     normalizer: Normalizer
-    critic_hidden: Float[AnyArray, "envs memory"] | None  # the sampler keeps the policy's
+    critic_hidden: Float[AnyArray, "envs memory"] | None  # the policy's state is in the sampler
     statistics: EpisodeStatistics
     task_seed: UInt[AnyArray, " words"]
     iteration: Int[AnyArray, ""]
 
 
 class Start(NamedTuple):
-    """What `--init` takes from another run. Its networks are shaped like this one's."""
+    """What `--init` takes from another run, whose networks have the same shapes."""
 
     policy: Any
     normalizer: Normalizer
-    critic: tuple[Any, Normalizer] | None  # with its units
+    critic: tuple[Any, Normalizer] | None  # with the statistics of its returns
 
 
 class OnPolicy(NonAdapting, Options):

@@ -64,7 +64,7 @@ def episode_advantages(
 
 
 class Batch(NamedTuple):
-    """Sampled steps. A loss takes one task's."""
+    """Sampled steps. The losses below take those of one task."""
 
     obs: Float[AnyArray, "*tasks rows inputs"]  # as the policy takes them
     action: Shaped[AnyArray, "*tasks rows action"]
@@ -84,7 +84,7 @@ def reinforce(distributions: Distribution, batch: Batch) -> Float[Array, ""]:
 
 
 def ratios(distributions: Distribution, batch: Batch) -> Float[Array, " rows"]:
-    """Of each action's probability now to its probability when it was sampled."""
+    """The importance ratios π(a | s) / π_old(a | s)."""
     log_probs = log_prob_by_row(distributions, batch.action)
     log_ratios = jnp.where(batch.valid, log_probs - batch.log_prob, 0)
     return jnp.exp(jnp.minimum(log_ratios, _LARGEST_LOG_RATIO))
@@ -105,6 +105,6 @@ def clipped_surrogate(
     valid: Bool[Array, "*rows"],
     clip_range: Float[Array, ""] | float,
 ) -> Float[Array, ""]:
-    """PPO's (Schulman et al. 2017, eq. 7): no gain from moving a ratio past the clip range."""
+    """PPO's loss (Schulman et al. 2017, eq. 7): a ratio gains nothing past the clip range."""
     clipped = jnp.clip(ratios, 1 - clip_range, 1 + clip_range)
     return -masked_mean(jnp.minimum(ratios * advantages, clipped * advantages), valid)

@@ -33,7 +33,7 @@ _MEMORY_SIZE = 64
 
 @dataclass(frozen=True, kw_only=True)
 class ClipOptions(AdamOptions):
-    """Of `update`, which RL² shares."""
+    """The options of `update`, which RL² shares."""
 
     gamma: float = with_default(PolicyOptions, "gamma", DISCOUNT)
     initial_std: float = with_default(PolicyOptions, "initial_std", SPREAD)
@@ -87,7 +87,7 @@ class PPO(ClipOptions, OnPolicy):
 def policy_loss(
     policy: Any, batch: Sequences, clip_range: Float[Array, ""], entropy_weight: Float[Array, ""]
 ) -> tuple[Float[Array, ""], dict[str, Array]]:
-    """Equation 9, without the critic's term: that has a network of its own."""
+    """Equation 9, without the value loss, since the critic is a separate network."""
     current, rows = distributions(policy, batch), batch.rows()
     ratio = ratios(current, rows)
     entropy = masked_mean(entropy_by_row(current), rows.valid)

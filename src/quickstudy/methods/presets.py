@@ -10,14 +10,14 @@ from quickstudy.plants.names import with_default_arguments
 
 class Preset(NamedTuple):
     algorithm: str
-    env: str  # a * stands for any ending
+    env: str  # a glob pattern
     settings: Mapping[str, Any]
     env_args: Mapping[str, Any] = {}  # it applies only with these, given or by default
     when: Mapping[str, Any] = {}  # and only if these options are given
 
     @property
     def name(self) -> str:
-        """As the words of a command that would get it."""
+        """The words of a command line that would select this preset."""
         env_args = (f"--env-arg {key}={value}" for key, value in self.env_args.items())
         options = (f"{flag(name)} {value}" for name, value in self.when.items())
         return " ".join([self.algorithm, self.env, *env_args, *options])
@@ -133,7 +133,7 @@ _PPO_CHEETAH = {
     "activation": "relu",
 }
 
-# A robot's step is dear and its reward is dense. So batches are small, steps long and sight short.
+# A robot is slow to simulate and has a dense reward: small batches, large updates, a low discount.
 _ROBOT = {"activation": "relu", "gamma": 0.95, "gae_lambda": 0.9}
 _MAML_CHEETAH_DIR = {
     **_ROBOT,
@@ -290,7 +290,7 @@ _SKILLS_SWIMMER = {
     "bonus_weight": 0.2,
     "max_kl": 0.05,
 }
-# Flat TRPO gets the batch, sight and step of the manager that it is compared with.
+# Flat TRPO gets the batch, discount and KL limit of the manager that it is compared with.
 _TRPO_ROVER = {"num_envs": 60, "rollout_steps": 400, "gamma": 0.995, "max_kl": 0.03}
 # Not tuned. These keep adaptation within the ten episodes that Meta-World's protocol allows.
 _TEN_EPISODES = {
@@ -349,7 +349,7 @@ PRESETS = (
 def find_preset(
     algorithm: str, env: Any, env_args: Mapping[str, Any], given: Mapping[str, Any]
 ) -> Preset | None:
-    """Only an environment that is given by name has any."""
+    """Only an environment that is given by name has presets."""
     env_args = with_default_arguments(env, env_args)
     for preset in PRESETS if isinstance(env, str) else ():
         applies = (

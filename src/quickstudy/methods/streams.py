@@ -15,7 +15,7 @@ from quickstudy.learning.arrays import stored_key
 
 
 class EpisodeStatistics(NamedTuple):
-    """Of each slot's episode under way."""
+    """Running totals of each slot's unfinished episode."""
 
     returns: np.ndarray
     lengths: np.ndarray
@@ -29,7 +29,7 @@ class EpisodeStatistics(NamedTuple):
         return cls(*counts, np.zeros(()), np.zeros((), bool))
 
     def after(self, rollout: Rollout) -> tuple["EpisodeStatistics", Metrics]:
-        """`rollout` is [slots, T]. Until an episode ends, `return` is of those under way."""
+        """`rollout` is [slots, T]. Until an episode ends, `return` is the mean so far."""
         slots, rows = rollout.first.shape
         starts = np.flatnonzero(rollout.first | (np.arange(rows) == 0))
         lengths = np.diff(starts, append=slots * rows)
@@ -55,7 +55,8 @@ class EpisodeStatistics(NamedTuple):
 
 
 def task_turn(collect: Collect, rows: int, collections: Int[AnyArray, ""]) -> int:
-    """New tasks restart the episodes, so each draw is held for at least a whole one."""
+    """The number of the present draw of tasks. New tasks restart the episodes, so each draw is
+    kept for at least one horizon."""
     return int(collections) // math.ceil(collect.spec.horizon / rows)
 
 

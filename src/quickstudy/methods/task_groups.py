@@ -2,7 +2,7 @@
 
 XLA spreads a single small matrix product over cores poorly, and a batch of all tasks falls out of
 the cache. So tasks go in small groups, each one compiled call, and threads share the groups out.
-Results keep their order, so timing never changes them.
+Results keep their order, so they do not depend on timing.
 """
 
 from collections.abc import Callable
@@ -23,7 +23,7 @@ _threads = ThreadPoolExecutor(usable_cores(), thread_name_prefix="quickstudy")
 
 
 def in_thread(function: Callable[..., T], *arguments: Any) -> Future[T]:
-    """A compiled call releases the interpreter, so it can run beside the caller's own work."""
+    """A compiled call releases the GIL, so it can run beside the caller's own work."""
     return _threads.submit(lambda: jax.block_until_ready(function(*arguments)))
 
 
@@ -32,8 +32,8 @@ def map_tasks(
 ) -> Any:
     """A compiled `vmap` of function(*shared, *task) over the leading axis of `tasks`.
 
-    `rows` is how many each task has, which decides how many are taken at once. Compilation is
-    cached by `function`, so it must not be made anew.
+    `rows` is the number of steps of a task, which sets the size of a group. Compilation is cached
+    by the identity of `function`, so do not pass a new closure.
     """
     return join_tasks(map_groups(function, shared, group_tasks(tasks, rows)))
 

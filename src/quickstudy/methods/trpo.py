@@ -38,7 +38,7 @@ Step = Callable[[Surrogate, FlatLayout], tuple[np.ndarray, Metrics]]
 
 @dataclass(frozen=True, kw_only=True)
 class TRPOOptions(TrustRegionOptions, PolicyOptions):
-    """Also those of MCPO, skills and manager."""
+    """TRPO's options, which MCPO, skills and manager share."""
 
     critic_optimizer: Literal["adam", "lbfgs"] = option("adam", "what fits the critic")
     epochs: int = option(10, "the critic's passes over each batch", at_least=1, at_most=1000)

@@ -33,7 +33,7 @@ class TrustRegionOptions:
 
 
 class Surrogate(NamedTuple):
-    """A loss around some parameters."""
+    """The loss, its gradient and the KL's curvature at the present parameters."""
 
     parameters: np.ndarray
     loss: float
@@ -124,7 +124,7 @@ def _backtracks_needed(kl: float, max_kl: float) -> int:
 
 # A trust-region step under one more constraint, D(θ) ≤ d, on flat vectors.
 # With g the loss's gradient, b that of D, c = d − D and F the damped Fisher matrix:
-# minimize gᵀx such that bᵀx ≤ c and ½ xᵀFx ≤ δ
+#     minimize gᵀx  such that  bᵀx ≤ c  and  ½ xᵀFx ≤ δ
 # The solution is a mix of u = F⁻¹g and w = F⁻¹b. Below, q = gᵀu, r = bᵀu and s = bᵀw.
 
 _PARALLEL = 1e-10  # the squared sine of the angle between g and b, below which it is rounding
@@ -175,8 +175,8 @@ def linearized_step(
 def constrained_step(
     options: TrustRegionOptions, problem: Surrogate, constraint: Constraint
 ) -> tuple[Case, TrustRegionStep]:
-    """From inside the constraint a step must stay there, and lower the loss. From outside it need
-    only come nearer, since the loss may have to rise."""
+    """From a feasible point a step must stay feasible and lower the loss. From an infeasible one
+    it need only lower the violation, since the loss may have to rise."""
     margin = constraint.limit - constraint.value
     solve = partial(natural_gradient, options, problem)
     case, step = linearized_step(

@@ -33,7 +33,7 @@ def has_estimates(agent: Agent) -> bool:
 
 
 class LastEstimates:
-    """Keeps what each slot believed at its last step."""
+    """Records each slot's posterior at its last step."""
 
     def __init__(self, stage: int) -> None:
         self._stage = stage
@@ -77,7 +77,7 @@ def _of_quantity(quantity: Quantity, found: tuple[Any, Any], truths: list[Any]) 
 
 
 def _of_category(category: Category, found: Mapping[Any, Any], truths: list[Any]) -> Accuracy:
-    """Its 95% interval is the fewest values whose probabilities add up to that."""
+    """A choice's 95% interval is the smallest set of values with that much probability."""
     probabilities = np.stack(list(found.values()), axis=-1)
     flags = np.array([category.encoded(truth) for truth in truths])[:, None]
     of_truth = (probabilities * flags).sum(axis=-1, keepdims=True)
@@ -97,7 +97,7 @@ def accuracy_rows(accuracies: Mapping[str, Accuracy]) -> list[tuple[str, ...]]:
 
 
 def estimate_lines(estimate: Mapping[str, Any]) -> list[str]:
-    """What `Controller.estimate` gave, in words."""
+    """The result of `Controller.estimate`, in words."""
     lines = []
     for name, found in estimate.items():
         if isinstance(found, Mapping):

@@ -39,7 +39,7 @@ class Controller:
         self._estimating = as_estimating(actor)
         form, arrays = take_apart(actor, tasks=1)
         self._act = _compiled_act(form, self._seat, jax.random.key_impl(key))
-        # A key's words are cheaper to pass and to return than the key.
+        # A key's raw data is cheaper to pass and to return than a typed key.
         self._arrays, self._key_words = jax.device_put(arrays), jax.random.key_data(key)
         self._memory: Any
         self._first: bool
@@ -64,7 +64,7 @@ class Controller:
     def estimate(self) -> dict[str, Any]:
         """Each condition in its own units, as (mean, std), or for a choice {value: probability}.
 
-        It takes in a step's result when `act` is given the observation that follows.
+        A step enters the estimate when `act` is given the observation that follows it.
         """
         (mean, std, log_probs), space = self._estimator().posterior(self._memory), self._spec.task
         if space is None:
@@ -76,11 +76,11 @@ class Controller:
 
     @property
     def unfamiliar(self) -> bool:
-        """Whether what it has just seen fits no condition that it was trained on."""
+        """Whether the latest steps fit no condition that the agent was trained on."""
         return bool(self._estimator().is_unfamiliar(self._memory))
 
     def reset(self) -> None:
-        """Forget all that was observed, and return to the agent's own memory."""
+        """Forget all that was observed, and return to the agent's initial memory."""
         self._memory = self._actor.initial_memory()
         self._reward, self._first = 0.0, True
 
@@ -111,11 +111,11 @@ def _compiled_act(form: ActorForm, seat: Member, generator: Any) -> Callable[...
         key, action_key = jax.random.split(jax.random.wrap_key_data(key_words, impl=generator))
         inputs = guard.Inputs(*given)
         action, after = guard.propose(form.with_arrays(arrays), seat, memory, inputs, action_key)
-        # The caller keeps the old memory itself. To choose it here would slow RL² by half.
+        # On a refusal the caller keeps the old memory. Selecting it here would slow RL² by half.
         proposed = guard.Decision(jnp.ravel(action), None)
         last = guard.Decision(guard.middle_action(seat.action), None)
         (action, _), ok = guard.accept(seat, inputs, proposed, last)
-        return jnp.append(action, ok), after, jax.random.key_data(key)  # one fetch is quicker
+        return jnp.append(action, ok), after, jax.random.key_data(key)  # one transfer is quicker
 
     return jax.jit(act)
 

@@ -35,7 +35,7 @@ from quickstudy.sampling.sampler import Sampler
 
 
 class Trained(Protocol):
-    """What is needed of an `Agent`."""
+    """The part of `Agent` that exporting needs. `Agent` imports this module."""
 
     algorithm: Algorithm[Any]
     _config: Config

@@ -123,7 +123,7 @@ def _step_manual(
 
 
 def _entries(ports: Mapping[str, Port], names: Sequence[str] | None) -> list[tuple[str, str]]:
-    """Each one's name and bounds."""
+    """The name and the bounds of each entry of these ports."""
     entries: list[tuple[str, str]] = []
     for name, port in ports.items():
         if isinstance(space := port.space, Box):
@@ -155,7 +155,7 @@ def _table(array: str, entries: Sequence[tuple[str, str]]) -> list[str]:
 
 
 def _comment(paragraphs: Iterable[str]) -> str:
-    """Indented lines are kept whole."""
+    """A C comment. Indented lines are not wrapped."""
     lines = []
     for text in map(_inert, paragraphs):
         lines += [text] if text[:1] in ("", " ") else textwrap.wrap(text, 94)
@@ -165,6 +165,6 @@ def _comment(paragraphs: Iterable[str]) -> str:
 
 
 def _inert(text: str) -> str:
-    """A user's text can then neither end the comment, nor begin one, nor make a trigraph."""
+    """Escape a user's text, so that it cannot end or begin a comment, or make a trigraph."""
     printable = "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)
     return re.sub(r"\*(?=/)|/(?=\*)|\?(?=\?)", r"\g<0> ", printable)

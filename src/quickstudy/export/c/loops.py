@@ -142,7 +142,7 @@ class _Writer:
         return totals
 
     def _arg_extreme(self, name: str, combine: str, axis: int, like: np.ndarray) -> np.ndarray:
-        """Backwards, so that the first of several wins."""
+        """ArgMax or ArgMin. It scans backwards, so that the first of tied entries wins."""
         rows = _rows(self._stored(name), [axis])[:, ::-1]
         best, found = self._reduced(name, combine, [axis]), self._storage.fresh(like)
         self.assign(_at(found), Term("0", []))

@@ -63,7 +63,7 @@ ELEMENTWISE = {
 # What combines two entries, for reductions and for scattered updates.
 COMBINED = {"sum": "Add", "add": "Add", "prod": "Mul", "mul": "Mul", "max": "Max", "min": "Min"}
 
-# Each is written into a file only if the file calls it.
+# C functions. A file gets only those that it calls.
 HELPERS = {
     "is_finite": """\
 /* By its bits, since -ffast-math would drop a comparison. */
@@ -148,7 +148,7 @@ _MEANINGS: dict[str, Callable[..., Any]] = {
 
 
 def evaluated(nodes: Sequence[Node], known: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Every value, from the inputs and the constants."""
+    """Run the graph in NumPy, from its inputs and constants, and return every value."""
     values = dict(known)
     for kind, inputs, output, attributes in nodes:
         if kind not in _MEANINGS:

@@ -19,7 +19,6 @@ from quickstudy.learning.normalizer import Normalizer, find_normalizer
 STEPS, SECOND_EPISODE = 6, 4  # of the self-test
 MULTIPLIER, INCREMENT = 1664525, 1013904223  # of the C's random numbers (Press et al. 1992)
 
-
 # Bytes of a Cortex-M4's code, with newlib's maths. They err on the high side of gcc -O2.
 _FIXED_CODE, _LOOP_CODE, _ENTRY_CODE, _CALLS_STACK = 4000, 14, 9, 256
 
@@ -71,7 +70,7 @@ class Source(NamedTuple):
 def build_source(wiring: Wiring, name: str) -> Source:
     seat = dataclasses.replace(wiring.seat, action=_within_float32(wiring.seat.action))
     step, storage = build_step(wiring._replace(seat=seat, agents=(seat,)), for_c=True), Storage()
-    rows, examples = recorded(step, wiring.actor)
+    rows, examples = _self_test_steps(step, wiring.actor)
     size, draws = step.inputs["memory"].size, "noise" in step.inputs
 
     places = {"memory": ("state->memory", 0), "reward": ("scalars", 0), "first": ("scalars", 1)}
@@ -130,18 +129,16 @@ def step_signature(name: str) -> str:
     return f"int {name}_step({name}_state *state, {inputs}, float *action)"
 
 
-class Recording(NamedTuple):
-    rows: np.ndarray  # the observation, the reward and the action
-    examples: dict[str, np.ndarray]  # of every value in the graph
-
-
 def observed_ports(step: Step) -> dict[str, Port]:
     """What the C's `observation` holds, in order."""
     return {k: x for k, x in step.inputs.items() if x.path[0] in ("observation", "action_mask")}
 
 
-def recorded(step: Step, actor: Any) -> Recording:
-    """The self-test's steps, by NumPy. Their inputs are typical, so that no layer is saturated."""
+def _self_test_steps(step: Step, actor: Any) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """Rows of observation, reward and action, and an example of every value in the graph.
+
+    The inputs are typical of training, so that no layer is saturated.
+    """
     rng, ports, rows, random = np.random.default_rng(0), observed_ports(step), [], 0
     nodes, memory = step.graph.nodes_for(list(step.outputs)), np.zeros(step.inputs["memory"].size)
     observations, rewards = find_normalizer(actor), find_normalizer(actor, ["rewards"])
@@ -160,7 +157,7 @@ def recorded(step: Step, actor: Any) -> Recording:
         values = evaluated(nodes, step.graph.constants | feed)
         memory = values["next_memory"]
         rows.append(np.concatenate([values[x].ravel() for x in (*ports, "reward", "action")]))
-    return Recording(np.array(rows), values)
+    return np.array(rows), values
 
 
 def _typical(port: Port, scale: Normalizer | None, start: int, rng: np.random.Generator) -> Any:
@@ -209,7 +206,7 @@ def _tolerances(space: ActionSpace, actions: np.ndarray) -> np.ndarray:
 
 
 def _within_float32(space: ActionSpace) -> ActionSpace:
-    """Its bounds are rounded inwards."""
+    """The space, with its bounds rounded inwards to float32."""
     if not isinstance(space, Box):
         return space
     with np.errstate(over="ignore"):

@@ -1,7 +1,7 @@
 """Where the C keeps each number.
 
 While statements are written, a number is known by its address: a buffer, and a place in it. Once
-all are written, buffers that are never alive together get the same part of the stack.
+all are written, buffers whose lifetimes do not overlap share the same part of the stack.
 """
 
 import math
@@ -23,7 +23,7 @@ _TYPES = {"work": "float", "whole": "long"}
 
 @dataclass
 class _Buffer:
-    array: str  # of the C
+    array: str  # the name of the C array
     size: int
     start: int | None = None  # in that array
     values: np.ndarray | None = None  # of a constant
@@ -31,7 +31,7 @@ class _Buffer:
 
 class Body(NamedTuple):
     lines: list[str]
-    stack_bytes: int  # where a long has 32 bits
+    stack_bytes: int  # assuming a 32-bit long
 
 
 class Storage:
@@ -114,7 +114,7 @@ def entry(address: int, steps: str = "") -> str:
 
 
 def as_written(values: np.ndarray) -> np.ndarray:
-    """Without what compilers warn of, or may change: infinities, subnormals and minus zero."""
+    """Drop the values that compilers warn of or may change: infinities, subnormals and -0."""
     finite = np.clip(values, -_LARGEST, _LARGEST)
     return np.where(np.abs(values) < _SMALLEST, 0, finite).astype(np.float32)
 

@@ -42,7 +42,7 @@ from quickstudy.runs.agent import Agent
 
 
 class ManagerActor(eqx.Module):
-    """Picks a skill every `period` steps. Its extras count only on those."""
+    """Picks a skill every `period` steps. The manager's extras are valid only on those steps."""
 
     manager: Actor
     repertoire: Repertoire
@@ -68,7 +68,7 @@ class ManagerActor(eqx.Module):
 
 class State(NamedTuple):
     trpo: on_policy.State
-    skills: Any  # their actor, with the arrays of the run that --skills names
+    skills: Any  # the skills' actor, with the weights of the run that --skills names
     body: Body
 
 
@@ -110,7 +110,7 @@ class Manager(EpisodeOptions):
         return ManagerActor(on_policy.actor(state.trpo, deterministic), repertoire, self.period)
 
     def _started_from(self, state: State, skills: Actor) -> State:
-        # The arrays alone, as only one of the two environments may have masks.
+        # Take only the arrays, since one of the two environments may have masks and the other none.
         own = jax.tree.unflatten(jax.tree.structure(state.skills), jax.tree.leaves(skills))
         return state._replace(skills=own)
 

@@ -46,7 +46,7 @@ def skill_inputs(
 
 
 class Body(eqx.Module):
-    """What skills are given of a flat observation."""
+    """The columns of a flat observation that the skills see."""
 
     columns: tuple[int, ...] = eqx.field(static=True)
     mask_span: Span | None = eqx.field(static=True)
@@ -291,7 +291,7 @@ def progress(places: np.ndarray, valid: np.ndarray, window: int) -> np.ndarray:
     """How far each valid step leads away from the place of `window` steps ago, over the mean pace.
 
     With a window of 1 that is the paper's speed. With a longer one, swinging back costs what
-    swinging out earned, so a body cannot be paid for wagging on the spot.
+    swinging out earned, so oscillating on the spot earns nothing.
     """
     steps = np.arange(valid.shape[-1])
     earlier = np.maximum(steps - window, 0)

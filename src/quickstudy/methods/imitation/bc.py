@@ -35,7 +35,7 @@ _BLOCK_BYTES = 32 << 20  # of the minibatches that are gathered for one compiled
 
 class State(NamedTuple):
     policy: TrainState[Network[Policy]]
-    best: Network[Policy]  # on the validation episodes; this is the one that acts
+    best: Network[Policy]  # by validation loss; the actor uses this one
     best_loss: Float[AnyArray, ""]
     best_iteration: Int[AnyArray, ""]
     normalizer: Normalizer
@@ -151,7 +151,7 @@ class BC(NonAdapting, PolicyShape):
         return float(loss), np.asarray(squared)
 
     def _with_spread(self, network: Any, squared_errors: np.ndarray) -> Any:
-        """Squared error does not train the spread, so that is set to the errors' spread."""
+        """Squared error does not train `log_std`, so it is set from the errors."""
         if self.loss == "squared-error" and network.head.log_std is not None:
             log_std = 0.5 * np.log(np.maximum(squared_errors, np.float32(self.min_std**2)))
             network = eqx.tree_at(lambda each: each.head.log_std, network, log_std)
@@ -170,7 +170,7 @@ def split_by_episode(
 
 def demonstrations(collect: Collect) -> Steps:
     steps: Steps = collect.demonstrations  # type: ignore[attr-defined]
-    # A run may have saved them before its environment had masks.
+    # A run may have saved its demonstrations before its environment had masks.
     return steps._replace(obs=all_allowed(collect.spec.observation, steps.obs))
 
 
@@ -189,7 +189,7 @@ def expected_actions(distributions: Distribution) -> Float[Array, "rows width"]:
 def demonstrated_actions(
     distributions: Distribution, actions: Shaped[AnyArray, "rows action"]
 ) -> Float[Array, "rows width"]:
-    """In the form of `expected_actions`."""
+    """The actions in the form of `expected_actions`: discrete ones as one-hots."""
     if isinstance(distributions, Gaussian):
         return actions
     return jax.nn.one_hot(actions, distributions.log_probs.shape[-1]).reshape(len(actions), -1)

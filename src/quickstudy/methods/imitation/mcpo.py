@@ -49,8 +49,8 @@ _FEW_COLUMNS = 3  # up to here, explicit differences are faster than a matrix pr
 class State(NamedTuple):
     trpo: on_policy.State
     first_discrepancy: Float[AnyArray, ""]  # of the policy that training began with
-    range: Float[AnyArray, ""]  # from there to the discrepancy of random actions
-    is_warm: Bool[AnyArray, ""]  # it began with another run's policy, and not with a clone
+    range: Float[AnyArray, ""]  # the discrepancy of random actions, less `first_discrepancy`
+    is_warm: Bool[AnyArray, ""]  # training began with --init's policy, and not with a clone
 
 
 class Targets(NamedTuple):
@@ -222,7 +222,7 @@ def _clone(
     tolerance: Float[AnyArray, ""],
     steps: Int[AnyArray, ""],
 ) -> Float[Array, " parameters"]:
-    """Ignore the reward and descend D, until it is tolerated. Gives the best that it met."""
+    """Ignore the reward and descend D, until it is within tolerance. Returns the best iterate."""
 
     def step(carry: Any) -> Any:
         number, train_state, best, lowest = carry
@@ -276,9 +276,9 @@ def _mmd_and_gradient(
     actions: Float[Array, "draws n action"],
     others: Float[Array, "n action"],
 ) -> tuple[Float[Array, ""], Float[Array, "draws n action"]]:
-    """Written out, as autodiff would keep an [n, n] array of differences for each column."""
+    """By hand, as autodiff would keep an [n, n] array of differences for each column."""
     near, draws = _kernel(states, states), len(actions)
-    # Each draw meets the next, which is linear in the draws and does not penalize their spread.
+    # Each draw is paired with the next: the cost is linear, and their variance is not penalized.
     pairs = list(zip(actions, jnp.roll(actions, -1, axis=0), strict=True))
     own = [near * _kernel(a, b) for a, b in pairs]
     cross = [near * _kernel(a, others) for a in actions]

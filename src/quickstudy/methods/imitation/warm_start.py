@@ -17,7 +17,7 @@ from quickstudy.sampling.request import run_key
 
 
 def network_settings(source: Agent) -> dict[str, Any]:
-    """The options that shape its policy, which the new run must share."""
+    """The options that shape the source's policy, which the new run must share."""
     settings = _shape(source.algorithm, _plain_actor(source))
     return {name: value for name, value in settings.items() if value or "normalize" in name}
 

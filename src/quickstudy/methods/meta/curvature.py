@@ -38,7 +38,7 @@ _NARROW_INPUT = 16
 _FEWEST_ROWS = 128  # on which a task's curvature is estimated
 
 Loss = Callable[[Distribution], Float[Array, ""]]
-Head = tuple[Float[Array, "rows outputs"], Any]  # the network's outputs, and the log of the spread
+Head = tuple[Float[Array, "rows outputs"], Any]  # the network's outputs, and `log_std`
 
 
 class _Pass(NamedTuple):
@@ -93,7 +93,7 @@ class _Pass(NamedTuple):
 
 
 class Hessian(NamedTuple):
-    """Of loss(distributions), where those are the policy's on the rows `obs`."""
+    """The Hessian of `loss` of the policy's distributions on the rows `obs`."""
 
     forward: _Pass
     loss: Loss  # a `Partial`, if this is to leave a compiled call
@@ -189,7 +189,7 @@ def fisher_vector_product(
     """v ↦ mean PᵀFP v, estimated on a `fraction` of the rows.
 
     `rounds` are a support for each REINFORCE step, then the query. A vector holds the policy's
-    parameters, and then the `rates` if they are learned, which is if they are shaped like it.
+    parameters, and then the `rates` if those are learned, and so a `Policy` too.
     """
     rows = rounds[0].batch.rows
     kept = min(rows, max(math.ceil(fraction * rows), _FEWEST_ROWS))
@@ -214,7 +214,7 @@ class _Steps(eqx.Module):
 
 
 class _Factors(NamedTuple):
-    """Of one task's PᵀFP."""
+    """The factors of one task's PᵀFP."""
 
     steps: list[tuple[Policy, Hessian | None]]  # g and H; a first-order step has no H
     fisher: Fisher

@@ -37,7 +37,7 @@ from quickstudy.learning.updates import Report, TrainState, learn, mean_report, 
 from quickstudy.methods.off_policy import batches, sac
 from quickstudy.methods.off_policy.batches import Critics, FeedForward, Scales
 
-# With one visit alone to draw contexts from, the encoder memorizes it.
+# Contexts come from a task's latest visits. With only one, the encoder memorizes its steps.
 _RECENT_VISITS = 5
 
 
@@ -155,10 +155,7 @@ class PEARL(sac.SoftOptions):
         sizes = [features, *self.encoder_sizes, 2 * self.latent_size]
         encoder = MLP(sizes, self.activation, output_scale=1, key=encoder_key)
         return State(
-            Learner(
-                sac.Learner.new(self, spec, sac_key, self.latent_size),
-                TrainState.of(encoder),
-            ),
+            Learner(sac.Learner.new(self, spec, sac_key, self.latent_size), TrainState.of(encoder)),
             Scales.empty(spec),
             Normalizer.empty(features),
             Belief.prior(self.latent_size),
@@ -214,7 +211,7 @@ class PEARL(sac.SoftOptions):
 
 
 def _features(steps: Rollout | Transitions) -> np.ndarray:
-    """A change of dynamics shows in how the observation moved."""
+    """The encoder's inputs. The observation's change shows the dynamics."""
     parts = (steps.obs, steps.action, steps.reward[..., None], steps.final_obs - steps.obs)
     return np.concatenate(parts, axis=-1)
 
@@ -223,7 +220,7 @@ def _features(steps: Rollout | Transitions) -> np.ndarray:
 def _standardized(
     normalizer: Normalizer, features: Float[Array, "tasks steps features"], obs_size: int
 ) -> Float[Array, "tasks steps features"]:
-    """The move of a constant column is left out with it, since that was only ever rounding."""
+    """The change of a constant column is zeroed with that column, as it is only rounding error."""
     is_constant = jnp.pad(normalizer.constant()[:obs_size], (features.shape[-1] - obs_size, 0))
     return jnp.where(is_constant[None, None], 0, normalizer(features))
 
@@ -232,7 +229,7 @@ def _standardized(
 
 
 class Sample(NamedTuple):
-    """For one update."""
+    """The data and the noise of one update."""
 
     context: Float[AnyArray, "tasks context features"]  # not yet normalized
     steps: Transitions  # [tasks, batch]
@@ -276,7 +273,7 @@ def update(
     batch = batches.batch_of(options, layout, scales, steps, noise)
 
     # The critics' loss is in squared rewards, so their variance suits β to rewards of any size.
-    # While every reward so far is the same they give no unit, and β is taken as it is.
+    # While all rewards so far are equal their variance is zero, and β is left unscaled.
     rewards_vary = context_normalizer.variance[steps.obs.shape[1] + steps.action.shape[1]] > 0
     kl_weight = options.kl_weight * jnp.where(rewards_vary, batch.reward.var(), 1)
 
@@ -291,12 +288,12 @@ def update(
 
 
 def draw_samples(options: PEARL, state: State, updates: int, rng: np.random.Generator) -> Sample:
-    """A context is of a few recent episodes, and SAC's batch of all the task's steps."""
+    """A context comes from a few recent episodes, and SAC's batch from all the task's steps."""
     replay, shape = state.replay, (updates, options.meta_batch_size)
     rings = rng.integers(options.train_tasks, size=(*shape, 1))
     episodes = rng.integers(state.contexts.shape[1], size=(*shape, options.context_episodes))
     oldest = replay.oldest[rings]
-    episodes[state.contexts[rings, episodes, 1] <= oldest] = -1  # for one that is overwritten
+    episodes[state.contexts[rings, episodes, 1] <= oldest] = -1  # if overwritten, take the latest
     of_each_row = episodes[..., np.arange(options.context_size) % options.context_episodes]
     start, stop = np.moveaxis(state.contexts[rings, of_each_row], -1, 0)
     context_rows = rng.integers(np.maximum(start, oldest), stop)
@@ -313,8 +310,11 @@ def draw_samples(options: PEARL, state: State, updates: int, rng: np.random.Gene
 def _visit(
     options: PEARL, state: State, collect: Collect, tasks: list[Task], key: PRNGKeyArray
 ) -> tuple[State, Metrics]:
-    """Context is played from the prior. Were it played from a posterior, the encoder would
-    read the task off where the agent went, and at test time confirm its own first guess."""
+    """Collect context with the prior, and then one episode with the posterior.
+
+    With context from a posterior, the encoder would read the task off where the agent went, and at
+    test time confirm its own first guess.
+    """
     rings = (state.visits + np.arange(options.meta_batch_size)) % len(tasks)
     chosen, (prior_key, posterior_key) = [tasks[i] for i in rings], jax.random.split(key)
     quota = options.context_episodes
@@ -336,7 +336,7 @@ def _visit(
 def _warm_up(
     options: PEARL, state: State, collect: Collect, tasks: list[Task], key: PRNGKeyArray
 ) -> State:
-    """One random episode on every task. At first that is all its context."""
+    """One random episode on every task. It is that task's first context."""
     for start in range(0, len(tasks), options.meta_batch_size):
         rings = np.arange(start, min(start + options.meta_batch_size, len(tasks)))
         chosen, own_key = [tasks[i] for i in rings], jax.random.fold_in(key, start)

@@ -32,12 +32,7 @@ from quickstudy.learning.layers import Activation, Hidden
 from quickstudy.learning.normalizer import Normalizer
 from quickstudy.learning.policy import Encoder, Head
 from quickstudy.methods import ppo
-from quickstudy.methods.actor_critic import (
-    Learner,
-    Sequences,
-    in_standard_units,
-    memory_bytes,
-)
+from quickstudy.methods.actor_critic import Learner, Sequences, in_standard_units, memory_bytes
 from quickstudy.methods.meta.trial_memory import (
     Experience,
     GRUMemory,
@@ -47,9 +42,7 @@ from quickstudy.methods.meta.trial_memory import (
     TrialState,
 )
 from quickstudy.methods.options import RELU, updated_normalizer
-from quickstudy.methods.policy_gradient import (
-    episode_advantages,
-)
+from quickstudy.methods.policy_gradient import episode_advantages
 
 _OBSERVATION_COPIES = 7  # each row also holds the observation before it
 
@@ -96,7 +89,7 @@ class TrialNetwork(eqx.Module, Generic[Head]):
         observations: Normalizer,
         rewards: Normalizer,
     ) -> tuple[Observation, History]:
-        """The inputs of `step`. A trial's first step has no last one, and gets zeros."""
+        """The inputs of `step`. At a trial's first step the history is zeros."""
         has_last = jnp.any(last.clock > 0, axis=-1, keepdims=True)
         last_obs = jnp.where(has_last, observations(last.obs), 0)
         last_reward = jnp.where(has_last & (not self.hides_reward), rewards(last.reward), 0)
@@ -117,7 +110,7 @@ class State(NamedTuple):
     observations: Normalizer
     rewards: Normalizer  # over all tasks: a task's own statistics would hide what sets it apart
     start: Any  # the TrialState that a trial begins with; during adaptation, a PerTask of them
-    horizon: Int[AnyArray, ""]  # as trained, which the policy's clock counts in
+    horizon: Int[AnyArray, ""]  # of training; the unit of the policy's clock
     iteration: Int[AnyArray, ""]
 
 
@@ -133,7 +126,7 @@ def trial_batch(state: State, trials: Rollout, gamma: float, gae_lambda: float) 
     values = state.learner.in_reward_units(unroll(critic.step, critic_start, inputs)[1])
     values = values.reshape(valid.shape)
 
-    # The trial counts as one episode. Cut at each episode's end, exploring would earn nothing.
+    # The trial counts as one episode. Otherwise exploring would earn nothing.
     advantages = episode_advantages(trials.reward, values, valid, gamma, gae_lambda)
     sampled = (trials.action, trials.extras["log_prob"], valid)
     return Sequences(inputs, policy_start, critic_start, *sampled, advantages, values + advantages)
@@ -190,7 +183,8 @@ class RL2(ppo.ClipOptions):
         rollout = collect.episodes(self.actor(state), tasks, sample_key, slots=1, quota=quota)
         rollout = rollout._replace(final_obs=None, memory=None)  # unused, and as large as `obs`
 
-        # The learner must see what the actor saw. Only the first policy ignores its inputs.
+        # Learn with the statistics that sampled the batch, unless this is the first policy, which
+        # ignores its inputs.
         layout = state.learner.policy.parameters.layout
         updated = state._replace(
             observations=updated_normalizer(self, state.observations, layout, rollout),

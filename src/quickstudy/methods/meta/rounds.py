@@ -17,11 +17,7 @@ from quickstudy.learning.arrays import masked_mean, standardize
 from quickstudy.learning.normalizer import Normalizer
 from quickstudy.learning.policy import Policy, policy_inputs
 from quickstudy.methods.options import PolicyOptions
-from quickstudy.methods.policy_gradient import (
-    Batch,
-    discounted_sums,
-    episode_advantages,
-)
+from quickstudy.methods.policy_gradient import Batch, discounted_sums, episode_advantages
 
 _RIDGE = 1e-5
 _FLOAT32_RESOLUTION = 1e-7
@@ -114,7 +110,7 @@ def batch_of(
 
 
 def trial_metrics(rollouts: Sequence[Rollout], spec: Spec) -> Metrics:
-    """Of the last round, with the first one's return."""
+    """The last round's metrics, and the first round's return."""
     return episode_metrics(rollouts[-1], spec.action) | {"return_before": mean_return(rollouts[0])}
 
 

@@ -34,7 +34,7 @@ class Readout(NamedTuple):
 
 
 class GRUMemory(eqx.Module):
-    """The RL² paper's: a GRU on the observation, the last action and reward, and the done flag."""
+    """As in the paper: a GRU on the observation, the last action and reward, and a done flag."""
 
     gru: GRU
 
@@ -121,7 +121,7 @@ class Carry(NamedTuple):
 
 
 class TrialActor(eqx.Module):
-    """Past the trained trial, each episode begins as the last trained one did.
+    """Beyond the trained trial, each episode restarts from the memory of the last trained one.
 
     The network has never seen a longer trial or a longer episode, and loses control in either. So
     once an episode has run past the trained horizon, the actor starts the next one by itself.
@@ -149,9 +149,9 @@ class TrialActor(eqx.Module):
         key: PRNGKeyArray,
         taken: Shaped[Array, " action"] | None = None,
     ) -> tuple[Action, Carry, Extras]:
-        """`taken` is a recorded action, to remember in place of its own."""
+        """`taken` is a recorded action, which the memory gets in place of the chosen one."""
         now, episode_start = memory
-        has_acted = now.step > 0  # until then the state holds the last reward itself
+        has_acted = now.step > 0  # before that, an adapted state holds its own last reward
         if not self.policy.hides_reward:
             now = now._replace(reward=jnp.where(has_acted, percept.reward[None], now.reward))
         first = percept.first | (now.step > self.horizon)

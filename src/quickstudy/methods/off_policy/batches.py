@@ -50,7 +50,7 @@ class ReplayOptions(NetworkOptions):
 
 
 class FeedForward(eqx.Module):
-    """A policy or a critic, of an observation and some `extra` inputs, such as an action."""
+    """A policy or a critic. It reads an observation and `extra` inputs, such as an action."""
 
     encoder: Encoder
     mlp: MLP
@@ -84,7 +84,7 @@ Critics = tuple[FeedForward, ...]
 
 @dataclass(frozen=True)
 class Memoryless:
-    """An actor is made for every collection, and a dataclass is cheaper to make than a module."""
+    """The base of these actors. One is made for every collection, so it is no slow eqx.Module."""
 
     network: FeedForward
     normalizer: Normalizer
@@ -126,7 +126,7 @@ class Batch(NamedTuple):
     successors: Observation
     discount: Float[Array, " rows"]  # zero after a termination, but not after a time limit
     noise: Float[AnyArray, "rows 2 action"]  # standard normal; NumPy draws it faster than XLA
-    limits: Float[Array, " 2"]  # of a target
+    limits: Float[Array, " 2"]  # that a TD target is clipped to
 
     def targets(self, successor_values: Float[Array, " rows"]) -> Float[Array, " rows"]:
         targets = self.reward + self.discount * successor_values

@@ -4,7 +4,6 @@ A deterministic policy climbs a critic, and noise explores. TD3 builds on these 
 """
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Literal, NamedTuple
 
 import jax
@@ -22,7 +21,7 @@ from quickstudy.methods.off_policy import loop
 from quickstudy.methods.off_policy.batches import Batch, Critics, FeedForward, Memoryless, q_values
 from quickstudy.methods.off_policy.loop import OffPolicy, State
 
-_PULL = {"gaussian": 1.0, "ou": 0.15}  # θ, which for OU is that of the DDPG paper
+_OU_THETA = {"gaussian": 1.0, "ou": 0.15}  # 0.15 is the paper's
 _SATURATION_PENALTY = 1e-3
 
 
@@ -34,12 +33,12 @@ class DeterministicActor(Memoryless):
 
 
 class Noisy(NamedTuple):
-    """Ornstein-Uhlenbeck noise on an actor without memory. With a `pull` of 1 it is Gaussian."""
+    """Ornstein-Uhlenbeck noise on an actor without memory. With a `theta` of 1 it is Gaussian."""
 
     actor: Actor
     size: int
     std: float
-    pull: float  # the share of the noise that fades in a step
+    theta: float  # the share of the noise that fades in a step
 
     def initial_memory(self) -> Float[Array, " action"]:
         return jnp.zeros(self.size)
@@ -49,7 +48,7 @@ class Noisy(NamedTuple):
     ) -> tuple[Action, Float[Array, " action"], Extras]:
         own_key, noise_key = jax.random.split(key)
         action, _, extras = self.actor.act(None, percept, own_key)
-        kept = jnp.where(percept.first, 0, (1 - self.pull) * noise)
+        kept = jnp.where(percept.first, 0, (1 - self.theta) * noise)
         noise = kept + self.std * jax.random.normal(noise_key, noise.shape)
         return jnp.clip(action + noise, -1, 1), noise, extras
 
@@ -74,8 +73,9 @@ class Deterministic(OffPolicy):
     def actor(self, state: State, deterministic: bool = False) -> Actor:
         return DeterministicActor(state.learner.policy.parameters, state.scales.observations)
 
-    def _explorer(self, spec: Spec, state: State) -> Actor:
-        return Noisy(self.actor(state), spec.action.size, self.noise_std, _PULL[self.noise])
+    def _explorer(self, state: State) -> Actor:
+        size = len(state.learner.policy.parameters.mlp.biases[-1])
+        return Noisy(self.actor(state), size, self.noise_std, _OU_THETA[self.noise])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,9 +89,7 @@ class DDPG(Deterministic):
         return initial_state(self, spec, key, critic_count=1)
 
     def iterate(self, state: State, collect: Collect, key: PRNGKeyArray) -> tuple[State, Metrics]:
-        return loop.iterate(
-            self, state, collect, key, partial(self._explorer, collect.spec), update
-        )
+        return loop.iterate(self, state, collect, key, self._explorer, update)
 
 
 def update(options: DDPG, learner: Learner, batch: Batch) -> tuple[Learner, Report]:
@@ -131,7 +129,7 @@ def with_fitted_critics(
 
 
 def with_improved_policy(options: OffPolicy, learner: Learner, batch: Batch) -> Learner:
-    """One step up the first critic, which the targets then follow."""
+    """One step of the policy up the first critic's value. Then the target networks move."""
     critics = learner.critics.parameters
 
     def loss(policy: FeedForward) -> Float[Array, ""]:

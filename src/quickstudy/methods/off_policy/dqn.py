@@ -49,7 +49,7 @@ class GreedyActor(Memoryless):
 def allowed_values(
     values: Float[Array, " actions"], mask: Float[Array, " flags"] | None, counts: tuple[int, ...]
 ) -> Float[Array, " actions"]:
-    """Masked combinations get −∞. An episode's last mask may be empty, and then bars none."""
+    """Masked combinations get −∞. An episode's last mask may be empty, and is then ignored."""
     if mask is None or len(mask) != sum(counts):
         return values
     grid = mask_grid(mask, counts)
@@ -66,7 +66,9 @@ def _masked(
 class Learner(eqx.Module):
     network: TrainState[FeedForward]
     target: FeedForward
-    counts: tuple[int, ...] = eqx.field(static=True)  # of the values of each part of an action
+    counts: tuple[int, ...] = eqx.field(
+        static=True
+    )  # the number of choices of each part of an action
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,7 +115,7 @@ class DQN(OffPolicy):
 
 
 def update(options: DQN, learner: Learner, batch: Batch) -> tuple[Learner, Report]:
-    # The online network chooses and the target judges, which avoids overestimation.
+    # The online network selects the action and the target evaluates it, against overestimation.
     values = learner.network.parameters.by_row(batch.successors)
     allowed = jax.vmap(partial(allowed_values, counts=learner.counts))
     choice = allowed(values, batch.successors.mask).argmax(axis=1)

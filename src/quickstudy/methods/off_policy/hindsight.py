@@ -40,7 +40,7 @@ def relabelled(
     reached = replay.transitions(rings, rng.integers(earliest, last + 1)).final_obs
     goal, info = reached[:, goals.achieved], replay.info(rings, rows)
 
-    # A step is judged by what it led to.
+    # A step's reward depends on the goal that is achieved after it.
     achieved, old_goal = batch.final_obs[chosen, goals.achieved], batch.obs[chosen, goals.desired]
     batch.reward[chosen] = goals.reward(achieved, goal, info)
     batch.terminated[chosen] = _terminated(
@@ -58,7 +58,7 @@ def _terminated(
     info: Columns,
     terminated: np.ndarray,
 ) -> np.ndarray:
-    """An ending that the old goal caused goes with it. Any other, such as a fall, stays."""
+    """Relabel terminations that the old goal caused. Any other, such as a fall, stays."""
     ends = goals.terminated(achieved, goal, info)
     result = np.zeros_like(terminated) if ends is None else ends.copy()
     if not terminated.any():
@@ -110,7 +110,7 @@ def require_true_relabelling(rollout: Rollout, goals: Goals) -> None:
 
 
 def require_goal_to_matter(replay: Replay, goals: Goals) -> None:
-    """A reward that is read from `info`, or from the simulator's state, stays the old goal's."""
+    """Refuse a reward that ignores the goal, as one read from `info` or the simulator does."""
     rows = replay.uniform_rows(np.random.default_rng(0), _PROBED_ROWS)
     steps, info = replay.transitions(*rows), replay.info(*rows)
     achieved, desired = steps.final_obs[:, goals.achieved], steps.obs[:, goals.desired]

@@ -30,7 +30,7 @@ from quickstudy.methods.streams import EpisodeStatistics, task_turn, tasks_of_tu
 Update = Callable[[Any, Any, Batch], tuple[Any, Report]]  # of the options, a learner and a batch
 
 _HINDSIGHT_GOALS = 4
-_FEWEST_PROBED_STEPS = 200  # and a whole episode in each environment, before hindsight is judged
+_FEWEST_PROBED_STEPS = 200  # and an episode in each environment, before the goal is checked
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,7 +101,7 @@ class BackgroundUpdater:
 
     @property
     def latest(self) -> Callable[[], Any]:
-        """Waits for the updates that have been asked for so far, and gives the learner."""
+        """A function that waits for the updates queued so far, and returns the learner."""
         arrays = self._arrays
         return lambda: jax.tree.unflatten(self._structure, arrays.result())
 
@@ -111,7 +111,7 @@ class BackgroundUpdater:
             activity.advance()
             before, taken = self._arrays, np.int32(min(block, count - done))
             self._arrays = self._executor.submit(self._run, before, shared, gather(), taken)
-            before.result()  # or else samples would pile up
+            before.result()  # back-pressure, so that samples do not pile up
 
     def _run(self, before: Future[list[Any]], shared: Any, samples: Any, taken: np.int32) -> Any:
         arrays, report = self._updates(before.result(), shared, samples, taken)
@@ -121,7 +121,7 @@ class BackgroundUpdater:
 
 @lru_cache(maxsize=16)
 def _compiled(update: Any, settings: Any, structure: Any) -> Callable[..., Any]:
-    """On a plain list, since a call may take one update, and modules are slow to take apart."""
+    """`repeated` on a flat list: a call may be one update, and modules are slow to flatten."""
 
     def updates(arrays: list[Any], *rest: Any) -> tuple[list[Any], Report]:
         learner, report = repeated(update, settings, structure.unflatten(arrays), *rest)
@@ -134,7 +134,7 @@ class State(NamedTuple):
     learner: Any
     scales: Scales
     replay: Replay
-    reward_range: Float[AnyArray, " 2"]  # of all that hindsight has replayed
+    reward_range: Float[AnyArray, " 2"]  # the extremes of the rewards that HER has replayed
     statistics: EpisodeStatistics
     task_seed: UInt[AnyArray, " words"]
     collections: Int[AnyArray, ""]
@@ -162,7 +162,7 @@ def iterate(
     update: Update,
     chance: Callable[[int], float] = lambda steps: 0.0,
 ) -> tuple[State, Metrics]:
-    """`chance` gives that of a random action, from the steps since the warm-up."""
+    """`chance` maps the steps since the warm-up to the probability of a random action."""
     (collections, rows), spec, rng = _sizes(options), collect.spec, host_rng(key)
     goals: Goals | None = collect.goals if options.her else None  # type: ignore[attr-defined]
     drawn_for = None

@@ -34,7 +34,7 @@ from quickstudy.methods.off_policy.loop import OffPolicy, State
 
 @dataclass(frozen=True, kw_only=True)
 class SoftOptions(ReplayOptions):
-    """Of SAC and PEARL."""
+    """The temperature's options, in SAC and PEARL."""
 
     initial_temperature: float = option(0.1, "the first weight of entropy against reward", above=0)
     target_entropy: float = option(
@@ -96,7 +96,7 @@ def update(options: SAC, learner: Learner, batch: Batch) -> tuple[Learner, Repor
 def critic_loss(
     critics: Critics, learner: Learner, batch: Batch, *extra: Float[Array, "rows _"]
 ) -> Float[Array, ""]:
-    """Equation 5. The entropy bonus is no reward, so the limits of a return do not hold."""
+    """Equation 5. The target is not clipped to `batch.limits`, which ignore the entropy bonus."""
     policy = learner.policy.parameters
     action, log_prob = _sample(policy, batch.successors, batch.noise[:, 0], *extra)
     values = q_values(learner.target_critics, batch.successors, action, *extra).min(axis=0)

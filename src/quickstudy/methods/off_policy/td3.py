@@ -1,7 +1,6 @@
 """Twin delayed DDPG (Fujimoto et al. 2018, arXiv 1802.09477)."""
 
 from dataclasses import dataclass
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -29,9 +28,7 @@ class TD3(ddpg.Deterministic):
         return ddpg.initial_state(self, spec, key, critic_count=2)
 
     def iterate(self, state: State, collect: Collect, key: PRNGKeyArray) -> tuple[State, Metrics]:
-        return loop.iterate(
-            self, state, collect, key, partial(self._explorer, collect.spec), update
-        )
+        return loop.iterate(self, state, collect, key, self._explorer, update)
 
 
 def update(options: TD3, learner: Learner, batch: Batch) -> tuple[Learner, Report]:
