@@ -207,18 +207,18 @@ class Idle(eqx.Module):
         return jnp.zeros(2), None, {}
 
 
-@pytest.mark.parametrize("pull", [1.0, 0.15])
-def test_noise_is_each_slots_own_and_restarts_with_its_episode(pull):
+@pytest.mark.parametrize("theta", [1.0, 0.15])
+def test_noise_is_each_slots_own_and_restarts_with_its_episode(theta):
     with qs.Sampler(qs.tasks(Seeker, env_args={"tolerance": 0.6}), workers=0) as sampler:
         parts = [
-            sampler.rows(Noisy(Idle(), 2, 0.1, pull), [{}], key(n), slots=50, rows=2)
+            sampler.rows(Noisy(Idle(), 2, 0.1, theta), [{}], key(n), slots=50, rows=2)
             for n in range(40)
         ]
     noise = np.concatenate([part.action[0, ..., 0] for part in parts], axis=1)
     first = np.concatenate([part.first[0] for part in parts], axis=1)
     assert 0 < first[:, 5].mean() < 1
     before, after, first = noise[:, :-1], noise[:, 1:], first[:, 1:]
-    for rows, kept in ((first, 0), (~first, 1 - pull)):
+    for rows, kept in ((first, 0), (~first, 1 - theta)):
         assert np.polyfit(before[rows], after[rows], 1)[0] == pytest.approx(kept, abs=0.06)
         assert np.std(after[rows] - kept * before[rows]) == pytest.approx(0.1, rel=0.06)
 

@@ -244,14 +244,12 @@ def test_the_learner_sees_the_masks_and_memories_that_the_actor_did(env):
             )
     batch = on_policy.batch_of(algorithm, state, as_rows(unfolded(team, joint, 0, slice(0, 2))))[1]
     rows, current = batch.rows(), distributions(noisy, batch)
-    valid = np.asarray(rows.valid)
+    valid, masks = np.asarray(rows.valid), as_rows(batch.inputs.mask)
     np.testing.assert_allclose(
         log_prob_by_row(current, rows.action)[valid], rows.log_prob[valid], atol=1e-5
     )
-    np.testing.assert_array_equal(
-        np.exp(current.log_probs[valid, 0]) > 0, rows.inputs.mask[valid] > 0
-    )
-    assert not rows.inputs.mask[valid].all()
+    np.testing.assert_array_equal(np.exp(current.log_probs[valid, 0]) > 0, masks[valid] > 0)
+    assert not masks[valid].all()
 
 
 @pytest.mark.parametrize(
