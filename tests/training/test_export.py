@@ -259,6 +259,7 @@ def test_a_file_of_all_skills_draws_each_as_often(exported, cli):
     session, rng = onnxruntime.InferenceSession("all.onnx"), np.random.default_rng(0)
     feed = {each.name: np.zeros(each.shape, "f4") for each in session.get_inputs()}
     feed["first"] = np.array(True)
+    assert feed["noise"].shape == (1,)
     actions = [
         session.run(["action"], feed | {"noise": rng.random(feed["noise"].shape, "f4")})[0]
         for _ in range(800)
