@@ -48,7 +48,7 @@ class Parser(argparse.ArgumentParser):
                 details = {"action": "store_true"}
             elif isinstance(field.default, Unchosen):
                 text += f" (default: {field.default.help})"
-            elif field.default not in (None, dataclasses.MISSING):
+            elif field.default not in (None, (), dataclasses.MISSING):
                 text += f" (default: {as_typed(field.default)})"
             if "read" in field.metadata:
                 details["action"] = "append"
@@ -65,6 +65,11 @@ class Parser(argparse.ArgumentParser):
             details: dict[str, Any] = {"type": action.type, "metavar": action.metavar}
             group.add_argument(flag(alias), dest=name, help=f"is {flag(name)}", **details)
 
+    def hide(self, names: Iterable[str]) -> None:
+        """Leave flags out of the help. They still parse, so that the command can refuse them."""
+        for name in names:
+            self._option_string_actions[flag(name)].help = argparse.SUPPRESS
+
     def flags(self) -> list[str]:
         """The flags' names, as `parse` gives them."""
         return [action.dest for action in self._actions]
@@ -74,7 +79,8 @@ class Parser(argparse.ArgumentParser):
         for word in unknown:
             name = word.partition("=")[0]
             if name.startswith("--"):
-                offer = suggestion(name, self._option_string_actions)
+                flags = self._option_string_actions.items()
+                offer = suggestion(name, (k for k, x in flags if x.help != argparse.SUPPRESS))
                 self.error(f"{self.subject} has no option {name}.{offer}")
         if unknown:
             self.error(f"Unexpected {unknown[0]!r}. Usage: {self.usage}.")
