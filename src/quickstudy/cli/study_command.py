@@ -7,7 +7,6 @@ from typing import Any
 from quickstudy.belief.algorithm import Belief
 from quickstudy.cli.config_file import ConfigFile, read_config_file, with_known_settings
 from quickstudy.cli.options import (
-    ENV_HELP,
     add_environment_options,
     add_proof_options,
     claimed,
@@ -90,7 +89,8 @@ def _named_by(file: ConfigFile, typed: dict[str, Any]) -> list[trust.NamedCode |
 
 def _parser() -> Parser:
     parser = Parser("study", "ENV [--vary KEY=DIST] [--baseline FILE.py:NAME] [options]")
-    parser.add_argument("env", nargs="?", metavar="ENV", help=ENV_HELP)
+    text = "file.py:Class, module:factory, a Gymnasium id or a built-in family"
+    parser.add_argument("env", nargs="?", metavar="ENV", help=text)
     text = "for the whole command (default: 5, unless --steps is given)"
     parser.add_argument("--minutes", type=number, metavar="X", help=text)
     parser.add_argument("--steps", type=number, metavar="N", help="of training, for each learner")
@@ -113,4 +113,5 @@ def _parser() -> Parser:
     group.add_argument("--episodes", type=number, metavar="N", help="on each task (default: 1)")
     add_environment_options(parser)
     parser.add_options("belief", Belief, skip={"knows"})
+    parser.hide(_REFUSED)
     return parser

@@ -40,8 +40,7 @@ TIMEOUT_CONFLICT = (
 class Layout:
     workers: int | None = option(
         None,
-        "worker processes, MuJoCo's threads or Ray's shards; 0 steps in this process "
-        "(default: the faster, or a shard for each free CPU)",
+        "worker processes, or MuJoCo's threads; 0 steps in this process (default: the faster)",
         at_least=0,
         at_most=1024,
     )
@@ -54,7 +53,11 @@ class Layout:
         f"which is replaced if it hangs (default: {DEFAULT_TIMEOUT:g}, or a sixth of --minutes)",
         above=0,
     )
-    ray: str | None = option(None, "sample on the Ray cluster at this HOST:PORT, or auto")
+    ray: str | None = option(
+        None,
+        "sample on this Ray cluster; --workers then counts shards (default: one for each free CPU)",
+        metavar="HOST:PORT|auto",
+    )
     device: Device | None = option(
         None, "for the learner and the policy (default: a GPU if JAX finds one)"
     )
