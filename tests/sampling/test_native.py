@@ -17,7 +17,7 @@ import quickstudy as qs
 from quickstudy.core.randomness import keyed_bits, keyed_normal, keyed_uniform
 from quickstudy.plants.names import FAMILIES, builtin_class
 
-ROBOTS = [name for name, family in FAMILIES.items() if ".physics." in family.path]
+ROBOTS = [name for name, family in FAMILIES.items() if family.summary.startswith("MuJoCo")]
 PUCK = f"{REPOSITORY}/examples/puck.py:Puck"
 DYNAMICS = {name: qs.uniform(0.5, 2) for name in ("mass", "friction", "damping", "gravity")}
 PPO = qs.PPO(num_envs=8, rollout_steps=12, hidden_sizes=(8,), minibatch_size=48)
