@@ -1,4 +1,4 @@
-"""The names of the built-in families. Naming one does not import it."""
+"""The names of the built-in families. A family's module is imported only when it is used."""
 
 import inspect
 from collections.abc import Mapping
@@ -8,71 +8,46 @@ from typing import Any, NamedTuple
 import gymnasium
 
 META_WORLD_PREFIX = "metaworld/"
+_REGISTERED_CLASSES = ("Navigation", "PointGoal", "Bandit", "Tabular")  # with Gymnasium
 
 
 class Builtin(NamedTuple):
-    path: str  # within extras.families
-    gymnasium_id: str | None
+    path: str  # module:Class, within extras.families
     summary: str
 
-
-def _on_mujoco(path: str, summary: str) -> Builtin:
-    return Builtin(path, None, f"MuJoCo: {summary}")
+    @property
+    def gymnasium_id(self) -> str | None:
+        cls = self.path.partition(":")[2]
+        return f"quickstudy/{cls}-v0" if cls in _REGISTERED_CLASSES else None
 
 
 FAMILIES = {
-    "navigation": Builtin(
-        "navigation:Navigation",
-        "quickstudy/Navigation-v0",
-        "reach a hidden 2D goal (actions=scale|clip)",
-    ),
+    "navigation": Builtin("navigation:Navigation", "reach a hidden 2D goal (actions=scale|clip)"),
     "point-goal": Builtin(
-        "navigation:PointGoal",
-        "quickstudy/PointGoal-v0",
-        "reach a hidden 2D goal, with fixed train, test and ood goals",
+        "navigation:PointGoal", "reach a hidden 2D goal, with fixed train, test and ood goals"
     ),
-    "bandit": Builtin(
-        "tabular:Bandit",
-        "quickstudy/Bandit-v0",
-        "find the best arm (arms=5, rewards=bernoulli|gaussian)",
-    ),
-    "tabular": Builtin(
-        "tabular:Tabular",
-        "quickstudy/Tabular-v0",
-        "a random MDP (states=10, actions=5)",
-    ),
-    "bit-flip": Builtin(
-        "tabular:BitFlip",
-        None,
-        "match a row of bits; one task, for --her (bits=15)",
-    ),
-    "rover": Builtin("rover:Rover", None, "a body with momentum, to learn skills on"),
-    "maze": Builtin("rover:Maze", None, "the rover in a U; only its far end pays"),
-    "gather": Builtin(
-        "rover:Gather",
-        None,
-        "the rover among apples and bombs (nearest=6)",
-    ),
-    "wildfire": Builtin(
-        "wildfire:Wildfire",
-        None,
-        "SimPy: aircraft fight fires (time_step=0)",
-    ),
-    "bus-line": Builtin("bus_line:BusLine", None, "SimPy: hold buses apart (demand=1.5)"),
-    "cheetah": _on_mujoco("locomotion:Cheetah", "run forward; one task, for --vary"),
-    "cheetah-dir": _on_mujoco("locomotion:CheetahDir", "run in a hidden direction"),
-    "cheetah-vel": _on_mujoco("locomotion:CheetahVel", "run at a hidden speed (max_speed=2)"),
-    "ant": _on_mujoco("locomotion:Ant", "run forward; one task, for --vary"),
-    "ant-dir": _on_mujoco("locomotion:AntDir", "run in a hidden direction"),
-    "ant-vel": _on_mujoco("locomotion:AntVel", "run at a hidden speed (max_speed=3)"),
-    "ant-pos": _on_mujoco("locomotion:AntPos", "walk to a hidden place (max_distance=3)"),
-    "ant-goal": _on_mujoco("reaching:AntGoal", "walk to a hidden goal, from fixed sets"),
-    "reacher-2": _on_mujoco("reaching:Reacher2", "reach a hidden goal with two links"),
-    "reacher-4": _on_mujoco("reaching:Reacher4", "reach a hidden goal with four links"),
-    "wheeled": _on_mujoco("reaching:Wheeled", "drive to a hidden goal, from fixed sets"),
+    "bandit": Builtin("tabular:Bandit", "find the best arm (arms=5, rewards=bernoulli|gaussian)"),
+    "tabular": Builtin("tabular:Tabular", "a random MDP (states=10, actions=5)"),
+    "bit-flip": Builtin("tabular:BitFlip", "match a row of bits; one task, for --her (bits=15)"),
+    "rover": Builtin("rover:Rover", "a body with momentum, to learn skills on"),
+    "maze": Builtin("rover:Maze", "the rover in a U; only its far end pays"),
+    "gather": Builtin("rover:Gather", "the rover among apples and bombs (nearest=6)"),
+    "wildfire": Builtin("wildfire:Wildfire", "SimPy: aircraft fight fires (time_step=0)"),
+    "bus-line": Builtin("bus_line:BusLine", "SimPy: hold buses apart (demand=1.5)"),
+    "cheetah": Builtin("locomotion:Cheetah", "MuJoCo: run forward; one task, for --vary"),
+    "cheetah-dir": Builtin("locomotion:CheetahDir", "MuJoCo: run in a hidden direction"),
+    "cheetah-vel": Builtin("locomotion:CheetahVel", "MuJoCo: run at a hidden speed (max_speed=2)"),
+    "ant": Builtin("locomotion:Ant", "MuJoCo: run forward; one task, for --vary"),
+    "ant-dir": Builtin("locomotion:AntDir", "MuJoCo: run in a hidden direction"),
+    "ant-vel": Builtin("locomotion:AntVel", "MuJoCo: run at a hidden speed (max_speed=3)"),
+    "ant-pos": Builtin("locomotion:AntPos", "MuJoCo: walk to a hidden place (max_distance=3)"),
+    "ant-goal": Builtin("reaching:AntGoal", "MuJoCo: walk to a hidden goal, from fixed sets"),
+    "reacher-2": Builtin("reaching:Reacher2", "MuJoCo: reach a hidden goal with two links"),
+    "reacher-4": Builtin("reaching:Reacher4", "MuJoCo: reach a hidden goal with four links"),
+    "wheeled": Builtin("reaching:Wheeled", "MuJoCo: drive to a hidden goal, from fixed sets"),
 }
 
-# pytorch-maml-rl's ids name its own variants.
+# Other names, with the --env-arg values that they imply. Most are the ids of pytorch-maml-rl.
 ALIASES: dict[str, tuple[str, dict[str, Any]]] = {
     "2DNavigation-v0": ("navigation", {"actions": "clip"}),
     "TabularMDP-v0": ("tabular", {}),
@@ -98,7 +73,7 @@ def builtin_class(name: str) -> Any:
 
 
 def with_default_arguments(env: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Only a built-in family has any."""
+    """`arguments`, and for a built-in family the defaults of its other constructor arguments."""
     built_in = isinstance(env, str) and env in FAMILIES
     parameters = inspect.signature(builtin_class(env)).parameters.values() if built_in else ()
     return {**{each.name: each.default for each in parameters}, **arguments}
