@@ -13,8 +13,8 @@ from metaworld.env_dict import ALL_V3_ENVIRONMENTS, ML45_V3
 
 import quickstudy as qs
 from quickstudy.core.spaces import describe_action_space, describe_space, without_bounds
-from quickstudy.extras.meta_world import family as goals
-from quickstudy.extras.meta_world.family import MetaWorldInstance, Shelf
+from quickstudy.extras import meta_world
+from quickstudy.extras.meta_world import MetaWorldInstance, SpareSimulators
 
 REACH = "metaworld/ML1/reach-v3"
 TINY = "--horizon 5 --hidden-sizes 8 --meta-batch-size 4 --iterations 2"
@@ -47,8 +47,8 @@ def test_the_splits_are_the_benchmarks_own_and_follow_its_seed(ml1):
 
 
 def test_goals_are_built_once_and_a_damaged_cache_is_rebuilt(few_goals, tmp_path, monkeypatch):
-    built, build = [], goals._build
-    monkeypatch.setattr(goals, "_build", lambda benchmark: built.append(1) or build(benchmark))
+    built, build = [], meta_world._build
+    monkeypatch.setattr(meta_world, "_build", lambda benchmark: built.append(1) or build(benchmark))
     first, again = (qs.tasks(REACH).task_from({"goal": 2})["positions"] for _ in range(2))
     assert len(built) == 1
     (cache,) = (tmp_path / "metaworld").iterdir()
@@ -86,7 +86,7 @@ def test_no_class_remembers_an_earlier_goal_or_draws_random_numbers(few_goals):
     classes = family.goals("train") | family.goals("test")
     assert classes.keys() == ALL_V3_ENVIRONMENTS.keys()
     for name, (first, second, _) in classes.items():
-        lane, traces = MetaWorldInstance(Shelf("v2"), first), []
+        lane, traces = MetaWorldInstance(SpareSimulators("v2"), first), []
         for task in (first, second, first):
             lane.assign(task)
             start = lane.reset(len(traces))
@@ -97,7 +97,7 @@ def test_no_class_remembers_an_earlier_goal_or_draws_random_numbers(few_goals):
 
 def test_success_does_not_end_an_episode():
     task = qs.tasks(REACH).task_from({})
-    lane, steps = MetaWorldInstance(Shelf("v2"), task), []
+    lane, steps = MetaWorldInstance(SpareSimulators("v2"), task), []
     obs = lane.reset(0)
     for _ in range(500):
         obs, *rest = lane.step(np.append(np.clip(10 * (task["positions"][3:] - obs[:3]), -1, 1), 0))

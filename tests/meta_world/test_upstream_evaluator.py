@@ -6,7 +6,7 @@ import pytest
 from metaworld.evaluation import evaluation
 from metaworld.wrappers import AutoTerminateOnSuccessWrapper
 
-from quickstudy.extras.meta_world.scores import first_to_finish
+from quickstudy.extras.meta_world import first_to_finish
 
 HORIZON = 30
 

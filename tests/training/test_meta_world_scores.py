@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import quickstudy as qs
 from quickstudy.core.episodes import steps_to_success
-from quickstudy.extras.meta_world.scores import meta_world_scores
+from quickstudy.extras.meta_world import meta_world_scores
 
 
 @given(st.lists(st.lists(st.integers(-1, 1), min_size=1, max_size=4), min_size=4, max_size=4))

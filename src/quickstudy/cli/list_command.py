@@ -6,7 +6,7 @@ from typing import Any
 
 from quickstudy.cli.parser import Parser, as_json, as_typed
 from quickstudy.core.options import flag
-from quickstudy.extras.meta_world import family as meta_world
+from quickstudy.extras import meta_world
 from quickstudy.learning.registry import ALGORITHMS
 from quickstudy.methods.presets import PRESETS
 from quickstudy.plants.names import ALIASES, FAMILIES

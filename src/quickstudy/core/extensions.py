@@ -12,8 +12,7 @@ EXTENSIONS = {
     "extras.cluster.backend": ("RayBackend", "check_address", "connect"),
     "extras.demos.adapting": ("adapted_state", "demonstrated_steps"),
     "extras.families.drawings": ("Trails", "skill_trajectories", "trajectories"),
-    "extras.meta_world.family": ("MetaWorldFamily",),
-    "extras.meta_world.scores": ("meta_world_scores",),
+    "extras.meta_world": ("MetaWorldFamily", "meta_world_scores"),
     "extras.teams.controller": ("TeamController",),
     "extras.teams.description": (
         *("declared_rows", "describe_team", "members_of"),
