@@ -1,7 +1,8 @@
 """The command line: parsing and printing.
 
 Start at `main`, which calls `run` in the module `NAME_command`. `parser` makes flags from option
-dataclasses, and `options` has the groups of flags that several commands share.
+dataclasses, and `options` has the groups of flags that several commands share. `display` shows
+progress, and `supervisor` is the parent process that reports a crash or a hang in native code.
 """
 
 COMMANDS = {

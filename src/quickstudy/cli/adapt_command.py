@@ -49,13 +49,13 @@ def run(arguments: Sequence[str]) -> str:
     with sampler_for(family, layout) as sampler:
         if not task and earlier is not None:
             task = earlier.task or {}
-        if not task and not family.has_instances:  # no other kind has a default task
+        if not task and not family.has_instances:  # only host simulators have a default task
             (task,) = sampler.draw(1, run_key(seed, "evaluate", 0), "test")
         adapted = adapt_agent(agent, sampler, task, given.get("stages"), seed)
     adapted.save(given["out"])
     return (
         f"Adapted to {describe_task(task)} of {family.name} in {sampler.usage.env_steps:,} steps.\n"
-        f"{_estimate(adapted)}To score it: quickstudy eval {shell_word(given['out'])}"
+        f"{_estimates(adapted)}To score it: quickstudy eval {shell_word(given['out'])}"
     )
 
 
@@ -77,12 +77,12 @@ def _from_recorded(given: Mapping[str, Any], task: Mapping[str, Any]) -> str:
     advice = f"quickstudy eval {shell_word(given['out'])}"
     return (
         f"Adapted from {given['from']}. In all it has seen {total.stages} "
-        f"episode{'s' * (total.stages > 1)} and {total.env_steps:,} steps.\n{_estimate(adapted)}"
+        f"episode{'s' * (total.stages > 1)} and {total.env_steps:,} steps.\n{_estimates(adapted)}"
         + (f"To score it: {advice}" if task else "For eval to score it on their task, add --task.")
     )
 
 
-def _estimate(agent: Agent) -> str:
+def _estimates(agent: Agent) -> str:
     if not has_estimates(agent):
         return ""
     controller = agent.controller()

@@ -21,10 +21,10 @@ class ConfigFile(NamedTuple):
     path: str = ""
     algorithm: str | None = None
     algorithm_import_path: str | None = None
-    options: Mapping[str, Any] = MappingProxyType({})  # a run's, as its trust was recorded
+    options: Mapping[str, Any] = MappingProxyType({})  # a run's algorithm options; none from TOML
     recipe: Recipe = Recipe(None)
     settings: Mapping[str, Any] = MappingProxyType({})
-    preset: str | None = None  # that a run's settings came from
+    preset: str | None = None  # the preset that a run's settings came from
 
 
 def read_config_file(name: str) -> ConfigFile:
@@ -86,17 +86,17 @@ def _from_toml(name: str, text: str) -> ConfigFile:
             raise InputError(f"In {name}, {key} must be text in quotes.")
     for key in ("vary", "vary_ood"):
         if isinstance(settings.get(key), dict):
-            settings[key] = _dotted(settings[key])
+            settings[key] = _with_dotted_keys(settings[key])
     recipe = typed_recipe(settings, f"In {name}, ")
     settings = {key: x for key, x in settings.items() if key not in RECIPE_KEYS}
     algorithm, import_path = pin_reference(settings.pop("algorithm", ""))
     return ConfigFile(name, algorithm or None, import_path, {}, recipe.pinned(), settings)
 
 
-def _dotted(table: dict[str, Any]) -> dict[str, Any]:
-    """TOML reads model.mass = ... as a table within a table."""
+def _with_dotted_keys(table: dict[str, Any]) -> dict[str, Any]:
+    """Flatten nested tables, since TOML reads the key model.mass as a table within a table."""
     flat: dict[str, Any] = {}
     for key, value in table.items():
-        inner = _dotted(value) if isinstance(value, dict) else {"": value}
+        inner = _with_dotted_keys(value) if isinstance(value, dict) else {"": value}
         flat |= {f"{key}.{path}".rstrip("."): item for path, item in inner.items()}
     return flat

@@ -1,6 +1,6 @@
 """Show what a command is doing: a bar on a terminal, and otherwise a line now and then.
 
-It has a thread of its own, so it goes on through a compilation or a slow constructor.
+The display has its own thread, so it keeps updating during a compilation or a slow constructor.
 """
 
 import contextlib
@@ -16,15 +16,15 @@ from quickstudy.core.activity import Activity
 
 _TICK_SECONDS = 0.25
 _FIRST_LINE_SECONDS, _LINE_SECONDS = 5.0, 10.0
-_BRIEF_SECONDS = 1.0  # an activity that is younger only makes the line flicker
-_OVERDUE_SECONDS = 1.5
+_BRIEF_SECONDS = 1.0  # younger activities are not shown, as the line would flicker
+_OVERDUE_SECONDS = 1.5  # past a deadline, before the process is ended
 
 _redraws: list[Callable[[], None]] = []
 
 
 @contextlib.contextmanager
 def displayed(command: str, process_started: float | None = None) -> Iterator[None]:
-    """`process_started` is given if the process is the command's own, and may be ended."""
+    """Show progress during the block. With `process_started`, overdue work ends the process."""
     with contextlib.ExitStack() as stack:
         root = stack.enter_context(activity.doing(command, listener=_say))
         root.started = process_started or root.started
@@ -33,7 +33,7 @@ def displayed(command: str, process_started: float | None = None) -> Iterator[No
 
         def watch() -> None:
             while not finished.wait(_TICK_SECONDS):
-                with contextlib.suppress(OSError):  # whoever read stderr has gone
+                with contextlib.suppress(OSError):  # stderr's pipe is closed
                     draw()
                 if process_started is not None and (reason := overdue(root)):
                     _end_process(reason)
@@ -53,16 +53,16 @@ def redraw() -> None:
 def status(root: Activity) -> tuple[float | None, str]:
     """The share of the work that is done, if that is known, and a line about it."""
     now, (_, *inner) = time.monotonic(), root.chain()
-    told = [each for each in inner if each.share is not None and each.text]
+    reporting = [each for each in inner if each.share is not None and each.text]
     lasting = [x for x in inner if x.share is None and now - x.started >= _BRIEF_SECONDS][-1:]
-    shown = [*told[-1:], *lasting] or [root]
+    shown = [*reporting[-1:], *lasting] or [root]
     shares = (x.share if x.share is not None else _share_of_steps(x) for x in shown)
     share = next((each for each in shares if each is not None), None)
     return share, "; ".join(_described(each, now) for each in shown)
 
 
 def overdue(root: Activity) -> str:
-    """Why to end the process, if work is past its deadline. A compiled call never checks it."""
+    """The error of work that is past its deadline, which a compiled call cannot check itself."""
     if watchdog.own_page().calling():  # a hang has a timeout and a message of its own
         return ""
     late = time.monotonic() - _OVERDUE_SECONDS
@@ -70,6 +70,8 @@ def overdue(root: Activity) -> str:
 
 
 class Lines:
+    """Prints the status every few seconds, where stderr is not a terminal."""
+
     def __init__(self, root: Activity) -> None:
         self._root, self._due = root, root.started + _FIRST_LINE_SECONDS
 
@@ -98,9 +100,9 @@ def _say(message: str) -> None:
 
 
 def _end_process(reason: str) -> None:
-    """A run survives this as it does `kill -9`, and workers end with their parent."""
+    """Exit at once. Checkpoints are written atomically, and workers end with their parent."""
     if _redraws:
-        reason += "\x1b[?25h"  # the cursor, which the bar hides
+        reason += "\x1b[?25h"  # show the cursor, which the bar hid
     _say(f"error: {reason}")
     os._exit(1)
 

@@ -40,12 +40,12 @@ _HELP = "\n".join(
 
 
 def main() -> None:
-    # The system's own start time may be that of a shell which became this process.
+    # Not the system's start time of the process, which after `exec` is that of the shell.
     started = time.monotonic() - time.process_time()
     sys.stdout.flush()
     results = os.fdopen(os.dup(1), "w", errors="backslashreplace")
     errors = os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace")
-    # Native code in a simulator may print too, so the descriptor itself is pointed away.
+    # Stdout is for the result alone. Native code may print too, so redirect descriptor 1 itself.
     os.dup2(2, 1)
     if hasattr(os, "fork"):
         supervisor.supervised()
@@ -53,7 +53,7 @@ def main() -> None:
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     sys.unraisablehook = activity.interrupt_again
     sys.breakpointhook = _break_at_the_terminal
-    # Importing and tracing make many objects that last, which the default would scan over and over.
+    # Collect garbage less often: imports and JAX's tracing make many long-lived objects.
     gc.set_threshold(20_000, 50)
     try:
         with Interrupts():
@@ -71,7 +71,10 @@ def main() -> None:
 
 
 def run(arguments: Sequence[str], results: TextIO, process_started: float | None = None) -> int:
-    """Run a command and give its exit status. Only its result goes to `results`."""
+    """Run a command and give its exit status. Only its result goes to `results`.
+
+    `process_started` is given when the command has the process to itself, as from `main`.
+    """
     prints = sys.stderr if process_started is None else sys.stdout
     with warnings.catch_warnings(), contextlib.redirect_stdout(prints):
         warnings.simplefilter("always", QuickstudyWarning)
@@ -100,7 +103,7 @@ def _dispatch(arguments: Sequence[str], process_started: float | None) -> str:
             f"There are: {', '.join(COMMANDS)}."
         )
 
-    parser = _imported("cli.parser")  # it imports NumPy, which must follow the fork
+    parser = _imported("cli.parser")  # imports NumPy, whose threads must start after the fork
     try:
         with (
             displayed(f"quickstudy {name}", process_started),
@@ -118,7 +121,7 @@ def _imported(module: str) -> Any:
 
 
 def _break_at_the_terminal(*arguments: Any, **named: Any) -> None:
-    """A debugger repeats its lines, which the supervisor would leave out."""
+    """Let pdb print directly to stderr, as the supervisor would drop its repeated prompts."""
     import pdb
 
     sys.stdout = sys.stderr
@@ -134,7 +137,7 @@ def _warning_printer() -> Callable[..., None]:
 
         # Gymnasium colours its warnings, and labels them.
         text = Text.from_ansi(str(message)).plain.strip().removeprefix("WARN: ")
-        # Each worker gives an FMU's warning with numbers of its own.
+        # An FMU's warnings differ between workers only in their numbers, so ignore those.
         kind = re.sub(r"[-+]?\b\d[\w.+-]*", "", text) if ".fmu warns: " in text else text
         if kind not in shown:
             shown.add(kind)

@@ -54,7 +54,7 @@ def claimed(layout: Layout, minutes: float | None = None) -> Layout:
 
 
 def typed_recipe(given: Mapping[str, Any], where: str = "") -> Recipe:
-    """From flags, or from a TOML file that `where` names. `env` is None if none is named."""
+    """The recipe that flags or a TOML file give. `where` names the file in an error."""
     values: dict[str, Any] = {}
     for name, field in flagged_fields(Recipe).items():
         if name in given:
@@ -65,7 +65,7 @@ def typed_recipe(given: Mapping[str, Any], where: str = "") -> Recipe:
 
 
 def _keyed(option: str, given: Any, read: Callable[[str], Any] = str) -> dict[str, Any]:
-    """From KEY=VALUE texts, or from a TOML file's table."""
+    """A dict from KEY=VALUE texts, whose values `read` parses, or from a TOML table."""
     if not is_literal(given):
         raise InputError(f"{option} holds a date. Put it in quotes.")
     if isinstance(given, dict):
@@ -108,11 +108,12 @@ def run_folder(given: Mapping[str, Any]) -> RunFolder:
 
 
 def open_run(given: Mapping[str, Any]) -> OpenRun:
+    """A stored run's agent, environment and layout, with the typed flags laid over them."""
     folder, trusted = run_folder(given), "trust" in given
     config, recipe = folder.read_config(), typed_recipe(given)
     layout = typed_layout(config, given)
     if "workers" not in given and layout.workers and not layout.ray:
-        # It may have been trained on a larger machine.
+        # The run may have been trained on a machine with more cores.
         layout = dataclasses.replace(layout, workers=min(layout.workers, usable_cores()))
     return OpenRun(open_agent(given), reopen_family(config, folder.name, recipe, trusted), layout)
 

@@ -14,11 +14,11 @@ from quickstudy.core.options import Unchosen, flag, flagged_fields, option_types
 
 
 class HelpWanted(Exception):
-    """Holds the help text."""
+    """Raised for --help, with the help text, in place of argparse's exit."""
 
 
 class Parser(argparse.ArgumentParser):
-    """`parse` gives only what was typed, so that other sources can fill in the rest."""
+    """A command's parser. `parse` gives no defaults, so that --config and presets can fill in."""
 
     def __init__(self, command: str, usage: str, *, prints_json: bool = True) -> None:
         summary = COMMANDS[command.split()[0]]
@@ -43,18 +43,18 @@ class Parser(argparse.ArgumentParser):
                 continue
             if flag(name) in self._option_string_actions:
                 raise InputError(f"{title} cannot use the name {name}: the command has it.")
-            text, details = field.metadata.get("help", ""), _reading(kinds[field.name])
+            text, keywords = field.metadata.get("help", ""), _argparse_keywords(kinds[field.name])
             if kinds[field.name] is bool and not negatable:
-                details = {"action": "store_true"}
+                keywords = {"action": "store_true"}
             elif isinstance(field.default, Unchosen):
                 text += f" (default: {field.default.help})"
             elif field.default not in (None, (), dataclasses.MISSING):
                 text += f" (default: {as_typed(field.default)})"
             if "read" in field.metadata:
-                details["action"] = "append"
+                keywords["action"] = "append"
             if metavar := field.metadata.get("metavar"):
-                details["metavar"] = metavar
-            group.add_argument(flag(name), help=text.replace("%", "%%"), **details)
+                keywords["metavar"] = metavar
+            group.add_argument(flag(name), help=text.replace("%", "%%"), **keywords)
         return group
 
     def add_aliases(self, aliases: Mapping[str, str]) -> None:
@@ -62,8 +62,8 @@ class Parser(argparse.ArgumentParser):
         for alias, name in aliases.items():
             if (action := self._option_string_actions.get(flag(name))) is None:
                 self.error(f"{self.subject}'s alias {alias} is for {flag(name)}, which it lacks.")
-            details: dict[str, Any] = {"type": action.type, "metavar": action.metavar}
-            group.add_argument(flag(alias), dest=name, help=f"is {flag(name)}", **details)
+            keywords: dict[str, Any] = {"type": action.type, "metavar": action.metavar}
+            group.add_argument(flag(alias), dest=name, help=f"is {flag(name)}", **keywords)
 
     def hide(self, names: Iterable[str]) -> None:
         """Leave flags out of the help. They still parse, so that the command can refuse them."""
@@ -95,7 +95,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def key_values(option: str, pairs: Iterable[Any]) -> dict[str, str]:
-    """From KEY=VALUE texts. `option` begins a refusal."""
+    """Split KEY=VALUE texts into a dict. `option` names the flag in an error."""
     values: dict[str, str] = {}
     for pair in pairs:
         key, equals, value = (part.strip() for part in str(pair).partition("="))
@@ -118,18 +118,18 @@ def as_json(document: Any) -> str:
 
 
 def number(text: str) -> Any:
-    """Anything that is no number is left as it is, for the option's own check to refuse."""
+    """An int or a float. Other text is passed on, for the option's own check to refuse."""
     for kind in (int, float):
         with contextlib.suppress(ValueError):
             return kind(text)
     return text
 
 
-def _reading(kind: Any) -> dict[str, Any]:
+def _argparse_keywords(kind: Any) -> dict[str, Any]:
     if kind is bool:
         return {"action": argparse.BooleanOptionalAction}
     if typing.get_origin(kind) is tuple:
-        return {**_reading(typing.get_args(kind)[0]), "nargs": "*"}
+        return {**_argparse_keywords(typing.get_args(kind)[0]), "nargs": "*"}
     if typing.get_origin(kind) is Literal:
         return {"metavar": "|".join(map(str, typing.get_args(kind)))}
     if kind in (int, float):

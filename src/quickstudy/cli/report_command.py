@@ -30,6 +30,7 @@ from quickstudy.runs.storage.folder import RunFolder
 from quickstudy.sampling.layout import Layout
 
 _FILE = "report.html"
+# With one of these flags, a run that cannot be evaluated is an error, as the flag may be why.
 _MAY_NOT_FIT = {"checkpoint", "split", "stages", "limit", "run_for"}
 
 
@@ -39,15 +40,16 @@ def run(arguments: Sequence[str]) -> str:
     if "run" not in given:
         parser.error("Name a run or a comparison, as in: report runs/pendulum.")
     names = list(dict.fromkeys([given["run"], *given.get("others", ())]))
-    if "no_eval" in given and (ignored := given.keys() - {"run", "others", "out", "no_eval"}):
-        raise InputError(f"--no-eval plays no episodes, so it takes no {flag(min(ignored))}.")
-    # A wrong value is refused here. Later it would pass for a run that cannot be evaluated.
+    eval_flags = given.keys() - {"run", "others", "out", "no_eval"}
+    if "no_eval" in given and eval_flags:
+        raise InputError(f"--no-eval plays no episodes, so it takes no {flag(min(eval_flags))}.")
+    # Refuse wrong values now, since `_evaluated` would turn their errors into warnings.
     take_options(EvalOptions, given)
     Layout.of(given).require_available()
     typed_baselines(given)
 
     studies = [name for name in names if (RunFolder(name).path / FINDINGS_FILE).exists()]
-    if studies and (len(names) > 1 or given.keys() - {"run", "others", "out", "no_eval"}):
+    if studies and (len(names) > 1 or eval_flags):
         raise InputError(
             f"{studies[0]} is a study, whose page shows what it measured, and nothing else. To "
             f"change that, repeat the study command, or report on {Path(studies[0], 'belief')}."
@@ -109,7 +111,7 @@ def _evaluated(run: Run, given: Mapping[str, Any], alone: bool) -> Run:
 def _measured(run: Run, given: Mapping[str, Any], alone: bool) -> Measured:
     agent, family, layout = open_run({**given, "run": run.name})
     options = take_options(EvalOptions, given)
-    if not alone and not agent.algorithm.plan(agent.spec).stages:  # --stages is for the others
+    if not alone and not agent.algorithm.plan(agent.spec).stages:  # this run cannot adapt
         options = dataclasses.replace(options, stages=None)
     trained_on: Family | None = family
     if typed_recipe(given) != Recipe(None):

@@ -37,7 +37,7 @@ from quickstudy.sampling.layout import LAYOUT_SETTINGS
 
 
 def run(arguments: Sequence[str]) -> str:
-    # The algorithm decides which flags there are, so it and --config are found first.
+    # The algorithm decides which flags there are, so its name and --config are read first.
     file, trusted = _config_file(arguments), "--trust" in arguments
     name, import_path = _algorithm_name(arguments, file, trusted)
     cls = algorithm_class(name, import_path) if name else None
@@ -56,24 +56,24 @@ def run(arguments: Sequence[str]) -> str:
 
     require_one_budget(given)
     chosen = layered(file.settings, given)
-    wanted = given if file.options else chosen  # a run records every option, chosen or not
+    explicit = given if file.options else chosen  # a run also records its defaults
     inputs = typed_inputs(chosen)
-    require_spread_used(wanted, inputs)
+    require_spread_used(explicit, inputs)
     settings = configure((name, import_path), recipe, chosen, inputs)
-    if file.options and file.algorithm == name:  # a run's options leave a preset nothing to set
+    if file.options and file.algorithm == name:  # keep the name of the run's own preset
         settings = settings._replace(preset=file.preset)
     claimed(settings.layout, chosen.get("minutes") and settings.budget.minutes)
     folder = RunFolder(typed_out(chosen) or default_folder(name, recipe.label))
     folder.require_unused()
 
     family = make_family(recipe)
-    refuse_ignored(wanted, settings.algorithm, family)
+    refuse_ignored(explicit, settings.algorithm, family)
     return train_and_report(prepare_run(settings, family, folder), "json" in given)
 
 
 def _without_outdated(run: ConfigFile, given: Mapping[str, Any]) -> ConfigFile:
-    """Some of a run's settings were only right beside another, which a flag now replaces."""
-    outdated = {"workers"} if "ray" in given else set()  # its own workers were not shards
+    """Drop the stored settings that depend on one which a typed flag replaces."""
+    outdated = {"workers"} if "ray" in given else set()  # with --ray, --workers counts shards
     if "worker_timeout" in given and run.settings.get("workers") == 0:
         outdated.add("workers")
     if given.get("workers") == 0:
@@ -95,7 +95,7 @@ def _parser(name: str, cls: type | None) -> Parser:
     parser.add_options("budget (default: the preset's, or at most 5 minutes)", Budget)
     parser.add_options("run", RunOptions)
     add_input_options(parser)
-    # An algorithm may have a say in how many environments run. One flag then sets both.
+    # If the algorithm has a num_envs option, that flag also sets the layout's.
     add_environment_options(parser, skip={"num_envs"} & set(field_names(cls) if cls else ()))
     if cls is not None:
         parser.subject = name

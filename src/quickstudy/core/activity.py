@@ -1,7 +1,7 @@
-"""What is under way, for a display to show, and what stops it: a deadline or Ctrl-C.
+"""Progress reporting, deadlines and Ctrl-C.
 
-Work is wrapped in `doing`, and whatever steps an environment calls `advance`. Neither needs to know
-whether anyone is looking.
+Work is wrapped in `doing`, and code that steps an environment calls `advance`. Both work the same
+with and without `cli/display.py`, which shows the open activities.
 """
 
 import math
@@ -19,11 +19,11 @@ from typing import Any, Self
 from quickstudy.core import watchdog
 from quickstudy.core.errors import Hang
 
-_ECHO_SECONDS = 0.5  # a signal to the whole group comes twice, as the supervisor passes it on
+_ECHO_SECONDS = 0.5  # within which a second signal is the supervisor's copy of the first
 
 
 class OutOfTime(BaseException):
-    """The deadline has passed. Like Ctrl-C, it is no error of the code that it interrupts."""
+    """The deadline has passed. Like KeyboardInterrupt, it escapes `except Exception`."""
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Activity:
     listener: Callable[[str], None] | None = None
     expected_steps: float = 0.0
     steps: int = 0
-    share: float | None = None  # of the work that is done, if `text` already reports the progress
+    share: float | None = None  # the fraction done, set by work that reports its progress in `text`
     overdue: str = ""  # the error that ends the command, if this work overruns its deadline
     inner: "Activity | None" = None
 
@@ -92,7 +92,7 @@ def has_deadline() -> bool:
 
 
 def command_started() -> float:
-    """When the command began, or else now."""
+    """The monotonic time at which the outermost activity began. Outside any, it is now."""
     return around[0].started if (around := _open.get()) else time.monotonic()
 
 
@@ -101,7 +101,7 @@ def has_listener() -> bool:
 
 
 def tell(message: str) -> None:
-    """Say something that is no warning to whoever runs the command."""
+    """Print a note on the command line. From Python there is no listener, so nothing is said."""
     if (around := _open.get()) and around[-1].listener:
         around[-1].listener(message)
 
@@ -116,7 +116,7 @@ def in_words(seconds: float) -> str:
 
 
 def interrupt_again(unraisable: Any) -> None:
-    """For `sys.unraisablehook`. Python drops an interrupt that lands in a GC callback."""
+    """For `sys.unraisablehook`: resend a Ctrl-C that Python dropped inside a GC callback."""
     if unraisable.exc_type is not KeyboardInterrupt:
         return sys.__unraisablehook__(unraisable)
     timer = threading.Timer(1.2 * _ECHO_SECONDS, os.kill, (os.getpid(), signal.SIGINT))
@@ -146,8 +146,8 @@ class Interrupts:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Delay the signals to the end of a block, such as a save. That also raises an interrupt
-        that earlier code swallowed."""
+        """Delay the signals to the end of a block, such as a save. An interrupt that earlier code
+        swallowed is raised there too."""
         self._held = True
         try:
             yield

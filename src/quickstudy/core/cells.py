@@ -16,7 +16,7 @@ _FLAGS = dict.fromkeys(("true", "wahr", "vrai", "verdadero"), True)
 _FLAGS |= dict.fromkeys(("false", "falsch", "faux", "falso"), False)
 _BLANK = {"", "n/a", "#n/a"}
 _MISSING = _BLANK | {"nan", "-nan", "na", "null", "none"}
-_BLANK_AMONG_VALUES = _MISSING | {"<na>", "n.a.", "-", "—", "?"}
+_BLANK_IN_NUMERIC_COLUMN = _MISSING | {"<na>", "n.a.", "-", "—", "?"}
 _WORD_VALUES = {**_FLAGS, "yes": True, "no": False, **dict.fromkeys(_MISSING, math.nan)}
 _TO_ASCII = str.maketrans("−–－\xa0\u202f\u2009’．０１２３４５６７８９", "---   '.0123456789")
 
@@ -34,7 +34,7 @@ FRACTION_OR_THOUSANDS = r"^[+-]?[1-9]\d{0,2},\d{3}$"
 _ANY_FRACTION = re.compile("|".join(FRACTION.values()))
 _PLAIN_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|[+-]?inf(inity)?", re.ASCII)
 _SERIAL = re.compile(r"0[0-9]+")
-_UNSETTLED = (
+_AMBIGUOUS_MARKS = (
     "and the rest of the file does not settle what its marks mean. Use decimal points "
     "throughout, no thousands separators, and [brackets] around a vector"
 )
@@ -44,7 +44,7 @@ _LIST = re.compile(r"(np\.)?(array\(|tensor\()?\[|\(.*, .*\)$")
 _WRAPPING = re.compile(r"(np\.\w+|array|tensor)\(|,\s*(dtype|device|shape)=(\(.*?\)|[^,)]*)|[][()]")
 _BARE_COMMA, _OTHER_GAP = re.compile(r"\d,\d"), re.compile(r"[\d.](\s*;|,?\s)\s*[-+\d.]")
 _NOT_BRACKETS = re.compile(r"[^][()]+")
-_PADDED_PAIR = re.compile(r"[+-]?\d+,0\d+|-0,\d+")  # nobody writes two whole numbers so
+_PADDED_PAIR = re.compile(r"[+-]?\d+,0\d+|-0,\d+")  # as 1,05: a decimal comma, not a pair
 
 
 def is_value(text: str) -> bool:
@@ -53,7 +53,7 @@ def is_value(text: str) -> bool:
 
 
 def is_blank(text: str) -> bool:
-    return text.lower().translate(_TO_ASCII) in _BLANK_AMONG_VALUES
+    return text.lower().translate(_TO_ASCII) in _BLANK_IN_NUMERIC_COLUMN
 
 
 def is_numeric(text: str) -> bool:
@@ -111,7 +111,7 @@ def cell_numbers(text: str, marks: set[str], delimiter: str, may_be_vector: bool
     if _ANY_FRACTION.match(plain) and not is_pair:
         number = float(plain.replace(",", "."))
         if number != _number(plain, _readings(plain), marks, delimiter):
-            raise ValueError(_UNSETTLED)
+            raise ValueError(_AMBIGUOUS_MARKS)
         return [number]
     numbers = _vector(text, decimal_commas="," in marks)
     if len(numbers) > 1 and not may_be_vector and not text.startswith(("[", "(", "arr", "ten")):
@@ -137,7 +137,7 @@ def _number(
     marks = marks or {"," if delimiter == ";" else "."} & set(text)
     if len(marks) == 1 and (mark := min(marks)) in readings:
         return readings[mark]
-    raise ValueError(_UNSETTLED)
+    raise ValueError(_AMBIGUOUS_MARKS)
 
 
 def _vector(text: str, decimal_commas: bool = False) -> list[float]:

@@ -63,7 +63,7 @@ class NumericColumns:
         return self._cells[column][row].as_py()
 
     def place(self, row: int, column: str) -> str:
-        """For a message. Arrow keeps no line numbers, so this splits the text again."""
+        """A cell's file, line and column. Arrow keeps no line numbers, so this rereads the text."""
         lines = (
             x.line
             for x in self._table.body()
@@ -90,7 +90,7 @@ class NumericColumns:
         return shown
 
     def _cast(self, column: str) -> np.ndarray | None:
-        """None unless all cells are plain numbers."""
+        """The column as floats by Arrow's cast, or None unless all cells are plain numbers."""
         texts, marks = self._cells[column], self._marks[column]
         if marks == {","} and not _has(texts, "."):
             texts = pc.replace_substring(texts, ",", ".")
@@ -135,7 +135,7 @@ def _split_by_arrow(table: TableText, places: list[int]) -> list[Any] | None:
     if all(each.null_count for each in columns):
         filled = np.any([np.asarray(each.is_valid()) for each in columns], axis=0)
         columns = [each.filter(filled) for each in columns]
-    # A comment as wide as the table, a repeated header or a footnote shows in one of these ways.
+    # Arrow reads a full-width comment, a repeated header or a footnote as a row. Detect those.
     has_values = any(x.type != pa.string() and not x.null_count for x in columns)
     has_values = has_values or any(_all_match(x, _BEGINS_AS_VALUE) for x in columns)
     has_comments = any(x in table.text for x in "#/`") and _any_match(read[0], "^[#/`]")

@@ -1,4 +1,4 @@
-"""Rewards, and the scores of whole episodes in a rollout."""
+"""Reading a step's reward and success, and the scores of whole episodes in a rollout."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +10,7 @@ from quickstudy.core.spaces import ActionSpace, Box
 from quickstudy.core.teams import Team
 from quickstudy.core.types import NO_SUCCESS_FLAG, Rollout
 
-_LARGEST_CHARGE = 1e15  # whose square a float32 still holds
+_LARGEST_CHARGE = 1e15  # so that its square fits in a float32
 
 
 def slot_returns(rollout: Rollout) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""What can go wrong, sorted by whose fault it is, and the wording of its messages."""
+"""The exception and warning classes, and helpers that word their messages."""
 
 import difflib
 import os
@@ -17,7 +17,7 @@ from quickstudy.core.watchdog import Watched
 ON_FAILURE = "If it may fail now and then, --on-failure end ends such an episode and goes on."
 
 # What a POSIX shell or cmd.exe would still act on between double quotes.
-_ACTIVE = re.compile(r'["$`!]|\\(\\|\n|$)')
+_SPECIAL_IN_QUOTES = re.compile(r'["$`!]|\\(\\|\n|$)')
 
 
 class InputError(ValueError):
@@ -29,7 +29,7 @@ class RunError(RuntimeError):
 
 
 class Hang(RunError):
-    """A user's code hung, or kept taking its process down. To try again would only cost time."""
+    """A user's code hung, or crashed its process repeatedly. The work is not retried."""
 
 
 class QuickstudyWarning(UserWarning):
@@ -54,7 +54,7 @@ def listed(names: Iterable[str], last: str = "or") -> str:
 
 
 def install_line(extra: str) -> str:
-    """It installs from the folder, since a package of this name on PyPI would be a stranger's."""
+    """How to install an extra. Not from PyPI, where a package of this name would not be ours."""
     return f'In quickstudy\'s folder, run: pip install ".[{extra}]"'
 
 
@@ -67,14 +67,14 @@ def import_extra(module: str, extra: str, need: str) -> Any:
 
 
 def raised_by_user_code(where: str, error: BaseException, advice: str = "") -> RunError:
-    """Carry the traceback as text, which survives the trip out of a worker."""
+    """A RunError with the traceback in its text, as pickling it in a worker drops the object."""
     text = "".join(traceback.format_exception(error)).rstrip()
     return RunError(f"{where}:\n{text}\n{advice}".rstrip())
 
 
 @contextmanager
 def blamed_on(where: str) -> Iterator[None]:
-    """Around a call into a user's code. `where` is as in "Oven failed while starting"."""
+    """Watch a user's code for hangs and errors. `where` is as in "Oven failed while starting"."""
     try:
         with Watched(where.replace(" failed", "", 1), starting=True):
             yield
@@ -88,7 +88,7 @@ def shell_word(word: str) -> str:
     """A word of a command that a message offers, quoted for both a POSIX shell and cmd.exe."""
     if shlex.quote(word) == word:
         return word
-    if not _ACTIVE.search(word):
+    if not _SPECIAL_IN_QUOTES.search(word):
         return f'"{word}"'
     # No quoting suits both, so this machine's shell decides.
     return subprocess.list2cmdline([word]) if os.name == "nt" else shlex.quote(word)

@@ -1,7 +1,7 @@
 """Every place where the main job hands over to `methods` or `extras`.
 
-It imports neither. One of these names is loaded only when a user's input asks for it: a team, a
-cluster, a file of demonstrations. Algorithms and built-in families are found the same way, through
+Each name is imported only when a user's input asks for it, such as a team, a cluster or a file of
+demonstrations. Algorithms and built-in families are found the same way, through
 `learning/registry.py` and `plants/names.py`.
 """
 

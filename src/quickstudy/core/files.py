@@ -18,7 +18,7 @@ import safetensors.numpy
 from quickstudy.core.errors import InputError, RunError
 
 _LARGEST_BYTES = 16 << 20
-# A lone "°" or "é" is too little to choose among all code pages by.
+# Only cp1252 of the code pages: a lone "°" or "é" is too little to tell them apart.
 _ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 
 PARTIAL_SUFFIX = ".partial"
@@ -38,10 +38,10 @@ _WRONG_FILES = {
 def decoded(name: object, content: bytes, advice: str) -> str:
     """Text in an encoding that editors and spreadsheets save, with plain line ends.
 
-    What people give in place of a text file is named by its first bytes. `advice` ends the
-    refusal of any other content.
+    A spreadsheet, archive or web page is recognized by its first bytes, and refused by name.
+    `advice` ends the refusal of any other content that is not text.
     """
-    import chardet  # only now, as every worker imports the core
+    import chardet  # imported late, to keep a worker's start fast
 
     for start, problem in _WRONG_FILES.items():
         if re.match(start, content):
@@ -71,6 +71,7 @@ def read_text(path: Path, kind: str = "a settings file") -> str:
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turn an OSError in the block into a RunError that names the file."""
     try:
         yield
     except OSError as error:
@@ -97,7 +98,7 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 @contextlib.contextmanager
 def draft_of(path: Path) -> Iterator[Path]:
-    """A place beside `path` to write a file or a folder, which is removed unless it is moved."""
+    """A temporary path beside `path`. What is written there is deleted unless it is moved."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as folder:
         yield Path(folder, path.name)
@@ -118,7 +119,7 @@ def write_arrays(path: Path, arrays: Mapping[str, np.ndarray], text: str = "") -
 
 
 def read_arrays(path: Path) -> tuple[dict[str, np.ndarray], str]:
-    """Whatever is wrong with the file is a ValueError."""
+    """The arrays and text that `write_arrays` wrote. A missing or damaged file is a ValueError."""
     try:
         with safetensors.safe_open(path, "numpy") as file:
             header = file.metadata() or {}

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-# With fewer samples a bootstrap covers far less than 95%, and with more it agrees with Student's.
+# The sample counts to bootstrap. With fewer it covers far less than 95%, and with more it agrees
+# with Student's interval.
 _BOOTSTRAPPED = range(10, 1001)
 _RESAMPLES = 2000
 
@@ -61,7 +62,7 @@ class Estimate:
 
     @classmethod
     def of_shares(cls, flags: np.ndarray) -> "Estimate":
-        """Wilson's interval. A task's episodes count for less, the more they agree."""
+        """Wilson's interval, with an effective sample size for episodes that share a task."""
         from scipy import stats
 
         found, count = cls.of(flags), len(_samples(flags))
@@ -115,7 +116,7 @@ class Estimate:
 
 
 def sign_bounds(scores: np.ndarray) -> tuple[float, float]:
-    """Where all scores lie on one side of zero, their mean is taken to lie there too."""
+    """Bounds for an interval: if all scores have one sign, the mean is assumed to have it too."""
     return 0.0 if scores.min() >= 0 else -math.inf, 0.0 if scores.max() <= 0 else math.inf
 
 

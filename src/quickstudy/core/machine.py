@@ -13,13 +13,13 @@ import psutil
 
 from quickstudy.core.errors import warn
 
-# Where Linux shows a container its own limit, under each version of cgroups.
+# A container's memory limit, under cgroups v2 and v1.
 _MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def usable_cores() -> int:
     """The cores that this process may run on, within a container's CPU quota."""
-    import joblib  # only now, as every worker imports this module
+    import joblib  # imported late, to keep a worker's start fast
 
     return joblib.cpu_count()
 
@@ -71,7 +71,7 @@ def private_folder(path: Path) -> Path:
 
 
 def _require_private(path: Path, may_be_sticky: bool = False) -> None:
-    """In a sticky folder, such as /tmp, others can add entries but cannot replace ours."""
+    """With `may_be_sticky`, a folder like /tmp passes: others cannot replace our entries in it."""
     if os.name != "posix":  # Windows has no such modes
         return
     import grp

@@ -1,7 +1,7 @@
 """Action masks: how they are read, and where they lie in a flat observation.
 
-A mask travels in the observation. Either it is the `action_mask` key of the environment's own Dict,
-or the environment gave it apart, and the space is then a `Masked` one.
+A mask is always part of the flat observation. It is either the `action_mask` key of the simulator's
+own Dict, or it comes from `info` or `action_masks()` and is appended, in a `Masked` space.
 """
 
 from dataclasses import replace
@@ -29,7 +29,7 @@ Spaces = tuple[Space, ActionSpace]
 
 
 def flat_mask(action: ActionSpace, mask: Any, must_allow: bool = False) -> np.ndarray:
-    """A flag for each choice of each part. None allows all."""
+    """A user's mask as one flag for each choice of each action part. None allows every choice."""
     if isinstance(action, Box):
         raise SpaceMismatch("continuous actions take no action mask")
     choices = sum(action.counts)
@@ -39,7 +39,8 @@ def flat_mask(action: ActionSpace, mask: Any, must_allow: bool = False) -> np.nd
     if values.dtype.kind not in "biuf":
         raise SpaceMismatch(f"its action mask is {mask!r}, and not flags")
     if action.kind == "MultiBinary" and len(values) == len(action.counts):
-        # In Gymnasium's masks, 0 or 1 forces a switch and 2 frees it. A bool says it may be 1.
+        # In Gymnasium's masks, 0 or 1 forces that value and 2 allows both. With bools, True
+        # allows both and False forces 0.
         can_clear = np.ones_like(values) if values.dtype == bool else values != 1
         values = np.stack([can_clear, values != 0], axis=1).ravel()
     if len(values) != choices:
@@ -97,7 +98,7 @@ def solo_team_with(team: Team, observation: Space) -> Team:
 
 
 def require_actions_allowed(name: str, spec: Spec, rollout: Rollout) -> None:
-    """For compiled environments, which cannot raise at the step itself."""
+    """Refuse empty masks after a rollout, since a compiled step cannot raise."""
     if (span := flag_span(spec.observation, spec.action)) is None:
         return
     assert isinstance(spec.action, Choices)
@@ -107,7 +108,7 @@ def require_actions_allowed(name: str, spec: Spec, rollout: Rollout) -> None:
 
 
 def require_no_stray_mask(name: str, observation: Space, action: ActionSpace) -> None:
-    """A Dict's mask of the wrong length could not be obeyed."""
+    """Refuse a Dict whose `action_mask` has the wrong length, as it could not be obeyed."""
     span = mask_span(observation)
     if span and isinstance(action, Choices) and not flag_span(observation, action):
         raise InputError(

@@ -43,7 +43,7 @@ def flagged_fields(options: Any) -> dict[str, dataclasses.Field[Any]]:
 
 
 def derived(default: T) -> T:
-    """A field that is recorded with the options, but is worked out and has no flag."""
+    """A field that is recorded with the options, but is computed and has no flag."""
     return dataclasses.field(default=default, metadata={"derived": True})
 
 
@@ -80,7 +80,7 @@ def check_options(options: Any) -> None:
 
 
 def checked_value(name: str, value: Any, kind: Any, **bounds: Any) -> Any:
-    """`name` is an option's, or the words that a refusal begins with."""
+    """`value` as a `kind`, within the bounds. `name` is an option, or the subject of the error."""
 
     def refusal(wanted: str) -> InputError:
         subject = flag(name) if name.isidentifier() else name
@@ -128,12 +128,12 @@ def field_names(options: Any) -> list[str]:
 
 
 class Unchosen:
-    """Marks a default that a run works out from its environment, as it starts.
+    """Marks a default that depends on the environment, and is resolved when a run starts.
 
-    Until then the option holds an ordinary value, whose class tells it from one that a user chose.
+    Until then the option holds a placeholder: a number, text or tuple that derives from this class.
     """
 
-    rule: Callable[[Any, Spec], Any]  # given the algorithm
+    rule: Callable[[Any, Spec], Any]  # from the algorithm and the spec to the value
     help: str
 
 
@@ -161,7 +161,7 @@ def default_for(default: Any, algorithm: Any, spec: Spec) -> Any:
 
 
 def worked_out(algorithm: T, spec: Spec, recorded: Mapping[str, Any] | None = None) -> T:
-    """With a value for each unchosen option: the one that a run `recorded`, or else its rule's."""
+    """Resolve each `Unchosen` option, to the value that a run `recorded` or else by its rule."""
     values = {
         name: (recorded or {}).get(name, default_for(value, algorithm, spec))
         for name in (field.name for field in dataclasses.fields(algorithm))  # type: ignore[arg-type]

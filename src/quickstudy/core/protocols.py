@@ -1,4 +1,4 @@
-"""The seams: what an actor, an algorithm and a task family must provide."""
+"""The interfaces of actors, algorithms, task families and simulators."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ class Collect(Protocol):
 
 
 class Goals(Protocol):
-    """An environment's judgement of goals. They are batches of these columns of an observation."""
+    """The reward function of a goal environment. The slices are the goals' observation columns."""
 
     achieved: slice
     desired: slice
@@ -74,7 +74,7 @@ class Goals(Protocol):
     def reward(self, achieved: Goal, desired: Goal, info: Info) -> Float[AnyArray, " batch"]: ...
 
     def terminated(self, achieved: Goal, desired: Goal, info: Info) -> Bool[AnyArray, " batch"]:
-        """Whether that would end an episode, or None if the environment does not say."""
+        """Whether each goal would end an episode, or None if the environment does not say."""
 
 
 class Algorithm(Protocol[State]):
@@ -135,9 +135,9 @@ class Instance(Protocol):
 
 
 class Simulations(Protocol):
-    """Environments that step together. Arrays hold them all, whichever of them a call moves."""
+    """Environments that step together. Arrays have a row for each, not only for `env_ids`."""
 
-    state: list[np.ndarray]  # live; to write it back is to restore them
+    state: list[np.ndarray]  # the engine's own buffers; writing to them restores a snapshot
 
     def assign(self, tasks: Sequence[Task]) -> None: ...
 
@@ -145,7 +145,7 @@ class Simulations(Protocol):
         """The flat observations. `seeds` are uint64, one for each of `env_ids`."""
 
     def advance(self, env_ids: np.ndarray, actions: np.ndarray) -> None:
-        """The engine's part of a step. It runs no code of the user's, so any thread may call it."""
+        """The physics of a step. It runs no user code, so any thread may call it."""
 
     def outcome(self) -> BatchStep: ...
 
@@ -180,7 +180,7 @@ class Capabilities:
     # "shared" is one policy for all agents, and "any" is every mode and timed steps too. With
     # either it sees one agent's rows. With "whole" it is handed the team's joint vectors.
     teams: Literal["none", "shared", "any", "whole"] = "none"
-    needs_tasks: bool = False  # `check` suggests it only where a hidden task varies
+    needs_tasks: bool = False  # `check` suggests the algorithm only where a hidden task varies
     reads_tasks: bool = False  # its `spec.task` turns a task into a vector, for a critic or a loss
     hides_reward: bool = False  # it can adapt without the reward, if `spec.hides_reward` says so
     samples: bool = True  # False if a trained actor never draws its actions
@@ -188,7 +188,7 @@ class Capabilities:
     controls: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     aliases: Mapping[str, str] = field(default_factory=dict)  # other names of its options
 
-    # These rest on private methods of the built-in algorithms.
+    # Each of these needs a private method, which only built-in algorithms have.
     starts_from: Literal["nothing", "init", "skills"] = "nothing"  # by `_started_from`
     adapts_to_recorded: bool = False  # by `_adapt_to_recorded`
     learns_skills: bool = False  # `num_skills` of them, scored by `_travelled`

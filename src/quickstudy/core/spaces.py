@@ -1,4 +1,4 @@
-"""Spaces as hashable data, and the way between raw values and a network's vectors.
+"""Spaces as hashable data, and the conversions between raw values and a network's vectors.
 
 `xp` is NumPy or `jax.numpy`, so that one definition serves host and compiled environments.
 """
@@ -31,8 +31,8 @@ class Box:
     low: tuple[float, ...]
     high: tuple[float, ...]
     dtype: str
-    # The flat indices of the whole numbers among real values, such as an FMU's switches. No
-    # network depends on them, so a run that was stored without them still fits its simulator.
+    # The flat indices of integer entries in a float Box, such as an FMU's switches. They are not
+    # compared, so that a run which was stored without them still fits its simulator.
     whole: tuple[int, ...] = field(default=(), compare=False)
 
     @property
@@ -181,7 +181,7 @@ class Group:
 
 
 class Masked(Group):
-    """An environment's own observation, and then an action mask that it gave apart from that.
+    """An environment's own observation, followed by a mask from `info` or `action_masks()`.
 
     Networks obey this mask but do not read it, so the same weights serve with and without one.
     """
@@ -311,7 +311,7 @@ def mask_span(space: Space) -> tuple[int, int] | None:
 
 
 def without_bounds(space: Space) -> Space:
-    """The space with only what decides how a value reaches a network."""
+    """The space without its bounds, dtype and mask, to compare what a network would be given."""
     space = without_mask(space)
     if isinstance(space, Group):
         return Group(space.keys, tuple(map(without_bounds, space.members)))

@@ -32,12 +32,12 @@ _SYMBOL = (
 )
 _UNIT = re.compile(rf"[\[(][^\d\[(].*[\])]|(1/)?{_SYMBOL}([ /*·.-]\(?{_SYMBOL}\)?){{0,5}}")
 _AMOUNT = re.compile(r"[-+−~<>$€£]?[\d.,]*\d ?(.*)")
-_NAMELESS = re.compile(r"(Unnamed: \d+(\.\d+)?)?")  # as pandas reads and saves one again
+_NAMELESS = re.compile(r"(Unnamed: \d+(\.\d+)?)?")  # pandas' name for a nameless column
 _SUMMARY = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt|mean|average|avg|std ?(dev)?):?")
 
 
 class NoHeader(InputError):
-    """The text may be no table at all."""
+    """No header was found, so the text may not be a table."""
 
 
 class Row(NamedTuple):
@@ -88,7 +88,7 @@ class TableText:
         """The rows below the header, without footnotes. Each has a cell for every name."""
         _require_closed_quotes(self.name, self.text, self.delimiter)
         rows, names = list(self.body()), self.header.cells
-        _refuse_half_comments(self.name, self.header, rows)
+        _refuse_ambiguous_comments(self.name, self.header, rows)
         rows = _without_footnotes(self.header, rows)
         width = max((place + 1 for place, name in enumerate(names) if name), default=0)
         for line, cells, *_ in rows:
@@ -149,7 +149,7 @@ def _records(text: str, delimiter: str) -> Iterator[tuple[int, int, list[str]]]:
 
 
 def _rows(text: str, delimiter: str) -> Iterator[Row]:
-    """Without blank rows and ruled lines."""
+    """The rows with their cells stripped, without blank rows and ruled lines."""
     lines, previous = text.split("\n"), 0
     for line, last_line, cells in _records(text, delimiter):
         start, cells = lines[line - 1].lstrip(), [x.strip() for x in cells]
@@ -179,7 +179,7 @@ def _known_header(
                 if is_header((header := _uncommented(row)).cells):
                     return delimiter, header
                 if _is_mostly_numeric(row):
-                    break  # a header further down must not hide rows
+                    break  # the data has begun, and a header further down would drop it
     return None
 
 
@@ -283,7 +283,7 @@ def _has_hashed_label(header: Row, row: Row) -> bool:
     return bool(is_hashed) and (len(row.cells) == len(header.cells) > 1 or not row.is_comment)
 
 
-def _refuse_half_comments(name: object, header: Row, body: list[Row]) -> None:
+def _refuse_ambiguous_comments(name: object, header: Row, body: list[Row]) -> None:
     hashed = [x for x in body if _has_hashed_label(header, x)]
     if hashed and any(not x.is_comment and not _has_hashed_label(header, x) for x in body):
         raise InputError(
@@ -302,7 +302,7 @@ def _without_footnotes(header: Row, body: list[Row]) -> list[Row]:
 
 
 def _require_closed_quotes(name: object, text: str, delimiter: str) -> None:
-    """An open quote would take the rows below it into its cell."""
+    """Refuse an unclosed quote, which would swallow the rows below it into one cell."""
     lines = text.split("\n")
     for line, last_line, cells in _records(text, delimiter):
         if any("\n" in cell for cell in cells):

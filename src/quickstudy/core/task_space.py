@@ -1,4 +1,4 @@
-"""A task as a vector, which a critic or a loss may read. No `Percept` ever holds it."""
+"""The encoding of a task as a vector, for a critic or a loss. The actor never sees it."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
@@ -52,12 +52,12 @@ class Quantity:
 
 @dataclass(frozen=True)
 class Category:
-    """One of a few values, as a flag for each."""
+    """One of a few values, encoded one-hot."""
 
     name: str
     path: Path
     labels: tuple[Any, ...]
-    ids: tuple[int, ...]  # of the values, which a file may be unable to hold
+    ids: tuple[int, ...]  # each value's `task_id`, since JSON may be unable to hold the value
     shares: tuple[float, ...]
 
     @property
@@ -71,22 +71,25 @@ class Category:
 
 @dataclass(frozen=True)
 class TaskSpace:
-    """Its vectors hold the quantities, and then the categories."""
+    """The parts of a task's vector: the quantities, and then the categories."""
 
     quantities: tuple[Quantity, ...]
     categories: tuple[Category, ...]
 
     @classmethod
     def of(cls, examples: Sequence[Any], drawn: Mapping[str, Any]) -> "TaskSpace | None":
-        """None where a task is no vector of numbers. `drawn` has some keys' distributions."""
-        listed = [key for key, each in drawn.items() if each.kind == "choice"]
-        leaves = [dict(_leaves(task, (), listed)) for task in examples]
+        """Fit the encoding to sampled tasks, or give None if they cannot be encoded.
+
+        `drawn` has the distribution of each key of --vary.
+        """
+        choice_keys = [key for key, each in drawn.items() if each.kind == "choice"]
+        leaves = [dict(_leaves(task, (), choice_keys)) for task in examples]
         if not leaves[0] or any(each.keys() != leaves[0].keys() for each in leaves):
             return None
         parts: list[Quantity | Category | None] = []
         for path in leaves[0]:
             name, values = _name(path, leaves[0]), [each[path] for each in leaves]
-            if path[0] in listed:
+            if path[0] in choice_keys:
                 parts.append(_category(name, path, drawn[path[0]].arguments))
             elif all(isinstance(x, str | bool | None) for x in values):
                 parts.append(_category(name, path, values))
@@ -171,6 +174,7 @@ def spans(parts: Sequence[Quantity | Category]) -> list[slice]:
 
 
 def _leaves(value: Any, path: Path, whole: Sequence[str]) -> Iterator[tuple[Path, Any]]:
+    """The values inside nested dicts and records. The keys in `whole` are not taken apart."""
     if not (path and path[0] in whole):
         if dataclasses.is_dataclass(value):
             value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
@@ -183,7 +187,7 @@ def _leaves(value: Any, path: Path, whole: Sequence[str]) -> Iterator[tuple[Path
 
 
 def _name(path: Path, others: Mapping[Path, Any]) -> str:
-    """The fields of an environment's own task go by their own names, as in `adapt --task`."""
+    """A part's name. A field of the simulator's own task has no prefix, as in `adapt --task`."""
     is_own_field = path[0] == "task" and path[1:] and path[1:] not in others
     return ".".join(path[1:] if is_own_field else path)
 

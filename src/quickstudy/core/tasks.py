@@ -9,11 +9,11 @@ import numpy as np
 
 Task = Mapping[str, Any]
 
-UNKNOWN_TASK = 0  # in place of an id: it may have been any task, even a test task
+UNKNOWN_TASK = 0  # the id of an unidentified task, which may be a test task
 
-# Where conditions change inside an episode, the task holds their whole course under this key.
+# Where conditions change inside an episode, the task holds their schedule under this key.
 LATER = "later conditions"
-LATER_DRAWS = 15  # after these, the course begins again
+LATER_DRAWS = 15  # the length of a schedule, which then repeats
 _LONGEST_DESCRIPTION = 300
 
 
@@ -72,7 +72,7 @@ def _canonical(value: Any, depth: int) -> Any:
         return _canonical(array.tolist(), depth + 1)
     if isinstance(value, set | frozenset):
         return sorted(repr(_canonical(item, depth + 1)) for item in value)
-    # An object is its attributes, slots included. Its repr may leave some out.
+    # Identify an object by its attributes, slots included, since its repr may leave some out.
     state = None if callable(value) else object.__getstate__(value)
     return repr(value) if state is None else (type(value).__name__, _canonical(state, depth + 1))
 

@@ -22,14 +22,14 @@ if TYPE_CHECKING:  # a worker starts sooner without it
 T = TypeVar("T")
 
 AnyArray = Any  # of NumPy or of JAX, inside a shape: Float[AnyArray, "K E T"]
-Setter = Callable[[Any, Task], None]  # takes a task to an environment
+Setter = Callable[[Any, Task], None]  # applies a task's values to an environment
 Split = Literal["train", "validation", "test", "ood"]
 Metrics = dict[str, float]
 InfoShapes = tuple[tuple[str, tuple[int, ...]], ...]  # the `info` fields to record
 
 NO_SUCCESS_FLAG = -1
 SLOW_SECONDS = 0.25  # if starting an episode takes longer, checks play as few as they can
-FAILED: Mapping[str, Any] = MappingProxyType({})  # this very `info` marks a step that has failed
+FAILED: Mapping[str, Any] = MappingProxyType({})  # the `info` of a failed step; test with `is`
 
 
 @dataclass(frozen=True)
@@ -40,31 +40,31 @@ class Spec:
     action: ActionSpace
     horizon: int
     team: Team | None = None  # the spaces are then those of its joint vectors
-    # For an algorithm that declares `reads_tasks`, unless a task is no vector of numbers.
+    # Set for an algorithm that declares `reads_tasks`, if the tasks can be encoded as vectors.
     task: TaskSpace | None = None
     hides_reward: bool = False  # the actor must do without `percept.reward`
 
 
 class Plan(NamedTuple):
-    """What an algorithm will ask for, known before any work."""
+    """What an algorithm will ask of the sampler, known before training."""
 
-    tasks: int  # held at once
+    tasks: int  # sampled side by side
     episodes: int  # slots per task, in one collection
     stages: int  # of adaptation, as trained; 0 for a method that does not adapt
     memory_bytes: int = 0  # that the learner needs, stored rollouts included
     rows: int = 0  # per slot and iteration, if it collects by rows
-    trial: bool = False  # its stages are the episodes of one slot, whose memory runs through them
+    trial: bool = False  # the stages are one slot's episodes, with memory carried across them
     iterations: int = 200  # of the default budget
     replay_bytes: int = 0  # of a replay buffer, which only training needs
-    hindsight: bool = False  # it relabels goals, so its `Collect` also has `goals`
-    demonstrations: bool = False  # it needs some, so its `Collect` also has `demonstrations`
-    info: tuple[str, ...] = ()  # fields of `info` that its rollouts must have
-    rewarded: bool = True  # False if it ignores the reward, so that its last checkpoint is its best
-    rounds: int = 0  # episodes per slot and iteration, if that is not one more than its stages
-    warm_up_episodes: int = 0  # that its first iteration plays besides
-    frugal: bool = False  # it learns from few steps, so validations and the closing score are small
-    told_task: bool = False  # it is an oracle, whose observations must include the task
-    other_steps: int = 0  # that an iteration takes besides its whole episodes
+    hindsight: bool = False  # goals are relabelled, so `Collect` also has `goals`
+    demonstrations: bool = False  # if True, `Collect` also has `demonstrations`
+    info: tuple[str, ...] = ()  # fields of `info` that rollouts must record
+    rewarded: bool = True  # False if the reward is ignored; the last checkpoint is then the best
+    rounds: int = 0  # episodes per slot and iteration; 0 means `stages` + 1
+    warm_up_episodes: int = 0  # extra episodes in the first iteration
+    frugal: bool = False  # sample-efficient, so validations and the closing score are kept small
+    told_task: bool = False  # an oracle, whose observations must include the task
+    other_steps: int = 0  # steps of an iteration outside its whole episodes
     fewest_steps: int = 0  # of an iteration, which plays more episodes if they end early
 
 
@@ -80,7 +80,7 @@ class Percept(NamedTuple):
     obs: Shaped[AnyArray, "*rows obs"]
     reward: Float[AnyArray, "*rows"]  # of the previous step, also across the end of an episode
     first: Bool[AnyArray, "*rows"]  # `obs` begins an episode
-    action_mask: Bool[AnyArray, "*rows parts choices"] | None = None  # else it is in `obs`
+    action_mask: Bool[AnyArray, "*rows parts choices"] | None = None  # None: any mask is in `obs`
 
 
 class Step(NamedTuple):
@@ -146,7 +146,7 @@ class BatchStep(NamedTuple):
     reward: Float[AnyArray, " envs"]
     terminated: Bool[AnyArray, " envs"]
     diverged: Bool[AnyArray, " envs"]  # the physics failed, so the other fields mean nothing
-    truncated: Any = False  # a vector environment gives these two as well
+    truncated: Any = False  # only a vector environment sets this and `success`
     success: Any = NO_SUCCESS_FLAG
 
 
@@ -160,19 +160,21 @@ class Cost(NamedTuple):
 
     @property
     def fixed_seconds(self) -> float:
-        """Before the first step of a new instance."""
+        """The time to build and reset a new instance."""
         return self.build_seconds + self.reset_seconds
 
 
 @dataclass(frozen=True)
 class Traits:
-    """What trial episodes have shown of a host environment, and how it must therefore be run."""
+    """What probing has shown of a host simulator, which decides how it must be run."""
 
-    one_per_process: bool = False  # its instances share state
-    rebuilds: bool = False  # a task leaves a trace, so the next one needs a new instance
-    seeds_every_reset: bool = False  # a reset without a seed does not go on with the random stream
+    one_per_process: bool = False  # instances share global state
+    rebuilds: bool = False  # setting a task has lasting effects, so each needs a new instance
+    seeds_every_reset: bool = False  # an unseeded reset does not continue the random stream
     one_start: bool = False  # the seed changes nothing
-    worst_reward: float = 0.0  # of a step, or 0 if that is lower; a failure is charged by it
-    same_start: bool = False  # its first observation is always the same
-    scheduled: Sequence[int] = ()  # the observation's columns that always take the same course
-    remembers: bool = False  # an episode leaves a trace, so the next one needs a new instance
+    worst_reward: float = 0.0  # the lowest step reward, at most 0, which a failure is charged
+    same_start: bool = False  # the first observation is always the same
+    scheduled: Sequence[
+        int
+    ] = ()  # observation columns that follow the same series in every episode
+    remembers: bool = False  # state survives a reset, so each episode needs a new instance

@@ -16,9 +16,9 @@ from quickstudy.core.types import Split
 from quickstudy.plants.distributions import task_value
 from quickstudy.plants.keys.parameters import is_numeric, listed
 
-_MOST_CELLS = 200_000  # a run keeps the table
+_MOST_CELLS = 200_000  # since a run stores the table in its config.json
 _HELD_OUT_SHARE = 0.2  # for validation, and as much again for testing
-_CLOSE = 0.8  # the similarity at which a label counts as a misspelt key
+_MISSPELT_SIMILARITY = 0.8  # of a label to a key, by difflib's ratio
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class Conditions:
         return keys
 
     def _refuse_near_keys(self, keys: Collection[str], known: Iterable[str]) -> None:
-        """A misspelt key would become a label, and silently never vary."""
+        """Refuse a misspelt key, which would become a label and silently never vary."""
         unused = {name.lower(): name for name in known if name not in keys}
         unused = {name.rpartition(".")[2]: full for name, full in unused.items()} | unused
         for label in (name for name in self.columns if name not in keys):
@@ -119,12 +119,14 @@ def _finite(cell: Any) -> Any:
 
 
 def _nearest(label: str, known: Mapping[str, str], has_numbers: bool) -> str | None:
-    """People add a unit, as in `Mass (kg)`, `mass/kg` or `mass_kg`, or they mistype."""
+    """The key that a label may mean, with a typo or a unit as in `Mass (kg)` or `mass_kg`."""
     words = re.findall(r"[^\s_-]+", re.split(r"[(\[/,]| in ", label.lower())[0])
     guesses = [label.lower(), "_".join(words), "".join(words)]
     if has_numbers:
         guesses += ["_".join(words[:-1])] * (len(words) > 1 and len(words[-1]) <= 4)
         guesses += [name for name in known if sorted(name) == sorted(guesses[1])]
         for guess in guesses[:2]:
-            guesses += difflib.get_close_matches(guess, known, 1, _CLOSE) * (len(guess) > 2)
+            guesses += difflib.get_close_matches(guess, known, 1, _MISSPELT_SIMILARITY) * (
+                len(guess) > 2
+            )
     return next((known[guess] for guess in guesses if guess in known), None)

@@ -23,7 +23,7 @@ _UNREADABLE = (SyntaxError, ValueError, TypeError, RecursionError, MemoryError)
 
 @dataclass(frozen=True)
 class Distribution:
-    """`str` gives the text that `--vary` takes."""
+    """A distribution of a key's values. `str` gives the text that `--vary` takes."""
 
     kind: str
     arguments: tuple[Any, ...]
@@ -69,7 +69,7 @@ class Distribution:
         return all(value == self.arguments[0] for value in self.arguments)
 
     def around(self, key: str, nominal: Any) -> "Distribution":
-        """A `scale`, once the simulator's own value is known."""
+        """This `scale` distribution, applied to the simulator's own value of `key`."""
         nominal = np.array(nominal, float)
         if not (nominal.any() and np.isfinite(nominal).all()):
             raise InputError(

@@ -35,7 +35,7 @@ _BATCHED = (CompiledEnv, MujocoEnv)
 
 def make_family(recipe: Recipe) -> Family:
     family = _plain_family(recipe)
-    if not (family.backend == "host" and family.has_keys):  # only a user's own simulator has these
+    if not (family.backend == "host" and family.has_keys):  # not a user's Python simulator
         if recipe.multi_agent:
             raise InputError(f"{family.name} has one agent, so it takes no --multi-agent.")
         if recipe.discount_rate is not None:
@@ -112,12 +112,13 @@ def live_family(env: Any, trained: Recipe) -> HostFamily:
 def _batched_family(recipe: Recipe, env: CompiledEnv | MujocoEnv) -> Family:
     if isinstance(env, CompiledEnv):
         return CompiledFamily(recipe, env)
-    # The same names mean other ranges and scales elsewhere, so a run records ours.
+    # Other libraries use these names with other ranges and scales, so a run records the defaults.
     arguments = with_default_arguments(recipe.env, recipe.env_args)
     return MujocoFamily(dataclasses.replace(recipe, env_args=arguments), env)
 
 
 def _as_batched(source: Source, recipe: Recipe) -> Family | None:
+    """The family of a compiled, MuJoCo or vector environment. None for any other simulator."""
     if isinstance(source.creator, type):
         if issubclass(source.creator, VectorEnv):
             return VectorFamily(recipe, source)
@@ -131,16 +132,16 @@ def _as_batched(source: Source, recipe: Recipe) -> Family | None:
         return _batched_family(recipe, env)
 
     # Only calling a factory shows what it makes.
-    named, rng, for_lanes = source.signature[0], np.random.default_rng(0), dict[str, Any]()
+    named, rng, vector_args = source.signature[0], np.random.default_rng(0), dict[str, Any]()
     if "num_envs" in named:
         drawn = {key: x for key, x in recipe.vary.items() if key in named and x.kind != "scale"}
-        for_lanes = {"num_envs": 1} | {key: x.sample(rng) for key, x in drawn.items()}
+        vector_args = {"num_envs": 1} | {key: x.sample(rng) for key, x in drawn.items()}
     try:
-        env = source(**for_lanes | dict(recipe.env_args))
+        env = source(**vector_args | dict(recipe.env_args))
     except Exception:
-        return None  # it may need a varied argument; if not, the host family reports the error
+        return None  # the factory may need a varied argument; HostFamily reports other errors
     if isinstance(env, _BATCHED):
-        return _batched_family(recipe, source(**recipe.env_args) if for_lanes else env)
+        return _batched_family(recipe, source(**recipe.env_args) if vector_args else env)
     if hasattr(env, "close") and not is_kept(source, env):
         env.close()
     return VectorFamily(recipe, source) if isinstance(env, VectorEnv) else None

@@ -50,10 +50,10 @@ _period = partial(option, None, at_least=0, at_most=_MOST_STEPS)
 class Recipe:
     """`env` is a name, or from Python a class, a factory or a live environment.
 
-    An option that is None or False gives way to a run's own, and 0 turns one of `REAL_PLANT` off.
+    In `overlaid`, None or False keeps a stored run's value, and 0 turns a `REAL_PLANT` option off.
     """
 
-    env: Any = dataclasses.field(metadata={"derived": True})  # each command names it in its own way
+    env: Any = dataclasses.field(metadata={"derived": True})  # each command declares it itself
     env_args: Mapping[str, Any] = keyed_option(
         "KEY=VALUE", "a fixed value, for any key that --vary takes", parse_literal, flag="env_arg"
     )
@@ -153,14 +153,14 @@ class Recipe:
         }
         if top.env is not None:
             values |= {"env": top.env, "import_path": top.import_path}
-        if top.redraw_every is not None or top.drift is not None:  # either replaces both
+        if top.redraw_every is not None or top.drift is not None:  # the two exclude each other
             values |= {"redraw_every": None, "drift": None}
         for name, value in top.chosen().items():
             values[name] = {**values[name], **value} if isinstance(value, Mapping) else value
         return Recipe(**values)
 
     def pinned(self) -> "Recipe":
-        """With the name as a user gave it resolved: aliases, and paths from the current folder."""
+        """The recipe with an alias resolved and a file's path made absolute, ready to be stored."""
         if not isinstance(self.env, str):
             return self
         name, implied = ALIASES.get(self.env, (self.env, {}))
@@ -181,6 +181,7 @@ def values_of(given: Any) -> tuple[Any, ...]:
 
 
 def _imperfection(name: str, given: Any) -> Any:
+    """Parse and check --sensor-noise or --action-delay, which may be a distribution."""
     if isinstance(given, str):
         given = parse_distribution(given) if given[:1].isalpha() else parse_literal(given)
     if isinstance(given, Distribution) and given.kind in ("normal", "scale"):
@@ -255,11 +256,11 @@ class Variation:
             yield {**(next(rows) if rows else {}), **{key: x.sample(rng) for key, x in drawn}}
 
     def distinct_tasks(self, split: Split) -> int | None:
-        """The number of a split's units, unless more is drawn on top of them."""
+        """The number of a split's units, or None if --vary makes the tasks countless."""
         return len(self.units[split]) if split in self.units and not self.drawn else None
 
 
 def shuffled(tasks: Sequence[Task], rng: np.random.Generator) -> Iterator[Task]:
-    """Without replacement, and begun again once they are used up."""
+    """Yield the tasks in random order, and reshuffle whenever they are used up."""
     while True:
         yield from (tasks[index] for index in rng.permutation(len(tasks)))

@@ -15,7 +15,7 @@ from quickstudy.proof.comparison_results import Comparison
 from quickstudy.runs.configure import preset_for
 from quickstudy.runs.storage.config import Config, RunOptions, literals_to_json
 
-Flag = Sequence[str]  # with its values
+Flag = Sequence[str]  # a flag and then its values
 
 _LINE = 88
 _CONTROLS = ("blind", "oracle")
@@ -32,7 +32,7 @@ def python_objects(config: Config) -> list[str]:
 
 
 def train_command(run: str, config: Config, iterations: int) -> str:
-    """`iterations` stands in for a limit of minutes, which would not repeat."""
+    """The command that repeats a run. `iterations` replaces --minutes, which is not repeatable."""
     budget = {"iterations": iterations} if config.budget.minutes and iterations else None
     changed = _changed_options(config)
     if all(map(_has_flag, changed.values())):
@@ -53,7 +53,7 @@ def train_command(run: str, config: Config, iterations: int) -> str:
 
 
 def compare_command(comparison: Comparison, configs: Mapping[str, Config]) -> str:
-    """`configs` has one run of each method, by its name."""
+    """The command that repeats a comparison. `configs` has one run of each method, by name."""
     roles = {method.name: method.role for method in comparison.methods}
     named = [each.algorithm for name, each in configs.items() if roles.get(name) == "method"]
     recipe = dataclasses.replace(next(iter(configs.values())).recipe, reveal_task=False)
@@ -73,12 +73,12 @@ def compare_command(comparison: Comparison, configs: Mapping[str, Config]) -> st
     flags += _flags({"stages": min(last)} if len(last) == 1 else {})
     for name, config in configs.items():
         changed = _changed_options(config)
-        # A control takes over the changes of the entry whose algorithm it shares.
-        kin = [
+        # A control inherits --set from the method with its algorithm, so list only its own changes.
+        peers = [
             x for x in configs if x not in _CONTROLS and configs[x].algorithm == config.algorithm
         ]
-        if name in _CONTROLS and kin:
-            own, theirs = _settings(config), _settings(configs[kin[0]])
+        if name in _CONTROLS and peers:
+            own, theirs = _settings(config), _settings(configs[peers[0]])
             changed = {key: value for key, value in own.items() if value != theirs.get(key)}
         changed |= {"init": config.inputs.init, "reset_std": config.inputs.reset_std or None}
         texts = {f"{name}.{flag(key)[2:]}": _text(x) for key, x in changed.items() if x is not None}

@@ -62,7 +62,7 @@ def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
 
 
 def load_checkpoint(path: Path, template: Any) -> Checkpoint:
-    """`template` is a fresh state, which gives the structure."""
+    """Read a checkpoint into the structure of `template`, a freshly initialized state."""
 
     def damaged(problem: object) -> InputError:
         return InputError(
@@ -101,7 +101,7 @@ def load_checkpoint(path: Path, template: Any) -> Checkpoint:
 
 
 def _with_all_columns_read(state: Any) -> Any:
-    """Before format 3 a controller read its constant columns too, and it must act as it did."""
+    """Before format 3 a normalizer did not zero constant columns. Keep that for old runs."""
 
     def is_normalizer(node: Any) -> bool:
         return isinstance(node, Normalizer)
@@ -113,9 +113,9 @@ def _with_all_columns_read(state: Any) -> Any:
 
 
 def _migrated(name: str, expected: Container[str]) -> str:
-    """The state decides which renamings apply, as a user's own fields may have the old names.
+    """An array's name in today's state. A renaming applies only if it gives an `expected` name.
 
-    The run's format version could not: a resumed run has checkpoints of both formats.
+    A user's own fields may have the old names, and a resumed run has checkpoints of both formats.
     """
     names = [name]
     for old, new in _RENAMED.items():
@@ -150,16 +150,16 @@ def without_rows(state: Any) -> Any:
 class ReplayFiles:
     """A replay buffer on disk, as numbered segments that each hold some rows of every ring.
 
-    A save writes only the newest segment, and one whose rows have all been overwritten is deleted.
-    Where two hold the same row, as after a resume from an earlier point, the later one counts.
+    A save rewrites only the newest, open segment. A segment whose rows have all been overwritten in
+    the buffer is deleted. If two hold the same row, as after a resume, the later segment wins.
     """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._stops: dict[int, np.ndarray] = {}  # of each segment on disk, by its number
+        self._stops: dict[int, np.ndarray] = {}  # each ring's last row + 1, by segment
         self._number = 0  # of the open segment
-        self._starts: np.ndarray | int = 0  # of the open segment
-        self._saved: np.ndarray | int = 0
+        self._starts: np.ndarray | int = 0  # each ring's first row in the open segment
+        self._saved: np.ndarray | int = 0  # each ring's count of rows at the last save
 
     def load(self, state: Any) -> Any:
         """Fill the buffer of a state that was read from the last checkpoint."""
@@ -187,7 +187,7 @@ class ReplayFiles:
         return state
 
     def save(self, replay: Replay) -> None:
-        """Write the new rows, before the checkpoint that counts on them."""
+        """Write the new rows, before the checkpoint that refers to them."""
         if (replay.written == self._saved).all():
             return
         # Rewriting the open segment would drop rows that the checkpoint on disk still needs.

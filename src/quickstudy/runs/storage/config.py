@@ -63,7 +63,7 @@ class Progress:
     failures: int = 0
     best_return: float | None = None
     stopped_early: bool = False  # the algorithm has said that more training would not help
-    # What --minutes counts besides training: starting, closing, and a remainder too short to use.
+    # Time that --minutes counts besides training: start-up, closing, and any unusable remainder.
     overhead_seconds: float = 0.0
 
     @property
@@ -95,7 +95,7 @@ class Budget:
         return max(used / limit for used, limit in zip(spent, limits, strict=True) if limit)
 
     def seconds_left(self, progress: Progress, iterations: float, steps: float) -> float:
-        """At so many `iterations` and `steps` a second."""
+        """The time to the first limit, at a rate of `iterations` and `steps` per second."""
         spent = (progress.iteration, progress.env_steps, progress.minutes)
         limits = (self.iterations, self.steps, self.minutes)
         triples = zip(spent, limits, (iterations, steps, 1 / 60), strict=True)
@@ -129,7 +129,7 @@ class Inputs:
             raise InputError("--reset-std needs --init.")
 
     def recordable(self) -> "Inputs":
-        """A Python object is recorded as empty text: it was given, and cannot be found again."""
+        """The inputs with absolute paths. A Python object, which has none, becomes empty text."""
 
         def path(source: Any) -> str | None:
             if isinstance(source, str | os.PathLike):
@@ -159,7 +159,7 @@ class RunOptions:
     def resolved(self, plan: Plan, horizon: int) -> "RunOptions":
         every, tasks = 20, 2 * plan.tasks
         if plan.rows:
-            # A validation ends the episodes under way on host environments, so it waits for ten.
+            # Validating cuts off a host simulator's running episodes, so let ten finish between.
             every = max(every, math.ceil(10 * horizon / plan.rows))
             tasks = plan.tasks * math.ceil(10 / plan.tasks)
         if plan.frugal:
@@ -173,7 +173,7 @@ class RunOptions:
 
 @dataclass(frozen=True)
 class Adaptation:
-    """What `adapt` did to make this run. `task` is None if that was to a live environment."""
+    """What `adapt` did to make this run. `task` is None if it adapted to a live environment."""
 
     task: Mapping[str, Any] | None
     stages: int
@@ -194,7 +194,7 @@ class Config:
     algorithm_import_path: str | None = None
     inputs: Inputs = field(default_factory=Inputs)
     traits: Traits = field(default_factory=Traits)
-    preset: str | None = None  # its name
+    preset: str | None = None  # the preset's name
     trained_on: Mapping[str, str] = field(default_factory=dict)  # each key's range, for exports
     without_effect: tuple[str, ...] = ()  # keys that changed no trial episode
 

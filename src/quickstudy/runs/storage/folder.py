@@ -88,7 +88,7 @@ class RunFolder:
         return load_checkpoint(self._checkpoint(name), template)
 
     def save(self, name: str, checkpoint: Checkpoint) -> None:
-        """The replay buffer is kept for the last alone, which is where a resume goes on from."""
+        """Only the checkpoint "last" gets the replay buffer, since a resume starts from there."""
         replay = replay_in(checkpoint.state) if name == "last" else None
         if replay is not None:
             self.replay.save(replay)
@@ -155,7 +155,7 @@ class RunFolder:
 
 
 def default_folder(algorithm: str, env: str) -> Path:
-    """The process id keeps apart commands that start in the same second."""
+    """A new run's folder. The process id separates commands that start in the same second."""
     names = [name.rpartition(":")[2] for name in (algorithm, env)]
     parts = [*names, time.strftime("%Y%m%d-%H%M%S"), os.environ.get("SLURM_JOB_ID"), os.getpid()]
     return Path("runs") / re.sub(r"[^\w.-]+", "-", "-".join(str(part) for part in parts if part))

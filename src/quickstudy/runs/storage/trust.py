@@ -1,4 +1,4 @@
-"""Remember which code this user has named, so that a stranger's run cannot run any unasked."""
+"""Remember which code this user has named, so that a stranger's run cannot execute other code."""
 
 import contextlib
 import hashlib
@@ -17,7 +17,7 @@ from quickstudy.runs.storage.config import literals_to_json, recipe_to_json
 
 
 class NamedCode(NamedTuple):
-    """A path with its arguments. The file's content is no part of it, so edits keep the trust."""
+    """A reference to code, with its arguments. Editing the file does not revoke the trust."""
 
     name: str
     import_path: str | None
@@ -25,7 +25,7 @@ class NamedCode(NamedTuple):
 
 
 def environment_code(recipe: Recipe, task: Mapping[str, Any] | None = None) -> NamedCode | None:
-    """None where only an installed, registered environment would be built."""
+    """The code that a recipe would run. None if it only builds a registered environment."""
     written = recipe_to_json(recipe)
     arguments = {part: written[part] for part in ("env_args", "vary", "vary_ood")}
     arguments["task"] = literals_to_json(task or {})
