@@ -1,5 +1,5 @@
-"""A team as one environment to the sampler: all that its agents see is one vector, and so is all
-that they do. A row is a moment at which some of them decide.
+"""A multi-agent environment as the sampler sees it: one joint observation vector, and one joint
+action vector. A row is a moment at which some of the agents decide.
 
 A seat is what a policy acts for: an agent, or under central control all agents together.
 The vector holds each seat's observation, then each seat's `Signals`, then each agent's `Account`.
@@ -32,15 +32,15 @@ Timing = Literal["together", "turns", "events"]
 
 
 class Signals(NamedTuple):
-    """A seat's state. Its last decision closes when it next acts, or it or the episode ends."""
+    """A seat's state. A decision lasts until the seat acts again, or it or the episode ends."""
 
     acts: Any
-    first: Any  # it has made no decision in this episode
-    open: Any  # its last decision was still running during the step that led here
+    first: Any  # the seat has made no decision in this episode
+    open: Any  # the last decision was still running during the step that led here
     terminated: Any
     truncated: Any
-    reward: Any  # since its last decision, and discounted back to that
-    duration: Any  # since its last decision
+    reward: Any  # since the last decision, and discounted back to it
+    duration: Any  # since the last decision
 
 
 class Account(NamedTuple):
@@ -48,7 +48,7 @@ class Account(NamedTuple):
 
     reward: Any
     discounted: Any  # back to the start of the episode
-    steps: Any  # 1 if it acted
+    steps: Any  # 1 if the agent acted
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ class Team:
         return int(joint.item(own.start)) + space.starts[0]
 
     def central_observation(self, flat: Sequence[np.ndarray | None]) -> np.ndarray:
-        """From each agent's flat observation. An absent one shows zeros, and has one action."""
+        """Join the agents' flat observations. An absent agent gives zeros, and one legal action."""
         pairs = list(zip(self.agents, flat, strict=True))
         parts = [np.zeros(agent.observation.size) if x is None else x for agent, x in pairs]
         parts.append(np.array([x is not None for x in flat]))

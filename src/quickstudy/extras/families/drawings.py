@@ -1,4 +1,4 @@
-"""Where an agent went, on the built-in 2D families and with each of its skills."""
+"""The report's drawings of an agent's paths, on the built-in 2D families and for each skill."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -28,7 +28,7 @@ SIDE = 200  # of a drawing
 
 _MOST_TASKS, _EPISODES, _MOST_POINTS, _MOST_SKILLS = 8, 3, 200, 16
 # These families' observations begin with the position. A subclass's need not.
-_FLAT = (Navigation, PointGoal, Rover, Maze, Gather)
+_PLANAR_FAMILIES = (Navigation, PointGoal, Rover, Maze, Gather)
 _GROUND, _WALL, _MAZE_END = (
     np.array([(left, low), (right, low), (right, high), (left, high)])
     for (left, low), (right, high) in (Maze.ground, Maze.wall, Maze.end)
@@ -51,7 +51,7 @@ class Trails:
         self._episodes = _EPISODES if family.varies else _MOST_TASKS
 
     def keep(self, stage: int, rollout: Rollout, episode: int) -> None:
-        if self.kind not in _FLAT:
+        if self.kind not in _PLANAR_FAMILIES:
             return
         kept, (tasks, slots) = self.stages.setdefault(stage, []), rollout.valid.shape[:2]
         for task in range(min(tasks, _MOST_TASKS - len(kept))):
@@ -59,8 +59,8 @@ class Trails:
             kept.append([_trail(rollout, (task, slot), episode) for slot in shown])
 
 
-def task_drawings(trails: Trails, tasks: Sequence[Task]) -> list[Element]:
-    """A drawing for each of the first tasks, to one scale, of the first stage and the last."""
+def _task_drawings(trails: Trails, tasks: Sequence[Task]) -> list[Element]:
+    """A drawing for each of the first tasks, with the paths before and after adaptation."""
     after = trails.stages[max(trails.stages)][:_MOST_TASKS]
     before = trails.stages[0][:_MOST_TASKS] if len(trails.stages) > 1 else [[] for _ in after]
     goals = [np.reshape(task.get("goal", ()), (-1, 2)) for task in tasks[: len(after)]]
@@ -92,7 +92,7 @@ def trajectories(trails: Trails, tasks: Sequence[Task]) -> Parts:
     if len(trails.stages) > 1:
         names = [("before adapting", ORANGE), ("after adapting", BLUE)]
     names.append(("start", GREY))
-    drawings = task_drawings(trails, tasks)
+    drawings = _task_drawings(trails, tasks)
     if trails.kind is Gather:
         names += [("an apple taken", GREEN), ("a bomb hit", RED)]
         titles = [f"Episode {number + 1}" for number in range(len(drawings))]
@@ -116,7 +116,7 @@ def skill_trajectories(paths: list[list[np.ndarray]]) -> Parts:
     if (coordinates := paths[0][0].shape[1]) == 1:
         plot = Plot("step", "position")
         for places, colour in coloured:
-            plot.line(_thinned(np.arange(len(places))), _thinned(places[:, 0]), colour, 1.2)
+            plot.line(_subsampled(np.arange(len(places))), _subsampled(places[:, 0]), colour, 1.2)
         drawing = plot.svg()
     else:
         view = _View([places[:, :2] for places, _ in coloured])
@@ -135,7 +135,7 @@ class _View:
         self._centre, self.width = (low + high) / 2, 1.12 * float((high - low).max()) or 1.0
 
     def path(self, places: np.ndarray, colour: str, opacity: float) -> Element:
-        x, y = self._at(_thinned(places)).T
+        x, y = self._at(_subsampled(places)).T
         return polyline(x, y, colour, 1.2, opacity=opacity)
 
     def outline(self, corners: np.ndarray, **style: Any) -> Element:
@@ -159,5 +159,5 @@ def _trail(rollout: Rollout, slot: tuple[int, int], episode: int) -> Trail:
     return Trail(np.concatenate(places), rollout.reward[slot][rows])
 
 
-def _thinned(rows: np.ndarray) -> np.ndarray:
+def _subsampled(rows: np.ndarray) -> np.ndarray:
     return rows[np.linspace(0, len(rows) - 1, min(len(rows), _MOST_POINTS)).round().astype(int)]

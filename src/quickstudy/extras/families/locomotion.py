@@ -21,7 +21,7 @@ class Actuated(MujocoEnv):
 
 
 class Cheetah(Actuated):
-    """Runs forward. Its subclasses change what speed is worth."""
+    """Runs forward. Subclasses override `progress`, the reward for speed."""
 
     model_file = _MODELS / "half_cheetah.xml"
     position_noise = velocity_noise = 0.1
@@ -57,7 +57,7 @@ class CheetahVel(Cheetah):
 
 
 class Ant(Actuated):
-    """Runs along x, and must not fall or jump. Its subclasses change what counts as progress."""
+    """Runs along x, and must not fall or jump. Subclasses override `progress`."""
 
     model_file = _MODELS / "ant.xml"
     position_noise = velocity_noise = 0.1
@@ -101,7 +101,9 @@ class AntVel(Ant):
         return {"velocity": rng.uniform(0, self.max_speed)}
 
     def progress(self, task: Task, position: np.ndarray, speed: np.ndarray) -> np.ndarray:
-        return 1 - np.abs(speed - task["velocity"])  # the offset keeps falling from paying
+        return 1 - np.abs(
+            speed - task["velocity"]
+        )  # the offset keeps an early fall from paying off
 
 
 class AntPos(Ant):

@@ -41,7 +41,7 @@ class _Reaching(Actuated):
 
 
 class Reacher2(_Reaching):
-    """A level arm, long enough for the farthest goal."""
+    """A planar arm, long enough for the farthest goal."""
 
     model_file = "arm.xml"
     links, tolerance = 2, 0.06
@@ -83,7 +83,7 @@ class Wheeled(_Reaching):
 
 
 class AntGoal(_Reaching):
-    """Gymnasium's ant. A fall would end the costs, so it does not end the episode."""
+    """Gymnasium's ant. A fall does not end the episode, or falling would avoid the step costs."""
 
     model_file = Ant.model_file
     tolerance = 0.03

@@ -16,7 +16,7 @@ from quickstudy.core.tasks import Task
 from quickstudy.plants.adapters.compiled import CompiledEnv
 
 _TOP_SPEED = 0.1  # in a step, along each axis
-_DRAG = 0.1  # the share of the velocity that a step takes off
+_DRAG = 0.1  # the share of the velocity that is lost in a step
 
 Outcome = tuple[Any, Array, Array, Array, dict[str, Array]]
 

@@ -99,7 +99,7 @@ class BitFlip(CompiledEnv):
         # Without the barrier XLA copies the generator into each use, and compiles far longer.
         drawn = jax.lax.optimization_barrier(jax.random.bits(key, (2, self.horizon)))
         bits, goal = (drawn >> 31).astype(jnp.int8)
-        goal = goal.at[0].set(goal[0] ^ (bits == goal).all())  # so that it is never met already
+        goal = goal.at[0].set(goal[0] ^ (bits == goal).all())  # the goal never equals the start
         state = _observation(bits, goal)
         return state, state
 
