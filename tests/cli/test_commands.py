@@ -184,17 +184,11 @@ def test_help(cli, command):
     assert ("--anneal-iterations" in result.out) == ("reptile" in command)
 
 
-@pytest.mark.parametrize(
-    ("command", "refused"),
-    [
-        ("study", "--reveal-task --ray --device --multi-agent --discount-rate"),
-        ("compare", "--reveal-task"),
-    ],
-)
-def test_help_leaves_out_the_flags_that_a_command_refuses(cli, command, refused):
-    text = cli(command, "--help").out
-    assert "--vary" in text and not [flag for flag in refused.split() if flag in text]
-    assert "--reveal-task" not in cli(command, "--reveal-tsk").err
+def test_the_help_of_study_leaves_out_the_flags_that_it_refuses(cli):
+    text = cli("study --help").out
+    refused = ("--reveal-task", "--ray", "--device", "--multi-agent", "--discount-rate")
+    assert "--vary" in text and not [flag for flag in refused if flag in text]
+    assert "--reveal-task" not in cli("study --reveal-tsk").err
 
 
 def test_tesp_takes_the_flags_of_its_pytorch_port(cli):

@@ -94,7 +94,6 @@ def _parser() -> Parser:
     add_proof_options(parser)
     add_input_options(parser, init=False)
     add_environment_options(parser)
-    parser.hide(["reveal_task"])
     return parser
 
 
