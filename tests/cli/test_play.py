@@ -11,7 +11,6 @@ from PIL import Image
 
 import quickstudy as qs
 from quickstudy.extras.play import montage, mujoco_scene, scene
-from quickstudy.extras.play import montage as window
 from quickstudy.extras.play.episodes import Film
 from quickstudy.sampling import process
 
@@ -177,7 +176,7 @@ def test_bad_input(cli, monkeypatch, no_sampling, options, message):
     Path("folder.gif").mkdir()
     Path("file").touch()
     monkeypatch.delenv("SDL_VIDEODRIVER", raising=False)
-    monkeypatch.setattr(window, "has_display", lambda: False)
+    monkeypatch.setattr(montage, "has_display", lambda: False)
     status, _, err = cli("play", PPO, options)
     assert status == 2 and message in err
 
@@ -187,6 +186,8 @@ def test_bad_input(cli, monkeypatch, no_sampling, options, message):
 )
 def test_a_missing_package_gives_the_install_line(cli, monkeypatch, module, options):
     monkeypatch.setitem(sys.modules, module, None)
+    for name in ("cli.play_command", "extras.play.scene"):  # the command must load without Pillow
+        monkeypatch.delitem(sys.modules, f"quickstudy.{name}", raising=False)
     status, _, err = cli("play", PPO, options)
     assert status == 2 and 'pip install ".[play]"' in err
 
@@ -224,8 +225,8 @@ def test_a_long_episode_is_thinned_evenly(most_bytes):
 
 def test_the_window_shows_the_video_and_closes(cli, monkeypatch):
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
-    monkeypatch.setattr(window, "HOLD_SECONDS", 0)
-    pygame, shown, keys = window.require_display(), [], {}
+    monkeypatch.setattr(montage, "HOLD_SECONDS", 0)
+    pygame, shown, keys = montage.require_display(), [], {}
 
     def flip():
         shown.append(pygame.surfarray.array3d(pygame.display.get_surface()).swapaxes(0, 1))
