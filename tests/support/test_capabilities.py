@@ -13,7 +13,7 @@ from sizes import small_options
 from team_simulators import Echo
 
 import quickstudy as qs
-from quickstudy.extras.demos.adapting import adapted_state
+from quickstudy.extras.demos.fitting import adapted_state
 from quickstudy.learning.registry import (
     ALGORITHMS,
     algorithm_class,

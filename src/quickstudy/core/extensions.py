@@ -10,7 +10,7 @@ from typing import Any
 
 EXTENSIONS = {
     "extras.cluster.backend": ("RayBackend", "check_address", "connect"),
-    "extras.demos.adapting": ("adapted_state", "demonstrated_steps"),
+    "extras.demos.fitting": ("adapted_state", "demonstrated_steps"),
     "extras.families.drawings": ("Trails", "skill_trajectories", "trajectories"),
     "extras.meta_world.family": ("MetaWorldFamily",),
     "extras.meta_world.scores": ("meta_world_scores",),

@@ -10,43 +10,36 @@ import pyarrow.compute as pc
 import pyarrow.parquet
 
 from quickstudy.core.errors import InputError
-from quickstudy.extras.demos.episodes import (
-    Demonstrations,
-    Episode,
-    damage_reported,
-    require_within_limit,
-)
-from quickstudy.extras.demos.minari_episodes import minari_episode
-from quickstudy.extras.demos.rllib import REFUSAL, Unpacker, is_packed, rllib_episodes
+from quickstudy.extras.demos.episodes import Demonstrations, Episode, SizeBudget, damage_reported
+from quickstudy.extras.demos.hdf5_file import MINARI_KEYS, minari_episode
+from quickstudy.extras.demos.rllib import PICKLE_REFUSAL, Unpacker, is_packed, rllib_episodes
 from quickstudy.extras.demos.roles import Columns, find_roles, natural_order
 from quickstudy.extras.demos.steps import ArrayTable, split_episodes
 
-_LZ4_AND_ZSTD_MARKS = (0x184D2204, 0xFD2FB528)
-_MINARI_COLUMNS = ("observations", "actions", "rewards", "terminations")
-_EPISODES = ["item"]  # Ray's name for a column of bare values
+_LZ4_AND_ZSTD_MAGIC = (0x184D2204, 0xFD2FB528)
+_EPISODE_SCHEMA = ["item"]  # Ray's name for the one column of RLlib's serialized episodes
 
 
 def read_minari_tables(name: str, data: Path, columns: Columns) -> list[Episode]:
-    """A folder for each episode. In its last row, all but the observation is padding."""
+    """Each episode has a folder and a table, whose last row is padding but for the observation."""
     files = [x for x in data.glob("*/part-*") if x.parent.name.isdecimal()]
     files.sort(key=natural_order)
-    episodes: list[Episode] = []
-    image_sizes: list[int] = []
+    episodes, images = [], SizeBudget(name)
     with damage_reported(name, "Minari dataset"):
         for file, table in zip(files, _read_tables(name, files), strict=True):
-            own, arrays = table.select(_MINARI_COLUMNS), {}
+            own, arrays = table.select(MINARI_KEYS), {}
             for path, (_, values) in _leaves(own.schema, own.columns):
                 is_list = pa.types.is_fixed_size_list(values.type)
                 array = (values.flatten() if is_list else values).to_numpy(zero_copy_only=False)
                 array = array.reshape(len(values), -1) if is_list else array
                 arrays[path] = array if path.startswith("observations") else array[:-1]
             place = f"{name}, episode {file.parent.name}"
-            episodes.append(minari_episode(place, arrays, columns, image_sizes))
+            episodes.append(minari_episode(place, arrays, columns, images))
     return episodes
 
 
 def read_imitation_tables(name: str, folder: Path) -> list[Episode]:
-    """A row for each episode. Its `infos` are pickles in JSON, and are left alone."""
+    """Each row is an episode. The `infos` column holds pickles in JSON, and is not read."""
     episodes = []
     with damage_reported(name, "imitation dataset"):
         for table in _read_tables(name, sorted(folder.glob("*.arrow"), key=natural_order)):
@@ -58,7 +51,7 @@ def read_imitation_tables(name: str, folder: Path) -> list[Episode]:
 
 
 def _read_tables(name: str, files: list[Path]) -> Iterator[Any]:
-    total = 0.0
+    budget = SizeBudget(name)
     for file in files:
         with file.open("rb") as stream:
             start = stream.read(6)
@@ -66,14 +59,11 @@ def _read_tables(name: str, files: list[Path]) -> Iterator[Any]:
             parquet = pyarrow.parquet.ParquetFile(file)
             groups = map(parquet.metadata.row_group, range(parquet.metadata.num_row_groups))
             values = (x.column(i).num_values for x in groups for i in range(x.num_columns))
-            total += max(8 * sum(values), file.stat().st_size)
-            require_within_limit(name, total)
+            budget.add(max(8 * sum(values), file.stat().st_size))
             yield parquet.read()
         else:
-            require_within_limit(name, total + file.stat().st_size)
-            content = file.read_bytes()
-            total += len(content) + _unpacked_bytes(content)
-            require_within_limit(name, total)
+            budget.add(file.stat().st_size)
+            budget.add(_unpacked_bytes(content := file.read_bytes()))
             reader = pa.ipc.open_file if start == b"ARROW1" else pa.ipc.open_stream
             yield reader(pa.py_buffer(content)).read_all()
 
@@ -81,19 +71,17 @@ def _read_tables(name: str, files: list[Path]) -> Iterator[Any]:
 def _unpacked_bytes(content: bytes) -> float:
     """Arrow aligns a compressed buffer to 8 bytes, and puts its unpacked length before it."""
     words = np.frombuffer(content, "<u8", len(content) // 8)
-    lengths = words[:-1][np.isin(words[1:] & 0xFFFFFFFF, _LZ4_AND_ZSTD_MARKS)]
-    return float(lengths[lengths < 2**44].sum())  # a larger one is data that looks like a mark
+    lengths = words[:-1][np.isin(words[1:] & 0xFFFFFFFF, _LZ4_AND_ZSTD_MAGIC)]
+    return float(lengths[lengths < 2**44].sum())  # larger values are data that resembles the magic
 
 
 def is_rllib_part(path: Path) -> bool:
-    """Whether it is one of RLlib's files, whose episodes run on from one into the next."""
-    if path.suffix.lower() != ".parquet":
-        return False
+    """Whether RLlib wrote this Parquet file, so that its episodes may continue in the next."""
     try:
         names = pyarrow.parquet.read_schema(path).names
     except (pa.ArrowException, ValueError):
-        return False  # reading it will say what it is
-    return "eps_id" in names or names == _EPISODES
+        return False  # read_file reports the damage
+    return "eps_id" in names or names == _EPISODE_SCHEMA
 
 
 def read_parquet(name: str, files: list[Path], columns: Columns) -> Demonstrations:
@@ -101,7 +89,7 @@ def read_parquet(name: str, files: list[Path], columns: Columns) -> Demonstratio
         tables = [table for table in _read_tables(name, files) if table.num_rows]
         if not tables:
             return Demonstrations(name, "parquet", [])
-        if tables[0].schema.names == _EPISODES:
+        if tables[0].schema.names == _EPISODE_SCHEMA:
             if _is_pickled(tables[0].schema.field(0)):
                 raise InputError(
                     f"{name} holds its episodes as pickles. Loading one can run any code, so "
@@ -145,7 +133,7 @@ def _require_one_agent(name: str, parts: list[dict[str, tuple[Any, Any]]]) -> No
 def _array(what: str, field: Any, values: Any, unpacker: Unpacker) -> np.ndarray:
     """[rows, ...], with NaN for a row that is null."""
     if _is_pickled(field):
-        raise InputError(f"{what} {REFUSAL}")
+        raise InputError(f"{what} {PICKLE_REFUSAL}")
     if is_packed(values[0].as_py()):
         return np.stack([unpacker.array(text) for text in values.to_pylist()])
     if not pa.types.is_nested(values.type):

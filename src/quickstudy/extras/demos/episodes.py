@@ -1,4 +1,4 @@
-"""What every reader of demonstrations gives, and the checks that they all share."""
+"""The episodes that every reader of demonstrations returns, and the checks that readers share."""
 
 import re
 import warnings
@@ -12,14 +12,14 @@ from quickstudy.core.errors import InputError, QuickstudyWarning, import_extra
 from quickstudy.core.tasks import UNKNOWN_TASK
 from quickstudy.extras.demos.roles import Columns, Roles, picked
 
-TASK_KEY = "quickstudy_task"  # notes an episode's task, which a run then counts as seen
+TASK_KEY = "quickstudy_task"  # an episode's task id, which a run counts as seen in training
 LARGEST_BYTES = 2 << 30
 PICKLE_ADVICE = (
     "Loading one can run any code, so quickstudy never does. If you trust it, load it yourself "
     "and save it with numpy.savez(file, observations=..., actions=..., rewards=..., dones=...)."
 )
 
-# A Dict's or a Tuple's members go by their paths, such as "arm/angles" or "0".
+# The members of a Dict or a Tuple are keyed by path, such as "arm/angles" or "0".
 Observations = np.ndarray | Mapping[str, np.ndarray]
 
 
@@ -29,20 +29,20 @@ class Episode(NamedTuple):
     observations: Observations  # T rows, or T + 1 with the last one
     actions: np.ndarray
     rewards: np.ndarray | None = None
-    terminated: bool | None = None  # False if it was cut short; None if nothing says which
+    terminated: bool | None = None  # False if truncated; None if the file does not say
 
 
 class Demonstrations(NamedTuple):
     name: str
     format: str
     episodes: list[Episode]
-    ordered: bool = True  # False if the order of the observations' members means nothing
-    roles: Roles | None = None  # where columns were found by their names
+    ordered: bool = True  # False if the format does not keep the order of observation members
+    roles: Roles | None = None  # for formats whose columns are found by name
 
     def summary(self) -> dict[str, Any]:
         first, lengths = self.episodes[0], [len(each.actions) for each in self.episodes]
-        paid = [each.rewards for each in self.episodes if each.rewards is not None]
-        returns = [float(x.sum(dtype=np.float64)) for x in paid if len(paid) == len(lengths)]
+        rewards = [each.rewards for each in self.episodes if each.rewards is not None]
+        returns = [float(x.sum(dtype=np.float64)) for x in rewards if len(rewards) == len(lengths)]
         return {
             "format": self.format,
             "episodes": len(lengths),
@@ -72,8 +72,14 @@ def rows_of(observations: Observations, rows: Any) -> Observations:
 
 
 def with_last(observations: Observations, successors: Observations) -> Observations:
-    """The last of `successors` is the observation that the episode ended on."""
+    """Append the episode's final observation, which is the last row of `successors`."""
     return each_member(lambda x, y: np.concatenate([x, y[-1:]]), observations, successors)
+
+
+def ending_flags(episode: Episode) -> tuple[np.ndarray, np.ndarray]:
+    """Terminated and truncated, for each step."""
+    last = np.arange(len(episode.actions)) == len(episode.actions) - 1
+    return last & bool(episode.terminated), last & (not episode.terminated)
 
 
 def observation_bytes(episodes: Iterable[Episode]) -> int:
@@ -84,7 +90,7 @@ def shapes_of(observations: Observations) -> dict[str, tuple[int, ...]]:
     return {key: x.shape[1:] for key, x in members(observations).items()}
 
 
-class _Marked(Episode):
+class _TaskEpisode(Episode):
     """An episode with its task's id. The id is no field, so an episode still unpacks into four."""
 
     task: int = UNKNOWN_TASK
@@ -93,13 +99,13 @@ class _Marked(Episode):
 def on_task(episode: Episode, task: int | None) -> Episode:
     if task is None:
         return episode
-    marked = _Marked(*episode)
-    marked.task = task
-    return marked
+    tagged = _TaskEpisode(*episode)
+    tagged.task = task
+    return tagged
 
 
 def task_of(episode: Episode) -> int | None:
-    return episode.task if isinstance(episode, _Marked) else None
+    return episode.task if isinstance(episode, _TaskEpisode) else None
 
 
 def mark_of(episode: Episode) -> str:
@@ -114,10 +120,7 @@ def marked_task(mark: object) -> int:
 
 
 class SequenceGuess(QuickstudyWarning):
-    """Each observation has its own action, but which step follows which is a guess.
-
-    Cloning does not depend on that, and adapting does.
-    """
+    """The order of the steps is a guess. Cloning does not depend on the order; adapting does."""
 
 
 class UnmarkedEpisode(SequenceGuess):
@@ -136,9 +139,20 @@ def require_within_limit(name: object, size: float) -> None:
         )
 
 
+class SizeBudget:
+    """A running total of unpacked bytes, which must stay within the limit."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._total = name, 0.0
+
+    def add(self, size: float) -> None:
+        self._total += size
+        require_within_limit(self._name, self._total)
+
+
 @contextmanager
 def damage_reported(name: object, kind: str) -> Iterator[None]:
-    """Around a parser, which may raise nearly anything on a broken file."""
+    """Report any exception as a damaged file, since parsers raise nearly anything on one."""
     try:
         yield
     except InputError:
@@ -151,14 +165,24 @@ def damage_reported(name: object, kind: str) -> Iterator[None]:
         ) from error
 
 
-def chosen_members(name: str, members: Mapping[str, Any], columns: Columns) -> dict[str, Any]:
-    """The observation's members that --columns picks, in its order, or else all."""
-    keys = picked(name, list(members), columns["obs"]) if "obs" in columns else members
-    return {key: members[key] for key in keys}
+def chosen_members(name: str, paths: Mapping[str, Any], key: str, columns: Columns) -> Any:
+    """The observation members under `key`: those that --columns picks, in its order, or all."""
+    split = {path: path.partition("/") for path in paths}
+    found = {member: paths[path] for path, (head, _, member) in split.items() if head == key}
+    keys = picked(name, list(found), columns["obs"]) if found and "obs" in columns else found
+    return {member: found[member] for member in keys}
 
 
-def no_plain_actions(name: str) -> InputError:
-    return InputError(f"{name} has no plain actions. A Dict or a Tuple of them is not supported.")
+def episode_from_paths(
+    name: str, arrays: Mapping[str, np.ndarray], columns: Columns, terminated: object
+) -> Episode:
+    """An episode of Minari or RLlib, whose arrays have paths such as observations/arm."""
+    if "actions" not in arrays:
+        raise InputError(
+            f"{name} has no plain actions. A Dict or a Tuple of them is not supported."
+        )
+    obs = chosen_members(name, arrays, "observations", columns)
+    return Episode(obs.get("", obs), arrays["actions"], arrays["rewards"], bool(terminated))
 
 
 def from_extra(module: str, purpose: str) -> Any:
@@ -180,7 +204,7 @@ def flat(array: np.ndarray) -> np.ndarray:
 
 
 def checked(found: Demonstrations) -> Demonstrations:
-    """What every episode must be, whichever format held it: finite arrays of one shape."""
+    """Require finite arrays of matching shapes in every episode, whatever the format."""
     if not found.episodes:
         raise InputError(f"{found.name} has no episodes. Record some first.")
     episodes = []

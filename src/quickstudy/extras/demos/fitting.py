@@ -1,12 +1,14 @@
-"""Between episodes in an environment's units and a policy's flat rows."""
+"""Fit recorded episodes to an environment's spaces, for a run to learn from or adapt to."""
 
 import math
 import re
 from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from quickstudy.core.errors import InputError, warn
+from quickstudy.core.errors import InputError, listed, warn
+from quickstudy.core.family import Family
 from quickstudy.core.masks import flag_span
 from quickstudy.core.spaces import (
     ActionSpace,
@@ -20,21 +22,85 @@ from quickstudy.core.spaces import (
     is_image,
     without_mask,
 )
-from quickstudy.core.types import Steps
+from quickstudy.core.tasks import UNKNOWN_TASK
+from quickstudy.core.types import NO_SUCCESS_FLAG, Rollout, Spec, Steps
 from quickstudy.extras.demos.episodes import (
     Demonstrations,
     Episode,
     Observations,
     each_member,
+    ending_flags,
     flat,
     members,
+    task_of,
 )
+from quickstudy.extras.demos.reading import read_demonstrations, read_in_sequence
 from quickstudy.extras.demos.roles import natural_order
+from quickstudy.learning.registry import builtins_that, capabilities_of
 
+_LARGEST, _IN_FLOAT32 = np.finfo(np.float32).max, "within the range of float32"
 _ROUNDING = 1e-3  # of a bound's range; a recording may be off by this much
 # A policy's noise takes some actions past a bound. Beyond this share of the steps, or this mean
 # excess as a share of the range, the cause is other units.
 _MOST_OUTSIDE, _MOST_EXCESS = 0.5, 0.2
+
+
+def demonstrated_steps(source: Any, columns: Any, family: Family) -> tuple[Steps, set[int]]:
+    """The steps of `--demos`, and the ids of the tasks that they were recorded on."""
+    found = read_demonstrations(source, columns, family.spec.horizon)
+    steps = fitted_steps(found, *family.spaces)
+    return steps, {task_of(each) or UNKNOWN_TASK for each in found.episodes}
+
+
+def adapted_state(
+    name: str, algorithm: Any, state: Any, spec: Spec, source: Any, columns: Any, most: int
+) -> tuple[Any, int, int]:
+    """The state after adapting to at most `most` episodes, and how many episodes and steps."""
+    if not capabilities_of(type(algorithm)).adapts_to_recorded:
+        able = listed(builtins_that(lambda other: other.adapts_to_recorded))
+        raise InputError(
+            f"{name} cannot adapt from recorded episodes: its gradient step needs actions that "
+            f"its own policy has just drawn. Adapt it on the environment, or use {able}."
+        )
+    found = read_in_sequence(source, columns, spec.horizon)
+    if not spec.hides_reward and any(each.rewards is None for each in found.episodes):
+        raise InputError(
+            f"{found.name} has no rewards, and {name} tells the task by them. Add them, or name "
+            "their column with --columns reward=NAME."
+        )
+    episodes, used = fitted_episodes(found, spec.observation, spec.action)[:most], []
+    for episode in episodes:
+        if (after := algorithm._adapt_to_recorded(state, _rollout(episode, spec.horizon))) is state:
+            break
+        state = after
+        used.append(len(episode.actions))
+    if 0 < len(used) < len(episodes):
+        warn(
+            f"{name} adapts no further than it was trained to, so it used the first {len(used)} "
+            f"of {len(episodes)} episodes."
+        )
+    return state, len(used), sum(used)
+
+
+def _rollout(episode: Episode, horizon: int) -> Rollout:
+    """[1, T], padded to a multiple of the horizon so that episodes share a compiled program.
+    The last `final_obs` is NaN if the episode lacks its final observation."""
+    obs, steps = np.asarray(episode.observations, np.float32), len(episode.actions)
+    terminated, truncated = ending_flags(episode)
+    rows = {
+        "obs": obs[:steps],
+        "action": episode.actions,
+        "reward": np.asarray(np.zeros(steps) if episode.rewards is None else episode.rewards, "f4"),
+        "final_obs": np.concatenate([obs[1:], np.full_like(obs[:1], np.nan)])[:steps],
+        "terminated": terminated,
+        "truncated": truncated,
+        "first": np.arange(steps) == 0,
+        "valid": np.ones(steps, bool),
+        "success": np.full(steps, NO_SUCCESS_FLAG, np.int8),
+    }
+    padding = [(0, -steps % horizon)]
+    padded = {key: np.pad(x, padding + [(0, 0)] * (x.ndim - 1))[None] for key, x in rows.items()}
+    return Rollout(**padded, extras={}, info={}, memory=None)
 
 
 def fitted_steps(found: Demonstrations, observation: Space, action: ActionSpace) -> Steps:
@@ -47,26 +113,43 @@ def fitted_steps(found: Demonstrations, observation: Space, action: ActionSpace)
 def fitted_episodes(
     found: Demonstrations, observation: Space, action: ActionSpace
 ) -> list[Episode]:
-    """With flat observations and a policy's actions. What does not fit the spaces is refused."""
+    """The episodes with flat observations, and actions in a policy's units. A misfit is refused."""
     episodes = found.episodes
-    seen = [len(next(iter(members(each.observations).values()))) for each in episodes]
-    steps = [len(each.actions) for each in episodes]
+    obs_counts = [len(next(iter(members(each.observations).values()))) for each in episodes]
+    obs_rows = _Rows(found.name, obs_counts)
+    steps = _Rows(found.name, [len(each.actions) for each in episodes])
     joined = each_member(lambda *x: np.concatenate(x), *(each.observations for each in episodes))
     masks: list[np.ndarray] = []
     if isinstance(observation, Masked):
         joined, *masks = _split_masks(joined, observation)
-    parts = _parts(found, joined, without_mask(observation))
-    obs = np.concatenate([*(_flat_part(found.name, seen, *each) for each in parts), *masks], axis=1)
+    parts = _matched_parts(found, joined, without_mask(observation))
+    obs = np.concatenate([*(_flat_part(obs_rows, *each) for each in parts), *masks], axis=1)
     obs = obs.astype(flat_dtype(observation), copy=False)
-    actions = _actions(found.name, steps, np.concatenate([x.actions for x in episodes]), action)
-    pieces = (np.split(x, np.cumsum(counts)[:-1]) for x, counts in ((obs, seen), (actions, steps)))
-    episodes = [
-        each._replace(observations=own_obs, actions=own_actions)
-        for each, own_obs, own_actions in zip(episodes, *pieces, strict=True)
-    ]
+    actions = _actions(steps, np.concatenate([x.actions for x in episodes]), action)
+    fitted = zip(episodes, obs_rows.split(obs), steps.split(actions), strict=True)
+    episodes = [each._replace(observations=x, actions=y) for each, x, y in fitted]
     if isinstance(action, Choices) and (span := flag_span(observation, action)):
         _require_allowed(found.name, episodes, np.cumsum((span[0], *action.counts[:-1])))
     return episodes
+
+
+class _Rows(NamedTuple):
+    """The rows of all episodes, one episode after another."""
+
+    name: str
+    lengths: list[int]
+
+    def split(self, values: np.ndarray) -> list[np.ndarray]:
+        return np.split(values, np.cumsum(self.lengths)[:-1])
+
+    def refuse_any(self, bad: np.ndarray, what: str, values: np.ndarray, wanted: str) -> None:
+        if bad.any():
+            row, column = np.argwhere(bad)[0]
+            episode = int(np.searchsorted(np.cumsum(self.lengths), row, side="right"))
+            raise InputError(
+                f"{self.name}, episode {episode}, step {row - sum(self.lengths[:episode])}: {what} "
+                f"{values[row, column]:g} is not {wanted}. Check that it is of this environment."
+            )
 
 
 def _split_masks(obs: Observations, space: Masked) -> tuple[Observations, np.ndarray]:
@@ -99,7 +182,7 @@ def _require_allowed(name: str, episodes: list[Episode], first_flags: np.ndarray
 
 
 def raw_observations(space: Space, rows: np.ndarray) -> Observations:
-    """Undo the flattening of rows."""
+    """Undo `flatten` for many rows, with a Group's members keyed by path."""
     raw, start = {}, 0
     for path, part in _paths_of(space):
         values, start = rows[:, start : start + part.size], start + part.size
@@ -118,7 +201,7 @@ def _paths_of(space: Space, path: str = "") -> Iterator[tuple[str, Box | Choices
         yield path[:-1], space
 
 
-def _parts(
+def _matched_parts(
     found: Demonstrations, obs: Observations, space: Space
 ) -> list[tuple[Box | Choices, np.ndarray]]:
     """Members are matched by name where the names agree, and otherwise by position."""
@@ -127,7 +210,7 @@ def _parts(
     arrays = [by_name.get(path, by_name.get(path.lower())) for path in wanted]
     if isinstance(space, Group):
         pairs = zip(wanted, arrays, strict=True)
-        arrays = [_gathered(given, path) if x is None else x for path, x in pairs]
+        arrays = [_joined_columns(given, path) if x is None else x for path, x in pairs]
     if any(each is None for each in arrays):
         if isinstance(obs, Mapping) and len(obs) > 1 and not found.ordered:
             raise InputError(
@@ -142,41 +225,38 @@ def _parts(
     return [(part, np.asarray(x)) for part, x in zip(wanted.values(), arrays, strict=True)]
 
 
-def _gathered(given: Mapping[str, np.ndarray], path: str) -> np.ndarray | None:
-    """A member such as x, joined from the columns x1 and x2."""
+def _joined_columns(given: Mapping[str, np.ndarray], path: str) -> np.ndarray | None:
+    """The member x, for example, joined from the columns x1 and x2."""
     numbered = re.compile(rf"{re.escape(path)}(?<!\d)[ _.\[(-]*\d+[\])]?", re.I)
     keys = sorted(filter(numbered.fullmatch, given), key=natural_order)
     return np.hstack([flat(given[key]) for key in keys]) if keys else None
 
 
-def _flat_part(
-    name: str, lengths: list[int], part: Box | Choices, values: np.ndarray
-) -> np.ndarray:
-    values = _rows(name, "observations", values, part)
+def _flat_part(rows: _Rows, part: Box | Choices, values: np.ndarray) -> np.ndarray:
+    values = _flat_values(rows.name, "observations", values, part)
     if isinstance(part, Choices):
-        index = _indices(name, lengths, "observation", values, part)
+        index = _indices(rows, "observation", values, part)
         if part.kind == "MultiBinary":
             return index
         return np.hstack([index[:, [i]] == np.arange(n)[None] for i, n in enumerate(part.counts)])
     if is_image(part) and values.dtype != np.uint8:
-        odd = values != np.clip(values, 0, 255).round()
-        _refuse_any(name, lengths, odd, "a pixel", values, "a whole number from 0 to 255")
-    odd = np.abs(values) > np.finfo(np.float32).max if values.dtype == np.float64 else values[:0]
-    _refuse_any(name, lengths, odd, "the observation", values, "within the range of float32")
+        bad = values != np.clip(values, 0, 255).round()
+        rows.refuse_any(bad, "a pixel", values, "a whole number from 0 to 255")
+    if values.dtype == np.float64:
+        rows.refuse_any(np.abs(values) > _LARGEST, "the observation", values, _IN_FLOAT32)
     return values
 
 
-def _actions(name: str, lengths: list[int], values: np.ndarray, space: ActionSpace) -> np.ndarray:
-    values = _rows(name, "actions", values, space)
+def _actions(rows: _Rows, values: np.ndarray, space: ActionSpace) -> np.ndarray:
+    values = _flat_values(rows.name, "actions", values, space)
     if isinstance(space, Choices):
-        return _indices(name, lengths, "action", values, space)
+        return _indices(rows, "action", values, space)
     actions, (low, high) = space.in_policy_units(values), space.policy_bounds
     clipped = np.clip(actions, low, high)
-    odd = np.abs(clipped) > np.finfo(np.float32).max
-    _refuse_any(name, lengths, odd, "the action", values, "within the range of float32")
+    rows.refuse_any(np.abs(clipped) > _LARGEST, "the action", values, _IN_FLOAT32)
     excess = np.abs(actions - clipped) / 2  # as a share of the range
     is_outside = excess > _ROUNDING
-    outside = f"{is_outside.any(axis=1).mean():.1%} of {name}'s actions lie outside {space}"
+    outside = f"{is_outside.any(axis=1).mean():.1%} of {rows.name}'s actions lie outside {space}"
     if is_outside.mean(axis=0).max() > _MOST_OUTSIDE or excess.mean(axis=0).max() > _MOST_EXCESS:
         raise InputError(
             f"{outside}: they run from {values.min():g} to {values.max():g}. Convert them to the "
@@ -187,7 +267,7 @@ def _actions(name: str, lengths: list[int], values: np.ndarray, space: ActionSpa
     return clipped.astype(np.float32)
 
 
-def _rows(name: str, what: str, values: np.ndarray, part: Box | Choices) -> np.ndarray:
+def _flat_values(name: str, what: str, values: np.ndarray, part: Box | Choices) -> np.ndarray:
     """[rows, width]. Flat rows fit any shape, but channels first do not fit channels last."""
     _require_width(name, what, rows := flat(values), math.prod(part.shape), part)
     sides, wanted = ([n for n in shape if n > 1] for shape in (values.shape[1:], part.shape))
@@ -207,22 +287,8 @@ def _require_width(name: str, what: str, rows: np.ndarray, width: int, space: Sp
         )
 
 
-def _indices(
-    name: str, lengths: list[int], what: str, values: np.ndarray, space: Choices
-) -> np.ndarray:
+def _indices(rows: _Rows, what: str, values: np.ndarray, space: Choices) -> np.ndarray:
     index = values - np.array([space.starts])
-    odd = (index < 0) | (index >= np.array([space.counts])) | (index % 1 != 0)
-    _refuse_any(name, lengths, odd, f"the {what}", values, f"in the environment's {space}")
+    bad = (index < 0) | (index >= np.array([space.counts])) | (index % 1 != 0)
+    rows.refuse_any(bad, f"the {what}", values, f"in the environment's {space}")
     return index.astype(np.int32)
-
-
-def _refuse_any(
-    name: str, lengths: list[int], odd: np.ndarray, what: str, values: np.ndarray, wanted: str
-) -> None:
-    if odd.any():
-        row, column = np.argwhere(odd)[0]
-        episode = int(np.searchsorted(np.cumsum(lengths), row, side="right"))
-        raise InputError(
-            f"{name}, episode {episode}, step {row - sum(lengths[:episode])}: {what} "
-            f"{values[row, column]:g} is not {wanted}. Check that it is of this environment."
-        )

@@ -1,7 +1,10 @@
 """HDF5: D4RL's, robomimic's and Minari's layouts, and plain ones."""
 
+import io
+import math
 import re
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +15,11 @@ from quickstudy.extras.demos.episodes import (
     TASK_KEY,
     Demonstrations,
     Episode,
+    SizeBudget,
     chosen_members,
     damage_reported,
+    each_member,
+    episode_from_paths,
     flat,
     from_extra,
     guess,
@@ -23,8 +29,7 @@ from quickstudy.extras.demos.episodes import (
     require_within_limit,
     with_last,
 )
-from quickstudy.extras.demos.minari_episodes import minari_episode
-from quickstudy.extras.demos.npz_file import array_episodes, for_each_step
+from quickstudy.extras.demos.npz_file import array_episodes, per_step_arrays
 from quickstudy.extras.demos.roles import (
     ENDINGS,
     Columns,
@@ -42,24 +47,25 @@ from quickstudy.extras.demos.steps import ArrayTable, split_episodes
 Datasets = dict[str, Any]  # by path, not yet read
 
 _DEEPEST = 4  # levels at which groups of episodes are looked for
-_MINARI = {"observations", "actions", "rewards", "terminations"}
+MINARI_KEYS = ("observations", "actions", "rewards", "terminations")
+_JPEG_MAGIC = b"\xff\xd8\xff"
 
 
 def read_hdf5(
-    name: str, path: Path, columns: Columns, horizon: int | None, alone: bool = False
+    name: str, path: Path, columns: Columns, horizon: int | None, in_series: bool = False
 ) -> Demonstrations:
     h5py = from_extra("h5py", f"{name} is HDF5, which")
     with damage_reported(name, "HDF5 file"), h5py.File(path, "r") as file:
-        datasets = _own_datasets(h5py, name, file)
-        groups = _numbered(datasets, "episode_")
+        datasets = _checked_datasets(h5py, name, file)
+        groups = _groups(datasets, r"episode_\d+")
         if groups and all(map(_is_minari, groups.values())):
             return _minari(name, file, groups, columns)
-        groups = _numbered(datasets, "data/demo_")
+        groups = _groups(datasets, r"data/demo_\d+")
         if groups and any(_is_robomimic(group, columns) for group in groups.values()):
             require_only(name, columns, "obs", "action")
             episodes = [_robomimic(f"{name}, {key}", x, columns) for key, x in groups.items()]
             return Demonstrations(name, "robomimic", episodes, "obs" in columns)
-        chunks = list(_numbered(datasets, "virtual/").values())
+        chunks = list(_groups(datasets, r"virtual/\d+").values())  # of a large D4RL file
         if not chunks and (groups := _episode_groups(name, datasets, columns)):
             return _read_groups(name, groups, columns)
         chunks = chunks or [datasets]
@@ -68,10 +74,10 @@ def read_hdf5(
         if more:
             arrays = {key: np.concatenate([x[key] for x in (arrays, *more)]) for key in arrays}
     if roles.scalars.get("terminated") != "terminals":
-        episodes = array_episodes(name, arrays, roles, alone)
+        episodes = array_episodes(name, arrays, roles, in_series)
         return Demonstrations(name, "hdf5", episodes, "obs" in columns, roles)
 
-    arrays["terminals"] = _true_endings(name, arrays)
+    arrays["terminals"] = _d4rl_terminals(name, arrays)
     if "truncated" not in roles.scalars and horizon is None:
         warn(f"{name} does not mark time limits, so episodes may be joined. Give --env.")
     limit = None if "truncated" in roles.scalars else horizon
@@ -79,19 +85,19 @@ def read_hdf5(
     return Demonstrations(name, "d4rl", episodes, "obs" in columns, roles)
 
 
-def _own_datasets(h5py: Any, name: str, file: Any) -> Datasets:
-    """Links are listed without following them, and sizes added up without reading."""
+def _checked_datasets(h5py: Any, name: str, file: Any) -> Datasets:
+    """All datasets, unread. Links to other files and oversized data are refused."""
     links: dict[str, int] = {}
     file.id.links.visit(lambda path, info: links.update({path.decode(): info.type}), info=True)
     foreign = [k for k, x in links.items() if x not in (h5py.h5l.TYPE_HARD, h5py.h5l.TYPE_SOFT)]
     datasets = {}
     if not foreign:
         datasets = {path: x for path in links if isinstance(x := file.get(path), h5py.Dataset)}
-        foreign = [key for key, x in datasets.items() if x.external or _leaves_file(x)]
+        foreign = [key for key, x in datasets.items() if x.external or _maps_other_file(x)]
     if foreign:
         raise InputError(
-            f"{name} links {foreign[0]!r} to another file, which "
-            "quickstudy never follows. Copy the data itself into the file."
+            f"{name} links {foreign[0]!r} to another file, which quickstudy never follows. Copy "
+            "the data itself into the file."
         )
     # A chunk is unpacked whole, however little of it the dataset covers.
     sizes = (
@@ -102,14 +108,15 @@ def _own_datasets(h5py: Any, name: str, file: Any) -> Datasets:
     return datasets
 
 
-def _leaves_file(dataset: Any) -> bool:
+def _maps_other_file(dataset: Any) -> bool:
     return dataset.is_virtual and any(x.file_name != "." for x in dataset.virtual_sources())
 
 
-def _numbered(datasets: Datasets, prefix: str) -> dict[str, Datasets]:
+def _groups(datasets: Datasets, pattern: str) -> dict[str, Datasets]:
+    """The groups whose paths match, in natural order."""
     groups: dict[str, Datasets] = {}
     for path, dataset in datasets.items():
-        if match := re.fullmatch(rf"({prefix}\d+)/(.+)", path):
+        if match := re.fullmatch(f"({pattern})/(.+)", path, re.DOTALL):
             groups.setdefault(match[1], {})[match[2]] = dataset
     return {key: groups[key] for key in sorted(groups, key=natural_order)}
 
@@ -120,38 +127,60 @@ def _read(datasets: Datasets, keys: Iterable[str]) -> dict[str, np.ndarray]:
 
 def _is_minari(group: Datasets) -> bool:
     heads = {path.partition("/")[0] for path in group}
-    return heads >= _MINARI and "next_observations" not in heads
+    return heads.issuperset(MINARI_KEYS) and "next_observations" not in heads
 
 
 def _minari(name: str, file: Any, groups: dict[str, Datasets], columns: Columns) -> Demonstrations:
     require_only(name, columns, "obs")
-    episodes: list[Episode] = []
-    sizes: list[int] = []
+    episodes, budget = [], SizeBudget(name)
     for key, group in groups.items():
         arrays = _read(group, (x for x in group if not x.startswith("infos/")))
-        episode = minari_episode(f"{name}, {key}", arrays, columns, sizes)
+        episode = minari_episode(f"{name}, {key}", arrays, columns, budget)
         mark = file[key].attrs.get(TASK_KEY)
         episodes.append(episode if mark is None else on_task(episode, marked_task(mark)))
     return Demonstrations(name, "minari", episodes, "obs" in columns)
 
 
+def minari_episode(
+    name: str, arrays: dict[str, np.ndarray], columns: Columns, budget: SizeBudget
+) -> Episode:
+    """Minari's Arrow storage has this layout too. Decoded images count towards `budget`."""
+    arrays = {path.replace("/_index_", "/"): x for path, x in arrays.items()}  # a Tuple's members
+    episode = episode_from_paths(name, arrays, columns, arrays["terminations"].reshape(-1)[-1])
+    decode = partial(_decoded_images, name, budget)
+    return episode._replace(observations=each_member(decode, episode.observations))
+
+
+def _decoded_images(name: str, budget: SizeBudget, values: np.ndarray) -> np.ndarray:
+    """Minari stores each image as a row of JPEG bytes. Other arrays are returned as they are."""
+    is_bytes = values.dtype.kind == "O" or (values.dtype == np.uint8 and values.ndim == 2)
+    if not is_bytes or not all(bytes(row[:3]) == _JPEG_MAGIC for row in values):
+        return values
+    pillow, frames = from_extra("PIL.Image", f"{name} has JPEG images, which"), []
+    for row in values:
+        with pillow.open(io.BytesIO(bytes(row)), formats=["JPEG"]) as image:
+            budget.add(math.prod(image.size) * len(image.getbands()))
+            frames.append(np.asarray(image))
+    return np.stack(frames)
+
+
 def _is_robomimic(group: Datasets, columns: Columns) -> bool:
-    """True of a raw dataset too, whose `states` are the simulator's and no observations."""
+    """Also true of a raw dataset, whose `states` are simulator states and not observations."""
     if any(path.startswith("obs/") for path in group):
         return True
-    has_own = any(re.match(r"obs$|state$|observations?(/|$)", path) for path in group)
-    return not has_own and "obs" not in columns
+    has_plain_obs = any(re.match(r"obs$|state$|observations?(/|$)", path) for path in group)
+    return not has_plain_obs and "obs" not in columns
 
 
 def _robomimic(name: str, datasets: Datasets, columns: Columns) -> Episode:
-    """robomimic's `dones` also mark success, so they end nothing."""
-    members = {k.removeprefix("obs/"): x for k, x in datasets.items() if k.startswith("obs/")}
-    if not members:
+    """robomimic's `dones` also mark success, so they are ignored."""
+    members = chosen_members(name, datasets, "obs", columns)
+    if not members or "" in members:
         raise InputError(
             f"{name} has simulator states and no observations. Extract those first, with "
             "robomimic's dataset_states_to_obs.py."
         )
-    obs: Any = {key: x[()] for key, x in chosen_members(name, members, columns).items()}
+    obs: Any = _read(members, members)
     if all(f"next_obs/{key}" in datasets for key in obs):
         obs = with_last(obs, {key: datasets[f"next_obs/{key}"][-1:] for key in obs})
     keys = picked(name, list(datasets), columns.get("action", ["actions"]))
@@ -161,8 +190,8 @@ def _robomimic(name: str, datasets: Datasets, columns: Columns) -> Episode:
     return Episode(obs, actions, rewards)
 
 
-def _true_endings(name: str, arrays: dict[str, np.ndarray]) -> np.ndarray:
-    """D4RL's ant mazes flag every step near the goal, and the episode goes on."""
+def _d4rl_terminals(name: str, arrays: dict[str, np.ndarray]) -> np.ndarray:
+    """The real terminations. D4RL's ant mazes flag every step near the goal, and go on."""
     shapes = {
         key: numeric(f"{name}'s {key}", arrays[key]).shape
         for key in ("terminals", "timeouts")
@@ -184,30 +213,26 @@ def _true_endings(name: str, arrays: dict[str, np.ndarray]) -> np.ndarray:
 
 
 def _episode_groups(name: str, datasets: Datasets, columns: Columns) -> dict[str, Datasets]:
-    """The outermost numbered groups with observations and actions, and the rest of their series."""
+    """The outermost numbered groups that hold steps, with their siblings of the same name."""
     if has_roles(name, list(datasets), columns):
         return {}
     largest: dict[str, Datasets] = {}
     for depth in range(1, _DEEPEST + 1):
-        groups: dict[str, Datasets] = {}
-        for path, dataset in datasets.items():
-            *above, rest = path.split("/", depth)
-            if len(above) == depth:
-                groups.setdefault("/".join(above), {})[rest] = dataset
-        keys = sorted(groups, key=natural_order)
-        numbered = {x: groups[x] for x in keys if re.search(r"\d[^/]*$", x)}
-        if any(has_roles(name, list(group), columns) for group in numbered.values()):
-            series = {_series(x) for x in keys if has_roles(name, list(groups[x]), columns)}
-            return {x: groups[x] for x in keys if _series(x) in series}
+        groups = _groups(datasets, "/".join(["[^/]+"] * depth))
+        numbered = {key: x for key, x in groups.items() if re.search(r"\d[^/]*$", key)}
+        with_steps = {key for key, x in groups.items() if has_roles(name, list(x), columns)}
+        if with_steps & numbered.keys():
+            series = set(map(_series, with_steps))
+            return {key: x for key, x in groups.items() if _series(key) in series}
         largest = max(largest, numbered, key=len)
     # No group has steps. If numbered groups hold most datasets, the refusal shows their names.
     return largest if 2 * sum(map(len, largest.values())) > len(datasets) else {}
 
 
-def _episode(name: str, datasets: Datasets, columns: Columns) -> tuple[Episode, bool]:
-    """A group's episode, and whether a flag rises and falls again before its end."""
+def _group_episode(name: str, datasets: Datasets, columns: Columns) -> tuple[Episode, bool]:
+    """A group's episode, and whether an ending flag is set and cleared before its last step."""
     roles = _hdf5_roles(name, datasets, columns)
-    arrays, roles = for_each_step(_read(datasets, roles.names), roles)
+    arrays, roles = per_step_arrays(_read(datasets, roles.names), roles)
     early = False
     for key in (roles.scalars[role] for role in ENDINGS if role in roles.scalars):
         flags = ArrayTable(name, arrays).numbers(key).reshape(-1)
@@ -219,7 +244,7 @@ def _episode(name: str, datasets: Datasets, columns: Columns) -> tuple[Episode, 
 
 
 def _read_groups(name: str, groups: dict[str, Datasets], columns: Columns) -> Demonstrations:
-    read = {key: _episode(f"{name}, {key}", x, columns) for key, x in groups.items()}
+    read = {key: _group_episode(f"{name}, {key}", x, columns) for key, x in groups.items()}
     early = [key for key, (_, is_early) in read.items() if is_early]
     if early and "episode" not in columns:
         guess(

@@ -13,10 +13,10 @@ from quickstudy.extras.demos.rllib import Unpacker, is_packed
 from quickstudy.extras.demos.roles import ENDINGS, Columns, Roles, find_roles
 from quickstudy.extras.demos.steps import split_episodes
 
-Record = tuple[str, dict[str, Any]]  # where it is, and its values by their paths
+Record = tuple[str, dict[str, Any]]  # a place such as "line 3", and the values by path
 
-_NOTE = r"[ \t]*(?:#|//|```).*"  # a comment, or the fence around pasted code
-_OPENING = re.compile(rf"(?:\s*+{_NOTE}+)*+\s*+(?:\[\s*)?\{{")
+_COMMENT = r"[ \t]*(?:#|//|```).*"  # a comment, or the fence around pasted code
+_OPENING = re.compile(rf"(?:\s*+{_COMMENT}+)*+\s*+(?:\[\s*)?\{{")
 
 
 def is_json(text: str) -> bool:
@@ -24,7 +24,7 @@ def is_json(text: str) -> bool:
 
 
 def read_json_lines(name: str, text: str, columns: Columns) -> Demonstrations:
-    text = re.sub(rf"(?m)^{_NOTE}", "", text)
+    text = re.sub(rf"(?m)^{_COMMENT}", "", text)
     try:
         records = [(place, _by_path(name, place, each)) for place, each in _objects(name, text)]
     except RecursionError:
@@ -49,7 +49,7 @@ def read_json_lines(name: str, text: str, columns: Columns) -> Demonstrations:
 
 
 def _objects(name: str, text: str) -> Iterator[tuple[str, Any]]:
-    """A whole file that is one list or one object counts too."""
+    """The objects with their places, from JSON Lines or from one JSON document."""
     try:
         document = json.loads(text)
     except ValueError:
@@ -97,8 +97,8 @@ def _are_episodes(name: str, records: list[Record], roles: Roles) -> bool:
 
 
 def _holds_episode(record: dict[str, Any], roles: Roles) -> bool | None:
-    """Whether a record is an episode or a step. None where it could be either, since a vector of
-    one environment wraps a step's values in lists."""
+    """True for an episode and False for a step. None if it could be either, since a vector
+    environment of size one wraps a step's values in lists."""
     obs, actions = (record.get(roles.columns_of(role)[0]) for role in ("obs", "action"))
     rewards = record.get(roles.scalars.get("reward", ""))
     if actions is None or actions == []:
@@ -118,7 +118,7 @@ def _episodes(name: str, record: Record, roles: Roles) -> list[Episode]:
     given = {role: x for role, x in roles.scalars.items() if record[1].get(x) is not None}
     listed = {role: x for role, x in given.items() if isinstance(record[1][x], list)}
     steps = _steps(name, record, roles._replace(scalars=listed))
-    # One flag for the whole episode tells how it ended.
+    # A single ending flag for the episode goes on its last step.
     endings = {role: x for role, x in given.items() if role in ENDINGS and role not in listed}
     for _, step in steps:
         step |= {key: step is steps[-1][1] and record[1][key] for key in endings.values()}
@@ -130,12 +130,12 @@ def _episodes(name: str, record: Record, roles: Roles) -> list[Episode]:
 def _warn_of_vector_steps(
     name: str, records: list[Record], roles: Roles, episodes: list[Episode]
 ) -> None:
-    """Lists of one length, with flags that do not end them, may be across environments."""
+    """Warn if the lists may hold one step of several environments, and not an episode."""
     lengths = {len(values[roles.columns_of("action")[0]]) for _, values in records}
     flags = [values.get(roles.scalars.get("done", "")) for _, values in records]
     unended = any(isinstance(each, list) and not any(each) for each in flags)
-    is_odd = (unended or len(episodes) > len(records)) and "episode" not in roles.chosen
-    if len(records) > 1 and len(lengths) == 1 and is_odd:
+    is_doubtful = (unended or len(episodes) > len(records)) and "episode" not in roles.chosen
+    if len(records) > 1 and len(lengths) == 1 and is_doubtful:
         guess(
             f"The lists in {name} are read as steps that follow one another, though its flags do "
             "not end them. If they are across environments, give each its own line and an env_id. "
@@ -157,6 +157,8 @@ def _steps(name: str, record: Record, roles: Roles) -> list[Record]:
 
 
 class _Table:
+    """A `steps.Table` whose rows are JSON objects."""
+
     has_blanks = True
 
     def __init__(self, name: str, records: list[Record]) -> None:
@@ -169,7 +171,7 @@ class _Table:
             rows = [row for row, value in enumerate(values) if value is not None]
             filled = _array([values[row] for row in rows])
             if filled is None:
-                raise self._odd_one(column, rows)
+                raise self._bad_cell(column, rows)
             self._numbers[column] = np.full((len(values), *filled.shape[1:]), np.nan)
             self._numbers[column][rows] = filled
         return self._numbers[column]
@@ -186,7 +188,7 @@ class _Table:
     def place(self, row: int, column: str) -> str:
         return f"{self.name}, {self.records[row][0]}, key {column!r}"
 
-    def _odd_one(self, column: str, rows: list[int]) -> InputError:
+    def _bad_cell(self, column: str, rows: list[int]) -> InputError:
         first = self.records[rows[0]][1][column]
         row = next((x for x in rows if _array([first, self.records[x][1][column]]) is None), 0)
         text = json.dumps(self.cell(row, column), default=str)

@@ -17,6 +17,7 @@ from quickstudy.extras.demos.episodes import (
     PICKLE_ADVICE,
     Demonstrations,
     Episode,
+    SizeBudget,
     damage_reported,
     guess,
     numeric,
@@ -30,19 +31,20 @@ VERSION_KEY, VERSION = "quickstudy_format", 1
 Loaders = dict[str, Callable[[], np.ndarray]]
 
 
-def read_npz(name: str, path: Path, columns: Columns, alone: bool = False) -> Demonstrations:
-    """`alone` says that the file is one episode, unless it marks more."""
+def read_npz(name: str, path: Path, columns: Columns, in_series: bool = False) -> Demonstrations:
+    """`in_series` makes the file one episode, unless it marks episodes itself."""
     with damage_reported(name, "npz file"), zipfile.ZipFile(path) as archive:
         require_within_limit(name, sum(member.file_size for member in archive.infolist()))
-        arrays = _archived(name, archive)
+        arrays = _loaders(name, archive)
         if VERSION_KEY in arrays and arrays[VERSION_KEY]() > VERSION:
             raise InputError(f"{name} is from a newer quickstudy. Upgrade quickstudy.")
         if {"obs", "acts", "indices"} <= arrays.keys():
             return Demonstrations(name, "imitation", _imitation(name, arrays, columns))
         if len(arrays) == 1:
-            arrays[next(iter(arrays))]()  # often a pickled dict, whose refusal is the clearer one
+            arrays[next(iter(arrays))]()  # often a pickled dict, which gets a clearer refusal
         roles = find_roles(name, list(arrays), columns)
-        episodes = array_episodes(name, {key: arrays[key]() for key in roles.names}, roles, alone)
+        loaded = {key: arrays[key]() for key in roles.names}
+        episodes = array_episodes(name, loaded, roles, in_series)
         kind = "baselines" if "ep_rets" in arrays else "npz"
         if "episode_returns" in arrays and "episode_starts" in arrays:
             _require_returns(name, episodes, arrays["episode_returns"]())
@@ -58,23 +60,23 @@ def read_array_files(name: str, files: list[Path], columns: Columns) -> Demonstr
             if file.suffix.lower() == ".npy":
                 loaders[file.stem] = partial(_array, name, file.stem, partial(file.open, "rb"))
             else:
-                own = _archived(name, stack.enter_context(zipfile.ZipFile(file)))
+                own = _loaders(name, stack.enter_context(zipfile.ZipFile(file)))
                 for key in own:
                     is_nameless = len(own) == 1 and key in ("arr_0", "data")
                     if (known_as := file.stem if is_nameless else key) in loaders:
                         known_as = f"{file.name}:{key}"
                     loaders[known_as] = own[key]
-        roles, arrays = find_roles(name, list(loaders), columns), {}
+        roles, arrays, budget = find_roles(name, list(loaders), columns), {}, SizeBudget(name)
         for key in roles.names:
             arrays[key] = loaders[key]()
-            require_within_limit(name, sum(x.nbytes for x in arrays.values()))
+            budget.add(arrays[key].nbytes)
         return Demonstrations(name, "npz", array_episodes(name, arrays, roles, True), roles=roles)
 
 
-def for_each_step(
+def per_step_arrays(
     arrays: dict[str, np.ndarray], roles: Roles
 ) -> tuple[dict[str, np.ndarray], Roles]:
-    """One flag for a whole episode tells how it ended. Its number, or its duration, is left out."""
+    """Put an episode's single ending flag on its last step, and drop its single id or time."""
     steps = np.shape(arrays[roles.columns_of("action")[0]])[:1] or (1,)
     arrays, scalars = dict(arrays), dict(roles.scalars)
     for role, key in roles.scalars.items():
@@ -86,10 +88,10 @@ def for_each_step(
 
 
 def array_episodes(
-    name: str, arrays: dict[str, np.ndarray], roles: Roles, alone: bool = False
+    name: str, arrays: dict[str, np.ndarray], roles: Roles, in_series: bool = False
 ) -> list[Episode]:
     """The episodes in arrays [steps, ...] or [episodes, steps, ...]."""
-    arrays, roles = for_each_step(arrays, roles)
+    arrays, roles = per_step_arrays(arrays, roles)
     obs, actions = (arrays[roles.columns_of(x)[0]] for x in ("obs", "action"))
     scalars = [arrays[column] for column in roles.scalars.values()]
     if scalars:
@@ -97,7 +99,7 @@ def array_episodes(
     else:
         stacked = min(obs.ndim - 1, actions.ndim) > 1 and obs.shape[1] - actions.shape[1] in (0, 1)
     if not stacked:
-        as_one = alone and roles.scalars.keys() <= {"reward"}
+        as_one = in_series and roles.scalars.keys() <= {"reward"}
         return split_episodes(ArrayTable(name, arrays), roles, as_one=as_one)
 
     _require_episode_in_each_row(name, arrays, roles)
@@ -109,7 +111,7 @@ def array_episodes(
 
 
 def _require_episode_in_each_row(name: str, arrays: dict[str, np.ndarray], roles: Roles) -> None:
-    """The first axis may instead be time, and the second a vector of environments."""
+    """Tell arrays of [episodes, steps, ...] from those of [steps, environments, ...]."""
     obs, actions = (arrays[roles.columns_of(role)[0]] for role in ("obs", "action"))
     advice = "Join the episodes, without padding, into arrays of shape [steps, ...]."
     refusal = InputError(
@@ -118,14 +120,15 @@ def _require_episode_in_each_row(name: str, arrays: dict[str, np.ndarray], roles
     )
     if any(x.ndim < 2 or not x.size or len(x) != len(actions) for x in arrays.values()):
         raise refusal
-    shown = obs.shape[1] > actions.shape[1] or roles.columns_of("action") == ["acs"]  # Baselines'
+    # Axis 1 is time if it has a final observation or a clock, or under OpenAI Baselines' name.
+    is_time = obs.shape[1] > actions.shape[1] or roles.columns_of("action") == ["acs"]
     ended = np.zeros(len(actions), bool)
     for role, key in roles.scalars.items():
         values = arrays[key]
         if role in ("episode", "env", "task"):
             misplaced = values != values[:, :1]
         elif role == "step":
-            misplaced, shown = numeric(f"{name}'s {key}", values)[:, 1:] <= values[:, :-1], True
+            misplaced, is_time = numeric(f"{name}'s {key}", values)[:, 1:] <= values[:, :-1], True
         elif role != "reward":
             flags = numeric(f"{name}'s {key}", values).reshape(*values.shape[:2], -1)[..., 0] != 0
             misplaced = flags[:, 1:] if role == "first" else flags[:, :-1]
@@ -134,7 +137,7 @@ def _require_episode_in_each_row(name: str, arrays: dict[str, np.ndarray], roles
             raise refusal
     if not ended.all() and _are_padded(obs, actions):
         raise refusal
-    if not shown and not ended.all() and "episode" not in roles.chosen:
+    if not is_time and not ended.all() and "episode" not in roles.chosen:
         guess(
             f"{name} is read as {len(actions)} episodes of {actions.shape[1]} steps, though no "
             f"flag ends each. That is wrong if its axes are [steps, environments]. {advice} If it "
@@ -149,7 +152,7 @@ def _are_padded(obs: np.ndarray, actions: np.ndarray) -> bool:
     return bool(has_fractions and not (is_used[0] | is_used[1]).all())
 
 
-def _archived(name: str, archive: zipfile.ZipFile) -> Loaders:
+def _loaders(name: str, archive: zipfile.ZipFile) -> Loaders:
     """A loader for each array. Only those with a role are read, so a pickle beside them is safe."""
     names = archive.namelist()
     if any(x.endswith((".pkl", ".pth")) for x in names):

@@ -23,6 +23,7 @@ from quickstudy.extras.demos.episodes import (
     TASK_KEY,
     Demonstrations,
     Episode,
+    ending_flags,
     from_extra,
     mark_of,
     members,
@@ -38,9 +39,9 @@ from quickstudy.sampling.layout import Layout
 from quickstudy.sampling.request import run_key
 from quickstudy.sampling.sampler import sampler_for
 
-_BATCH_VALUES = 1 << 24  # of observations, in one collection
+_BATCH_VALUES = 1 << 24  # observation values in one collection
 
-# The episodes are whole: each has its rewards, its ending and its last observation.
+# A writer's episodes all have rewards, an ending and a final observation.
 Writer = Callable[[Path, Sequence[Episode], Spec], None]
 
 
@@ -55,7 +56,7 @@ def require_writable(name: str) -> Path:
 def play_episodes(
     agent: Agent, family: Family, layout: Layout, options: EvalOptions
 ) -> Demonstrations:
-    """`options.tasks` episodes, each on a task of its own as far as there are enough."""
+    """Play `options.tasks` episodes, repeating tasks only if there are too few."""
     agent = agent_for(agent, family)
     if family.spec.team is not None:
         raise InputError(
@@ -74,7 +75,7 @@ def play_episodes(
         for start in range(0, count, batch):
             chosen = [tasks[number % len(tasks)] for number in range(start, start + batch)]
             key = run_key(options.seed, "record", start)
-            played = list(_episodes(sampler.episodes(actor, chosen, key, slots=1), spec))
+            played = list(_rollout_episodes(sampler.episodes(actor, chosen, key, slots=1), spec))
             episodes += map(on_task, played[: count - start], map(task_id, chosen))
             size += observation_bytes(played)
             require_within_limit("That recording", 2 * size * count / (start + batch))
@@ -92,7 +93,7 @@ def write_episodes(path: Path, episodes: list[Episode], spec: Spec) -> None:
         raise InputError(f"Cannot write {path}: {error.strerror}. Give another --out.") from error
 
 
-def _episodes(rollout: Rollout, spec: Spec) -> Iterator[Episode]:
+def _rollout_episodes(rollout: Rollout, spec: Spec) -> Iterator[Episode]:
     for task, valid in enumerate(rollout.valid[:, 0]):
         own = jax.tree.map(lambda x: x[task, 0][valid], rollout._replace(memory=None))  # noqa: B023
         obs = raw_observations(spec.observation, np.concatenate([own.obs, own.final_obs[-1:]]))
@@ -120,7 +121,7 @@ def _write_npz(path: Path, episodes: Sequence[Episode], spec: Spec) -> None:
         own = f"/{key}" if isinstance(spec.observation, Group) else ""
         arrays[f"observations{own}"] = np.concatenate([x[:-1] for x in seen])
         arrays[f"next_observations{own}"] = np.concatenate([x[1:] for x in seen])
-    parts = [(x.actions, x.rewards, *_endings(x)) for x in episodes]
+    parts = [(x.actions, x.rewards, *ending_flags(x)) for x in episodes]
     names = ("actions", "rewards", "terminations", "truncations")
     arrays |= dict(zip(names, map(np.concatenate, zip(*parts, strict=True)), strict=True))
     marks = np.array([mark_of(x) for x in episodes], "S")
@@ -134,9 +135,9 @@ def _write_csv(path: Path, episodes: Sequence[Episode], spec: Spec) -> None:
     with path.open("w", newline="") as file:
         writer = csv.writer(file, delimiter="\t" if path.suffix.lower() == ".tsv" else ",")
         for number, episode in enumerate(episodes):
-            obs = _texts(*members(episode.observations).values())
-            flags = (x.astype(int) for x in _endings(episode))
-            rest = _texts(episode.actions, np.asarray(episode.rewards), *flags)
+            obs = _cells(*members(episode.observations).values())
+            flags = (x.astype(int) for x in ending_flags(episode))
+            rest = _cells(episode.actions, np.asarray(episode.rewards), *flags)
             if not number:
                 counts = {"obs": len(obs[0]), "action": len(rest[0]) - 3}
                 names = [f"{role}_{i}" for role, count in counts.items() for i in range(count)]
@@ -162,20 +163,15 @@ def _write_minari(path: Path, episodes: Sequence[Episode], spec: Spec) -> None:
             observations=_nested(spec.observation, members(each.observations)),
             actions=each.actions,
             rewards=np.asarray(each.rewards).tolist(),
-            terminations=_endings(each)[0].tolist(),
-            truncations=_endings(each)[1].tolist(),
+            terminations=ending_flags(each)[0].tolist(),
+            truncations=ending_flags(each)[1].tolist(),
         )
         for number, each in enumerate(episodes)
     )
     storage.update_episode_metadata([{TASK_KEY: mark_of(each)} for each in episodes])
 
 
-def _endings(episode: Episode) -> tuple[np.ndarray, np.ndarray]:
-    last = np.arange(len(episode.actions)) == len(episode.actions) - 1
-    return last & bool(episode.terminated), last & (not episode.terminated)
-
-
-def _texts(*arrays: np.ndarray) -> list[list[str]]:
+def _cells(*arrays: np.ndarray) -> list[list[str]]:
     """NumPy gives the shortest text that reads back as the same float32."""
     return np.hstack([x.reshape(len(x), -1).astype(str) for x in arrays]).tolist()
 

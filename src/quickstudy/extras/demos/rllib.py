@@ -15,49 +15,49 @@ import pyarrow as pa
 from quickstudy.core.errors import InputError
 from quickstudy.extras.demos.episodes import (
     Episode,
-    chosen_members,
+    SizeBudget,
     each_member,
+    episode_from_paths,
     from_extra,
-    no_plain_actions,
-    require_within_limit,
 )
 from quickstudy.extras.demos.roles import Columns, require_only
 
-REFUSAL = (
+PICKLE_REFUSAL = (
     "holds pickles of more than plain arrays. Loading one can run any code, so quickstudy never "
     "does. Have RLlib record flat observations, with output_compress_columns=[]."
 )
 
-_START = "BCJNG"  # LZ4's mark, in base64
-_PIECE_BYTES = 1 << 16
+_BUFFERS = ("observations", "actions", "rewards")
+_LZ4_MAGIC = "BCJNG"  # in base64
+_BLOCK_BYTES = 1 << 16
 _MOST_OPCODES = 200
-# The texts in the pickle of an array of numbers, before protocol 5 and from then on.
-_WORDS = re.compile(
+# The strings in a numeric array's pickle: _reconstruct up to protocol 4, and _frombuffer in 5.
+_ARRAY_STRINGS = re.compile(
     r"numpy\._?core\.(multiarray _reconstruct numpy ndarray|numeric _frombuffer numpy) "
     r"(numpy )?dtype (?P<kind>[biuf]\d) (?P<bytes>[<>|])( (?P<order>[CF]))?"
 )
 
 
 def rllib_episodes(name: str, rows: Iterable[bytes], columns: Columns) -> list[Episode]:
-    """Each row is the state of an episode, or of a piece of one."""
+    """Each row is a serialized episode or a chunk of one. Consecutive chunks are joined."""
     require_only(name, columns, "obs")
     msgpack = from_extra("msgpack", f"{name} has RLlib's episodes, which")
-    pieces: dict[Any, list[dict[str, Any]]] = {}
+    chunks: dict[Any, list[dict[str, Any]]] = {}
     for row in rows:
         state = msgpack.unpackb(row, object_hook=_array, strict_map_key=False)
         if "agent_episodes" in state:
             raise InputError(f"{name} has episodes of several agents. Record one agent's alone.")
         if state["t"] > state["t_started"]:
-            pieces.setdefault(state["id_"], []).append(state)
+            chunks.setdefault(state["id_"], []).append(state)
 
     episodes: list[Episode] = []
-    for states in pieces.values():
+    for states in chunks.values():
         reached = None
         for state in sorted(states, key=lambda each: each["t_started"]):
-            piece = _piece(name, state, columns)
-            episodes.append(
-                _joined(episodes.pop(), piece) if state["t_started"] == reached else piece
-            )
+            arrays = {path: x for key in _BUFFERS for path, x in _buffer(state[key], key).items()}
+            chunk = episode_from_paths(name, arrays, columns, state["is_terminated"])
+            follows = state["t_started"] == reached
+            episodes.append(_joined(episodes.pop(), chunk) if follows else chunk)
             reached = state["t"]
     return episodes
 
@@ -71,32 +71,24 @@ def _array(value: dict[Any, Any]) -> Any:
     return np.frombuffer(value[b"data"], value[b"type"]).reshape(value.get(b"shape", ()))
 
 
-def _piece(name: str, state: dict[str, Any], columns: Columns) -> Episode:
-    obs, actions, rewards = (_buffer(state[x]) for x in ("observations", "actions", "rewards"))
-    if "" not in actions:
-        raise no_plain_actions(name)
-    obs = chosen_members(name, obs, columns)
-    return Episode(obs.get("", obs), actions[""], rewards[""], bool(state["is_terminated"]))
-
-
-def _buffer(buffer: dict[str, Any]) -> dict[str, np.ndarray]:
-    """A buffer's arrays by path, without the `lookback` steps of the piece before."""
+def _buffer(buffer: dict[str, Any], key: str) -> dict[str, np.ndarray]:
+    """A buffer's arrays by path, without the `lookback` steps of the previous chunk."""
     if buffer.get("finalized"):
-        whole = dict(_leaves(buffer["data"]))
+        whole = dict(_leaves(buffer["data"], key))
     else:
-        steps = [dict(_leaves(step)) for step in buffer["data"]]
+        steps = [dict(_leaves(step, key)) for step in buffer["data"]]
         whole = {path: [step[path] for step in steps] for path in steps[0]}
     return {path: np.array(x[buffer["lookback"] :]) for path, x in whole.items()}
 
 
-def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
     if isinstance(value, list) and any(np.ndim(x) or isinstance(x, dict) for x in value):
         value = dict(enumerate(value))  # a Tuple's members
     if isinstance(value, dict):
         for key, member in value.items():
-            yield from _leaves(member, f"{path}{key}/")
+            yield from _leaves(member, f"{path}/{key}")
     else:
-        yield path[:-1], value
+        yield path, value
 
 
 def _joined(first: Episode, second: Episode) -> Episode:
@@ -107,19 +99,19 @@ def _joined(first: Episode, second: Episode) -> Episode:
 
 
 def is_packed(value: object) -> bool:
-    return isinstance(value, str) and value.startswith(_START)
+    return isinstance(value, str) and value.startswith(_LZ4_MAGIC)
 
 
 class Unpacker:
-    """For the arrays of one dataset, which share its limit on size."""
+    """Decodes the packed arrays of one dataset, which share its size limit."""
 
     def __init__(self, name: str) -> None:
-        self._name, self._size = name, 0
+        self._name, self._budget = name, SizeBudget(name)
         self._layout: tuple[bytes, bytes, np.ndarray] | None = None
 
     def array(self, text: str) -> np.ndarray:
         pickled = self._decompressed(text)
-        if self._layout is not None:  # most rows differ only in their numbers
+        if self._layout is not None:  # skip parsing if only the numbers differ from the last row
             before, after, like = self._layout
             fits = len(pickled) == len(before) + like.nbytes + len(after)
             if fits and pickled.startswith(before) and pickled.endswith(after):
@@ -127,31 +119,30 @@ class Unpacker:
         return self._parsed(pickled)
 
     def _decompressed(self, text: str) -> bytes:
-        pieces = []
+        blocks = []
         with pa.CompressedInputStream(pa.BufferReader(base64.b64decode(text)), "lz4") as stream:
-            while piece := stream.read(_PIECE_BYTES):
-                self._size += len(piece)
-                require_within_limit(self._name, self._size)
-                pieces.append(piece)
-        return b"".join(pieces)
+            while block := stream.read(_BLOCK_BYTES):
+                self._budget.add(len(block))
+                blocks.append(block)
+        return b"".join(blocks)
 
     def _parsed(self, pickled: bytes) -> np.ndarray:
         listing = zip(range(_MOST_OPCODES), pickletools.genops(pickled), strict=False)
         codes: list[tuple[str, Any, Any]] = [(op.name, x, at) for _, (op, x, at) in listing]
         names = [name for name, *_ in codes]
-        words = _WORDS.fullmatch(" ".join(x for _, x, _ in codes if isinstance(x, str)))
-        if not words or names[-1] != "STOP":
-            raise InputError(f"{self._name} {REFUSAL}")
+        strings = _ARRAY_STRINGS.fullmatch(" ".join(x for _, x, _ in codes if isinstance(x, str)))
+        if not strings or names[-1] != "STOP":
+            raise InputError(f"{self._name} {PICKLE_REFUSAL}")
         place = max(i for i, (_, x, _) in enumerate(codes) if isinstance(x, bytes | bytearray))
-        if words["order"]:
-            around, order = codes[names.index("BUILD") :], words["order"]
-        else:  # a version number comes before the shape, and a flag before the numbers
+        if strings["order"]:
+            around, order = codes[names.index("BUILD") :], strings["order"]
+        else:  # the state is (version, shape, dtype, is_fortran, bytes)
             start = names.index("MARK") + 2
             around = codes[start : names.index("STACK_GLOBAL", start)]
             order = "F" if names[place - 1] == "NEWTRUE" else "C"
         shape = [x for name, x, _ in around if name.startswith("BININT")]
         content, end = codes[place][1], codes[place + 1][2]
-        values = np.frombuffer(content, words["bytes"] + words["kind"])
+        values = np.frombuffer(content, strings["bytes"] + strings["kind"])
         array = values.reshape(shape, order="F" if order == "F" else "C")
         self._layout = pickled[: end - len(content)], pickled[end:], array
         return array

@@ -1,4 +1,4 @@
-"""Which of a file's columns, arrays or keys play which role."""
+"""Find a file's observations, actions and other roles among its column, array or key names."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -33,16 +33,16 @@ ENDINGS = ("terminated", "truncated", "done")
 
 _NONE = "none"  # in place of a name: no column has that role
 _MOST_SHOWN = 30
-_ABOUT_AN_ACTION = re.compile(r"prob|log_?p|logit|dist|mask", re.I)
+_POLICY_OUTPUT = re.compile(r"prob|log_?p|logit|dist|mask", re.I)
 
 Columns = Mapping[str, Sequence[str]]  # the user's own names for some roles
 
 
 class Roles(NamedTuple):
-    vectors: dict[str, dict[str, list[str]]]  # the columns of each member; "" if it has only one
+    vectors: dict[str, dict[str, list[str]]]  # columns by role and member; a sole member is ""
     scalars: dict[str, str]
-    chosen: frozenset[str]  # the roles that the user named, or said that there are none of
-    left_out: list[str]  # named like a part of the observation or the action
+    chosen: frozenset[str]  # the roles given in --columns, also as `none`
+    left_out: list[str]  # unread columns named like a part of the observation or the action
 
     @property
     def names(self) -> list[str]:
@@ -76,7 +76,7 @@ def checked_columns(given: Mapping[str, str | Sequence[str]] | None) -> Columns:
 
 
 def require_only(file: object, columns: Columns, *roles: str) -> None:
-    """For a format that fixes the other roles itself."""
+    """Refuse --columns for any role but these, where the format fixes the others."""
     if others := [role for role in columns if role not in roles]:
         raise InputError(
             f"The format of {file} fixes what --columns {others[0]} would choose. Leave it out."
@@ -100,7 +100,7 @@ def find_roles(file: object, names: Sequence[str], columns: Columns) -> Roles:
                 others = [x for key, each in members.items() if key for x in each if "" in members]
                 if role != "next_obs":
                     roles.left_out.extend(
-                        x for x in others if role == "obs" or not _ABOUT_AN_ACTION.search(x)
+                        x for x in others if role == "obs" or not _POLICY_OUTPUT.search(x)
                     )
                 used = set(roles.names)
                 free = [name for name in free if name not in used]
@@ -152,17 +152,17 @@ def picked(file: object, names: Sequence[str], patterns: Sequence[str]) -> list[
 
 
 def stem(name: str) -> str:
-    """What the columns of one numbered vector share."""
+    """The name without its digits, which the columns of one numbered vector share."""
     return re.sub(r"\d+", "", plain_name(name))
 
 
 def series_of(name: str) -> str:
-    """What episode_3 and episode_10 share."""
+    """The name up to its first digit, which episode_3 and episode_10 share."""
     return re.split(r"\d", name.lower(), maxsplit=1)[0]
 
 
 def natural_order(name: object) -> list[int | str]:
-    """obs_10 comes after obs_2."""
+    """A sort key that puts obs_10 after obs_2."""
     parts = re.split(r"([0-9]{1,18})", str(name).lower())
     return [int(part) if place % 2 else part for place, part in enumerate(parts)]
 
@@ -173,7 +173,7 @@ def listed(names: Sequence[str]) -> str:
 
 
 def _numbers_in_order(names: list[str]) -> list[str]:
-    """The file's order, but for names that differ only in their numbers."""
+    """Keep the file's order, but sort names that differ only in their numbers."""
     by_stem: dict[str, list[str]] = {}
     for name in sorted(names, key=natural_order, reverse=True):
         by_stem.setdefault(stem(name), []).append(name)
@@ -181,7 +181,7 @@ def _numbers_in_order(names: list[str]) -> list[str]:
 
 
 def _members(file: object, names: Sequence[str], prefix: str) -> dict[str, list[str]]:
-    """obs, obs_0, obs[0], obs_speed and obs/arm_0 are all of the prefix obs."""
+    """The columns of each member under a prefix: obs, obs_0, obs[0], obs_speed or obs/arm_0."""
     spelt = prefix.replace("_", "[ _-]")
     pattern = re.compile(
         rf"{spelt}(?:[ _./-](.*?[^\d _.\[(-]))??[ _./\[(-]*(\d{{1,9}})?[\])]?", re.I
@@ -203,7 +203,7 @@ def _members(file: object, names: Sequence[str], prefix: str) -> dict[str, list[
     for numbered in [members[""]] if "" in members else members.values():
         numbers = [number for number, _ in numbered]
         if len(set(numbers)) < len(numbers) and len({plain_name(x) for _, x in numbered}) == 1:
-            continue  # a repeated name, which has its own message
+            continue  # find_roles reports a repeated name
         start = min(numbers[0], 1)
         if len(numbers) > 1 and numbers != list(range(start, start + len(numbers))):
             raise InputError(

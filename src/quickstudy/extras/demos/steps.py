@@ -1,4 +1,4 @@
-"""From a table with a row for each step to episodes, whichever format held the table."""
+"""Split a table with a row for each step into episodes, whichever format held the table."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -33,11 +33,12 @@ class Table(Protocol):
         """[rows, ...], with NaN where it is blank."""
 
     def labels(self, column: str) -> np.ndarray:
-        """Values that are equal for the rows of one episode."""
+        """A value for each row, equal where the column's labels are equal."""
 
     def cell(self, row: int, column: str) -> object: ...
 
-    def place(self, row: int, column: str) -> str: ...
+    def place(self, row: int, column: str) -> str:
+        """The cell's location, for a message."""
 
 
 @dataclass
@@ -59,13 +60,13 @@ class ArrayTable:
         return f"{self.name}, row {row} of {column}"
 
 
-def require_finite(table: Table, column: str, excused: np.ndarray | None = None) -> None:
+def require_finite(table: Table, column: str, may_be_blank: np.ndarray | None = None) -> None:
     values = flat(table.numbers(column))
     if np.isfinite(values).all():
         return
     bad = ~np.isfinite(values).all(axis=1)
-    if excused is not None:
-        bad &= ~(excused & np.isnan(values).all(axis=1))
+    if may_be_blank is not None:
+        bad &= ~(may_be_blank & np.isnan(values).all(axis=1))
     if bad.any():
         row = int(bad.argmax())
         missing = "blank or NaN" if table.has_blanks else "NaN"
@@ -78,12 +79,12 @@ def split_episodes(
 ) -> list[Episode]:
     """`horizon` also ends an episode, for a format that does not mark time limits. `as_one` gives
     all rows one episode label, as for a group or a file that holds one episode."""
-    actions = np.asarray(_vector(table, roles.vectors["action"], joined=True))
+    actions = np.asarray(_vector_of(table, roles.vectors["action"], joined=True))
     if not actions.size:
         raise InputError(f"{table.name} has no steps. Record some episodes first.")
-    columns = _Columns(table, roles, actions, as_one)
-    order, starts = columns.episode_rows(horizon)
-    observations = _vector(table, roles.vectors["obs"])
+    boundaries = _Boundaries(table, roles, actions, as_one)
+    order, starts = boundaries.episode_rows(horizon)
+    observations = _vector_of(table, roles.vectors["obs"])
     episodes = np.split(order, starts[1:])
     obs_rows = _observation_rows(table, roles, episodes, len(order))
     for name in roles.columns_of("obs"):
@@ -91,21 +92,21 @@ def split_episodes(
     successors = _successors(table, roles, observations, len(order))
 
     found = []
-    for rows, seen in zip(episodes, obs_rows, strict=True):
-        steps = columns.acted(rows)
-        obs, taken = rows_of(observations, _without_copy(seen)), _without_copy(steps)
-        if successors is not None and len(seen) == len(steps):
+    for rows, observed in zip(episodes, obs_rows, strict=True):
+        steps = boundaries.action_rows(rows)
+        obs, taken = rows_of(observations, _as_slice(observed)), _as_slice(steps)
+        if successors is not None and len(observed) == len(steps):
             obs = with_last(obs, rows_of(successors, rows[-1:]))
-        rewards = None if columns.rewards is None else columns.rewards[taken]
-        episode = Episode(obs, actions[taken], rewards, columns.terminated(rows))
+        rewards = None if boundaries.rewards is None else boundaries.rewards[taken]
+        episode = Episode(obs, actions[taken], rewards, boundaries.terminated(rows))
         if "task" in roles.scalars:
             episode = on_task(episode, marked_task(table.cell(rows[0], roles.scalars["task"])))
         found.append(episode)
     return found
 
 
-class _Columns:
-    """The checked columns that say where episodes begin and end, and the rewards."""
+class _Boundaries:
+    """Finds where episodes begin and end, from a table's labels, clock and flags."""
 
     def __init__(self, table: Table, roles: Roles, actions: np.ndarray, as_one: bool) -> None:
         self._is_labelled = as_one or "episode" in roles.scalars
@@ -135,12 +136,13 @@ class _Columns:
         none = np.zeros(self._count, bool)
         flag = {role: values[order] for role, values in self._flags.items()}
         ended = flag.get("terminated", none) | flag.get("truncated", none) | flag.get("done", none)
-        if self._is_labelled:  # a flag may stay up from a success to the episode's end
+        if self._is_labelled:  # a success flag may stay set, so only the last of a run counts
             ended = ended & ~np.append(ended[1:], False)
         blank = self._blank[order]
         starts = flag.get("first", none).copy()
         starts[0] = True
         starts[1:] |= np.diff(groups[order]).astype(bool)
+        # An episode starts after an ending, or after the final observation that follows one.
         starts[1:] |= ended[:-1] & ~blank[1:]
         starts[2:] |= ended[:-2] & blank[1:-1]
         if clock is not None:
@@ -164,11 +166,11 @@ class _Columns:
             )
         return order, np.flatnonzero(starts)
 
-    def acted(self, rows: np.ndarray) -> np.ndarray:
+    def action_rows(self, rows: np.ndarray) -> np.ndarray:
         """The rows of an episode that have an action."""
         blank = self._blank[rows]
-        paid = self.rewards is not None and abs(self.rewards[rows[-1]]) > 0  # false of NaN
-        if blank[:-1].any() or (blank[-1] and (len(rows) == 1 or paid)):
+        has_reward = self.rewards is not None and abs(self.rewards[rows[-1]]) > 0  # False for NaN
+        if blank[:-1].any() or (blank[-1] and (len(rows) == 1 or has_reward)):
             raise InputError(
                 f"{self._table.place(rows[blank.argmax()], self._action)} is blank or NaN. A row "
                 "holds an observation, the action taken on it and its reward; only an episode's "
@@ -193,9 +195,9 @@ class _Columns:
 
     def _flag(self, role: str) -> np.ndarray:
         values = np.nan_to_num(np.asarray(self._scalar(role)))
-        if (odd := (values != 0) & (values != 1)).any():
-            place = self._table.place(int(odd.argmax()), self._scalars[role])
-            raise InputError(f"{place} is {values[odd][0]:g}, but a flag is true, false, 1 or 0.")
+        if (bad := (values != 0) & (values != 1)).any():
+            place = self._table.place(int(bad.argmax()), self._scalars[role])
+            raise InputError(f"{place} is {values[bad][0]:g}, but a flag is true, false, 1 or 0.")
         return values == 1
 
     def _groups(self) -> np.ndarray:
@@ -212,14 +214,14 @@ class _Columns:
         try:
             clock = self._scalar("step")
         except InputError:
-            if self._guessed_clock.strip().lower() != "time":  # which may well hold dates
+            if self._guessed_clock.strip().lower() != "time":  # a `time` column may hold dates
                 raise
             return None
-        # Only an episode's last observation may lack a time, and it comes after all the others.
+        # Only an episode's final observation may lack a time, so a blank sorts last.
         return None if clock is None else np.nan_to_num(clock, nan=1e300)
 
     def _check_text_times(self, order: np.ndarray, starts: np.ndarray) -> None:
-        """Times that are not all numbers order nothing, but they can confirm the rows' order."""
+        """Warn if text times go backwards. They are too uncertain to sort the rows by."""
         name = self._scalars["step"]
         times = [natural_order(self._table.cell(row, name)) for row in order]
         if falls := [x for x in np.flatnonzero(~starts) if times[x] < times[x - 1]]:
@@ -253,12 +255,12 @@ class _Columns:
             )
 
 
-def _vector(table: Table, members: dict[str, list[str]], joined: bool = False) -> Observations:
+def _vector_of(table: Table, members: dict[str, list[str]], joined: bool = False) -> Observations:
     def side_by_side(names: list[str]) -> np.ndarray:
         parts = [table.numbers(name) for name in names]
         if len({len(part) for part in parts}) > 1:
             raise InputError(f"In {table.name}, {', '.join(names)} differ in their number of rows.")
-        # Column by column in memory, which is several times faster to fill.
+        # Joining the transposes is several times faster than joining columns.
         return parts[0] if len(parts) == 1 else np.concatenate([flat(x).T for x in parts]).T
 
     if joined or "" in members:
@@ -266,14 +268,15 @@ def _vector(table: Table, members: dict[str, list[str]], joined: bool = False) -
     return {key: side_by_side(names) for key, names in members.items()}
 
 
-def _without_copy(rows: np.ndarray) -> slice | np.ndarray:
+def _as_slice(rows: np.ndarray) -> slice | np.ndarray:
+    """Consecutive rows become a slice, so that indexing does not copy."""
     return slice(rows[0], rows[-1] + 1) if (np.diff(rows) == 1).all() else rows
 
 
 def _observation_rows(
     table: Table, roles: Roles, episodes: list[np.ndarray], steps: int
 ) -> list[np.ndarray]:
-    """Arrays may also hold the last observation of each episode, or of the file."""
+    """Each episode's observation rows. Arrays may add a final one per episode or per file."""
     counts = {len(table.numbers(names[0])) for names in roles.vectors["obs"].values()}
     in_order = not np.any(np.diff(np.concatenate(episodes)) < 0)
     if counts == {steps}:
@@ -293,7 +296,7 @@ def _successors(
 ) -> Observations | None:
     if not (members := roles.vectors.get("next_obs")):
         return None
-    successors = _vector(table, members)
+    successors = _vector_of(table, members)
     counts = {len(table.numbers(names[0])) for names in members.values()}
     if shapes_of(successors) != shapes_of(observations) or counts != {steps}:
         raise InputError(
