@@ -1,6 +1,5 @@
 """A compiled environment, a step at a time, and sketches of the built-in ones."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,7 +9,7 @@ from quickstudy.core.errors import blamed_on
 from quickstudy.core.tasks import Task
 from quickstudy.extras.families.navigation import Navigation
 from quickstudy.extras.families.rover import Gather, Maze, Rover
-from quickstudy.extras.play.scene import NO_FIX, USUAL_FPS, Sketch, checked_picture, undrawable
+from quickstudy.extras.play.scene import USE_EVAL, USUAL_FPS, Sketch, checked_picture, undrawable
 from quickstudy.plants.adapters.compiled import CompiledFamily
 
 
@@ -18,13 +17,11 @@ class CompiledScene:
     def __init__(self, family: CompiledFamily, task: Task) -> None:
         self._env: Any = family.env
         self._name, self._task, self._reset_seed = family.name, task, family.recipe.reset_seed
-        renders = hasattr(family.env, "render")
-        inherited = (_SKETCHES[cls] for cls in type(family.env).__mro__ if cls in _SKETCHES)
-        self._sketch = None if renders else next(inherited, None)
-        if self._sketch is None and not renders:
+        self._renders = hasattr(family.env, "render")
+        if not self._renders and not isinstance(family.env, Navigation | Rover):
             is_ours = type(family.env).__module__.startswith("quickstudy.")
             fix = "Give it a method render(task, state) that returns an RGB array."
-            raise undrawable(self._name, "it has no picture", NO_FIX if is_ours else fix)
+            raise undrawable(self._name, "it has no picture", USE_EVAL if is_ours else fix)
         self._step = jax.jit(
             lambda task, state, action, seed: self._env.step(
                 task, state, action, jax.random.key(seed)
@@ -46,8 +43,8 @@ class CompiledScene:
         return obs, float(reward.item()), bool(terminated)
 
     def draw(self) -> np.ndarray | Sketch:
-        if self._sketch is not None:
-            return self._sketch(self._env, self._task, self._state)
+        if not self._renders:
+            return _sketch(self._env, self._task, self._state)
         with blamed_on(f"{self._name} failed in render"):
             return checked_picture(self._name, self._env.render(self._task, self._state))
 
@@ -58,34 +55,20 @@ class CompiledScene:
         pass
 
 
-def _navigation(env: Navigation, task: Task, position: np.ndarray) -> Sketch:
-    return Sketch([position], [(task["goal"], 0.01, "goal")])
-
-
-def _rover(env: Rover, task: Task, body: np.ndarray) -> Sketch:
-    return Sketch([body[:2]])
-
-
-def _maze(env: Maze, task: Task, body: np.ndarray) -> Sketch:
-    walls = [*_fence(env.ground[0][0], env.ground[1][0]), env.wall]
-    return Sketch([body[:2]], [(np.mean(env.end, axis=0), 1.0, "goal")], walls, env.ground)
-
-
-def _gather(env: Gather, task: Task, state: Any) -> Sketch:
-    (body, items, left), half = state, env.half_width
-    spots = [(items[n], env.reach, "good" if n < 8 else "bad") for n in np.flatnonzero(left)]
-    return Sketch([body[:2]], spots, _fence(-half, half), ((-half, -half), (half, half)))
+def _sketch(env: Navigation | Rover, task: Task, state: Any) -> Sketch:
+    if isinstance(env, Navigation):
+        return Sketch([state], [(task["goal"], 0.01, "goal")])
+    if isinstance(env, Maze):
+        walls = [*_fence(env.ground[0][0], env.ground[1][0]), env.wall]
+        return Sketch([state[:2]], [(np.mean(env.end, axis=0), 1.0, "goal")], walls, env.ground)
+    if isinstance(env, Gather):
+        (body, items, left), half = state, env.half_width
+        spots = [(items[n], env.reach, "good" if n < 8 else "bad") for n in np.flatnonzero(left)]
+        return Sketch([body[:2]], spots, _fence(-half, half), ((-half, -half), (half, half)))
+    return Sketch([state[:2]])
 
 
 def _fence(low: float, high: float) -> list[Any]:
     start, stop = low - 0.2, high + 0.2
     sides = [((start, start), (low, stop)), ((high, start), (stop, stop))]
     return sides + [(first[::-1], second[::-1]) for first, second in sides]
-
-
-_SKETCHES: dict[type, Callable[..., Sketch]] = {
-    Navigation: _navigation,
-    Rover: _rover,
-    Maze: _maze,
-    Gather: _gather,
-}

@@ -44,7 +44,7 @@ def record_film(
     in_process: bool,
     on_progress: Callable[[float, str], None],
 ) -> Film:
-    """`values` describe the task. Without any, an adapted run's own is used, or one is drawn."""
+    """`values` describe the task. If empty, it is an adapted run's task or a drawn one."""
     agent = agent_for(agent, family)
     plan, spec = agent.algorithm.plan(family.spec), family.spec
     if options.stages and not plan.stages:
@@ -131,18 +131,18 @@ def _play(
     reel.add(0, total, scene.draw())
     for step in range(1, family.spec.horizon + 1):
         obs = family.observed(obs, task)
-        seen = (obs["observation"], obs["action_mask"]) if has_mask else (obs,)
+        inputs = (obs["observation"], obs["action_mask"]) if has_mask else (obs,)
         try:
-            action = controller.act(*seen)
+            action = controller.act(*inputs)
         except InputError as error:
             raise RunError(f"{family.name} failed at step {step}. {error}") from None
-        obs, reward, over = scene.step(action)
+        obs, reward, done = scene.step(action)
         if not math.isfinite(reward):
             raise RunError(f"{family.name} gave a reward with NaN or infinity at step {step}.")
-        controller.observe(reward, over)
+        controller.observe(reward, done)
         total += reward
-        if over or step == family.spec.horizon or step % reel.stride == 0:
+        if done or step == family.spec.horizon or step % reel.stride == 0:
             reel.add(step, total, scene.draw())
         yield step
-        if over:
+        if done:
             return

@@ -3,6 +3,7 @@
 import inspect
 import math
 import numbers
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -17,7 +18,7 @@ from quickstudy.core.tasks import Task, describe_task
 from quickstudy.extras.families.wildfire import FIRES, Wildfire
 from quickstudy.extras.play.scene import (
     INSTALL,
-    NO_FIX,
+    USE_EVAL,
     USUAL_FPS,
     Sketch,
     checked_picture,
@@ -68,16 +69,19 @@ class HostScene:
     def close(self) -> None:
         self._instance.close()
 
+    def uses_mujoco(self) -> bool:
+        return "mujoco" in sys.modules
+
     def _rendered(self) -> Any:
         env, name = self._env, self._name
         _require_mode(name, env)
-        fix = NO_FIX if type(env).__module__.startswith("quickstudy.") else _FIX
+        fix = USE_EVAL if type(env).__module__.startswith("quickstudy.") else _FIX
         if not callable(getattr(env, "render", None)):
             raise undrawable(name, "it has no render method", fix)
         renders = (getattr(layer, "render", None) for layer in (env, unwrapped(env)))
-        is_old = any("mode" in inspect.signature(x).parameters for x in renders if callable(x))
+        is_old_gym = any("mode" in inspect.signature(x).parameters for x in renders if callable(x))
         try:
-            return env.render(mode=_MODE) if is_old else env.render()
+            return env.render(mode=_MODE) if is_old_gym else env.render()
         except NotImplementedError:
             raise undrawable(name, "it has no render method", fix) from None
         except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
@@ -85,7 +89,7 @@ class HostScene:
             advice = INSTALL if "pygame" in cause else "Install that with pip."
             raise InputError(f"{name} needs a package to draw itself ({cause}). {advice}") from None
         except Exception as error:
-            if "display" not in type(error).__name__.lower():  # as pyglet's, under old Gym
+            if "display" not in type(error).__name__.lower():  # pyglet's NoSuchDisplayException
                 raise
             raise InputError(
                 f"{name} needs a display to draw itself ({error}). On a server, install Xvfb "

@@ -17,37 +17,37 @@ from quickstudy.core.errors import InputError, RunError, import_extra
 from quickstudy.core.files import draft_of
 from quickstudy.extras.play.episodes import Film
 from quickstudy.extras.play.mujoco_scene import has_display
-from quickstudy.extras.play.scene import INSTALL, Packed, Point, Reel, Sketch
+from quickstudy.extras.play.scene import INSTALL, CompressedImage, Point, Reel, Sketch
 
 HOLD_SECONDS = 2  # on the last picture
 
 _GAP, _TITLE_HEIGHT, _CAPTION_HEIGHT = 8, 30, 42  # pixels
 _NARROWEST = 300
 _SLOWEST_FPS, _FASTEST_FPS = 10, 50  # a GIF can show no more
-_UNSEEN_DRIVERS = ("dummy", "offscreen", "evdev")  # SDL falls back on these without a word
+_HEADLESS_DRIVERS = ("dummy", "offscreen", "evdev")  # SDL silently falls back on these
 
-_FINENESS = 2  # Pillow does not smooth edges, so it draws larger and shrinks
+_SUPERSAMPLING = 2  # Pillow does not antialias, so maps are drawn larger and shrunk
 _GROUND, _WALL = "#e8ebef", "#59616e"
 _SPOTS = {"goal": "#7ccf9a", "good": "#7ccf9a", "bad": "#e5604d", "spent": "#b4b9c2"}
-_BODIES = (("#1f5fbf", "#8fb2e6"), ("#b86a00", "#e8c08a"), ("#7b3fb0", "#c4a6dd"))  # and trails
+_BODIES = (("#1f5fbf", "#8fb2e6"), ("#b86a00", "#e8c08a"), ("#7b3fb0", "#c4a6dd"))  # body, trail
 
 
 class Montage:
-    """The pictures that a viewer sees. An episode that ends early stays on its last frame."""
+    """A film's video frames. An episode that ends early stays on its last frame."""
 
     def __init__(self, film: Film) -> None:
         self._title, self._reels = film.title, film.reels
         stride = max(reel.stride for reel in film.reels)
         last = max(reel.frames[-1].step for reel in film.reels)
         self._steps = [*range(0, last, stride), last]
-        # In real time, unless so many frames were dropped that this would be a slide show.
+        # Play in real time, unless dropped frames would take the rate below _SLOWEST_FPS.
         real = film.steps_per_second
         self.fps = min(max(real / stride, min(real, _SLOWEST_FPS), 1), _FASTEST_FPS)
 
         views = [frame.view for reel in film.reels for frame in reel.frames]
         side, sketches = film.reels[0].side, [x for x in views if isinstance(x, Sketch)]
-        self._plane = _Plane(sketches, side) if sketches else None
-        sizes = [x.size if isinstance(x, Packed) else (side, side) for x in views]
+        self._map = _Map(sketches, side) if sketches else None
+        sizes = [x.size if isinstance(x, CompressedImage) else (side, side) for x in views]
         width, height = map(max, zip(*sizes, strict=True))
         self._cell = max(width, min(side, _NARROWEST)) + _GAP, height + _CAPTION_HEIGHT + _GAP
         count = len(film.reels)
@@ -75,11 +75,11 @@ class Montage:
     def _panel(self, canvas: Image.Image, reel: Reel, step: int, left: int, top: int) -> None:
         so_far = reel.frames[: bisect_right(reel.frames, step, key=lambda frame: frame.step)]
         now = so_far[-1]
-        if isinstance(now.view, Packed):
+        if isinstance(now.view, CompressedImage):
             picture = now.view.image()
         else:
-            assert self._plane is not None
-            picture = self._plane.picture([x.view for x in so_far if isinstance(x.view, Sketch)])
+            assert self._map is not None
+            picture = self._map.picture([x.view for x in so_far if isinstance(x.view, Sketch)])
         canvas.paste(picture, (left, top + _CAPTION_HEIGHT))
         score = f"return {now.total:,.2f}, step {now.step:,}"
         self._write(canvas, reel.label, (left, top), self._cell[0], "black")
@@ -93,13 +93,13 @@ class Montage:
         ImageDraw.Draw(canvas).text(place, text, colour, self._font)
 
 
-class _Plane:
-    """Draws sketches to one scale, in the square that holds all that they show."""
+class _Map:
+    """Draws sketches to one scale, in a square that contains them all."""
 
     def __init__(self, sketches: Sequence[Sketch], side: int) -> None:
         places = np.array([x for each in sketches for x in each.places()])
         low, high = places.min(axis=0), places.max(axis=0)
-        self._side, self._centre = side * _FINENESS, (low + high) / 2
+        self._side, self._centre = side * _SUPERSAMPLING, (low + high) / 2
         self._scale = self._side / (1.12 * (high - low).max())
 
     def picture(self, history: Sequence[Sketch]) -> Image.Image:
@@ -117,7 +117,7 @@ class _Plane:
             pen.line(self._pixels(trail).ravel().tolist(), faint, round(2 * unit))
             self._disc(pen, trail[0], 3 * unit, _WALL)
             self._disc(pen, place, 5.5 * unit, colour)
-        return image.reduce(_FINENESS)
+        return image.reduce(_SUPERSAMPLING)
 
     def _disc(self, pen: ImageDraw.ImageDraw, place: Point, radius: float, colour: str) -> None:
         (centre,) = self._pixels([place])
@@ -128,7 +128,7 @@ class _Plane:
 
 
 def checked_destination(name: str) -> Path:
-    """Find out what would stop the writing, before any work is done."""
+    """Check the format, the encoder and the folder before any episode is played."""
     path = Path(name).expanduser().absolute()  # a simulator may change directory
     if path.suffix.lower() not in _WRITERS:
         raise InputError(f"--video takes a name that ends in .gif or .mp4, not {name!r}.")
@@ -173,8 +173,8 @@ def _write_mp4(montage: Montage, path: Path) -> None:
                 ffmpeg.stdin.write(picture.tobytes())
         if ffmpeg.wait():
             log.seek(0)
-            said = " ".join(os.fsdecode(log.read(300)).split())
-            raise OSError(f"ffmpeg ended with exit code {ffmpeg.returncode} ({said})")
+            cause = " ".join(os.fsdecode(log.read(300)).split())
+            raise OSError(f"ffmpeg ended with exit code {ffmpeg.returncode} ({cause})")
 
 
 def _ffmpeg() -> str:
@@ -190,15 +190,15 @@ _WRITERS = {".gif": _write_gif, ".mp4": _write_mp4}
 
 
 def require_display() -> Any:
-    """pygame, once it is known that it can open a window."""
+    """Import pygame, and check that it can open a window."""
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
-    os.environ.setdefault("SDL_NO_SIGNAL_HANDLERS", "1")  # Ctrl-C and SIGTERM are ours
+    os.environ.setdefault("SDL_NO_SIGNAL_HANDLERS", "1")  # keep our handlers of Ctrl-C and SIGTERM
     pygame = import_extra("pygame", "play", "A window needs the play extra")
     chosen, detail = os.environ.get("SDL_VIDEODRIVER"), ""
     if chosen or has_display():
         try:
             pygame.display.init()
-            if chosen or pygame.display.get_driver() not in _UNSEEN_DRIVERS:
+            if chosen or pygame.display.get_driver() not in _HEADLESS_DRIVERS:
                 return pygame
         except pygame.error as error:
             detail = f" ({error})"

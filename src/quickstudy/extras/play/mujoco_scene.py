@@ -19,7 +19,7 @@ _UNCOLOURED = (0.5, 0.5, 0.5, 1.0)  # MuJoCo's default, in which a body and its 
 _BODY_COLOUR, _FLOOR_COLOUR = (0.2, 0.45, 0.9, 1.0), (1.0, 1.0, 1.0, 1.0)
 _GOAL_COLOUR = (0.1, 0.9, 0.35, 1.0)
 
-VARIABLE = "MUJOCO_GL"
+GL_VARIABLE = "MUJOCO_GL"
 
 _PROBE_SECONDS = 60
 _PROBE = """
@@ -51,16 +51,16 @@ class MujocoScene:
         goal = np.asarray(task.get("goal", ()), float)
         self._goal = np.append(goal, 0)[:3] if goal.shape in ((2,), (3,)) else None
         self._camera: Any = mujoco.mj_name2id(model, mujoco.mjtObj.mjOBJ_CAMERA, "track")
-        self._reach = model.stat.extent
+        self._radius = model.stat.extent
         if self._goal is not None:  # the model's own extent may be mostly floor
             mujoco.mj_forward(model, self._data)
             spans = np.linalg.norm(self._data.geom_xpos, axis=1) + model.geom_rbound
-            self._reach = float(max([np.linalg.norm(goal), *spans])) or self._reach
+            self._radius = float(max([np.linalg.norm(goal), *spans])) or self._radius
         if self._camera < 0 or self._goal is not None:
             self._camera = mujoco.MjvCamera()
             self._camera.lookat[:] = model.stat.center * (self._goal is None)
-            self._camera.distance, self._camera.elevation = 3.5 * self._reach, -55
-            model.vis.map.zfar = max(model.vis.map.zfar, 20 * self._reach / model.stat.extent)
+            self._camera.distance, self._camera.elevation = 3.5 * self._radius, -55
+            model.vis.map.zfar = max(model.vis.map.zfar, 20 * self._radius / model.stat.extent)
 
     def reset(self, seed: int) -> Any:
         return self._simulations.reset(_ENV_IDS, np.array([seed], np.uint64))[0]
@@ -83,15 +83,15 @@ class MujocoScene:
         mujoco.mj_setState(model, data, state, mujoco.mjtState.mjSTATE_INTEGRATION)
         mujoco.mj_forward(model, data)
         self._renderer.update_scene(data, self._camera)
-        # These take most of a software renderer's time.
+        # Shadows and reflections take most of a software renderer's time.
         for effect in (mujoco.mjtRndFlag.mjRND_SHADOW, mujoco.mjtRndFlag.mjRND_REFLECTION):
             self._renderer.scene.flags[effect] = False
-        shapes, reach = mujoco.mjtGeom, self._reach
+        shapes, radius = mujoco.mjtGeom, self._radius
         if self._goal is not None:
-            self._add(shapes.mjGEOM_SPHERE, [0.05 * reach] * 3, self._goal, _GOAL_COLOUR)
+            self._add(shapes.mjGEOM_SPHERE, [0.05 * radius] * 3, self._goal, _GOAL_COLOUR)
         if shapes.mjGEOM_PLANE.value not in model.geom_type:
             below = model.stat.center - [0, 0, 2 * model.stat.extent]
-            self._add(shapes.mjGEOM_BOX, [10 * reach, 10 * reach, 1e-3], below, _FLOOR_COLOUR)
+            self._add(shapes.mjGEOM_BOX, [10 * radius, 10 * radius, 1e-3], below, _FLOOR_COLOUR)
         return self._renderer.render()
 
     def fps(self) -> float:
@@ -117,12 +117,12 @@ def has_display() -> bool:
 def working_backend() -> str | None:
     """The first value of MUJOCO_GL that draws. MuJoCo reads it once, as it is imported, and a
     failed attempt can abort, so each attempt has a process of its own."""
-    candidates = [os.environ.get(VARIABLE, "")]
+    candidates = [os.environ.get(GL_VARIABLE, "")]
     if candidates == [""] and sys.platform == "linux":
         candidates = ["glfw"] * has_display() + ["egl", "osmesa"]
     command = [sys.executable, "-P", "-c", _PROBE]
     for backend in candidates:
-        environment = os.environ | {VARIABLE: backend}
+        environment = os.environ | {GL_VARIABLE: backend}
         with suppress(subprocess.SubprocessError):
             subprocess.run(
                 command, env=environment, capture_output=True, timeout=_PROBE_SECONDS, check=True
@@ -135,6 +135,6 @@ def no_opengl(name: str) -> InputError:
     fix = "Install the graphics driver, and run it from a desktop."
     if sys.platform == "linux":
         fix = "Install Mesa's software renderer: apt install libosmesa6, or the like."
-    if chosen := os.environ.get(VARIABLE):
-        fix = f"{fix} {VARIABLE} is set to {chosen}; unset it, and play tries each way there is."
+    if chosen := os.environ.get(GL_VARIABLE):
+        fix = f"{fix} {GL_VARIABLE} is set to {chosen}; unset it, and play tries each way there is."
     return InputError(f"Drawing {name} needs OpenGL, and MuJoCo could not start it. {fix}")

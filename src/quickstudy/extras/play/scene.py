@@ -10,7 +10,7 @@ from PIL import Image
 from quickstudy.core.errors import InputError, install_line
 
 INSTALL = install_line("play")
-NO_FIX = "To see how it does, use quickstudy eval or quickstudy report."
+USE_EVAL = "To see how it does, use quickstudy eval or quickstudy report."
 PANEL_SIDE = 400  # pixels
 USUAL_FPS = 20.0
 MOST_FRAMES = 512
@@ -20,12 +20,12 @@ Point = Sequence[float] | np.ndarray
 
 
 class Sketch(NamedTuple):
-    """A moment on a plane. It is drawn later, once the scale that suits all episodes is known."""
+    """A 2-D map of one step. It is drawn later, once a scale for all episodes is known."""
 
     bodies: Sequence[Point]  # each leaves a trail
-    spots: Sequence[tuple[Point, float, str]] = ()  # a place, a radius and a kind
+    spots: Sequence[tuple[Point, float, str]] = ()  # centre, radius and kind
     walls: Sequence[tuple[Point, Point]] = ()  # opposite corners
-    area: tuple[Point, Point] = ((-0.5, -0.5), (0.5, 0.5))  # the least that is shown
+    area: tuple[Point, Point] = ((-0.5, -0.5), (0.5, 0.5))  # always in view
 
     def places(self) -> list[Point]:
         return [*self.bodies, *self.area, *(spot[0] for spot in self.spots)]
@@ -49,7 +49,7 @@ class Scene(Protocol):
 
 
 class Undrawable(InputError):
-    """The environment has no pictures to give, whatever is installed."""
+    """The environment cannot render, whatever is installed."""
 
 
 def undrawable(name: str, cause: str, fix: str) -> Undrawable:
@@ -57,7 +57,7 @@ def undrawable(name: str, cause: str, fix: str) -> Undrawable:
 
 
 def checked_picture(name: str, picture: Any) -> np.ndarray:
-    """As [height, width, 3] of uint8."""
+    """What `render` returned, as uint8 of [height, width, 3]."""
     array = np.asarray(picture if hasattr(picture, "__array__") else ())
     if array.ndim == 2:
         array = array[..., None]
@@ -72,9 +72,7 @@ def checked_picture(name: str, picture: Any) -> np.ndarray:
     return np.ascontiguousarray(np.clip(rgb, 0, 255), np.uint8)
 
 
-class Packed(NamedTuple):
-    """A compressed RGB frame."""
-
+class CompressedImage(NamedTuple):
     size: tuple[int, int]
     data: bytes
 
@@ -85,7 +83,7 @@ class Packed(NamedTuple):
 class Frame(NamedTuple):
     step: int
     total: float  # the return so far
-    view: Packed | Sketch
+    view: CompressedImage | Sketch
 
 
 class Reel:
@@ -97,18 +95,18 @@ class Reel:
         self._most_bytes = most_bytes
 
     def add(self, step: int, total: float, view: np.ndarray | Sketch) -> None:
-        held = sum(len(x.view.data) for x in self.frames if isinstance(x.view, Packed))
-        if len(self.frames) >= MOST_FRAMES or held > self._most_bytes:
+        size = sum(len(x.view.data) for x in self.frames if isinstance(x.view, CompressedImage))
+        if len(self.frames) >= MOST_FRAMES or size > self._most_bytes:
             self.stride *= 2
             self.frames = [frame for frame in self.frames if frame.step % self.stride == 0]
-        kept = view if isinstance(view, Sketch) else self._packed(view)
-        self.frames.append(Frame(step, total, kept))
+        stored = view if isinstance(view, Sketch) else self._compressed(view)
+        self.frames.append(Frame(step, total, stored))
 
-    def _packed(self, picture: np.ndarray) -> Packed:
+    def _compressed(self, picture: np.ndarray) -> CompressedImage:
         height, width, _ = picture.shape
         scale = self.side / max(height, width)
         size = (max(round(width * scale), 1), max(round(height * scale), 1))
         # A grid world's few pixels stay sharp.
         method = Image.Resampling.NEAREST if scale > 2 else Image.Resampling.BICUBIC
         image = Image.fromarray(picture).resize(size, method)
-        return Packed(size, zlib.compress(image.tobytes(), 1))
+        return CompressedImage(size, zlib.compress(image.tobytes(), 1))

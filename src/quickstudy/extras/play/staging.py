@@ -22,7 +22,7 @@ from quickstudy.sampling import process
 
 @contextmanager
 def staged(family: Family, task: Task, timeout: float, in_process: bool) -> Iterator[Scene]:
-    """A scene that has already drawn a frame, so what cannot be drawn is refused here."""
+    """Open a scene and draw one frame, so that an undrawable one is refused before sampling."""
     plain = family.plain
     if family.has_lanes:
         raise InputError(f"{family.name} is a vector environment. To play, name a single one.")
@@ -54,31 +54,32 @@ def _scene(family: Any, task: Task) -> Scene:
 
 
 def _in_child(family: Any, task: Task, timeout: float, stack: ExitStack) -> tuple[Scene, bool]:
-    """The scene, and whether it uses a MuJoCo that has no OpenGL."""
+    """The scene, and whether it uses MuJoCo without OpenGL. MuJoCo picks its OpenGL on import,
+    so a simulator that turns out to import it is started again with a working one."""
     if family.has_instances:
         scene = stack.enter_context(closing(_ChildScene(family, task, timeout, {})))
-        if not scene.imported_mujoco():
+        if not scene.uses_mujoco():
             return scene, False
         scene.close()
     backend = mujoco_scene.working_backend()
     # With OpenGL switched off, drawing raises an error and does not abort.
-    settings = {mujoco_scene.VARIABLE: "disable" if backend is None else backend}
+    settings = {mujoco_scene.GL_VARIABLE: "disable" if backend is None else backend}
     scene = _ChildScene(family, task, timeout, settings, quiet=backend is None)
     return stack.enter_context(closing(scene)), backend is None
 
 
 class _ChildScene:
-    """Passes each call on to the scene in the child."""
+    """A proxy that forwards each method call to a scene in a child process."""
 
     def __init__(
         self, family: Any, task: Task, timeout: float, settings: dict[str, str], quiet: bool = False
     ) -> None:
         self._name, self._timeout = family.name, timeout
-        self._begun: set[str] = set()
-        # A Source, once unpacked, has imported the file that a MuJoCo family's class is in.
+        self._called: set[str] = set()
+        # Unpickling a Source imports the user's file, which defines a MuJoCo family's class.
         recipe, is_host = family.recipe, family.has_instances
         code = None if is_host else Source(recipe.env, recipe.label, recipe.import_path)
-        # The family is packed apart: unpacking imports the simulator, which must see `settings`.
+        # Unpickling the family imports the simulator, so the child first applies `settings`.
         self._child = process.Child(_serve, process.pack((code, family, task)), settings, quiet)
 
     def __getattr__(self, method: str) -> Any:
@@ -88,14 +89,15 @@ class _ChildScene:
         self._child.stop()
 
     def _call(self, method: str, arguments: tuple[Any, ...]) -> Any:
-        patience = max(self._timeout, 0 if method in self._begun else STARTUP_SECONDS)
-        self._begun.add(method)
+        # A method's first call may import or compile.
+        timeout = max(self._timeout, 0 if method in self._called else STARTUP_SECONDS)
+        self._called.add(method)
         self._child.send(pickle.dumps((method, arguments)))
         try:
-            if self._child.connection.poll(patience):
+            if self._child.connection.poll(timeout):
                 return self._child.receive()
             self._child.stop(wait=False)
-            fate = f"hung for {patience:.0f} s (see --worker-timeout)"
+            fate = f"hung for {timeout:.0f} s (see --worker-timeout)"
         except process.WorkerLost as lost:
             fate = str(lost)
         doing = {"draw": "in render", "step": "in step"}.get(method, "while starting")
@@ -112,18 +114,11 @@ def _serve(connection: Connection, packed: bytes, settings: dict[str, str], quie
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     try:
         with blamed_on("Playing failed"), closing(_scene(*pickle.loads(packed)[1:])) as scene:
-            for method, arguments in _calls(connection):
-                if method == "imported_mujoco":
-                    connection.send("mujoco" in sys.modules)
-                else:
-                    connection.send_bytes(process.pack(getattr(scene, method)(*arguments)))
+            while True:
+                try:
+                    method, arguments = connection.recv()
+                except (EOFError, ConnectionError):  # the parent has hung up
+                    return
+                connection.send_bytes(process.pack(getattr(scene, method)(*arguments)))
     except (InputError, RunError) as error:
         connection.send(error)
-
-
-def _calls(connection: Connection) -> Iterator[Any]:
-    while True:
-        try:
-            yield connection.recv()
-        except (EOFError, ConnectionError):  # the parent has hung up
-            return
