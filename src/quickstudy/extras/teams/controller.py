@@ -26,11 +26,11 @@ class Decision(NamedTuple):
 
 
 class SeatMemory(NamedTuple):
-    """A collection may stop while a decision is running. The next collection learns from it."""
+    """A seat's last decision is kept, since it may close only in the next collection."""
 
-    now: Any
+    now: Any  # the actor's memory
     last: Decision
-    before_last: Any
+    before_last: Any  # the actor's memory before `last`
 
 
 class TeamActor(eqx.Module):
@@ -99,7 +99,7 @@ def _blank_memory(actor: Actor, seat: Member) -> SeatMemory:
 
 
 class TeamController(Controller):
-    """Give `act` the observations of the agents that are to decide."""
+    """A Controller for each seat. Give `act` the observations of the agents that are to act."""
 
     def __init__(self, actor: TeamActor, spec: Spec, key: PRNGKeyArray) -> None:
         self._team, seats = actor.team, actor.team.seats

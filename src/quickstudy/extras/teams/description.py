@@ -32,7 +32,7 @@ _PACKAGES = {
 
 
 class Simulator(Instance, Protocol):
-    """What a team needs of the live environment beneath it."""
+    """The host environment that a TeamInstance steps."""
 
     env: Any  # the user's own object
     reset_info: Mapping[Any, Any]
@@ -81,7 +81,7 @@ def members_of(env: Any, name: str, masks_in_info: bool) -> tuple[Member, ...]:
 
 
 def declared_rows(env: Any, team: Team) -> int | None:
-    """PettingZoo counts cycles, and some of its environments keep that in their engine."""
+    """The step limit from PettingZoo's `max_cycles`, which may be on an inner `env`."""
     engine = vars(unwrapped(env)).get("env")
     cycles = find_in_layers(env, "max_cycles") or getattr(engine, "max_cycles", None)
     if not isinstance(cycles, int) or cycles < 1:
@@ -102,14 +102,14 @@ def _agent_names(env: Any, name: str) -> list[Any]:
     return names
 
 
-def _member(name: str, agent: Any, seen: Space, action: ActionSpace, in_info: bool) -> Member:
+def _member(name: str, agent: Any, obs: Space, action: ActionSpace, in_info: bool) -> Member:
     if not isinstance(action, Choices):
-        return Member(agent, seen, action)
-    if (span := mask_span(seen)) is None:
-        return Member(agent, with_mask(seen, action) if in_info else seen, action, in_info)
+        return Member(agent, obs, action)
+    if (span := mask_span(obs)) is None:
+        return Member(agent, with_mask(obs, action) if in_info else obs, action, in_info)
     if span[1] - span[0] != sum(action.counts):
         raise InputError(f"{name}'s action_mask needs one flag for each choice of {action}.")
-    return Member(agent, seen, action)
+    return Member(agent, obs, action)
 
 
 def _has_masks_in_info(instance: Simulator, name: str) -> bool:
@@ -120,7 +120,7 @@ def _has_masks_in_info(instance: Simulator, name: str) -> bool:
 
 
 def pettingzoo_ids() -> list[str]:
-    zoo = _with_registry()
+    zoo = _pettingzoo()
     return [*zoo.parallel_registry, *zoo.aec_registry] if zoo else []
 
 
@@ -142,15 +142,15 @@ def pettingzoo_factory(name: str) -> Callable[..., Any] | None:
 
 
 def _spec(name: str) -> Any:
-    zoo = _with_registry()
+    zoo = _pettingzoo()
     for kind in ("parallel", "aec") if zoo else ():
         with suppress(zoo.env_registry.exceptions.PettingZooRegistryError):
             return zoo.spec(kind, name)
     return None
 
 
-def _with_registry() -> Any:
-    """PettingZoo, unless it is missing or older than its registry."""
+def _pettingzoo() -> Any:
+    """The module, or None if it is missing or too old to have a registry."""
     try:
         import_module("pettingzoo.env_registry.exceptions")
     except ImportError:

@@ -1,12 +1,12 @@
-"""A single-agent algorithm as a team's. It sees one agent's spaces and rows, and nothing else.
+"""Train a team with a single-agent algorithm, which sees only one seat's spaces and rollouts.
 
 The three ways to control a team are those of Gupta et al. (2017). Centralized control is a team
 with one seat, decentralized seats share a learner, and concurrent ones have one each.
 """
 
 import dataclasses
-import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple
@@ -40,7 +40,7 @@ class TeamMethod:
         assert spec.team is not None
         self._algorithm, self._team, self._plan = algorithm, spec.team, algorithm.plan(spec)
         self._is_shared = spec.team.mode != "concurrent"
-        # A method with something for each environment or trial counts every seat as one.
+        # A learner with state for each environment or trial needs that state for each seat.
         size = "num_envs" if self._plan.rows else "meta_batch_size" if self._plan.trial else None
         if size and size not in field_names(algorithm):
             raise InputError(
@@ -66,10 +66,10 @@ class TeamMethod:
     def iterate(self, state: State, collect: Collect, key: PRNGKeyArray) -> tuple[State, Metrics]:
         learners = state.learners[: 1 if self._is_shared else None]
         calls = [partial(self._trained.iterate, each, key=key) for each in learners]
-        results, rollouts, busy = _call_learners(calls, collect, self._copies)
+        results, rollouts, active = _call_learners(calls, collect, self._copies)
         learners = tuple(learner for learner, _ in results)
         # A learner with no decision to learn from reports zeros and NaN.
-        reports = [results[number][1] for number in sorted(busy) or range(len(results))]
+        reports = [results[number][1] for number in sorted(active) or range(len(results))]
         names = {name for report in reports for name in report} - {"episode_length"}
         metrics = {x: float(np.mean([r[x] for r in reports if x in r])) for x in sorted(names)}
 
@@ -128,11 +128,11 @@ class TeamMethod:
 def _call_learners(
     calls: Sequence[Callable[..., Any]], collect: Collect, copies: int
 ) -> tuple[list[Any], list[Rollout], set[int]]:
-    """What each call gives when it is handed its own seats' view, the team's rollouts, and the
-    numbers of the calls whose views had any rows."""
+    """Run each call with a `Collect` for its own seats. Returns the calls' results, the team's
+    rollouts, and the indices of the calls whose seats made any decision."""
     team, rollouts = collect.spec.team, []
     assert team is not None
-    spans, busy = groups(team, len(calls)), set[int]()
+    spans, active = groups(team, len(calls)), set[int]()
 
     def serve(requests: list[tuple[Any, ...]]) -> list[Any]:
         kind, _, *arguments, sizes = requests[0]
@@ -142,8 +142,8 @@ def _call_learners(
         actor, (tasks, key) = TeamActor(tuple(each[1] for each in requests), team), arguments
         rollouts.append(getattr(collect, kind)(actor, tasks[::copies], key, **sizes))
         views = [unfolded(team, rollouts[-1], *each) for each in enumerate(spans)]
-        busy.update(number for number, view in enumerate(views) if view.valid.any())
-        if copies > 1 or len(views) > 1:  # and so each seat's episodes are counted apart
+        active.update(number for number, view in enumerate(views) if view.valid.any())
+        if copies > 1 or len(views) > 1:  # each seat's episodes are then counted apart
             _require_all_played(views, sizes.get("quota"))
         return jax.tree.map(lambda x: x.reshape(len(tasks), -1, *x.shape[2:]), views)
 
@@ -153,10 +153,12 @@ def _call_learners(
         return call(collect=_SeatCollect(spec, ask))
 
     learners = [partial(learner, *each) for each in zip(calls, spans, strict=True)]
-    return in_lockstep(learners, serve), rollouts, busy
+    return in_lockstep(learners, serve), rollouts, active
 
 
 class _SeatCollect(NamedTuple):
+    """A learner's `Collect`, which passes its requests to `serve`."""
+
     spec: Spec
     ask: Ask
 
@@ -181,9 +183,9 @@ def _require_all_played(views: list[Rollout], quota: int | None) -> None:
 
 
 def unfolded(team: Team, joint: Rollout, group: int, seats: slice) -> Rollout:
-    """From a team's rollout to its seats' own, with a row for each decision that has closed.
+    """Turn a team's rollout into one for `seats`, with a row for each closed decision.
 
-    It is [K, E × seats, T], with the padding last. With a discount rate, `info` has the discounts.
+    Its shape is [K, E × seats, T], padding last. With a discount rate, `info` has the discounts.
     """
     tasks, slots, rows = joint.valid.shape
     count, width = seats.stop - seats.start, team.seats[seats.start].action_width
@@ -251,10 +253,6 @@ def unfolded(team: Team, joint: Rollout, group: int, seats: slice) -> Rollout:
     return jax.tree.map(lambda x: x.reshape(tasks, slots * count, *x.shape[1:]), own)
 
 
-class _Abandoned(Exception):
-    """Another learner or the sampler has failed."""
-
-
 def in_lockstep(
     learners: Sequence[Callable[[Ask], Any]], serve: Callable[[list[Any]], Sequence[Any]]
 ) -> list[Any]:
@@ -265,38 +263,25 @@ def in_lockstep(
     """
     if len(learners) == 1:
         return [learners[0](lambda request: serve([request])[0])]
-    lines: list[tuple[SimpleQueue[Any], ...]] = [(SimpleQueue(), SimpleQueue()) for _ in learners]
-    threads = [
-        threading.Thread(target=_run, args=(learner, *line))
-        for learner, line in zip(learners, lines, strict=True)
-    ]
-    try:
-        for thread in threads:
-            thread.start()
-        while True:
-            kinds, values = zip(*(said.get() for said, _ in lines), strict=True)
-            if "error" in kinds:
-                raise values[kinds.index("error")]
-            assert len(set(kinds)) == 1, "learners with the same options make the same calls"
-            if kinds[0] == "result":
-                return list(values)
-            for (_, answers), answer in zip(lines, serve(list(values)), strict=True):
-                answers.put(answer)
-    finally:
-        for thread, (_, answers) in zip(threads, lines, strict=True):
-            answers.put(_Abandoned)
-            if thread.is_alive():
-                thread.join()
+    requests, answers = ([SimpleQueue[Any]() for _ in learners] for _ in range(2))
 
-
-def _run(learner: Callable[[Ask], Any], said: SimpleQueue[Any], answers: SimpleQueue[Any]) -> None:
-    def ask(request: Any) -> Any:
-        said.put(("request", request))
-        if (answer := answers.get()) is _Abandoned:
-            raise _Abandoned
+    def ask(index: int, request: Any) -> Any:
+        requests[index].put(request)
+        if (answer := answers[index].get()) is CancelledError:
+            raise CancelledError
         return answer
 
-    try:
-        said.put(("result", learner(ask)))
-    except BaseException as error:
-        said.put(("error", error))
+    with ThreadPoolExecutor(len(learners)) as pool:
+        try:
+            for index, learner in enumerate(learners):  # a learner's last message is its Future
+                pool.submit(learner, partial(ask, index)).add_done_callback(requests[index].put)
+            while True:
+                messages = [queue.get() for queue in requests]
+                if results := [x.result() for x in messages if isinstance(x, Future)]:
+                    assert len(results) == len(learners), "all learners make the same calls"
+                    return results
+                for queue, answer in zip(answers, serve(messages), strict=True):
+                    queue.put(answer)
+        finally:  # release the other learners if one of them or the sampler has failed
+            for queue in answers:
+                queue.put(CancelledError)

@@ -15,12 +15,12 @@ Payment = tuple[float, Any, float]  # the time, the agent and the reward
 
 
 class _Waiters(list[Any]):
-    """An event's callbacks. It tells a decision that was given up from one never waited for."""
+    """An event's callbacks, which tell an interrupted wait from a missing `yield`."""
 
-    were_any = False
+    ever_waited = False
 
     def append(self, callback: Any) -> None:
-        self.were_any = True
+        self.ever_waited = True
         super().append(callback)
 
 
@@ -36,8 +36,8 @@ class SimPyEnv(ABC):
     possible_agents: Sequence[Any] | None = None
     discount_rate: float | None = None  # the default of --discount-rate
     np_random: np.random.Generator
-    _decides_at_events = True  # how `timing_of` knows it
-    # Its private names are mangled, because a model may well have a `_waiting` or a `_run`.
+    _decides_at_events = True  # lets `timing_of` recognize a SimPyEnv
+    # Private names are mangled, because a model may well have a `_waiting` or a `_run`.
 
     @abstractmethod
     def start(self, env: Any) -> None:
@@ -62,7 +62,7 @@ class SimPyEnv(ABC):
         return event
 
     def pay(self, reward: float, agent: Any = None) -> None:
-        """To that agent, or to every agent, at the present time."""
+        """Reward `agent`, or every agent, at the present time."""
         for each in self.__agents if agent is None else [agent]:
             self.__payments.append((self.now, each, reward))
 
@@ -128,7 +128,7 @@ class SimPyEnv(ABC):
     def __drop_abandoned(self) -> None:
         """A process that was interrupted no longer waits for its decision."""
         for agent, event in list(self.__waiting.items()):
-            if not event.callbacks.were_any:
+            if not event.callbacks.ever_waited:
                 raise InputError(
                     f"{type(self).__name__} called decide at time {self.now:g}, and no process "
                     "waited for the answer. Write `action = yield self.decide(...)`."
