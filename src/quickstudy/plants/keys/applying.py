@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 
 from quickstudy.plants.keys import models
 from quickstudy.plants.keys.constants import dependents, derived_constants
-from quickstudy.plants.keys.holding import Held, patched, watching
+from quickstudy.plants.keys.copies import constructor_variables
+from quickstudy.plants.keys.overrides import Override, collecting, patched
 from quickstudy.plants.keys.paths import MISSING, Path, is_mujoco_model, read
 from quickstudy.plants.keys.routes import (
     Argument,
@@ -20,7 +21,6 @@ from quickstudy.plants.keys.routes import (
     ResetOption,
     Route,
 )
-from quickstudy.plants.keys.variables import variables
 from quickstudy.plants.keys.writing import Loans, private_copy, put
 from quickstudy.plants.wrappers import unwrapped
 
@@ -30,9 +30,10 @@ Editors = dict[Path, models.ModelEditor]
 
 
 class Assignment:
-    """Each method is a moment in a simulator's life at which some of the values can reach it.
+    """A task's values, with a method for each moment at which some of them reach the simulator.
 
-    Call them with the loans in force.
+    The order is `arguments`, `constructing`, `set_in_place`, and then `reset_options` and
+    `resetting` for each episode. Call them within `with loans`.
     """
 
     def __init__(
@@ -40,13 +41,13 @@ class Assignment:
     ) -> None:
         self._routes, self._loans = routes, loans
         self._pairs = [(routes[key], value) for key, value in values.items()]
-        for route, value in self._pairs:  # which grows
+        for route, value in self._pairs:  # the loop also visits what it appends
             if also := getattr(route, "also", None):
                 self._pairs.append((also, value))
         self._named = {k: x for k, x in values.items() if isinstance(routes[k], NamedParameter)}
-        self._attributes = list(map(with_derived_constants, self._by_owner(Attribute)))
+        self._attributes = list(map(_with_derived_constants, self._by_owner(Attribute)))
         self._models = self._by_owner(ModelField)
-        self.stand_ins: list[Held] = []  # which tell what the constructor has read
+        self.overrides: list[Override] = []  # they record what the constructor has read
         self.acts_in_reset = any(getattr(route, "in_reset", False) for route, _ in self._pairs)
         self.may_lend = any(getattr(route, "shared", False) for route, _ in self._pairs)
 
@@ -57,14 +58,14 @@ class Assignment:
             name, inside = route.path[0], route.path[1:]
             if inside:
                 whole = route.default if arguments.get(name) is None else arguments[name]
-                if isinstance(whole, dict) and isinstance(route.filling, dict):
-                    whole = {**route.filling, **whole}
+                if isinstance(whole, dict) and isinstance(route.fallback, dict):
+                    whole = {**route.fallback, **whole}
                 value = put(private_copy(whole), inside, value, loans=self._loans, as_argument=True)
             arguments[name] = value
         return arguments
 
     def reset_options(self) -> dict[str, Any]:
-        """Made anew for each call, since a reset may empty them."""
+        """A new dict for each call, since a reset may pop its entries."""
         options: dict[str, Any] = {}
         for route, value in self._pairs:
             if isinstance(route, ResetOption):
@@ -81,9 +82,9 @@ class Assignment:
                 origin = group[0][0].origin
                 if origin and any(route.at_source for route, _ in group):
                     made: list[Any] = []
-                    meant = partial(_is_nth, made, origin.in_constructor)
-                    self.stand_ins += self._hold(stack, origin.cls, group, meant, in_reset=False)
-                    stack.enter_context(watching(origin.cls, made))
+                    is_target = partial(_is_nth, made, origin.in_constructor)
+                    self.overrides += self._override(stack, origin.cls, group, is_target)
+                    stack.enter_context(collecting(origin.cls, made))
             self._edit_on_loading(stack, lambda route: route.at_source)
             yield
 
@@ -92,12 +93,13 @@ class Assignment:
         with ExitStack() as stack:
             for group in self._attributes:
                 first = group[0][0]
-                if first.origin and (held := [pair for pair in group if pair[0].in_reset]):
-                    cls, number = first.origin.cls, first.origin.in_reset
-                    made = [read(unwrapped(env), first.owner)] if number is None else []
-                    self._hold(stack, cls, held, partial(_is_nth, made, number or 0), in_reset=True)
-                    if number is not None:
-                        stack.enter_context(watching(cls, made))
+                if first.origin and (pairs := [pair for pair in group if pair[0].in_reset]):
+                    cls, index = first.origin.cls, first.origin.in_reset
+                    made = [read(unwrapped(env), first.owner)] if index is None else []
+                    is_target = partial(_is_nth, made, index or 0)
+                    self._override(stack, cls, pairs, is_target, in_reset=True)
+                    if index is not None:
+                        stack.enter_context(collecting(cls, made))
             self._edit_on_loading(stack, lambda route: route.in_reset)
             yield
         self.set_in_place(env, editors, after_reset=True)
@@ -108,7 +110,7 @@ class Assignment:
             core.set_parameters(self._named)
         for route, value in itertools.chain(*self._attributes):
             not_yet_there = route.in_reset and read(core, route.path) is MISSING
-            is_due = not after_reset or (route.in_reset and not route.goes_on)
+            is_due = not after_reset or (route.in_reset and not route.reset_modifies)
             if is_due and not not_yet_there:
                 owner = read(core, route.owner)
                 own = read(owner, (route.name,))
@@ -123,7 +125,7 @@ class Assignment:
                 editors[first.owner].set(_not_compiled_in(group))
 
     def undoing(self, env: Any) -> "Assignment":
-        """What would put the present values back, where they may outlive the instance."""
+        """An assignment that restores the present values, where they may outlive the instance."""
         values = {}
         for key, route in self._routes.items():
             if isinstance(route, Attribute | ModelField) and route.may_outlive:
@@ -131,22 +133,23 @@ class Assignment:
         known = {key: private_copy(x) for key, x in values.items() if x is not MISSING}
         return Assignment(self._routes, known, self._loans)
 
-    def _hold(
-        self, stack: ExitStack, cls: type, group: Attributes, meant: Any, in_reset: bool
-    ) -> list[Held]:
-        stand_ins = []
+    def _override(
+        self, stack: ExitStack, cls: type, group: Attributes, is_target: Any, in_reset: bool = False
+    ) -> list[Override]:
+        """Override each attribute, and any constructor argument that is stored in it."""
+        overrides = []
         for route, value in group:
-            impose = partial(self._imposed, route, value)
-            held = Held(cls, route.name, meant, impose, once=in_reset and route.goes_on)
-            stack.enter_context(patched(cls, route.name, held))
-            for each in variables(cls, route.name, route.inside):
+            substitute = partial(self._put_if_there, route, value)
+            once = in_reset and route.reset_modifies
+            overrides.append(override := Override(cls, route.name, is_target, substitute, once))
+            stack.enter_context(patched(cls, route.name, override))
+            for each in constructor_variables(cls, route.name, route.inside):
                 if each.is_argument and (each.is_reused or not route.inside):
-                    given = held.giving(vars(each.cls)["__init__"], each.name)
-                    stack.enter_context(patched(each.cls, "__init__", given))
-            stand_ins.append(held)
-        return stand_ins
+                    construct = override.on_argument(vars(each.cls)["__init__"], each.name)
+                    stack.enter_context(patched(each.cls, "__init__", construct))
+        return overrides
 
-    def _imposed(self, route: Attribute, value: Any, own: Any) -> Any:
+    def _put_if_there(self, route: Attribute, value: Any, own: Any) -> Any:
         is_there = read(own, route.inside) is not MISSING  # a dict may still be being filled
         return self._put(route, value, own) if is_there else own
 
@@ -156,7 +159,7 @@ class Assignment:
 
     def _by_owner(self, kind: type[R]) -> list[list[tuple[R, Any]]]:
         groups = defaultdict(list)
-        # A property before what is behind it, and a whole array before its entries.
+        # Set a property before its storage, and a whole array before its entries.
         pairs = [(route, value) for route, value in self._pairs if isinstance(route, kind)]
         for route, value in sorted(
             pairs, key=lambda pair: (len(pair[0].owner), len(pair[0].inside))
@@ -165,46 +168,47 @@ class Assignment:
         return list(groups.values())
 
     def _edit_on_loading(self, stack: ExitStack, wanted: Callable[[ModelField], bool]) -> None:
-        groups = {g[0][0].loaded: g for g in self._models if any(wanted(route) for route, _ in g)}
-        numbers = itertools.count()
+        groups = {g[0][0].load_index: g for g in self._models if any(wanted(x) for x, _ in g)}
+        indices = itertools.count()
 
-        def load(usual: Callable[[], Any], spec: Callable[[], Any]) -> Any:
-            if (group := groups.get(next(numbers))) is None:
-                return usual()
+        def load(load_model: Callable[[], Any], load_spec: Callable[[], Any]) -> Any:
+            if (group := groups.get(next(indices))) is None:
+                return load_model()
             geometry = {r.inside: value for r, value in group if models.is_geometry(r.inside)}
-            model = models.recompiled(spec(), geometry) if geometry else usual()
+            model = models.recompiled(load_spec(), geometry) if geometry else load_model()
             models.ModelEditor(model, group[0][0].stated_inertias).set(_not_compiled_in(group))
             return model
 
         if groups:
-            stack.enter_context(models.loading(load))
+            stack.enter_context(models.intercepting_loads(load))
 
 
-def with_derived_constants(group: Attributes) -> Attributes:
+def _with_derived_constants(group: Attributes) -> Attributes:
+    """Add the class constants that follow from one object's keys, as attributes of that object."""
     first = group[0][0]
     if first.origin is None:
         return group
     constants: dict[str, Any] = {}
     has_formulas = any(dependents(first.origin.cls, route.name) for route, _ in group)
     for route, value in group:
-        usual = constants.get(route.name, getattr(first.origin.cls, route.name, MISSING))
-        is_there = read(usual, route.inside) is not MISSING and not hasattr(type(usual), "__get__")
+        own = constants.get(route.name, getattr(first.origin.cls, route.name, MISSING))
+        is_there = read(own, route.inside) is not MISSING and not hasattr(type(own), "__get__")
         if is_there and has_formulas and not route.through_class:
             with (loans := Loans()):
-                constants[route.name] = put(usual, route.inside, value, loans=loans)
+                constants[route.name] = put(own, route.inside, value, loans=loans)
     derived = derived_constants(first.origin.cls, constants) if constants else {}
     in_reset = any(route.in_reset for route, _ in group)
     like = Attribute(first.owner, "", origin=first.origin, in_reset=in_reset)
     return group + [(replace(like, name=name), value) for name, value in derived.items()]
 
 
-def _is_nth(made: list[Any], number: int | None, candidate: Any) -> bool:
-    return number is not None and number < len(made) and made[number] is candidate
+def _is_nth(made: list[Any], index: int | None, candidate: Any) -> bool:
+    return index is not None and index < len(made) and made[index] is candidate
 
 
 def _not_compiled_in(group: list[tuple[ModelField, Any]]) -> dict[Path, Any]:
     return {
         route.inside: value
         for route, value in group
-        if route.loaded is None or not models.is_geometry(route.inside)
+        if route.load_index is None or not models.is_geometry(route.inside)
     }

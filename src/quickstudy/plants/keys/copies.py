@@ -1,7 +1,7 @@
-"""Find a constant that a key's value is copied from, and that reaches the simulator another way.
+"""Find a constant or variable that a key's value is copied from, and that is used elsewhere too.
 
-After `self.mass = MASS`, the key `mass` changes the attribute. `WEIGHT = 9.81 * MASS` was worked
-out at import, and would keep its old value.
+After `self.mass = MASS`, the key `mass` changes the attribute. `WEIGHT = 9.81 * MASS` was computed
+at import, and would keep its old value. This is found by reading the simulator's source.
 """
 
 import ast
@@ -25,26 +25,38 @@ _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "p
 
 
 class _Use(NamedTuple):
-    body: Any  # the module or the class that has the constant
+    """One place in the source that reads a constant."""
+
+    body: Any  # the module or the class that defines the constant
     path: Path
-    copied_to: frozenset[str]  # names that are given it as it is; "" for a positional argument
-    derived: tuple[Any, str] | None  # the body and the name of what is worked out at import
+    copied_to: frozenset[str]  # the names that get it unchanged; "" for a positional argument
+    derived: tuple[Any, str] | None  # the body and name of what is computed from it at import
+
+
+class Variable(NamedTuple):
+    cls: type  # whose constructor has the variable
+    name: str
+    is_argument: bool
+    is_reused: bool  # the constructor also computes with the variable, and not only stores it
 
 
 def stale_use(roots: tuple[Any, ...], name: str, own: Any, is_argument: bool) -> str | None:
-    """What would not follow a key. `roots` are the classes and the factory of the simulator."""
+    """Describe what would not follow the key `name`, whose value in the source is `own`.
 
-    def is_own(use: _Use) -> bool:
+    `roots` are the simulator's factory or class, and the classes on the key's path.
+    """
+
+    def has_own_value(use: _Use) -> bool:
         value = read(use.body, use.path)
         is_entry = np.isscalar(value) and np.ndim(own) == 1 and value in list(own)
         return is_numeric(value) and (is_entry or np.array_equal(value, own))
 
     uses = _uses(roots) if is_numeric(own) else []
-    copies = [use for use in uses if name in use.copied_to and is_own(use)]
-    namesakes = [use for use in uses if use.path[-1].lower() == name.lower() and is_own(use)]
+    copies = [use for use in uses if name in use.copied_to and has_own_value(use)]
+    namesakes = [use for use in uses if use.path[-1].lower() == name.lower() and has_own_value(use)]
     copies = copies or [use for use in namesakes if "" in use.copied_to][:1]
     for source in (*copies, *namesakes):
-        is_key = source.path == (name,) and source not in copies  # `constants.py` follows those
+        is_key = source.path == (name,) and source not in copies  # constants.py recomputes it
         for use in uses:
             if use[:2] != source[:2] or use.copied_to - {""} or any(use is x for x in copies):
                 continue
@@ -56,8 +68,37 @@ def stale_use(roots: tuple[Any, ...], name: str, own: Any, is_argument: bool) ->
     return None if is_argument else _reused_variable(roots[0], name)
 
 
+@lru_cache(maxsize=256)
+def constructor_variables(cls: Any, attribute: str, inside: Path) -> list[Variable]:
+    """The variables that the constructors store in an attribute, or take under its name."""
+    found = []
+    for each in cls.__mro__:
+        if inspect.isfunction(construct := inspect.unwrap(vars(each).get("__init__", len))):
+            nodes = [node for top in statements(construct) for node in ast.walk(top)]
+            taken = list(inspect.signature(construct).parameters)
+            stored = {
+                value.id: value.lineno
+                for node in nodes
+                for target, value in assignments(node)
+                if isinstance(value, ast.Name) and ast.unparse(target) == f"{taken[0]}.{attribute}"
+            }
+            for name in stored.keys() | ({attribute.lstrip("_")} & set(taken[1:])):
+                if name in construct.__code__.co_varnames + construct.__code__.co_cellvars:
+                    lines = _lines_that_read(nodes, (name, *inside))
+                    # A stored dict is edited in place, so only reads before the store are stale.
+                    reused = any(x < stored.get(name, 0) for x in lines) if inside else lines[1:]
+                    found.append(Variable(each, name, name in taken, bool(reused)))
+    return found
+
+
+def _lines_that_read(nodes: list[ast.AST], path: Path) -> list[int]:
+    kinds = (ast.Name, ast.Attribute, ast.Subscript)
+    loads = (x for x in nodes if isinstance(x, kinds) and isinstance(x.ctx, ast.Load))
+    return [node.lineno for node in loads if parse_path(ast.unparse(node)) == path]
+
+
 def _reused_variable(factory: Any, name: str) -> str | None:
-    """As in `Sim(mass=m, weight=9.81 * m)`."""
+    """Describe a factory's variable that is used twice, as in `Sim(mass=m, weight=9.81 * m)`."""
     nodes = statements(factory) if inspect.isfunction(factory) else []
     reads = [x for node in nodes for part in getattr(node, "body", []) for x in _references(part)]
     copied = {
@@ -69,7 +110,7 @@ def _reused_variable(factory: Any, name: str) -> str | None:
 
 @lru_cache(maxsize=32)
 def _uses(roots: tuple[Any, ...]) -> list[_Use]:
-    """Of constants, by the roots and by all that they name."""
+    """Every read of a constant by the roots, and by the user's code that they refer to."""
     homes = {inspect.getmodule(each) for root in roots for each in _code_of(root)}
     queue: list[tuple[Any, Any]] = [(root, None) for root in roots]
     seen, uses = set[Any](), list[_Use]()
@@ -111,7 +152,7 @@ def _references(
     to: frozenset[str] = frozenset(),
     is_default: bool = False,
 ) -> Iterator[tuple[Path, frozenset[str], bool]]:
-    """Each name that is read, with the names that it is copied to."""
+    """Each non-local name that is read, what it is copied to, and whether that is a default."""
     parts: list[tuple[Any, Any]] = [(child, ()) for child in ast.iter_child_nodes(node)]
     if isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
         path = parse_path(ast.unparse(node))
@@ -133,7 +174,7 @@ def _references(
         parts = [(child, ()) for child in node.body]
     elif found := assignments(node):
         names = frozenset(_last_name(target) for target, _ in found)
-        is_space = any(name.endswith("_space") for name in names)  # which no task may change
+        is_space = any(name.endswith("_space") for name in names)  # spaces need not follow a key
         parts = [] if is_space else [(x, [_last_name(target)]) for target, x in found]
     elif isinstance(node, ast.Dict):
         parts = [
@@ -171,6 +212,7 @@ def _resolved(path: Path, body: Any, cls: Any, in_class: bool) -> tuple[Any, Pat
 
 @lru_cache(maxsize=1024)
 def _imported(body: Any, name: str) -> tuple[ModuleType, str] | None:
+    """The module and the original name, if the body has the name from `from ... import`."""
     for node in _body_of(body) if isinstance(body, ModuleType) else ():
         for each in node.names if isinstance(node, ast.ImportFrom) else ():
             with suppress(ImportError, KeyError):
@@ -195,9 +237,8 @@ def _definitions(body: Any, name: str) -> Iterator[ast.AST]:
 
 @lru_cache(maxsize=256)
 def _body_of(body: Any) -> list[Any]:
-    """Its statements, and those inside its `if`, `try` and the like."""
+    """The statements of a module or a class, with those inside `if`, `try` and the like."""
     own: list[Any] = statements(body)
-    own = list(getattr(own[0], "body", [])) if own and isinstance(body, type) else own
     for node in own:
         if not isinstance(node, ast.FunctionDef | ast.ClassDef):
             own += [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.stmt)]
@@ -213,5 +254,5 @@ def _last_name(node: ast.expr) -> str:
 
 
 def last_name(path: Path) -> str:
-    """Without an index, or a leading underscore."""
+    """The last part that is not an index, without leading underscores."""
     return next((part.lstrip("_") for part in reversed(path) if part.isidentifier()), "")

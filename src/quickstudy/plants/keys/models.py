@@ -1,4 +1,4 @@
-"""Change a MuJoCo model so that it is the one that its XML would give with those values."""
+"""Change a MuJoCo model as if the new values were written in its XML."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from quickstudy.core.errors import InputError, install_line
-from quickstudy.plants.keys.holding import patched
+from quickstudy.plants.keys.overrides import patched
 from quickstudy.plants.keys.paths import Path, read
 from quickstudy.plants.keys.writing import put
 
-# Masses, inertias and collision trees are worked out from these by the compiler alone.
+# Only MuJoCo's compiler derives masses, inertias and collision trees from these fields.
 _GEOMETRY = ("pos", "quat", "size", "axis")
 _LOADERS = {"from_xml_path": "from_file", "from_xml_string": "from_string"}
 
@@ -23,15 +23,15 @@ def is_geometry(path: Path) -> bool:
 
 
 @contextmanager
-def loading(load: Callable[[Callable[[], Any], Callable[[], Any]], Any]) -> Iterator[None]:
-    """A model that is loaded from XML comes from load(the usual model, its spec)."""
+def intercepting_loads(load: Callable[..., Any]) -> Iterator[None]:
+    """Send `MjModel.from_xml_*` to `load`, with two functions that give the model and its spec."""
     import mujoco
 
-    def loader(usual: Any, parse: Any) -> Any:
+    def loader(from_xml: Any, parse: Any) -> Any:
         def loaded(source: Any = None, assets: Any = None, **named: Any) -> Any:
             source = named.pop("filename", named.pop("xml", source))
             return load(
-                lambda: usual(source, assets, **named),
+                lambda: from_xml(source, assets, **named),
                 lambda: parse(source, include=assets, assets=assets, **named),
             )
 
@@ -67,12 +67,12 @@ def recompiled(spec: Any, geometry: Values) -> Any:
 
 
 class ModelEditor:
-    """Sets the fields that MuJoCo lets us change in a compiled model, again and again."""
+    """Sets the real-valued fields of a compiled model, for one task after another."""
 
     def __init__(self, model: Any, stated: tuple[int, ...]) -> None:
         self.model = model
         self._mass, self._inertia = model.body_mass.copy(), model.body_inertia.copy()
-        self._follows = (self._mass > 0) & ~np.isin(np.arange(model.nbody), stated)
+        self._inertia_scales = (self._mass > 0) & ~np.isin(np.arange(model.nbody), stated)
 
     def set(self, values: Values) -> None:
         import mujoco
@@ -84,10 +84,10 @@ class ModelEditor:
             put(model, path, value)
         if (model.body_mass[self._mass > 0] <= 0).any():
             raise ValueError("a body's mass must be above zero")
-        # A denser body of the same shape. From the first values, so that no rounding builds up.
-        bodies = self._follows & (model.body_mass != before)
+        # Inertia is proportional to mass. Scaling the original keeps rounding from building up.
+        bodies = self._inertia_scales & (model.body_mass != before)
         ratios = model.body_mass[bodies] / self._mass[bodies]
         model.body_inertia[bodies] = ratios[:, None] * self._inertia[bodies]
-        for path, value in values.items():  # an inertia that is a key itself has the last word
+        for path, value in values.items():  # again, since an inertia may be a key itself
             put(model, path, value)
-        mujoco.mj_setConst(model, mujoco.MjData(model))  # which overwrites the data's state
+        mujoco.mj_setConst(model, mujoco.MjData(model))  # new data, since this overwrites its state

@@ -6,9 +6,8 @@ import logging
 import random
 import types
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
-from difflib import SequenceMatcher
 from itertools import islice
 from numbers import Real
 from typing import Any
@@ -19,10 +18,17 @@ from quickstudy.plants.keys.paths import MISSING, is_mujoco_model, read
 
 _DEEPEST, _MOST_PLACES, _MOST_ITEMS = 6, 5000, 64
 _MOST_LISTED, _MOST_SHOWN_ENTRIES = 60, 8
-_OF_GYMNASIUM = {"metadata", "spec", "np_random", "np_random_seed", "reward_range", "unwrapped"}
+_GYMNASIUM_ATTRIBUTES = {
+    "metadata",
+    "spec",
+    "np_random",
+    "np_random_seed",
+    "reward_range",
+    "unwrapped",
+}
 _OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, logging.Logger)
-# The kind of element, the model's count of them, and what people vary of it.
-_OF_A_MODEL = (
+# What is listed of a MuJoCo model: each kind of element, its count, and its commonly varied field.
+_MODEL_FIELDS = (
     ("body", "nbody", ".mass"),
     ("geom", "ngeom", ".friction[0]"),
     ("joint", "njnt", ".damping[0]"),
@@ -31,7 +37,7 @@ _OF_A_MODEL = (
 
 
 def is_numeric(value: Any) -> bool:
-    """A number, or an array or a list of them. A flag is no number."""
+    """Whether it is a number, or an array or a list of numbers. Booleans do not count."""
     if isinstance(value, list | tuple):
         return bool(value) and all(map(is_numeric, value))
     if isinstance(value, np.ndarray):
@@ -40,7 +46,10 @@ def is_numeric(value: Any) -> bool:
 
 
 def numbers_in(root: Any, *, private: bool = False) -> dict[str, Any]:
-    """Copies of them, shallowest first. With `private`, all of its own state and no constants."""
+    """Copies of the numbers, by key, shallowest first.
+
+    `private` adds private attributes and closures, and leaves out class constants.
+    """
     found = ((key, x) for key, x in _places(root, private) if is_numeric(x))
     return {key: x.copy() if isinstance(x, np.ndarray | list) else x for key, x in found}
 
@@ -74,7 +83,7 @@ def _members(owner: Any, private: bool) -> Iterator[tuple[str, Any]]:
     if is_space or isinstance(owner, _OPAQUE):
         return
     if is_mujoco_model(owner):
-        yield from _of_model(owner)
+        yield from _model_members(owner)
     elif isinstance(owner, Mapping):
         for key, value in islice(owner.items(), 4 * _MOST_ITEMS):
             if isinstance(key, str | int):
@@ -84,9 +93,9 @@ def _members(owner: Any, private: bool) -> Iterator[tuple[str, Any]]:
     else:
         for name in _attribute_names(owner, private):
             public = name.lstrip("_")
-            is_behind = isinstance(getattr(type(owner), public, None), property)
-            shown = public if is_behind and not private else name
-            wanted = public not in _OF_GYMNASIUM and (private or not shown.startswith("_"))
+            backs_property = isinstance(getattr(type(owner), public, None), property)
+            shown = public if backs_property and not private else name
+            wanted = public not in _GYMNASIUM_ATTRIBUTES and (private or not shown.startswith("_"))
             if wanted and (value := read(owner, (name,))) is not MISSING:
                 yield f".{shown}", value
 
@@ -116,8 +125,8 @@ def _attribute_names(owner: Any, private: bool) -> list[str]:
     return [name for name in dict.fromkeys(names) if isinstance(name, str)]
 
 
-def _of_model(model: Any) -> Iterator[tuple[str, Any]]:
-    for kind, count, field in _OF_A_MODEL:
+def _model_members(model: Any) -> Iterator[tuple[str, Any]]:
+    for kind, count, field in _MODEL_FIELDS:
         for number in range(kind == "body", min(getattr(model, count), _MOST_ITEMS)):
             element = getattr(model, kind)(number)
             value = getattr(element, field.strip(".[0]")).flat[0]
@@ -125,16 +134,21 @@ def _of_model(model: Any) -> Iterator[tuple[str, Any]]:
     yield ".opt.gravity[2]", float(model.opt.gravity[2])
 
 
+def nearest(names: Collection[str], wrong: str, count: int) -> list[str]:
+    """The names that share the most letter pairs with a wrong one. difflib is slow on thousands."""
+
+    def pairs(name: str) -> set[str]:
+        return {name[i : i + 2].lower() for i in range(len(name))}
+
+    wanted = pairs(wrong)
+    return sorted(names, key=lambda name: -len(wanted & pairs(name)))[:count]
+
+
 def listed(parameters: Mapping[str, Any], near: str = "") -> str:
-    """Lines to paste, as the end of a message. Of many, those most like `near`, or the first."""
-    names = list(parameters)
-    if near and len(names) > _MOST_LISTED:
-        likeness = {
-            name: SequenceMatcher(None, near.lower(), name.lower()).ratio() for name in names
-        }
-        kept = set(sorted(names, key=lambda name: -likeness[name])[:_MOST_LISTED])
-        names = [name for name in names if name in kept]
-    lines = [f"  {name}={_brief(parameters[name])}" for name in names[:_MOST_LISTED]]
+    """`key=value` lines to end a message with. Of many, those most like `near`, or the first."""
+    kept = set(nearest(parameters, near, _MOST_LISTED))
+    names = [name for name in parameters if name in kept]
+    lines = [f"  {name}={_brief(parameters[name])}" for name in names]
     if (more := len(parameters) - len(lines)) > 0:
         lines.append(f"  and {more} more, which `quickstudy check --json` lists")
     return "\n".join([" Its numbers are:", *lines]) if lines else ""

@@ -17,7 +17,7 @@ _INDEX = re.compile(r"(-?\d+|:)(\s*,\s*(-?\d+|:))*")
 
 @lru_cache(maxsize=1024)
 def parse_path(key: str) -> Path:
-    """An element of a MuJoCo model keeps its parentheses."""
+    """`model.body(arm).pos[2]` gives ("model", "body", "(arm)", "pos", "2")."""
     parts = (call or index.strip("'\" ") or name for call, index, name in _PART.findall(key))
     return tuple(parts) or (key,)
 
@@ -27,12 +27,12 @@ def is_mujoco_model(value: Any) -> bool:
 
 
 def read(owner: Any, path: Path) -> Any:
-    """The value there, or MISSING."""
+    """The value at the path, or MISSING."""
     return along(owner, path)[-1]
 
 
 def along(owner: Any, path: Path) -> list[Any]:
-    """The owner, and what each part of the path leads to."""
+    """The chain of objects along the path, from the owner to the value."""
     found = [owner]
     for part in path:
         found.append(_child(found[-1], part))
@@ -51,7 +51,7 @@ def _child(owner: Any, part: str) -> Any:
             )
             return owner(int(name) if name.isdigit() else name) if is_lookup else MISSING
         if isinstance(owner, Mapping):
-            return owner.get(_entry(owner, part), MISSING)
+            return owner.get(_dict_key(owner, part), MISSING)
         if _INDEX.fullmatch(part):
             return owner[_index(part)] if isinstance(owner, list | tuple | np.ndarray) else MISSING
         return getattr(owner, part, MISSING)
@@ -59,7 +59,7 @@ def _child(owner: Any, part: str) -> Any:
         return MISSING
 
 
-def _entry(owner: Mapping[Any, Any], part: str) -> Any:
+def _dict_key(owner: Mapping[Any, Any], part: str) -> Any:
     return int(part) if part not in owner and part.isdigit() else part
 
 
@@ -69,8 +69,9 @@ def _index(part: str) -> Any:
 
 
 def assigned(owner: Any, part: str, value: Any) -> Any:
+    """Set an entry or an attribute, and return the owner, or a float copy of an integer array."""
     if isinstance(owner, MutableMapping):
-        owner[_entry(owner, part)] = value
+        owner[_dict_key(owner, part)] = value
     elif not _INDEX.fullmatch(part):
         setattr(owner, part, value)
     else:

@@ -1,7 +1,7 @@
-"""What else changes in a finished object, such as a dataclass of settings, with one attribute.
+"""Make the derived fields of a finished record, such as a dataclass of settings, follow a key.
 
-The arguments that it was made with are gone. So we find some that make its twin, and then make
-the twin again with the new value.
+The record's constructor arguments are gone. So we search for arguments that build a replica of it,
+build the replica again with the new value, and see which fields differ.
 """
 
 import copy
@@ -15,38 +15,43 @@ from typing import Any, NamedTuple
 from quickstudy.core.errors import InputError
 from quickstudy.core.tasks import task_id
 from quickstudy.plants.keys.constants import dependents, derived_constants
-from quickstudy.plants.keys.holding import Held, can_be_watched, patched
+from quickstudy.plants.keys.overrides import Override, is_patchable, patched
 from quickstudy.plants.keys.parameters import is_numeric
 from quickstudy.plants.keys.paths import MISSING, read
 
 Values = dict[str, Any]
 
 
-class _Twin(NamedTuple):
+class _Replica(NamedTuple):
     record: Any
-    given: Values  # to its constructor
-    held: Values  # while that ran
-    overruled: dict[str, list[int]]  # what the constructor would have made of those
+    arguments: Values
+    overrides: Values  # the attributes that no argument could reproduce
+    displaced: dict[str, list[int]]  # ids of the values that the constructor computed for them
 
 
 def changed_attributes(record: Any, name: str, value: Any, as_argument: bool) -> Values:
-    """With `as_argument`, the value is the constructor's to convert, if it takes one so named."""
+    """The attribute `name` with its new value, and the others that change with it.
+
+    With `as_argument`, the value is the constructor's argument of that name, which it may convert.
+    """
     cls: Any = type(record)
     try:
-        before = _twin_of(record) if can_be_watched(cls) else None
-    except Exception:  # it needs an argument that it does not keep
+        before = _replicate(record) if is_patchable(cls) else None
+    except Exception:  # the constructor needs an argument that the record does not store
         before = None
     if before is None:
         if derives_from(cls, name):
-            raise _out_of_reach(cls, name)
+            raise _cannot_rebuild(cls, name)
         return {name: value}
 
-    held = {key: x for key, x in before.held.items() if key != name}
-    after = _made(cls, before.given | {name: value}, held) if name in _parameters(cls) else None
+    overrides = {key: x for key, x in before.overrides.items() if key != name}
+    after = None
+    if name in _parameters(cls):
+        after = _build(cls, before.arguments | {name: value}, overrides)
     if after is None or not (as_argument or _same(read(after.record, (name,)), value)):
-        after = _made(cls, before.given, held | {name: value})
-    if any(before.overruled[key] != after.overruled[key] for key in held):
-        raise _out_of_reach(cls, name)
+        after = _build(cls, before.arguments, overrides | {name: value})
+    if any(before.displaced[key] != after.displaced[key] for key in overrides):
+        raise _cannot_rebuild(cls, name)  # an override would hide a value that depends on the key
     cached = [key for key in _state(record) if isinstance(getattr(cls, key, 0), cached_property)]
     new = _state(after.record) | {key: getattr(after.record, key) for key in cached}
     changes = {key: x for key, x in new.items() if not _same(x, read(before.record, (key,)))}
@@ -55,7 +60,7 @@ def changed_attributes(record: Any, name: str, value: Any, as_argument: bool) ->
 
 @lru_cache(maxsize=256)
 def derives_from(cls: type, name: str) -> bool:
-    """Whether its body, its constructor or a method that this calls does more than store it."""
+    """Whether the class's body, its constructor or a method that this calls reads the attribute."""
     methods = ["__init__"]
     for method in methods:
         found = (vars(each).get(method) for each in cls.__mro__)
@@ -71,14 +76,14 @@ def derives_from(cls: type, name: str) -> bool:
 
 
 def has_cache(owner: Any) -> bool:
-    """Whether it has a `cached_property`, or a method with `lru_cache`."""
+    """Whether the object has a `cached_property`, or a method with `lru_cache`."""
     members = (each for cls in type(owner).__mro__ for each in vars(cls).values())
     kinds = {type(each.fget if isinstance(each, property) else each) for each in members}
     return any(issubclass(x, cached_property) or hasattr(x, "cache_info") for x in kinds)
 
 
-def _twin_of(record: Any) -> _Twin:
-    """With the fewest arguments, so that a default which is worked out is worked out again."""
+def _replicate(record: Any) -> _Replica:
+    """Use the fewest arguments, so that a default which the constructor derives is derived anew."""
     cls: Any = type(record)
     parameters = _parameters(cls)
     required = {name: getattr(record, name) for name, needed in parameters.items() if needed}
@@ -86,52 +91,54 @@ def _twin_of(record: Any) -> _Twin:
     own |= {name: x for name, x in _state(record).items() if is_numeric(x)}
     own = {k: x for k, x in own.items() if not isinstance(getattr(cls, k, 0), cached_property)}
 
-    def lacks(twin: _Twin, name: str) -> bool:
-        found = read(twin.record, (name,))
+    def is_wrong(replica: _Replica, name: str) -> bool:
+        found = read(replica.record, (name,))
         return found is not MISSING and not _same(found, own[name])
 
-    twin = _made(cls, required, {})
+    best = _build(cls, required, {})
     for name, value in own.items():
-        if lacks(twin, name) and name in parameters:
-            with suppress(Exception):  # converted once, it may be out of range
-                other = _made(cls, twin.given | {name: value}, twin.held)
-                twin = twin if lacks(other, name) else other
-        if lacks(twin, name):
-            twin = _made(cls, twin.given, twin.held | {name: value})
-    for name in [name for name in twin.given if name not in required]:
+        if is_wrong(best, name) and name in parameters:
+            with suppress(Exception):  # a value that was already converted may be out of range
+                other = _build(cls, best.arguments | {name: value}, best.overrides)
+                best = best if is_wrong(other, name) else other
+        if is_wrong(best, name):
+            best = _build(cls, best.arguments, best.overrides | {name: value})
+    for name in [name for name in best.arguments if name not in required]:
         with suppress(Exception):
-            other = _made(cls, {k: x for k, x in twin.given.items() if k != name}, twin.held)
-            twin = twin if any(lacks(other, each) for each in own) else other
-    return twin
+            other = _build(
+                cls, {k: x for k, x in best.arguments.items() if k != name}, best.overrides
+            )
+            best = best if any(is_wrong(other, each) for each in own) else other
+    return best
 
 
-def _made(cls: Any, given: Values, held: Values) -> _Twin:
-    constants, overruled = derived_constants(cls, given | held), defaultdict(list)
+def _build(cls: Any, given: Values, overrides: Values) -> _Replica:
+    constants, displaced = derived_constants(cls, given | overrides), defaultdict(list)
     arguments = {k: x for k, x in constants.items() if k in _parameters(cls)} | given
-    imposed = {k: x for k, x in constants.items() if k not in arguments} | held
+    imposed = {k: x for k, x in constants.items() if k not in arguments} | overrides
     arguments = {k: copy.copy(x) if is_numeric(x) else x for k, x in arguments.items()}
 
-    def impose(name: str, own: Any) -> Any:
-        overruled[name].append(task_id(own))
+    def substitute(name: str, own: Any) -> Any:
+        displaced[name].append(task_id(own))
         return copy.copy(imposed[name]) if is_numeric(own) else imposed[name]
 
     with ExitStack() as stack:
         for name in imposed:
-            stand_in = Held(cls, name, lambda each: type(each) is cls, partial(impose, name))
-            stack.enter_context(patched(cls, name, stand_in))
-        if hasattr(cls, "model_fields"):
+            override = Override(cls, name, lambda x: type(x) is cls, partial(substitute, name))
+            stack.enter_context(patched(cls, name, override))
+        if hasattr(cls, "model_fields"):  # pydantic
             aliases = {name: field.alias or name for name, field in cls.model_fields.items()}
             record = cls.model_validate({aliases[name]: x for name, x in arguments.items()})
         else:
             record = cls(**arguments)
-        for name in imposed:  # which stores those that only the class has
+        for name in imposed:  # reading a class constant stores its override on the record
             read(record, (name,))
-    return _Twin(record, given, held, overruled)
+    return _Replica(record, given, overrides, displaced)
 
 
 @lru_cache(maxsize=64)
 def _parameters(cls: Any) -> dict[str, bool]:
-    """Of its constructor, and whether each is required."""
+    """The constructor's named parameters, and whether each is required."""
     if hasattr(cls, "model_fields"):
         return {name: field.is_required() for name, field in cls.model_fields.items()}
     found = inspect.signature(cls).parameters.values()
@@ -151,7 +158,7 @@ def _same(first: Any, second: Any) -> bool:
     return task_id(first) == task_id(second)
 
 
-def _out_of_reach(cls: type, name: str) -> InputError:
+def _cannot_rebuild(cls: type, name: str) -> InputError:
     return InputError(
         f"{cls.__name__} works other values out from its {name}, and cannot be made again from "
         f"what it keeps. Write a function that builds the simulator from {name}, and name that."

@@ -9,26 +9,28 @@ from typing import Any
 import numpy as np
 
 from quickstudy.core.tasks import task_id
-from quickstudy.plants.keys.constants import rewritten
+from quickstudy.plants.keys.constants import recomputed
 from quickstudy.plants.keys.parameters import is_numeric
 from quickstudy.plants.keys.paths import MISSING, Path, assigned, read
 from quickstudy.plants.keys.records import changed_attributes, derives_from, has_cache
 
 
 class Loans:
-    """Values that a class, a module or a shared object has only within `with`.
+    """One instance's values for classes, modules and shared objects, in place only within `with`.
 
-    A copy would not do, since the simulator may also reach such an object by its own name.
+    Copying a shared object would not do, since the simulator may also reach it by a global name.
     """
 
     def __init__(self) -> None:
-        self.others: dict[tuple[int, str], tuple[Any, Any]] = {}  # the values not now in place
-        self._named: dict[Any, dict[str, Any]] = defaultdict(dict)  # of each class and module
+        self.others: dict[tuple[int, str], tuple[Any, Any]] = {}  # (owner, value now swapped out)
+        self._constants: dict[Any, dict[str, Any]] = defaultdict(
+            dict
+        )  # the keys of each class or module
         self._depth = 0
 
     def clear(self) -> None:
         self.others.clear()
-        self._named.clear()
+        self._constants.clear()
 
     def __enter__(self) -> None:
         self._depth += 1
@@ -41,23 +43,23 @@ class Loans:
             self._swap()
 
     def lend(self, owner: Any, name: str, value: Any) -> None:
-        """Call it within `with`."""
+        """Set an attribute, and those derived from it, until the enclosing `with` ends."""
         cls: Any = type(owner)
         if isinstance(owner, type | ModuleType):
-            self._named[owner][name] = value
-            found = [(*place, x) for place, x in rewritten(owner, self._named[owner]).items()]
+            self._constants[owner][name] = value
+            found = [(*place, x) for place, x in recomputed(owner, self._constants[owner]).items()]
         elif isinstance(owner, Mapping) or not derives_from(cls, name):
             found = [(owner, name, value)]
         else:
             own = changed_attributes(owner, name, value, as_argument=False).items()
             found = [(owner, key, x) for key, x in own if key == name or is_numeric(x)]
         for target, key, new in found:
-            self.others.setdefault((id(target), key), (target, _present(target, key)))
+            self.others.setdefault((id(target), key), (target, _current(target, key)))
             assigned(target, key, new)
 
     def _swap(self) -> None:
         if self.others:
-            now = {place: (x, _present(x, place[1])) for place, (x, _) in self.others.items()}
+            now = {place: (x, _current(x, place[1])) for place, (x, _) in self.others.items()}
             for (_, name), (target, value) in self.others.items():
                 assigned(target, name, value)
             self.others = now
@@ -72,10 +74,10 @@ def put(
     shared: bool = False,
     as_argument: bool = False,
 ) -> Any:
-    """`owner` with the value in its place. It is a copy if it is immutable.
+    """Write the value at the path, and return the owner, or its copy if it is immutable.
 
-    With `loans`, nothing is changed for good: what is `shared` is lent the value, and the rest is
-    copied. With `as_argument`, a dict gains the entries that it lacks, and a record may convert it.
+    With `loans`, nothing changes for good: a `shared` object is lent the value, and any other is
+    copied. With `as_argument`, a dict gains missing entries, and a record may convert the value.
     """
     if not path:
         return _fitted(owner, value)
@@ -85,11 +87,11 @@ def put(
     absent = as_argument and path[1:] and (child is MISSING or child is None)
     cls: Any = type(owner)
     is_body = isinstance(owner, type | ModuleType)
-    # What derives values from a part of itself has to see that part change.
-    lends_on = shared and not (is_body or derives_from(cls, path[0]))
+    # An owner that derives values from the child must be given a new child, to derive them again.
+    lend_inside = shared and not (is_body or derives_from(cls, path[0]))
     inner = {} if absent else child
-    new = put(inner, path[1:], value, loans=loans, shared=lends_on, as_argument=as_argument)
-    # A record that converts its arguments may now hold the very number that it is to be given.
+    new = put(inner, path[1:], value, loans=loans, shared=lend_inside, as_argument=as_argument)
+    # A record that converts its arguments must be rebuilt even if it holds this very number.
     if new is child and not (as_argument and is_numeric(new) and _is_record(owner)):
         return owner
     if loans is not None and (is_body or (shared and _can_be_lent(owner))):
@@ -101,9 +103,9 @@ def put(
 
 
 def private_copy(value: Any) -> Any:
-    """An environment may edit what it is given, and other instances are given the same."""
+    """A deep copy where possible, since an instance may edit a value that others get too."""
     if isinstance(value, dict) and type(value) is not dict:
-        return _like(value, {key: private_copy(item) for key, item in value.items()})
+        return _mapping_like(value, {key: private_copy(item) for key, item in value.items()})
     try:
         return copy.deepcopy(value)
     except (TypeError, KeyError):  # a handle, which is meant to be shared; an odd __getattr__
@@ -111,14 +113,14 @@ def private_copy(value: Any) -> Any:
 
 
 def is_immutable(value: Any) -> bool:
-    """Or else validated when it is made, as a pydantic model is."""
+    """Pydantic models count as immutable, since only their constructor validates."""
     frozen = getattr(getattr(type(value), "__dataclass_params__", None), "frozen", False)
     read_only = isinstance(value, Mapping) and not isinstance(value, MutableMapping)
     return frozen or read_only or isinstance(value, tuple) or hasattr(type(value), "model_fields")
 
 
 def _can_be_lent(value: Any) -> bool:
-    """A cache would keep what was worked out from a value after that was taken back."""
+    """An object with a cache cannot, since the cache would keep results of the lent value."""
     return not (is_immutable(value) or isinstance(value, Sequence | np.ndarray) or has_cache(value))
 
 
@@ -126,12 +128,12 @@ def _is_record(value: Any) -> bool:
     return not isinstance(value, Mapping | Sequence | np.ndarray | type | ModuleType)
 
 
-def _present(owner: Any, name: str) -> Any:
+def _current(owner: Any, name: str) -> Any:
     return read(owner, (name,)) if isinstance(owner, Mapping) else getattr(owner, name, None)
 
 
 def _fitted(current: Any, value: Any) -> Any:
-    """`current` itself if nothing changes. An array keeps its shape, so one number can fill it."""
+    """The value, broadcast if `current` is an array. `current` itself if the two are equal."""
     if isinstance(current, np.ndarray) and current.ndim:
         floats = current.dtype.kind == "f"
         value = np.array(np.broadcast_to(value, current.shape), current.dtype if floats else None)
@@ -139,11 +141,11 @@ def _fitted(current: Any, value: Any) -> Any:
     return current if unchanged else private_copy(value)
 
 
-def _like(usual: Any, entries: dict[Any, Any]) -> Any:
-    """Through its constructor, since its entries may be its attributes too."""
-    if isinstance(usual, defaultdict):
-        return defaultdict(usual.default_factory, entries)
-    for make in (lambda: type(usual)(entries), lambda: type(usual)(**entries)):
+def _mapping_like(original: Any, entries: dict[Any, Any]) -> Any:
+    """A mapping of the same type. Its constructor is used, since entries may be attributes too."""
+    if isinstance(original, defaultdict):
+        return defaultdict(original.default_factory, entries)
+    for make in (lambda: type(original)(entries), lambda: type(original)(**entries)):
         try:
             if (made := make()).keys() == entries.keys():
                 return made
@@ -153,9 +155,9 @@ def _like(usual: Any, entries: dict[Any, Any]) -> Any:
 
 
 def _replaced(owner: Any, part: str, value: Any, as_argument: bool) -> Any:
-    """A copy, in which what a record derives from the part has followed it."""
+    """A copy of the owner with a new part. In a record, the derived fields follow."""
     if isinstance(owner, Mapping):
-        return _like(owner, assigned(dict(owner), part, value))
+        return _mapping_like(owner, assigned(dict(owner), part, value))
     if isinstance(owner, np.ndarray):
         return assigned(owner.copy(), part, value)
     if fields := getattr(type(owner), "_fields", None):

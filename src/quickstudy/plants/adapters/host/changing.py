@@ -41,7 +41,7 @@ def find_live_routes(family: BlueprintFamily, examples: list[Task], option: str)
         routes = _places(family, key, first, second) if isinstance(route, Argument) else (route,)
         live = {**family.blueprint.live, key: routes}
         family.blueprint = dataclasses.replace(family.blueprint, live=live)
-        is_start = isinstance(route, ResetOption) or getattr(route, "goes_on", False)
+        is_start = isinstance(route, ResetOption) or getattr(route, "reset_modifies", False)
         if is_start or not (routes and _acts_as_if_built_so(family, first, second, route)):
             raise InputError(
                 f"{key} cannot change in mid-episode, as {option} asks: setting it in a running "
