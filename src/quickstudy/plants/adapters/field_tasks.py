@@ -94,6 +94,7 @@ class FieldTasks(Family):
         return self._example[key]
 
     def _field(self, key: str, value: Any) -> np.ndarray:
+        """The value as an array like the environment's own. Refuse a wrong key or shape."""
         if key not in self._example:
             raise InputError(
                 f"A task of {self.name} has no {key!r}.{suggestion(key, self._example)} "

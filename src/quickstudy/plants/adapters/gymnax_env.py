@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from quickstudy.core.errors import InputError, install_line, suggestion
+from quickstudy.core.errors import InputError, import_extra, install_line, suggestion
 from quickstudy.core.spaces import describe_space, without_bounds
 from quickstudy.core.tasks import Task
 from quickstudy.plants.adapters.compiled import CompiledEnv, CompiledFamily
@@ -18,8 +18,7 @@ from quickstudy.plants.recipe import Recipe
 PREFIX = "gymnax/"
 
 _STEP_LIMIT = "max_steps_in_episode"
-_INSTALL = install_line("gymnax")
-# gymnax leaves it to its user to keep these in step with the parameters that they come from.
+# Parameters that gymnax derives from others, but does not recompute when those change.
 _DERIVED = {
     "CartPole": {
         "total_mass": lambda params: params.masscart + params.masspole,
@@ -87,12 +86,10 @@ def _spaces(env: Any, params: Any) -> tuple[Any, Any]:
 
 def _make(name: str, arguments: Mapping[str, Any]) -> tuple[Any, Any]:
     """Each argument is one of the environment's parameters, or else its constructor's."""
-    try:
-        import gymnax
-    except ImportError as error:
-        raise InputError(f"{name} needs gymnax ({error}). {_INSTALL}") from error
+    gymnax = import_extra("gymnax", "gymnax", f"{name} needs gymnax")
     if not hasattr(gymnax.environments.environment.Environment, "is_truncated"):
-        raise InputError(f"This gymnax cannot tell a time limit from an ending. {_INSTALL}")
+        install = install_line("gymnax")
+        raise InputError(f"This gymnax cannot tell a time limit from an ending. {install}")
     known = [PREFIX + each for each in gymnax.registered_envs]
     if name not in known:
         offer = suggestion(name, known) or f" There are: {', '.join(known)}."
@@ -120,7 +117,7 @@ def _make(name: str, arguments: Mapping[str, Any]) -> tuple[Any, Any]:
 
 
 def _checked(name: str, params: Any, key: str, value: Any) -> Any:
-    """gymnax checks nothing, and compares some counts for equality."""
+    """Check a value's shape. A count must be whole, since gymnax compares some for equality."""
     array, shape = np.asarray(value), np.shape(getattr(params, key))
     if array.dtype.kind not in "biuf" or array.shape != shape:
         wanted = f"numbers of shape {shape}" if shape else "a number"

@@ -1,4 +1,7 @@
-"""A batched MuJoCo model: its base class, its task family, and its simulations."""
+"""Many simulations of one MuJoCo model, which MuJoCo's own threads step.
+
+A user derives from `MujocoEnv`. `MujocoFamily` draws its tasks, and `MujocoSimulations` runs them.
+"""
 
 import inspect
 import os
@@ -20,7 +23,14 @@ from quickstudy.plants.adapters.field_tasks import FieldTasks
 from quickstudy.plants.random_play import worst_reward
 from quickstudy.plants.recipe import Recipe
 
-# The class that a batched MuJoCo environment derives from.
+# The fields of the model that each factor of a task multiplies.
+FACTORS = {
+    "mass": ("body_mass", "body_inertia"),
+    "friction": ("geom_friction", "pair_friction"),
+    "damping": ("dof_damping",),
+    "gravity": ("opt.gravity",),
+}
+_LARGEST_STATE = 1e6  # MuJoCo flags a state only past 1e10, and only when the next step begins
 
 
 class MujocoEnv(ABC):
@@ -64,7 +74,7 @@ def import_mujoco(name: str) -> Any:
 
 
 def batch_module() -> Any:
-    """Meta-World pins a MuJoCo that has none of its own."""
+    """`mujoco.batch`, or our substitute for older versions, such as the one Meta-World pins."""
     try:
         return import_module("mujoco.batch")
     except ModuleNotFoundError:
@@ -73,20 +83,6 @@ def batch_module() -> Any:
 
 def model_field(model: Any, name: str) -> np.ndarray:
     return getattr(model.opt if name.startswith("opt.") else model, name.removeprefix("opt."))
-
-
-# Many simulations of one model, which MuJoCo's own threads step.
-
-# The fields of the model that each factor of a task multiplies.
-FACTORS = {
-    "mass": ("body_mass", "body_inertia"),
-    "friction": ("geom_friction", "pair_friction"),
-    "damping": ("dof_damping",),
-    "gravity": ("opt.gravity",),
-}
-
-# MuJoCo flags a state only past 1e10, and only when the next step begins.
-_LARGEST_STATE = 1e6
 
 
 class MujocoSimulations:
@@ -119,23 +115,23 @@ class MujocoSimulations:
         self._limit = np.where(limited, 1, np.inf)
         kinds = mujoco.mjtWarning
         bad = (kinds.mjWARN_BADQPOS, kinds.mjWARN_BADQVEL, kinds.mjWARN_BADQACC)
-        full = (kinds.mjWARN_CONTACTFULL, kinds.mjWARN_CNSTRFULL)  # it then drops contacts
+        full = (kinds.mjWARN_CONTACTFULL, kinds.mjWARN_CNSTRFULL)  # contacts were dropped
         self._bad_warnings = [kind.value for kind in (*bad, *full)]
 
     def assign(self, tasks: Sequence[Task]) -> None:
         self._task = {key: np.array([task[key] for task in tasks]) for key in tasks[0]}
         self._scaled |= FACTORS.keys() & self._task.keys()
-        for key in self._scaled:  # also those of earlier tasks, which go back to 1
+        for key in self._scaled:  # the factors of earlier tasks too, which go back to 1
             factors = self._task.get(key, np.ones(len(tasks)))
             for field in FACTORS[key]:
                 if (usual := model_field(self._model, field)).size:
                     self._data.expand(field)[:] = np.multiply.outer(factors, usual)
         if self._scaled:
             self._data.set_const()
-        # A derived field is filled in only once it has been asked for, and is zero until then.
+        # The batch fills in only the derived fields that have been read, so read them once now.
         self._data.forward(np.zeros(1, np.int32))
         with np.errstate(all="ignore"):
-            self._ask_environment(np.zeros_like(self._qpos))
+            self._evaluate(np.zeros_like(self._qpos))
 
     def reset(self, env_ids: np.ndarray, seeds: np.ndarray) -> np.ndarray:
         if self._reset_seed is not None:
@@ -161,18 +157,17 @@ class MujocoSimulations:
     def outcome(self) -> BatchStep:
         diverged = np.zeros(self._data.nsim, bool)
         diverged[self._failed] = True
-        # On a bad number the engine resets to a plausible state, and only its counters tell.
+        # On a bad number MuJoCo resets to a plausible state, which only its warning counts show.
         if self._data.warning.any():
             diverged |= self._data.warning[:, self._bad_warnings, 1].any(axis=1)
         for values in (self._qpos, self._qvel):
             if not (sizes := np.abs(values)).max() < _LARGEST_STATE:
                 diverged |= ~(sizes.max(axis=1) < _LARGEST_STATE)
         with np.errstate(all="ignore"):
-            return BatchStep(
-                *self._ask_environment((self._qpos - self._before) / self._seconds), diverged
-            )
+            velocity = (self._qpos - self._before) / self._seconds
+            return BatchStep(*self._evaluate(velocity), diverged)
 
-    def _ask_environment(self, velocity: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _evaluate(self, velocity: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         env, task = self._env, self._task
         return (
             self._call(env.observe, 2),
@@ -192,9 +187,6 @@ class MujocoSimulations:
                 f"{self._data.nsim} simulations, not shape {result.shape}."
             )
         return result
-
-
-# A task family made from a batched MuJoCo environment.
 
 
 class MujocoFamily(FieldTasks):

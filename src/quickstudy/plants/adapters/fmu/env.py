@@ -1,4 +1,4 @@
-"""The class that an environment made from an FMU derives from."""
+"""`FmuEnv`, and how an FMU's variables become its actions and observations."""
 
 import math
 import os
@@ -15,29 +15,28 @@ from gymnasium import spaces
 
 from quickstudy.core.errors import InputError
 from quickstudy.plants.adapters.fmu.model import Model, load_model
-from quickstudy.plants.adapters.fmu.parameters import Parameters
-from quickstudy.plants.adapters.fmu.variables import Shape, Variable, right_names
-
-# How an FMU's variables become actions and observations.
+from quickstudy.plants.adapters.fmu.variables import Parameters, Shape, Variable, right_names
 
 Port = tuple[Variable, Shape]
 _MOST_CHOICES = 16  # a whole number with more values than this is an amount, such as a duty cycle
+_MANY_INTERNAL_STEPS = 100  # with this many in a step, the step's length is right to within 1%
 
 
 class MixedBox(spaces.Box):
-    """`whole` has the indices of its whole numbers. Controllers and exports round those."""
+    """A box whose entries at the indices `whole` are integers. Controllers round those."""
 
     def __init__(self, low: np.ndarray, high: np.ndarray, whole: tuple[int, ...]) -> None:
         super().__init__(low.astype(np.float32), high.astype(np.float32))
         self.whole = whole
 
 
-class Inputs:
+class _Inputs:
+    """The action space, and the conversion of an action to values of the FMU's variables."""
+
     def __init__(self, ranges: Mapping[str, Any], parameters: Parameters) -> None:
-        model = parameters.model
         known = {
             name: each
-            for name, each in model.variables.items()
+            for name, each in parameters.variables.items()
             if each.is_number
             and (each.causality == "input" or (each.causality == "parameter" and each.tunable))
         }
@@ -46,7 +45,7 @@ class Inputs:
         for name, ends in ranges.items():
             if name not in known:
                 raise InputError(
-                    f"{model.path.name} has no input {name!r}."
+                    f"{parameters.file} has no input {name!r}."
                     + right_names(name, known, "inputs and tunable parameters")
                 )
             self._ports.append((known[name], parameters.shape(known[name])))
@@ -54,7 +53,7 @@ class Inputs:
         self._low, self._high = low, high = np.concatenate(bounds, axis=1)
         # The FMU's own start values that lie outside their ranges, moved to the nearer end.
         own = [np.resize(0 if x.start is None else x.start, shape) for x, shape in self._ports]
-        moved = zip(self.of(np.concatenate(own, axis=None, dtype=float)), own, strict=True)
+        moved = zip(self.values_of(np.concatenate(own, axis=None, dtype=float)), own, strict=True)
         self.starts = [(x, value) for (x, value), start in moved if np.any(value != start)]
 
         self.space: spaces.Space[Any]
@@ -67,7 +66,7 @@ class Inputs:
         else:
             self.space = spaces.MultiDiscrete(counts.astype(int), start=low.astype(int))
 
-    def of(self, action: Any) -> list[tuple[Variable, np.ndarray]]:
+    def values_of(self, action: Any) -> list[tuple[Variable, np.ndarray]]:
         flat = np.asarray(action, float).reshape(self._low.shape).clip(self._low, self._high)
         values, start = [], 0
         for variable, shape in self._ports:
@@ -78,14 +77,13 @@ class Inputs:
         return values
 
 
-def output_ports(names: Sequence[str], parameters: Parameters) -> list[Port]:
-    model = parameters.model
-    known = {name: each for name, each in model.variables.items() if each.is_number}
+def _output_ports(names: Sequence[str], parameters: Parameters) -> list[Port]:
+    known = {name: each for name, each in parameters.variables.items() if each.is_number}
     for name in names:
         if name not in known:
             outputs_first = sorted(known, key=lambda name: known[name].causality != "output")
             raise InputError(
-                f"{model.path.name} has no numeric variable {name!r}."
+                f"{parameters.file} has no numeric variable {name!r}."
                 + right_names(str(name), outputs_first, "variables")
             )
     return [(known[name], parameters.shape(known[name])) for name in names]
@@ -98,7 +96,7 @@ def _bounds(variable: Variable, shape: Shape, ends: Any) -> np.ndarray:
         if not (np.isfinite([low, high]).all() and (low < high).all()):
             raise ValueError
         if variable.items:
-            variable.checked(np.arange(low.min(), high.max()))  # its numbers may have gaps
+            variable.checked(np.arange(low.min(), high.max()))  # an enumeration may have gaps
     except InputError as error:
         raise InputError(f"The range {ends!r} in `inputs` does not fit: {error}") from error
     except (TypeError, ValueError) as error:
@@ -106,11 +104,6 @@ def _bounds(variable: Variable, shape: Shape, ends: Any) -> np.ndarray:
             f"In `inputs`, give {variable.name} a finite range as (low, high), not {ends!r}."
         ) from error
     return np.stack([low, high])
-
-
-# The class that an environment made from an FMU derives from.
-
-_MANY_INTERNAL_STEPS = 100  # in a step, whose length is then right to within 1%
 
 
 class FmuEnv(gymnasium.Env[np.ndarray, Any]):
@@ -126,7 +119,7 @@ class FmuEnv(gymnasium.Env[np.ndarray, Any]):
     max_episode_steps: int | None = None
     one_per_process: bool = False  # true as well where the FMU says so
     reuse_instance: bool = False  # whether the FMU's own reset can be relied on
-    # Its private names are mangled, because a subclass may well have a `_steps` or a `_model`.
+    # Private names are mangled, because a subclass may well have a `_steps` or a `_model`.
     __folder: ClassVar[Path]
 
     def reward(self, values: Mapping[str, Any]) -> float:
@@ -151,14 +144,15 @@ class FmuEnv(gymnasium.Env[np.ndarray, Any]):
     def __init__(self, /, *, render_mode: str | None = None, **parameters: Any) -> None:
         self.render_mode = render_mode
         self.__check_declarations()
-        model = load_model(self.__folder / Path(self.fmu).expanduser())
+        self.__model = model = load_model(self.__folder / Path(self.fmu).expanduser())
         for name in parameters.keys() - model.variables.keys():
             declared = getattr(type(self), name, "")
             if isinstance(declared, Real) or name in ("step_size", "max_episode_steps"):
                 setattr(self, name, parameters.pop(name))
         flags = model.description.coSimulation
         self.one_per_process = self.one_per_process or flags.canBeInstantiatedOnlyOncePerProcess
-        self.__parameters = Parameters(model, frozenset(self.inputs)).updated(parameters)
+        defaults = Parameters(model.path.name, model.variables, frozenset(self.inputs))
+        self.__parameters = defaults.updated(parameters)
         self.__connect(self.__parameters)
         self.__substeps = _substeps(model, self.step_size)
         self.__simulation: Any = None
@@ -169,7 +163,7 @@ class FmuEnv(gymnasium.Env[np.ndarray, Any]):
         return self.__parameters.named()
 
     def set_parameters(self, values: Mapping[str, Any]) -> None:
-        """They hold from the next `reset` on."""
+        """Set keys, which hold from the next `reset` on."""
         parameters = self.__parameters.updated(values)
         if parameters.sizes != self.__parameters.sizes:
             self.__connect(parameters)
@@ -183,7 +177,7 @@ class FmuEnv(gymnasium.Env[np.ndarray, Any]):
 
         super().reset(seed=seed)
         self.__steps, self.__in_episode = 0, False
-        parameters, model = self.__parameters, self.__parameters.model
+        parameters, model = self.__parameters, self.__model
         if drawn := self.start_values(self.np_random):
             parameters = parameters.over(parameters.updated(drawn))
         parameters = parameters.updated(options or {})
@@ -204,8 +198,8 @@ class FmuEnv(gymnasium.Env[np.ndarray, Any]):
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         if not self.__in_episode:
             raise gymnasium.error.ResetNeeded("The FMU is not running. Call reset first.")
-        inputs = self.__inputs.of(action)
-        self.__in_episode = False  # and so it stays if the FMU fails
+        inputs = self.__inputs.values_of(action)
+        self.__in_episode = False  # in case the FMU fails
         ended = self.__simulation.advance(inputs, *self.__substeps)
         outputs = self.__read()
         self.__steps, self.__in_episode = self.__steps + 1, not ended
@@ -224,7 +218,7 @@ class FmuEnv(gymnasium.Env[np.ndarray, Any]):
         return [(each, self.__simulation.read(each, shape)) for each, shape in self.__outputs]
 
     def __connect(self, parameters: Parameters) -> None:
-        inputs, outputs = Inputs(self.inputs, parameters), output_ports(self.outputs, parameters)
+        inputs, outputs = _Inputs(self.inputs, parameters), _output_ports(self.outputs, parameters)
         self.__inputs, self.__outputs, self.__in_episode = inputs, outputs, False
         size = sum(math.prod(shape) for _, shape in outputs)
         self.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (size,), np.float64)

@@ -28,7 +28,7 @@ _CATEGORIES = ("logStatusWarning", "logStatusDiscard", "logStatusError", "logSta
 _MOST_QUOTED = 5
 _NUMBER = re.compile(r"[-+]?\b\d[\w.+-]*")
 
-_complaints: list[tuple[int, str]] = []  # logged during the present call, with their statuses
+_logged: list[tuple[int, str]] = []  # logged during the present call, with their statuses
 _warned: set[tuple[Path, str]] = set()
 _corrupted: dict[Path, str] = {}  # the FMUs that have returned Fatal, with the message for it
 _sole_instances: weakref.WeakValueDictionary[Path, "Simulation"] = weakref.WeakValueDictionary()
@@ -38,22 +38,22 @@ class _Failure(Exception):
     """A call that failed, with what the FMU logged during it."""
 
     def __init__(self, error: Exception) -> None:
-        said = "".join(f"\n  {text}" for _, text in _complaints[-_MOST_QUOTED:])
-        super().__init__(f"{error}{said}")
+        log = "".join(f"\n  {text}" for _, text in _logged[-_MOST_QUOTED:])
+        super().__init__(f"{error}{log}")
         self.status = getattr(error, "status", None)
 
 
-class _Statuses:
+class _StatusChecks:
     """FMPy makes every call through `_call`, so the standard's rules on statuses are kept here."""
 
     model: Model
-    values: Values = ()  # that it was last initialised with
+    values: Values = ()  # of the last initialisation, to quote after a fatal status
 
     def _call(self, function: str, *arguments: Any) -> Any:
         model = self.model
         if model.folder in _corrupted:
             raise RunError(_corrupted[model.folder])
-        _complaints.clear()
+        _logged.clear()
         try:
             result = super()._call(function, *arguments)  # type: ignore[misc]
         except FMICallException as error:
@@ -68,10 +68,10 @@ class _Statuses:
                     * model.is_python
                 )
                 raise RunError(_corrupted[model.folder]) from None
-            self._show(text for status, text in _complaints if status == _WARNING)
+            self._show(text for status, text in _logged if status == _WARNING)
             raise failure from None
-        if _complaints or result == _WARNING:
-            self._show([text for _, text in _complaints] or [f"{function} gave no reason."])
+        if _logged or result == _WARNING:
+            self._show([text for _, text in _logged] or [f"{function} gave no reason."])
         return result
 
     def _show(self, texts: Iterable[str]) -> None:
@@ -83,15 +83,15 @@ class _Statuses:
 
 
 # FMPy reads the version from the start of the class's name.
-class FMU2Checked(_Statuses, fmi2.FMU2Slave): ...  # type: ignore[misc]
+class FMU2Checked(_StatusChecks, fmi2.FMU2Slave): ...  # type: ignore[misc]
 
 
-class FMU3Checked(_Statuses, fmi3.FMU3Slave): ...  # type: ignore[misc]
+class FMU3Checked(_StatusChecks, fmi3.FMU3Slave): ...  # type: ignore[misc]
 
 
 class Simulation:
     def __init__(self, model: Model, one_per_process: bool, reuse: bool) -> None:
-        self._model, self._alone = model, one_per_process
+        self._model, self._one_per_process = model, one_per_process
         # PythonFMU's reset builds a new model object, and each new instance of it leaks memory.
         self._reuse = reuse or model.is_python
         self._fmu: Any = None
@@ -100,7 +100,7 @@ class Simulation:
         self.running = False
 
     def start(self, values: Values) -> None:
-        """Initialise it. It is given every value each time, since a reset forgets them."""
+        """Initialise the FMU. Every value is set each time, since a reset forgets them."""
         if not (self._reuse and self.running and self._reset()):
             self.close()
             self._instantiate()
@@ -157,11 +157,11 @@ class Simulation:
         if running:
             with contextlib.suppress(_Failure, RunError):
                 fmu.terminate()
-        if self._model.folder in _corrupted:  # it may not even be freed
+        if self._model.folder in _corrupted:  # FMI forbids even freeing it
             return
         if fmu.component:
             (fmu.fmi2FreeInstance if self._model.is_fmi2 else fmu.fmi3FreeInstance)(fmu.component)
-        if self._alone:
+        if self._one_per_process:
             fmu.freeLibrary()  # its state is in globals, which only a new load is sure to clear
             _sole_instances.pop(self._model.folder, None)
 
@@ -173,12 +173,12 @@ class Simulation:
         model = self._model
         if model.folder in _corrupted:
             raise RunError(_corrupted[model.folder])
-        if self._alone:
-            self._fmu = fmu = self._load_alone()
+        if self._one_per_process:
+            self._fmu = fmu = self._load_exclusively()
         else:
             self._fmu = fmu = copy.copy(_shared_library(model))
         try:
-            # PythonFMU tells of an exception only with all logging on. Others then log each call.
+            # PythonFMU logs an exception only with all logging on. Others would log every call.
             if model.is_fmi2:
                 fmu.instantiate(callbacks=_fmi2_callbacks(), loggingOn=model.is_python)
             else:
@@ -192,10 +192,10 @@ class Simulation:
             with contextlib.suppress(_Failure):
                 fmu.setDebugLogging(True, categories)
 
-    def _load_alone(self) -> Any:
+    def _load_exclusively(self) -> Any:
         model = self._model
         if model.folder in _sole_instances:
-            gc.collect()  # the other may be one that nothing uses any more
+            gc.collect()  # the other instance may be garbage
         if model.folder in _sole_instances:
             raise InputError(
                 f"{model.path.name} allows one instance in a process, and another is running. "
@@ -220,7 +220,7 @@ class Simulation:
         try:
             self._fmu.doStep(time, size)
         except _Failure as error:
-            with contextlib.suppress(_Failure):  # it need not support the question
+            with contextlib.suppress(_Failure):  # getBooleanStatus is optional
                 if error.status == _DISCARD and self._fmu.getBooleanStatus(fmi2.fmi2Terminated):
                     return True
             raise
@@ -265,13 +265,13 @@ def _load_library(model: Model) -> Any:
     return library
 
 
-# Binding a library's functions takes far longer than an instance does.
+# Binding a library's functions takes far longer than making an instance.
 _shared_library = functools.cache(_load_library)
 
 
 def _log_fmi3(environment: Any, status: int, category: bytes, message: bytes | None) -> None:
     if status >= _WARNING and message:
-        _complaints.append((status, message.decode(errors="replace").strip()))
+        _logged.append((status, message.decode(errors="replace").strip()))
 
 
 def _log_fmi2(environment: Any, instance: bytes, *entry: Any) -> None:

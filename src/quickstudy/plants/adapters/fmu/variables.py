@@ -1,16 +1,24 @@
-"""One variable of an FMU, and which values it takes."""
+"""An FMU's variables, and the checked values that they are given before initialisation."""
 
+import functools
 import math
+import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+from xml.etree import ElementTree
 
 import numpy as np
 
 from quickstudy.core.errors import InputError, suggestion
+from quickstudy.plants.keys.parameters import nearest
 
 Shape = tuple[int, ...]
-_MOST_LISTED = 40
+
+_DTYPES = {"Real": "float64", "Integer": "int32", "Boolean": "bool", "String": "object"}
+_ELEMENT = re.compile(r"(.+)\[(\d+(?:,\d+)*)\]")
+_MOST_LISTED, _MOST_ELEMENTS_LISTED = 40, 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,7 +29,7 @@ class Variable:
     dtype: np.dtype[Any]
     causality: str
     tunable: bool
-    has_start: bool  # whether a value that is set before initialisation counts
+    has_start: bool  # whether the FMU uses a value that is set before initialisation
     start: np.ndarray | None  # flat
     low: float
     high: float
@@ -30,7 +38,7 @@ class Variable:
 
     @property
     def slot(self) -> tuple[str, int]:
-        """Aliases share it."""
+        """Where the FMU stores the value. Aliases have the same slot."""
         return self.kind, self.reference
 
     @property
@@ -38,11 +46,9 @@ class Variable:
         return self.dtype.kind in "biuf"
 
     def checked(self, value: Any) -> np.ndarray:
-        """In the variable's own type. ctypes would round or wrap a wrong value in silence."""
+        """The value in the variable's type. ctypes would silently round or wrap a wrong one."""
         given = np.asarray(value, object)
-        return np.array([self._element(each) for each in given.flat], self.dtype).reshape(
-            given.shape
-        )
+        return np.array(list(map(self._element, given.flat)), self.dtype).reshape(given.shape)
 
     def _element(self, value: Any) -> Any:
         if isinstance(value, np.generic):
@@ -80,15 +86,155 @@ class Variable:
         return f"a {'number' if kind == 'f' else 'whole number'}{low}{high} ({self.kind})"
 
 
+@dataclass(frozen=True)
+class Parameters:
+    """The values given so far. Immutable, so that a refused update changes nothing."""
+
+    file: str
+    variables: Mapping[str, Variable]
+    driven: Collection[str]  # the controller's inputs: they take a start value, but are no keys
+    given: Mapping[tuple[str, int], tuple[Variable, np.ndarray]] = field(default_factory=dict)
+
+    @property
+    def sizes(self) -> dict[tuple[str, int], Any]:
+        """The structural parameters that differ from the FMU's own."""
+        return {
+            slot: value.tolist()
+            for slot, (variable, value) in self.given.items()
+            if variable.causality == "structuralParameter"
+            and np.any(value.ravel() != variable.start)
+        }
+
+    def named(self) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        for name, variable in self.variables.items():
+            if self._is_key(variable) and (value := self._value(variable)) is not None:
+                values[name] = value.copy() if value.ndim else value.item()
+                if value.ndim and value.size <= _MOST_ELEMENTS_LISTED:
+                    for index in np.ndindex(value.shape):
+                        values[f"{name}[{','.join(map(str, index))}]"] = value.item(index)
+        return values
+
+    def shape(self, variable: Variable) -> Shape:
+        return tuple(
+            size if isinstance(size, int) else int(np.asarray(self._value(size)))
+            for size in variable.dimensions
+        )
+
+    def updated(self, values: Mapping[str, Any]) -> Self:
+        given = dict(self.given)
+        result = replace(self, given=given)
+        places = [(*self._find(key), key) for key in values]
+        # Sizes come before the arrays that have them, and an array before its elements.
+        places.sort(key=lambda place: (place[0].causality != "structuralParameter", place[1]))
+        for variable, index, key in places:
+            given[variable.slot] = variable, result._new_value(variable, index, key, values[key])
+        for variable, value in given.values():
+            if value.shape != (shape := result.shape(variable)):
+                raise InputError(f"{variable.name} now has the shape {shape}. Give it again.")
+        return result
+
+    def over(self, other: Self) -> Self:
+        """With the other's values for the variables that have none here."""
+        return replace(self, given={**other.given, **self.given})
+
+    def _new_value(self, variable: Variable, index: Shape, key: str, value: Any) -> np.ndarray:
+        whole, new = self.shape(variable), variable.checked(value)
+        shape = () if index else whole
+        if new.shape not in ((), shape):
+            wanted = f"one value or an array of shape {shape}" if shape else "one value"
+            raise InputError(f"{key} takes {wanted}, not {value!r}.")
+        if not index:
+            return np.full(whole, new)
+        if len(index) != len(whole) or any(i >= size for i, size in zip(index, whole, strict=True)):
+            raise InputError(f"There is no {key}: its array has the shape {whole}, counted from 0.")
+        if (array := self._value(variable)) is None:
+            raise InputError(f"{variable.name} has been resized, so give all of it, not {key}.")
+        array = array.copy()
+        array[index] = new
+        return array
+
+    def _value(self, variable: Variable) -> np.ndarray | None:
+        """None for an array that has been resized, and whose values only the FMU knows."""
+        if variable.slot in self.given:
+            return self.given[variable.slot][1]
+        start, shape = variable.start, self.shape(variable)
+        if start is None or start.size not in (1, math.prod(shape)):
+            return None
+        return np.resize(start, shape)
+
+    def _is_key(self, variable: Variable) -> bool:
+        return variable.has_start and variable.name not in self.driven
+
+    def _find(self, key: str) -> tuple[Variable, Shape]:
+        variables, file = self.variables, self.file
+        variable, index = variables.get(key), tuple[int, ...]()
+        if variable is None and (match := _ELEMENT.fullmatch(key)):
+            variable, index = variables.get(match[1]), tuple(map(int, match[2].split(",")))
+        if variable is None or (index and not variable.dimensions):
+            problem = f"{file} has no parameter {key!r}."
+        elif not variable.has_start and variable.name not in self.driven:
+            problem = (
+                f"{key} cannot be set: {file} calculates it, or holds it constant. Set what it is "
+                "derived from, or export the FMU again with it as a parameter."
+            )
+        else:
+            return variable, index
+        names = [name for name, each in variables.items() if self._is_key(each)]
+        raise InputError(problem + right_names(key, names, "parameters and start values"))
+
+
+def read_variables(description: Any, xml: Path) -> dict[str, Variable]:
+    """Convert the variables of FMPy's model description, which it has read from `xml`."""
+    is_fmi2 = description.fmiVersion == "2.0"
+    states = {unknown.variable.derivative for unknown in description.derivatives}
+    # FMPy leaves out the bounds of FMI 3's unsigned integers.
+    elements = () if is_fmi2 else ElementTree.parse(xml).findall("ModelVariables/*")
+    written = {int(element.attrib["valueReference"]): element for element in elements}
+
+    @functools.cache
+    def convert(found: Any) -> Variable:
+        kind, declared = found.type, found.declaredType
+        if kind == "Enumeration":
+            kind = "Integer" if is_fmi2 else "Int64"
+        dtype = np.dtype(_DTYPES.get(kind, kind.lower()))
+        own = written.get(found.valueReference, {"min": found.min, "max": found.max})
+        low, high = (own.get(end) or getattr(declared, end, None) for end in ("min", "max"))
+        # An approximate start is only the solver's first guess, unless it is a state's.
+        is_used = found.initial == "exact" or (found.initial == "approx" and found in states)
+        return Variable(
+            name=found.name,
+            kind=kind,
+            reference=found.valueReference,
+            dtype=dtype,
+            causality=found.causality,
+            tunable=found.variability == "tunable",
+            has_start=is_used and found.variability != "constant" and found.start is not None,
+            start=None if found.start is None else _parsed(found.start, dtype),
+            low=float(low or -math.inf),
+            high=float(high or math.inf),
+            items={item.name: int(item.value) for item in getattr(declared, "items", ())},
+            dimensions=tuple(
+                convert(each.variable) if each.start is None else each.start
+                for each in found.dimensions
+            ),
+        )
+
+    usable = (each for each in description.modelVariables if each.type not in ("Binary", "Clock"))
+    return {each.name: convert(each) for each in usable}
+
+
+def _parsed(text: str, dtype: np.dtype[Any]) -> np.ndarray:
+    if dtype.kind == "O":
+        return np.array([text], dtype)
+    if dtype.kind == "b":
+        return np.array([word in ("true", "1") for word in text.lower().split()])
+    return np.array(text.split()).astype(dtype)
+
+
 def right_names(wrong: str, names: Collection[str], what: str) -> str:
     """The sentences that follow a wrong name. A large model has thousands, so near ones lead."""
     shown = list(names)
-    if len(shown) > _MOST_LISTED:
-        letters = set(_pairs(wrong))
-        shown = sorted(shown, key=lambda name: -len(letters.intersection(_pairs(name))))
-        shown = [*shown[:_MOST_LISTED], f"and {len(names) - _MOST_LISTED:,} more"]
+    if (more := len(names) - _MOST_LISTED) > 0:
+        shown = [*nearest(names, wrong, _MOST_LISTED), f"and {more:,} more"]
     return f"{suggestion(wrong, names)} Its {what} are: {', '.join(shown) or 'none'}."
-
-
-def _pairs(name: str) -> list[str]:
-    return [name[i : i + 2].lower() for i in range(len(name))]

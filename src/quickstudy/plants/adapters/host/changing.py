@@ -85,7 +85,9 @@ def _acts_as_if_built_so(family: BlueprintFamily, first: Task, second: Task, rou
         built = episode(second, second)
         effect = distance(built, episode(first, first))
         if distance(built, episode(second, second)).any() or not effect.any():
-            return not needs_constructor(route)  # episodes cannot tell, so the route has to
+            return not needs_constructor(
+                route
+            )  # the episodes are noisy or equal, so judge by route
         with suppress(Exception):
             error = distance(built, episode(first, second))
             return bool((error <= _TOLERANCE * effect + 1e-6 * np.abs(built).max(axis=0)).all())

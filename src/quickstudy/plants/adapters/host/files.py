@@ -52,14 +52,17 @@ class Reads(NamedTuple):
 
 
 class FileWatch:
-    """Python reports the files that it opens. On Linux, inotify adds those that C code and other
-    programs read, in the folders that the simulator is likely to use."""
+    """Records the files that a simulator reads.
+
+    Python's audit events give those that Python opens. On Linux, inotify adds those that C code
+    and other programs read, in the folders that the simulator is likely to use.
+    """
 
     def __init__(self, family: BlueprintFamily) -> None:
         self.reads, self._family = Reads({}, set()), family
         self._folders: dict[int, Path] = {}
-        self._safe: tuple[str, ...] = ()  # temporary files and folders, and databases
-        self._is_busy = False
+        self._ignored: tuple[str, ...] = ()  # temporary files and folders, and SQLite databases
+        self._is_busy = False  # our own reads raise audit events too
 
     def __enter__(self) -> Self:
         self._start = time.time() - _CLOCK_TICK_SECONDS
@@ -85,7 +88,7 @@ class FileWatch:
             os.close(self._inotify)
 
     def poll(self) -> None:
-        """Record the files that others than Python have read since the last call."""
+        """Record the files that inotify has seen read since the last call."""
         events, paths = bytearray(), set()
         with suppress(OSError):  # no more events, or no inotify
             while True:
@@ -106,7 +109,7 @@ class FileWatch:
             return
         path = Path(os.path.realpath(os.fsdecode(arguments[0])))
         if event.startswith(("tempfile.", "sqlite3.")):
-            self._safe += (str(path),)
+            self._ignored += (str(path),)
         elif event == "open" and arguments[2] & (os.O_WRONLY | os.O_CREAT):
             self._watch(path.parent)
         elif event == "open" and os.access(path, os.R_OK):
@@ -114,7 +117,7 @@ class FileWatch:
             self._record(path)
 
     def _record(self, path: Path) -> None:
-        if _NO_DATA.search(str(path)) or str(path).startswith(self._safe):
+        if _NO_DATA.search(str(path)) or str(path).startswith(self._ignored):
             return
         self._is_busy = True
         try:
@@ -169,7 +172,7 @@ def reads_elsewhere(
 
 
 def require_no_shared_files(family: BlueprintFamily, first: Reads, second: Reads) -> None:
-    """Of two processes, one after the other, that played different episodes."""
+    """Compare the reads of two processes that played different episodes, one after the other."""
     shared = set()
     for path in first.versions.keys() & second.versions.keys():
         versions = first.versions[path] + second.versions[path]
@@ -177,7 +180,7 @@ def require_no_shared_files(family: BlueprintFamily, first: Reads, second: Reads
         is_followed_log = grows and path not in second.by_python  # as by `tail -f`
         if len(set(versions)) > 1 and not is_followed_log:
             shared.add(path)
-    if shared - second.by_python:  # inotify does not say who has read a file
+    if shared - second.by_python:  # rule out unrelated programs, which inotify reports too
         time.sleep(2 * _CLOCK_TICK_SECONDS)
         with FileWatch(family) as idle:
             time.sleep(_IDLE_SECONDS)

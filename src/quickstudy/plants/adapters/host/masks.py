@@ -27,13 +27,16 @@ _KEY, _METHOD = "action_mask", "action_masks"
 
 
 class MaskedInstance:
-    """The last observation of an episode needs no mask, and only the sampler knows the time limit.
-    So a mask that cannot be used is an error only once an action follows it."""
+    """Adds the action mask to an instance's observations.
+
+    A bad mask raises only at the next step: an episode's last observation needs no mask, and only
+    the sampler knows the time limit.
+    """
 
     def __init__(self, host: HostInstance, spaces: Spaces, name: str) -> None:
         assert isinstance(spaces[1], Choices)
         self._host, self._action, self._name = host, spaces[1], name
-        self._is_apart = isinstance(spaces[0], Masked)
+        self._adds_mask = isinstance(spaces[0], Masked)
         self._method: Callable[[], Any] | None = None
         self._error: Exception | None = None
         self.step: Callable[[Any], Any] = self._step
@@ -44,15 +47,15 @@ class MaskedInstance:
     def reset(self, seed: int | None) -> Any:
         obs = self._host.reset(seed)
         self._method = _mask_method(self._host.env)  # a new task may have built a new environment
-        return self._shown(obs, self._host.reset_info)
+        return self._with_mask(obs, self._host.reset_info)
 
     def _step(self, action: Any) -> tuple[Any, ...]:
         if self._error is not None:
             raise self._error
         obs, reward, terminated, truncated, info = self._host.step(action)
-        return self._shown(obs, info), reward, terminated, truncated, info
+        return self._with_mask(obs, info), reward, terminated, truncated, info
 
-    def _shown(self, obs: Any, info: Any) -> Any:
+    def _with_mask(self, obs: Any, info: Any) -> Any:
         self._error = None
         try:
             flags = flat_mask(self._action, self._mask(obs, info), must_allow=True)
@@ -62,10 +65,10 @@ class MaskedInstance:
             self._error = error
         if self._error is not None:
             flags = flat_mask(self._action, None)
-        return {"observation": obs, _KEY: flags} if self._is_apart else obs
+        return {"observation": obs, _KEY: flags} if self._adds_mask else obs
 
     def _mask(self, obs: Any, info: Any) -> Any:
-        if not self._is_apart:
+        if not self._adds_mask:
             return _mask_in(obs)
         if self._method is None:
             return _mask_in(info)
@@ -74,7 +77,7 @@ class MaskedInstance:
 
 
 def with_masks(family: BlueprintFamily, host: HostInstance) -> Any:
-    """The instance itself, if the family has no masks."""
+    """Wrap the instance if the family has masks."""
     spaces = _agent_spaces(family)
     if spaces is None or flag_span(*spaces) is None:
         return host
@@ -82,10 +85,10 @@ def with_masks(family: BlueprintFamily, host: HostInstance) -> Any:
 
 
 def find_masks(family: BlueprintFamily, env_has_method: bool) -> None:
-    """Make room in the family's observations for masks that come apart from them."""
+    """Make room in the family's observations for masks that come from `info` or a method."""
     if (spaces := _agent_spaces(family)) is None or flag_span(*spaces):
         return
-    # A user's live environment is reset only to be played.
+    # A user's live environment must not be reset just to look for a mask.
     if env_has_method or (not family.blueprint.borrowed and _resets_with_mask(family)):
         expect_masks(family)
     else:
@@ -125,7 +128,7 @@ def first_allowed(spaces: Spaces, obs: Any) -> Any:
 
 
 def _agent_spaces(family: BlueprintFamily) -> Spaces | None:
-    """Of a Gymnasium environment with discrete actions. Other teams see to their own masks."""
+    """The spaces of a single agent with discrete actions, or None. Teams handle their own masks."""
     spaces: Spaces = family.spaces
     if (team := family.team) is not None:
         if not team.solo or team.timing != "together":

@@ -1,4 +1,4 @@
-"""From an environment's name to something that builds it."""
+"""Resolve an environment's name to the class or factory that builds it."""
 
 import contextlib
 import copy
@@ -24,7 +24,7 @@ from quickstudy.plants.keys.parameters import is_numeric
 from quickstudy.plants.names import ALIASES, FAMILIES, builtin_class
 from quickstudy.plants.wrappers import unwrapped
 
-_LARGEST_VECTOR = 1000  # more numbers are data, which instances can share
+_LARGEST_VECTOR = 1000  # a larger array is data, which is not copied for each instance
 
 
 class Source:
@@ -66,7 +66,7 @@ class Source:
         return named, takes_any
 
     def inherited_argument(self, name: str) -> inspect.Parameter | None:
-        """One that a parent class takes, and that **kwargs may pass on to it."""
+        """A parent class's argument, which **kwargs may pass on to it."""
         parents = getattr(self.creator, "__mro__", ())[1:] if self.signature[1] else ()
         return next((own[name] for own, _ in map(_signature, parents) if name in own), None)
 
@@ -97,7 +97,7 @@ def _is_vector(value: Any) -> bool:
 
 
 def is_kept(source: Any, env: Any) -> bool:
-    """Whether the factory will hand this very object out again, so that it must stay open."""
+    """Whether the factory caches this object and will return it again, so it must stay open."""
     creator, core = getattr(source, "creator", source), unwrapped(env)
     if not inspect.isfunction(creator):
         return hasattr(creator, "cache_info")
