@@ -103,11 +103,11 @@ def _replicate(record: Any) -> _Replica:
                 best = best if is_wrong(other, name) else other
         if is_wrong(best, name):
             best = _build(cls, best.arguments, best.overrides | {name: value})
+    # An argument that was needed early may follow from a later one.
     for name in [name for name in best.arguments if name not in required]:
         with suppress(Exception):
-            other = _build(
-                cls, {k: x for k, x in best.arguments.items() if k != name}, best.overrides
-            )
+            fewer = {key: x for key, x in best.arguments.items() if key != name}
+            other = _build(cls, fewer, best.overrides)
             best = best if any(is_wrong(other, each) for each in own) else other
     return best
 
