@@ -1,7 +1,7 @@
 """Every place where the main job hands over to `methods` or `extras`.
 
-It imports neither. One of these names is loaded only when a user's input asks for it: a team, a
-cluster, a file of demonstrations. Algorithms and built-in families are found the same way, through
+Each name is imported only when a user's input asks for it, such as a team, a cluster or a file of
+demonstrations. Algorithms and built-in families are found the same way, through
 `learning/registry.py` and `plants/names.py`.
 """
 
@@ -10,10 +10,9 @@ from typing import Any
 
 EXTENSIONS = {
     "extras.cluster.backend": ("RayBackend", "check_address", "connect"),
-    "extras.demos.adapting": ("adapted_state", "demonstrated_steps"),
+    "extras.demos.fitting": ("adapted_state", "demonstrated_steps"),
     "extras.families.drawings": ("Trails", "skill_trajectories", "trajectories"),
-    "extras.meta_world.family": ("MetaWorldFamily",),
-    "extras.meta_world.scores": ("meta_world_scores",),
+    "extras.meta_world": ("MetaWorldFamily", "meta_world_scores"),
     "extras.teams.controller": ("TeamController",),
     "extras.teams.description": (
         *("declared_rows", "describe_team", "members_of"),
