@@ -19,7 +19,8 @@ from quickstudy.learning.distributions import SquashedGaussian
 from quickstudy.learning.features import ObservationLayout
 from quickstudy.learning.replay import Transitions
 from quickstudy.methods.off_policy import batches, dqn, loop, sac, td3
-from quickstudy.methods.off_policy.actors import Noisy, SometimesRandom
+from quickstudy.methods.off_policy.ddpg import Noisy
+from quickstudy.methods.off_policy.loop import SometimesRandom
 
 BASE = {
     "hidden_sizes": (32,),
@@ -206,18 +207,18 @@ class Idle(eqx.Module):
         return jnp.zeros(2), None, {}
 
 
-@pytest.mark.parametrize("pull", [1.0, 0.15])
-def test_noise_is_each_slots_own_and_restarts_with_its_episode(pull):
+@pytest.mark.parametrize("theta", [1.0, 0.15])
+def test_noise_is_each_slots_own_and_restarts_with_its_episode(theta):
     with qs.Sampler(qs.tasks(Seeker, env_args={"tolerance": 0.6}), workers=0) as sampler:
         parts = [
-            sampler.rows(Noisy(Idle(), 2, 0.1, pull), [{}], key(n), slots=50, rows=2)
+            sampler.rows(Noisy(Idle(), 2, 0.1, theta), [{}], key(n), slots=50, rows=2)
             for n in range(40)
         ]
     noise = np.concatenate([part.action[0, ..., 0] for part in parts], axis=1)
     first = np.concatenate([part.first[0] for part in parts], axis=1)
     assert 0 < first[:, 5].mean() < 1
     before, after, first = noise[:, :-1], noise[:, 1:], first[:, 1:]
-    for rows, kept in ((first, 0), (~first, 1 - pull)):
+    for rows, kept in ((first, 0), (~first, 1 - theta)):
         assert np.polyfit(before[rows], after[rows], 1)[0] == pytest.approx(kept, abs=0.06)
         assert np.std(after[rows] - kept * before[rows]) == pytest.approx(0.1, rel=0.06)
 
@@ -292,7 +293,7 @@ def test_large_rewards_are_scaled_down():
 def test_a_resumed_run_equals_an_unbroken_one_though_the_ring_wraps(monkeypatch):
     algorithm = dataclasses.replace(METHODS["dqn"], her=True, buffer_size=300)
     qs.train(algorithm, BITS, iterations=6, out="whole")
-    learned, calls = loop._taught, iter(range(99))
+    learned, calls = loop._queue_updates, iter(range(99))
 
     def interrupted(*arguments):
         if next(calls) == 19:  # the fourth iteration has by then written all its rows
@@ -300,7 +301,7 @@ def test_a_resumed_run_equals_an_unbroken_one_though_the_ring_wraps(monkeypatch)
         return learned(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(loop, "_taught", interrupted)
+        patch.setattr(loop, "_queue_updates", interrupted)
         qs.train(algorithm, BITS, iterations=6, out="parts", validate_every=2)
     shutil.copytree("parts", "bare", ignore=shutil.ignore_patterns("replay"))
     qs.resume("parts", BITS)

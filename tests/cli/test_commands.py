@@ -184,6 +184,13 @@ def test_help(cli, command):
     assert ("--anneal-iterations" in result.out) == ("reptile" in command)
 
 
+def test_the_help_of_study_leaves_out_the_flags_that_it_refuses(cli):
+    text = cli("study --help").out
+    refused = ("--reveal-task", "--ray", "--device", "--multi-agent", "--discount-rate")
+    assert "--vary" in text and not [flag for flag in refused if flag in text]
+    assert "--reveal-task" not in cli("study --reveal-tsk").err
+
+
 def test_tesp_takes_the_flags_of_its_pytorch_port(cli):
     ported = {
         "eta": ("embedding_penalty", 0.5),

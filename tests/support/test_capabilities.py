@@ -1,6 +1,5 @@
 """Abilities follow from what a class declares or inherits, and not from its name."""
 
-import dataclasses
 from dataclasses import dataclass
 
 import jax
@@ -13,7 +12,7 @@ from sizes import small_options
 from team_simulators import Echo
 
 import quickstudy as qs
-from quickstudy.extras.demos.adapting import adapted_state
+from quickstudy.extras.demos.fitting import adapted_state
 from quickstudy.learning.registry import (
     ALGORITHMS,
     algorithm_class,
@@ -55,7 +54,7 @@ def host(name, **arguments):
 def test_a_subclass_declares_all_that_its_parent_does(name):
     check_algorithm_class(subclass(name))
     parent = algorithm_class(name).capabilities
-    assert capabilities_of(subclass(name)) == dataclasses.replace(parent, images=True)
+    assert capabilities_of(subclass(name)) == parent
 
 
 def test_which_subclasses_control_a_team():
@@ -112,11 +111,11 @@ def test_a_subclass_keeps_aliases_unless_it_has_an_option_of_that_name():
     assert "eta" not in option_aliases(own) and "tau" in option_aliases(own)
 
 
-def test_a_subclass_keeps_a_limit_on_actions_unless_it_makes_its_own_networks():
+def test_a_subclass_keeps_a_limit_on_actions_unless_it_declares_otherwise():
     family = qs.tasks(Host, env_args={"actions": "discrete"})
     with pytest.raises(qs.InputError, match="needs continuous actions"):
         require_suitable("Mine", mine("sac"), family)
-    assert passes(require_suitable, subclass("sac", init=lambda *_: None)(), family)
+    assert passes(require_suitable, subclass("sac", capabilities=qs.Capabilities())(), family)
 
 
 def test_a_wrong_declaration_is_refused():
@@ -130,3 +129,13 @@ def test_a_wrong_declaration_is_refused():
         check_algorithm_class(
             subclass("ppo", capabilities=qs.Capabilities(), __annotations__=annotated)
         )
+
+
+@pytest.mark.parametrize("name", ["maml", "tesp"])
+def test_a_subclass_that_declares_images_takes_them_as_a_vector(name):
+    family = host(name, images=True)
+    assert not passes(require_suitable, mine(name), family)
+    declaring = subclass(name, capabilities=qs.Capabilities(images=True))(**small_options(name))
+    agent = qs.train(declaring, family, iterations=1, workers=0)
+    normalizer = agent.algorithm.actor(agent.state).normalizer
+    assert normalizer.rows and len(normalizer.mean) == family.spec.observation.size

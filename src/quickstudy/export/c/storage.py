@@ -1,7 +1,7 @@
 """Where the C keeps each number.
 
 While statements are written, a number is known by its address: a buffer, and a place in it. Once
-all are written, buffers that are never alive together get the same part of the stack.
+all are written, buffers whose lifetimes do not overlap share the same part of the stack.
 """
 
 import math
@@ -23,7 +23,7 @@ _TYPES = {"work": "float", "whole": "long"}
 
 @dataclass
 class _Buffer:
-    array: str  # of the C
+    array: str  # the name of the C array
     size: int
     start: int | None = None  # in that array
     values: np.ndarray | None = None  # of a constant
@@ -31,7 +31,7 @@ class _Buffer:
 
 class Body(NamedTuple):
     lines: list[str]
-    stack_bytes: int  # where a long has 32 bits
+    stack_bytes: int  # assuming a 32-bit long
 
 
 class Storage:
@@ -59,7 +59,7 @@ class Storage:
         return self._constants[content].reshape(values.shape)
 
     def mention(self, addresses: np.ndarray) -> str:
-        """Evenly spaced entries of one buffer, as entry `i` of a loop. Or one entry."""
+        """Text for entry `i` of these evenly spaced addresses, which `laid_out` later resolves."""
         values = self._buffers[addresses[0] // SPAN].values
         if values is not None and len(found := np.unique(values[addresses % SPAN])) == 1:
             return f"({text})" if (text := literal(found[0])).startswith("-") else text
@@ -114,10 +114,9 @@ def entry(address: int, steps: str = "") -> str:
 
 
 def as_written(values: np.ndarray) -> np.ndarray:
-    """Without what compilers warn of, or may change: infinities, subnormals and minus zero."""
-    return np.where(np.abs(values) < _SMALLEST, 0, np.clip(values, -_LARGEST, _LARGEST)).astype(
-        "f4"
-    )
+    """Drop the values that compilers warn of or may change: infinities, subnormals and -0."""
+    finite = np.clip(values, -_LARGEST, _LARGEST)
+    return np.where(np.abs(values) < _SMALLEST, 0, finite).astype(np.float32)
 
 
 def literal(value: float) -> str:
