@@ -1,4 +1,4 @@
-"""Import what a user names as `file.py:Name` or `package.module:Name`."""
+"""A user's own code: import it by `file.py:Name` or `module:Name`, recognize it, and hash it."""
 
 import ast
 import hashlib
@@ -21,6 +21,8 @@ from quickstudy.core.errors import InputError, install_line, raised_by_user_code
 
 FILE_MODULE_PREFIX = "_quickstudy_"
 _COPIES = "QUICKSTUDY_CODE_COPIES"  # in the environment, so that worker processes inherit it
+_LIBRARIES = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
+_LIBRARIES.append(Path(__file__).parents[1])
 
 
 def split_reference(reference: str) -> tuple[str, str]:
@@ -43,7 +45,7 @@ def pin_reference(reference: str) -> tuple[str, str | None]:
 
 
 def use_copies(folders: dict[str, str]) -> None:
-    """From now on, import from each of these folders' copies in its place."""
+    """From now on, import from the copy that each of these folders maps to."""
     os.environ[_COPIES] = json.dumps(folders)
 
 
@@ -99,7 +101,7 @@ def load_attribute(module: ModuleType, location: str, attribute: str) -> Any:
 
 
 def _other_module(missing: str) -> str:
-    """A package of environments renames its modules with each version."""
+    """Advice for a missing module. Packages of environments rename theirs with each version."""
     package = missing.rpartition(".")[0]
     found = pkgutil.iter_modules(getattr(sys.modules.get(package), "__path__", []), f"{package}.")
     if missing in ("pettingzoo", "mpe2", "simpy", "pygame"):
@@ -122,20 +124,21 @@ def _import_file(path: Path, location: str) -> ModuleType:
     return sys.modules[name]
 
 
-# A digest of a user's code, which changes when they edit it or a module that it imports.
-
-_NOT_THE_USERS = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
-_NOT_THE_USERS.append(Path(__file__).parents[1])
+def is_users_file(file: str) -> bool:
+    """Whether a module's file is neither Python's, nor an installed package's, nor ours."""
+    path = Path(file).absolute()
+    is_installed = {"site-packages", "dist-packages"} & set(path.parts)
+    return bool(file) and not is_installed and not any(map(path.is_relative_to, _LIBRARIES))
 
 
 def source_digest(code: Any) -> bytes:
-    """Of the file that defines a class or a function, and of those that it imports at its top."""
+    """A hash of the user's file that defines `code`, and of those that it imports at its top."""
     contents: dict[str, bytes] = {}
     waiting = [getattr(code, "__module__", "")]
     while waiting:
         module = sys.modules.get(waiting.pop())
         file = getattr(module, "__file__", None) or ""
-        if file in contents or any(map(Path(file).is_relative_to, _NOT_THE_USERS)):
+        if file in contents or not is_users_file(file):
             continue
         with suppress(OSError, SyntaxError, ValueError):  # it may have no source
             contents[file] = b""

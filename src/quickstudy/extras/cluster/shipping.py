@@ -10,13 +10,17 @@ import os
 import pickletools
 import re
 import sys
-import sysconfig
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
 from quickstudy.core.errors import InputError
-from quickstudy.core.user_code import FILE_MODULE_PREFIX, import_user_module, use_copies
+from quickstudy.core.user_code import (
+    FILE_MODULE_PREFIX,
+    import_user_module,
+    is_users_file,
+    use_copies,
+)
 
 DATA_ADVICE = (
     "A data file goes to the nodes only if it lies beside or below your code, and the code or an "
@@ -24,8 +28,7 @@ DATA_ADVICE = (
     "every node and give its absolute path."
 )
 _MOST_BYTES, _MOST_FILES = 100_000_000, 10_000
-_NOT_SHIPPED = ("quickstudy", "__main__", "__mp_main__", "sitecustomize", "usercustomize")
-_INSTALLED = {"site-packages", "dist-packages"}
+_NOT_SHIPPED = ("__main__", "__mp_main__", "sitecustomize", "usercustomize")
 # A folder that holds one of these is a virtual environment, a run or a comparison.
 _OUTPUT_MARKS = ("pyvenv.cfg", "conda-meta", "metrics.jsonl", "comparison.json")
 _PATTERN = re.compile(r"[\w.*/-]+\.\w+")  # with an ending, since a bare "*" may mean anything
@@ -80,14 +83,12 @@ def gather(settings: bytes) -> Shipment:
 
 
 def _own_modules() -> Iterator[tuple[str, Path]]:
-    library = Path(sysconfig.get_path("stdlib"))
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
-        if not isinstance(file, str) or name.partition(".")[0] in _NOT_SHIPPED:
+        if not isinstance(file, str) or name in _NOT_SHIPPED:
             continue
-        path = Path(file).absolute()
-        if not (_INSTALLED & set(path.parts) or path.is_relative_to(library)) and path.is_file():
-            yield name, path
+        if is_users_file(file) and Path(file).is_file():
+            yield name, Path(file).absolute()
 
 
 def _base(name: str, file: Path) -> Path:
@@ -97,7 +98,7 @@ def _base(name: str, file: Path) -> Path:
 
 
 def _needed_by(file: Path, content: bytes, base: Path, arguments: set[str]) -> Iterator[Path]:
-    """Some of these may not exist."""
+    """The files that this one may import or read. Some of them may not exist."""
     if file.name == "__init__.py" and file.parent != base:
         yield from _files_in(file.parent)
     if file.suffix == ".xml":  # a MuJoCo model names its meshes and its other parts
@@ -122,7 +123,7 @@ def _needed_by(file: Path, content: bytes, base: Path, arguments: set[str]) -> I
 
 
 def _names_in(values: Iterable[object]) -> set[str]:
-    """The patterns among them, and each part of a relative path, since code may join those."""
+    """The relative paths among the values, and their parts, since code may join those."""
     paths = [PurePath(value) for value in values if isinstance(value, str)]
     paths = [path for path in paths if not path.is_absolute() and ".." not in path.parts]
     return {name for path in paths for name in (*path.parts, path.as_posix())}
