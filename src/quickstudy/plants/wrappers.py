@@ -1,7 +1,7 @@
-"""Reach into an environment, through its wrappers."""
+"""Reach into a user's environment, through its wrappers, and seed the generators that it keeps."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -32,23 +32,25 @@ def find_in_layers(env: Any, *names: str) -> Any:
     return next((value for value in found if value is not None), None)
 
 
-def seed_own_generators(env: Any, seed: int) -> None:
-    """Seed the generators that it keeps as attributes, besides Gymnasium's own.
-
-    One that the constructor seeds would otherwise give every instance the same numbers.
-    """
-    for layer in layers(env):
-        for number, (name, value) in enumerate(getattr(layer, "__dict__", {}).items()):
-            if isinstance(value, np.random.Generator) and name != "_np_random":
-                value.bit_generator.state = type(value.bit_generator)([seed, number]).state
-            elif isinstance(value, np.random.RandomState | random.Random):
-                value.seed((seed + 1 + number) % 2**32)
-
-
 def timing_of(env: Any) -> Timing | None:
-    """None for an environment of one agent with Gymnasium's interface."""
+    """When its agents act. None for an environment of one agent with Gymnasium's interface."""
     if hasattr(type(env), "_decides_at_events"):
         return "events"
     if not callable(getattr(type(env), "observation_space", None)):
         return None
     return "turns" if hasattr(env, "last") else "together"
+
+
+def seed_generators(named: Iterable[tuple[str, Any]], seed: int) -> None:
+    """Give each generator among these values its own stream. Gymnasium's is left to `reset`."""
+    for number, (name, value) in enumerate(named):
+        if isinstance(value, np.random.Generator) and name != "_np_random":
+            value.bit_generator.state = type(value.bit_generator)([seed, number]).state
+        elif isinstance(value, np.random.RandomState | random.Random):
+            value.seed((seed + 1 + number) % 2**32)
+
+
+def seed_own_generators(env: Any, seed: int) -> None:
+    """One that the constructor seeds would otherwise give every instance the same numbers."""
+    for layer in layers(env):
+        seed_generators(getattr(layer, "__dict__", {}).items(), seed)

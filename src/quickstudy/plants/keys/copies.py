@@ -7,7 +7,6 @@ out at import, and would keep its old value.
 import ast
 import inspect
 import sys
-import sysconfig
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
@@ -17,11 +16,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from quickstudy.core.user_code import is_users_file
 from quickstudy.plants.keys.constants import assignments, bodies, definer, statements
 from quickstudy.plants.keys.parameters import is_numeric
 from quickstudy.plants.keys.paths import MISSING, Path, parse_path, read
-
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
 class _Use(NamedTuple):
@@ -78,8 +76,7 @@ def _uses(roots: tuple[Any, ...]) -> list[_Use]:
         for path, copied_to, is_default in _references(node):
             owner, path = _resolved(path, body, cls, in_class=is_default or derived is not None)
             module = inspect.getmodule(owner)
-            is_ours = not getattr(module, "__file__", _LIBRARIES[0]).startswith(_LIBRARIES)
-            if path and (module in homes or (is_ours and "quickstudy." not in str(module))):
+            if path and (module in homes or is_users_file(getattr(module, "__file__", ""))):
                 now = (body, "a default argument") if is_default else derived
                 uses.append(_Use(owner, path, copied_to, now))
                 if inspect.isroutine(value := read(owner, path[:1])) or inspect.isclass(value):

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import logging
-import random
 import types
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -16,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from quickstudy.plants.keys.paths import MISSING, is_mujoco_model, read
+from quickstudy.plants.wrappers import seed_generators
 
 _DEEPEST, _MOST_PLACES, _MOST_ITEMS = 6, 5000, 64
 _MOST_LISTED, _MOST_SHOWN_ENTRIES = 60, 8
@@ -47,11 +47,7 @@ def numbers_in(root: Any, *, private: bool = False) -> dict[str, Any]:
 
 def seed_inner_generators(root: Any, seed: int) -> None:
     """Seed the generators that its parts keep, which `reset(seed=...)` does not reach."""
-    for number, (_, value) in enumerate(_places(root, private=True)):
-        if isinstance(value, np.random.Generator):
-            value.bit_generator.state = type(value.bit_generator)([seed, number]).state
-        elif isinstance(value, np.random.RandomState | random.Random):
-            value.seed((seed + 1 + number) % 2**32)
+    seed_generators(_places(root, private=True), seed)
 
 
 def _places(root: Any, private: bool) -> Iterator[tuple[str, Any]]:
