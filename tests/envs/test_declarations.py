@@ -1,7 +1,7 @@
-"""What a family declares holds when its task is revealed, and a user's own needs none of it."""
+"""What a family declares holds when its task is revealed."""
 
 import pytest
-from helpers import SMALL, assert_same, line_tasks, played, simulator
+from helpers import simulator
 
 import quickstudy as qs
 from quickstudy.core.types import Traits
@@ -21,24 +21,3 @@ def test_a_revealed_family_answers_for_the_plain_one():
     assert family.is_examined and family.traits.rebuilds
     assert family.plain.cost() == family.known_cost
     assert "goal" in family.parameters() and list(family.variation.usual) == ["goal"]
-
-
-class Fixed(qs.TaskFamily):
-    """One task of another family, with only the members that the release asked for."""
-
-    name = spec = spaces = varies = None
-
-    def __init__(self, family, *members):
-        for name in ("name", "spec", "spaces", "varies", "task_from", "recipe", *members):
-            setattr(self, name, getattr(family, name))
-
-    def sample(self, rng, count, split):
-        return [{"goal": 0.5}] * count
-
-
-def test_a_users_own_family_samples_and_trains():
-    plain, tasks = line_tasks(), [{"goal": 0.5}]
-    own = Fixed(plain, "open", "cost")
-    assert_same(played(own, tasks), played(plain, tasks))
-    agent = qs.train(qs.MAML(**SMALL), own, iterations=1, workers=0)
-    assert not qs.evaluate(agent, own, num_tasks=4, episodes=2, workers=0).held_out

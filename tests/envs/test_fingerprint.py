@@ -33,7 +33,7 @@ import quickstudy as qs
 from quickstudy.plants.checks.fingerprint import Fingerprint
 
 def take():
-    return Fingerprint.of(qs.tasks("sim.py:Plant"), lambda task, step: None)
+    return Fingerprint.of(qs.tasks("sim.py:Plant"))
 
 print(take().departs_from(Path(), take))
 take().save(Path())

@@ -12,7 +12,6 @@ from simulators import box
 
 import quickstudy as qs
 from quickstudy.core.episodes import by_episode
-from quickstudy.core.watchdog import pulse
 from quickstudy.plants.checks.check import check
 from quickstudy.plants.checks.fairness import ending_that_pays, require_fair
 from quickstudy.sampling.layout import Layout
@@ -111,7 +110,7 @@ def test_a_penalty_that_is_paid_once_is_not_charged_for_each_step():
     ],
 )
 def test_an_ending_that_pays_is_found(env, options, pays):
-    assert ("--on-end" in (ending_that_pays(qs.tasks(env, **options), pulse) or "")) is pays
+    assert ("--on-end" in (ending_that_pays(qs.tasks(env, **options)) or "")) is pays
 
 
 def test_check_names_the_option():
@@ -123,10 +122,10 @@ def test_check_names_the_option():
 def test_a_key_that_only_the_reward_shows_is_named():
     vary = {"inflow": "uniform(0.4,0.6)", "price": "uniform(0,1)"}
     with pytest.raises(qs.InputError, match=r"^price shows only in .* --give-reward"):
-        require_fair(qs.tasks(Tank, vary=vary), True, pulse)
+        require_fair(qs.tasks(Tank, vary=vary), True)
     with pytest.raises(qs.InputError, match=r"^goal shows only in"):
-        require_fair(qs.tasks("navigation"), True, pulse)
-    assert require_fair(qs.tasks(Tank, vary=vary), False, pulse) is None
+        require_fair(qs.tasks("navigation"), True)
+    assert require_fair(qs.tasks(Tank, vary=vary), False).rows.size
 
 
 def test_a_key_behind_a_slow_simulators_dead_time_is_not_refused():
@@ -136,6 +135,4 @@ def test_a_key_behind_a_slow_simulators_dead_time_is_not_refused():
             obs, *rest = super().step(action)
             return obs * (self.steps > 17), *rest
 
-    assert (
-        require_fair(qs.tasks(Analysed, vary={"inflow": "uniform(0.4,0.6)"}), True, pulse) is None
-    )
+    assert require_fair(qs.tasks(Analysed, vary={"inflow": "uniform(0.4,0.6)"}), True).rows.size

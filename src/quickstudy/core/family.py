@@ -1,8 +1,7 @@
-"""What the rest of quickstudy may ask of a task family. Each kind overrides what it can do."""
+"""The base class of task families: all that the rest of quickstudy may ask of a simulator."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Literal, cast
+from collections.abc import Mapping
+from typing import Any, Literal
 
 import numpy as np
 
@@ -18,24 +17,26 @@ _EXAMPLE_TASKS = 1000
 
 
 class Family:
+    """Each kind of simulator has a subclass, which overrides what that kind can do."""
+
     name: str
     spaces: tuple[Space, ActionSpace]
     varies: bool
     recipe: Any  # the `Recipe` that it was made from
-    # Python steps a host environment, an engine steps a native batch, and JAX a compiled one.
-    # A vector environment is a batch that Python steps.
+    # Python steps a host environment, an engine steps a native batch, and JAX a compiled one. A
+    # vector environment is a batch that Python steps. Only the sampler's dispatch reads this.
     backend: Literal["host", "native", "compiled", "vector"]
 
     team: Team | None = None  # unlike `spec.team`, this never costs a trial episode
     known_horizon: int | None = None
     is_builtin = False
     has_keys = False  # a user can say what varies
-    variation: Any  # what does, where it has keys
+    variation: Any  # the `Variation` of those keys
     reveals_task = False
-    env: Any = None  # the one object that all slots share, unless the host steps them
+    env: Any = None  # the one object that all slots of a compiled or native family share
+    dynamics: Dynamics  # of a compiled family
 
-    # A benchmark may have rules for scoring.
-    scored_episodes: int | None = None  # of a task, at each stage
+    scored_episodes: int | None = None  # for each task and stage, by a benchmark's rules
     label_keys: frozenset[str] = frozenset()  # a task's keys that only number it
 
     @property
@@ -54,18 +55,28 @@ class Family:
         return self.backend == "vector"
 
     @property
+    def has_threads(self) -> bool:
+        """A native engine steps its batch, in as many threads as there are workers."""
+        return self.backend == "native"
+
+    @property
     def is_compiled(self) -> bool:
         """It has pure `dynamics`, whose state can be copied and drawn."""
         return self.backend == "compiled"
 
     @property
+    def has_info(self) -> bool:
+        """Fields of its `info` can be recorded."""
+        return self.has_instances or self.is_compiled
+
+    @property
     def plain(self) -> Any:
-        """The family whose observations are the environment's own."""
+        """The simulator's own family, without transforms."""
         return self
 
     @property
     def env_class(self) -> Any:
-        """Or the function that builds the environment."""
+        """The class or the function that builds the environment."""
         return None
 
     def sample(self, rng: np.random.Generator, count: int, split: Split) -> list[Task]:
@@ -76,7 +87,7 @@ class Family:
         raise NotImplementedError
 
     def task_space(self) -> TaskSpace | None:
-        """Of the training tasks."""
+        """The space of the training tasks."""
         examples = self.sample(np.random.default_rng(0), _EXAMPLE_TASKS, "train")
         examples = [{k: x for k, x in t.items() if k not in self.label_keys} for t in examples]
         return TaskSpace.of(examples, self.variation.drawn if self.has_keys else {})
@@ -84,6 +95,10 @@ class Family:
     def parameters(self) -> dict[str, Any]:
         """The numbers that keys can name, with their values."""
         return {}
+
+    def route_of(self, key: str) -> str:
+        """How a key reaches the simulator, in words."""
+        return "a field of the task"
 
     def observed(self, obs: Any, task: Task) -> Any:
         """What an agent sees of a raw observation of the plain family."""
@@ -98,7 +113,7 @@ class Family:
         return None
 
     def scored_tasks(self, split: Split) -> int | None:
-        """How many a benchmark's rules ask for."""
+        """How many tasks a benchmark's rules ask for."""
         return None
 
     def departures(self) -> list[str] | None:
@@ -109,41 +124,37 @@ class Family:
         """What a failure is charged for each step that its episode had left."""
         return self.traits.worst_reward
 
-    # Of the compiled back end.
-
-    dynamics: Dynamics
-
-    # Of the native and the vector back end.
-
-    def open_batch(self, num_envs: int, threads: int) -> Simulations:
-        raise NotImplementedError
-
-    # Of the host back end.
-
     def open(self, task: Task) -> Instance:
+        """One live simulator. Where it has no instances, only trial episodes use this."""
         raise NotImplementedError
 
     def open_to_render(self, task: Task) -> Any:
         return self.open(task)
+
+    def open_batch(self, num_envs: int, threads: int) -> Simulations:
+        """For a family that has lanes or threads."""
+        raise NotImplementedError
+
+    def check_info(self, info: Any) -> None:
+        """Refuse a trial step's `info`, if it holds something that a run would ignore."""
 
     @property
     def known_cost(self) -> Cost | None:
         return None
 
     def cost(self) -> Cost:
-        """Unless it is known, this steps the environment."""
+        """The cost of one instance. Unless that is known, this steps the simulator."""
         raise NotImplementedError
 
     @property
     def traits(self) -> Traits:
-        """As far as they are known."""
         return Traits()
 
     @property
     def is_examined(self) -> bool:
         return True
 
-    def examine(self, side_by_side: bool, pulse: Callable[[Task, int], None]) -> Traits:
+    def examine(self, side_by_side: bool) -> Traits:
         """Find its traits. A child process may do that, so they hold only once adopted."""
         raise NotImplementedError
 
@@ -151,34 +162,11 @@ class Family:
         raise NotImplementedError
 
     def recall(self, horizon: int, traits: Traits) -> None:
-        """What a run has found out: its step limit, if none is declared, and how it must be run."""
-
-    def cut_short(self, seconds: float) -> AbstractContextManager[None]:
-        """Inside the block, a slow simulator's episodes end after about so long."""
-        return nullcontext()
-
-
-class _Outside(Family):
-    """A user's own `TaskFamily`, with the defaults for all that it does not have."""
-
-    def __init__(self, own: Any) -> None:
-        self._own = own
-        names = ("name", "spaces", "varies", "recipe", "team", "sample", "task_from")
-        for name in (*names, "open", "cost", "open_batch", "dynamics"):
-            if hasattr(own, name):
-                setattr(self, name, getattr(own, name))
-        on_host, is_native = hasattr(own, "open"), hasattr(own, "open_batch")
-        self.backend = "host" if on_host else "native" if is_native else "compiled"
-
-    @property
-    def spec(self) -> Spec:
-        return self._own.spec
+        """Take over what an earlier run found: the step limit, if none is declared, and traits."""
 
 
 def as_family(tasks: TaskFamily) -> Family:
-    """What a user has passed as `tasks`."""
-    if hasattr(tasks, "is_examined"):  # ours, or a wrapper that passes everything on to one
-        return cast(Family, tasks)
-    if not hasattr(tasks, "sample"):
+    """Check what a user has passed as `tasks`."""
+    if not isinstance(tasks, Family):
         raise InputError(f"{tasks!r} is not a task family. Make one with qs.tasks(...).")
-    return _Outside(tasks)
+    return tasks

@@ -22,9 +22,9 @@ STARTUP_SECONDS = 120.0
 POLL_SECONDS = 0.25
 PAGE_BYTES = 1024
 
-_GRACE_SECONDS = 3.0  # that a parent leaves for the process's own thread
-_HANGS_IN_THE_MINUTES = 6  # so that a worker can hang and be replaced three times
-_LIMIT, _CALLS, _PLACE, _TEXT = 0, 1, 16, 24  # two numbers, and then two offsets
+_GRACE_SECONDS = 3.0  # that a parent waits, so that the child's own thread can act first
+_HANGS_IN_THE_MINUTES = 6  # timeouts that fit in --minutes, so a worker can be replaced 3 times
+_LIMIT, _CALLS, _PLACE, _TEXT = 0, 1, 16, 24  # two indices of doubles, then two byte offsets
 _ADVICE = "If it needs longer, raise --worker-timeout."
 _OURS = __file__.rpartition("core")[0]
 _MAIN_THREAD = threading.main_thread().ident or 0
@@ -36,7 +36,7 @@ class Patience(NamedTuple):
     command: float = math.inf  # seconds for the whole command
 
     def within(self, step: float | None, minutes: float | None) -> "Patience":
-        """Under a minute, starting and compiling alone could take it all, so it counts as one."""
+        """A budget of under a minute counts as one, since starting alone could use it up."""
         command = self.command if minutes is None else 60 * max(minutes, 1)
         return Patience(step or Patience(command=command).default_timeout(self.step), command)
 
@@ -48,7 +48,7 @@ patience: ContextVar[Patience] = ContextVar("patience", default=Patience())  # n
 
 
 class Page:
-    """What a process is calling. Without a `file`, it is shared with a child that is forked."""
+    """Shared memory that says what a process is calling. Without a `file`, a fork shares it."""
 
     def __init__(self, file: int = -1) -> None:
         self.memory = mmap.mmap(file, PAGE_BYTES)
@@ -67,16 +67,22 @@ class Page:
         return text if self.numbers[_LIMIT] else None
 
     def call(self) -> bytes:
-        """It differs from one call to the next."""
+        """Bytes that change from one call to the next."""
         return self.memory[:_TEXT]
 
-    def is_stuck(self, grace: float = 0.0) -> bool:
-        """To be polled. Time spent suspended, as after Ctrl-Z, does not count."""
-        now, limit, call = monotonic(), self.numbers[_LIMIT], self.call()
+    def restart_clock(self) -> None:
+        self._seen_at, self._still_seconds = monotonic(), 0.0
+
+    def still_seconds(self) -> float:
+        """To be polled: how long one call has lasted. Time suspended by Ctrl-Z does not count."""
+        now, call = monotonic(), self.call()
         waited = self._still_seconds + min(now - self._seen_at, 4 * POLL_SECONDS)
-        self._still_seconds = waited if limit and call == self._seen else 0.0
+        self._still_seconds = waited if call == self._seen else 0.0
         self._seen, self._seen_at = call, now
-        return self._still_seconds > limit + grace
+        return self._still_seconds
+
+    def is_stuck(self, grace: float = 0.0) -> bool:
+        return self.still_seconds() > (self.numbers[_LIMIT] or math.inf) + grace
 
     def hang(self) -> str | None:
         """For a parent to poll: why to end the process, if it has not stopped the call itself."""
@@ -105,19 +111,19 @@ def use_page(page: Page) -> None:
     _page = page
 
 
-def pulse(task: Any, step: int) -> None:
-    """For a probe inside one `Watched` block, to call before each step."""
+def pulse() -> None:
+    """A sign of life, for a long wait that is no hang."""
     _page.numbers[_CALLS] += 1
 
 
 class Hung(BaseException):
-    """No Exception, so that nothing swallows it before `activity.allowing` makes it an error."""
+    """Not an Exception, so that no handler swallows it before `activity.allowing` reports it."""
 
 
 class Watched:
     """Around calls into a user's code. It can be entered again and again, at little cost.
 
-    `who` is the subject of a sentence, and `place` may give a more exact one once there is need.
+    `who` is the subject of a sentence, and `place` gives a more exact one after a hang.
     """
 
     def __init__(

@@ -35,7 +35,7 @@ _BATCHED = (CompiledEnv, MujocoEnv)
 
 def make_family(recipe: Recipe) -> Family:
     family = _plain_family(recipe)
-    if not (family.backend == "host" and family.has_keys):  # only a user's own simulator has these
+    if not (family.has_instances and family.has_keys):  # only a user's own simulator has these
         if recipe.multi_agent:
             raise InputError(f"{family.name} has one agent, so it takes no --multi-agent.")
         if recipe.discount_rate is not None:

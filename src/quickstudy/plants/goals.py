@@ -1,25 +1,26 @@
 """Gymnasium-Robotics' goal interface, on batches of flat observations."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from quickstudy.core.errors import InputError, blamed_on, raised_by_user_code
+from quickstudy.core.errors import InputError, raised_by_user_code
 from quickstudy.core.family import Family
 from quickstudy.core.spaces import Box, Choices, Group, without_bounds, without_mask
 from quickstudy.plants.info_fields import example_info
+from quickstudy.plants.recording import Player, Trial
 from quickstudy.plants.wrappers import find_in_layers
 
 _KEYS = ("achieved_goal", "desired_goal")
-_STALE = ("success", "is_success")  # these speak of the old goal
+_STALE = ("success", "is_success")  # fields of `info` that describe the goal before relabelling
 
 Info = Mapping[str, np.ndarray]
 
 
 class GoalInterface:
-    """`info` has an example of each field of `info` that must be recorded for it."""
+    """Computes relabelled rewards. `info` has an example of each field that must be recorded."""
 
     def __init__(self, family: Family, env: Any, info: Info) -> None:
         self._name, self.info = family.name, info
@@ -70,7 +71,7 @@ class GoalInterface:
 @contextmanager
 def open_goals(family: Family) -> Iterator[GoalInterface]:
     """A host environment answers from an extra instance, in this process."""
-    if family.backend == "vector":
+    if family.has_lanes:
         raise InputError(f"{family.name} is a vector environment. For --her, name a single one.")
     _goal_columns(family)
     if family.recipe.on_failure == "end" or family.recipe.on_end == "failure":
@@ -79,17 +80,14 @@ def open_goals(family: Family) -> Iterator[GoalInterface]:
             "would lose the charge for its failure. Leave one out."
         )
     info = {name: x for name, x in example_info(family).items() if name not in _STALE}
-    if family.backend != "host":
+    if not family.has_instances:
         yield GoalInterface(family, family.env, info)
         return
 
     (task,) = family.sample(np.random.default_rng(0), 1, "train")
-    with blamed_on(f"{family.name} failed while starting"):
-        instance: Any = family.open(task)
-    with closing(instance):
-        with blamed_on(f"{family.name} failed in reset"):
-            instance.reset(0)
-        yield GoalInterface(family, instance.env, info)
+    with Player(family, task) as player:
+        player.play(Trial(0), 0)  # a reset, since some make their parts only then
+        yield GoalInterface(family, player.instance.env, info)
 
 
 def _goal_columns(family: Family) -> tuple[Box | Choices, slice, slice]:
@@ -123,7 +121,7 @@ def _raw(space: Box | Choices, flat: np.ndarray) -> np.ndarray:
 
 
 def _at_once(function: Callable[..., Any], arguments: tuple[Any, ...]) -> np.ndarray | None:
-    """One row is added, so that one answer for the whole batch never looks like one for each."""
+    """An answer for each row, or None. A row is added where a wrong shape could look right."""
     count = len(arguments[0])
     rows = np.append(np.arange(count), 0) if count in (1, *arguments[0].shape[1:]) else slice(None)
     padded = [each[rows] for each in arguments]

@@ -1,21 +1,21 @@
 """Find out which numbers an environment reports in `info`, and their shapes."""
 
 from collections.abc import Sequence
-from contextlib import closing
 from typing import Any
 
 import jax
 import numpy as np
 
-from quickstudy.core.errors import InputError, blamed_on, suggestion
+from quickstudy.core.errors import InputError, suggestion
 from quickstudy.core.family import Family
-from quickstudy.plants.adapters.host.masks import first_allowed
+from quickstudy.core.spaces import Box
+from quickstudy.plants.recording import Player, Trial
 
 _PROBE_STEPS = 50
 
 
 def example_info(family: Family, steps: int = _PROBE_STEPS) -> dict[str, np.ndarray]:
-    """Zeros, for each field."""
+    """An array of zeros for each field, with its shape and type."""
     return _steady_numbers(_infos(family, steps))
 
 
@@ -25,25 +25,20 @@ def always_there(family: Family, name: str) -> bool:
 
 def _infos(family: Family, steps: int) -> list[dict[Any, Any]]:
     (task,) = family.sample(np.random.default_rng(0), 1, "train")
-    action: Any = np.zeros(*family.spaces[1].policy_action)
-    if family.backend in ("native", "vector"):
-        return []
-    if family.backend == "compiled":
+    if family.is_compiled:
         key, dynamics = jax.random.key(0), family.dynamics
+        action: Any = np.zeros(*family.spaces[1].policy_action)
         shapes = jax.eval_shape(
             lambda: dynamics.step(task, dynamics.reset(task, key)[0], action, key)[-1]
         )
         return [jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)]
-
-    infos = []
-    with blamed_on(f"{family.name} failed in a trial episode"), closing(family.open(task)) as live:
-        obs = live.reset(0)
-        for _ in range(min(steps, family.spec.horizon)):
-            obs, _, terminated, truncated, info = live.step(first_allowed(family.spaces, obs))
-            infos.append(dict(info or {}))
-            if terminated or truncated:
-                break
-    return infos
+    if not family.has_info:
+        return []
+    # A neutral action or the first choice, since random ones may end the episode early.
+    trial = Trial(0, level=0.0 if isinstance(family.spaces[1], Box) else -1.0)
+    with Player(family, task) as player:
+        rows = player.rows(trial, min(steps, family.spec.horizon))
+        return [dict(row.info or {}) for row in rows][1:]
 
 
 def info_shapes(family: Family, names: Sequence[str]) -> dict[str, tuple[int, ...]]:

@@ -192,7 +192,7 @@ class Timetable:
                     timing = call_isolated(time_episodes, family, patience, timeout=layout.timeout)
                 else:
                     with watchdog.Watched(family.name):
-                        timing = time_episodes(family, patience, watchdog.pulse)
+                        timing = time_episodes(family, patience)
                 if timing and layout.workers:
                     self._worker_seconds = max(time.monotonic() - own.started - timing.seconds, 0)
         plan, progress = self._algorithm.plan(family.spec), self._progress

@@ -45,7 +45,7 @@ class Layout:
         at_least=0,
         at_most=1024,
     )
-    # A cap on those alive at once. Users give it as `num_envs`, which in an algorithm that has
+    # The most environments alive at once. Users give it as `num_envs`, which for an algorithm with
     # that option is also the size of its batch.
     max_envs: int | None = derived(None)
     worker_timeout: float | None = option(
@@ -77,7 +77,7 @@ class Layout:
 
     @property
     def timeout(self) -> float:
-        """Asking for no workers gives up the default, for a debugger's sake."""
+        """Seconds for one call into a user's code. `--workers 0` has no default, for a debugger."""
         if self.worker_timeout not in (None, DEFAULT_TIMEOUT):
             return self.worker_timeout or 0
         return watchdog.patience.get().default_timeout(self._recorded_timeout or math.inf)
@@ -99,7 +99,7 @@ class Layout:
 
     @property
     def conflicts(self) -> bool:
-        """A layout that was resolved to no workers has the default timeout."""
+        """Whether a timeout was given with no workers. The default comes from `resolved`."""
         return self.workers == 0 and self.worker_timeout not in (None, DEFAULT_TIMEOUT)
 
     def require_available(self) -> None:
@@ -116,7 +116,7 @@ class Layout:
         the run may have been moved, or be a stranger's."""
         same_kind = (self.ray is None) == (given.get("ray") is None)
         workers, timeout = self.workers if same_kind else None, self.worker_timeout
-        if given.get("workers", workers) == 0:  # by the user's word, or else by its low cost
+        if given.get("workers", workers) == 0:  # asked for now, or chosen for a cheap simulator
             timeout = None if given.get("workers") == 0 else timeout and DEFAULT_TIMEOUT
         elif timeout == DEFAULT_TIMEOUT:
             timeout = None
@@ -139,17 +139,23 @@ class Layout:
         return self if self.workers == 0 else replace(self, workers=1)
 
     def probed(self, probe: Callable[..., T], family: Family, *arguments: Any) -> T:
-        """probe(family, *arguments, pulse), in a child if the simulator is to run in workers."""
-        if self.workers and family.backend == "host" and can_use_workers(family):
+        """probe(family, *arguments), in a child if the simulator is to run in workers."""
+        if self.workers and family.has_instances and can_use_workers(family):
             return call_isolated(probe, family, *arguments, timeout=self.timeout)
         with self.patience():
-            return probe(family, *arguments, watchdog.pulse)
+            return probe(family, *arguments)
+
+    def _examine(self, family: Family) -> None:
+        """Find a Python simulator's traits, unless they are known. They decide how it is run."""
+        if not family.is_examined:
+            layout = self.isolating() if self.worker_timeout else self
+            family.adopt(layout.probed(type(family).examine, family, self.side_by_side))
 
     def _workers_and_envs(self, family: Family, slots: int, at_once: bool) -> tuple[int, int]:
-        if family.backend != "host":
-            usual = _MOST_HOST_ENVS if family.backend == "vector" else _BATCHED_ENVS
+        if not family.has_instances:
+            usual = _MOST_HOST_ENVS if family.has_lanes else _BATCHED_ENVS
             max_envs = self.max_envs or max(usual, slots if at_once else 0)
-            if family.backend == "native":
+            if family.has_threads:
                 return usable_cores() if self.workers is None else self.workers, max_envs
             if self.workers:
                 warn(f"{family.name} is batched and runs in this process, so it needs no workers.")
@@ -183,41 +189,30 @@ class Layout:
         workers = slots if at_once else self.workers or usable_cores()
         return (min(workers, self.max_envs or workers),) * 2
 
-    def _examine(self, family: Family) -> None:
-        """Unless a survey has: a host environment's traits decide how it may be run."""
-        if family.is_examined:
-            return
-        guarded = self.workers != 0 and (self.workers or self.worker_timeout)
-        if guarded and can_use_workers(family):
-            examine = type(family).examine
-            family.adopt(call_isolated(examine, family, self.side_by_side, timeout=self.timeout))
-        else:
-            with self.patience():
-                family.adopt(family.examine(self.side_by_side, lambda task, step: None))
-
     def of_one_shard(self, family: Family, slots: int, shards: int, memory: float) -> "Layout":
         """A shard has one core. Its host environments are in a worker, whose hangs it can see."""
         if family.traits.one_per_process:
             max_envs = 1
         elif self.max_envs:
             max_envs = self.max_envs // shards
-        elif family.backend == "host":
+        elif family.has_instances:
             max_envs = _host_envs(
                 family, family.cost(), math.ceil(slots / shards), 1, memory / shards
             )
-        elif family.backend == "vector":
+        elif family.has_lanes:
             return Layout(0, _MOST_HOST_ENVS)
         else:
             max_envs = _BATCHED_ENVS
         return Layout(1, max_envs, self.worker_timeout)
 
     def _cost(self, family: Family) -> Cost:
-        """Measuring it steps the environment in this process, where no timeout could stop it."""
+        """With a timeout, an unknown cost is guessed: measuring would step in this process."""
         is_known = family.known_cost is not None
         return family.cost() if is_known or self.worker_timeout is None else _UNTIMED_COST
 
 
 def _host_envs(family: Family, cost: Cost, slots: int, cores: int, memory: float) -> int:
+    """How many instances to keep alive."""
     step_seconds = max(cost.step_seconds, 1e-7)
     collection_seconds = slots * family.spec.horizon * step_seconds
     few = 16 * cores

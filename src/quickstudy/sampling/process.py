@@ -1,4 +1,4 @@
-"""A child process that runs one function, and cannot outlive us.
+"""A child process that runs one function, is watched for hangs, and cannot outlive its parent.
 
 It is a fresh interpreter. Forking is unsafe once JAX runs, and multiprocessing's spawn would
 import the user's script again, which needs a main guard and fails in a notebook.
@@ -11,6 +11,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import warnings
 from collections.abc import Callable
@@ -20,36 +21,42 @@ from typing import Any, NamedTuple, TypeVar
 
 import cloudpickle
 
-from quickstudy.core import watchdog
-from quickstudy.core.activity import advance
-from quickstudy.core.errors import InputError, QuickstudyWarning, RunError
-from quickstudy.core.tasks import Task, describe_task
-from quickstudy.core.watchdog import STARTUP_SECONDS as STARTUP_SECONDS
-from quickstudy.core.watchdog import fate
+from quickstudy.core import activity, watchdog
+from quickstudy.core.errors import InputError, QuickstudyWarning, RunError, raised_by_user_code
 
-# A child's warnings travel to the parent, which alone decides what is shown.
+T = TypeVar("T")
 
-_reissued: dict[Any, Any] = {}  # shared by all children, as a module's registry is by its calls
+SUPPORTED = os.name == "posix"
+MOST_RESTARTS = 3
+
+_THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+_GRACE_SECONDS = 2.0
+_ENTRY = "from quickstudy.sampling.process import child_main; child_main()"
+
+_reissued: dict[Any, Any] = {}  # the registry of warnings that all children share
 
 
-class Warned(NamedTuple):
+class WorkerLost(Exception):
+    """The process died or hung. The message says which."""
+
+
+class _Warning(NamedTuple):
+    """A child's warning. It travels to the parent, which alone decides what is shown."""
+
     text: str
     category: type[Warning]
     filename: str
     line: int
 
-    def reissue(self) -> None:
-        warnings.warn_explicit(*self, registry=_reissued)
 
-
-class RelayingConnection(Connection):
+class _RelayingConnection(Connection):
     """Sends new warnings just before its next message, so that they never pass for an answer."""
 
     def __init__(self, descriptor: int) -> None:
         super().__init__(descriptor)
         self._seen: set[str] = set()
-        self._pending: list[Warned] = []
-        warnings.showwarning = self._note
+        self._pending: list[_Warning] = []
+        warnings.showwarning = self._note  # type: ignore[assignment]
 
     def send(self, obj: Any) -> None:
         self._flush()
@@ -63,37 +70,25 @@ class RelayingConnection(Connection):
         while self._pending:
             super().send(self._pending.pop(0))
 
-    def _note(
-        self,
-        message: Any,
-        category: type[Warning],
-        filename: str,
-        lineno: int,
-        file: Any = None,
-        line: Any = None,
-    ) -> None:
+    def _note(self, message: Any, category: type[Warning], file: str, line: int, *_: Any) -> None:
         if (text := str(message)) not in self._seen:
             self._seen.add(text)
-            self._pending.append(Warned(text, _known_everywhere(category), filename, lineno))
+            self._pending.append(_Warning(text, _known_everywhere(category), file, line))
 
 
 def _known_everywhere(category: type[Warning]) -> Any:
-    if issubclass(category, DeprecationWarning):  # the filter that let it through is the child's
+    """A category that the parent can unpickle, and does not hide by default."""
+    if issubclass(category, DeprecationWarning):
         return FutureWarning
     return next(x for x in category.__mro__ if x is QuickstudyWarning or x.__module__ == "builtins")
 
 
-# A child process that runs one function, and cannot outlive us.
-
-SUPPORTED = os.name == "posix"
-MOST_RESTARTS = 3
-
-_THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
-_GRACE_SECONDS = 2.0
-
-
-class WorkerLost(Exception):
-    """The process died or hung. The message says which."""
+def new_shared_file() -> int:
+    """Memory to share with a child. It has no name, so nothing can be left behind."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("quickstudy")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
 
 
 def pack(value: Any) -> bytes:
@@ -107,7 +102,10 @@ def pack(value: Any) -> bytes:
 
 
 class Child:
-    """Runs function(connection, *arguments). It inherits the descriptors in `shared_files`."""
+    """Runs function(connection, *arguments). It inherits the descriptors in `shared_files`.
+
+    `page` is the child's watchdog page, which shows what it is calling.
+    """
 
     def __init__(
         self, function: Callable[..., None], *arguments: Any, shared_files: tuple[int, ...] = ()
@@ -115,7 +113,11 @@ class Child:
         opening = pack((function, arguments))
         ours, theirs = socket.socketpair()
         their_lifeline, self._lifeline = os.pipe()
-        passed = (theirs.fileno(), their_lifeline)
+        os.ftruncate(page_file := new_shared_file(), watchdog.PAGE_BYTES)
+        self.page = watchdog.Page(page_file)
+        self.page.place[0] = -1  # so that a call for environment 0 shows as a change
+        self._unstarted = self.page.call()
+        passed = (theirs.fileno(), their_lifeline, page_file)
         environment = {
             **dict.fromkeys(_THREAD_LIMITS, "1"),
             **os.environ,
@@ -124,7 +126,7 @@ class Child:
         }
         try:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "quickstudy.sampling.child_main", *map(str, passed)],
+                [sys.executable, "-P", "-c", _ENTRY, *map(str, passed)],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # a simulator's prints must not end up in our results
                 env=environment,
@@ -134,18 +136,21 @@ class Child:
         finally:
             theirs.close()
             os.close(their_lifeline)
+            os.close(page_file)
         self.connection = Connection(ours.detach())
         self._asked_to_stop: float | None = None
+        self._hang = ""
         self.send(opening)
 
     def send(self, message: bytes) -> None:
+        self.page.restart_clock()
         with contextlib.suppress(OSError):  # a dead child is reported by `receive`
             self.connection.send_bytes(message)
 
     def receive(self) -> Any:
         """The next message, None if it is empty. An error that the child sent is raised."""
-        while isinstance(value := self._next_message(), Warned):
-            value.reissue()
+        while isinstance(value := self._next_message(), _Warning):
+            warnings.warn_explicit(*value, registry=_reissued)
         if isinstance(value, Exception):
             raise value
         return value
@@ -157,6 +162,17 @@ class Child:
     @property
     def alive(self) -> bool:
         return self._process.poll() is None
+
+    def is_lost(self, timeout: float) -> bool:
+        """To be polled while an answer is due. It stops a lost child, so that `receive` raises."""
+        seconds, is_starting = self.page.still_seconds(), self.page.call() == self._unstarted
+        if seconds > max(timeout, watchdog.STARTUP_SECONDS * is_starting):
+            self._hang = f"hung for {seconds:.0f} s (see --worker-timeout)"
+        # A process that a dead child had started may hold the connection open.
+        elif seconds < watchdog.POLL_SECONDS or self.alive or self.connection.poll():
+            return False
+        self.stop(wait=False)
+        return True
 
     def ask_to_stop(self) -> float:
         """Gives the seconds of grace left, which children that are asked together share."""
@@ -184,58 +200,54 @@ class Child:
             message = self.connection.recv_bytes()
         except (EOFError, OSError):
             self.stop()
-            raise WorkerLost(fate(self._process.returncode)) from None
+            raise WorkerLost(self._hang or watchdog.fate(self._process.returncode)) from None
         return pickle.loads(message) if message else None
 
 
-# Run a probe of a user's environment in a child, where a crash or a hang cannot take us along.
+def child_main() -> None:
+    channel, lifeline, page_file = map(int, sys.argv[1:])
+    del sys.argv[1:]  # a simulator may parse them
+    os.set_inheritable(channel, False)
+    watchdog.use_page(watchdog.Page(page_file))
+    watchdog.end_with_parent(lifeline, -os.getpid())
+    # A scheduler signals every process of a job. The parent saves, and then stops its children.
+    signal.signal(signal.SIGTERM, lambda number, frame: None)
 
-T = TypeVar("T")
-
-_PULSE_SECONDS = 0.1
-
-
-class _Pulse(NamedTuple):
-    activity: str
-    steps: int  # since the last
+    connection = _RelayingConnection(channel)
+    with contextlib.suppress(EOFError, ConnectionError):  # the parent has hung up
+        opening = connection.recv_bytes()
+        try:
+            function, arguments = pickle.loads(opening)
+        except (InputError, RunError) as error:
+            connection.send(error)
+        except Exception as error:
+            where = "A worker could not load the environment (--workers 0 needs no worker)"
+            connection.send(raised_by_user_code(where, error))
+        else:
+            function(connection, *arguments)
 
 
 def call_isolated(function: Callable[..., T], *arguments: Any, timeout: float | None) -> T:
-    """function(*arguments, pulse), where it calls pulse(task, step) as a sign of life."""
+    """Call a probe in a child, where a simulator's crash or hang cannot take this process down."""
     timeout = timeout or watchdog.patience.get().default_timeout()
     for _ in range(1 + MOST_RESTARTS):
         child = Child(_answer, function, arguments)
-        activity, patience = "while starting", max(timeout, watchdog.STARTUP_SECONDS)
         try:
-            while child.connection.poll(patience):
-                message = child.receive()
-                if not isinstance(message, _Pulse):
-                    return message
-                advance(message.steps)
-                activity, patience = message.activity, timeout + _PULSE_SECONDS
-            child.stop(wait=False)
-            fate = f"hung for {patience:.0f} s (see --worker-timeout)"
+            while not (child.connection.poll(watchdog.POLL_SECONDS) or child.is_lost(timeout)):
+                activity.advance()
+            return child.receive()
         except WorkerLost as lost:
-            fate = str(lost)
+            who, fate = child.page.calling() or "While starting, the environment", lost
         finally:
             child.stop()
     raise RunError(
-        f"A worker {fate} {activity}, in each of {1 + MOST_RESTARTS} trials of the environment. "
-        "To debug it in this process, use --workers 0."
+        f"{who} lost its worker, which {fate}, in each of {1 + MOST_RESTARTS} trials. To debug it "
+        "in this process, use --workers 0."
     )
 
 
 def _answer(connection: Connection, function: Callable[..., Any], arguments: Any) -> None:
-    due, steps = 0.0, 0
-
-    def pulse(task: Task, step: int) -> None:
-        nonlocal due, steps
-        steps += step > 0
-        if step == 0 or time.monotonic() > due:
-            connection.send(_Pulse(f"on {describe_task(task)}", steps))
-            due, steps = time.monotonic() + _PULSE_SECONDS, 0
-
     try:
-        connection.send(function(*arguments, pulse))
+        connection.send(function(*arguments))
     except (InputError, RunError) as error:
         connection.send(error)

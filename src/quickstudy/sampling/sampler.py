@@ -29,10 +29,10 @@ from quickstudy.sampling.native import NativeBackend
 from quickstudy.sampling.request import Request, Usage, numpy_rng, slot_streams
 from quickstudy.sampling.vector import VectorBackend
 
-# What the sampler needs of a back end, and the one that suits a family on this machine.
-
 
 class Backend(Protocol):
+    """What the sampler needs of a back end."""
+
     stopped_at: Stop | None
 
     def collect(self, request: Request) -> Rollout: ...
@@ -51,9 +51,6 @@ def local_backend(family: Family, layout: Layout, info_shapes: InfoShapes, usage
     if family.backend == "vector":
         return VectorBackend(family, max_envs, usage)
     return CompiledBackend(name, family.dynamics, info_shapes, max_envs)
-
-
-# The one sampler.
 
 
 class Sampler:
@@ -81,7 +78,7 @@ class Sampler:
         self._layout = Layout(workers, num_envs, worker_timeout, ray)
         if self._layout.conflicts:
             warn(TIMEOUT_CONFLICT)
-        if info and family.backend in ("native", "vector"):
+        if info and not family.has_info:
             raise InputError(f"{family.name} has no info to record. Put it in the observation.")
         self._info_shapes = tuple((name, tuple(shape)) for name, shape in (info or {}).items())
         self._backend: Backend | None = None
@@ -148,7 +145,7 @@ class Sampler:
 
     def _restore(self, snapshot: Mapping[str, np.ndarray]) -> None:
         """Let the next collection by rows go on from a snapshot, whatever ran in between."""
-        if "running" not in snapshot or self.family.backend == "host":
+        if "running" not in snapshot or self.family.has_instances:
             return
         running = snapshot["running"].tolist()
         backend = self._backend or self._open(running[0] * len(running[1:]), at_once=True)
@@ -184,7 +181,7 @@ class Sampler:
         compiled = compile_seconds()
         with activity.allowing(self._layout.timeout):
             rollout = backend.collect(request)
-        if self.family.backend != "host":
+        if not self.family.has_instances:
             require_actions_allowed(self.family.name, self.spec, rollout)
         self.usage.compile_seconds += compile_seconds() - compiled
         policy_seconds = self.usage.policy_seconds - policy_seconds

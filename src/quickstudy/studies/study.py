@@ -25,7 +25,7 @@ from quickstudy.proof.limits import Limits
 from quickstudy.report.page import write_page
 from quickstudy.report.study import study_page
 from quickstudy.runs.memory import require_iteration_within_budget
-from quickstudy.runs.run import Run, fingerprint_of, prepare_run
+from quickstudy.runs.run import Run, prepare_run
 from quickstudy.runs.settings import Settings
 from quickstudy.runs.storage.config import Budget, Inputs
 from quickstudy.runs.storage.folder import STUDY_FILE, RunFolder, default_folder
@@ -154,8 +154,8 @@ def _prepared(family: Family, brief: Brief, folder: RunFolder) -> Run:
     run, hides = prepare_run(settings, family, None), _hides_reward(family, brief, folder)
     config = run.config
     with activity.doing(f"trying {family.name} out"):
-        config.layout.probed(require_fair, family.plain, hides and not family.recipe.hide_reward)
-        fingerprint = fingerprint_of(family, config.layout)
+        needs_no_reward = hides and not family.recipe.hide_reward
+        fingerprint = config.layout.probed(require_fair, family.plain, needs_no_reward)
     config = dataclasses.replace(config, spec=dataclasses.replace(config.spec, hides_reward=hides))
     return dataclasses.replace(run, config=config, fingerprint=fingerprint)
 

@@ -1,4 +1,4 @@
-"""Divide a collection among Ray actors, and redo the share of one that is lost.
+"""Join a Ray cluster, divide a collection among its actors, and redo the share of one if lost.
 
 An order holds all that its share needs, and randomness belongs to slots. So a share gives the same
 rollout wherever and however often it is run.
@@ -19,17 +19,18 @@ from quickstudy.core import activity
 from quickstudy.core.errors import InputError, RunError, import_extra, warn
 from quickstudy.core.family import Family
 from quickstudy.core.types import InfoShapes, Rollout
+from quickstudy.core.watchdog import STARTUP_SECONDS
 from quickstudy.extras.cluster import shipping
 from quickstudy.extras.cluster.shard import Answer, Opening, Shard, versions
 from quickstudy.sampling.batched_actor import Stop, of_tasks, take_apart
 from quickstudy.sampling.layout import Layout
-from quickstudy.sampling.process import MOST_RESTARTS, STARTUP_SECONDS, pack
+from quickstudy.sampling.process import MOST_RESTARTS, pack
 from quickstudy.sampling.request import Request, Usage, assemble
 from quickstudy.sampling.waves import Wave, plan_shares
 
-# Join a Ray cluster that is already running.
-
-_CONNECT_SECONDS = 5
+_CONNECT_SECONDS, _WATCH_SECONDS, _CLOSING_SECONDS = 5, 1.0, 5.0
+_SAME_SOFTWARE = "Every node needs quickstudy, and the same packages as this machine."
+_NO_FILE = re.compile("FileNotFoundError|no (such )?file|opening file", re.IGNORECASE)
 _ADDRESS = re.compile(r"\[?(?P<host>[\w.:-]+?)\]?:(?P<port>\d{1,5})")
 _ADVICE = "Start a cluster with `ray start --head`, on or with this machine, and give its address."
 
@@ -66,14 +67,6 @@ def connect(address: str) -> Any:
         if ours is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, ours)
     return ray
-
-
-# Divide a collection among Ray actors, and redo the share of one that is lost.
-
-_WATCH_SECONDS = 1.0
-_CLOSING_SECONDS = 5.0
-_SAME_SOFTWARE = "Every node needs quickstudy, and the same packages as this machine."
-_NO_FILE = re.compile("FileNotFoundError|no (such )?file|opening file", re.IGNORECASE)
 
 
 @dataclass
@@ -209,7 +202,7 @@ class RayBackend:
         return min(usable, key=lambda node: (placed[node] + 1) / cores[node], default=None)
 
     def _outcome(self, number: int) -> Answer | str:
-        """Its answer, or how it was lost."""
+        """The shard's answer, or how the shard was lost."""
         shard, errors = self._shards[number], self._ray.exceptions
         try:
             answer = self._ray.get(shard.call)
@@ -226,7 +219,7 @@ class RayBackend:
         return answer
 
     def _is_silent(self, shard: _Remote, waited: float) -> bool:
-        """A shard watches its own environments. This is for one that is frozen as a whole."""
+        """Whether the shard is frozen as a whole. It watches its environments itself."""
         if shard.ping is None or self._ray.wait([shard.ping], timeout=0)[0]:
             shard.ping, shard.silent_seconds = shard.actor.ping.remote(), 0.0
         else:

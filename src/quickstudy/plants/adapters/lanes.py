@@ -18,30 +18,21 @@ from quickstudy.core.masks import (
     late_mask,
     unusable_mask,
 )
-from quickstudy.core.spaces import (
-    Box,
-    Choices,
-    Group,
-    Masked,
-    Space,
-    SpaceMismatch,
-    unflattened,
-    without_mask,
-)
+from quickstudy.core.spaces import Box, Choices, Group, Masked, Space, SpaceMismatch, without_mask
 from quickstudy.core.tasks import Task
 from quickstudy.core.types import NO_SUCCESS_FLAG, BatchStep
 from quickstudy.core.watchdog import Watched
 from quickstudy.plants.adapters.host.instance import HostInstance
+from quickstudy.plants.recording import BatchOfOne
 from quickstudy.plants.wrappers import find_in_layers, unwrapped
 
-# Read the action masks of a vector environment's lanes.
-
 KEY, _METHOD = "action_mask", "action_masks"
+_ARRAYS = "Each condition reaches it as an array with an entry for each lane."
 
 
 class LaneMasks:
-    """An episode's last step needs no mask, so one that cannot be used is an error only once an
-    action follows it."""
+    """Reads the lanes' action masks. An episode's last step needs no mask, so one that cannot be
+    used is an error only once an action follows it."""
 
     def __init__(self, family: Any, lanes: int) -> None:
         self._family, (observation, self._action) = family, family.spaces
@@ -88,11 +79,6 @@ class LaneMasks:
         return flags | ~allows_action(self._action, flags)[:, None]
 
 
-def require_no_late_mask(family: Any, info: Any) -> None:
-    if isinstance(family.spaces[1], Choices) and by_lane(info, KEY):
-        raise late_mask(family.name)
-
-
 def by_lane(info: Any, name: str) -> dict[int, Any]:
     """A field of `info`. `_name` says which lanes have reported it, unless `info` is a list."""
     if isinstance(info, list):
@@ -116,11 +102,6 @@ def _called(env: Any) -> dict[int, Any]:
     return masks
 
 
-# One live vector environment.
-
-_ARRAYS = "Each condition reaches it as an array with an entry for each lane."
-
-
 def pool_config(env: Any) -> Mapping[str, Any]:
     """EnvPool's settings. Any other simulator has none."""
     core = unwrapped(env)
@@ -141,12 +122,12 @@ class Lanes:
         self.state: list[np.ndarray] = []
 
     def assign(self, tasks: Sequence[Task]) -> None:
-        """They take effect at the next reset of all lanes."""
+        """The tasks take effect at the next reset of all lanes."""
         self._values = {key: np.array([task[key] for task in tasks]) for key in tasks[0]}
         self._is_assigned = False
 
     def reset(self, env_ids: np.ndarray, seeds: np.ndarray) -> np.ndarray:
-        """Of all lanes, or of those that the simulator is due to start anew."""
+        """Reset all lanes, or those that the simulator is due to start anew."""
         try:
             if len(env_ids) == self._count:
                 with self._watched:
@@ -216,7 +197,8 @@ class Lanes:
     def _seen(self, obs: Any, info: Any, lanes: np.ndarray) -> np.ndarray:
         flat = _flattened(self._space, obs, self._count)
         if self._masks is None:
-            require_no_late_mask(self._family, info)
+            if isinstance(self._family.spaces[1], Choices) and by_lane(info, KEY):
+                raise late_mask(self._family.name)
             return flat
         return self._masks.shown(self.instance, flat, info, lanes)
 
@@ -250,40 +232,25 @@ class Lanes:
         return raised_by_user_code(where, error, _ARRAYS * bool(self._values))
 
 
-class OneLane:
-    """A vector environment of one lane, with the methods that trial episodes call."""
-
-    def __init__(self, family: Any, task: Task) -> None:
-        self._lanes, self._space = Lanes(family, 1), family.spaces[0]
-        self._lane, self._stream = np.zeros(1, int), np.random.default_rng(0)
-        self.step: Callable[[Any], Any] = self._step
-        self.assign(task)
+class OneLane(BatchOfOne):
+    """A vector environment of one lane, for trial episodes."""
 
     @property
     def env(self) -> Any:
-        return self._lanes.instance.env
+        return self.batch.instance.env
 
     def assign(self, task: Task) -> None:
         self._task = task
-        self._lanes.assign([task])
-        self._lanes.take_tasks(0)
+        self.batch.assign([task])
+        self.batch.take_tasks(0)
 
     def reset(self, seed: int | None) -> Any:
-        if pool_config(self.env):  # which takes its seed along with its tasks
-            self._lanes.assign([self._task])
-        seeds = self._stream.integers(2**31, size=1) if seed is None else np.array([seed])
-        return unflattened(self._space, self._lanes.reset(self._lane, seeds)[0])
-
-    def seed(self, seed: int) -> None:
-        self._stream = np.random.default_rng(seed)
+        if pool_config(self.env):  # EnvPool takes its seed along with its tasks
+            self.batch.assign([self._task])
+        return super().reset(seed)
 
     def close(self) -> None:
-        self._lanes.close()
-
-    def _step(self, action: Any) -> tuple[Any, ...]:
-        self._lanes.advance(self._lane, np.asarray(action)[None])
-        obs, reward, terminated, _, truncated, _ = self._lanes.outcome()
-        return unflattened(self._space, obs[0]), reward[0], terminated[0], truncated[0], {}
+        self.batch.close()
 
 
 def _flattened(space: Space, batch: Any, count: int) -> np.ndarray:

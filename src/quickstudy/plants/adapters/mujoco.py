@@ -17,8 +17,8 @@ from quickstudy.core.spaces import Box
 from quickstudy.core.tasks import Task
 from quickstudy.core.types import BatchStep, Split
 from quickstudy.plants.adapters.field_tasks import FieldTasks
-from quickstudy.plants.random_play import worst_reward
 from quickstudy.plants.recipe import Recipe
+from quickstudy.plants.recording import worst_reward
 
 # The class that a batched MuJoCo environment derives from.
 

@@ -1,10 +1,8 @@
 """A task family made from a vector environment. Each lane has a task of its own."""
 
-import dataclasses
 from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import gymnasium
@@ -14,7 +12,7 @@ from quickstudy.core.errors import InputError
 from quickstudy.core.masks import flag_span, masked, require_no_stray_mask
 from quickstudy.core.spaces import Choices, describe_action_space, describe_space
 from quickstudy.core.tasks import Task
-from quickstudy.core.types import Split, Traits
+from quickstudy.core.types import Traits
 from quickstudy.plants.adapters.host import probes, traits
 from quickstudy.plants.adapters.host.base import BlueprintFamily
 from quickstudy.plants.adapters.host.family import declared_horizon
@@ -57,25 +55,18 @@ class VectorFamily(BlueprintFamily):
                     stack.callback((member := core.env_fns[0]()).close)
                 self._describe(instance.env, member)
                 self._find_masks(instance, member)
-        self.varies, self._is_examined = bool(self.variation.usual), False
+        self.varies = bool(self.variation.usual)
 
-    @property
-    def is_examined(self) -> bool:
-        return self._is_examined
-
-    def examine(self, side_by_side: bool, pulse: probes.Pulse) -> Traits:
-        look = partial(traits.examine, self, self._has_members, traits.BRIEF, pulse)
+    def examine(self, side_by_side: bool) -> Traits:
+        look = partial(traits.examine, self, self._has_members)
         found = look().traits
-        # It looks twice, since rare noise may pass for shared state.
+        # Rare noise may pass for shared state, so a second look must confirm that.
         if self._has_members and found.one_per_process and look().traits.one_per_process:
             raise InputError(
                 f"The members of {self.name} share state, so its lanes would disturb each other. "
                 "Name the single environment, whose instances then get a process each."
             )
         return Traits(rebuilds=found.rebuilds)
-
-    def adopt(self, found: Traits) -> None:
-        self.blueprint, self._is_examined = dataclasses.replace(self.blueprint, traits=found), True
 
     def open(self, task: Task) -> OneLane:
         return OneLane(self, task)
@@ -84,12 +75,6 @@ class VectorFamily(BlueprintFamily):
         with self._router() as router:
             found = {} if self._is_pool else router.parameters()  # EnvPool takes no arrays
         return {key: _of_a_lane(x) for key, x in found.items() if key != "num_envs"}
-
-    def sample(self, rng: np.random.Generator, count: int, split: Split) -> list[Task]:
-        return list(islice(self.variation.tasks(rng, split), count))
-
-    def distinct_tasks(self, split: Split) -> int | None:
-        return self.variation.distinct_tasks(split)
 
     def task_from(self, values: Mapping[str, Any]) -> Task:
         """What the values leave out keeps its default."""

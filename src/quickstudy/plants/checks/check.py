@@ -47,8 +47,7 @@ def check(family: Family, layout: Layout) -> dict[str, Any]:
     layout.require_available()
     problems, keys, refusal = try_out(family, layout)
     spec = family.spec
-    with family.cut_short(_LONGEST_EPISODE_SECONDS):
-        rollout, steps_per_second, failures, layout = _trial(family, layout)
+    rollout, steps_per_second, failures, layout = _trial(family, layout)
     if family.has_keys and (problem := layout.probed(ending_that_pays, family.plain)):
         problems.append(("episodes", problem))
     traits = family.traits
@@ -66,11 +65,11 @@ def check(family: Family, layout: Layout) -> dict[str, Any]:
     )
     if layout.ray:
         where = f"on the Ray cluster at {layout.ray}"
-    elif family.backend == "native":
+    elif family.has_threads:
         where = f"in {max(layout.workers or 1, 1)} of MuJoCo's threads"
-    elif family.backend == "vector":
+    elif family.has_lanes:
         where = "as a vector environment"
-    elif family.backend == "compiled":
+    elif family.is_compiled:
         where = "compiled"
     else:
         where = f"in {layout.workers} workers" if layout.workers else "in this process"
@@ -109,12 +108,13 @@ def check(family: Family, layout: Layout) -> dict[str, Any]:
 
 def _trial(family: Family, layout: Layout) -> tuple[Rollout, float, int, Layout]:
     """Random episodes through the real sampler, as many as take about a second."""
-    spec = family.spec
-    affordable = _MOST_TRIAL_FLOATS / (spec.horizon * spec.observation.size)
-    is_slow = False
-    if family.backend == "host":
-        cost = family.cost()
-        seconds = cost.reset_seconds + spec.horizon * cost.step_seconds
+    spec, rows, is_slow = family.spec, family.spec.horizon, False
+    cost = family.cost() if family.has_instances else None
+    if cost is not None:
+        rows = int(np.clip(_LONGEST_EPISODE_SECONDS / max(cost.step_seconds, 1e-7), 1, rows))
+    affordable = _MOST_TRIAL_FLOATS / (rows * spec.observation.size)
+    if cost is not None:
+        seconds = cost.reset_seconds + rows * cost.step_seconds
         affordable = min(affordable, _TRIAL_SECONDS / seconds)
         is_slow = cost.fixed_seconds > SLOW_SECONDS
     count = 2 if is_slow else int(np.clip(affordable, 2, _MOST_TRIAL_TASKS))
@@ -125,9 +125,9 @@ def _trial(family: Family, layout: Layout) -> tuple[Rollout, float, int, Layout]
     with sampler_for(family, layout) as sampler:
         tasks = sampler.draw(count, key)
         if not is_slow:  # start the workers and compile; on the host, the rows do not matter
-            sampler.episodes(actor, tasks, key, slots=slots, rows=20 * (family.backend == "host"))
+            sampler.episodes(actor, tasks, key, slots=slots, rows=min(rows, 20) if cost else rows)
         start, earlier = time.perf_counter(), sampler.usage.failures
-        rollout = sampler.episodes(actor, tasks, key, slots=slots)
+        rollout = sampler.episodes(actor, tasks, key, slots=slots, rows=rows)
         speed = int(rollout.valid.sum()) / (time.perf_counter() - start)
         return rollout, speed, sampler.usage.failures - earlier, layout
 

@@ -13,8 +13,8 @@ from quickstudy.core.family import Family
 from quickstudy.core.spaces import Box
 from quickstudy.core.tasks import Task, task_id
 from quickstudy.plants.adapters.host.comparing import seeded_entropy
-from quickstudy.plants.adapters.host.probes import Row, Script, Trial, alike, first_difference
 from quickstudy.plants.keys.parameters import is_numeric
+from quickstudy.plants.recording import Episode, Script, Trial, alike
 
 GLANCE = 4  # steps, which are enough for most keys and actions
 
@@ -33,7 +33,7 @@ _DRAWS, _VALUES_PER_KEY, _BASES, _KEPT_EPISODES = 256, 8, 3, 16
 _NOISY_STEPS, _NOISY_ACTION_STEPS = 50, 200
 _REPEATS = (8, 24, 96)  # of each of two cases
 _SHUFFLES = 1999
-_CHANCE = 0.001  # of seeing an effect where there is none, at each look
+_ALPHA = 0.001  # the significance level of each look
 _SMALL, _LARGE = (1.0, 10.0), (30.0, 1000.0)  # sizes of an action that lacks a bound
 
 # None if no effect was seen, but the episodes were too short or too noisy to rule one out.
@@ -46,12 +46,12 @@ class Case(NamedTuple):
 
 
 class Play(Protocol):
-    def __call__(self, case: Case, steps: int, reference: Sequence[Row] = (), /) -> list[Row]:
+    def __call__(self, case: Case, steps: int, reference: Episode | None = None, /) -> Episode:
         """An episode. It may stop at the first step that differs from the reference."""
 
 
 class EffectTest:
-    """With `is_slow`, an episode is too dear to start for a difference to be confirmed."""
+    """With `is_slow`, a difference is not confirmed by a replay, since a reset costs too much."""
 
     def __init__(
         self,
@@ -68,21 +68,21 @@ class EffectTest:
         affordable = min(affordable, _MOST_FLOATS / family.spaces[0].size)
         self._reach = min(max(int(affordable), glance), self._horizon)
         self._glance = min(glance, self._horizon)
-        self._kept: dict[tuple[int, Trial, int], list[Row]] = {}
+        self._kept: dict[tuple[int, Trial, int], Episode] = {}
         self.is_noisy = False
 
-    def keep(self, case: Case, steps: int, rows: list[Row]) -> None:
+    def keep(self, case: Case, steps: int, episode: Episode) -> None:
         if len(self._kept) == _KEPT_EPISODES:
             del self._kept[next(iter(self._kept))]
-        self._kept[task_id(case.task), case.trial, steps] = rows
+        self._kept[task_id(case.task), case.trial, steps] = episode
 
-    def episode(self, case: Case, steps: int) -> list[Row]:
-        if (rows := self._kept.get((task_id(case.task), case.trial, steps))) is None:
-            self.keep(case, steps, rows := self._play(case, steps))
-        return rows
+    def episode(self, case: Case, steps: int) -> Episode:
+        if (episode := self._kept.get((task_id(case.task), case.trial, steps))) is None:
+            self.keep(case, steps, episode := self._play(case, steps))
+        return episode
 
     def look_for_noise(self) -> None:
-        """For a simulator that may not repeat its episodes. Most do under `seeded_entropy`."""
+        """Find whether episodes repeat under `seeded_entropy`, as most simulators' do."""
         case, steps = Case(self._task, _TRIALS[0]), min(self._reach, _NOISY_STEPS)
         with seeded_entropy():
             first = self._play(case, steps)
@@ -120,25 +120,25 @@ class EffectTest:
     def needs_large_actions(self, column: int) -> bool:
         """Whether holding an action far beyond a policy's range of ±1 gives the best return."""
 
-        def best(sizes: Sequence[float], fewest_rows: int) -> tuple[float, int]:
+        def best(sizes: Sequence[float], fewest_steps: int) -> tuple[float, int]:
             found = [(-np.inf, 0)]
             for value in (sign * size for size in sizes for sign in (1, -1)):
                 case = Case(self._task, Trial(0, level=0.0, moved=(column,), to=value))
                 with suppress(RunError), seeded_entropy(), np.errstate(all="ignore"):
-                    rows = self._play(case, max(self._glance, min(self._reach, _NOISY_STEPS)))
-                    if len(rows) >= fewest_rows:  # or it only saves costs by ending early
-                        found.append((sum(row.reward for row in rows), len(rows)))
+                    played = self._play(case, max(self._glance, min(self._reach, _NOISY_STEPS)))
+                    if played.steps >= fewest_steps:  # or it only saves costs by ending early
+                        found.append((played.rewards.astype("f4").sum(dtype=float), played.steps))
             return max(found)
 
         if self.is_noisy:
             return False
-        small, rows = best(_SMALL, 0)
-        return best(_LARGE, rows)[0] > small
+        small, steps = best(_SMALL, 0)
+        return best(_LARGE, steps)[0] > small
 
     def _has_choice(self, usual: Case, moved: Case) -> bool:
         first, second = (Script(self._family, case.trial) for case in (usual, moved))
-        rows = self.episode(usual, self._reach)[:-1]
-        return not all(np.array_equal(first.legal(x.obs), second.legal(x.obs)) for x in rows)
+        seen = self.episode(usual, self._reach).obs[:-1]
+        return not all(np.array_equal(first.legal(obs), second.legal(obs)) for obs in seen)
 
     def _differ_exactly(
         self, glance: tuple[Case, Case], pairs: Iterable[tuple[Case, Case]]
@@ -146,26 +146,26 @@ class EffectTest:
         if self.is_noisy:
             raise _Noise
         deadline, steps, is_whole = time.monotonic() + _SECONDS, 0, True
-        if self._parts(*glance, self._glance):
+        if self._differs(*glance, self._glance):
             return True
         for number, (usual, other) in enumerate(islice(pairs, _MOST_PAIRS), 1):
-            if self._parts(usual, other, self._reach):
+            if self._differs(usual, other, self._reach):
                 return True
-            rows = self.episode(usual, self._reach)
-            steps += len(rows)
-            is_whole &= self._reach == self._horizon or len(rows) <= self._reach
+            length = self.episode(usual, self._reach).steps
+            steps += length + 1
+            is_whole &= self._reach == self._horizon or length < self._reach
             is_ample = steps > _AMPLE_STEPS and number >= len(_TRIALS) + _VALUES_PER_KEY
             if is_ample or (number >= _FEWEST_PAIRS and time.monotonic() > deadline):
                 break
         return False if is_whole else None
 
-    def _parts(self, usual: Case, other: Case, steps: int) -> bool:
+    def _differs(self, usual: Case, other: Case, steps: int) -> bool:
         with seeded_entropy():
             reference = self.episode(usual, steps)
-            rows = self._play(other, steps, reference)
-            step = first_difference(reference, rows)
+            episode = self._play(other, steps, reference)
+            step = reference.first_difference(episode)
             if step is not None and not self._is_slow:  # rare noise may pass for an effect
-                played = ((usual, reference), (other, rows))
+                played = ((usual, reference), (other, episode))
                 if not all(alike(own, self._play(case, max(step, 1))) for case, own in played):
                     raise _Noise
         return step is not None
@@ -173,12 +173,12 @@ class EffectTest:
     def _differ_beyond_noise(self, usual: Case, other: Case, most_steps: int) -> Effect:
         """Play both many times, and try to tell their episodes apart."""
         deadline, steps = time.monotonic() + _SECONDS, min(self._reach, most_steps)
-        episodes: list[list[Row]] = []
+        episodes: list[Episode] = []
         for repeats in _REPEATS:
             start = time.monotonic()
             while len(episodes) < 2 * repeats:
                 episodes += [self._play(case, steps) for case in (usual, other)]
-            if _chance_of_such_a_split(_features(episodes)) <= _CHANCE:
+            if _permutation_p_value(_features(episodes)) <= _ALPHA:
                 return True
             if repeats < _REPEATS[-1] and 4 * time.monotonic() - 3 * start > deadline:
                 return None
@@ -204,7 +204,7 @@ def key_groups(family: Family, key: str, drawn: Sequence[Task]) -> list[list[Tas
 
 
 def action_effects(family: Family, test: EffectTest, tasks: Sequence[Task]) -> dict[str, Effect]:
-    """By the name of each action. One that needs bounds is refused."""
+    """The effect of each action, by its name. An action that needs bounds is refused."""
     team, space = family.team, family.spaces[1]
     width = space.policy_action[0][0]
     if team is not None and not team.solo:  # an agent may have no part in some episodes
@@ -241,23 +241,21 @@ def _trials() -> Iterator[Trial]:
     yield from (Trial(n, n, hold=1 + n % 2 * 9) for n in count(len(_TRIALS)))
 
 
-def _features(episodes: list[list[Row]]) -> np.ndarray:
+def _features(episodes: list[Episode]) -> np.ndarray:
     """[episodes, features]: the values, and their changes, which depend less on the start."""
-    shortest = min(map(len, episodes))
-    values = np.array(
-        [[[*row.obs[:256], row.reward] for row in rows[:shortest]] for rows in episodes]
-    )
+    lengths = [[len(each.obs)] for each in episodes]
+    (shortest,) = min(lengths)
+    values = np.array([np.c_[x.obs[:shortest, :256], x.rewards[:shortest]] for x in episodes])
     parts = [values[:, :: max(shortest // 10, 1)], values.mean(axis=1)]
     for order in range(1, min(shortest, 3)):
         changes = np.diff(values, order, axis=1)
         parts += [changes, changes.mean(axis=1), np.abs(changes).mean(axis=1)]
     if shortest > 1 and 2 * values.shape[2] < len(episodes):
-        parts.append(_surprises(values))
-    lengths = [[len(rows)] for rows in episodes]
+        parts.append(_residuals(values))
     return np.hstack([lengths, *(part.reshape(len(episodes), -1) for part in parts)])
 
 
-def _surprises(values: np.ndarray) -> np.ndarray:
+def _residuals(values: np.ndarray) -> np.ndarray:
     """What a linear fit over all episodes leaves of each step, so that a random start drops out."""
     steps = np.swapaxes(values - values.mean(axis=0), 0, 1).astype(float)
     seen = steps[:-1, :, :-1]  # without the reward
@@ -265,8 +263,8 @@ def _surprises(values: np.ndarray) -> np.ndarray:
     return np.swapaxes(steps[1:] - fitted, 0, 1)
 
 
-def _chance_of_such_a_split(features: np.ndarray) -> float:
-    """A permutation test of even rows against odd ones, on the feature that parts them most."""
+def _permutation_p_value(features: np.ndarray) -> float:
+    """A permutation test of even rows against odd ones, on the feature that separates them most."""
     features = features[:, np.ptp(features, axis=0) > 0]
     if not features.size:
         return 1.0

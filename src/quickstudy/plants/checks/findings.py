@@ -1,6 +1,5 @@
 """Try a task family out, and say what would spoil a run on it."""
 
-from collections.abc import Sequence
 from functools import partial
 from itertools import count
 from typing import Any, Literal, NamedTuple
@@ -14,10 +13,10 @@ from quickstudy.core.masks import require_no_stray_mask
 from quickstudy.core.tasks import task_id
 from quickstudy.plants.adapters.host.family import HostFamily
 from quickstudy.plants.adapters.host.instance import OWN_TASK
-from quickstudy.plants.adapters.host.probes import Row, Script, Trial, alike, trial_tasks
 from quickstudy.plants.checks.effects import Case, Effect, EffectTest, action_effects, key_groups
 from quickstudy.plants.checks.survey import ONE_START, Survey, survey
 from quickstudy.plants.keys.parameters import listed
+from quickstudy.plants.recording import Episode, Script, Trial, alike, trial_tasks
 from quickstudy.sampling.batched_actor import PythonActor
 from quickstudy.sampling.layout import Layout
 from quickstudy.sampling.request import run_key
@@ -50,7 +49,7 @@ class _Tried(NamedTuple):
 
 
 def require_trainable(family: Family, layout: Layout) -> Findings:
-    """A family that cannot be trained on raises."""
+    """Like `try_out`, but a refusal is raised."""
     found = try_out(family, layout)
     if found.refusal is not None:
         raise InputError(found.refusal)
@@ -58,11 +57,11 @@ def require_trainable(family: Family, layout: Layout) -> Findings:
 
 
 def try_out(family: Family, layout: Layout) -> Findings:
-    """An environment that cannot be run at all raises."""
+    """Probe the simulator. One that cannot be run at all raises."""
     if not family.has_keys:  # a benchmark, which our tests cover
         return Findings([], {})
     plain = family.plain
-    tried = _try_host(plain, layout) if family.backend == "host" else _try_batched(plain)
+    tried = _try_host(plain, layout) if family.has_instances else _try_batched(plain)
     problems, is_allowed = tried.problems, family.recipe.allow_no_effect
     if dead := [name for name, effect in tried.actions.items() if not effect]:
         problem = (
@@ -73,13 +72,7 @@ def try_out(family: Family, layout: Layout) -> Findings:
             raise InputError(f"{problem} {_TOO_RARE}")
         problems.append(("spaces", problem))
 
-    has_routes = family.backend in ("host", "vector")
-    keys = {
-        name: Key(
-            str(plain.blueprint.route(name)) if has_routes else "a field of the task", bool(x)
-        )
-        for name, x in tried.keys.items()
-    }
+    keys = {name: Key(plain.route_of(name), bool(x)) for name, x in tried.keys.items()}
     inert = [name for name, key in keys.items() if not key.effect]
     parameters = family.parameters() if inert else {}
     reasons = [_inert(name, keys[name], parameters) for name in inert]
@@ -168,7 +161,7 @@ def _try_batched(family: Any) -> _Tried:
     with Sampler(family) as sampler:
         play, usual = partial(_play_batch, sampler), Case(drawn[0], Trial(0))
         test = EffectTest(family, play, drawn[0], _ROW_SECONDS)
-        if family.backend == "vector" and not alike(play(usual, 50), play(usual, 50)):
+        if family.has_lanes and not alike(play(usual, 50), play(usual, 50)):
             test.look_for_noise()
             problem = (
                 f"{family.name} gave different episodes for the same seed and actions, so runs "
@@ -194,15 +187,15 @@ class _Scripted(PythonActor):
         return Script(self._family, self._trial._replace(actions=next(self._seeds)))
 
 
-def _play_batch(sampler: Sampler, case: Case, steps: int, _: Sequence[Row] = (), /) -> list[Row]:
+def _play_batch(sampler: Sampler, case: Case, steps: int, _: Episode | None = None, /) -> Episode:
     """Several episodes side by side, as the rows of one."""
     actor, key = _Scripted(sampler.family, case.trial), run_key(case.trial.seed or 0, "evaluate")
     rows = min(steps, sampler.spec.horizon)
     played = sampler.episodes(actor, [case.task], key, slots=_SLOTS, rows=rows)
     obs = np.concatenate([played.obs[0, :, :1], played.final_obs[0]], axis=1)
-    rewards = [0.0, *played.reward[0].sum(axis=0, dtype=float)]
-    length = played.valid[0].sum(axis=1).max()
-    return [Row(obs[:, step].ravel(), rewards[step]) for step in range(length + 1)]
+    rewards = np.r_[0.0, played.reward[0].sum(axis=0, dtype=float)]
+    length = played.valid[0].sum(axis=1).max() + 1
+    return Episode(np.concatenate(obs, axis=1)[:length], rewards[:length], False, False)
 
 
 def _inert(name: str, key: Key, parameters: dict[str, object]) -> str:

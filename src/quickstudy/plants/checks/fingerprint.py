@@ -5,7 +5,7 @@ import json
 import math
 import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,12 +14,11 @@ import numpy as np
 from quickstudy.core.errors import InputError, warn
 from quickstudy.core.family import Family
 from quickstudy.core.files import read_arrays, write_arrays
-from quickstudy.core.randomness import seeded_globals
 from quickstudy.core.user_code import source_digest
 from quickstudy.plants.adapters.host.comparing import seeded_entropy
 from quickstudy.plants.keys.parameters import numbers_in
-from quickstudy.plants.random_play import Pulse, random_episodes, usual_trials
-from quickstudy.plants.wrappers import seed_own_generators, unwrapped
+from quickstudy.plants.recording import Episode, Player, usual_episodes, usual_tasks
+from quickstudy.plants.wrappers import seed_own_generators
 
 _FILE = "fingerprint.safetensors"
 _SECONDS, _MOST_STEPS, _MOST_COLUMNS = 1.0, 2000, 16
@@ -35,32 +34,40 @@ class Fingerprint(NamedTuple):
     is_whole: bool  # an episode reached the horizon
 
     @classmethod
-    def of(cls, family: Family, pulse: Pulse) -> "Fingerprint":
-        steps = _COMPILED_STEPS if family.backend == "compiled" else _MOST_STEPS
+    def of(cls, family: Family) -> "Fingerprint":
+        return cls.recorded(family, _SECONDS, _most_steps(family))[0]
+
+    @classmethod
+    def recorded(
+        cls, family: Family, seconds: float, steps: float = math.inf
+    ) -> tuple["Fingerprint", list[Episode]]:
+        """Also gives the usual episodes, whose first steps it keeps, for other checks to read."""
         for owner in (inspect.getmodule(family.env_class), family.env_class):
             seed_own_generators(owner, 0)
         with seeded_entropy():
-            numbers = _numbers_of(family)
-        with seeded_entropy():
-            episodes = random_episodes(family, usual_trials(family), _SECONDS, steps, pulse)
+            numbers, episodes = _numbers_of(family), usual_episodes(family, seconds, steps)
         # Sums stand in for a wide observation, which would make the file large.
         groups = np.array_split(np.arange(family.spaces[0].size), _MOST_COLUMNS)
         rows = [np.zeros((0, _MOST_COLUMNS + 2))]
-        for obs, rewards, terminated, *_ in episodes:
-            ends = (np.arange(len(obs)) == len(rewards)) * terminated
-            sums = [obs[:, each].sum(axis=1, dtype=float) for each in groups]
-            rows.append(np.column_stack([*sums, [0, *rewards], ends]))
+        left, is_whole = _most_steps(family) + 1, False
+        for each in episodes:
+            ends = (np.arange(len(each.obs)) == each.steps) * each.terminated
+            sums = [each.obs[:, columns].sum(axis=1, dtype=float) for columns in groups]
+            rows.append(np.column_stack([*sums, each.rewards, ends])[:left])
+            left -= len(rows[-1])
+            reached_limit = each.truncated or each.steps == family.spec.horizon
+            is_whole |= reached_limit and len(rows[-1]) > each.steps
         used = [n for n, each in enumerate(groups) if each.size] + [-2, -1]
         digest = np.frombuffer(source_digest(family.env_class), np.uint8)
-        is_whole = any(x.truncated or len(x.rewards) == family.spec.horizon for x in episodes)
-        return cls(np.concatenate(rows)[:, used].astype(np.float32), digest, numbers, is_whole)
+        kept = np.concatenate(rows)[:, used].astype(np.float32)
+        return cls(kept, digest, numbers, is_whole), episodes
 
     def save(self, folder: Path) -> None:
         arrays = {"rows": self.rows, "source": self.source}
         write_arrays(folder / _FILE, arrays, json.dumps(self.numbers))
 
     def plays_like(self, other: "Fingerprint") -> bool:
-        """As far as both had time to play."""
+        """Whether the rows agree, as far as both had time to play."""
         count = min(len(self.rows), len(other.rows))
         ours, theirs = self.rows[:count], other.rows[:count]
         if not count or ours.shape != theirs.shape:
@@ -69,12 +76,12 @@ class Fingerprint(NamedTuple):
         return bool((np.abs(ours - theirs) <= allowed + np.median(allowed, axis=0)).all())
 
     def _differing_numbers(self, other: "Fingerprint") -> set[str]:
-        """Two whole numbers are let pass: they may be a port, a process or a count."""
+        """Integers are ignored: they may be a port, a process or a count."""
         pairs = {k: (x, other.numbers[k]) for k, x in self.numbers.items() if k in other.numbers}
         return {k for k, (x, y) in pairs.items() if (x % 1 or y % 1) and not math.isclose(x, y)}
 
     def departs_from(self, folder: Path, again: Callable[[], "Fingerprint"]) -> bool | None:
-        """From the one that the folder holds. None if it holds none, as before format 3."""
+        """Whether it differs from the folder's. None if that has none, as before format 3."""
         if not (folder / _FILE).exists():
             return None
         try:
@@ -100,17 +107,21 @@ class Fingerprint(NamedTuple):
         return False
 
 
+def _most_steps(family: Family) -> int:
+    return _COMPILED_STEPS if family.is_compiled else _MOST_STEPS
+
+
 def _is_a_time(value: float) -> bool:
-    """As when a module notes when it was imported."""
+    """Whether the value is a recent reading of a clock, as a module may note at import."""
     return any(0.99 * now < value <= now for now in (time.time(), time.monotonic()))
 
 
 def _numbers_of(family: Family) -> dict[str, float]:
-    if family.backend != "host":
+    if not family.has_instances:
         return {}
-    task, seed = usual_trials(family)[0]
-    with suppress(Exception), seeded_globals(seed), closing(family.open(task)) as instance:
-        found = numbers_in(unwrapped(instance.env))  # type: ignore[attr-defined]
+    task = usual_tasks(family)[0]
+    with suppress(Exception), Player.seeded(family, task) as player:
+        found = numbers_in(player.core)
         totals = {name: float(np.sum(x, dtype=float)) for name, x in found.items()}
         return {k: x for k, x in totals.items() if math.isfinite(x) and not _is_a_time(x)}
     return {}

@@ -48,22 +48,21 @@ def require_suitable(name: str, algorithm: Algorithm[Any], family: Family) -> No
 
 def lacks_bounds(family: Family) -> bool:
     """Whether an action may need to go beyond ±1 in a policy's units."""
-    if family.is_builtin:  # they clip within ±1, unless they are told to scale
+    if family.is_builtin:  # built-in families clip within ±1, unless told to scale
         return family.recipe.env_args.get("action_scale", 1) > 1
     seats = [family.spaces[1]] if family.team is None else [x.action for x in family.team.seats]
     return any(map(unbounded_columns, seats))
 
 
 def require_can_hide_reward(name: str, algorithm: Algorithm[Any], family: Family) -> None:
-    """For an algorithm that adapts. The others never give their actor a reward."""
+    """Only for an algorithm that adapts, since the others never give their actor a reward."""
     if asks_to_hide_reward(family) and not capabilities_of(type(algorithm)).hides_reward:
         able = listed(builtins_that(lambda other: other.hides_reward))
         raise InputError(f"{name} adapts by the reward, so it takes no --hide-reward. Use {able}.")
 
 
 def asks_to_hide_reward(family: Family) -> bool:
-    """A user's own family may have no recipe."""
-    return hasattr(family, "recipe") and family.recipe.hide_reward
+    return family.recipe.hide_reward
 
 
 def require_memory(needed_bytes: float, what: str, advice: str) -> None:
@@ -110,10 +109,8 @@ def _described(team: Team | None) -> str:
     return "one agent" if team is None else f"timed steps and {team}" if team.solo else str(team)
 
 
-# Refuse an option that was chosen, and that this environment would leave without effect.
-
-
 def refuse_ignored(chosen: Collection[str], algorithm: Algorithm[Any], family: Family) -> None:
+    """Refuse an option that was chosen, and that this environment would leave without effect."""
     name, team, reasons = builtin_name(type(algorithm)), family.team, {}
     if name is None:  # a user's own options may mean anything
         return

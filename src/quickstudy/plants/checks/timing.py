@@ -1,23 +1,20 @@
 """Time a few random episodes, for a forecast of what a run will cost."""
 
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from itertools import count
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from quickstudy.core.family import Family
 from quickstudy.core.randomness import seeded_globals
-from quickstudy.plants.adapters.host import probes
+from quickstudy.plants.recording import FEWEST_STEPS, Player, Trial
 
 _MOST_EPISODES = 10
-_FEWEST_STEPS = 3
 _AMPLE_SECONDS = 0.2
 
 
 class Timing(NamedTuple):
-    """Of one instance, in seconds. They are means, since rare slow steps count towards a total."""
+    """One instance's times in seconds. Each is a mean, since rare slow steps count too."""
 
     step: float
     reset: float = 0.0
@@ -28,61 +25,46 @@ class Timing(NamedTuple):
     seconds: float = 0.0  # that all this took
 
 
-def time_episodes(
-    family: Any, patience: float, pulse: probes.Pulse = probes.no_pulse
-) -> Timing | None:
-    """It steps for about `patience` seconds at most. None if the environment fails, which the
-    sampler can handle or report, and we cannot."""
+def time_episodes(family: Family, patience: float) -> Timing | None:
+    """Step for about `patience` seconds at most. A failure gives None: the sampler reports it."""
     try:
         with seeded_globals(0):
-            return _timed(family, patience, pulse)
+            return _timed(family, patience)
     except Exception:
         return None
 
 
-def _timed(family: Any, patience: float, pulse: probes.Pulse) -> Timing:
-    spent: dict[str, list[float]] = {"step": [], "reset": [], "build": [], "assign": []}
-
-    @contextmanager
-    def timed(part: str, task: Any, step: int = 0) -> Iterator[None]:
-        pulse(task, step)
-        start = time.monotonic()
-        yield
-        spent[part].append(time.monotonic() - start)
-
-    horizon, flatten = family.spec.horizon, family.spaces[0].flatten
+def _timed(family: Family, patience: float) -> Timing:
+    horizon, steps, resets, lengths = family.spec.horizon, [], [], list[int]()
     first, task = family.sample(np.random.default_rng(0), 2, "train")
-    script = probes.Script(family, probes.Trial(0))
-    lengths: list[int] = []
     began, busy = time.monotonic(), time.process_time()
-    with timed("build", first):
-        instance = family.open(first)
-    with closing(instance):
+    with Player(family, first) as player:
+        built = time.monotonic()
         if family.varies:
-            with timed("assign", task):
-                instance.assign(task)
+            player.assign(task)
         start = time.monotonic()
         for seed in range(_MOST_EPISODES):
-            with timed("reset", task):
-                obs = instance.reset(seed)
-            deadline = start + patience + spent["reset"][0]
-            for step in count(1):
-                action = script.legal(flatten(obs))
-                with timed("step", task, step):
-                    obs, _, terminated, truncated, _ = instance.step(action)
-                ended = terminated or truncated or step == horizon
-                is_late = time.monotonic() > deadline and len(spent["step"]) >= _FEWEST_STEPS
-                if ended or is_late:
+            rows = player.rows(Trial(seed, seed), horizon)
+            resets.append(next(rows).seconds)
+            for step, row in enumerate(rows, 1):
+                steps.append(row.seconds)
+                ended = row.terminated or row.truncated or step == horizon
+                is_late = time.monotonic() > start + patience + resets[0]
+                if is_late := is_late and len(steps) >= FEWEST_STEPS:
                     break
             if ended or (lengths and step > max(lengths)):
                 lengths.append(step)
-            is_ample = (
-                min(lengths, default=0) == horizon and time.monotonic() > start + _AMPLE_SECONDS
-            )
-            if is_late or is_ample:
+            always_whole = min(lengths, default=0) == horizon
+            if is_late or (always_whole and time.monotonic() > start + _AMPLE_SECONDS):
                 break
 
-    seconds, means = time.monotonic() - began, [float(np.mean(x or 0)) for x in spent.values()]
-    busy_share = min((time.process_time() - busy) / max(seconds, 1e-9), 1)
-    length = float(np.mean(lengths)) if lengths else None
-    return Timing(means[0], means[1], means[2], means[3], length, busy_share, seconds)
+    seconds = time.monotonic() - began
+    return Timing(
+        step=float(np.mean(steps)),
+        reset=float(np.mean(resets)),
+        build=player.build_seconds,
+        assign=(start - built) * family.varies,
+        length=float(np.mean(lengths)) if lengths else None,
+        busy_share=min((time.process_time() - busy) / max(seconds, 1e-9), 1),
+        seconds=seconds,
+    )

@@ -16,7 +16,7 @@ from quickstudy.core.family import Family
 from quickstudy.core.protocols import Dynamics, Instance, Simulations
 from quickstudy.core.tasks import Task
 from quickstudy.core.types import FAILED, BatchStep, Spec
-from quickstudy.plants.random_play import worst_reward
+from quickstudy.plants.recording import worst_reward
 from quickstudy.plants.transforms.wrapped import Wrapped
 
 

@@ -1,21 +1,24 @@
 """What families of Python simulators share: a blueprint, and the routes that keys take."""
 
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any, Literal
 
 import numpy as np
 
-from quickstudy.core.errors import InputError, RunError, raised_by_user_code, suggestion
+from quickstudy.core.errors import InputError, suggestion
 from quickstudy.core.family import Family
-from quickstudy.core.tasks import Task, describe_task
-from quickstudy.core.watchdog import Watched
+from quickstudy.core.tasks import Task
+from quickstudy.core.types import Split, Traits
 from quickstudy.plants.adapters.host.instance import Blueprint
 from quickstudy.plants.adapters.host.routing import Router
 from quickstudy.plants.keys.paths import MISSING
 from quickstudy.plants.keys.routes import Argument, ResetOption
 from quickstudy.plants.recipe import Recipe, Variation
+from quickstudy.plants.recording import blamed
 
 
 class BlueprintFamily(Family):
@@ -25,6 +28,7 @@ class BlueprintFamily(Family):
 
     def __init__(self, recipe: Recipe, blueprint: Blueprint) -> None:
         self.recipe, self.name, self.blueprint = recipe, recipe.label, blueprint
+        self._is_examined = blueprint.borrowed  # the user's live plant is not ours to try out
         rng = np.random.default_rng(0)
         usual, beyond = (
             {key: MISSING if x.kind == "scale" else x.sample(rng) for key, x in varied.items()}
@@ -38,24 +42,24 @@ class BlueprintFamily(Family):
     def env_class(self) -> Any:
         return getattr(self.blueprint.build, "creator", None)
 
-    def open(self, task: Task) -> Any:
-        """An `Instance` that also has the user's `env`."""
-        raise NotImplementedError
+    def blame(self, task: Task, doing: str = "while starting") -> AbstractContextManager[None]:
+        return blamed(self, task, doing)
 
-    @contextmanager
-    def blame(self, task: Task, doing: str = "while starting", advice: str = "") -> Iterator[None]:
-        """Report an exception as the environment's, with its task."""
-        try:
-            with Watched(self.name, starting=doing == "while starting"):
-                yield
-        except (InputError, RunError):
-            raise
-        except (Exception, SystemExit) as error:
-            unexpected = isinstance(error, TypeError) and "unexpected keyword" in str(error)
-            if unexpected and any(repr(key) in str(error) for key in self.blueprint.arguments):
-                raise InputError(f"{self.name} refused an --env-arg: {error}.") from error
-            where = f"{self.name} failed {doing} on {describe_task(task)}"
-            raise raised_by_user_code(where, error, advice) from error
+    def route_of(self, key: str) -> str:
+        return str(self.blueprint.route(key))
+
+    def sample(self, rng: np.random.Generator, count: int, split: Split) -> list[Task]:
+        return list(islice(self.variation.tasks(rng, split), count))
+
+    def distinct_tasks(self, split: Split) -> int | None:
+        return None if self.blueprint.own_tasks else self.variation.distinct_tasks(split)
+
+    @property
+    def is_examined(self) -> bool:
+        return self._is_examined
+
+    def adopt(self, found: Traits) -> None:
+        self.blueprint, self._is_examined = replace(self.blueprint, traits=found), True
 
     @contextmanager
     def _router(self) -> Iterator[Router]:
@@ -65,7 +69,7 @@ class BlueprintFamily(Family):
         self.blueprint = router.blueprint
 
     def _route_keys(self, router: Router) -> None:
-        """Of the recipe, which gives the variation."""
+        """Find the routes of the recipe's keys, and from them the variation."""
         router.add(self.recipe.env_args, self._varied, self._cells)
         columns = []
         if (table := self.recipe.conditions) is not None:
@@ -76,7 +80,7 @@ class BlueprintFamily(Family):
         return router.nominal(key)
 
     def _route_task(self, task: Task, unrouted: Collection[str] = ()) -> list[str]:
-        """Of one that a user has described. Gives the keys that may be swallowed unread."""
+        """Route a task that a user has described. Gives the keys that might go unread."""
         with self._router() as router:
             router.add({}, {key: value for key, value in task.items() if key not in unrouted}, {})
             router.require_arguments(task)

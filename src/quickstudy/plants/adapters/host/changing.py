@@ -8,7 +8,6 @@ import numpy as np
 from quickstudy.core.errors import InputError
 from quickstudy.core.randomness import seeded_globals
 from quickstudy.core.tasks import Task
-from quickstudy.plants.adapters.host import probes
 from quickstudy.plants.adapters.host.base import BlueprintFamily
 from quickstudy.plants.adapters.host.comparing import same, seeded_entropy
 from quickstudy.plants.adapters.host.instance import OWN_TASK
@@ -22,7 +21,7 @@ from quickstudy.plants.keys.routes import (
     Route,
     needs_constructor,
 )
-from quickstudy.plants.wrappers import unwrapped
+from quickstudy.plants.recording import Player, Trial
 
 _STEPS = 30
 _TOLERANCE = 1e-3  # of the key's effect; a solver's warm start may differ by a little
@@ -54,8 +53,8 @@ def _places(family: BlueprintFamily, key: str, first: Task, second: Task) -> tup
     """The attributes in which the constructor keeps an argument, whatever it calls them."""
     kept = []
     for task in (first, second):
-        with probes.open_instance(family, task, probes.no_pulse) as instance:
-            core = unwrapped(instance.env)
+        with Player(family, task) as player:
+            core = player.core
             numbers = numbers_in(core, private=True) | numbers_in(core) | vars(core)
             kept.append({name for name, x in numbers.items() if _is_copy(x, task[key])})
     paths = sorted(map(parse_path, kept[0] & kept[1]))
@@ -70,12 +69,12 @@ def _is_copy(kept: object, value: object) -> bool:
 
 def _acts_as_if_built_so(family: BlueprintFamily, first: Task, second: Task, route: Route) -> bool:
     def episode(start: Task, then: Task) -> np.ndarray:
-        steps, trial = min(_STEPS, family.known_horizon or _STEPS), probes.Trial(0, 0, hold=5)
-        with seeded_globals(0), probes.open_instance(family, start, probes.no_pulse) as instance:
-            rows = probes.episode(family, instance, start, trial, steps, probes.no_pulse)
+        steps, trial = min(_STEPS, family.known_horizon or _STEPS), Trial(0, 0, hold=5)
+        with seeded_globals(0), Player(family, start) as player:
+            rows = player.rows(trial, steps)
             next(rows)
             if then is not start:
-                instance.change(then)
+                player.instance.change(then)
             return np.array([[*row.obs, row.reward] for row in rows])
 
     def distance(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:

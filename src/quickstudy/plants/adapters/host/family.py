@@ -2,9 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
-from itertools import islice
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -33,6 +31,7 @@ from quickstudy.plants.adapters.host.instance import (
 from quickstudy.plants.adapters.host.sources import Source
 from quickstudy.plants.distributions import task_value
 from quickstudy.plants.recipe import Recipe
+from quickstudy.plants.recording import Player
 from quickstudy.plants.wrappers import find_in_layers, timing_of
 
 
@@ -43,7 +42,6 @@ class HostFamily(BlueprintFamily):
         super().__init__(recipe, blueprint)
         self.known_horizon = horizon
         self.measured_cost: Cost | None = None
-        self._is_examined = blueprint.borrowed  # the user's live plant is not ours to try out
 
         with self._router() as router:
             self._route_keys(router)
@@ -80,29 +78,15 @@ class HostFamily(BlueprintFamily):
     def traits(self) -> Traits:
         return self.blueprint.traits if self._is_examined else Traits()
 
-    @property
-    def is_examined(self) -> bool:
-        return self._is_examined
+    def examine(self, side_by_side: bool) -> Traits:
+        return traits.examine(self, side_by_side).traits
 
-    def examine(self, side_by_side: bool, pulse: probes.Pulse) -> Traits:
-        return traits.examine(self, side_by_side, traits.BRIEF, pulse).traits
-
-    def adopt(self, found: Traits) -> None:
-        self.blueprint, self._is_examined = dataclasses.replace(self.blueprint, traits=found), True
+    def check_info(self, info: Any) -> None:
+        masks.require_no_late_mask(self, info)
 
     def recall(self, horizon: int, traits: Traits) -> None:
         self.known_horizon = self.known_horizon or horizon
         self.blueprint = dataclasses.replace(self.blueprint, traits=traits)
-
-    @contextmanager
-    def cut_short(self, seconds: float) -> Iterator[None]:
-        horizon = self.spec.horizon
-        affordable = int(seconds / max(self.cost().step_seconds, 1e-7))
-        self.known_horizon = min(horizon, max(affordable, 1))
-        try:
-            yield
-        finally:
-            self.known_horizon = horizon
 
     def parameters(self) -> dict[str, Any]:
         with self._router() as router:
@@ -130,14 +114,11 @@ class HostFamily(BlueprintFamily):
         return self.open(task)
 
     def sample(self, rng: np.random.Generator, count: int, split: Split) -> list[Task]:
-        tasks = list(islice(self.variation.tasks(rng, split), count))
+        tasks = super().sample(rng, count, split)
         if self.blueprint.own_tasks:
-            for task, own in zip(tasks, self._sample_own(rng, count), strict=True):
-                task[OWN_TASK] = own
-        return list(tasks)
-
-    def distinct_tasks(self, split: Split) -> int | None:
-        return None if self.blueprint.own_tasks else self.variation.distinct_tasks(split)
+            pairs = zip(tasks, self._sample_own(rng, count), strict=True)
+            return [{**task, OWN_TASK: own} for task, own in pairs]
+        return tasks
 
     def task_from(self, values: Mapping[str, Any]) -> Task:
         """What the values leave out keeps its default."""
@@ -146,8 +127,8 @@ class HostFamily(BlueprintFamily):
             task = self._gather_own(task)
         own = [OWN_TASK] if self.blueprint.own_tasks else []
         unsure = self._route_task(task, own)
-        with self.blame(task), closing(self.open(task)) as instance:
-            self.check_spaces(instance.env, describe_task(task))
+        with Player(self, task) as player:
+            self.check_spaces(player.instance.env, describe_task(task))
         probes.require_read(self, task, unsure)
         return task
 

@@ -22,11 +22,12 @@ from typing import Any, NamedTuple, Self
 
 import cloudpickle
 
+from quickstudy.core import watchdog
 from quickstudy.core.errors import InputError, listed
 from quickstudy.core.randomness import seeded_globals
 from quickstudy.core.tasks import Task
-from quickstudy.plants.adapters.host import probes
 from quickstudy.plants.adapters.host.base import BlueprintFamily
+from quickstudy.plants.recording import Player, Trial
 
 _NO_DATA = re.compile(r"^/(dev|proc|sys)/|/__pycache__/")
 _ABSOLUTE_PATH = re.compile(r"(?<![\w/])/[\w.-][\w./-]*")
@@ -140,9 +141,7 @@ class FileWatch:
             self._folders[number] = folder.resolve()
 
 
-def reads_elsewhere(
-    family: BlueprintFamily, task: Task, trial: probes.Trial, steps: int, pulse: probes.Pulse
-) -> Reads:
+def reads_elsewhere(family: BlueprintFamily, task: Task, trial: Trial, steps: int) -> Reads:
     """Play an episode in a new process. If that fails, no worker could run the simulator either."""
     start, cost = time.monotonic(), family.known_cost
     patience = _STARTUP_SECONDS + (
@@ -159,7 +158,7 @@ def reads_elsewhere(
         child = subprocess.Popen(command, env=environment, **silent)
         try:
             while child.poll() is None and time.monotonic() < start + patience:
-                pulse(task, 0)
+                watchdog.pulse()
                 time.sleep(0.05)
         finally:
             child.kill()
@@ -191,16 +190,14 @@ def require_no_shared_files(family: BlueprintFamily, first: Reads, second: Reads
         )
 
 
-def _play(
-    family: BlueprintFamily, task: Task, trial: probes.Trial, steps: int, result: Path
-) -> None:
+def _play(family: BlueprintFamily, task: Task, trial: Trial, steps: int, result: Path) -> None:
     with (
         FileWatch(family) as watch,
         seeded_globals(trial.seed or 0),
-        probes.open_instance(family, task, probes.no_pulse) as instance,
+        Player(family, task) as player,
     ):
         watch.poll()
-        for _ in probes.episode(family, instance, task, trial, steps, probes.no_pulse):
+        for _ in player.rows(trial, steps):
             watch.poll()
     result.write_bytes(pickle.dumps(watch.reads))
 

@@ -8,7 +8,6 @@ import numpy as np
 
 from quickstudy.core.masks import (
     Spaces,
-    best_allowed,
     flag_span,
     flat_mask,
     late_mask,
@@ -112,16 +111,6 @@ def require_no_late_mask(family: BlueprintFamily, info: Any) -> None:
         spaces = _agent_spaces(family)
         if spaces is not None and not flag_span(*spaces):
             raise late_mask(family.name)
-
-
-def first_allowed(spaces: Spaces, obs: Any) -> Any:
-    """A legal action for a raw observation: zeros in a policy's units, unless they are masked."""
-    observation, action = spaces
-    if (span := flag_span(observation, action)) is None:
-        shape, dtype = action.policy_action
-        return action.legal(np.zeros((1, *shape), dtype))[0]
-    assert isinstance(action, Choices)
-    return action.legal(best_allowed(action, observation.flatten(obs)[slice(*span)])[None])[0]
 
 
 def _agent_spaces(family: BlueprintFamily) -> Spaces | None:
