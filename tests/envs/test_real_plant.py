@@ -1,5 +1,6 @@
 """Noise, delay and changing conditions, on each back end."""
 
+import gymnasium as gym
 import jax
 import numpy as np
 import pytest
@@ -123,6 +124,23 @@ def test_a_drawn_delay_is_a_condition():
     arrived = scripted(family, tasks).final_obs[:, 0, :, 1]
     assert (np.abs(arrived) > 1e-3).argmax(axis=1).tolist() == [x["action_delay"] for x in tasks]
     assert family.task_from({"action_delay": 3}) == {"action_delay": 3, "sensor_noise": 0}
+
+
+@pytest.mark.parametrize("mode", gym.vector.AutoresetMode)
+def test_no_delayed_action_reaches_a_lanes_next_episode(mode):
+    class Uneven(Echo):
+        def step(self, action):
+            obs, reward, _, truncated, info = super().step(action)
+            return obs, reward, self.steps > 2 + 3 * self.start, truncated, info
+
+    def lanes(num_envs=1):
+        return gym.vector.SyncVectorEnv([Uneven] * num_envs, autoreset_mode=mode)
+
+    with qs.Sampler(qs.tasks(lanes, action_delay=1)) as sampler:
+        rollout = sampler.rows(qs.RandomActor(sampler.spec), [{}], key(), slots=4, rows=40)
+    arrived = rollout.final_obs[..., 1]
+    assert rollout.first.sum() > 20 and not arrived[rollout.first].any()
+    assert arrived[rollout.valid & ~rollout.first].all()
 
 
 def test_a_stream_of_mujoco_rows_goes_on_through_its_delay_and_its_jumps():

@@ -25,9 +25,9 @@ from quickstudy.plants.conditions import read_conditions
 from quickstudy.plants.distributions import Distribution
 from quickstudy.plants.names import META_WORLD_PREFIX, with_default_arguments
 from quickstudy.plants.recipe import OnEnd, OnFailure, Recipe, recipe_of
-from quickstudy.plants.transforms.charged import Charged
 from quickstudy.plants.transforms.real_plant import RealPlant
 from quickstudy.plants.transforms.revealed import revealed
+from quickstudy.plants.transforms.wrapped import Charged
 from quickstudy.sampling.jax_setup import set_up_jax
 
 _BATCHED = (CompiledEnv, MujocoEnv)

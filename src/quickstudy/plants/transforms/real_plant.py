@@ -1,8 +1,7 @@
 """A task family with `--sensor-noise`, `--action-delay`, `--redraw-every` or `--drift`."""
 
 import dataclasses
-from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,161 +9,30 @@ import numpy as np
 from quickstudy.core.errors import InputError
 from quickstudy.core.family import Family
 from quickstudy.core.options import checked_value, flag
-from quickstudy.core.protocols import Instance, Simulations
-from quickstudy.core.randomness import keyed_bits, keyed_normal
-from quickstudy.core.spaces import unflattened
-from quickstudy.core.tasks import (
-    LATER,
-    LATER_DRAWS,
-    Task,
-    changes_at,
-    conditions_at,
-    task_id,
-    with_course,
-)
-from quickstudy.core.types import BatchStep, Split
+from quickstudy.core.tasks import LATER, LATER_DRAWS, Task, task_id, with_course
+from quickstudy.core.types import Split
 from quickstudy.plants.adapters.host.changing import find_live_routes
 from quickstudy.plants.distributions import Distribution, plain
 from quickstudy.plants.recipe import Recipe
-from quickstudy.plants.transforms.imperfections import DELAY, NOISE, Imperfections, for_simulator
+from quickstudy.plants.transforms.imperfections import DELAY, NOISE, Imperfections
 from quickstudy.plants.transforms.wrapped import Wrapped
-
-# A real plant's imperfections, around a batch of simulations.
-
-
-class RealSimulations:
-    def __init__(
-        self, family: Family, imperfections: Imperfections, num_envs: int, threads: int
-    ) -> None:
-        self._recipe, self._inner = family.recipe, family.open_batch(num_envs, threads)
-        self._imperfections, self._columns = imperfections, list(imperfections.columns)
-        action = family.spaces[1]
-        self._idle = action.legal(np.array([imperfections.idle], np.float32))[0]
-        self._sent = np.zeros(
-            (num_envs, imperfections.longest_delay + 1, *action.shape), action.dtype
-        )
-        self._steps, self._seeds = np.zeros(num_envs, np.int64), np.zeros(num_envs, np.uint64)
-        self.state = [*self._inner.state, self._sent, self._steps, self._seeds]
-
-    def assign(self, tasks: Sequence[Task]) -> None:
-        noises, delays = zip(*map(self._imperfections.of_task, tasks), strict=True)
-        self._noises = np.array([np.broadcast_to(x, len(self._columns)) for x in noises])
-        self._tasks, self._delays = tasks, np.array(delays, int)
-        self._legs: np.ndarray | None = None
-        self._follow_courses()
-
-    def reset(self, env_ids: np.ndarray, seeds: np.ndarray) -> np.ndarray:
-        self._sent[env_ids], self._steps[env_ids], self._seeds[env_ids] = self._idle, 0, seeds
-        self._follow_courses()
-        return self._sensed(self._inner.reset(env_ids, seeds))
-
-    def advance(self, env_ids: np.ndarray, actions: np.ndarray) -> None:
-        self._follow_courses()  # which has work only after `state` was written back
-        self._sent[:, 1:] = self._sent[:, :-1]
-        self._sent[:, 0] = actions
-        self._steps[env_ids] += 1
-        self._inner.advance(env_ids, self._sent[np.arange(len(actions)), self._delays])
-
-    def outcome(self) -> BatchStep:
-        result = self._inner.outcome()
-        result = result._replace(obs=self._sensed(result.obs))
-        self._follow_courses()
-        return result
-
-    def _follow_courses(self) -> None:
-        course = self._tasks[0].get(LATER)
-        legs = (
-            self._steps // (1 if course["glides"] else course["steps"])
-            if course
-            else 0 * self._steps
-        )
-        if not np.array_equal(legs, self._legs):  # type: ignore[arg-type]
-            self.conditions = [*map(conditions_at, self._tasks, self._steps.tolist())]
-            self._inner.assign([for_simulator(each, self._recipe) for each in self.conditions])
-            self._legs = legs
-
-    def _sensed(self, obs: np.ndarray) -> np.ndarray:
-        obs = obs.astype(float)
-        draws = keyed_normal(keyed_bits(self._seeds, self._steps), len(self._columns))
-        obs[:, self._columns] += self._noises * draws
-        return obs
-
-
-# A real plant's imperfections, around one live environment.
-
-
-class RealInstance:
-    def __init__(self, family: Family, imperfections: Imperfections, task: Task) -> None:
-        self._recipe, (self._observation, action) = family.recipe, family.spaces
-        self._imperfections, self._columns = imperfections, list(imperfections.columns)
-        self._idle = action.legal(np.array([imperfections.idle], action.policy_action[1]))[0]
-        self._stream = np.random.default_rng(0)
-        self._task = self.conditions = task  # the second are those of the next step
-        self._inner: Any = family.open(for_simulator(task, self._recipe))
-        self.step: Any = self._step
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._inner, name)
-
-    def assign(self, task: Task) -> None:
-        self._change(self._task)  # an environment that is kept must be as it was built
-        self._inner.assign(for_simulator(task, self._recipe))
-        self._task = self.conditions = task
-
-    def reset(self, seed: int | None) -> Any:
-        if seed is not None:
-            self._stream = np.random.default_rng([seed, 1])  # apart from the simulator's own
-        self._change(self._task)
-        self._noise, delay = self._imperfections.of_task(self._task)
-        self._steps, self._on_their_way = 0, deque(self._idle.copy() for _ in range(delay))
-        return self._sensed(self._inner.reset(seed))
-
-    def _step(self, action: Any) -> tuple[Any, ...]:
-        self._on_their_way.append(action)
-        obs, *rest = self._inner.step(self._on_their_way.popleft())
-        sensed, self._steps = self._sensed(obs), self._steps + 1
-        if changes_at(self._task, self._steps):
-            self._change(conditions_at(self._task, self._steps))
-        return sensed, *rest
-
-    def _change(self, conditions: Task) -> None:
-        if conditions is not self.conditions:
-            self._inner.change(for_simulator(conditions, self._recipe))
-            self.conditions = conditions
-
-    def _sensed(self, obs: Any) -> Any:
-        if not self._columns:
-            return obs
-        flat = self._observation.flatten(obs).copy()
-        flat[self._columns] += self._stream.standard_normal(len(self._columns)) * self._noise
-        return unflattened(self._observation, flat)
-
-
-# A task family with `--sensor-noise`, `--action-delay`, `--redraw-every` or `--drift`.
 
 _EXAMPLES = 16
 
 
 class RealPlant(Wrapped):
     def __init__(self, inner: Family, recipe: Recipe) -> None:
-        super().__init__(inner)
-        self.recipe = recipe
         if inner.team is not None:
             raise InputError(
                 f"{flag(min(recipe.real_plant))} is for one agent, with no --discount-rate."
             )
         self.imperfections = Imperfections.of(recipe, inner)
         self._drawn = {k: x for k, x in recipe.real_plant.items() if isinstance(x, Distribution)}
+        super().__init__(inner, imperfections=self.imperfections, own_keys=tuple(self._drawn))
+        self.recipe = recipe
         self._steps, self._glides = recipe.redraw_every or recipe.drift, bool(recipe.drift)
         if self._drawn or self._steps:
             self._add_conditions(recipe)
-        if inner.backend == "compiled":
-            from quickstudy.plants.transforms.real_dynamics import (
-                RealDynamics,  # a worker has no JAX
-            )
-
-            ours = tuple(self._drawn)
-            self.dynamics = RealDynamics(inner.dynamics, self.imperfections, ours, self.spec)
 
     def sample(self, rng: np.random.Generator, count: int, split: Split) -> list[Task]:
         """The simulator's own keys are drawn first, so they are those of the plain family."""
@@ -181,7 +49,7 @@ class RealPlant(Wrapped):
         ]
 
     def task_from(self, values: Mapping[str, Any]) -> Task:
-        """It keeps its conditions. A drawn noise or delay that it leaves out is 0."""
+        """Its conditions never change. A drawn noise or delay that is left out is 0."""
         given = {key: plain(values.get(key, 0)) for key in self._drawn}
         Imperfections.of(dataclasses.replace(self.recipe, **given), self.inner)  # which checks them
         if DELAY in given:
@@ -192,12 +60,6 @@ class RealPlant(Wrapped):
 
     def distinct_tasks(self, split: Split) -> int | None:
         return None if self._drawn else self.inner.distinct_tasks(split)
-
-    def open(self, task: Task) -> Instance:
-        return RealInstance(self.inner, self.imperfections, task)
-
-    def open_batch(self, num_envs: int, threads: int) -> Simulations:
-        return RealSimulations(self.inner, self.imperfections, num_envs, threads)
 
     def _add_conditions(self, recipe: Recipe) -> None:
         inner, option = self.inner, "--drift" if self._glides else "--redraw-every"
@@ -215,7 +77,7 @@ class RealPlant(Wrapped):
             return
         if not inner.varies:
             raise InputError(f"Nothing varies in {inner.name}, so {option} needs a --vary.")
-        if inner.backend == "vector":
+        if inner.has_lanes:
             raise InputError(
                 f"{inner.name} is a vector environment, so {', '.join(inner.variation.usual)} "
                 f"cannot change in mid-episode. For {option}, name a single one."
@@ -226,7 +88,7 @@ class RealPlant(Wrapped):
             examples = inner.sample(np.random.default_rng(0), _EXAMPLES, split)
             if self._glides:
                 _require_real_numbers(inner, examples)
-            if inner.backend == "host":
+            if inner.has_instances:
                 find_live_routes(inner.plain, examples, option)
 
 

@@ -1,7 +1,7 @@
 """A task family whose observations include the task: what an oracle is trained on."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,15 +10,12 @@ import numpy as np
 from quickstudy.core.errors import InputError
 from quickstudy.core.family import Family
 from quickstudy.core.masks import masked
-from quickstudy.core.protocols import Instance, Simulations
 from quickstudy.core.spaces import Box, Group, Masked, without_mask
-from quickstudy.core.tasks import LATER, Task, at_start, task_id
-from quickstudy.core.types import BatchStep, Spec
+from quickstudy.core.tasks import Task, at_start, task_id
+from quickstudy.plants.transforms.rules import Fields
 from quickstudy.plants.transforms.wrapped import Wrapped
 
 _EXAMPLES = 64
-
-Fields = Callable[..., Any]  # of a task, its named vectors
 
 
 @dataclass(frozen=True)
@@ -49,7 +46,7 @@ class _Revealed(Wrapped):
     reveals_task = True
 
     def __init__(self, plain: Family, fields: Fields, example: Task):
-        super().__init__(plain)
+        super().__init__(plain, fields=fields)
         self._fields = fields
         shown = fields(example)
         boxes = (Box(x.shape, (-np.inf,), (np.inf,), "float32") for x in shown.values())
@@ -57,8 +54,6 @@ class _Revealed(Wrapped):
         parts = (without_mask(own), Group(tuple(shown), tuple(boxes)))
         seen = Group(("observation", "task"), parts)
         self.spaces = masked(seen, action) if isinstance(own, Masked) else seen, action
-        if plain.backend == "compiled":
-            self.dynamics = _RevealedDynamics(plain.dynamics, fields, self.spec)
 
     def observed(self, obs: Any, task: Task) -> dict[str, Any]:
         return self.with_task(obs, self._fields(task))
@@ -68,84 +63,6 @@ class _Revealed(Wrapped):
         if isinstance(self.spaces[0], Masked):
             return obs | {"observation": {"observation": obs["observation"], "task": shown}}
         return {"observation": obs, "task": shown}
-
-    def open(self, task: Task) -> Instance:
-        return _RevealedInstance(self.inner.open(task), self, task)
-
-    def open_batch(self, num_envs: int, threads: int) -> Simulations:
-        own = without_mask(self.inner.spaces[0]).size
-        return _RevealedSimulations(self.inner.open_batch(num_envs, threads), self._fields, own)
-
-
-class _RevealedInstance:
-    def __init__(self, plain: Any, family: _Revealed, task: Task) -> None:
-        self._plain, self._fields, self._task = plain, family._fields, family._fields(task)
-        self._changes = LATER in task
-        self._with_task = family.with_task
-        self.step: Any = self._step
-        self.close = plain.close
-
-    def assign(self, task: Task) -> None:
-        self._plain.assign(task)
-        self._task, self._changes = self._fields(task), LATER in task
-
-    def reset(self, seed: int | None) -> Any:
-        return self._shown(self._plain.reset(seed))
-
-    def _step(self, action: Any) -> tuple[Any, ...]:
-        obs, *rest = self._plain.step(action)
-        return self._shown(obs), *rest
-
-    def _shown(self, obs: Any) -> Any:
-        now = self._fields(self._plain.conditions) if self._changes else self._task
-        return self._with_task(obs, now)
-
-
-class _RevealedSimulations:
-    def __init__(self, plain: Any, fields: Fields, own: int) -> None:
-        self._plain, self._fields, self.state = plain, fields, plain.state
-        self._own = own  # columns before a mask that comes apart from the observation
-
-    def assign(self, tasks: Sequence[Task]) -> None:
-        self._plain.assign(tasks)
-        self._tasks, self._changes = tasks, LATER in tasks[0]
-        self._told: tuple[Any, np.ndarray] = (None, np.zeros(0))
-
-    def reset(self, env_ids: np.ndarray, seeds: np.ndarray) -> np.ndarray:
-        return self._shown(self._plain.reset(env_ids, seeds))
-
-    def advance(self, env_ids: np.ndarray, actions: np.ndarray) -> None:
-        self._plain.advance(env_ids, actions)
-
-    def outcome(self) -> BatchStep:
-        result = self._plain.outcome()
-        return result._replace(obs=self._shown(result.obs))
-
-    def _shown(self, obs: np.ndarray) -> np.ndarray:
-        now = self._plain.conditions if self._changes else self._tasks
-        if now is not self._told[0]:
-            self._told = now, np.stack([np.concatenate([*self._fields(t).values()]) for t in now])
-        return np.hstack([obs[:, : self._own], self._told[1], obs[:, self._own :]])
-
-
-@dataclass(frozen=True)
-class _RevealedDynamics:
-    plain: Any
-    fields: Fields
-    spec: Spec
-
-    def reset(self, task: Task, key: Any) -> tuple[Any, Any]:
-        state, obs = self.plain.reset(task, key)
-        return state, self._with_task(obs, task, state)
-
-    def step(self, task: Task, state: Any, action: Any, key: Any) -> Any:
-        state, obs, *rest = self.plain.step(task, state, action, key)
-        return state, self._with_task(obs, task, state), *rest
-
-    def _with_task(self, obs: Any, task: Task, state: Any) -> Any:
-        task = self.plain.conditions(task, state) if LATER in task else task
-        xp = obs.__array_namespace__()  # JAX, which a worker that reads this file must not import
-        return xp.concatenate([obs, *self.fields(task, xp).values()])
 
 
 def revealed(family: Family) -> Family:

@@ -1,27 +1,32 @@
-"""The base of a task family that is another one with something changed."""
+"""Task families that add a rule to another family: the base, `--on-end failure` and `--run-for`."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
+from quickstudy.core.errors import InputError
 from quickstudy.core.family import Family
-from quickstudy.core.protocols import Dynamics, Instance
+from quickstudy.core.protocols import Dynamics, Instance, Simulations
 from quickstudy.core.tasks import Task
 from quickstudy.core.types import Cost, Spec, Traits
+from quickstudy.plants.recording import worst_reward
+from quickstudy.plants.transforms.rules import Rules
+from quickstudy.plants.transforms.stepping import TransformedBatch, TransformedInstance
 
 _FORWARDED = (
     *("name", "recipe", "varies", "variation", "backend", "is_builtin", "has_keys", "spaces"),
     *("sample", "task_from", "parameters", "distinct_tasks", "task_fields", "observed"),
     *("scored_tasks", "scored_episodes", "departures", "label_keys", "team", "env"),
-    *("cost", "examine", "adopt", "recall", "cut_short", "open", "open_batch", "reveals_task"),
-    "worst_reward",
+    *("cost", "examine", "adopt", "recall", "reveals_task", "worst_reward", "with_task"),
 )
 
 
 class Wrapped(Family):
     """All that a subclass does not define is the inner family's."""
 
-    def __init__(self, inner: Family) -> None:
+    def __init__(self, inner: Family, **rules: Any) -> None:
         self.inner = inner
+        self.rules: Rules = replace(inner.rules if isinstance(inner, Wrapped) else Rules(), **rules)
         for name in _FORWARDED:
             if hasattr(inner, name) and name not in vars(type(self)):
                 setattr(self, name, getattr(inner, name))
@@ -50,47 +55,45 @@ class Wrapped(Family):
     def is_examined(self) -> bool:
         return self.inner.is_examined
 
+    def open(self, task: Task) -> Instance:
+        return TransformedInstance(self, task)
 
-# A task family whose episodes go on past the simulator's time limit.
+    def open_batch(self, num_envs: int, threads: int) -> Simulations:
+        return TransformedBatch(self, num_envs, threads)
+
+    @cached_property
+    def dynamics(self) -> Dynamics:  # type: ignore[override]
+        from quickstudy.plants.transforms.dynamics import TransformedDynamics  # a worker has no JAX
+
+        worst = self.worst_reward() if self.rules.charges else 0.0
+        return TransformedDynamics(self.plain.dynamics, self.rules, self.spec, worst)
+
+
+class Charged(Wrapped):
+    """An episode that terminates without success pays for the steps that it had left.
+
+    Where rewards are costs, ending early would otherwise pay. Each step costs the worst reward
+    seen: in random episodes before the run, or earlier in this episode.
+    """
+
+    def __init__(self, inner: Family) -> None:
+        if inner.team is not None:
+            raise InputError("--on-end failure is for one agent, with no --discount-rate.")
+        super().__init__(inner, charges=True)
+        # A host simulator's is among its traits, which a child process may find.
+        self._worst = None if inner.has_instances else worst_reward(inner)
+
+    def worst_reward(self) -> float:
+        return self.inner.worst_reward() if self._worst is None else self._worst
 
 
 class Endless(Wrapped):
+    """Its episodes go on past the simulator's time limit, for `steps` steps."""
+
     def __init__(self, inner: Family, steps: int) -> None:
-        super().__init__(inner)
+        super().__init__(inner, is_endless=True)
         self._steps = steps
-        if inner.backend == "compiled":
-            self.dynamics = _Dynamics(inner.dynamics, self.spec)
 
     @property
     def spec(self) -> Spec:
         return replace(self.inner.spec, horizon=self._steps)
-
-    def open(self, task: Task) -> Instance:
-        return _Instance(self.inner.open(task))
-
-
-class _Instance:
-    def __init__(self, inner: Instance) -> None:
-        self._inner, self.assign, self.reset, self.close = (
-            inner,
-            inner.assign,
-            inner.reset,
-            inner.close,
-        )
-        self.step: Any = self._step
-
-    def _step(self, action: Any) -> tuple[Any, ...]:
-        obs, reward, terminated, _, info = self._inner.step(action)
-        return obs, reward, terminated, False, info
-
-
-@dataclass(frozen=True)
-class _Dynamics:
-    inner: Dynamics
-    spec: Spec
-
-    def reset(self, task: Task, key: Any) -> Any:
-        return self.inner.reset(task, key)
-
-    def step(self, task: Task, state: Any, action: Any, key: Any) -> Any:
-        return self.inner.step(task, state, action, key)
