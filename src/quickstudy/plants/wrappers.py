@@ -41,16 +41,22 @@ def timing_of(env: Any) -> Timing | None:
     return "turns" if hasattr(env, "last") else "together"
 
 
-def seed_generators(named: Iterable[tuple[str, Any]], seed: int) -> None:
-    """Give each generator among these values its own stream. Gymnasium's is left to `reset`."""
-    for number, (name, value) in enumerate(named):
-        if isinstance(value, np.random.Generator) and name != "_np_random":
+def seed_generators(values: Iterable[Any], seed: int) -> None:
+    """Give each generator among these values its own stream."""
+    for number, value in enumerate(values):
+        if isinstance(value, np.random.Generator):
             value.bit_generator.state = type(value.bit_generator)([seed, number]).state
         elif isinstance(value, np.random.RandomState | random.Random):
             value.seed((seed + 1 + number) % 2**32)
 
 
 def seed_own_generators(env: Any, seed: int) -> None:
-    """One that the constructor seeds would otherwise give every instance the same numbers."""
+    """Seed the generators that it keeps as attributes, besides Gymnasium's own.
+
+    One that the constructor seeds would otherwise give every instance the same numbers.
+    """
     for layer in layers(env):
-        seed_generators(getattr(layer, "__dict__", {}).items(), seed)
+        own = {**getattr(layer, "__dict__", {})}
+        if isinstance(own.get("_np_random"), np.random.Generator):
+            own["_np_random"] = None
+        seed_generators(own.values(), seed)

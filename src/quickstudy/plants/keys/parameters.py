@@ -47,7 +47,7 @@ def numbers_in(root: Any, *, private: bool = False) -> dict[str, Any]:
 
 def seed_inner_generators(root: Any, seed: int) -> None:
     """Seed the generators that its parts keep, which `reset(seed=...)` does not reach."""
-    seed_generators(_places(root, private=True), seed)
+    seed_generators((value for _, value in _places(root, private=True)), seed)
 
 
 def _places(root: Any, private: bool) -> Iterator[tuple[str, Any]]:
