@@ -136,7 +136,8 @@ def test_halves_that_take_turns_give_the_same_rollout():
     def rollout(workers):
         with qs.Sampler(qs.tasks(Fragile), workers=workers) as sampler:
             result = sampler.episodes(Reckless(np.float32(0.01)), [{}], key(), slots=301, quota=2)
-            return result, sampler.usage.divergences, len(sampler._backend._pools[1]._batches)
+            batches = sampler._backend._pools[1]._batch_of.cache_info().currsize
+            return result, sampler.usage.divergences, batches
 
     (whole, diverged, unused), (halved, as_many, used) = rollout(1), rollout(2)
     assert_same(whole, halved)

@@ -231,7 +231,7 @@ class Player:
         seconds, family = time.perf_counter() - start, self.family
         family.check_info(info)
         obs, reward = family.spaces[0].flatten(obs).copy(), one_number(reward, family.name)
-        if not (abs(reward) < _LARGEST and np.isfinite(obs).all()):
+        if not is_usable(obs, reward):
             raise _NotFinite("step gave NaN or infinity")
         return Row(obs, reward, bool(terminated), bool(truncated), info, seconds)
 
@@ -245,6 +245,11 @@ class Player:
         else:
             return raised_by_user_code(f"{name} failed {place}", error, advice)
         return RunError(f"{name} {place} gave {problem}")
+
+
+def is_usable(obs: np.ndarray, reward: float) -> bool:
+    """Whether both are finite in single precision, as a rollout holds them."""
+    return abs(reward) < _LARGEST and bool(np.isfinite(obs).all())
 
 
 class _NotFinite(FloatingPointError):

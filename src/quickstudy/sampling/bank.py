@@ -1,7 +1,7 @@
 """Many host environments stepped in a loop: the inside of a worker, or of the in-process pool."""
 
 from collections import defaultdict
-from collections.abc import MutableSequence, Sequence
+from collections.abc import Callable, MutableSequence, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,10 +14,9 @@ from quickstudy.core.spaces import SpaceMismatch, flat_dtype, vector_shape
 from quickstudy.core.tasks import Task, describe_task, task_id
 from quickstudy.core.types import FAILED, NO_SUCCESS_FLAG, InfoShapes, Spec, Step
 
-# A host pool's step as one structured array, a record per environment, to copy at once.
-
 
 def record_dtype(spec: Spec, info_shapes: InfoShapes) -> np.dtype:
+    """One environment's step as a record, so that a pool's step can be copied at once."""
     size, obs_dtype = spec.observation.size, flat_dtype(spec.observation)
     action_shape, action_dtype = spec.action.policy_action
     return np.dtype(
@@ -45,6 +44,19 @@ def is_finite(values: np.ndarray) -> bool:
     return np.count_nonzero(np.isfinite(values)) == values.size
 
 
+def describe_place(name: str, step: int, task: Task) -> str:
+    return f"{name} {f'at step {step}' if step else 'in reset'} on {describe_task(task)}"
+
+
+def require_finite(
+    values: np.ndarray, what: str, place: Callable[[int], str], advice: str = ""
+) -> None:
+    """`values` has a row for each environment, and `place` describes where one of them is."""
+    if not is_finite(values):
+        env_id = int(np.argwhere(~np.isfinite(values))[0, 0])
+        raise RunError(f"{place(env_id)} gave {what} with NaN or infinity. {advice}".rstrip())
+
+
 def stack_records(rows: list[np.ndarray]) -> Step:
     """[envs, rows], the order of a rollout, so that each field is then read front to back."""
     whole = np.dtype((np.void, rows[0].itemsize))
@@ -54,9 +66,6 @@ def stack_records(rows: list[np.ndarray]) -> Step:
 def as_step(records: np.ndarray) -> Step:
     *fields, info = [records[name] for name in Step._fields]
     return Step._make([*fields, {name: info[name] for name in info.dtype.names or ()}])
-
-
-# Many host environments stepped in a loop: the inside of a worker, or of the in-process pool.
 
 
 class Job(NamedTuple):
@@ -96,11 +105,8 @@ class Bank:
         self._flagged: list[int] = self._running.copy()  # those with a flag set in the last step
 
         records.view(np.uint8)[:] = 0
-        self._out, self._actions, self._failed = (
-            as_step(records),
-            records["action"],
-            records["failed"],
-        )
+        self._out = as_step(records)
+        self._actions, self._failed = records["action"], records["failed"]
         self._out.active[self._running] = self._out.first[self._running] = True
         try:
             self._instances = self._assign(jobs)
@@ -121,8 +127,8 @@ class Bank:
             field.fill(0)
         try:
             self._flagged = self._step_running_envs()
-            self._check_finite(out.final_obs, "an observation")
-            self._check_finite(out.reward, "a reward")
+            require_finite(out.final_obs, "an observation", self.place, ON_FAILURE)
+            require_finite(out.reward, "a reward", self.place, ON_FAILURE)
 
             out.obs[:] = out.final_obs
             for env_id in self._flagged:
@@ -141,13 +147,9 @@ class Bank:
             self._open.pop()[1].close()
 
     def _step_running_envs(self) -> list[int]:
-        """Returns those whose episode ended. The loop runs for every step, so it is bare."""
-        out, instances, current, started_at = (
-            self._out,
-            self._instances,
-            self._current,
-            self._started_at,
-        )
+        """Returns those whose episode ended. This is the hot loop, so it uses locals."""
+        out, instances = self._out, self._instances
+        current, started_at = self._current, self._started_at
         final_obs, rewards = out.final_obs, out.reward
         flatten, flat_shape = self._spec.observation.flatten, self._flat_shape
         expired = self._row - self._spec.horizon
@@ -209,7 +211,7 @@ class Bank:
             if spare:
                 chosen[env_id] = index = spare.pop()
                 instance = self._open[index][1]
-                self._open[index] = (-1, instance)  # until it has succeeded
+                self._open[index] = (-1, instance)  # it holds no known task until `assign` returns
                 instance.assign(task)
                 self._open[index] = (key, instance)
             elif self._open and self._family.traits.one_per_process:
@@ -222,17 +224,12 @@ class Bank:
                 self._open.append((key, self._family.open(task)))
         return {env_id: self._open[index][1] for env_id, index in chosen.items()}
 
-    def _check_finite(self, values: np.ndarray, what: str) -> None:
-        if not is_finite(values):
-            self._current[0] = int(np.argwhere(~np.isfinite(values))[0, 0])
-            raise RunError(f"{self.place()} gave {what} with NaN or infinity. {ON_FAILURE}")
-
-    def place(self) -> str:
-        env_id = max(self._current[0], 0)
+    def place(self, env_id: int | None = None) -> str:
+        """Where an environment is, by default the one that is running."""
+        env_id = max(self._current[0], 0) if env_id is None else env_id
         job, step = self._jobs[env_id], self._row - self._started_at[env_id]
         assert job is not None
-        when = f"at step {step}" if step else "in reset"
-        return f"{self._name} {when} on {describe_task(job.task)}{self._where}"
+        return describe_place(self._name, step, job.task) + self._where
 
     def _blamed(self, error: BaseException) -> Exception:
         if isinstance(error, InputError | RunError):

@@ -1,4 +1,4 @@
-"""Run an actor that was written for one slot over a block of them."""
+"""Run an actor that was written for one slot over a block of them, compiled or in Python."""
 
 import math
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from quickstudy.core.errors import InputError
 from quickstudy.core.protocols import Actor
 from quickstudy.core.types import PerTask, Step
 
-# An actor that is ordinary Python, such as a user's PID, and so cannot be compiled.
+Stop = dict[str, list[Any]]  # where a collection by rows stopped: its "slots" and its "memory"
 
 
 class Player(Protocol):
@@ -28,7 +28,7 @@ class Player(Protocol):
 
 
 class PythonActor:
-    """The sampler takes it wherever it takes an `Actor`, apart from Ray and collecting by rows."""
+    """An actor that cannot be compiled, such as a user's PID. Not for Ray, nor for rows."""
 
     def player(self) -> Player:
         raise NotImplementedError
@@ -38,10 +38,10 @@ class PythonActor:
 
 
 class Players:
-    """Those of one wave. Unlike a compiled actor, none is ever called on padding."""
+    """The players of one wave. Unlike a compiled actor, none is ever called on padding."""
 
     def __init__(self, actor: PythonActor, shape: tuple[int, ...], action: Any) -> None:
-        """`action` is the shape and the dtype of one."""
+        """`action` is the shape and the dtype of one slot's action."""
         self._actor, self._shape, self._action = actor, shape, action
         self._players: dict[int, Player] = {}
         self._acted: list[int] = []
@@ -63,9 +63,6 @@ class Players:
             done = bool(step.terminated[slot] or step.truncated[slot])
             self._players[slot].observe(float(step.reward[slot]), done)
         self._acted = []
-
-
-# Run an actor that was written for one slot over a block of them.
 
 
 def is_per_task(node: Any) -> bool:
@@ -150,14 +147,14 @@ def of_tasks(actor: Actor, tasks: np.ndarray) -> Actor:
 
 
 def initial_memory(form: ActorForm, arrays: list[Any], streams: Any) -> Any:
-    if form.in_python or form in _FORGETFUL:
+    if form.in_python or form in _MEMORYLESS:
         return None
     if (memory := _initial_memory(form, arrays, streams)) is None:
-        _FORGETFUL.add(form)
+        _MEMORYLESS.add(form)
     return memory
 
 
-_FORGETFUL: set[ActorForm] = set()  # a collection may be of one row, so a needless call counts
+_MEMORYLESS: set[ActorForm] = set()  # a collection may be of one row, so a needless call counts
 
 
 @partial(jax.jit, static_argnums=0)
@@ -181,12 +178,8 @@ def same_layout(first: Any, second: Any) -> bool:
     return jax.tree.flatten(layouts[0]) == jax.tree.flatten(layouts[1])
 
 
-# Where a collection by rows has stopped, as arrays that a checkpoint or a message can hold.
-
-Stop = dict[str, list[Any]]  # the arrays of the "slots", and of the actor's "memory"
-
-
 def plain_arrays(tree: Any) -> list[Any]:
+    """The leaves, as arrays that a checkpoint or a message can hold."""
     return [jax.random.key_data(x) if _is_key(x) else x for x in jax.tree.leaves(tree)]
 
 

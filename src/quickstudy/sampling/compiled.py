@@ -15,8 +15,9 @@ from quickstudy.core import activity
 from quickstudy.core.episodes import success_flag
 from quickstudy.core.errors import InputError, RunError, raised_by_user_code
 from quickstudy.core.protocols import Dynamics
-from quickstudy.core.tasks import Task, describe_task
+from quickstudy.core.tasks import Task
 from quickstudy.core.types import NO_SUCCESS_FLAG, InfoShapes, Percept, Rollout, Step
+from quickstudy.sampling.bank import describe_place
 from quickstudy.sampling.batched_actor import (
     ActorForm,
     Players,
@@ -30,8 +31,6 @@ from quickstudy.sampling.batched_actor import (
 )
 from quickstudy.sampling.request import Request, action_key, assemble, environment_key
 
-# One slot of a compiled environment, with a time limit, a quota and same-step resets.
-
 
 class SlotState(NamedTuple):
     env: Any
@@ -40,7 +39,7 @@ class SlotState(NamedTuple):
 
 
 class CompiledPool(NamedTuple):
-    """Pure functions for the sampler to `vmap` and `scan`. With `quota` None a slot never stops."""
+    """One slot, with a time limit and same-step resets. With `quota` None it never stops."""
 
     dynamics: Dynamics
     info_shapes: InfoShapes
@@ -98,9 +97,6 @@ def _field(info: dict[str, Array], name: str, shape: tuple[int, ...]) -> Array:
     return value
 
 
-# Collect from a compiled environment: act and step inside one `lax.scan`.
-
-
 class CompiledBackend:
     def __init__(
         self, name: str, dynamics: Dynamics, info_shapes: InfoShapes, max_envs: int
@@ -146,10 +142,9 @@ class CompiledBackend:
         task, slot, row, field = np.argwhere(bad)[0]
         starts = np.flatnonzero(rollout.first[task, slot, : row + 1])
         step = row + 1 - (starts[-1] if len(starts) else 0)
-        when = "in reset" if field == 0 else f"at step {step}"
         what = ("an observation", "an action", "a reward", "an observation")[field]
         culprit = "The policy" if field == 1 else self._name
-        place = f"{culprit} {when} on {describe_task(request.tasks[task])}"
+        place = describe_place(culprit, step if field else 0, request.tasks[task])
         raise RunError(f"{place} gave {what} with NaN or infinity.")
 
 
@@ -182,19 +177,19 @@ def _in_python(
 ) -> Rollout:
     """A call for each row, on the same random numbers as the scan."""
 
-    def in_a_line(step: Step) -> Step:
+    def flat_slots(step: Step) -> Step:
         return jax.tree.map(lambda x: x.reshape(math.prod(x.shape[:2]), *x.shape[2:]), step)
 
     players = Players(actor, streams.shape[:2], pool.dynamics.spec.action.policy_action)
     (slots, step), played = _reset(pool, tasks, streams), list[Rollout]()
     before = jax.device_get(step)
     while len(played) < rows and before.active.any():
-        actions = players.act(in_a_line(before))
+        actions = players.act(flat_slots(before))
         slots, step = _step(pool, tasks, streams, slots, actions, len(played))
         after = jax.device_get(step)
         played.append(Rollout.of_transitions(before, actions, {}, after))
         before = after
-    players.observe(in_a_line(before))
+    players.observe(flat_slots(before))
     return jax.tree.map(lambda *each: np.stack(each, axis=2), *played)
 
 

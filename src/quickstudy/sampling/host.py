@@ -24,14 +24,11 @@ from quickstudy.sampling.bank import (
     record_dtype,
     stack_records,
 )
-from quickstudy.sampling.batched_actor import ActorForm, initial_memory, same_layout, take_apart
 from quickstudy.sampling.process import MOST_RESTARTS, WorkerLost
 from quickstudy.sampling.request import Request, Usage, assemble, host_seed
-from quickstudy.sampling.rows import Row, RowActor, held_for, jobs_of, rollout_of
+from quickstudy.sampling.rows import RowActor, jobs_of
 from quickstudy.sampling.waves import Wave
 from quickstudy.sampling.workers import WorkerPool, ready_pools
-
-# The pool that steps its environments in the caller's process.
 
 
 class _TimedCurrent(list[int]):
@@ -44,7 +41,7 @@ class _TimedCurrent(list[int]):
 
 
 class InProcessPool:
-    """Has the interface of `WorkerPool`, and is ready as soon as a call returns."""
+    """Steps its environments in this process, with the interface of `WorkerPool`."""
 
     def __init__(self, settings: BankSettings) -> None:
         current = _TimedCurrent([0]) if activity.has_deadline() else watchdog.own_page().place
@@ -67,9 +64,6 @@ class InProcessPool:
 
     def close(self) -> None:
         self._bank.close()
-
-
-# Collect from host environments: one compiled, batched actor call for each row of a pool.
 
 
 class HostBackend:
@@ -125,50 +119,35 @@ class _Shard:
         self, request: Request, waves: list[Wave], parts: list[tuple[Wave, Rollout]]
     ) -> Iterator[None]:
         self._restarts = 0
-        form, arrays = take_apart(request.actor, len(request.tasks))
         for wave in waves:
-            wave_arrays = held_for(request.rows, form.for_tasks(arrays, wave.tasks))
             part = None
             while part is None:
                 try:
-                    part = yield from self._run_wave(request, wave, form, wave_arrays)
+                    part = yield from self._run_wave(request, wave)
                 except WorkerLost as lost:
                     self._count_restart(lost)  # and repeat the wave, with the same streams
             parts.append((wave, part))
 
-    def _run_wave(
-        self, request: Request, wave: Wave, form: ActorForm, arrays: list[Any]
-    ) -> Generator[None, None, Rollout]:
-        (streams,) = held_for(request.rows, [wave.take(request.streams)])
-        memory = initial_memory(form, arrays, streams)
-        if request.resume and self._last is not None:
-            records, last_memory = self._last
-            memory = last_memory if same_layout(memory, last_memory) else memory
-        else:
-            records = yield from self._reset(request, wave)
-
-        actor = RowActor(form, arrays, streams, records.dtype, self._usage)
-        first_memory, steps = memory, [records]
-        outputs: list[Row] = []
-        while len(outputs) < request.rows and np.count_nonzero(records["active"]):
-            row, next_memory = actor.act(memory, as_step(records), len(outputs))
-            self.pool.step(row[0].reshape(len(records), -1))
+    def _run_wave(self, request: Request, wave: Wave) -> Generator[None, None, Rollout]:
+        last = self._last if request.resume else None
+        records = last[0] if last else (yield from self._reset(request, wave))
+        actor, steps = RowActor(request, wave, records.dtype, self._usage), [records]
+        if last:
+            actor.go_on_from(last[1])
+        while actor.count < request.rows and np.count_nonzero(records["active"]):
+            self.pool.step(actor.act(as_step(records)))
             yield
             try:
-                records = self.pool.result()
+                steps.append(records := self.pool.result())
             except WorkerLost as lost:
                 if request.quota is not None:
                     raise
+                actor.undo()
                 yield from self._cut_stream(request, wave, records, lost)
-                continue
-            memory = next_memory
-            steps.append(records)
-            outputs.append(row)
 
-        actor.finish(as_step(records))
-        self._last = (records, memory)
+        self._last = (records, actor.memory)
         self._usage.failures += int(sum(np.count_nonzero(each["failed"]) for each in steps[1:]))
-        return rollout_of(wave, stack_records(steps), outputs, first_memory)
+        return actor.rollout(stack_records(steps), as_step(records))
 
     def _reset(
         self, request: Request, wave: Wave, attempt: int = 0

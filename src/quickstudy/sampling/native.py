@@ -1,47 +1,49 @@
-"""Collect from a native batch of simulations."""
+"""Collect from a batch of simulations that a native engine steps in its own threads."""
 
 import math
 from collections.abc import Generator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import lru_cache, partial
 from itertools import zip_longest
 from typing import Any, TypeVar
 
-import jax
 import numpy as np
 
 from quickstudy.core.episodes import charge
 from quickstudy.core.errors import RunError, warn
 from quickstudy.core.family import Family
-from quickstudy.core.protocols import Simulations
 from quickstudy.core.randomness import keyed_bits
-from quickstudy.core.tasks import describe_task
-from quickstudy.core.types import NO_SUCCESS_FLAG, Rollout, Spec
+from quickstudy.core.types import NO_SUCCESS_FLAG, Rollout
 from quickstudy.sampling.bank import (
     Job,
     as_step,
     copy_records,
-    is_finite,
+    describe_place,
     record_dtype,
+    require_finite,
     stack_records,
 )
-from quickstudy.sampling.batched_actor import Stop, filled, initial_memory, plain_arrays, take_apart
+from quickstudy.sampling.batched_actor import Stop, filled, plain_arrays
 from quickstudy.sampling.request import Request, Usage, assemble
-from quickstudy.sampling.rows import Row, RowActor, jobs_of, rollout_of
+from quickstudy.sampling.rows import RowActor, jobs_of
 from quickstudy.sampling.waves import Wave
 
-# The pool whose environments step as one batch, in a native library's threads.
+KEPT_BATCHES = 4  # by their sizes: for training, adaptation, validation and a last partial batch
+_MOST_DIVERGED = 10  # steps, in a wave without a good one
+_FEWEST_ENVS_TO_HALVE = 256  # below this, twice the calls cost more than the overlap saves
 
-KEPT_BATCHES = 3  # for training, validation, and a last partial batch
+T = TypeVar("T")
+Turns = Generator[None, None, T]  # yields while the engine steps
 
 
 class NativePool:
     """Like `InProcessPool`. A simulation that diverges has failed, and is charged for it."""
 
-    def __init__(self, family: Family, name: str, spec: Spec, threads: int) -> None:
-        self._family, self._name, self._spec, self._threads = family, name, spec, threads
-        self._dtype = record_dtype(spec, ())
-        self._batches: dict[int, Simulations] = {}
+    def __init__(self, family: Family, threads: int) -> None:
+        self._family, self._spec = family, family.spec
+        self._dtype = record_dtype(family.spec, ())
+        self._batch_of = lru_cache(KEPT_BATCHES)(partial(family.open_batch, threads=threads))
 
     def reset(
         self, jobs: Sequence[Job | None], quota: int | None, snapshot: Sequence[np.ndarray] = ()
@@ -84,7 +86,7 @@ class NativePool:
         return [array.copy() for array in self._live_arrays()]
 
     def close(self) -> None:
-        self._batches.clear()
+        self._batch_of.cache_clear()
 
     def _record_step(self) -> None:
         out, running, result = self._out, self._out.active.copy(), self._batch.outcome()
@@ -97,8 +99,8 @@ class NativePool:
             out.reward[diverged] = charge(self._family.worst_reward(), left[diverged])
         out.obs[:] = out.final_obs
         self._steps += running
-        self._check_finite(out.final_obs, "an observation")
-        self._check_finite(out.reward, "a reward")
+        require_finite(out.final_obs, "an observation", self._place)
+        require_finite(out.reward, "a reward", self._place)
 
         out.terminated[:] = diverged | (good & result.terminated.astype(bool))
         out.truncated[:] = running & (self._steps >= self._spec.horizon)
@@ -110,13 +112,6 @@ class NativePool:
         if out.first.any():
             self._reset_envs(np.flatnonzero(out.first))
 
-    def _batch_of(self, num_envs: int) -> Simulations:
-        if num_envs not in self._batches:
-            if len(self._batches) == KEPT_BATCHES:
-                self._batches.popitem()
-            self._batches[num_envs] = self._family.open_batch(num_envs, self._threads)
-        return self._batches[num_envs]
-
     def _live_arrays(self) -> list[np.ndarray]:
         counters = [self._seeds, self._steps, self._episodes]
         return [*self._batch.state, *counters, self._out.obs, self._out.reward, self._out.first]
@@ -124,23 +119,10 @@ class NativePool:
     def _reset_envs(self, env_ids: np.ndarray) -> None:
         seeds = keyed_bits(self._seeds[env_ids], self._episodes[env_ids])
         self._out.obs[env_ids], self._steps[env_ids] = self._batch.reset(env_ids, seeds)[env_ids], 0
-        self._check_finite(self._out.obs, "an observation")
+        require_finite(self._out.obs, "an observation", self._place)
 
-    def _check_finite(self, values: np.ndarray, what: str) -> None:
-        if not is_finite(values):
-            env_id = np.argwhere(~np.isfinite(values))[0, 0]
-            when = f"at step {self._steps[env_id]}" if self._steps[env_id] else "in reset"
-            place = f"{self._name} {when} on {describe_task(self._tasks[env_id])}"
-            raise RunError(f"{place} gave {what} with NaN or infinity.")
-
-
-# Collect from a native batch of simulations.
-
-_MOST_DIVERGED = 10  # steps, in a wave without a good one
-_FEWEST_ENVS_TO_HALVE = 256  # below this, twice the calls cost more than the overlap saves
-
-T = TypeVar("T")
-Turns = Generator[None, None, T]  # yields while the engine steps
+    def _place(self, env_id: int) -> str:
+        return describe_place(self._family.name, self._steps[env_id], self._tasks[env_id])
 
 
 class NativeBackend:
@@ -150,7 +132,7 @@ class NativeBackend:
     def __init__(self, family: Family, threads: int, max_envs: int, usage: Usage) -> None:
         self._name, self._usage = family.name, usage
         self._threads, self._max_envs = threads, max_envs
-        self._pools = [NativePool(family, family.name, family.spec, threads) for _ in range(2)]
+        self._pools = [NativePool(family, threads) for _ in range(2)]
         self.stopped_at: Stop | None = None
 
     def collect(self, request: Request) -> Rollout:
@@ -183,7 +165,7 @@ class NativeBackend:
         start = (self.stopped_at or {}) if request.resume else {}
         pool = self._pools[0]
         pool.reset(jobs_of(request, wave), None, start.get("slots", []))
-        rollout, memory = _to_its_end(self._run(pool, None, request, wave, start.get("memory")))
+        rollout, memory = _run_to_end(self._run(pool, None, request, wave, start.get("memory")))
         self.stopped_at = {"slots": pool.snapshot(), "memory": plain_arrays(memory)}
         return rollout
 
@@ -195,39 +177,31 @@ class NativeBackend:
         wave: Wave,
         saved_memory: list[Any] | None = None,
     ) -> Turns[tuple[Rollout, Any]]:
-        """Also gives the actor's memory after the last."""
-        form, arrays = take_apart(request.actor, len(request.tasks))
-        arrays = jax.device_put(form.for_tasks(arrays, wave.tasks))
-        streams = jax.device_put(wave.take(request.streams))
-        memory = initial_memory(form, arrays, streams)
-        memory = filled(memory, saved_memory) if saved_memory else memory
-
-        steps, first_memory = [pool.result()], memory
-        actor = RowActor(form, arrays, streams, steps[0].dtype, self._usage)
-        rows: list[Row] = []
-        while len(rows) < request.rows and steps[-1]["active"].any():
-            row, memory = actor.act(memory, as_step(steps[-1]), len(rows))
-            pool.step(row[0].reshape(len(steps[0]), -1), engine)
+        """The rollout, and the actor's memory after its last row."""
+        steps = [pool.result()]
+        actor = RowActor(request, wave, steps[0].dtype, self._usage)
+        if saved_memory:
+            actor.memory = filled(actor.memory, saved_memory)
+        while actor.count < request.rows and steps[-1]["active"].any():
+            pool.step(actor.act(as_step(steps[-1])), engine)
             yield
             steps.append(pool.result())
-            rows.append(row)
 
-        actor.finish(as_step(steps[-1]))
         diverged = sum(np.count_nonzero(step["diverged"]) for step in steps[1:])
         if diverged and not self._usage.divergences:
             warn(f"A simulation of {self._name} diverged. Such an episode counts as a failure.")
         self._usage.divergences += int(diverged)
         self._usage.failures += int(diverged)
-        rollout = rollout_of(wave, stack_records(steps), rows, first_memory)
+        rollout = actor.rollout(stack_records(steps), as_step(steps[-1]))
         if diverged >= _MOST_DIVERGED and diverged == np.count_nonzero(rollout.valid):
             raise RunError(
                 f"{self._name} diverged at every step. Lower the model's timestep or its "
                 "actuators' strength, or narrow what varies."
             )
-        return rollout, memory
+        return rollout, actor.memory
 
 
-def _to_its_end(turns: Turns[T]) -> T:
+def _run_to_end(turns: Turns[T]) -> T:
     while True:
         try:
             next(turns)

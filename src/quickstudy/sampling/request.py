@@ -1,4 +1,8 @@
-"""One collection, as the sampler hands it to a back end, and the random streams of its slots."""
+"""One collection, as the sampler hands it to a back end, and the random streams of its slots.
+
+Every stream of a run is named by its seed, its purpose and a counter. So there is no generator
+state to save, and evaluating cannot disturb training.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +20,20 @@ from quickstudy.sampling.waves import Wave, plan_shares, plan_waves
 # Philox compiles several times faster than JAX's default generator on a CPU.
 GENERATOR = "philox4x32"
 
-_key_data = jax.jit(jax.random.key_data)  # in a third of the time
+_key_data = jax.jit(jax.random.key_data)  # three times as fast as without
+
+# A purpose's position is part of its stream: add new ones at the end.
+Purpose = Literal["init", "train", "validate", "evaluate", "adapt", "control", "record"]
+
+
+def checked_seed(seed: int) -> int:
+    return checked_value("seed", seed, int, at_least=0)
+
+
+def run_key(seed: int, purpose: Purpose, *counters: int) -> PRNGKeyArray:
+    path = (get_args(Purpose).index(purpose), *counters)
+    words = np.random.SeedSequence(checked_seed(seed), spawn_key=path).generate_state(2)
+    return jax.random.wrap_key_data(jax.device_put(words), impl=GENERATOR)
 
 
 def numpy_rng(key: PRNGKeyArray, *purpose: int) -> np.random.Generator:
@@ -30,7 +47,7 @@ def slot_streams(key: PRNGKeyArray, tasks: int, slots: int) -> np.ndarray:
 
 
 def task_streams(key: PRNGKeyArray, numbers: range, slots: int) -> np.ndarray:
-    """The same, where a task's streams follow from its number, whichever batch it is in."""
+    """Like `slot_streams`, but a task's streams follow from its number, whatever its batch."""
     words = np.asarray(jax.random.key_data(key)).tolist()
     generators = (np.random.default_rng([*words, number]) for number in numbers)
     return np.array([rng.integers(2**32, size=(slots, 5), dtype=np.uint32) for rng in generators])
@@ -104,20 +121,3 @@ def assemble(request: Request, parts: Sequence[tuple[Wave, Rollout]]) -> Rollout
         for array in jax.tree.leaves(rows):
             array[padding] = 0
     return rows._replace(memory=jax.tree.map(join_memory, *(each.memory for each in rollouts)))
-
-
-# Every random stream of a run is named by its seed, its purpose and a counter.
-# So there is no generator state to save, and evaluating cannot disturb training.
-
-# A purpose's position is part of its stream: add new ones at the end.
-Purpose = Literal["init", "train", "validate", "evaluate", "adapt", "control", "record"]
-
-
-def checked_seed(seed: int) -> int:
-    return checked_value("seed", seed, int, at_least=0)
-
-
-def run_key(seed: int, purpose: Purpose, *counters: int) -> PRNGKeyArray:
-    path = (get_args(Purpose).index(purpose), *counters)
-    words = np.random.SeedSequence(checked_seed(seed), spawn_key=path).generate_state(2)
-    return jax.random.wrap_key_data(jax.device_put(words), impl=GENERATOR)

@@ -1,4 +1,4 @@
-"""What the back ends outside JAX share: one compiled actor call for each row of records."""
+"""What the back ends outside JAX share: one compiled actor call for each row."""
 
 import math
 import time
@@ -13,22 +13,31 @@ from quickstudy.core import activity
 from quickstudy.core.errors import RunError
 from quickstudy.core.types import Percept, Rollout, Step
 from quickstudy.sampling.bank import Job, is_finite
-from quickstudy.sampling.batched_actor import ActorForm, Players, require_fitting_action
+from quickstudy.sampling.batched_actor import (
+    ActorForm,
+    Players,
+    initial_memory,
+    require_fitting_action,
+    same_layout,
+    take_apart,
+)
 from quickstudy.sampling.request import Request, Usage, action_key, host_seed
 from quickstudy.sampling.waves import Wave
-
-Row = tuple[np.ndarray, dict[str, Any]]  # the actions, and the actor's extras
 
 _ROWS_WORTH_A_TRANSFER = 16
 
 
 class RowActor:
-    """An actor on the slots of one wave."""
+    """An actor on the slots of one wave. It keeps its memory, and the rows that it has played."""
 
-    def __init__(
-        self, form: ActorForm, arrays: list[Any], streams: Any, record: np.dtype, usage: Usage
-    ) -> None:
-        self._arrays, self._streams, self._usage = arrays, streams, usage
+    def __init__(self, request: Request, wave: Wave, record: np.dtype, usage: Usage) -> None:
+        form, arrays = take_apart(request.actor, len(request.tasks))
+        held = [*form.for_tasks(arrays, wave.tasks), wave.take(request.streams)]
+        # A compiled call transfers a NumPy array every time, but faster than `device_put` does.
+        *arrays, streams = jax.device_put(held) if request.rows >= _ROWS_WORTH_A_TRANSFER else held
+        self._arrays, self._streams, self._usage, self._shape = arrays, streams, usage, wave.shape
+        self.memory, self.count = initial_memory(form, arrays, streams), 0
+        self._rows: list[tuple[np.ndarray, dict[str, Any]]] = []  # the actions and the extras
         self._players, obs, action = None, record["obs"], record["action"]
         if (actor := form.in_python) is not None:
             self._players = Players(actor, streams.shape[:2], (action.shape, action.base))
@@ -41,30 +50,54 @@ class RowActor:
         self._reward = packed.view(np.float32)[:, -3]
         self._first, self._row = packed[:, -2], packed[:, -1]
 
-    def act(self, memory: Any, step: Step, row: int) -> tuple[Row, Any]:
-        """Also gives the next memory. `step` has one axis of slots."""
+    def go_on_from(self, memory: Any) -> None:
+        """Take over the memory of an earlier collection, unless that was another actor's."""
+        if same_layout(self.memory, memory):
+            self.memory = memory
+
+    def act(self, step: Step) -> np.ndarray:
+        """The actions, as [slots, action]. `step` has one axis of slots."""
+        self._before = self.memory
+        if not self._rows:
+            self._first_memory = self.memory
+        row = self._compiled_row(step) if self._players is None else (self._players.act(step), {})
+        self._rows.append(row)
+        self.count += 1
+        return row[0].reshape(len(step.active), -1)
+
+    def undo(self) -> None:
+        """Forget the last row, whose step was lost."""
+        self.memory, self.count = self._before, self.count - 1
+        self._rows.pop()
+
+    def rollout(self, steps: Step, last: Step) -> Rollout:
+        """Hand over the rows played so far. `steps` is [slots, rows + 1], and ends with `last`."""
+
+        def joined(*each: Any) -> np.ndarray:
+            return np.moveaxis(np.array([np.asarray(x) for x in each]), 0, 2)
+
+        def part(rows: slice) -> Step:
+            return jax.tree.map(lambda x: x.reshape(*self._shape, *x.shape[1:])[:, :, rows], steps)
+
         if self._players is not None:
-            return (self._players.act(step), {}), None
+            self._players.observe(last)
+        (action, extras), self._rows = jax.tree.map(joined, *self._rows), []
+        rollout = Rollout.of_transitions(part(np.s_[:-1]), action, extras, part(np.s_[1:]))
+        return rollout._replace(memory=self._first_memory)
+
+    def _compiled_row(self, step: Step) -> tuple[np.ndarray, dict[str, Any]]:
         activity.advance(int(np.count_nonzero(step.active)))
         start = time.perf_counter()
         self._obs[...], self._reward[...], self._first[...] = step.obs, step.reward, step.first
-        self._row.fill(row)
-        action, memory, extras = self._act(self._arrays, memory, self._packed, self._streams)
+        self._row.fill(self.count)
+        action, self.memory, extras = self._act(
+            self._arrays, self.memory, self._packed, self._streams
+        )
         action = np.asarray(action)
         self._usage.policy_seconds += time.perf_counter() - start
         if action.dtype.kind == "f" and not is_finite(action):
             raise RunError("The policy gave an action with NaN or infinity.")
-        return (action, extras), memory
-
-    def finish(self, step: Step) -> None:
-        """With the results of the last actions."""
-        if self._players is not None:
-            self._players.observe(step)
-
-
-def held_for(rows: int, arrays: list[Any]) -> list[Any]:
-    """A compiled call transfers a NumPy array every time, but faster than `device_put` does."""
-    return jax.device_put(arrays) if rows >= _ROWS_WORTH_A_TRANSFER else arrays
+        return action, extras
 
 
 def jobs_of(request: Request, wave: Wave, attempt: int = 0) -> list[Job | None]:
@@ -77,24 +110,9 @@ def jobs_of(request: Request, wave: Wave, attempt: int = 0) -> list[Job | None]:
     ]
 
 
-def rollout_of(wave: Wave, steps: Step, rows: list[Row], memory: Any) -> Rollout:
-    """`steps` is [slots, rows + 1], with the step before the first row."""
-
-    def joined(*each: Any) -> np.ndarray:
-        return np.moveaxis(np.array([np.asarray(x) for x in each]), 0, 2)
-
-    def part(rows: slice) -> Step:
-        return jax.tree.map(lambda x: x.reshape(*wave.shape, *x.shape[1:])[:, :, rows], steps)
-
-    action, extras = jax.tree.map(joined, *rows)
-    rollout = Rollout.of_transitions(part(np.s_[:-1]), action, extras, part(np.s_[1:]))
-    return rollout._replace(memory=memory)
-
-
 @lru_cache(maxsize=64)
 def _compiled_act(form: ActorForm, obs_type: np.dtype, action_type: np.dtype) -> Callable[..., Any]:
-    """Not static arguments, which would be hashed and compared at every row."""
-
+    """Bound here, since static arguments would be hashed at every row."""
     return jax.jit(partial(_act, form, obs_type, action_type))
 
 

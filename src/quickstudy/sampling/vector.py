@@ -3,26 +3,23 @@
 So whole episodes are played in rounds, which all lanes begin together.
 """
 
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from quickstudy.core.errors import RunError
 from quickstudy.core.family import Family
 from quickstudy.core.masks import flag_span
 from quickstudy.core.randomness import keyed_bits
-from quickstudy.core.tasks import Task, describe_task
+from quickstudy.core.tasks import Task
 from quickstudy.core.types import NO_SUCCESS_FLAG, Rollout, Step
-from quickstudy.sampling.bank import is_finite, record_dtype
-from quickstudy.sampling.batched_actor import initial_memory, same_layout, take_apart
+from quickstudy.sampling.bank import describe_place, record_dtype, require_finite
 from quickstudy.sampling.native import KEPT_BATCHES
 from quickstudy.sampling.request import Request, Usage, assemble
-from quickstudy.sampling.rows import Row, RowActor, held_for, rollout_of
+from quickstudy.sampling.rows import RowActor
 from quickstudy.sampling.waves import Wave
-
-# The pool whose environments are the lanes of a user's vector environment.
 
 
 class VectorPool:
@@ -52,10 +49,10 @@ class VectorPool:
         """In a row that the simulator spends on a lane's reset, that lane is not active."""
         self._row, was_active = self._row + 1, self.last.active
         acting = np.flatnonzero(was_active) if self._has_masks else self._all
-        self._batch.advance(acting, self._spec.action.legal(actions.reshape(len(self._all), -1)))
+        self._batch.advance(acting, self._spec.action.legal(actions))
         final_obs, reward, terminated, _, truncated, success = self._batch.outcome()
-        self._require_finite(final_obs, "an observation")
-        self._require_finite(reward, "a reward")
+        require_finite(final_obs, "an observation", self._place)
+        require_finite(reward, "a reward", self._place)
         ended = terminated | truncated
         starting = ~was_active if self._spends_a_row else ended
         if self._row >= self._first_due:
@@ -71,7 +68,7 @@ class VectorPool:
             active = starting | ~ended
         else:
             first, active = self._none, was_active & ~ended
-            # Or else it would refuse the next step.
+            # A simulator with autoreset disabled refuses to step a lane that has ended.
             starting = ended & (self._resets_alone and active.any())
         obs, count = final_obs, np.count_nonzero(starting)
         if count:
@@ -85,29 +82,20 @@ class VectorPool:
     def _reset(self, lanes: np.ndarray) -> np.ndarray:
         self._resets += 1
         obs = self._batch.reset(lanes, keyed_bits(self._seeds[lanes], np.array([self._resets])))
-        self._require_finite(obs, "an observation")
+        require_finite(obs, "an observation", self._place)
         return obs
 
-    def _require_finite(self, values: np.ndarray, what: str) -> None:
-        if not is_finite(values):
-            lane = np.argwhere(~np.isfinite(values))[0, 0]
-            place = f"at step {self._row - self._started_at[lane]} on"
-            raise RunError(
-                f"{self._name} {place} {describe_task(self._tasks[lane])} gave {what} with NaN or "
-                "infinity."
-            )
-
-
-# Collect from a vector environment, whose lanes cannot pause and need not reset one by one.
+    def _place(self, lane: int) -> str:
+        return describe_place(self._name, self._row - self._started_at[lane], self._tasks[lane])
 
 
 class VectorBackend:
     stopped_at: Any = None  # it cannot be copied
 
     def __init__(self, family: Family, max_envs: int, usage: Usage) -> None:
-        self._family, self._max_envs, self._usage = family, max_envs, usage
+        self._max_envs, self._usage = max_envs, usage
         self._record = record_dtype(family.spec, ())
-        self._pools: dict[int, VectorPool] = {}
+        self._pool_of = lru_cache(KEPT_BATCHES)(partial(VectorPool, family))
         self._stream: tuple[VectorPool, Any] | None = None  # and the actor's memory
 
     def collect(self, request: Request) -> Rollout:
@@ -115,66 +103,48 @@ class VectorBackend:
         return assemble(request, [(wave, self._run(request, wave)) for wave in waves])
 
     def close(self) -> None:
-        self._pools.clear()
+        self._pool_of.cache_clear()
         self._stream = None
 
     def _run(self, request: Request, wave: Wave) -> Rollout:
-        form, arrays = take_apart(request.actor, len(request.tasks))
-        arrays, streams = form.for_tasks(arrays, wave.tasks), wave.take(request.streams)
-        *arrays, held_streams = held_for(request.rows, [*arrays, streams])
-        memory = initial_memory(form, arrays, held_streams)
+        actor = RowActor(request, wave, self._record, self._usage)
         if request.resume and self._stream is not None:
-            pool, last_memory = self._stream
-            memory = last_memory if same_layout(memory, last_memory) else memory
+            pool, memory = self._stream
+            actor.go_on_from(memory)
         else:
             pool = self._pool_of(len(wave.tasks) * len(wave.slots))
             tasks = [request.tasks[task] for task in wave.tasks for _ in wave.slots]
-            pool.assign(tasks, streams[..., 4].ravel())
+            pool.assign(tasks, wave.take(request.streams)[..., 4].ravel())
             if request.quota is None:
                 pool.begin(np.ones(len(tasks), bool), np.zeros(len(tasks), np.float32))
-        actor = RowActor(form, arrays, held_streams, self._record, self._usage)
         if request.quota is not None:
-            return _whole_episodes(pool, actor, memory, request, wave)
+            return _whole_episodes(pool, actor, request, wave)
 
-        steps, rows, first_memory = [pool.last], list[Row](), memory
-        for number in range(request.rows):
-            row, memory = actor.act(memory, pool.last, number)
-            steps.append(pool.step(row[0], goes_on=True))
-            rows.append(row)
-        self._stream = pool, memory
-        return rollout_of(wave, _stacked(steps), rows, first_memory)
-
-    def _pool_of(self, lanes: int) -> VectorPool:
-        if lanes not in self._pools:
-            if len(self._pools) == KEPT_BATCHES:
-                self._pools.popitem()
-            self._pools[lanes] = VectorPool(self._family, lanes)
-        return self._pools[lanes]
+        steps = [pool.last]
+        for _ in range(request.rows):
+            steps.append(pool.step(actor.act(pool.last), goes_on=True))
+        self._stream = pool, actor.memory
+        return actor.rollout(_stacked(steps), pool.last)
 
 
-def _whole_episodes(
-    pool: VectorPool, actor: RowActor, memory: Any, request: Request, wave: Wave
-) -> Rollout:
+def _whole_episodes(pool: VectorPool, actor: RowActor, request: Request, wave: Wave) -> Rollout:
     """A lane that has ended idles until the next round, and keeps its memory and last reward."""
     tasks, slots = np.indices(wave.shape)
     is_real = (tasks < wave.real_tasks) & (slots < wave.real_slots)
     left, rewards = request.rows * is_real.ravel(), np.zeros(is_real.size, np.float32)
-    rounds, first_memory, number = list[Rollout](), memory, 0
+    rounds, first_memory = list[Rollout](), actor.memory
     while len(rounds) < (request.quota or 0) and left.any():
         pool.begin(left > 0, rewards)
-        steps, rows, kept = [pool.last], list[Row](), memory
+        steps, kept = [pool.last], actor.memory
         while (playing := pool.last.active).any():
-            row, memory = actor.act(memory, pool.last, number)
-            steps.append(after := pool.step(row[0], goes_on=False))
-            rows.append(row)
-            left, number = left - playing, number + 1
+            steps.append(after := pool.step(actor.act(pool.last), goes_on=False))
+            left = left - playing
             after.active[left <= 0] = False
             if request.quota != 1 and (ended := playing & ~after.active).any():
                 rewards = np.where(ended, after.reward, rewards)
-                kept = _chosen(ended.reshape(wave.shape), memory, kept)
-        actor.finish(steps[-1])
-        rounds.append(rollout_of(wave, _stacked(steps), rows, None))
-        memory = kept
+                kept = _chosen(ended.reshape(wave.shape), actor.memory, kept)
+        rounds.append(actor.rollout(_stacked(steps), steps[-1])._replace(memory=None))
+        actor.memory = kept
     if len(rounds) > 1:
         rounds = [_without_gaps(rounds, request.rows)]
     return rounds[0]._replace(memory=first_memory)

@@ -20,8 +20,6 @@ from quickstudy.plants.adapters.field_tasks import FieldTasks
 from quickstudy.plants.names import builtin_class
 from quickstudy.plants.recipe import Recipe
 
-# The class that a compiled environment derives from.
-
 
 class CompiledEnv(ABC):
     """A task family written as pure JAX functions of one episode.
@@ -53,11 +51,11 @@ class CompiledEnv(ABC):
         """The next state, observation, reward, terminated and info. The action is a legal one."""
 
 
-# A compiled environment behind Gymnasium's interface, for other libraries.
-
-
 class GymnasiumView(gymnasium.Env[Any, Any]):
-    """The task holds across resets. Until one is set it is a fixed one, the same everywhere."""
+    """A compiled environment behind Gymnasium's interface, for other libraries.
+
+    The task holds across resets. Until one is set it is a fixed one, the same everywhere.
+    """
 
     def __init__(self, env: CompiledEnv, task: Task | None = None) -> None:
         self.observation_space, self.action_space = env.observation_space, env.action_space
@@ -108,9 +106,6 @@ def make_builtin(family: str, task: Task | None = None, **arguments: Any) -> Gym
     return GymnasiumView(builtin_class(family)(**arguments), task)
 
 
-# A task family made from a compiled environment.
-
-
 @dataclass(frozen=True)
 class FlatDynamics:
     """The environment on flat observations and a policy's actions.
@@ -158,7 +153,7 @@ class CompiledFamily(FieldTasks):
         self.dynamics = FlatDynamics(env, settings, self.spec, recipe.reset_seed)
         super().__init__(recipe, env, optional_fields or {})
 
-    def open(self, task: Task) -> "_Instance":
+    def open(self, task: Task) -> Any:
         """For a few trial episodes. The sampler uses `dynamics`."""
         return _Instance(self.env, task, self.spec.horizon)
 
@@ -168,12 +163,7 @@ class _Instance:
         self._view = view = GymnasiumView(env, task)
         view.max_episode_steps = horizon
         self.step: Any = view.step
-
-    def assign(self, task: Task) -> None:
-        self._view.set_task(task)
-
-    def close(self) -> None:
-        self._view.close()
+        self.assign, self.close = view.set_task, view.close
 
     def reset(self, seed: int | None) -> Any:
         return self._view.reset(seed=seed)[0]

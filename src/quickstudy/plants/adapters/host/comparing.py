@@ -1,4 +1,8 @@
-"""Compare the numbers in simulators that were built in different ways, leaving their noise out."""
+"""Look at the numbers inside simulators, for the router of keys.
+
+It compares those of simulators that were built in different ways, and finds the settings that one
+uses where an argument is None, as in `config or DEFAULTS`.
+"""
 
 import dataclasses
 import inspect
@@ -23,7 +27,7 @@ Numbers = dict[str, Any]  # by their keys
 
 
 def seeded_entropy() -> AbstractContextManager[Any]:
-    """For a while, a generator that NumPy makes without a seed takes one from Python's own."""
+    """Inside the block, a NumPy generator that is made without a seed takes one from `random`."""
     return mock.patch.object(np.random.bit_generator, "randbits", random.getrandbits, create=True)
 
 
@@ -32,7 +36,7 @@ def same(first: Any, second: Any) -> bool:
 
 
 def differences(first: Callable[[], Numbers], second: Callable[[], Numbers]) -> list[str]:
-    """The places where they differ by more than rounding, and where each agrees with itself."""
+    """The keys at which two builds differ by more than rounding, and each agrees with itself."""
     ours, again, theirs = first(), first(), second()
     steady = [key for key, x in ours.items() if key in theirs and same(x, again.get(key))]
     found = [key for key in steady if not _close(ours[key], theirs[key])]
@@ -60,9 +64,6 @@ def _close(first: Any, second: Any) -> bool:
     return same(first, second)
 
 
-# Find the settings that a simulator uses where an argument is None, as in `config or DEFAULTS`.
-
-
 def kept_settings(core: Any, path: Path) -> Any:
     """The record in which the simulator keeps an argument that has this place inside it."""
     own = getattr(core, "__dict__", {})
@@ -74,7 +75,7 @@ def kept_settings(core: Any, path: Path) -> Any:
 
 
 def used_settings(build: Callable[[], None], path: Path) -> Any:
-    """One that it does not keep: a variable or a constant of a function that takes the argument."""
+    """A record that the simulator does not keep: a local or a constant of a function it calls."""
     seen: list[Any] = []
 
     def note(frame: FrameType, event: str, _: Any) -> None:

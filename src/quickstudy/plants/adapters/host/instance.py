@@ -20,6 +20,7 @@ from quickstudy.plants.keys.parameters import seed_inner_generators
 from quickstudy.plants.keys.paths import parse_path
 from quickstudy.plants.keys.routes import Attribute, BySetter, Route, needs_constructor
 from quickstudy.plants.keys.writing import Loans, private_copy
+from quickstudy.plants.recording import is_usable
 from quickstudy.plants.wrappers import find_in_layers, layers, seed_own_generators, unwrapped
 
 # The key under which a task holds what the environment's own `sample_tasks` gave.
@@ -159,7 +160,7 @@ class HostInstance:
             with self.assignment.constructing():
                 self.env = blueprint.build(**arguments)
             if self.assignment.may_lend and self.loans.others:
-                # It may have read a shared object before it kept that, and so before it was lent.
+                # The constructor may have read a shared object before the task was written into it.
                 first, self.env = self.env, None
                 self._close(first)
                 with self.assignment.constructing():
@@ -174,7 +175,7 @@ class HostInstance:
         if self._resets_with_seed is None:
             self._resets_with_seed = reset_takes(self.env, "seed")
         if self._blueprint.traits.remembers and seed is not None:
-            # Or else each new instance would repeat the same noise.
+            # Each new instance would otherwise repeat the same noise.
             seed_inner_generators(self.env, seed)
         given = {"options": options} if (options := self.assignment.reset_options()) else {}
         if self._resets_with_seed:
@@ -193,9 +194,8 @@ class HostInstance:
         return obs
 
     def _has_info(self, result: Any) -> bool:
-        kinds = (
-            dict | list if hasattr(self.env, "single_action_space") else dict
-        )  # one for each lane
+        # A vector environment may give a list, with one for each lane.
+        kinds = dict | list if hasattr(self.env, "single_action_space") else dict
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], kinds)):
             return False
         # An old environment's Tuple observation can look the same.
@@ -203,7 +203,7 @@ class HostInstance:
         return bool(self._resets_with_seed) or not is_tuple
 
     def _first_step(self, action: Any) -> Any:
-        """See which API it speaks. Later steps go straight to a Gymnasium environment."""
+        """Detect old Gym's four-value step. Later steps go straight to a Gymnasium environment."""
         lends = self.loans.others or self.assignment.may_lend
         step = self._step_with_loans if lends else self.env.step
         result = step(action)
@@ -238,14 +238,12 @@ def _from_old_step(obs: Any, reward: Any, done: Any, info: Any) -> tuple[Any, ..
     return obs, reward, bool(done) and not truncated, truncated, info
 
 
-# `--on-failure end`: a step that raises, or that gives NaN or infinity, ends its episode.
-
-_LARGEST = float(np.finfo(np.float32).max)
-
-
 class EndingOnFailure:
-    """Where rewards are costs, ending early would pay. So a failure is charged the worst reward
-    known, for each step that the episode had left."""
+    """`--on-failure end`: a step that raises, or that gives NaN or infinity, ends its episode.
+
+    Where rewards are costs, ending early would pay. So a failure is charged the worst reward
+    known, for each step that the episode had left.
+    """
 
     def __init__(self, host: HostInstance, name: str, horizon: int, worst_reward: float) -> None:
         self._host, self._name, self._horizon, self._known_worst = host, name, horizon, worst_reward
@@ -277,7 +275,7 @@ class EndingOnFailure:
             return self._failure(error)
         reward = reward if isinstance(reward, float) else one_number(reward, self._name)
         with np.errstate(over="ignore"):
-            is_finite = abs(reward) < _LARGEST and np.isfinite(self._flatten(obs)).all()
+            is_finite = is_usable(self._flatten(obs), reward)
         if not is_finite:
             return self._failure(FloatingPointError("step gave NaN or infinity"))
         self._left, self._worst = self._left - 1, min(self._worst, reward)
