@@ -51,7 +51,7 @@ class Family:
 
     @property
     def has_lanes(self) -> bool:
-        """It is a user's vector environment, which resets its lanes and limits their time."""
+        """Whether it is a vector environment, which resets its lanes and limits their time."""
         return self.backend == "vector"
 
     @property
@@ -61,7 +61,7 @@ class Family:
 
     @property
     def is_compiled(self) -> bool:
-        """It has pure `dynamics`, whose state can be copied and drawn."""
+        """Whether the family has pure `dynamics`, whose state can be copied and drawn."""
         return self.backend == "compiled"
 
     @property
@@ -125,14 +125,14 @@ class Family:
         return self.traits.worst_reward
 
     def open(self, task: Task) -> Instance:
-        """One live simulator. Where it has no instances, only trial episodes use this."""
+        """One live simulator. A compiled or a vector family gives one only for trial episodes."""
         raise NotImplementedError
 
     def open_to_render(self, task: Task) -> Any:
         return self.open(task)
 
     def open_batch(self, num_envs: int, threads: int) -> Simulations:
-        """For a family that has lanes or threads."""
+        """A batch of simulations, from a family that has lanes or threads."""
         raise NotImplementedError
 
     def check_info(self, info: Any) -> None:

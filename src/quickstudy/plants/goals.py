@@ -48,7 +48,7 @@ class GoalInterface:
             return None
 
     def _ask(self, name: str, achieved: np.ndarray, desired: np.ndarray, info: Info) -> np.ndarray:
-        """For all rows at once, as Stable-Baselines3 asks, if the environment can answer that."""
+        """Call it on all rows at once, as Stable-Baselines3 does, or else row by row."""
         function, count = self._functions[name], len(achieved)
         infos = np.full(count, {}, object)
         if info:

@@ -175,7 +175,7 @@ class Player:
 
     @classmethod
     def seeded(cls, family: Family, task: Task) -> Self:
-        """For constructors that draw from the global generators."""
+        """Build it with the global generators seeded, since a constructor may draw from them."""
         with seeded_globals(0):
             return cls(family, task)
 

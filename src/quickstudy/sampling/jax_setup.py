@@ -109,7 +109,7 @@ def find_device(name: Device) -> Any:
 
 @contextmanager
 def on_device(name: Device | None) -> Iterator[None]:
-    """For all threads, unlike `jax.default_device`: learners work in several."""
+    """Set the device for all of a learner's threads, which `jax.default_device` does not."""
     earlier = jax.config.values["jax_default_device"]
     jax.config.update("jax_default_device", earlier if name is None else find_device(name))
     try:

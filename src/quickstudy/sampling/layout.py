@@ -135,7 +135,7 @@ class Layout:
         return replace(self, workers=workers, max_envs=max_envs, worker_timeout=timeout)
 
     def isolating(self) -> "Layout":
-        """For a probe of a simulator whose cost is not known yet, unless workers are ruled out."""
+        """A layout whose probes run in a child, unless `--workers 0` rules that out."""
         return self if self.workers == 0 else replace(self, workers=1)
 
     def probed(self, probe: Callable[..., T], family: Family, *arguments: Any) -> T:

@@ -156,7 +156,7 @@ class Child:
         return value
 
     def pin(self, core: int) -> None:
-        with contextlib.suppress(OSError):  # it only saves time
+        with contextlib.suppress(OSError):  # pinning is only an optimization
             os.sched_setaffinity(self._process.pid, {core})
 
     @property

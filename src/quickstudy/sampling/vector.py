@@ -90,7 +90,7 @@ class VectorPool:
 
 
 class VectorBackend:
-    stopped_at: Any = None  # it cannot be copied
+    stopped_at: Any = None  # a vector environment cannot be copied
 
     def __init__(self, family: Family, max_envs: int, usage: Usage) -> None:
         self._max_envs, self._usage = max_envs, usage

@@ -129,12 +129,12 @@ class RayBackend:
         return assemble(request, [(s, a.rollout) for s, a in zip(shares, answers, strict=True)])
 
     def close(self) -> None:
-        if self._ray.is_initialized():  # or else these calls would start a cluster
+        if self._ray.is_initialized():  # without a connection, these calls would start a cluster
             if closing := [shard.actor.close.remote() for shard in self._shards.values()]:
                 self._ray.wait(closing, num_returns=len(closing), timeout=_CLOSING_SECONDS)
             for number in list(self._shards):
                 self._drop(number)
-            # Or else the next sampler would count these CPUs as taken, and make do with fewer.
+            # Wait until the CPUs are free, so that the next sampler does not make do with fewer.
             deadline = time.monotonic() + _CLOSING_SECONDS
             while closing and time.monotonic() < deadline:
                 if self._ray.available_resources().get("CPU", 0) >= self._free_cpus:

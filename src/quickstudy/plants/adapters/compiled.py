@@ -154,7 +154,7 @@ class CompiledFamily(FieldTasks):
         super().__init__(recipe, env, optional_fields or {})
 
     def open(self, task: Task) -> Any:
-        """For a few trial episodes. The sampler uses `dynamics`."""
+        """An instance for trial episodes. The sampler uses `dynamics`."""
         return _Instance(self.env, task, self.spec.horizon)
 
 

@@ -31,7 +31,7 @@ _SECONDS, _FEWEST_PAIRS, _MOST_PAIRS, _AMPLE_STEPS = 4.0, 3, 200, 2000  # for on
 _EPISODE_SECONDS, _PROBE_STEP_SECONDS, _MOST_FLOATS = 10.0, 5e-5, 10_000_000
 _DRAWS, _VALUES_PER_KEY, _BASES, _KEPT_EPISODES = 256, 8, 3, 16
 _NOISY_STEPS, _NOISY_ACTION_STEPS = 50, 200
-_REPEATS = (8, 24, 96)  # of each of two cases
+_REPEATS = (8, 24, 96)  # episodes of each of two cases, at each look
 _SHUFFLES = 1999
 _ALPHA = 0.001  # the significance level of each look
 _SMALL, _LARGE = (1.0, 10.0), (30.0, 1000.0)  # sizes of an action that lacks a bound
@@ -126,7 +126,7 @@ class EffectTest:
                 case = Case(self._task, Trial(0, level=0.0, moved=(column,), to=value))
                 with suppress(RunError), seeded_entropy(), np.errstate(all="ignore"):
                     played = self._play(case, max(self._glance, min(self._reach, _NOISY_STEPS)))
-                    if played.steps >= fewest_steps:  # or it only saves costs by ending early
+                    if played.steps >= fewest_steps:  # a shorter one may only save costs
                         found.append((played.rewards.astype("f4").sum(dtype=float), played.steps))
             return max(found)
 

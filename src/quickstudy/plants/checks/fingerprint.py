@@ -41,7 +41,7 @@ class Fingerprint(NamedTuple):
     def recorded(
         cls, family: Family, seconds: float, steps: float = math.inf
     ) -> tuple["Fingerprint", list[Episode]]:
-        """Also gives the usual episodes, whose first steps it keeps, for other checks to read."""
+        """The fingerprint, and the usual episodes that it is cut from, for other checks."""
         for owner in (inspect.getmodule(family.env_class), family.env_class):
             seed_own_generators(owner, 0)
         with seeded_entropy():
@@ -93,7 +93,7 @@ class Fingerprint(NamedTuple):
             ) from error
         is_edited = not np.array_equal(saved.source, self.source)
         if not saved.plays_like(self):
-            # Of a simulator whose episodes never repeat, only the code can tell.
+            # If the episodes never repeat, only the code can tell whether the simulator changed.
             return is_edited or self.plays_like(again())
         # A number that differs between two new instances, such as a duration, is no setting.
         if changed := self._differing_numbers(saved):

@@ -81,7 +81,7 @@ def require_same_spaces(trained: Spec, family: Family) -> None:
             f"The agent was trained on {then}, but {family.name} has {here}. Use an environment "
             "with the same agents, and the same --multi-agent and --discount-rate."
         )
-    if trained.team is not None:  # its seating holds the spaces
+    if trained.team is not None:  # `_seating` has compared the spaces
         return
     observation, action = family.spaces
     was: Space

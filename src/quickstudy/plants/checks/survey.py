@@ -98,7 +98,7 @@ def survey(family: HostFamily, side_by_side: bool) -> Survey:
     # few environments, and perhaps no workers.
     cost = cost._replace(build_seconds=player.build_seconds)
     in_place: tuple[str, ...] = ()
-    if cost.reset_seconds < max(cost.build_seconds, SLOW_SECONDS):  # or it would save little
+    if cost.reset_seconds < max(cost.build_seconds, SLOW_SECONDS):  # else a rebuild is cheap
         pairs = {key: tasks[:2] for key, (tasks, *_) in groups.items()}
         in_place = _keys_to_set_in_place(family, pairs, short)
     if in_place and cost.build_seconds < SLOW_SECONDS:  # the new routes build faster

@@ -47,12 +47,12 @@ class Imperfections:
         return cls(columns, noise, delay, longest, idle)
 
     def of_task(self, task: Task) -> tuple[Any, Any]:
-        """Its noise and its delay."""
+        """The task's noise and delay."""
         return task.get(NOISE, self.noise), task.get(DELAY, self.delay)
 
 
 def measured_columns(space: Space) -> tuple[int, ...]:
-    """Of the flat observation: not pixels, flags or an action mask."""
+    """The real-valued columns of the flat observation: not pixels, flags or an action mask."""
     parts = flat_parts(space)
     is_real = np.repeat(
         [isinstance(x, Box) and not x.is_image for x in parts], [x.size for x in parts]

@@ -49,7 +49,7 @@ class RealPlant(Wrapped):
         ]
 
     def task_from(self, values: Mapping[str, Any]) -> Task:
-        """Its conditions never change. A drawn noise or delay that is left out is 0."""
+        """A task whose conditions stay fixed. A drawn noise or delay that it leaves out is 0."""
         given = {key: plain(values.get(key, 0)) for key in self._drawn}
         Imperfections.of(dataclasses.replace(self.recipe, **given), self.inner)  # which checks them
         if DELAY in given:

@@ -112,7 +112,7 @@ class TransformedBatch:
             noises, delays = zip(*map(self._real.of_task, tasks), strict=True)
             self._noises = np.array([np.broadcast_to(x, len(self._real.columns)) for x in noises])
             self._delays = np.arange(len(tasks)), np.array(delays, int)
-        if LATER not in tasks[0]:  # or else `reset` follows their courses
+        if LATER not in tasks[0]:  # `reset` assigns the tasks that have a course
             self._take_on(tasks)
 
     def reset(self, env_ids: np.ndarray, seeds: np.ndarray) -> np.ndarray:

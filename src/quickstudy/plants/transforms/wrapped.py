@@ -88,7 +88,7 @@ class Charged(Wrapped):
 
 
 class Endless(Wrapped):
-    """Its episodes go on past the simulator's time limit, for `steps` steps."""
+    """Episodes go on past the simulator's time limit, for `steps` steps."""
 
     def __init__(self, inner: Family, steps: int) -> None:
         super().__init__(inner, is_endless=True)

@@ -45,7 +45,7 @@ def differences(first: Callable[[], Numbers], second: Callable[[], Numbers]) -> 
 
 
 def solutions(usual: Numbers, built_with: Callable[[float], Numbers], near: float) -> Iterator[Any]:
-    """For each number that follows a value along a line, the value that makes it the usual one."""
+    """Guess an argument's default, from each number that depends on it linearly."""
     low, high = near * NUDGE, near * NUDGE**2
     first, second = built_with(low), built_with(high)
     for key, own in usual.items():

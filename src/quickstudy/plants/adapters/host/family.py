@@ -36,7 +36,7 @@ from quickstudy.plants.wrappers import find_in_layers, timing_of
 
 
 class HostFamily(BlueprintFamily):
-    """Its tasks hold the varied values and, under OWN_TASK, the environment's own task."""
+    """A task holds the varied values and, under OWN_TASK, the environment's own task."""
 
     def __init__(self, recipe: Recipe, blueprint: Blueprint, horizon: int | None) -> None:
         super().__init__(recipe, blueprint)

@@ -117,7 +117,7 @@ class HostInstance:
         return obs
 
     def rebuild(self) -> None:
-        """The same task on a new environment."""
+        """Put the same task on a new environment."""
         self.close()
         self.assign(self._task)
 
