@@ -1,5 +1,6 @@
-"""How the file's ports reach one actor: for one agent, or for a team under central control."""
+"""A file's inputs and outputs, and how they reach one actor: an agent's, or a central team's."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -9,16 +10,71 @@ import numpy as np
 from jaxtyping import Array, Bool, Shaped
 
 from quickstudy.core.protocols import Actor
-from quickstudy.core.spaces import Choices, Group, Masked, Space
+from quickstudy.core.spaces import Box, Choices, Group, Masked, Space, is_image
 from quickstudy.core.teams import Member, allowed_actions
 from quickstudy.core.types import AnyArray
-from quickstudy.export.graph import Path, Port, observation_ports, raw_observation
+
+Path = tuple[Any, ...]  # a role, and then the agent, keys and indices that lead to a part of it
+
+MEANINGS = {
+    "observation": "Raw, as the environment gave it.",
+    "action_mask": "Which choices are allowed, part after part.",
+    "present": "If false, its other inputs and its action mean nothing.",
+    "reward": "Raw, since the last action, also across episodes. At first 0.",
+    "first": "Whether the observation begins an episode.",
+    "memory": "The last next_memory, also across episodes. At first zeros.",
+    "noise": "New random numbers at every step, uniform in [0, 1).",
+    "action": "Legal, and in the environment's units.",
+    "next_memory": "The next step's memory.",
+    "estimate": "Of each condition, in its own units. A choice has each value's probability.",
+    "estimate_std": "The standard deviation of each.",
+    "unfamiliar": "Whether what it sees fits no condition that it was trained on.",
+    "ok": "False if an input was unusable, and the step was skipped.",
+}
+
+
+class Port(NamedTuple):
+    path: Path
+    shape: tuple[int, ...]
+    dtype: Any
+    space: Box | Choices | None = None  # of an observation or an action
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+def observation_ports(space: Space, path: Path) -> list[Port]:
+    if isinstance(space, Group):
+        members = zip(space.keys or range(len(space.members)), space.members, strict=True)
+        return [port for key, member in members for port in observation_ports(member, (*path, key))]
+    dtype = np.int64 if isinstance(space, Choices) else np.uint8 if is_image(space) else np.float32
+    return [Port(path, space.shape, dtype, space)]
+
+
+def raw_observation(space: Space, path: Path, given: Mapping[Path, Array]) -> Any:
+    """The values of the space's ports, nested as the environment would give them."""
+    if not isinstance(space, Group):
+        return given[path]
+    members = zip(space.keys or range(len(space.members)), space.members, strict=True)
+    parts = {key: raw_observation(member, (*path, key), given) for key, member in members}
+    return tuple(parts.values()) if space.keys is None else parts
+
+
+def port_names(paths: list[Path]) -> dict[Path, str]:
+    names: dict[Path, str] = {}
+    for path in paths:
+        name = ".".join(map(str, path))
+        while name in names.values():  # a key may itself hold a dot
+            name += "_"
+        names[path] = name
+    return names
 
 
 class Wiring(NamedTuple):
     actor: Actor
     seat: Member  # the spaces that the actor works in
-    agents: tuple[Member, ...]  # those that it acts for
+    agents: tuple[Member, ...]  # that the actor acts for
     is_central: bool
     masked: bool  # the user asked for an input for the action mask
     hides_reward: bool = False
@@ -74,8 +130,11 @@ class Wiring(NamedTuple):
         return agent.observation.flatten(raw, jnp)
 
     def legal(self, action: Shaped[AnyArray, " action"]) -> list[Array]:
-        """It may be traced in 64 bits. JAX remembers a 32-bit copy of each array that it has
-        traced before, so this takes copies of the spaces, whose cached bounds are new arrays."""
+        """Each agent's action, in the plant's units.
+
+        This may be traced in 64 bits, and JAX caches a 32-bit copy of each array that it has traced
+        before. So it works on copies of the spaces, whose bounds are new arrays.
+        """
         joint = replace(self.seat.action).legal(action, jnp)
         if not self.is_central:
             return [joint]
@@ -84,7 +143,7 @@ class Wiring(NamedTuple):
 
 
 def own_observation(agent: Member) -> Space:
-    """Without the mask that was added to it."""
+    """The environment's observation space, without an action mask that was joined to it."""
     if not _has_mask_apart(agent):
         return agent.observation
     assert isinstance(agent.observation, Group)
@@ -104,7 +163,7 @@ def _is_legal(space: Choices, value: Array) -> Bool[Array, ""]:
 
 
 def _central_observation(agents: tuple[Member, ...], flat: list[Array], present: list[Any]) -> Any:
-    """`Team.central_observation`, where who is present is known only when the file runs."""
+    """`Team.central_observation`, with `present` known only at run time."""
     parts = [jnp.where(here, obs, 0) for obs, here in zip(flat, present, strict=True)]
     parts.append(jnp.stack(present))
     for agent, obs, here in zip(agents, flat, present, strict=True):

@@ -19,8 +19,6 @@ from quickstudy.learning.features import Observation, ObservationLayout
 from quickstudy.learning.layers import GRU, MLP, Activation, Hidden
 from quickstudy.learning.normalizer import Normalizer
 
-# A feed-forward stochastic policy for any supported action space.
-
 
 def layer_sizes(spec: Spec, hidden_sizes: Sequence[int]) -> tuple[int, ...]:
     action = spec.action
@@ -28,25 +26,18 @@ def layer_sizes(spec: Spec, hidden_sizes: Sequence[int]) -> tuple[int, ...]:
     return without_mask(spec.observation).size, *hidden_sizes, outputs
 
 
-def observed(
-    normalizer: Normalizer, obs: Float[Array, "*batch obs"]
-) -> Float[Array, "*batch features"]:
-    """Flat observations, less a mask that came apart from them."""
-    return obs[..., : len(normalizer.mean)]
-
-
 def policy_inputs(
     normalizer: Normalizer, obs: Float[Array, "*batch obs"], mask_span: Span | None
 ) -> Float[Array, "*batch inputs"]:
-    """What a policy is called on: normalized observations, and then any mask as it was given."""
-    inputs = normalizer(observed(normalizer, obs))
+    """A policy's inputs: the normalized observation, followed by the raw action mask, if any."""
+    inputs = normalizer(obs[..., : len(normalizer.mean)])
     if mask_span is None:
         return inputs
     return jnp.concatenate([inputs, obs[..., slice(*mask_span)]], axis=-1)
 
 
 class Policy(eqx.Module):
-    """Gaussian with a state-independent spread for a Box, and otherwise categorical."""
+    """Gaussian with a state-independent `log_std` for a Box, and otherwise categorical."""
 
     network: MLP
     log_std: Float[Array, " action"] | None
@@ -66,7 +57,7 @@ class Policy(eqx.Module):
         output_scale: float = 0.1,
         key: PRNGKeyArray,
     ) -> None:
-        """`inputs` is the width of what it is given, if that is not the observation."""
+        """`inputs` is the width of the first layer. By default it is the observation's size."""
         observation_size, *sizes = layer_sizes(spec, hidden_sizes)
         sizes = [inputs or observation_size, *sizes]
         self.network = MLP(sizes, activation, output_scale=output_scale, key=key)
@@ -119,14 +110,11 @@ class Policy(eqx.Module):
         return {"action_std": float(np.exp(np.asarray(self.log_std)).mean())}
 
     def with_std_floor(self) -> "Policy":
-        """The same policy with its spread parameter kept on the floor, where it can still rise."""
+        """Clip `log_std` to its floor, since below the floor it has no gradient to rise by."""
         if self.log_std is None:
             return self
         floored = np.maximum(np.asarray(self.log_std), np.float32(self.min_log_std))
         return eqx.tree_at(lambda policy: policy.log_std, self, floored)
-
-
-# A whole network from observations to a policy's or a critic's output.
 
 
 class ValueHead(eqx.Module):
@@ -189,8 +177,8 @@ class Network(eqx.Module, Generic[Head]):
     def step(self, hidden: Any, inputs: Observation) -> tuple[Any, Any]:
         x = self.encoder(inputs)
         if self.gru is not None:
-            hidden, output = self.gru.step(jnp.where(inputs.first, 0, hidden), x)
-            x = jnp.concatenate([output, x])
+            hidden = self.gru(jnp.where(inputs.first, 0, hidden), x)
+            x = jnp.concatenate([hidden, x])
         return hidden, self.head.from_outputs(self.head.network(x), inputs.mask)
 
     def by_row(self, inputs: Observation) -> Any:

@@ -1,4 +1,4 @@
-"""RL²'s actor, and two memories for it. They have one interface, so either serves."""
+"""RL²'s actor, and its two memories, which have the same `step`."""
 
 from typing import Any, ClassVar, NamedTuple
 
@@ -11,10 +11,8 @@ from quickstudy.learning.actors import Action, Extras
 from quickstudy.learning.arrays import host_rng, tree_where
 from quickstudy.learning.distributions import choose
 from quickstudy.learning.features import action_features
-from quickstudy.learning.layers import GRU, Hidden, Memory, xavier, zeros
+from quickstudy.learning.layers import GRU, Hidden, xavier, zeros
 from quickstudy.learning.normalizer import Normalizer
-
-# Two memories for a trial. They take and give the same, so either can stand for the other.
 
 _MOST_QUERIES = 16
 
@@ -35,8 +33,8 @@ class Readout(NamedTuple):
     shortcut: Float[Array, " outputs"] | float  # added to the head's outputs
 
 
-class GRUMemory(Memory[Hidden]):
-    """The RL² paper's: a GRU on the observation, the last action and reward, and the done flag."""
+class GRUMemory(eqx.Module):
+    """As in the paper: a GRU on the observation, the last action and reward, and a done flag."""
 
     gru: GRU
 
@@ -45,16 +43,13 @@ class GRUMemory(Memory[Hidden]):
     ) -> None:
         self.gru = GRU(features + actions + 2, size, span, key=key)
 
-    def initial_state(self) -> Hidden:
-        return self.gru.initial_state()
-
     def step(self, state: Hidden, x: Experience) -> tuple[Hidden, Readout]:
         inputs = jnp.concatenate([x.features, x.last_action, x.last_reward, x.done])
         state = self.gru(state, inputs)
         return state, Readout(jnp.concatenate([state, inputs]), 0.0)
 
 
-class TrialMemory(Memory[Hidden]):
+class TrialMemory(eqx.Module):
     """A GRU on all of the experience, with two products.
 
     To adapt is to store "this action paid in that state", and to look it up when the state comes
@@ -87,9 +82,6 @@ class TrialMemory(Memory[Hidden]):
         self.query = xavier(rng, features + 1, queries)
         self.read = zeros(size, queries * outputs)
 
-    def initial_state(self) -> Hidden:
-        return self.gru.initial_state()
-
     def step(self, state: Hidden, x: Experience) -> tuple[Hidden, Readout]:
         inputs, one = jnp.concatenate(x), jnp.ones(1)
         place = jnp.concatenate([x.last_obs, one]) @ self.write_state
@@ -98,9 +90,6 @@ class TrialMemory(Memory[Hidden]):
         query = jnp.concatenate([x.features, one]) @ self.query
         recalled = jnp.sum((state @ self.read).reshape(-1, len(query)) * query[None], axis=1)
         return state, Readout(jnp.concatenate([state, inputs]), recalled)
-
-
-# RL²'s actor: its memory runs through the episodes of a trial.
 
 
 class History(NamedTuple):
@@ -132,7 +121,7 @@ class Carry(NamedTuple):
 
 
 class TrialActor(eqx.Module):
-    """Past the trained trial, each episode begins as the last trained one did.
+    """Beyond the trained trial, each episode restarts from the memory of the last trained one.
 
     The network has never seen a longer trial or a longer episode, and loses control in either. So
     once an episode has run past the trained horizon, the actor starts the next one by itself.
@@ -160,9 +149,9 @@ class TrialActor(eqx.Module):
         key: PRNGKeyArray,
         taken: Shaped[Array, " action"] | None = None,
     ) -> tuple[Action, Carry, Extras]:
-        """`taken` is a recorded action, to remember in place of its own."""
+        """`taken` is a recorded action, which the memory gets in place of the chosen one."""
         now, episode_start = memory
-        has_acted = now.step > 0  # until then the state holds the last reward itself
+        has_acted = now.step > 0  # before that, an adapted state holds its own last reward
         if not self.policy.hides_reward:
             now = now._replace(reward=jnp.where(has_acted, percept.reward[None], now.reward))
         first = percept.first | (now.step > self.horizon)

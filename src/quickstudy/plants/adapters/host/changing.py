@@ -40,7 +40,7 @@ def find_live_routes(family: BlueprintFamily, examples: list[Task], option: str)
         routes = _places(family, key, first, second) if isinstance(route, Argument) else (route,)
         live = {**family.blueprint.live, key: routes}
         family.blueprint = dataclasses.replace(family.blueprint, live=live)
-        is_start = isinstance(route, ResetOption) or getattr(route, "goes_on", False)
+        is_start = isinstance(route, ResetOption) or getattr(route, "reset_modifies", False)
         if is_start or not (routes and _acts_as_if_built_so(family, first, second, route)):
             raise InputError(
                 f"{key} cannot change in mid-episode, as {option} asks: setting it in a running "
@@ -84,7 +84,9 @@ def _acts_as_if_built_so(family: BlueprintFamily, first: Task, second: Task, rou
         built = episode(second, second)
         effect = distance(built, episode(first, first))
         if distance(built, episode(second, second)).any() or not effect.any():
-            return not needs_constructor(route)  # episodes cannot tell, so the route has to
+            return not needs_constructor(
+                route
+            )  # the episodes are noisy or equal, so judge by route
         with suppress(Exception):
             error = distance(built, episode(first, second))
             return bool((error <= _TOLERANCE * effect + 1e-6 * np.abs(built).max(axis=0)).all())
