@@ -124,9 +124,9 @@ def _import_file(path: Path, location: str) -> ModuleType:
     return sys.modules[name]
 
 
-def is_users_file(file: str) -> bool:
+def is_users_file(file: str | None) -> bool:
     """Whether a module's file is neither Python's, nor an installed package's, nor ours."""
-    path = Path(file).absolute()
+    path = Path(file or "").absolute()  # a namespace package has none
     is_installed = {"site-packages", "dist-packages"} & set(path.parts)
     return bool(file) and not is_installed and not any(map(path.is_relative_to, _LIBRARIES))
 
