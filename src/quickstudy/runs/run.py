@@ -71,7 +71,7 @@ class Run:
 
     def simulator_changed(self, folder: RunFolder) -> bool:
         def again() -> Fingerprint:
-            return fingerprint_of(self.family, self.config.layout)
+            return _fingerprint(self.family, self.config.layout)
 
         departs = self.fingerprint and self.fingerprint.departs_from(folder.path, again)
         if departs is None:  # no fingerprint: compare the class names, as the file may have moved
@@ -228,7 +228,7 @@ def prepare_run(
         ),
     )
     is_kept = folder is not None and plan.replay_bytes > 0
-    fingerprint = fingerprint_of(family, config.layout) if is_kept else None
+    fingerprint = _fingerprint(family, config.layout) if is_kept else None
     if resumes:
         return Run(algorithm, family, config, folder, None, fingerprint)
     between_validations = plan.rows * (config.run.validate_every or 0)
@@ -274,7 +274,7 @@ def prepare_to_resume(
     return dataclasses.replace(run, config=config)
 
 
-def fingerprint_of(family: Family, layout: Layout) -> Fingerprint:
+def _fingerprint(family: Family, layout: Layout) -> Fingerprint:
     """Of the unwrapped simulator. The wrappers' options are compared with the other settings."""
     return layout.probed(Fingerprint.of, family.plain)
 

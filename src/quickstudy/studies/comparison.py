@@ -15,6 +15,7 @@ from quickstudy.core import activity
 from quickstudy.core.errors import InputError
 from quickstudy.core.family import Family
 from quickstudy.core.files import read_text, write_atomically
+from quickstudy.plants.checks.fingerprint import Fingerprint
 from quickstudy.proof.baselines.baseline import Baseline
 from quickstudy.proof.baselines.tuning import Tuned, tune
 from quickstudy.proof.baselines.vetting import try_baseline
@@ -31,7 +32,7 @@ from quickstudy.proof.limits import EpisodeCounts
 from quickstudy.proof.scores import Role
 from quickstudy.runs.agent import Agent, load
 from quickstudy.runs.loop import Callback
-from quickstudy.runs.run import Run, fingerprint_of, prepare_run
+from quickstudy.runs.run import Run, prepare_run
 from quickstudy.runs.storage.config import Budget, Config, Progress, recipe_to_json
 from quickstudy.runs.storage.folder import COMPARISON_FILE, RunFolder
 from quickstudy.runs.timetable import Timetable
@@ -112,15 +113,20 @@ def prepare(
     steps: int,
     seeds: range | None = None,
     hides_reward: bool = False,
+    probe: Callable[[Family], Fingerprint] = Fingerprint.of,
 ) -> list[Learner]:
-    """A run for each entrant and seed, in NAME/seed-N. Without `seeds` it is one run, in NAME."""
+    """A run for each entrant and seed, in NAME/seed-N. Without `seeds` it is one run, in NAME.
+
+    `probe` fingerprints the simulator, and may check it on the same episodes.
+    """
     learners: list[Learner] = []
     for name, role, settings, family, anneals in entrants:
         # The entrants share one simulator, so only the first checks and fingerprints it.
         first = learners[0].run if learners else None
         run = prepare_run(settings._replace(budget=Budget(steps=steps)), family, None, tried=first)
         with activity.doing(f"trying {family.name} out"):
-            fingerprint = first.fingerprint if first else fingerprint_of(family, run.config.layout)
+            layout = run.config.layout
+            fingerprint = first.fingerprint if first else layout.probed(probe, family.plain)
         spec = replace(run.config.spec, hides_reward=hides_reward or run.config.spec.hides_reward)
         for seed in seeds or [settings.run.seed]:
             config = replace(run.config, spec=spec, run=replace(run.config.run, seed=seed))

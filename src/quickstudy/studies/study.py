@@ -6,6 +6,7 @@ The command and `qs.study` both call `run_study`. "The proof" is everything afte
 import math
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -170,11 +171,8 @@ def _learners(family: Family, request: StudyRequest, folder: RunFolder) -> list[
     entries = line_up("belief", family, oracle=_can_reveal(family))
     changes = {"belief": vars(request.belief) | vars(run)}
     entrants = entrants_of(entries, changes, family, request.layout, Inputs(), folder)
-    learners = prepare(entrants, folder, _UNLIMITED, hides_reward=hides_reward)
-    with activity.doing(f"trying {family.name} out"):
-        hides_unasked = hides_reward and not family.recipe.hide_reward
-        learners[0].run.config.layout.probed(require_fair, family.plain, hides_unasked)
-    return learners
+    probe = partial(require_fair, needs_no_reward=hides_reward and not family.recipe.hide_reward)
+    return prepare(entrants, folder, _UNLIMITED, hides_reward=hides_reward, probe=probe)
 
 
 def _train(
