@@ -7,18 +7,22 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
+from quickstudy.proof.comparison_results import LARGEST_NUMBER
 from quickstudy.report.markup import Parts, counted, figure, grid, legend, note, tag
 from quickstudy.report.plot import BLUE, GREEN, GREY, ORANGE, Plot, round_ticks, series_colour
 from quickstudy.runs.storage.config import Config
 from quickstudy.runs.storage.folder import RunFolder
 
-# A run's `metrics.jsonl`, as far as it can be read.
+_FEW_ITERATIONS, _NOTABLE_RISE = 8, 0.05  # the rise is a share of the whole curve's range
+_MOST_POINTS, _MOST_AGENTS = 250, 8
+_X_TITLES = {"env_steps": "environment steps", "iteration": "iteration"}
 
-_LARGEST = 1e100  # so that no sum or range overflows
-_FEW_ITERATIONS, _NOTABLE_RISE = 8, 0.05  # the second is a share of the whole curve's range
+Line = tuple[str, str, str]  # a metric, its name in the legend, and its colour
 
 
 class History(NamedTuple):
+    """A run's `metrics.jsonl`, as far as it can be read."""
+
     lines: list[dict[str, float]]
     unreadable: int  # lines that were left out
 
@@ -70,7 +74,7 @@ def read_history(folder: RunFolder) -> History:
 
 
 def is_drawable(value: Any) -> bool:
-    return isinstance(value, int | float) and abs(value) < _LARGEST
+    return isinstance(value, int | float) and abs(value) < LARGEST_NUMBER
 
 
 def _numbers(text: bytes) -> dict[str, float]:
@@ -80,19 +84,10 @@ def _numbers(text: bytes) -> dict[str, float]:
         return {}
 
 
-# How training went: the learning curves, and where the time was spent.
-
-_MOST_POINTS = 250
-_MOST_AGENTS = 8
-_X_TITLES = {"env_steps": "environment steps", "iteration": "iteration"}
-
-Line = tuple[str, str, str]  # a metric, its name in the legend, and its colour
-
-
 def learning_curves(config: Config, history: History) -> Parts:
     if not history.lines:
         return [note(_why_empty(config))]
-    # Cloning learns from a file, so its steps only count the episodes that scored it.
+    # Behaviour cloning takes environment steps only to score, so plot it against iterations.
     against = "iteration" if history.has("loss") else "env_steps"
     figures = [
         _chart(title, y_title, drawn, history, against)
@@ -113,7 +108,7 @@ def learning_side_by_side(
     plot, names = Plot(_X_TITLES["env_steps"], "return"), {}
     for name, histories in groups.items():
         for history in (each for each in histories if each.has("return")):
-            x, y, _, _ = _pooled(*history.series("return"))
+            x, y, _, _ = _binned(*history.series("return"))
             plot.line(x, y, colours[name], 1.5)
             names[name] = colours[name]
     if not names:
@@ -160,7 +155,7 @@ def _why_empty(config: Config) -> str:
 
 
 def _charts(config: Config, history: History) -> Iterable[tuple[str, str, list[Line]]]:
-    # Told by what the run recorded, since a report never imports a user's class.
+    # The charts follow from the recorded metrics, since a report never imports a user's class.
     if "num_skills" in config.options and history.has("distance") and history.has("bonus"):
         yield "How far the skills go", "distance", [("distance", "training", BLUE)]
         yield "How distinct they are (0 is the most)", "bonus", [("bonus", "training", BLUE)]
@@ -194,7 +189,7 @@ def _chart(title: str, y_title: str, lines: list[Line], history: History, agains
     plot, caption = Plot(_X_TITLES[against], y_title, x_ticks=counts), ""
     for metric, _, colour in lines:
         every_x, every_y = history.series(metric, against)
-        x, y, low, high = _pooled(every_x, every_y)
+        x, y, low, high = _binned(every_x, every_y)
         if len(x) < len(every_x):
             plot.band(x, low, high, colour)
             caption = "Lines are means of neighbouring iterations. Bands reach their extremes."
@@ -205,8 +200,8 @@ def _chart(title: str, y_title: str, lines: list[Line], history: History, agains
     return figure(title, plot.svg(), legend(line[1:] for line in lines), caption=caption)
 
 
-def _pooled(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The mean x, and the mean, least and greatest y, of at most so many runs of points."""
+def _binned(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The mean x, and the mean, least and greatest y, of groups of neighbouring points."""
     starts = np.linspace(0, len(x), min(len(x), _MOST_POINTS), endpoint=False).astype(int)
     sizes = np.diff(starts, append=len(x))
     means = (np.add.reduceat(each, starts) / sizes for each in (x, y))

@@ -55,16 +55,16 @@ class Run:
     family: Family
     config: Config
     folder: RunFolder | None
-    start: StartingPoint | None  # None goes on from what the folder holds
-    fingerprint: Fingerprint | None = None  # of the simulator, if old steps may be learned from
+    start: StartingPoint | None  # None resumes from the folder
+    fingerprint: Fingerprint | None = None  # of the simulator, to detect an edit on resuming
 
     def train(self, callback: Callback | None, timetable: Timetable) -> tuple[Agent, Progress]:
-        """The agent that validated best, and how far training came."""
+        """Returns the agent that validated best, and the progress at the last iteration."""
         if self.start is None:
             assert self.folder is not None
             with self.folder.locked():
                 return self._resume(self.folder, callback, timetable)
-        timetable.draw_up(self.algorithm, self.config, self.family, Progress())
+        timetable.start(self.algorithm, self.config, self.family, Progress())
         with self.folder.created(self.config) if self.folder else contextlib.nullcontext():
             first = self._first_checkpoint(self.start)
             return self._loop(first, first, self.start.demonstrations, callback, timetable)
@@ -74,7 +74,7 @@ class Run:
             return fingerprint_of(self.family, self.config.layout)
 
         departs = self.fingerprint and self.fingerprint.departs_from(folder.path, again)
-        if departs is None:  # then only its name can tell, without that of its file
+        if departs is None:  # no fingerprint: compare the class names, as the file may have moved
             if self.fingerprint is not None:
                 warn(f"{folder.name} has no fingerprint, so an edited simulator would go unseen.")
             names = (folder.read_config().env_name, self.family.name)
@@ -82,7 +82,7 @@ class Run:
         return departs
 
     @property
-    def _plan(self) -> Plan:
+    def plan(self) -> Plan:
         return self.algorithm.plan(self.config.spec)
 
     def _resume(
@@ -91,7 +91,7 @@ class Run:
         config, recorded = self.config, folder.read_config()
         last, best, demonstrations = self._saved(folder)
         progress = last.progress
-        timetable.draw_up(self.algorithm, config, self.family, progress)
+        timetable.start(self.algorithm, config, self.family, progress)
         if config.budget.share_used(progress) >= 1:
             warn(
                 f"{folder.name} stopped early, as more training would not help."
@@ -125,8 +125,8 @@ class Run:
         if "last" in folder.checkpoint_names() or folder.has_metrics():
             template = self._first_checkpoint(StartingPoint()).state
             last, best = (folder.load(name, template) for name in ("last", "best"))
-            return last, best, folder.load_demonstrations() if self._plan.demonstrations else None
-        # It was killed as it began.
+            return last, best, folder.load_demonstrations() if self.plan.demonstrations else None
+        # The run was killed before its first checkpoint.
         require_wanted(self.config.algorithm, self.algorithm, self.family, self.config.inputs)
         start = read_inputs(self.algorithm, self.family, self.config.inputs)
         first = self._first_checkpoint(start)
@@ -154,8 +154,8 @@ class Run:
         trust.remember(trust.environment_code(config.recipe))
         if self.folder is not None and self.fingerprint is not None:
             self.fingerprint.save(self.folder.path)
-        with _goals_for(self._plan, self.family) as goals:
-            info = info_shapes(self.family, self._plan.info)
+        with _goals_for(self.plan, self.family) as goals:
+            info = info_shapes(self.family, self.plan.info)
             info |= {} if goals is None else {name: x.shape for name, x in goals.info.items()}
             with sampler_for(self.family, config.layout, info) as sampler:
                 given = (goals, demonstrations, self.folder, last, best, timetable)
@@ -166,11 +166,16 @@ class Run:
 
 
 def prepare_run(
-    settings: Settings, family: Family, folder: RunFolder | None, recorded: Spec | None = None
+    settings: Settings,
+    family: Family,
+    folder: RunFolder | None,
+    recorded: Spec | None = None,
+    tried: Run | None = None,
 ) -> Run:
     """Make every check that can be made before training, and resolve every default.
 
-    `recorded` is the spec of a run that resumes.
+    `recorded` is the spec of a run that resumes. `tried` is an earlier run on the same simulator,
+    whose checks of the simulator are then not repeated.
     """
     resumes = recorded is not None
     recipe_of(family)  # which refuses what is no task family
@@ -181,15 +186,15 @@ def prepare_run(
     set_up_jax()
     require_suitable(name, algorithm, family)
     family = family_for(algorithm, family)
-    recipe = recordable(recipe_of(family))
+    recipe = dataclasses.replace(recordable(recipe_of(family)), reveal_task=family.reveals_task)
     layout.require_available()
     without_effect: tuple[str, ...] = ()
     if not resumes:
-        without_effect = _try_out(family, layout)
+        without_effect = tried.config.without_effect if tried else _check_simulator(family, layout)
         require_wanted(name, algorithm, family, inputs)
 
     spec = dataclasses.replace(family.spec, hides_reward=recipe.hide_reward)
-    if recorded is not None:  # its networks were made for these
+    if recorded is not None:  # the stored networks' shapes depend on these fields
         hides_reward = recorded.hides_reward or recipe.hide_reward
         spec = dataclasses.replace(spec, task=recorded.task, hides_reward=hides_reward)
     elif capabilities_of(type(algorithm)).reads_tasks:
@@ -241,7 +246,7 @@ def prepare_run(
 def prepare_to_resume(
     folder: RunFolder, family: Family, algorithm: Any, budget: Budget, layout: Layout
 ) -> Run:
-    """With the recorded settings, apart from these. `algorithm` is None for a built-in one."""
+    """The recorded run, with this budget and layout. `algorithm` is None for a built-in one."""
     recorded = folder.read_config()
     if recorded.adaptation is not None:
         raise InputError(
@@ -270,12 +275,12 @@ def prepare_to_resume(
 
 
 def fingerprint_of(family: Family, layout: Layout) -> Fingerprint:
-    """Of the simulator itself. The options around it are among a run's settings."""
+    """Of the unwrapped simulator. The wrappers' options are compared with the other settings."""
     return layout.probed(Fingerprint.of, family.plain)
 
 
-def _try_out(family: Family, layout: Layout) -> tuple[str, ...]:
-    """It gives the keys that had no effect, so that no result claims to cover them."""
+def _check_simulator(family: Family, layout: Layout) -> tuple[str, ...]:
+    """Returns the keys that had no effect, so that no result claims to cover them."""
     if layout.conflicts:
         warn(TIMEOUT_CONFLICT)
     with activity.doing(f"trying {family.name} out"):

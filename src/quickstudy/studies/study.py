@@ -1,56 +1,63 @@
-"""Check, train, prove, report and export. The command and `qs.study` both come here."""
+"""A study from start to end: check, train, score, export and write the report.
 
-import dataclasses
+The command and `qs.study` both call `run_study`. "The proof" is everything after training.
+"""
+
+import math
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, cast
+
+import numpy as np
 
 from quickstudy.belief.algorithm import Belief
 from quickstudy.core import activity
 from quickstudy.core.activity import Interrupts
 from quickstudy.core.errors import InputError, warn
 from quickstudy.core.family import Family, as_family
+from quickstudy.core.machine import usable_cores
 from quickstudy.core.options import checked_value
 from quickstudy.core.protocols import TaskFamily
 from quickstudy.learning.registry import make_algorithm
 from quickstudy.plants.checks.fairness import require_fair
 from quickstudy.plants.checks.refusals import require_suitable
 from quickstudy.plants.recipe import recipe_of
+from quickstudy.plants.transforms.revealed import revealed
 from quickstudy.proof.baselines.baseline import Baseline, Given, baselines_of
-from quickstudy.proof.baselines.tuning import Tuned
-from quickstudy.proof.baselines.vetting import try_baseline
-from quickstudy.proof.comparison_results import Comparison
-from quickstudy.proof.held_out import EvalOptions, TestSplit, require_room_to_score
-from quickstudy.proof.limits import Limits
+from quickstudy.proof.baselines.tuning import POOL_TASKS, Tuned
+from quickstudy.proof.comparison_results import Comparison, write_comparison
+from quickstudy.proof.held_out import EvalOptions, TestSplit
 from quickstudy.report.page import write_page
 from quickstudy.report.study import study_page
+from quickstudy.runs.forecast import Forecast
 from quickstudy.runs.memory import require_iteration_within_budget
-from quickstudy.runs.run import Run, prepare_run
-from quickstudy.runs.settings import Settings
-from quickstudy.runs.storage.config import Budget, Inputs
+from quickstudy.runs.storage.config import Budget, Inputs, RunOptions
 from quickstudy.runs.storage.folder import STUDY_FILE, RunFolder, default_folder
-from quickstudy.sampling import process
-from quickstudy.sampling.layout import Layout, can_use_workers
-from quickstudy.sampling.request import numpy_rng, run_key
-from quickstudy.studies.clock import Clock
-from quickstudy.studies.comparison import require_own_names, write_comparison
-from quickstudy.studies.jobs import Tuning, learners
-from quickstudy.studies.lockstep import Job, in_lockstep
-from quickstudy.studies.measuring import measure
+from quickstudy.runs.timetable import Deadline
+from quickstudy.sampling.layout import Layout
+from quickstudy.studies.comparison import Learner, check_before_training, prepare
+from quickstudy.studies.entrants import entrants_of, line_up
+from quickstudy.studies.files import (
+    REPORT_FILE,
+    finish_replacing,
+    read_seconds,
+    staged,
+    write_seconds,
+)
+from quickstudy.studies.lockstep import Job, Pace, Tuning, in_lockstep
+from quickstudy.studies.measuring import TASKS, ProofCost, measure
 from quickstudy.studies.names import column_names
-from quickstudy.studies.results import REPORT_FILE, finish_replacing, staged
 
 MINUTES = 5
-_NEVER = 10**12
+_UNLIMITED = 10**12
+_TIMING_SECONDS = 0.5
 
 
-class Brief(NamedTuple):
-    """What a study is asked for."""
-
+class StudyRequest(NamedTuple):
     belief: Belief
     budget: Budget
     baselines: Sequence[Baseline]
-    scoring: EvalOptions
+    scoring: EvalOptions  # with each `--limit`, which proof/limits.py traces to the report
     layout: Layout
     observation_names: Sequence[str] | str | None
     action_names: Sequence[str] | str | None
@@ -80,9 +87,9 @@ def study(
     **options: Any,
 ) -> Comparison:
     """Train `Belief(**options)` and its controls, score them beside the baselines, and leave the
-    report, the exports and the runs in `out`. Called again, it goes on from where it stopped."""
+    report, the exports and the runs in `out`. A second call resumes the study in `out`."""
     recipe, limits = recipe_of(tasks), cast(Any, limit)
-    brief = Brief(
+    request = StudyRequest(
         belief_with(options),
         Budget(steps=steps, minutes=minutes),
         baselines_of(baseline, baseline_arg),
@@ -93,7 +100,7 @@ def study(
         checked_value("give_reward", give_reward, bool),
     )
     folder = RunFolder(out or default_folder("study", recipe.label))
-    return run_study(as_family(tasks), brief, folder)
+    return run_study(as_family(tasks), request, folder)
 
 
 def belief_with(options: Mapping[str, Any]) -> Any:
@@ -102,91 +109,118 @@ def belief_with(options: Mapping[str, Any]) -> Any:
     return make_algorithm(Belief, options)
 
 
-def run_study(family: Family, brief: Brief, folder: RunFolder) -> Comparison:
-    minutes = brief.budget.minutes if brief.budget else MINUTES
-    with brief.layout.patience(minutes):
-        return _study(family, brief, folder, minutes)
+def run_study(family: Family, request: StudyRequest, folder: RunFolder) -> Comparison:
+    minutes = request.budget.minutes if request.budget else MINUTES
+    with request.layout.patience(minutes):
+        return _study(family, request, folder, Deadline(minutes, activity.command_started()))
 
 
-def _study(family: Family, brief: Brief, folder: RunFolder, minutes: float | None) -> Comparison:
-    started, layout, scoring = activity.command_started(), brief.layout, brief.scoring
+def _study(family: Family, request: StudyRequest, folder: RunFolder, whole: Deadline) -> Comparison:
+    """`whole` has all the minutes, whatever earlier commands have used of them."""
+    belief, layout, baselines = request.belief, request.layout, request.baselines
     if not (folder.path / STUDY_FILE).exists():
         folder.require_unused()
-    require_own_names(brief.baselines, ("belief", "blind", "oracle"))
-    require_suitable("belief", brief.belief, family)
-    require_iteration_within_budget(brief.belief.plan(family.spec), family, brief.budget, layout)
-    clock = Clock(minutes, started, family, layout, brief.belief, brief.baselines)
-    run = _prepared(family, brief, folder)
-    trained = learners(run, folder)
-    names = column_names(family, brief.observation_names, brief.action_names)
-    _require_scorable(family, brief)
-    actions = {x.name: try_baseline(x, family, layout).tobytes() for x in brief.baselines}
-    clock.require_enough()
+    require_suitable("belief", belief, family)
+    require_iteration_within_budget(belief.plan(family.spec), family, request.budget, layout)
+    cost = ProofCost(len(baselines))
+    if whole.minutes < math.inf:
+        cost = ProofCost.of(Forecast(belief, family, layout, _TIMING_SECONDS), len(baselines))
+    _require_time(cost, whole)
+    learners = _learners(family, request, folder)
+    names = column_names(family, request.observation_names, request.action_names)
+    actions = check_before_training(learners, baselines, family, request.scoring, layout)
+    _require_time(cost, whole)  # again, since the checks can take long on a slow simulator
 
     with Interrupts(), folder.locked():
-        clock.start(folder)
+        # An interrupted proof starts over, so a repeated command needs time for all of it.
+        least = min(1.5 * cost.reserve(whole.minutes), whole.left)
+        deadline = Deadline(whole.minutes, whole.started, read_seconds(folder), least)
+        write_seconds(folder, deadline.spent)
         finish_replacing(folder)
-        tunings = [
-            Tuning(each, family, layout, folder.path, clock.tuning_ends, actions[each.name])
-            for each in brief.baselines
-            if each.tuned
-        ]
-        jobs: list[Job] = [*trained, *tunings]
-        in_processes = layout.workers != 0 and can_use_workers(family) and _can_be_sent(jobs)
-        found = in_lockstep(jobs, brief.budget.steps, clock, in_processes)
-        tuned = [
-            found[x.name]._replace(baseline=x) if x.tuned else Tuned(x, dict(x.arguments), 0)
-            for x in brief.baselines
-        ]
+        tuned = _train(learners, actions, request, folder, deadline, cost)
         with staged(folder) as results:
-            result, findings = measure(trained, tuned, scoring, layout, names, results, clock)
+            given = (request.scoring, layout, names, results, deadline, cost)
+            result, findings = measure(learners, tuned, *given)
             write_comparison(results, result)
             findings.write(results)
             write_page(results.path / REPORT_FILE, study_page(folder, results))
     return result
 
 
-def _prepared(family: Family, brief: Brief, folder: RunFolder) -> Run:
-    """belief's run. The family is unchanged, so a baseline that takes the reward gets it."""
-    # The deployed networks are averages, so the last is as good as a validated one.
-    values = {"seed": brief.scoring.seed, "validate_every": _NEVER, "steps": _NEVER}
-    settings = Settings.of(brief.belief, brief.layout.settings() | values, Inputs(), None)
-    run, hides = prepare_run(settings, family, None), _hides_reward(family, brief, folder)
-    config = run.config
+def _require_time(cost: ProofCost, deadline: Deadline) -> None:
+    """Refuse minutes that cannot hold each job's first iteration and the smallest proof."""
+    if (forecast := cost.forecast) is None:
+        return
+    jobs = 3 + cost.baselines
+    simulator = jobs * (forecast.opening() + forecast.sampling(warm_up=True))
+    simulator += cost.seconds(TASKS[-1]) - cost.fixed
+    updates = jobs * forecast.update(warm_up=True) / min(usable_cores(), jobs)
+    # A study whose time would go mostly on compiling is not refused, but may overrun.
+    if simulator + updates > cost.fixed and not deadline.fits(simulator, updates + cost.fixed):
+        text = f"{forecast.in_words(warm_up=True)} With the controls and the proof"
+        raise deadline.refusal(simulator, updates + cost.fixed, text)
+
+
+def _learners(family: Family, request: StudyRequest, folder: RunFolder) -> list[Learner]:
+    """belief and its controls. Only their spec hides the reward, so a baseline still gets it."""
+    hides_reward = _hides_reward(family, request, folder)
+    # belief deploys averaged weights, so its last checkpoint is as good as a validated one.
+    run = RunOptions(request.scoring.seed, validate_every=_UNLIMITED)
+    run = run.resolved(request.belief.plan(family.spec), family.spec.horizon)
+    entries = line_up("belief", family, oracle=_can_reveal(family))
+    changes = {"belief": vars(request.belief) | vars(run)}
+    entrants = entrants_of(entries, changes, family, request.layout, Inputs(), folder)
+    learners = prepare(entrants, folder, _UNLIMITED, hides_reward=hides_reward)
     with activity.doing(f"trying {family.name} out"):
-        needs_no_reward = hides and not family.recipe.hide_reward
-        fingerprint = config.layout.probed(require_fair, family.plain, needs_no_reward)
-    config = dataclasses.replace(config, spec=dataclasses.replace(config.spec, hides_reward=hides))
-    return dataclasses.replace(run, config=config, fingerprint=fingerprint)
+        hides_unasked = hides_reward and not family.recipe.hide_reward
+        learners[0].run.config.layout.probed(require_fair, family.plain, hides_unasked)
+    return learners
 
 
-def _hides_reward(family: Family, brief: Brief, folder: RunFolder) -> bool:
-    if brief.give_reward and family.recipe.hide_reward:
+def _train(
+    learners: Sequence[Learner],
+    actions: Mapping[str, np.ndarray],
+    request: StudyRequest,
+    folder: RunFolder,
+    deadline: Deadline,
+    cost: ProofCost,
+) -> list[Tuned]:
+    """Train the learners, and meanwhile tune the baselines."""
+    ends = deadline.end - min(cost.reserve(deadline.minutes), 60 * deadline.minutes / 2)
+    # After its last generation, a tuning plays its best gains on the whole pool of tasks. Training
+    # ends earlier by that much, and the tuning is stopped a third of the way into the proof's time.
+    given = (learners[0].run.family, request.layout, folder.path, (2 * ends + deadline.latest) / 3)
+    tunings = [Tuning(x, *given, actions[x.name].tobytes()) for x in request.baselines if x.tuned]
+    ends -= bool(tunings) * POOL_TASKS * cost.episode
+    jobs: list[Job] = [*learners, *tunings]
+    steps = request.budget.steps or math.inf
+    pace = Pace(jobs, steps, ends, cost.fixed, lambda: write_seconds(folder, deadline.used()))
+    found = in_lockstep(jobs, pace, request.layout)
+    write_seconds(folder, deadline.used(ran_out=pace.steps["belief"] < steps))
+    return [
+        found[x.name]._replace(baseline=x) if x.tuned else Tuned(x, dict(x.arguments), 0)
+        for x in request.baselines
+    ]
+
+
+def _can_reveal(family: Family) -> bool:
+    try:
+        revealed(family)
+    except InputError as reason:
+        warn(f"There is no oracle: {str(reason).partition(' Leave out')[0]}")
+        return False
+    return True
+
+
+def _hides_reward(family: Family, request: StudyRequest, folder: RunFolder) -> bool:
+    if request.give_reward and family.recipe.hide_reward:
         raise InputError("--give-reward and --hide-reward contradict each other. Drop one.")
     earlier = RunFolder(folder.path / "belief")
-    if brief.give_reward or family.recipe.hide_reward or not earlier.holds_run():
-        return not brief.give_reward
+    if request.give_reward or family.recipe.hide_reward or not earlier.holds_run():
+        return not request.give_reward
     if not (hides := earlier.read_config().spec.hides_reward):
         warn(
             f"{folder.name}'s controller was trained with the reward, and goes on so, as with "
             "--give-reward. For one that does without it, give a new folder with --out."
         )
     return hides
-
-
-def _require_scorable(family: Family, brief: Brief) -> None:
-    """Now, and not once all the training is done."""
-    scoring, spec = brief.scoring, family.spec
-    family.sample(numpy_rng(run_key(0, "evaluate")), 1, scoring.split or "test")
-    require_room_to_score(
-        brief.belief.plan(spec), spec, scoring.tasks or 1, scoring.episodes or 1, 1
-    )
-    Limits(scoring.limit, family)
-
-
-def _can_be_sent(jobs: Sequence[Job]) -> bool:
-    try:
-        process.pack(jobs)
-    except InputError:
-        return False
-    return True
