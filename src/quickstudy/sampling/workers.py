@@ -15,8 +15,7 @@ from quickstudy.core.errors import InputError, RunError
 from quickstudy.core.randomness import seed_globals
 from quickstudy.core.tasks import describe_task
 from quickstudy.sampling.bank import Bank, BankSettings, Job, copy_records, record_dtype
-from quickstudy.sampling.process import Child, WorkerLost, pack
-from quickstudy.sampling.process import new_shared_file as new_shared_file
+from quickstudy.sampling.process import Child, WorkerLost, new_shared_file, pack
 
 _MOST_PINNED_CORES = 4
 

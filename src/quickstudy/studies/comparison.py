@@ -15,6 +15,7 @@ from quickstudy.core import activity
 from quickstudy.core.errors import InputError
 from quickstudy.core.family import Family
 from quickstudy.core.files import read_text, write_atomically
+from quickstudy.plants.checks.fingerprint import Fingerprint
 from quickstudy.proof.baselines.baseline import Baseline
 from quickstudy.proof.baselines.tuning import Tuned, tune
 from quickstudy.proof.baselines.vetting import try_baseline
@@ -112,6 +113,7 @@ def prepare(
     steps: int,
     seeds: range | None = None,
     hides_reward: bool = False,
+    probe: Callable[[Family, Layout], Fingerprint] = fingerprint_of,
 ) -> list[Learner]:
     """A run for each entrant and seed, in NAME/seed-N. Without `seeds` it is one run, in NAME."""
     learners: list[Learner] = []
@@ -120,7 +122,7 @@ def prepare(
         first = learners[0].run if learners else None
         run = prepare_run(settings._replace(budget=Budget(steps=steps)), family, None, tried=first)
         with activity.doing(f"trying {family.name} out"):
-            fingerprint = first.fingerprint if first else fingerprint_of(family, run.config.layout)
+            fingerprint = first.fingerprint if first else probe(family, run.config.layout)
         spec = replace(run.config.spec, hides_reward=hides_reward or run.config.spec.hides_reward)
         for seed in seeds or [settings.run.seed]:
             config = replace(run.config, spec=spec, run=replace(run.config.run, seed=seed))

@@ -7,7 +7,6 @@ every other job gets as many steps, so that the comparison is fair. Jobs save in
 import hashlib
 import json
 import math
-import os
 import pickle
 import time
 from collections.abc import Callable, Sequence
@@ -30,7 +29,6 @@ from quickstudy.runs.storage.config import Budget
 from quickstudy.sampling import process
 from quickstudy.sampling.jax_setup import compile_seconds, set_up_jax
 from quickstudy.sampling.layout import Layout
-from quickstudy.sampling.workers import new_shared_file
 from quickstudy.studies.comparison import Learner
 
 _LEADER_SHARE = 0.4  # belief's share of the training time, if the jobs take turns
@@ -153,25 +151,22 @@ def _side_by_side(jobs: Sequence[Job], pace: Pace) -> dict[str, Any]:
     results: dict[str, Any] = {}
     waiting: dict[str, Status] = {}
     with ExitStack() as stack:
-        children, pages = {}, {}
+        children = {}
         for job in jobs:
-            stack.callback(os.close, file := new_shared_file())
-            os.ftruncate(file, watchdog.PAGE_BYTES)
-            arguments, pages[job.name] = (job, file, watchdog.patience.get()), watchdog.Page(file)
-            children[job.name] = process.Child(_child, *arguments, shared_files=(file,))
+            children[job.name] = process.Child(_child, job, watchdog.patience.get())
             stack.callback(children[job.name].stop)
         for child in children.values():  # so that they all save at once
             stack.callback(child.ask_to_stop)
         while running := {children[x.name].connection: x for x in jobs if x.name not in results}:
-            for page in pages.values():
-                if hang := page.hang():
+            for child in children.values():
+                if hang := child.page.hang():
                     raise RunError(hang)
             for job in [running[each] for each in wait(list(running), timeout=0.5)]:  # type: ignore[index]
                 try:
                     message = children[job.name].receive()
                 except process.WorkerLost as lost:
                     raise RunError(
-                        pages[job.name].crash(str(lost))
+                        children[job.name].page.crash(str(lost))
                         or f"The process of {job.name} {lost}. Repeat the command to go on, or "
                         "give --workers 0 to debug it in this process."
                     ) from None
@@ -187,13 +182,12 @@ def _side_by_side(jobs: Sequence[Job], pace: Pace) -> dict[str, Any]:
     return results
 
 
-def _child(connection: Connection, job: Job, page_file: int, patience: watchdog.Patience) -> None:
+def _child(connection: Connection, job: Job, patience: watchdog.Patience) -> None:
     def ask(status: Status) -> bool:
         connection.send(status)
         return connection.recv()
 
     set_up_jax()
-    watchdog.use_page(watchdog.Page(page_file))
     watchdog.patience.set(patience)
     with suppress(KeyboardInterrupt):
         try:

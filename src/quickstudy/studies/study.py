@@ -20,6 +20,7 @@ from quickstudy.core.options import checked_value
 from quickstudy.core.protocols import TaskFamily
 from quickstudy.learning.registry import make_algorithm
 from quickstudy.plants.checks.fairness import require_fair
+from quickstudy.plants.checks.fingerprint import Fingerprint
 from quickstudy.plants.checks.refusals import require_suitable
 from quickstudy.plants.recipe import recipe_of
 from quickstudy.plants.transforms.revealed import revealed
@@ -170,11 +171,12 @@ def _learners(family: Family, request: StudyRequest, folder: RunFolder) -> list[
     entries = line_up("belief", family, oracle=_can_reveal(family))
     changes = {"belief": vars(request.belief) | vars(run)}
     entrants = entrants_of(entries, changes, family, request.layout, Inputs(), folder)
-    learners = prepare(entrants, folder, _UNLIMITED, hides_reward=hides_reward)
-    with activity.doing(f"trying {family.name} out"):
-        hides_unasked = hides_reward and not family.recipe.hide_reward
-        learners[0].run.config.layout.probed(require_fair, family.plain, hides_unasked)
-    return learners
+    hides_unasked = hides_reward and not family.recipe.hide_reward
+
+    def probe(family: Family, layout: Layout) -> Fingerprint:
+        return layout.probed(require_fair, family.plain, hides_unasked)
+
+    return prepare(entrants, folder, _UNLIMITED, hides_reward=hides_reward, probe=probe)
 
 
 def _train(
