@@ -73,15 +73,10 @@ class EpisodeCounts:
         return self._family.spaces[1].legal(rollout.action)
 
 
-def on_end(family: Family) -> str | None:
-    """A user's own family may have no recipe."""
-    return family.recipe.on_end if hasattr(family, "recipe") else None
-
-
 def fails(
     ends: np.ndarray, family: Family, rollout: Rollout, rows: np.ndarray, horizon: int
 ) -> np.ndarray:
     """Whether each episode hits one of `ends` early and without success, [tasks, slots]."""
-    if on_end(family) in ("success", "natural"):
+    if family.recipe.on_end in ("success", "natural"):
         return np.zeros(rows.shape[:2], bool)
     return (ends & rows & (rollout.success != 1)).any(axis=-1) & (rows.sum(axis=-1) < horizon)

@@ -13,7 +13,7 @@ from quickstudy.core.tasks import Task
 from quickstudy.core.types import Rollout
 from quickstudy.plants.checks.refusals import require_memory
 from quickstudy.plants.transforms.wrapped import Endless
-from quickstudy.proof.limits import fails, on_end
+from quickstudy.proof.limits import fails
 from quickstudy.proof.scores import NEGLIGIBLE, TENTHS, LongRun
 from quickstudy.runs.agent import Agent
 from quickstudy.runs.scoring import scoring_batch
@@ -77,7 +77,9 @@ def long_run(
     # Tell a time limit of the simulator's from trips: a limit ends all episodes at the same step.
     longest, reached = int(lengths.max()), lengths[lengths >= spec.horizon]
     is_limit = longest < steps and set(reached) == {longest} and len(reached) > len(lengths) / 2
-    if is_limit and (longest == spec.horizon or on_end(family) != "failure" or not any(tripped)):
+    if is_limit and (
+        longest == spec.horizon or family.recipe.on_end != "failure" or not any(tripped)
+    ):
         raise LongRunFailed(
             f"{family.name} cannot run on: it ends its episode by itself after {longest:,} steps. "
             + (_RAISE_LIMIT if family.has_lanes else _TRUNCATE)
@@ -102,7 +104,7 @@ def _per_step(rollout: Rollout, family: Family, steps: int) -> tuple[np.ndarray,
     step, lengths = np.arange(steps)[None], valid.sum(axis=1)
     tripped = fails(rollout.terminated, family, rollout, rollout.valid, steps)[:, 0]
     rewards = np.where(valid, reward, np.nan)
-    if on_end(family) == "failure":  # charge the worst reward for each step from a trip on
+    if family.recipe.on_end == "failure":  # charge the worst reward for each step from a trip on
         is_lost = tripped[:, None] & (step >= lengths[:, None] - 1)
         worst = reward.min(axis=1, where=~is_lost, initial=family.worst_reward())
         rewards = np.where(is_lost, worst[:, None], rewards)
