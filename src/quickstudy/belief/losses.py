@@ -1,8 +1,8 @@
 """`belief`'s losses.
 
-The policy's and the estimator's are each the sum of a dict of terms. To add a term, add an entry to
-`terms` in `policy_loss` or `estimator_loss`, and its weight to `tuning.Tuning`. A term reads one
-replayed step, a `trials.Steps`, which has the plant's raw `info` fields that `Plan.info` names.
+A new cost of the action is an entry in the `terms` of `policy_loss`. A new cost of what the plant
+did goes into the reward in `critic_loss`: in the policy's loss, replayed data has no gradient.
+A new term of the estimator goes into `_estimator_terms`. Weights are in `tuning.Tuning`.
 """
 
 import math

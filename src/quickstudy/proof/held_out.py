@@ -63,8 +63,8 @@ class EvalOptions:
     split: TestSplit | None = option(None, "which tasks (default: test, or an adapted run's own)")
     deterministic: bool = option(True, "score the likeliest actions, which an export takes")
     seed: int = option(0, "of the tasks and episodes", at_least=0)
-    # `add_proof_options` in cli/options.py adds the flags for these two.
-    limit: tuple[str, ...] = derived(())  # proof/limits.py says where these go
+    # `derived` gives these two no flag here, as `add_proof_options` in cli/options.py adds theirs.
+    limit: tuple[str, ...] = derived(())
     run_for: int | None = derived(None)
 
     def __post_init__(self) -> None:

@@ -1,9 +1,7 @@
 """Count the scored episodes that break a `--limit`, and those that end in failure.
 
-A limit's text travels in `held_out.EvalOptions.limit`, and `core/limits.py` parses it.
-`held_out.detailed_evaluation` passes each scored episode to `EpisodeCounts`, and stores the shares
-in `Stage.limits` and `Method.limits`. `verdict._breaches` vetoes on the first, and
-`wording._safety` and `report/study.py` show the second.
+`held_out.detailed_evaluation` passes each scored episode to `EpisodeCounts`. docs/architecture.md
+follows a limit from the flag to the report.
 """
 
 import math

@@ -58,7 +58,7 @@ class StudyRequest(NamedTuple):
     belief: Belief
     budget: Budget
     baselines: Sequence[Baseline]
-    scoring: EvalOptions  # with each `--limit`, which proof/limits.py traces to the report
+    scoring: EvalOptions  # it holds each `--limit`
     layout: Layout
     observation_names: Sequence[str] | str | None
     action_names: Sequence[str] | str | None
