@@ -22,8 +22,7 @@ INFLOW = "--vary inflow=uniform(0.4,0.6)"
 @pytest.fixture
 def run(cli):
     training = ("train maml", Path(f"{PLANTS}:Breaking"), INFLOW, SMALL_FLAGS)
-    assert cli(*training, "--iterations 1 --out run").status == 0
-    assert qs.load("run")._config.layout.workers == 0
+    assert cli(*training, "--iterations 1 --workers 0 --out run").status == 0
     Path("trigger").touch()
 
 
