@@ -46,7 +46,7 @@ def assert_refused(result, words):
         ("train maml navigation --meta-batch-size 100000 --fast-batch-size 100000", "memory"),
         ("train maml navigation --hidden-sizes 1000000 1000000", "memory"),
         ("train maml navigation --env-arg action=clip", "Did you mean actions"),
-        ("train maml navigation --env-arg actions=squash", "scale or clip"),
+        ("train maml navigation --env-arg actions=squash", "one of scale, clip"),
         ("train maml bandit --env-arg arms=0", "arms"),
         ("train maml navigation --config absent.toml", "no file"),
         ("train maml navigation --config typo.toml", "Did you mean --inner-lr"),
