@@ -45,7 +45,7 @@ def sensed(obs: Any, columns: Any, noise: Any, draws: Any) -> Any:
     if not isinstance(obs, np.ndarray):
         return obs.at[columns].add(draws * noise)
     obs = obs.copy()
-    obs[..., columns] += draws * noise
+    obs.T[columns] += (draws * noise).T  # NumPy indexes the first axis fastest
     return obs
 
 

@@ -25,7 +25,7 @@ class TransformedInstance:
         self._family, self._space = family, family.plain.spaces[0]
         self._rules: Rules = family.rules
         self._real = real = self._rules.imperfections
-        self._columns = list(real.columns if real else ())
+        self._columns = np.array(real.columns if real else (), int)
         self._sent = deque[Any]()
         self._stream = np.random.default_rng(0)
         self._task = self._conditions = task  # the conditions are those of the next step
@@ -41,7 +41,7 @@ class TransformedInstance:
         self._task = self._conditions = task
 
     def reset(self, seed: int | None) -> Any:
-        if seed is not None and self._columns:
+        if seed is not None and len(self._columns):
             self._stream = np.random.default_rng([seed, 1])  # apart from the simulator's own
         self._change(self._task)
         self._steps, self._shown = 0, None
@@ -76,7 +76,7 @@ class TransformedInstance:
             self._conditions, self._shown = conditions, None
 
     def _observed(self, obs: Any) -> Any:
-        if self._columns:
+        if len(self._columns):
             draws = self._stream.standard_normal(len(self._columns))
             flat = sensed(self._space.flatten(obs), self._columns, self._noise, draws)
             obs = unflattened(self._space, flat)
