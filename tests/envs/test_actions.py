@@ -16,6 +16,7 @@ from simulators import box
 
 import quickstudy as qs
 from quickstudy.plants.adapters.host import probes
+from quickstudy.plants.checks import findings
 from quickstudy.plants.checks.refusals import require_suitable
 from quickstudy.sampling.layout import Layout
 
@@ -81,6 +82,13 @@ def test_each_action_that_changes_nothing_is_named(env, options, dead):
     assert f"Moving {dead} changed no" in str(refusal.value)
     allowed = problems_of(qs.tasks(env, allow_no_effect=True, **options), HERE)
     assert dead in dict(allowed)["spaces"]
+
+
+def test_a_package_may_have_a_spare_action_but_not_only_dead_ones(monkeypatch):
+    monkeypatch.setattr(findings, "is_users_file", lambda file: False)
+    assert "Moving action[1] changed no" in str(problems_of(qs.tasks(OUTER), HERE))
+    with pytest.raises(qs.InputError, match="--allow-no-effect"):
+        problems_of(qs.tasks(plant(lambda a: 1.0)), HERE)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Try a task family out, and say what would spoil a run on it."""
 
+import inspect
 from functools import partial
 from itertools import count
 from typing import Any, Literal, NamedTuple
@@ -11,6 +12,7 @@ from quickstudy.core.errors import InputError, suggestion
 from quickstudy.core.family import Family
 from quickstudy.core.masks import require_no_stray_mask
 from quickstudy.core.tasks import task_id
+from quickstudy.core.user_code import is_users_file
 from quickstudy.plants.adapters.host.family import HostFamily
 from quickstudy.plants.adapters.host.instance import OWN_TASK
 from quickstudy.plants.checks.effects import Case, Effect, EffectTest, action_effects, key_groups
@@ -68,7 +70,9 @@ def try_out(family: Family, layout: Layout) -> Findings:
             f"Moving {errors.listed(dead)} changed no observation or reward of {family.name} in "
             "trial episodes. Check that step passes each action on to the plant."
         )
-        if False in tried.actions.values() and not is_allowed:
+        # A package's simulator may have a spare action, as FetchReach has, which no user can mend.
+        is_spare = len(dead) < len(tried.actions) and _is_from_a_package(plain)
+        if False in tried.actions.values() and not (is_allowed or is_spare):
             raise InputError(f"{problem} {_TOO_RARE}")
         problems.append(("spaces", problem))
 
@@ -91,6 +95,12 @@ def try_out(family: Family, layout: Layout) -> Findings:
     refusal = f"No key has an effect on {family.name}, so there is nothing to adapt to."
     refusal = " ".join([refusal, *reasons, _TOO_RARE]) + listed(parameters, "".join(inert[:1]))
     return Findings(problems, keys, refusal)
+
+
+def _is_from_a_package(family: Family) -> bool:
+    source = family.blueprint.build if isinstance(family, HostFamily) else None
+    module = inspect.getmodule(getattr(source, "creator", None))
+    return bool(file := getattr(module, "__file__", None)) and not is_users_file(file)
 
 
 def _try_host(family: HostFamily, layout: Layout) -> _Tried:
