@@ -28,6 +28,17 @@ _OWN = {
         {"power": "loguniform(1000,4000)", "loss": "uniform(4,12)"},
         {},
     ),
+    **{
+        name: (f"{HERE}/simulators.py:{simulator}", vary, {})
+        for name, simulator, vary in (
+            ("exchanger", "Exchanger", {"gain": "uniform(55,130)", "lag": "uniform(4,14)"}),
+            ("ph", "Neutralizer", {"acid": "uniform(0.3,0.7)", "buffer": "loguniform(0.02,0.12)"}),
+            ("drum", "Drum", {"area": "loguniform(0.5,2)", "outflow": "uniform(0.25,0.75)"}),
+            ("tanks", "FourTanks", {"split": "uniform(0.55,0.85)", "pump": "uniform(0.75,1.4)"}),
+            ("drone", "Drone", {"mass": "uniform(0.6,1.5)", "imbalance": "uniform(-0.1,0.1)"}),
+            ("stage", "Stage", {"angle": "uniform(-2.5,2.5)", "speed": "uniform(0.1,0.2)"}),
+        )
+    },
     "cheetah-vel": ("cheetah-vel", {}, {"env_args": {"max_speed": 3}, "horizon": 200}),
     "ant": (
         "Ant-v5",
@@ -53,4 +64,5 @@ def _as_in_its_script(plant: str) -> tuple[str, dict, dict]:
     )
     env_args = {key: parse_literal(value) for key, value in env_args.items()}
     horizon = {name[2:]: int(value) for name, value in flags if name == "--horizon"}
-    return env.replace("examples/", f"{EXAMPLES}/"), vary, horizon | {"env_args": env_args}
+    others = {"on_end": dict(flags).get("--on-end"), "env_args": env_args}
+    return env.replace("examples/", f"{EXAMPLES}/"), vary, horizon | others
