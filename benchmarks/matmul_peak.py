@@ -12,7 +12,8 @@ from common import REPOSITORY, print_header, print_row
 from jax.extend.core import jaxprs_in_params
 
 import quickstudy as qs
-from quickstudy.belief import algorithm
+from quickstudy.belief import critic_route
+from quickstudy.belief.settings import Settings
 from quickstudy.belief.trials import replayed
 from quickstudy.learning.features import ObservationLayout
 from quickstudy.learning.replay import Transitions
@@ -49,7 +50,7 @@ def sac_updates(width: int, rows: int):
 
 
 def belief_updates():
-    vary, options = {"payload": qs.uniform(1, 5)}, qs.Belief()
+    vary, options = {"payload": qs.uniform(1, 5)}, qs.Belief(route="critic")
     tasks = qs.tasks(f"{REPOSITORY}/examples/crane.py:Crane", vary=vary)
     key, shape = jax.random.key(0), (BLOCK, options.batch_size)
     spec = dataclasses.replace(tasks.spec, task=tasks.task_space())
@@ -59,7 +60,8 @@ def belief_updates():
     readers = (state.features, state.estimation.average, state.units)
     steps, rows = replayed(state.replay, 4096, rng, *readers, 0.95)
     samples = rng.integers(rows, size=shape), normal(*shape, 2, 1), normal(*shape, 1)
-    return partial(repeated, algorithm.update_sac, options), (state.sac, steps, samples, BLOCK)
+    settings = Settings(options.learning_rate, options.batch_size, options.smoothness, 0, 0)
+    return partial(repeated, critic_route.update_sac, settings), (state.sac, steps, samples, BLOCK)
 
 
 def seconds(function, arguments) -> float:

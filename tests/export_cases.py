@@ -75,6 +75,7 @@ CASES = {
     "rl2 sampled, discrete": Case("rl2", action=THREE, options=TRIAL, flags="--sample"),
     "rl2, the plain GRU": Case("rl2", options={**TRIAL, "memory": "gru"}),
     "belief": Case("belief", options=REPLAY),
+    "belief, critic": Case("belief", options={**REPLAY, "route": "critic"}),
     "belief, discrete, masks": Case("belief", MASKED, THREE, options=REPLAY),
     "belief, blind": Case("belief", options={**REPLAY, "knows": "nothing"}),
     "tesp": Case("tesp"),

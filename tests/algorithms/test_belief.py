@@ -15,16 +15,24 @@ from conditioned_plants import Doors, Slider, Tagged
 from helpers import REPOSITORY, assert_same, read_metrics
 
 import quickstudy as qs
+from quickstudy.belief import contest, model_route
 from quickstudy.belief.calibration import identifying_columns
 from quickstudy.belief.estimator import EvidenceMemory
 from quickstudy.belief.losses import closed_channel_loss
 from quickstudy.belief.trials import replayed
+from quickstudy.belief.tuning import TUNING
+from quickstudy.core.options import worked_out
+from quickstudy.plants.checks.timing import Timing
+from quickstudy.runs import forecast
+from quickstudy.runs.storage.config import Budget
+from quickstudy.sampling.layout import Layout
 
 PLANT = Path(f"{REPOSITORY}/tests/conditioned_plants.py:Slider")
 VARY = {"drift": "uniform(-0.3,0.3)", "wiring": "choice(right,wrong)", "paint": "uniform(0,10)"}
 FLAGS = " ".join(f"--vary {key}={text}" for key, text in VARY.items())
+ROUTES = ("model", "critic")
 SMALL = {"hidden_sizes": (32, 32), "batch_size": 64}
-TINY = {"hidden_sizes": (4,), "batch_size": 4, "iteration_steps": 80}
+TINY = {"hidden_sizes": (4,), "batch_size": 4, "iteration_steps": 80, "updates_per_step": 0.2}
 TINY_FLAGS = "--hidden-sizes 4 --batch-size 4 --iteration-steps 80 --workers 0"
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*paint")
@@ -35,8 +43,8 @@ def sliders(**arguments):
 
 
 @functools.cache
-def trained():
-    return qs.train(qs.Belief(**SMALL), sliders(), steps=10_000, workers=0)
+def trained(route):
+    return qs.train(qs.Belief(**SMALL, route=route), sliders(), steps=10_000, workers=0)
 
 
 def driven(controller, plant, steps, seed=0):
@@ -51,8 +59,9 @@ def driven(controller, plant, steps, seed=0):
 
 
 @pytest.mark.learns("belief")
-def test_it_learns_and_says_honestly_what_it_has_found():
-    result = qs.evaluate(trained(), sliders(), num_tasks=200, episodes=1, workers=0)
+@pytest.mark.parametrize("route", ROUTES)
+def test_it_learns_and_says_honestly_what_it_has_found(route):
+    result = qs.evaluate(trained(route), sliders(), num_tasks=200, episodes=1, workers=0)
     first, second = (stage.returns.mean for stage in result.curve)
     # Doing nothing, which is all that a controller can do without the wiring, scores -9.7.
     assert second > -2.5 and second > first
@@ -60,7 +69,7 @@ def test_it_learns_and_says_honestly_what_it_has_found():
     assert drift.error < 0.25 * drift.prior and drift.coverage >= 0.88
     assert wiring.error < 0.03
 
-    controller = trained().controller()
+    controller = trained(route).controller()
     before = controller.estimate()
     driven(controller, Slider(0.2, "wrong"), 20)
     after = controller.estimate()
@@ -70,12 +79,13 @@ def test_it_learns_and_says_honestly_what_it_has_found():
 
 
 @pytest.mark.learns("belief")
-def test_it_runs_on_and_notices_a_condition_that_it_was_not_trained_on():
-    controller = trained().controller()
+@pytest.mark.parametrize("route", ROUTES)
+def test_it_runs_on_and_notices_a_condition_that_it_was_not_trained_on(route):
+    controller = trained(route).controller()
     places, flags = driven(controller, Slider(0.2), 500)
     assert np.abs(places[-100:]).mean() < 0.15 and np.mean(flags) < 0.05
-    assert not any(driven(trained().controller(), Slider(-0.1), 10)[1])
-    assert any(driven(trained().controller(), Slider(0.9), 10)[1])
+    assert not any(driven(trained(route).controller(), Slider(-0.1), 10)[1])
+    assert any(driven(trained(route).controller(), Slider(0.9), 10)[1])
 
 
 def test_it_learns_tasks_that_are_no_vectors_with_masked_discrete_actions():
@@ -99,13 +109,61 @@ def test_a_channel_that_has_shut_is_opened_and_the_rest_are_left_alone():
     assert shut < -20 and not any(others)
 
 
-def test_units_do_not_matter():
+def test_the_critic_takes_over_from_a_model_that_teaches_nothing_and_resuming_is_exact(monkeypatch):
+    monkeypatch.setattr(contest, "TUNING", TUNING._replace(challenge_updates=600))
+    monkeypatch.setattr(model_route, "TUNING", TUNING._replace(imagined_updates=0))
+    family = qs.tasks(str(PLANT), vary={"drift": VARY["drift"]}, hide_reward=True)
+    algorithm = qs.Belief(**SMALL, iteration_steps=400, updates_per_step=0.5)
+    for name, iterations in (("whole", 14), ("parts", 4)):
+        qs.train(algorithm, family, iterations=iterations, workers=0, out=name)
+    assert len(qs.load("parts").state.routes) == 2
+    qs.resume("parts", family, iterations=14)
+    whole, parts = (qs.load(name, checkpoint="last") for name in ("whole", "parts"))
+    assert_same(whole.state, parts.state)
+
+    first, *_, last = read_metrics("whole")
+    assert (first["uses_critic"], last["uses_critic"]) == (0, 1)
+    assert "critic_loss" not in first and "model_loss" in first and "model_loss" not in last
+    # Doing nothing scores -9.7.
+    assert qs.evaluate(whole, family, num_tasks=20, workers=0).curve[0].returns.mean > -3
+
+
+@pytest.mark.parametrize(
+    ("budget", "seconds", "updates", "steps"),
+    [
+        (Budget(steps=10**6), 1, 0.2, 2000),  # the machine's speed must not count
+        (Budget(steps=50_000), 0, 0.4, 1000),
+        (Budget(steps=1000), 0, 0.8, 500),
+        (Budget(minutes=5), 1e-5, 0.2, 2000),
+        (Budget(minutes=5), 0.02, 1.6, 250),
+        (Budget(), 0.02, 1.6, 250),
+    ],
+)
+def test_few_or_slow_steps_get_more_updates(monkeypatch, budget, seconds, updates, steps):
+    monkeypatch.setattr(forecast, "_timed", lambda *_: Timing(seconds))
+
+    def resolved(**options):
+        found = forecast.paced(qs.Belief(**options), sliders(), budget, Layout())
+        found = worked_out(found, sliders().spec)
+        return found.updates_per_step, found.iteration_steps
+
+    assert resolved() == (updates, steps)
+    assert resolved(updates_per_step=1) == resolved(route="critic") == (1, 400)
+
+
+def test_the_model_route_is_refused_for_discrete_actions():
+    with pytest.raises(qs.InputError, match="needs continuous actions"):
+        qs.train(qs.Belief(route="model"), qs.tasks(Doors), steps=100)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_units_do_not_matter(route):
     """Powers of two, so that nothing is rounded differently."""
     plain, raw = (
-        qs.train(qs.Belief(**TINY), sliders(**units), iterations=3, workers=0).state
+        qs.train(qs.Belief(**TINY, route=route), sliders(**units), iterations=3, workers=0).state
         for units in ({}, {"unit": 2.0**17, "pay": 2.0**-14})
     )
-    assert_same(plain.sac.average_policy, raw.sac.average_policy, atol=1e-5)
+    assert_same(plain.actor(route).policy, raw.actor(route).policy, atol=1e-5)
     assert_same(plain.estimation.average, raw.estimation.average, atol=1e-5)
 
 
@@ -122,7 +180,7 @@ def test_resuming_is_exact():
         qs.train(qs.Belief(**TINY), sliders(), iterations=iterations, workers=0, out=name)
     qs.resume("parts", sliders(), iterations=4)
     assert_same(*(qs.load(name, checkpoint="last").state for name in ("whole", "parts")))
-    assert sum(line["updates"] for line in read_metrics("parts")) == 5 * 80
+    assert sum(line["updates"] for line in read_metrics("parts")) == 5 * 80 * 0.2
 
 
 class Reporting(Slider):
@@ -154,7 +212,7 @@ def test_replay_keeps_the_applied_action_and_the_info_fields_of_the_plan():
     np.testing.assert_array_equal(steps.transition.action, steps.info["applied"])
     assert (steps.info["task"] == 7).all() and np.abs(steps.task).max() < 2
     plain = qs.train(qs.Belief(**TINY), family, iterations=2, workers=0)
-    assert_same(limited.state.sac, plain.state.sac)
+    assert_same(limited.state.modelling, plain.state.modelling)
 
 
 def test_adapting_gives_the_memory_that_acting_does():
@@ -183,7 +241,7 @@ def test_a_failure_while_sampling_ends_the_learning(monkeypatch):
 
     monkeypatch.setattr(qs.Sampler, "_collect", failing)
     with pytest.raises(qs.RunError, match="broke"):
-        qs.train(qs.Belief(**TINY, updates_per_step=1000), sliders(), iterations=1, workers=0)
+        qs.train(qs.Belief(**TINY | {"updates_per_step": 1000}), sliders(), iterations=1, workers=0)
     assert threading.active_count() == threads
 
 

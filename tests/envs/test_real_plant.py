@@ -113,7 +113,8 @@ def test_belief_learns_from_each_steps_own_conditions():
 
     with qs.Sampler(family, workers=0) as sampler:
         actor, schedule = qs.RandomActor(family.spec), playing.Schedule.of(40, 6)
-        (trials,) = playing.played(schedule, sampler, actor, gains, key())
+        features = qs.Belief().init(family.spec, key()).features
+        (trials,) = playing.played(schedule, sampler, actor, features, gains, key())
     np.testing.assert_allclose(trials.info["task"][..., 0], trials.final_obs[..., 0], rtol=1e-6)
 
 

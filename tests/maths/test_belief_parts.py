@@ -95,7 +95,9 @@ def test_the_learner_replays_what_the_actor_saw():
     with qs.Sampler(family, workers=0) as sampler:
         for _ in range(2):  # the first gives the scales
             explorer, features = Explorer(options.actor(state), np.array(True)), state.features
-            (trials,) = played(Schedule.of(80, 10), sampler, explorer, lambda x: np.eye(2), key())
+            (trials,) = played(
+                Schedule.of(80, 10), sampler, explorer, features, lambda x: np.eye(2), key()
+            )
             state = state._replace(features=features.updated(trials))
     readers = (features, state.estimation.average, state.units, 0.9)
     steps, rows = replayed(

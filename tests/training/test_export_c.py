@@ -258,11 +258,13 @@ def test_a_wild_reading_is_no_evidence():
 
 
 @pytest.mark.parametrize(
-    "old,new", [(r"(weights\[\d+\] = \{\s+)\S+,", r"\g<1>0.123f,"), ("tanhf", "sinf")]
+    "old,new", [(r"(weights\[\d+\] = \{\s+)\S+,", r"\g<1>0.123f,"), ("expf", "exp2f")]
 )
 def test_the_self_test_finds_a_damaged_build(old, new):
     exported("belief")
-    Path("bad.c").write_text(re.sub(old, new, Path("out.c").read_text()))
+    damaged, count = re.subn(old, new, Path("out.c").read_text())
+    assert count
+    Path("bad.c").write_text(damaged)
     Path("bad.h").write_text(Path("out.h").read_text())
     assert CController("bad.c").call("self_test") == 1
 

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from quickstudy.belief.estimator import Estimator, Posterior, Sums, Transition, Trust, accumulate
-from quickstudy.belief.networks import Features, Recent, SoftPolicy
+from quickstudy.belief.networks import Demand, DeterministicPolicy, Features, Recent, SoftPolicy
 from quickstudy.belief.tuning import TUNING
 from quickstudy.core.spaces import Box
 from quickstudy.core.task_space import TaskSpace
@@ -59,7 +59,7 @@ class BeliefActor(eqx.Module):
     """
 
     features: Features
-    policy: SoftPolicy
+    policy: DeterministicPolicy | SoftPolicy
     estimator: Estimator | None
     trust: Trust  # calibrates the posterior that users see; the policy gets the raw one
     usual_surprise: Float[AnyArray, ""]  # the threshold of `unfamiliar`
@@ -141,6 +141,8 @@ class BeliefActor(eqx.Module):
 
     def distribution(self, memory: Any, percept: Percept, belief: Float[Array, " belief"]) -> Any:
         situation = self.features.situation(percept.obs, memory and memory.recent)
+        if isinstance(self.policy, DeterministicPolicy):
+            return self.policy(situation, belief)
         found = self.policy(jnp.concatenate([situation, belief]), self.features.mask(percept.obs))
         if percept.action_mask is not None and isinstance(found, Categorical):
             return found.masked(percept.action_mask)
@@ -180,7 +182,7 @@ class Exploration(NamedTuple):
     is_new: Bool[AnyArray, ""]  # true at a trial's first step
     trial_draw: Float[AnyArray, ""]  # uniform in [0, 1); it decides how this trial explores
     belief_noise: Float[AnyArray, " numbers"]
-    random_action: Float[AnyArray, " action"]  # that the warm-up is holding, if continuous
+    random_action: Float[AnyArray, " action"]  # that is being held, if continuous
 
 
 class Explorer(eqx.Module):
@@ -192,6 +194,7 @@ class Explorer(eqx.Module):
 
     actor: BeliefActor
     is_random: Bool[AnyArray, ""]  # true in the warm-up
+    is_noise_free: Bool[AnyArray, ""] = np.False_  # true in a match; else only some trials are
 
     def initial_memory(self) -> Exploration:
         actor, numbers = self.actor, self.actor.estimator.numbers if self.actor.estimator else 0
@@ -206,8 +209,8 @@ class Explorer(eqx.Module):
         draw_key, noise_key, action_key = jax.random.split(key, 3)
         draws = jax.random.uniform(draw_key, (3 + len(held),))
         trial_draw = jnp.where(is_new, draws[0], trial_draw)
-        is_noise_free = trial_draw < TUNING.noise_free_share
-        is_greedy = trial_draw < TUNING.greedy_share
+        is_noise_free = self.is_noise_free | (trial_draw < TUNING.noise_free_share)
+        is_greedy = self.is_noise_free | (trial_draw < TUNING.greedy_share)
         redraw = jnp.where(is_greedy, TUNING.greedy_belief_noise_redraw, TUNING.belief_noise_redraw)
         new_noise = TUNING.belief_noise * jax.random.normal(noise_key, noise.shape) * ~is_noise_free
         noise = jnp.where(is_new | (draws[1] < redraw), new_noise, noise)
@@ -216,13 +219,20 @@ class Explorer(eqx.Module):
         belief = actor.belief(memory, percept.obs)
         belief += jnp.pad(noise, (0, len(belief) - len(noise)))
         distribution = actor.distribution(memory, percept, belief)
-        drawn = random = distribution.sample(action_key)  # an untrained discrete policy is uniform
-        if isinstance(actor.features.action_space, Box):
+        is_continuous = isinstance(actor.features.action_space, Box)
+        if is_continuous:
             is_due = is_new | (draws[2] < TUNING.random_action_redraw)
-            random = held = jnp.where(is_due, 2 * draws[3:] - 1, held)
-        action = jnp.where(self.is_random, random, jnp.where(is_greedy, distribution.mode(), drawn))
+            held = jnp.where(is_due, 2 * draws[3:] - 1, held)
+        if isinstance(distribution, Demand):
+            least, most = TUNING.action_noise_range
+            size = most * (least / most) ** ((1 - trial_draw) / (1 - TUNING.noise_free_share))
+            action = drawn = jnp.clip(distribution.mode() + ~is_noise_free * size * held, -1, 1)
+        else:
+            drawn = distribution.sample(action_key)  # an untrained discrete policy is uniform
+            action = jnp.where(is_greedy, distribution.mode(), drawn)
+        action = jnp.where(self.is_random, held if is_continuous else drawn, action)
 
-        extras = {} if memory is None else memory.recent._asdict()
+        extras: dict[str, Any] = {}
         if actor.estimator is not None:
             extras |= actor.estimator.posterior(memory.sums)._asdict()
             extras |= {"surprise": memory.surprise.max(), "is_noise_free": is_noise_free}

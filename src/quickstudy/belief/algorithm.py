@@ -1,60 +1,54 @@
 """belief: estimate the task by supervision, and act on the estimate.
 
 Training knows each trial's true task θ. So an estimator learns a posterior over θ from the steps
-so far, by maximum likelihood, and SAC (Haarnoja et al. 2018) learns a policy that is given the
-posterior's mean and spread. Both learn from replayed trials. Adapting changes no weight.
-
-The critics see the belief and θ: on θ alone they would be biased for a policy that acts on history
-(Baisero and Amato 2022). The policy is kept smooth as in CAPS (Mysore et al. 2021).
+so far, by maximum likelihood, and a policy is given the posterior's mean and spread. The policy
+learns by the gradient through a model of the plant, or from critics. All of them learn from
+replayed trials. Adapting changes no weight.
 """
 
+import contextlib
+import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Float, Int, PRNGKeyArray
 
+from quickstudy.belief import critic_route, estimation, model_route
 from quickstudy.belief.actor import BeliefActor, BeliefState, Explorer
-from quickstudy.belief.calibration import (
-    Calibration,
-    listed_tasks,
-    task_spacing,
-    warn_of_memorization,
-)
+from quickstudy.belief.calibration import Calibration, warn_of_memorization
+from quickstudy.belief.contest import Contest
+from quickstudy.belief.estimation import Estimation
 from quickstudy.belief.estimator import Estimator
-from quickstudy.belief.losses import critic_loss, estimator_loss, policy_loss
-from quickstudy.belief.networks import SAC, Critic, Features, SoftPolicy
+from quickstudy.belief.model_route import Modelling
+from quickstudy.belief.networks import SAC, Features
+from quickstudy.belief.settings import Round, Settings
 from quickstudy.belief.trials import (
     RewardUnits,
     Schedule,
-    Steps,
     played,
     replayed,
     row_chances,
     with_trials,
 )
-from quickstudy.belief.tuning import TUNING
-from quickstudy.core.episodes import by_episode, score_metrics
-from quickstudy.core.options import check_options, option
+from quickstudy.belief.tuning import TUNING, Defaults
+from quickstudy.core.episodes import by_episode, score_metrics, slot_returns
+from quickstudy.core.errors import InputError
+from quickstudy.core.options import Unchosen, check_options, default_for, option, unchosen
 from quickstudy.core.protocols import Capabilities, Collect
+from quickstudy.core.spaces import Box
 from quickstudy.core.tasks import Task
 from quickstudy.core.types import AnyArray, Metrics, Percept, PerTask, Plan, Rollout, Spec
 from quickstudy.learning.arrays import as_rows, host_rng, tree_where
 from quickstudy.learning.replay import Replay, row_bytes
-from quickstudy.learning.updates import (
-    Report,
-    TrainState,
-    in_background,
-    learn,
-    mean_report,
-    polyak,
-    working_copy,
-)
+from quickstudy.learning.updates import TrainState, in_background, mean_report, working_copy
+
+_BY_PACE = "by the budget and the simulator's speed"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +70,10 @@ class Belief:
     knows: Literal["estimate", "truth", "nothing"] = option(
         "estimate", "truth gives its oracle, and nothing its blind control, which has no memory"
     )
+    route: Literal["auto", "model", "critic"] = option(
+        unchosen("auto", lambda _, spec: _possible_route(spec), "auto, if actions are continuous"),
+        "what the policy learns from; auto tries both, and keeps the better",
+    )
     smoothness: float = option(
         10.0, "cost of changing the action; 0 is for return alone", at_least=0
     )
@@ -88,21 +86,42 @@ class Belief:
     gamma: float | None = option(
         None, "discount (default: 1 - 2/horizon, from 0.9 to 0.97)", at_least=0, at_most=0.9999
     )
-    hidden_sizes: tuple[int, ...] = option((128, 128), "widths of the hidden layers", at_least=1)
+    hidden_sizes: tuple[int, ...] = option(
+        (128, 128), "widths of the hidden layers; the model's policy has 3/8", at_least=1
+    )
     learning_rate: float = option(2e-3, "Adam's; the estimator's is up to twice that", above=0)
     batch_size: int = option(128, "replayed steps in an update", at_least=1)
     buffer_size: int = option(1_000_000, "the most steps that are kept for replay", at_least=1)
     updates_per_step: float = option(
-        1.0, "updates for each environment step", above=0, at_most=1000
+        unchosen(1.0, lambda self, spec: _defaults(self, spec).updates_per_step, _BY_PACE),
+        "updates for each environment step",
+        above=0,
+        at_most=1000,
     )
-    iteration_steps: int = option(400, "the fewest steps in an iteration", at_least=1)
+    iteration_steps: int = option(
+        unchosen(400, lambda self, spec: _iteration_steps(self, spec), _BY_PACE),
+        "the fewest steps in an iteration",
+        at_least=1,
+    )
 
     def __post_init__(self) -> None:
         check_options(self)
 
+    def paced(self, spec: Spec, steps: float, step_seconds: Callable[[], float]) -> "Belief":
+        """With more updates for each step, where steps are few or take long."""
+        if not (isinstance(self.updates_per_step, Unchosen) and _has_model(self, spec)):
+            return self
+        usual = TUNING.with_model.updates_per_step
+        for_budget = min(TUNING.least_updates / steps, TUNING.max_budget_ratio)
+        for_cost = min(step_seconds() / TUNING.update_seconds, TUNING.max_cost_ratio)
+        # A power of two, so that timings which differ a little give the same run.
+        doublings = math.floor(math.log2(max(for_budget, for_cost, usual) / usual))
+        return replace(self, updates_per_step=usual * 2**doublings)
+
     def plan(self, spec: Spec) -> Plan:
         schedule, adapts = _schedule(self, spec), self.knows == "estimate"
-        row, units = 3 * row_bytes(spec), sum(self.hidden_sizes)  # a row has the recent steps too
+        row = (3 + _has_model(self, spec)) * row_bytes(spec)  # a row has the recent steps too
+        units = sum(self.hidden_sizes)
         networks = 100 * (units + self.batch_size) * (row // 4 + units)
         new_rows = (1 + TUNING.warm_up_iterations) * schedule.most_steps
         return Plan(
@@ -110,7 +129,7 @@ class Belief:
             episodes=1,
             stages=int(adapts),
             memory_bytes=networks
-            + _replayed_rows(schedule) * (6 * row + 3000)
+            + _replayed_rows(self, spec) * (6 * row + 3000)
             + 4 * new_rows * row,
             trial=adapts,
             iterations=75,
@@ -139,9 +158,7 @@ class Belief:
         return self._adapt_to_recorded(state, as_rows(episodes))
 
     def actor(self, state: "State", deterministic: bool = False) -> BeliefActor:
-        networks = state.sac.average_policy, state.estimation and state.estimation.average
-        calibration = state.calibration.trust, state.calibration.usual_surprise
-        return BeliefActor(state.features, *networks, *calibration, state.start)
+        return state.actor(state.routes[0])
 
     def _adapt_to_recorded(self, state: "State", episodes: Rollout) -> "State":
         start, count = state.start, len(episodes.valid)
@@ -151,27 +168,60 @@ class Belief:
         return state._replace(start=PerTask(_memory_after(self.actor(state), start.value, steps)))
 
 
+def _possible_route(spec: Spec) -> Any:
+    return "auto" if isinstance(spec.action, Box) else "critic"
+
+
+def _has_model(options: Belief, spec: Spec) -> bool:
+    is_continuous = isinstance(spec.action, Box)
+    if options.route == "model" and not is_continuous:
+        raise InputError("--route model needs continuous actions. Leave it out.")
+    return is_continuous and options.route != "critic"
+
+
+def _defaults(options: Belief, spec: Spec) -> Defaults:
+    return TUNING.with_model if _has_model(options, spec) else TUNING.without_model
+
+
 def _gamma(options: Belief, spec: Spec) -> float:
     low, high = TUNING.gamma_range
     return min(max(1 - 2 / spec.horizon, low), high) if options.gamma is None else options.gamma
 
 
+def _iteration_steps(options: Belief, spec: Spec) -> int:
+    """With a model, as many as earn one round of updates."""
+    if not _has_model(options, spec):
+        return TUNING.updates_per_round
+    ratio = default_for(options.updates_per_step, options, spec)
+    return round(TUNING.updates_per_round / max(ratio, TUNING.with_model.updates_per_step))
+
+
 def _schedule(options: Belief, spec: Spec) -> Schedule:
-    return Schedule.of(options.iteration_steps, spec.horizon)
+    return Schedule.of(default_for(options.iteration_steps, options, spec), spec.horizon)
 
 
-def _replayed_rows(schedule: Schedule) -> int:
+def _settings(options: Belief, spec: Spec) -> Settings:
+    look_ahead = TUNING.rollout_steps if options.gamma is None else round(1 / (1 - options.gamma))
+    return Settings(
+        options.learning_rate,
+        options.batch_size,
+        options.smoothness,
+        min(look_ahead, spec.horizon, TUNING.max_rollout_steps),
+        _defaults(options, spec).windows,
+    )
+
+
+def _replayed_rows(options: Belief, spec: Spec) -> int:
     """How many replayed steps have their beliefs recomputed for one round of updates."""
-    return max(20 * schedule.steps, min(32 * schedule.rows, 65_536), schedule.rows)
-
-
-class Estimation(NamedTuple):
-    estimator: TrainState[Estimator]
-    average: Estimator  # the one that acts
+    schedule = _schedule(options, spec)
+    most = TUNING.model_rows if _has_model(options, spec) else math.inf
+    return int(max(min(20 * schedule.steps, most), min(32 * schedule.rows, 65_536), schedule.rows))
 
 
 class State(NamedTuple):
-    sac: SAC
+    sac: SAC | None
+    modelling: Modelling | None
+    contest: Contest | None  # if there are both
     estimation: Estimation | None
     features: Features  # that the networks last learned with
     next_features: Features  # updated with the trials since then
@@ -182,21 +232,48 @@ class State(NamedTuple):
     trials: Int[AnyArray, ""]  # played so far
     updates_owed: Float[AnyArray, ""]
 
+    @property
+    def routes(self) -> tuple[str, ...]:
+        """Those that now learn and play. The first one leads."""
+        return self.contest.routes if self.contest else ("model" if self.modelling else "critic",)
+
+    def actor(self, route: str) -> BeliefActor:
+        if route == "model":
+            policy = self.modelling and self.modelling.policy.average
+        else:
+            policy = self.sac and self.sac.average_policy
+        assert policy
+        estimator = self.estimation.average if self.estimation else None
+        calibration = self.calibration.trust, self.calibration.usual_surprise
+        return BeliefActor(self.features, policy, estimator, *calibration, self.start)
+
 
 def initial_state(options: Belief, spec: Spec, key: PRNGKeyArray) -> State:
-    estimator_key, policy_key, *critic_keys = jax.random.split(key, 4)
-    knows, hidden = options.knows, options.hidden_sizes
+    estimator_key, *critic_keys, model_key = jax.random.split(key, 5)
+    knows, defaults = options.knows, _defaults(options, spec)
+    features = Features.empty(
+        spec,
+        remembers=knows != "nothing",
+        told_task=knows == "truth",
+        long_history=_has_model(options, spec),
+        ignored=options.ignored_observations,
+    )
+    estimator = sac = modelling = None
+    if knows == "estimate":
+        sizes = defaults.estimator_width, defaults.channels
+        estimator = Estimator(features, spec.task, *sizes, key=estimator_key)
+    beliefs = estimator.belief_size if estimator else features.told_size
+    task_size = _task_vectors(options, spec, []).shape[1]
+    if options.route != "model":
+        sac = critic_route.initial(features, beliefs, task_size, options.hidden_sizes, critic_keys)
+    if features.long_history:
+        hidden = [math.ceil(TUNING.policy_width_share * size) for size in options.hidden_sizes]
+        modelling = model_route.initial(features, beliefs, task_size or beliefs, hidden, model_key)
     new_rows = (1 + TUNING.warm_up_iterations) * _schedule(options, spec).most_steps
-    sees = {"remembers": knows != "nothing", "told_task": knows == "truth"}
-    features = Features.empty(spec, ignored=options.ignored_observations, **sees)
-    estimator = Estimator(features, spec.task, key=estimator_key) if knows == "estimate" else None
-    inputs = features.situation_size + (estimator.belief_size if estimator else features.told_size)
-    policy = SoftPolicy(inputs, hidden, spec.action, key=policy_key)
-    inputs += _task_vectors(options, spec, []).shape[1]
-    critics = tuple(Critic(inputs, hidden, spec.action, key=each) for each in critic_keys)
-    log_temperature = TrainState.of(np.array(math.log(TUNING.initial_temperature), np.float32))
     return State(
-        SAC(TrainState.of(policy), policy, TrainState.of(critics), critics, log_temperature),
+        sac,
+        modelling,
+        Contest.empty(_schedule(options, spec).rows) if sac and modelling else None,
         None if estimator is None else Estimation(TrainState.of(estimator), estimator),
         features,
         features,
@@ -223,40 +300,79 @@ def iterate(
     options: Belief, state: State, collect: Collect, key: PRNGKeyArray
 ) -> tuple[State, Metrics]:
     """Learn from the trials so far, and meanwhile play new ones."""
-    (warm_up_key, play_key, learn_key), spec = jax.random.split(key, 3), collect.spec
+    (warm_up_key, play_key, learn_key, match_key), spec = jax.random.split(key, 4), collect.spec
     schedule, is_first = _schedule(options, spec), not state.replay.written.any()
+    whole_only = schedule._replace(steps=schedule.steps - schedule.short_steps, short_trials=0)
+    (leader, *challengers), vectors = state.routes, partial(_task_vectors, options, spec)
 
-    def play(state: State, key: PRNGKeyArray) -> list[Rollout]:
-        explorer = Explorer(options.actor(state), is_random=np.array(is_first))
-        return played(schedule, collect, explorer, partial(_task_vectors, options, spec), key)
+    def play(state: State, route: str, schedule: Schedule, key: PRNGKeyArray) -> list[Rollout]:
+        explorer = Explorer(state.actor(route), np.array(is_first), np.array(False))
+        return played(schedule, collect, explorer, state.features, vectors, key)
 
     if is_first:
         for each in jax.random.split(warm_up_key, TUNING.warm_up_iterations):
-            state = _store(options, state, spec, play(state, each))
+            state = _store(options, state, spec, play(state, leader, schedule, each))
             state = state._replace(features=state.next_features)
     with in_background(partial(_learn, options, state, spec, host_rng(learn_key))) as learning:
-        whole, *short = play(state, play_key)
+        whole, *others = play(state, leader, schedule, play_key)
+        for route in challengers:  # a critic learns poorly from another policy's steps alone
+            others += play(state, route, whole_only, warm_up_key)
     state, metrics = learning.result()
     if state.estimation is not None and not is_first:
         state = state._replace(calibration=state.calibration.after(whole, spec.task))
+    if state.contest and state.contest.is_match_due:
+        leads, steps = _match(state, collect, schedule, match_key)
+        state = state._replace(contest=state.contest.after_batch(leads, steps))
+        metrics["critic_lead"] = float(leads.mean())
 
     scores = by_episode(jax.tree.map(lambda x: x[:, None], whole), schedule.quota)
     metrics |= score_metrics(*(each[..., -1] for each in scores))
-    return _store(options, state, spec, [whole, *short]), metrics
+    if state.contest:
+        metrics["uses_critic"] = int(state.routes[0] == "critic")
+    return _store(options, state, spec, [whole, *others]), metrics
+
+
+def _match(
+    state: State, collect: Collect, schedule: Schedule, key: PRNGKeyArray
+) -> tuple[Float[np.ndarray, " tasks"], int]:
+    """Both policies play the same new tasks from the same starts, without noise.
+
+    It gives the critic's lead on each task, in return per episode, and the steps that were played.
+    """
+    task_key, start_key = jax.random.split(key)
+    tasks = collect.draw(schedule.trials, task_key)
+    sizes = {"slots": 1, "quota": schedule.quota, "rows": schedule.rows}
+    # As explorers, and in batches of training's shape, they need no program of their own.
+    actors = (
+        Explorer(state.actor(x), np.array(False), np.array(True)) for x in ("critic", "model")
+    )
+    critic, model = (collect.episodes(actor, tasks, start_key, **sizes) for actor in actors)
+    leads = (slot_returns(critic) - slot_returns(model))[:, 0] / schedule.quota
+    return leads, int(critic.valid.sum() + model.valid.sum())
 
 
 def _store(options: Belief, state: State, spec: Spec, rollouts: list[Rollout]) -> State:
     """Add trials to the replay and to the statistics. The first rollout has the whole trials."""
     state = state._replace(units=state.units.after(rollouts[0], _gamma(options, spec)))
+    ratio = default_for(options.updates_per_step, options, spec)
     for trials in rollouts:
-        owed = state.updates_owed + options.updates_per_step * trials.valid.sum()
+        steps = int(trials.valid.sum())
         state = state._replace(
+            contest=state.contest and state.contest.after_training(steps, ratio * steps),
             next_features=state.next_features.updated(trials),
             replay=with_trials(state.replay, trials),
             trials=np.array(state.trials + len(trials.valid)),
-            updates_owed=np.array(owed),
+            updates_owed=np.array(state.updates_owed + ratio * steps),
         )
     return state
+
+
+# The fields of `State` that learn, and what takes each through a round.
+_LEARNERS: dict[str, Callable[..., Any]] = {
+    "estimation": estimation.learned,
+    "modelling": model_route.learned,
+    "sac": critic_route.learned,
+}
 
 
 def _learn(
@@ -264,129 +380,39 @@ def _learn(
 ) -> tuple[State, Metrics]:
     """Take the updates that are owed, in rounds. `check` raises if they are no longer wanted."""
     state, owed = state._replace(features=state.next_features), int(state.updates_owed)
-    sac, estimation = working_copy((state.sac, state.estimation))
-    numbers = estimation.average.numbers if estimation else state.features.told_size
+    features, settings = state.features, _settings(options, spec)
+    is_active = state.estimation is not None, "model" in state.routes, "critic" in state.routes
+    names = list(itertools.compress(_LEARNERS, is_active))
+    learners = {name: working_copy(getattr(state, name)) for name in names}
+    numbers = state.estimation.average.numbers if state.estimation else features.told_size
     numbers = numbers or (spec.task.numbers if spec.task else 0)
-    task_noise, block = task_spacing(int(state.trials), numbers), TUNING.updates_per_call
 
-    def samples(rows: int, chances: np.ndarray | None) -> Any:
-        check()
-        shape = (block, options.batch_size)
-        action_noise = rng.standard_normal((*shape, 2, spec.action.size), np.float32)
-        jitter = task_noise * rng.standard_normal((*shape, numbers), np.float32)
-        return rng.choice(rows, shape, p=chances), action_noise, jitter
-
-    reports, estimator_reports, size, listed = [], [], _replayed_rows(_schedule(options, spec)), 0
+    reports: dict[str, list[Any]] = {name: [] for name in names}
     rounds = max(round(owed / TUNING.updates_per_round), 1)
     for updates in map(len, np.array_split(np.arange(owed), rounds)):
-        readers = (state.features, estimation and estimation.estimator.parameters, state.units)
-        steps, rows = replayed(state.replay, size, rng, *readers, _gamma(options, spec))
-        if estimation is not None:
-            tasks, begins = (np.asarray(x)[:rows] for x in (steps.task, steps.begins))
-            listed = listed_tasks(tasks[begins, :numbers])
-        # Within a round SAC and the estimator are independent, and neither fills two cores.
-        arguments = (estimation, steps, rows, listed, updates, int(rng.integers(2**63)))
-        with in_background(partial(_learn_estimator, options, *arguments)) as estimating:
-            gather = partial(samples, rows, row_chances(steps, rows, options.worst_case))
-            sac, new_reports = learn(update_sac, options, sac, steps, gather, block, updates)
-        estimation, new_estimator_reports = estimating.result()
-        reports += new_reports
-        estimator_reports += new_estimator_reports
-    if listed:
-        warn_of_memorization(state.replay, state.features)
-    left = np.array(state.updates_owed - owed)
-    state = state._replace(sac=sac, estimation=estimation, updates_owed=left)
-    return state, mean_report(estimator_reports) | mean_report(reports)
-
-
-def _learn_estimator(
-    options: Belief,
-    estimation: Estimation | None,
-    steps: Steps,
-    rows: int,
-    listed: int,
-    updates: int,
-    seed: int,
-    check: Callable[[], None],
-) -> tuple[Estimation | None, list[Report]]:
-    """The estimator's share of a round. `listed` counts the tasks, if they come from a list."""
-    if estimation is None:
-        return None, []
-    rng, numbers = np.random.default_rng(seed), estimation.average.numbers
-    # Without noise on θ, it would name one listed task for certain, also for a task between two.
-    task_noise = task_spacing(listed, numbers) if listed else np.float32(0)
-    block = TUNING.updates_per_call
-
-    def windows() -> Any:
-        check()
-        shape, (shortest, longest) = (block, TUNING.windows), np.log(TUNING.rest_steps_range)
-        starts = rng.integers(max(rows - TUNING.window_steps, 0) + 1, size=shape)
-        rests = np.exp(rng.uniform(shortest, longest, shape)) * rng.integers(2, size=shape)
-        noise = rng.standard_normal((*shape, numbers), np.float32)
-        return starts, rests.astype(np.float32), noise, np.full(block, task_noise)
-
-    count = math.ceil(updates / TUNING.updates_per_estimator_update)
-    return learn(update_estimator, options, estimation, steps, windows, block, count)
-
-
-# One update
-
-
-def update_sac(options: Belief, sac: SAC, steps: Steps, sample: Any) -> tuple[SAC, Report]:
-    """A step of the critics, then of the policy, then of the temperature."""
-    rows, noise, jitter = sample
-    batch, rate = jax.tree.map(lambda x: x[rows], steps), options.learning_rate
-    now, after = (x._replace(belief=_jittered(x.belief, jitter)) for x in (batch.now, batch.next))
-    batch = batch._replace(now=now, next=after, task=_jittered(batch.task, jitter))
-
-    loss = partial(_batch_mean, critic_loss, (None, None, 0, 0))
-    error, gradient = jax.value_and_grad(loss)(sac.critics.parameters, sac, batch, noise[:, 0])
-    sac = sac._replace(critics=sac.critics.stepped(gradient, rate))
-
-    # The policy's gradient is the less noisy one, and half the batch saves a quarter of the time.
-    half = jax.tree.map(lambda x: x[::2], (batch, noise[:, 1]))
-    loss = partial(_batch_mean, policy_loss, (None, None, 0, 0, None))
-    gradient, report = jax.grad(loss, has_aux=True)(
-        sac.policy.parameters, sac, *half, options.smoothness
-    )
-    policy = sac.policy.stepped(gradient, rate)
-
-    tuned = sac.log_temperature.stepped(report.pop("excess_entropy"), rate)
-    log_temperature = jnp.maximum(tuned.parameters, math.log(TUNING.min_temperature))
-    sac = SAC(
-        policy,
-        polyak(sac.average_policy, policy.parameters, TUNING.average_rate),
-        sac.critics,
-        polyak(sac.target_critics, sac.critics.parameters, TUNING.target_rate),
-        tuned._replace(parameters=log_temperature),
-    )
-    return sac, {"critic_loss": error, "temperature": jnp.exp(log_temperature), **report}
-
-
-def update_estimator(
-    options: Belief, estimation: Estimation, steps: Steps, sample: Any
-) -> tuple[Estimation, Report]:
-    starts, rests, noise, task_noise = sample
-    rows = (np.arange(TUNING.window_steps)[:, None] + starts[None]).ravel()
-    batch, noise = jax.tree.map(lambda x: x[rows], steps), jnp.tile(noise, (TUNING.window_steps, 1))
-    batch = batch._replace(task=_jittered(batch.task, task_noise * noise))
-    gradient, report = jax.grad(estimator_loss, has_aux=True)(
-        estimation.estimator.parameters, batch, rests, noise
-    )
-    inputs = len(estimation.average.memory.encoder.weights[0])
-    factor = TUNING.estimator_rate_factor * min(TUNING.full_rate_inputs / inputs, 1)
-    estimator = estimation.estimator.stepped(gradient, factor * options.learning_rate)
-    rate = TUNING.updates_per_estimator_update * TUNING.average_rate
-    return Estimation(estimator, polyak(estimation.average, estimator.parameters, rate)), report
-
-
-def _jittered(x: Float[Array, "rows _"], jitter: Float[Array, "rows numbers"]) -> Array:
-    """With noise on the leading columns, which in a task and in a belief are θ's numbers."""
-    return x + jnp.pad(jitter, ((0, 0), (0, x.shape[1])))[:, : x.shape[1]]
-
-
-def _batch_mean(loss: Callable[..., Any], axes: tuple[int | None, ...], *arguments: Any) -> Any:
-    return jax.tree.map(jnp.mean, jax.vmap(loss, axes)(*arguments))
+        estimator = learners["estimation"].estimator.parameters if state.estimation else None
+        readers = (features, estimator, state.units, _gamma(options, spec))
+        steps, rows = replayed(state.replay, _replayed_rows(options, spec), rng, *readers)
+        chances = row_chances(steps, rows, options.worst_case)
+        this = Round(steps, rows, chances, features, updates, int(state.trials), numbers)
+        seed = int(rng.integers(2**63))  # each thread needs a generator of its own
+        rngs = dict(
+            zip(_LEARNERS, (*map(np.random.default_rng, (seed, seed + 1)), rng), strict=True)
+        )
+        *others, last = (partial(_LEARNERS[x], settings, learners[x], this, rngs[x]) for x in names)
+        # Within a round the learners are independent, and none of them fills two cores.
+        with contextlib.ExitStack() as threads:
+            futures = [threads.enter_context(in_background(work)) for work in others]
+            result = last(check)
+        for name, (learner, new) in zip(
+            names, [*(x.result() for x in futures), result], strict=True
+        ):
+            learners[name] = learner
+            reports[name] += new
+    if state.estimation and estimation.list_length(this):
+        warn_of_memorization(state.replay, features)
+    metrics = {name: x for each in reports.values() for name, x in mean_report(each).items()}
+    return state._replace(**learners, updates_owed=np.array(state.updates_owed - owed)), metrics
 
 
 # Adapting

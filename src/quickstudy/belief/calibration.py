@@ -7,8 +7,9 @@ new to the estimator that plays it, so its estimates there are a held-out test t
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Array, Bool, Float
 
 from quickstudy.belief.estimator import Posterior, Trust
 from quickstudy.belief.networks import Features
@@ -96,6 +97,11 @@ def task_spacing(tasks: int, numbers: int) -> np.float32:
     """About the distance between neighbours, among so many standardized tasks."""
     spacing = 2 * float(tasks) ** (-1 / max(numbers, 1))
     return np.float32(np.clip(spacing, *TUNING.task_noise_range))
+
+
+def jittered(x: Float[Array, "rows _"], jitter: Float[Array, "rows numbers"]) -> Array:
+    """With noise on the leading columns, which in a task and in a belief are θ's numbers."""
+    return x + jnp.pad(jitter, ((0, 0), (0, x.shape[1])))[:, : x.shape[1]]
 
 
 def listed_tasks(tasks: Float[np.ndarray, "trials _"]) -> int:

@@ -1,8 +1,9 @@
 """`belief`'s losses.
 
-A new cost of the action is an entry in the `terms` of `policy_loss`. A new cost of what the plant
-did goes into the reward in `critic_loss`: in the policy's loss, replayed data has no gradient.
-A new term of the estimator goes into `_estimator_terms`. Weights are in `tuning.Tuning`.
+The policy has a loss on each route, so a new aim for the controller goes into both. On the model
+route it is an entry in the `terms` of `imagined_loss`. On the critic route, a cost of the action is
+an entry in the `terms` of `soft_policy_loss`, but a cost of what the plant did goes into the reward
+in `critic_loss`, as replayed data has no gradient. Weights are in `tuning.Tuning`.
 """
 
 import math
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from quickstudy.belief.estimator import Estimator, Sums, running_sums, sums_after_rest
+from quickstudy.belief.model import Imagined, PlantModel, compressed, saturated, true_task
 from quickstudy.belief.networks import SAC, Critic, SoftPolicy, value_of
 from quickstudy.belief.trials import Steps, View
 from quickstudy.belief.tuning import TUNING
@@ -20,8 +22,45 @@ from quickstudy.core.types import AnyArray
 from quickstudy.learning.distributions import Gaussian
 from quickstudy.learning.updates import Report
 
+# The model route
 
-def policy_loss(
+
+def imagined_loss(rollouts: Imagined, smoothness: float) -> tuple[Float[Array, ""], Report]:
+    """The policy's: minus the imagined reward, and the costs of how it uses the actuator."""
+    moves = jnp.diff(saturated(rollouts.demand), axis=0)
+    terms = {
+        "imagined_cost": -(rollouts.weight * rollouts.reward).mean(),
+        "movement": smoothness * TUNING.movement_cost * _absolute(moves).sum() / max(moves.size, 1),
+        "windup": TUNING.windup_cost * (jax.nn.relu(jnp.abs(rollouts.demand) - 1) ** 2).mean(),
+    }
+    return jnp.asarray(sum(terms.values())), terms
+
+
+def model_loss(model: PlantModel, batch: Steps) -> tuple[Float[Array, ""], Report]:
+    """Absolute errors, so that what cannot be foreseen, as a new set-point, is ignored."""
+    seen, task = batch.response, true_task(batch)
+    assert seen is not None
+    change = jax.vmap(model.change)(seen.before, batch.transition.action, task)
+    usual, last, logit = jax.vmap(model.outcome)(seen.before, seen.after, task)
+    surprise = jax.nn.softplus(logit) - seen.terminated * logit
+    reward = jnp.where(seen.terminated, last, usual)
+    terms = {
+        "model_loss": _absolute(change - seen.change).mean(),
+        "reward_loss": _absolute(reward - compressed(seen.reward)).mean(),
+        "termination_loss": TUNING.termination_weight * surprise.mean(),
+    }
+    return jnp.asarray(sum(terms.values())), terms
+
+
+def _absolute(x: Array) -> Array:
+    """With its corner rounded, so that small errors settle."""
+    return jnp.sqrt(x**2 + 1e-4)
+
+
+# The critic route
+
+
+def soft_policy_loss(
     policy: SoftPolicy, sac: SAC, step: Steps, noise: Float[Array, " action"], smoothness: float
 ) -> tuple[Float[Array, ""], Report]:
     """Of one step: SAC's loss, and the cost of a different action at the next step (CAPS)."""
@@ -66,6 +105,9 @@ def _critic_outputs(
     critics: tuple[Critic, ...], view: View, task: AnyArray, action: AnyArray
 ) -> Float[Array, " critics"]:
     return jnp.stack([critic(jnp.concatenate([view.inputs, task]), action) for critic in critics])
+
+
+# The estimator
 
 
 def estimator_loss(

@@ -1,4 +1,4 @@
-"""The networks' standardized inputs, and SAC's policy and critics."""
+"""The networks' standardized inputs, the two kinds of policy, and the critics."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -29,8 +29,8 @@ _LOWEST_OUTPUT = -30  # of a critic; sinh would soon overflow
 class Recent(NamedTuple):
     """Moving averages within an episode. They are in raw units, so a replay can keep them."""
 
-    actions: Float[AnyArray, "3 action"]
-    changes: Float[AnyArray, "2 obs"]  # of the observation
+    actions: Float[AnyArray, "_ action"]  # the averages, and then any earlier actions
+    changes: Float[AnyArray, "_ obs"]  # of the observation
     reward: Float[AnyArray, " 2"]  # the last one, and 1 if there has been one
 
     def after(
@@ -39,9 +39,13 @@ class Recent(NamedTuple):
         change: Float[Array, " obs"],
         reward: Float[Array, ""],
     ) -> "Recent":
+        averages, earlier = jnp.split(self.actions, [len(_ACTION_RATES)])
+        actions = averages + _ACTION_RATES * (action[None] - averages)
+        if len(earlier):
+            actions = jnp.concatenate([actions, averages[:1], earlier[:-1]])
         return Recent(
-            self.actions + _ACTION_RATES * (action[None] - self.actions),
-            self.changes + _CHANGE_RATES * (change[None] - self.changes),
+            actions,
+            self.changes + _CHANGE_RATES[: len(self.changes)] * (change[None] - self.changes),
             jnp.stack([reward, np.float32(1)]),
         )
 
@@ -61,6 +65,7 @@ class Features(eqx.Module):
     action_space: ActionSpace = eqx.field(static=True)
     mask_span: Span | None = eqx.field(static=True)
     remembers: bool = eqx.field(static=True)  # false for the blind control
+    long_history: bool = eqx.field(static=True)  # true if there is a model
     hides_reward: bool = eqx.field(static=True)
     dead_zone_steps: int = eqx.field(static=True)  # between two checks of the dead zone
     crosses_episodes: bool = eqx.field(static=True)  # a training trial spans several episodes
@@ -68,7 +73,13 @@ class Features(eqx.Module):
 
     @classmethod
     def empty(
-        cls, spec: Spec, *, remembers: bool, told_task: bool, ignored: tuple[int, ...] = ()
+        cls,
+        spec: Spec,
+        *,
+        remembers: bool,
+        told_task: bool,
+        long_history: bool = False,
+        ignored: tuple[int, ...] = (),
     ) -> "Features":
         layout, space = ObservationLayout.of(spec.observation), without_mask(spec.observation)
         plant_size = layout.vector_size
@@ -86,6 +97,7 @@ class Features(eqx.Module):
             action_space=spec.action,
             mask_span=flag_span(spec.observation, spec.action),
             remembers=remembers,
+            long_history=long_history,
             hides_reward=spec.hides_reward,
             dead_zone_steps=max(2 * spec.horizon, TUNING.min_dead_zone_steps),
             crosses_episodes=spec.horizon <= TUNING.max_repeated_horizon,
@@ -114,6 +126,16 @@ class Features(eqx.Module):
         return self._plant_size + self.remembers * sum(each.size for each in self.no_history())
 
     @property
+    def keeps_history(self) -> bool:
+        """Whether the replay does. A blind control's model needs one, unlike its policy."""
+        return self.remembers or self.long_history
+
+    @property
+    def history_size(self) -> int:
+        recent = self.no_history()
+        return self._plant_size + recent.actions.size + recent.changes.size
+
+    @property
     def told_size(self) -> int:
         return self.layout.vector_size - self._plant_size
 
@@ -130,22 +152,51 @@ class Features(eqx.Module):
         return len(self.changes.mean)
 
     def no_history(self) -> Recent:
-        actions = np.zeros((len(_ACTION_RATES), action_feature_size(self.action_space)), np.float32)
-        changes = np.zeros((len(_CHANGE_RATES), self._plant_size), np.float32)
-        return Recent(actions, changes, np.zeros(2, np.float32))
+        actions = len(_ACTION_RATES) + self.long_history * TUNING.delayed_actions
+        changes = len(_CHANGE_RATES) - (not self.long_history)
+        shapes = (actions, action_feature_size(self.action_space)), (changes, self._plant_size), 2
+        return Recent(*(np.zeros(shape, np.float32) for shape in shapes))
 
     def situation(self, obs: Float[Array, " obs"], recent: Recent) -> Float[Array, " situation"]:
-        """The present observation, and the recent actions, changes and reward."""
-        present = self.observations(self.layout.vector(obs))[: self._plant_size]
-        present = jnp.where(self.shown, present, 0) if self.ignored else present
-        present = present if self.whitener is None else self.whitener(present)
+        """What the policy sees: the history and the last reward, or if blind the present alone."""
         if not self.remembers:
-            return present
+            return self._present(obs)
         reward, has_last = jnp.split(recent.reward, 2)
         rewards = jnp.zeros(1) if self.hides_reward else has_last * self.rewards(reward)
+        return jnp.concatenate([self.history(obs, recent), rewards, has_last])
+
+    def history(self, obs: Float[Array, " obs"], recent: Recent) -> Float[Array, " history"]:
+        """The present observation, and the recent actions and changes."""
         # Not `self.changes(...)`: the average of a constant change, as a clock's, still varies.
         changes = self.changes.standardized(recent.changes).ravel()
-        return jnp.concatenate([present, recent.actions.ravel(), changes, rewards, has_last])
+        return jnp.concatenate([self._present(obs), recent.actions.ravel(), changes])
+
+    def advanced(
+        self,
+        history: Float[Array, " history"],
+        action: Float[Array, " action"],
+        change: Float[Array, " obs"],
+    ) -> Float[Array, " history"]:
+        """The history after an action and a standardized change. It is affine in all three."""
+        size, empty = self._plant_size, self.no_history()
+        present, actions, changes = jnp.split(history, [size, size + empty.actions.size])
+        recent = Recent(actions.reshape(empty.actions.shape), changes.reshape(-1, size), empty[2])
+        after = recent.after(action, change, jnp.zeros(()))
+        raw = self.changes.mean + change * self.changes.std()
+        step = self._is_read() * raw / self.observations.std()[:size]
+        return jnp.concatenate(
+            [present + self._whitened(step), after.actions.ravel(), after.changes.ravel()]
+        )
+
+    def _present(self, obs: Float[Array, " obs"]) -> Float[Array, " obs"]:
+        present = self.observations(self.layout.vector(obs))[: self._plant_size]
+        return self._whitened(jnp.where(self.shown, present, 0) if self.ignored else present)
+
+    def _whitened(self, x: Float[Array, " obs"]) -> Any:
+        return x if self.whitener is None else self.whitener(x)
+
+    def _is_read(self) -> Any:
+        return self.shown & ~self.observations.constant()[: self._plant_size]
 
     def told(self, obs: Float[Array, " obs"]) -> Float[Array, " told"]:
         """The true task, which follows an oracle's observation. For others it is empty."""
@@ -158,8 +209,7 @@ class Features(eqx.Module):
         """Of the observation. If training saw only one change, as a set-point's 0, it is that."""
         change = after[: self._plant_size] - before[: self._plant_size]
         change = jnp.where(self.changes.constant(), self.changes.mean, change)
-        is_read = self.shown & ~self.observations.constant()[: self._plant_size]
-        change = jnp.where(is_read, change, 0)
+        change = jnp.where(self._is_read(), change, 0)
         most = jnp.abs(self.changes.mean) + TUNING.change_clip * self.changes.std()
         return jnp.where(self.changes.rows > 0, jnp.clip(change, -most, most), change)
 
@@ -190,6 +240,40 @@ class Features(eqx.Module):
             rewards = jnp.concatenate([self.rewards(reward), rise])
         change = self.changes.standardized(after.changes[0])
         return jnp.concatenate([jnp.where(ended, 0, change), rewards])
+
+
+class Demand(NamedTuple):
+    """The action that a deterministic policy asks for, which may lie beyond its limits."""
+
+    unclipped: Float[Array, "*rows action"]
+
+    def mode(self) -> Float[Array, "*rows action"]:
+        return jnp.clip(self.unclipped, -1, 1)
+
+
+class DeterministicPolicy(eqx.Module):
+    """The model's policy: a linear law, which is most of a good controller, plus a network.
+
+    It does not read the last reward, which an imagined rollout lacks.
+    """
+
+    mlp: MLP
+    linear: Float[AnyArray, "inputs action"]
+    reads: int = eqx.field(static=True)  # so many leading numbers of the history
+
+    def __init__(
+        self, features: Features, beliefs: int, sizes: Sequence[int], *, key: PRNGKeyArray
+    ) -> None:
+        self.reads = min(features.history_size, features.situation_size)
+        shape = self.reads + beliefs, features.action_space.size
+        self.mlp = MLP([shape[0], *sizes, shape[1]], "relu", output_scale=0.05, key=key)
+        self.linear = np.zeros(shape, np.float32)
+
+    def __call__(
+        self, history: Float[Array, " history"], belief: Float[Array, " belief"]
+    ) -> Demand:
+        inputs = jnp.concatenate([history[: self.reads], belief])
+        return Demand(self.mlp(inputs) + inputs @ self.linear)
 
 
 class SoftPolicy(eqx.Module):

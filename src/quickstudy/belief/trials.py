@@ -21,7 +21,7 @@ from quickstudy.core.episodes import steps_in_episode
 from quickstudy.core.protocols import Actor, Collect
 from quickstudy.core.tasks import LATER, Task, conditions_at
 from quickstudy.core.types import AnyArray, Rollout
-from quickstudy.learning.arrays import as_rows
+from quickstudy.learning.arrays import as_rows, tree_where
 from quickstudy.learning.features import action_features
 from quickstudy.learning.replay import Replay, Transitions
 
@@ -67,10 +67,14 @@ def played(
     schedule: Schedule,
     collect: Collect,
     actor: Actor,
+    features: Features,
     vectors: Callable[[Sequence[Task]], np.ndarray],
     key: PRNGKeyArray,
 ) -> list[Rollout]:
-    """The whole trials, and then any short ones: [trials, T], with each step's θ in `info`."""
+    """The whole trials, and then any short ones: [trials, T].
+
+    `info` gains each step's θ, and its `Recent`.
+    """
     keys = map(partial(jax.random.fold_in, key), itertools.count())
 
     def play(trials: int, rows: int) -> Rollout:
@@ -83,6 +87,9 @@ def played(
         else:
             truths = [*vectors(tasks)[:, None].repeat(rows, axis=1)]
         info = {_PLANT + name: values for name, values in found.info.items()}
+        if features.keeps_history:
+            recent = _recent(features, found._replace(info={}, extras={}))
+            info |= {name: np.asarray(x) for name, x in recent._asdict().items()}
         return found._replace(info=info | {"task": np.array(truths)})
 
     short = [play(schedule.short_trials, schedule.short_rows)] if schedule.short_trials else []
@@ -92,16 +99,27 @@ def played(
     return [jax.tree.map(lambda *each: np.concatenate(each), *whole), *short]
 
 
+@jax.jit
+@partial(jax.vmap, in_axes=(None, 0))
+def _recent(features: Features, trial: Rollout) -> Recent:
+    """Before each step. It is worked out afterwards, so that any actor's trials can be replayed."""
+
+    def step(recent: Recent, row: Rollout) -> tuple[Recent, Recent]:
+        recent = tree_where(row.first, features.no_history(), recent)
+        action = action_features(features.action_space, row.action)
+        return recent.after(action, features.change(row.obs, row.final_obs), row.reward), recent
+
+    return jax.lax.scan(step, features.no_history(), trial)[1]
+
+
 def with_trials(replay: Replay, trials: Rollout) -> Replay:
     """Store what `played` gave. To the replay buffer, each trial is one episode.
 
     The stored action is the one that was applied to the plant, whoever chose it.
     """
     begins = np.broadcast_to(np.arange(trials.valid.shape[1]) == 0, trials.valid.shape)
-    recent = {name: trials.extras[name] for name in Recent._fields if name in trials.extras}
     info = {
         **trials.info,
-        **recent,
         "begins": begins,
         "ended": trials.terminated | trials.truncated,
         "is_over": trials.terminated | (trials.truncated & has_clock(trials)),
@@ -175,6 +193,17 @@ class View(NamedTuple):
         return jnp.concatenate([self.situation, self.belief], axis=-1)
 
 
+class Response(NamedTuple):
+    """How the plant answered a step, which is what the model learns."""
+
+    before: Float[Array, "rows history"]
+    after: Float[Array, "rows history"]
+    change: Float[Array, "rows obs"]  # standardized
+    reward: Float[Array, " rows"]  # from the zero of `RewardUnits`, in typical distances from it
+    zero: Float[Array, " rows"]  # in the same unit; a termination forgoes it from then on
+    terminated: Bool[Array, " rows"]
+
+
 class Steps(NamedTuple):
     """Replayed steps, trial after trial, as the losses take them."""
 
@@ -187,6 +216,7 @@ class Steps(NamedTuple):
     begins: Bool[Array, " rows"]  # true at a trial's first step
     sums: Float[Array, "rows 2 channels"] | None  # of the evidence before the step
     info: Mapping[str, Float[Array, "rows ..."]] = {}  # the plant's raw fields of `Plan.info`
+    response: Response | None = None  # if there is a model
 
 
 def replayed(
@@ -199,7 +229,7 @@ def replayed(
     gamma: float,
 ) -> tuple[Steps, int]:
     """Random trials, repeated to fill `rows` if they are few, and the count of distinct rows."""
-    rings, places = replay.whole_episodes(rng, rows)
+    rings, places = replay.whole_episodes(rng, rows, features.long_history * TUNING.recency)
     filled = np.resize(rings, rows), np.resize(places, rows)
     stored = replay.transitions(*filled), replay.info(*filled)
     return _as_steps(*stored, features, estimator, units, gamma), len(places)
@@ -216,7 +246,7 @@ def _as_steps(
 ) -> Steps:
     def one(
         step: Transitions, recent: Recent, ended: Bool[Array, ""]
-    ) -> tuple[View, View, Transition]:
+    ) -> tuple[View, View, Transition, Response | None]:
         action = action_features(features.action_space, step.action)
         after = recent.after(action, features.change(step.obs, step.final_obs), step.reward)
         now, successor = (
@@ -224,12 +254,25 @@ def _as_steps(
             for obs, history in ((step.obs, recent), (step.final_obs, after))
         )
         outcome = features.outcome(recent, after, ended)
-        return now, successor, Transition(now.situation, action, outcome, ended)
+        response = None
+        if features.long_history:
+            unit = jnp.where(units.size, units.size, 1) * (1 - gamma) * TUNING.typical_value
+            response = Response(
+                features.history(step.obs, recent),
+                features.history(step.final_obs, after),
+                features.changes.standardized(after.changes[0]),
+                (step.reward - units.zero) / unit,
+                units.zero / unit,
+                jnp.asarray(step.terminated),
+            )
+        return now, successor, Transition(now.situation, action, outcome, ended), response
 
     recent, axis = features.no_history(), None
-    if features.remembers:
+    if features.keeps_history:
         recent, axis = Recent(*(info[name] for name in Recent._fields)), 0
-    now, successor, transitions = jax.vmap(one, (0, axis, 0))(stored, recent, info["ended"])
+    now, successor, transitions, responses = jax.vmap(one, (0, axis, 0))(
+        stored, recent, info["ended"]
+    )
     sums: Array | None = None
     if estimator is not None:
         start = jnp.asarray(estimator.memory.initial_state())
@@ -246,7 +289,9 @@ def _as_steps(
     reward, discount = units(stored.reward, stored.terminated, gamma), gamma * ~info["is_over"]
     plant = {name.removeprefix(_PLANT): x for name, x in info.items() if name.startswith(_PLANT)}
     task, begins = info["task"], info["begins"]
-    return Steps(now, successor, transitions, reward, discount, task, begins, sums, plant)
+    return Steps(
+        now, successor, transitions, reward, discount, task, begins, sums, plant, responses
+    )
 
 
 def row_chances(steps: Steps, rows: int, worst_share: float | None) -> np.ndarray | None:

@@ -3,14 +3,24 @@
 from typing import NamedTuple
 
 
+class Defaults(NamedTuple):
+    updates_per_step: float
+    estimator_width: int
+    channels: int  # of evidence
+    windows: int  # of consecutive steps, in an update of the estimator
+
+
 class Tuning(NamedTuple):
     # THE DEPLOYED CONTROLLER. Stored runs do not record these, so a change alters how they act.
 
     # Weights of the newest step in the moving averages of past actions. Behind dead time, the slow
     # averages hold the actions that have yet to take effect.
     action_filter_rates: tuple[float, ...] = (1, 0.4, 0.12)
-    # The same for the observation's change. The slow average filters sensor noise.
-    change_filter_rates: tuple[float, ...] = (1, 0.25)
+    # The same for the observation's change. The slow averages filter sensor noise. The last is part
+    # of the long history, which a model needs.
+    change_filter_rates: tuple[float, ...] = (1, 0.25, 0.08)
+    # The long history also has so many earlier actions, one by one, to place a dead time exactly.
+    delayed_actions: int = 4
     # A change is clipped to so many standard deviations, so that one absurd reading soon fades.
     change_clip: float = 10
     # A reading so many standard deviations out is a sensor fault. As evidence, it would take
@@ -42,6 +52,32 @@ class Tuning(NamedTuple):
     # Up to this horizon a trial has several episodes. Longer trials would show too few tasks.
     max_repeated_horizon: int = 100
 
+    # THE DEFAULTS. They differ between a run that has a model and one that has the critics alone.
+
+    with_model: Defaults = Defaults(0.2, 40, 16, 16)
+    without_model: Defaults = Defaults(1.0, 64, 32, 24)
+    # With a model, the updates for each step rise until a budget of steps gives about so many. They
+    # also rise until they take as long as the simulator, if one takes so many seconds. Each rule
+    # has a ceiling, as the same few steps soon teach nothing more.
+    least_updates: int = 24_000
+    max_budget_ratio: float = 0.8
+    update_seconds: float = 7e-4
+    max_cost_ratio: float = 1.6
+
+    # CHOOSING THE ROUTE
+
+    # The critics begin to learn after so many updates, by which the model has done most of its
+    # work. The first match waits for as many again.
+    challenge_updates: int = 4800
+    # The two policies are then compared on at least so many new tasks. The lead can change hands
+    # after the second number, since with long trials a whole match takes many iterations.
+    match_tasks: int = 16
+    min_match_tasks: int = 6
+    # For each step of a match there are so many of training, so matches take about a fifth.
+    steps_per_match_step: int = 4
+    # The model stops learning once the critics' policy has won so many matches in a row.
+    decisive_wins: int = 2
+
     # TRIALS
 
     # The first iteration plays so many more iterations' worth of random actions, to set the scales.
@@ -68,11 +104,18 @@ class Tuning(NamedTuple):
     greedy_belief_noise_redraw: float = 0.03
     # The same for the warm-up's random action. White noise would hardly move a slow plant.
     random_action_redraw: float = 0.3
+    # The model's policy explores by adding such an action, with a log-uniform size for each trial.
+    # Large sizes show the plant's response, and small ones show it near where it will be held.
+    action_noise_range: tuple[float, float] = (0.01, 0.7)
 
     # UPDATES
 
     # Replayed beliefs go stale as the estimator learns, so they are recomputed this often.
     updates_per_round: int = 400
+    # With a model, a round replays at most so many steps, unless trials are long. A trial's chance
+    # grows with this power of its number, as the model matters most where the policy now goes.
+    model_rows: int = 12_000
+    recency: float = 2
     # Updates in one compiled call. Between calls, training can be interrupted.
     updates_per_call: int = 25
     # Polyak rate of the deployed networks. An average of the trained weights is steadier.
@@ -83,7 +126,51 @@ class Tuning(NamedTuple):
     # few tasks θ identifies the trial, and the critics would memorize trials.
     task_noise_range: tuple[float, float] = (0.03, 0.3)
 
-    # THE POLICY AND THE CRITICS
+    # THE MODEL AND ITS POLICY
+
+    # For each update that is owed, so many of the model and of its policy.
+    model_updates: float = 1.5
+    imagined_updates: float = 0.15
+    model_width: int = 64
+    # The policy's widths, as a share of --hidden-sizes. An exact gradient suits a small network.
+    policy_width_share: float = 0.375
+    # Both learn at this multiple of the learning rate. After so many of the policy's updates that
+    # falls with their square root, down to the floor. At a constant rate neither gets precise.
+    model_rate_factor: float = 1.5
+    full_rate_updates: int = 600
+    min_rate_share: float = 0.1
+    # Polyak rates of the model that is imagined with, and of the policy that acts.
+    model_average_rate: float = 0.03
+    imagined_average_rate: float = 0.05
+    # The model learns a reward's logarithm beyond so many typical rewards, or runaways would
+    # take all of its precision.
+    reward_knee: float = 3
+    # The weight of predicting terminations, which are rare.
+    termination_weight: float = 3
+    # An imagined rollout has so many steps, unless --gamma gives another look-ahead.
+    rollout_steps: int = 32
+    max_rollout_steps: int = 256
+    # The rollouts in an update, as a share of --batch-size.
+    rollout_share: float = 0.375
+    # Going back through a rollout, the gradient shrinks by e to this power in all. At each step it
+    # is clipped to so many times the batch's geometric mean, or unstable rollouts would own it.
+    gradient_decay: float = 0.64
+    gradient_clip: float = 3
+    # A rollout whose steps cost so many typical rewards has half the weight. Otherwise the clip
+    # would cut a costly rollout's gradient at every step, and leave the policy short-sighted there.
+    half_weight_stakes: float = 3
+    # A saturated action passes on this share of its gradient, so that it can leave its limit.
+    saturated_slope: float = 0.1
+    # The cost of asking for an action far beyond its limit, from where it could not come back.
+    windup_cost: float = 0.005
+    # The cost of moving the action, in typical rewards, for each unit of --smoothness.
+    movement_cost: float = 0.07
+    # Imagined beliefs are wrong by this share of their spread, and imagined actions by this much.
+    # The policy must not count on either being exact.
+    imagined_belief_noise: float = 0.3
+    imagined_action_noise: float = 0.01
+
+    # THE CRITICS AND THEIR POLICY
 
     # The default γ is 1 − 2/horizon within these bounds. Distant rewards are mostly noise.
     gamma_range: tuple[float, float] = (0.9, 0.97)
@@ -121,8 +208,7 @@ class Tuning(NamedTuple):
 
     # THE ESTIMATOR
 
-    # An update takes so many windows of consecutive steps, so the gradient runs through the sums.
-    windows: int = 24
+    # An update takes windows of so many consecutive steps, so the gradient runs through the sums.
     window_steps: int = 32
     # Its batch is large, so it takes one update for so many of the policy's.
     updates_per_estimator_update: int = 4

@@ -117,6 +117,7 @@ def distilled(
         features = features.updated(play(teacher, draw(trials, next(keys), "train"), next(keys)))
     student = _widest(partial(build, features), flash_bytes, most_bytes)
 
+    assert isinstance(student.policy, SoftPolicy)
     state: TrainState[Networks] = TrainState.of((student.policy, student.estimator))
     rng, played = np.random.default_rng(0), []
     for number in range(_ROUNDS):

@@ -120,17 +120,26 @@ class Replay(NamedTuple):
         rings = np.searchsorted(ends, picks, side="right")
         return rings, self.written[rings] - (ends[rings] - picks)
 
-    def whole_episodes(self, rng: np.random.Generator, count: int) -> tuple[np.ndarray, np.ndarray]:
+    def whole_episodes(
+        self, rng: np.random.Generator, count: int, recency: float = 0
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Rings and rows of at most `count` steps: episode after episode, in a random order.
 
         Only the last episode may be cut short. An episode whose start is overwritten is left out.
+        An episode's chance to come early grows with its number, to the power of `recency`.
         """
         spans = []
         for ring, (oldest, written) in enumerate(zip(self.oldest, self.written, strict=True)):
             rows = np.arange(oldest, written)
             starts = rows[self._began(np.full_like(rows, ring), rows) == rows]
             spans.append([np.full_like(starts, ring), starts, np.diff(starts, append=written)])
-        rings, starts, lengths = rng.permutation(np.concatenate(spans, axis=1), axis=1)
+        held = np.concatenate(spans, axis=1)
+        if recency:
+            weights = np.arange(1.0, held.shape[1] + 1) ** recency
+            order = np.argsort(rng.exponential(size=len(weights)) / weights)
+        else:
+            order = rng.permutation(held.shape[1])
+        rings, starts, lengths = held[:, order]
         ends = np.cumsum(lengths)
         places = np.arange(min(count, lengths.sum()))
         episodes = np.searchsorted(ends, places, side="right")

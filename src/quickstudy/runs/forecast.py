@@ -2,23 +2,25 @@
 
 import math
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol, runtime_checkable
 
 from quickstudy.core import activity
 from quickstudy.core.activity import in_words
 from quickstudy.core.family import Family
 from quickstudy.core.machine import usable_cores
 from quickstudy.core.protocols import Algorithm
-from quickstudy.core.types import Plan
+from quickstudy.core.types import Plan, Spec
 from quickstudy.plants.checks.timing import Timing, time_episodes
 from quickstudy.runs.scoring import scoring_batch
+from quickstudy.runs.storage.config import Budget
 from quickstudy.sampling.layout import Layout
 
 _ROW_SECONDS = 3e-4  # to call the policy and wake a worker
 _SLOW_STEP_SECONDS = 5e-4  # with its share of resets and builds
 # Rough rates on a laptop. They stand in for the update only until one has been timed.
 _UPDATE_BYTES_PER_SECOND, _REPLAY_UPDATE_SECONDS = 1e8, 4e-3
-_SPIN_SECONDS = 0.15
+_SPIN_SECONDS, _PACING_SECONDS = 0.15, 0.3
 
 
 class Forecast:
@@ -33,8 +35,7 @@ class Forecast:
         self.plan, self.horizon = algorithm.plan(family.spec), family.spec.horizon
         timing, began = None, time.monotonic()
         if family.has_instances and layout.ray is None:
-            with activity.doing(f"timing {family.name}"):
-                timing = layout.isolating().probed(time_episodes, family, patience)
+            timing = _timed(family, layout, patience)
         self.is_timed, self.timing = timing is not None, timing or Timing(step=1e-9)
         self.worker_start = max(time.monotonic() - began - self.timing.seconds, 0)
         self.length = self.timing.length or float(self.horizon)  # of an episode
@@ -151,6 +152,33 @@ class Forecast:
         """The busiest worker sets the pace, and workers that compute share the cores."""
         even = slots / math.ceil(slots / max(self._workers, 1))
         return min(even, usable_cores() / max(self.timing.busy_share, 1e-9))
+
+
+@runtime_checkable
+class Paced(Protocol):
+    """An algorithm whose defaults follow the budget of steps, and what a step costs."""
+
+    def paced(self, spec: Spec, steps: float, step_seconds: Callable[[], float]) -> Any: ...
+
+
+def paced(algorithm: Any, family: Family, budget: Budget, layout: Layout) -> Any:
+    """The simulator's speed counts only under a limit of minutes, which is also the default. A run
+    of so many steps is then the same on every machine."""
+
+    def step_seconds() -> float:
+        if (budget and not budget.minutes) or not family.has_instances or layout.ray is not None:
+            return 0.0
+        timing = _timed(family, layout, _PACING_SECONDS) or Timing(step=0.0)
+        return timing.step + timing.reset / (timing.length or family.spec.horizon)
+
+    if not isinstance(algorithm, Paced):
+        return algorithm
+    return algorithm.paced(family.spec, budget.steps or math.inf, step_seconds)
+
+
+def _timed(family: Family, layout: Layout, patience: float) -> Timing | None:
+    with activity.doing(f"timing {family.name}"):
+        return layout.isolating().probed(time_episodes, family, patience)
 
 
 def iteration_steps(plan: Plan, length: float, warm_up: bool) -> float:

@@ -22,6 +22,7 @@ from quickstudy.plants.info_fields import info_shapes
 from quickstudy.plants.recipe import recipe_of
 from quickstudy.runs.agent import Agent, initial_state, method_for, restore_algorithm
 from quickstudy.runs.constant_columns import warn_of_constant_columns
+from quickstudy.runs.forecast import paced
 from quickstudy.runs.loop import Callback, TrainingLoop
 from quickstudy.runs.memory import (
     require_iteration_within_budget,
@@ -199,7 +200,7 @@ def prepare_run(
         spec = dataclasses.replace(spec, task=recorded.task, hides_reward=hides_reward)
     elif capabilities_of(type(algorithm)).reads_tasks:
         spec = dataclasses.replace(spec, task=family.task_space())
-    algorithm = worked_out(algorithm, spec)
+    algorithm = worked_out(paced(algorithm, family, settings.budget, layout), spec)
     plan = algorithm.plan(spec)
     require_possible(name, plan)
     if not resumes:
@@ -213,7 +214,7 @@ def prepare_run(
         algorithm=settings.name,
         algorithm_import_path=settings.import_path,
         preset=settings.preset,
-        options=dataclasses.asdict(algorithm),  # type: ignore[call-overload]
+        options=dataclasses.asdict(algorithm),
         env_name=family.name,
         recipe=recipe,
         spec=spec,

@@ -17,7 +17,7 @@ from quickstudy.core.activity import Interrupts
 from quickstudy.core.errors import InputError, warn
 from quickstudy.core.family import Family, as_family
 from quickstudy.core.machine import usable_cores
-from quickstudy.core.options import checked_value
+from quickstudy.core.options import checked_value, worked_out
 from quickstudy.core.protocols import TaskFamily
 from quickstudy.learning.registry import make_algorithm
 from quickstudy.plants.checks.fairness import require_fair
@@ -30,7 +30,7 @@ from quickstudy.proof.comparison_results import Comparison, write_comparison
 from quickstudy.proof.held_out import EvalOptions, TestSplit
 from quickstudy.report.page import write_page
 from quickstudy.report.study import study_page
-from quickstudy.runs.forecast import Forecast
+from quickstudy.runs.forecast import Forecast, paced
 from quickstudy.runs.memory import require_iteration_within_budget
 from quickstudy.runs.storage.config import Budget, Inputs, RunOptions
 from quickstudy.runs.storage.folder import STUDY_FILE, RunFolder, default_folder
@@ -122,6 +122,10 @@ def _study(family: Family, request: StudyRequest, folder: RunFolder, whole: Dead
     if not (folder.path / STUDY_FILE).exists():
         folder.require_unused()
     require_suitable("belief", belief, family)
+    if (earlier := RunFolder(folder.path / "belief")).holds_run():
+        belief = worked_out(belief, family.spec, earlier.read_config().options)
+    belief = worked_out(paced(belief, family, request.budget, layout), family.spec)
+    request = request._replace(belief=belief)
     require_iteration_within_budget(belief.plan(family.spec), family, request.budget, layout)
     cost = ProofCost(len(baselines))
     if whole.minutes < math.inf:

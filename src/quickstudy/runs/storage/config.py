@@ -319,6 +319,9 @@ def _read_config(data: Mapping[str, Any]) -> Config:
         task = None if adapted["task"] is None else _from_texts(adapted["task"], parse_literal)
         adaptation = Adaptation(task, int(adapted["stages"]), int(adapted["env_steps"]))
     implied = _FORMAT_1_OPTIONS.get(data["algorithm"], {}) if data["format_version"] == 1 else {}
+    if data["format_version"] < 3 and {"knows", "smoothness"} <= data["options"].keys():
+        # `belief`, or a subclass of it, had no other route.
+        implied = {"route": "critic"}
     return Config(
         algorithm=data["algorithm"],
         options=implied | dict(data["options"]),
