@@ -1,4 +1,4 @@
-"""`belief`, its oracle, its blind control and RL² on thirteen plants, all with their defaults.
+"""`belief`, its oracle, its blind control and RL² on nineteen plants, all with their defaults.
 
 Run it in the environment of `make test-outside`, after building the FMU as tank.sh does. Finished
 runs in the folder are kept, so the command can be repeated.
@@ -7,16 +7,13 @@ runs in the folder are kept, so the command can be repeated.
 import argparse
 import csv
 import json
-import multiprocessing
-import os
 import shutil
 import statistics
-from concurrent.futures import ProcessPoolExecutor
 from itertools import product
 from pathlib import Path
 
 import numpy as np
-from one_run import METHODS, RL2_STEPS, measure, pin_to_a_core
+from one_run import METHODS, RL2_STEPS, measure, one_on_each_core
 from plants import PLANTS
 
 from quickstudy.core.intervals import Estimate
@@ -32,11 +29,7 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
     given = parser.parse_args()
 
-    context, cores = multiprocessing.get_context("spawn"), os.sched_getaffinity(0)
-    free = context.Queue()
-    for core in cores:
-        free.put(core)
-    with ProcessPoolExecutor(len(cores), context, pin_to_a_core, (free,)) as pool:
+    with one_on_each_core() as pool:
         running = []
         for seed, plant, method in product(given.seeds, given.plants, given.methods):
             run = given.folder / plant / f"{method}-{seed}"

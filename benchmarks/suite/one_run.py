@@ -1,8 +1,10 @@
 """Train one method on one plant, and score its checkpoints on the same held-out tasks."""
 
 import json
+import multiprocessing
 import os
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +24,14 @@ METHODS = {
     "rl2": lambda **options: qs.RL2(**options),
 }
 _MARKS = (1 / 6, 1 / 3, 2 / 3)  # of the budget
+
+
+def one_on_each_core() -> ProcessPoolExecutor:
+    context, cores = multiprocessing.get_context("spawn"), os.sched_getaffinity(0)
+    free = context.Queue()
+    for core in cores:
+        free.put(core)
+    return ProcessPoolExecutor(len(cores), context, pin_to_a_core, (free,))
 
 
 def pin_to_a_core(free) -> None:
