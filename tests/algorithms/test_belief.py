@@ -12,6 +12,8 @@ import numpy as np
 import onnxruntime
 import pytest
 from conditioned_plants import Doors, Slider, Tagged
+from export_cases import Case, spec_of
+from gymnasium import spaces
 from helpers import REPOSITORY, assert_same, read_metrics
 
 import quickstudy as qs
@@ -151,7 +153,13 @@ def test_few_or_slow_steps_get_more_updates(monkeypatch, budget, seconds, update
     assert resolved(updates_per_step=1) == resolved(route="critic") == (1, 400)
 
 
-def test_the_model_route_is_refused_for_discrete_actions():
+def test_the_spaces_decide_whether_there_is_a_model():
+    def route(size):
+        spec = spec_of(Case("belief", spaces.Box(-1, 1, (size,)), spaces.Box(-1, 1, (1,))))
+        state = qs.Belief(**TINY, buffer_size=1).init(spec, jax.random.key(0))
+        return state.routes
+
+    assert (route(64), route(65)) == (("model",), ("critic",))
     with pytest.raises(qs.InputError, match="needs continuous actions"):
         qs.train(qs.Belief(route="model"), qs.tasks(Doors), steps=100)
 

@@ -71,7 +71,7 @@ class Belief:
         "estimate", "truth gives its oracle, and nothing its blind control, which has no memory"
     )
     route: Literal["auto", "model", "critic"] = option(
-        unchosen("auto", lambda _, spec: _possible_route(spec), "auto, if actions are continuous"),
+        unchosen("auto", lambda _, spec: _usual_route(spec), "by the spaces"),
         "what the policy learns from; auto tries both, and keeps the better",
     )
     smoothness: float = option(
@@ -123,6 +123,7 @@ class Belief:
         row = (3 + _has_model(self, spec)) * row_bytes(spec)  # a row has the recent steps too
         units = sum(self.hidden_sizes)
         networks = 100 * (units + self.batch_size) * (row // 4 + units)
+        networks += _has_model(self, spec) * row**2  # the matrix that advances a history
         new_rows = (1 + TUNING.warm_up_iterations) * schedule.most_steps
         return Plan(
             schedule.trials,
@@ -168,15 +169,16 @@ class Belief:
         return state._replace(start=PerTask(_memory_after(self.actor(state), start.value, steps)))
 
 
-def _possible_route(spec: Spec) -> Any:
-    return "auto" if isinstance(spec.action, Box) else "critic"
+def _usual_route(spec: Spec) -> Any:
+    is_small = spec.observation.size <= TUNING.max_modelled_size
+    return "auto" if isinstance(spec.action, Box) and is_small else "critic"
 
 
 def _has_model(options: Belief, spec: Spec) -> bool:
     is_continuous = isinstance(spec.action, Box)
     if options.route == "model" and not is_continuous:
         raise InputError("--route model needs continuous actions. Leave it out.")
-    return is_continuous and options.route != "critic"
+    return is_continuous and default_for(options.route, options, spec) != "critic"
 
 
 def _defaults(options: Belief, spec: Spec) -> Defaults:
@@ -396,17 +398,15 @@ def _learn(
         chances = row_chances(steps, rows, options.worst_case)
         this = Round(steps, rows, chances, features, updates, int(state.trials), numbers)
         seed = int(rng.integers(2**63))  # each thread needs a generator of its own
-        rngs = dict(
-            zip(_LEARNERS, (*map(np.random.default_rng, (seed, seed + 1)), rng), strict=True)
-        )
+        own = np.random.default_rng(seed), np.random.default_rng(seed + 1), rng
+        rngs = dict(zip(_LEARNERS, own, strict=True))
         *others, last = (partial(_LEARNERS[x], settings, learners[x], this, rngs[x]) for x in names)
         # Within a round the learners are independent, and none of them fills two cores.
         with contextlib.ExitStack() as threads:
             futures = [threads.enter_context(in_background(work)) for work in others]
             result = last(check)
-        for name, (learner, new) in zip(
-            names, [*(x.result() for x in futures), result], strict=True
-        ):
+        results = [*(each.result() for each in futures), result]
+        for name, (learner, new) in zip(names, results, strict=True):
             learners[name] = learner
             reports[name] += new
     if state.estimation and estimation.list_length(this):

@@ -66,6 +66,8 @@ class Tuning(NamedTuple):
 
     # CHOOSING THE ROUTE
 
+    # By default a longer observation gets no model, whose cost grows with the square of its size.
+    max_modelled_size: int = 64
     # The critics begin to learn after so many updates, by which the model has done most of its
     # work. The first match waits for as many again.
     challenge_updates: int = 4800
