@@ -213,6 +213,17 @@ def test_calibrating_widens_an_overconfident_estimate_and_drops_a_made_up_one():
     np.testing.assert_allclose(np.exp(found.log_probs), 0.5, atol=0.1)
 
 
+@pytest.mark.parametrize(("prefers_quiet", "quiet"), [(False, 16), (True, 40)])
+def test_calibration_can_keep_the_trials_that_are_most_like_deployment(prefers_quiet, quiet):
+    found, zeros = calibration.Calibration.empty(None), np.zeros((16, 5, 0))
+    extras = dict.fromkeys(Posterior._fields, zeros) | {"surprise": np.ones((16, 5))}
+    extras["is_noise_free"] = np.arange(16)[:, None] % 4 == 0
+    trials = SimpleNamespace(valid=np.ones((16, 5), bool), extras=extras, info={"task": zeros})
+    for _ in range(10):
+        found = found.after(trials, None, prefers_quiet)
+    assert (found.tests.weights > 1).sum() == quiet and found.tests.weights.all()
+
+
 def test_a_discrete_policys_value_is_the_mean_over_its_allowed_actions():
     space, inputs = Choices("MultiDiscrete", (2,), (3, 2), (0, 0), "int64"), jnp.arange(4.0)
     policy, critic = SoftPolicy(4, [8], space, key=key(1)), Critic(4, [8], space, key=key(2))

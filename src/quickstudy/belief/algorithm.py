@@ -321,7 +321,8 @@ def iterate(
             others += play(state, route, whole_only, warm_up_key)
     state, metrics = learning.result()
     if state.estimation is not None and not is_first:
-        state = state._replace(calibration=state.calibration.after(whole, spec.task))
+        calibration = state.calibration.after(whole, spec.task, state.modelling is not None)
+        state = state._replace(calibration=calibration)
     if state.contest and state.contest.is_match_due:
         leads, steps = _match(state, collect, schedule, match_key)
         state = state._replace(contest=state.contest.after_batch(leads, steps))

@@ -48,8 +48,14 @@ class Calibration(NamedTuple):
         tests = Tests(Posterior(*said), truths, *np.zeros((2, shape[0]), np.float32))
         return cls(tests, Trust(*np.zeros((2, size), np.float32)), np.array(_NEVER, np.float32))
 
-    def after(self, trials: Rollout, space: TaskSpace | None) -> "Calibration":
-        """`trials` are [trials, T], with each step's θ in `info`."""
+    def after(
+        self, trials: Rollout, space: TaskSpace | None, prefers_quiet: bool = False
+    ) -> "Calibration":
+        """`trials` are [trials, T], with each step's θ in `info`.
+
+        With `prefers_quiet`, noisy trials only fill the places that noise-free ones leave. The
+        model route's noise excites the plant far more than its deployed policy does.
+        """
         last, extras = trials.valid.sum(axis=1, keepdims=True) - 1, trials.extras
         steps = np.round(np.array(TUNING.calibration_times) * last).astype(int)
         rows, size = (np.arange(len(last))[:, None], steps), space.size if space else 0
@@ -59,8 +65,9 @@ class Calibration(NamedTuple):
             np.where(trials.valid, extras["surprise"], 0).max(axis=1),
             np.where(extras["is_noise_free"][:, 0], TUNING.noise_free_weight, 1),
         )
-        latest = slice(TUNING.calibration_trials)
-        tests = jax.tree.map(lambda *x: np.concatenate(x, dtype="f4")[latest], new, self.tests)
+        tests = jax.tree.map(lambda *x: np.concatenate(x, dtype="f4"), new, self.tests)
+        kept = np.argsort(-tests.weights * prefers_quiet, stable=True)[: TUNING.calibration_trials]
+        tests = jax.tree.map(lambda x: x[kept], tests)
         filled = jax.tree.map(lambda x: x[tests.weights > 0], tests)
         threshold = TUNING.surprise_margin * np.quantile(filled.surprises, TUNING.surprise_quantile)
         trust = self.trust if space is None else best_trust(filled, space)
