@@ -186,7 +186,7 @@ def _defaults(options: Belief, spec: Spec) -> Defaults:
 
 
 def _gamma(options: Belief, spec: Spec) -> float:
-    low, high = TUNING.gamma_range
+    low, high = TUNING.min_gamma, _defaults(options, spec).max_gamma
     return min(max(1 - 2 / spec.horizon, low), high) if options.gamma is None else options.gamma
 
 
@@ -209,7 +209,7 @@ def _settings(options: Belief, spec: Spec) -> Settings:
         options.batch_size,
         options.smoothness,
         min(look_ahead, spec.horizon, TUNING.max_rollout_steps),
-        _defaults(options, spec).windows,
+        _defaults(options, spec),
     )
 
 

@@ -7,12 +7,12 @@ The critics see the belief and θ: on θ alone they would be biased for a policy
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Float, Int, PRNGKeyArray
 
 from quickstudy.belief.calibration import jittered, task_spacing
 from quickstudy.belief.losses import critic_loss, soft_policy_loss
@@ -20,6 +20,7 @@ from quickstudy.belief.networks import SAC, Critic, Features, SoftPolicy
 from quickstudy.belief.settings import Round, Settings
 from quickstudy.belief.trials import Steps
 from quickstudy.belief.tuning import TUNING
+from quickstudy.core.types import AnyArray
 from quickstudy.learning.updates import Report, TrainState, learn, polyak
 
 
@@ -46,26 +47,50 @@ def learned(
         jitter = task_noise * rng.standard_normal((*shape, round.numbers), np.float32)
         return rng.choice(round.rows, shape, p=round.chances), noise, jitter
 
-    steps = round.steps._replace(response=None)
-    return learn(update_sac, settings, sac, steps, samples, block, round.updates)
+    shared = round.steps._replace(response=None), look_ahead(round, settings.defaults.target_steps)
+    return learn(update_sac, settings, sac, shared, samples, block, round.updates)
 
 
-def update_sac(settings: Settings, sac: SAC, steps: Steps, sample: Any) -> tuple[SAC, Report]:
+class Ahead(NamedTuple):
+    """For each step, a stretch that begins with it. The critics' target is bootstrapped there."""
+
+    last: Int[AnyArray, " rows"]
+    reward: Float[AnyArray, " rows"]  # discounted, and summed
+    discount: Float[AnyArray, " rows"]
+
+
+def look_ahead(round: Round, length: int) -> Ahead:
+    """Several real rewards carry a fall back to its cause in fewer updates."""
+    rewards, discounts = np.asarray(round.steps.reward), np.asarray(round.steps.discount)
+    ahead, ends = Ahead(np.arange(len(rewards)), rewards, discounts), round.episode_ends()
+    for _ in range(1, length):
+        goes_on = ahead.last < ends
+        last = ahead.last + goes_on
+        reward = ahead.reward + goes_on * ahead.discount * rewards[last]
+        ahead = Ahead(last, reward, ahead.discount * np.where(goes_on, discounts[last], 1))
+    return ahead
+
+
+def update_sac(
+    settings: Settings, sac: SAC, shared: tuple[Steps, Ahead], sample: Any
+) -> tuple[SAC, Report]:
     """A step of the critics, then of the policy, then of the temperature."""
-    rows, noise, jitter = sample
+    (rows, noise, jitter), (steps, ahead) = sample, shared
     batch, rate = jax.tree.map(lambda x: x[rows], steps), settings.learning_rate
-    now, after = (x._replace(belief=jittered(x.belief, jitter)) for x in (batch.now, batch.next))
+    views = batch.now, batch.next, jax.tree.map(lambda x: x[ahead.last[rows]], steps.next)
+    now, after, later = (x._replace(belief=jittered(x.belief, jitter)) for x in views)
     batch = batch._replace(now=now, next=after, task=jittered(batch.task, jitter))
 
+    stretch = batch._replace(next=later, reward=ahead.reward[rows], discount=ahead.discount[rows])
     loss = partial(_batch_mean, critic_loss, (None, None, 0, 0))
-    error, gradient = jax.value_and_grad(loss)(sac.critics.parameters, sac, batch, noise[:, 0])
+    error, gradient = jax.value_and_grad(loss)(sac.critics.parameters, sac, stretch, noise[:, 0])
     sac = sac._replace(critics=sac.critics.stepped(gradient, rate))
 
     # The policy's gradient is the less noisy one, and half the batch saves a quarter of the time.
     half = jax.tree.map(lambda x: x[::2], (batch, noise[:, 1]))
     loss = partial(_batch_mean, soft_policy_loss, (None, None, 0, 0, None))
     gradient, report = jax.grad(loss, has_aux=True)(
-        sac.policy.parameters, sac, *half, settings.smoothness
+        sac.policy.parameters, sac, *half, settings
     )
     policy = sac.policy.stepped(gradient, rate)
 

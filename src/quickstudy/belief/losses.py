@@ -16,6 +16,7 @@ from jaxtyping import Array, Float
 from quickstudy.belief.estimator import Estimator, Sums, running_sums, sums_after_rest
 from quickstudy.belief.model import Imagined, PlantModel, compressed, saturated, true_task
 from quickstudy.belief.networks import SAC, Critic, SoftPolicy, value_of
+from quickstudy.belief.settings import Settings
 from quickstudy.belief.trials import Steps, View
 from quickstudy.belief.tuning import TUNING
 from quickstudy.core.types import AnyArray
@@ -61,7 +62,7 @@ def _absolute(x: Array) -> Array:
 
 
 def soft_policy_loss(
-    policy: SoftPolicy, sac: SAC, step: Steps, noise: Float[Array, " action"], smoothness: float
+    policy: SoftPolicy, sac: SAC, step: Steps, noise: Float[Array, " action"], settings: Settings
 ) -> tuple[Float[Array, ""], Report]:
     """Of one step: SAC's loss, and the cost of a different action at the next step (CAPS)."""
     decay = TUNING.saturation_cost_updates / (1 + sac.policy.steps)
@@ -74,7 +75,7 @@ def soft_policy_loss(
     temperature = jnp.exp(sac.log_temperature.parameters)
     terms = {
         "entropy": temperature * log_prob,
-        "movement": movement * (smoothness * jnp.maximum(temperature, TUNING.min_smoothing_scale)),
+        "movement": movement * (settings.smoothness * settings.defaults.smoothing * jnp.maximum(temperature, settings.defaults.min_smoothing_scale)),
         "value": -value,
     }
     excess_entropy = -log_prob - policy.target_entropy(step.now.mask)

@@ -90,13 +90,10 @@ def window_sampler(
     settings: Settings, round: Round
 ) -> Callable[[np.random.Generator, int], Windows]:
     """It draws the windows of so many updates. No window crosses the end of an episode."""
-    steps, places = round.steps, np.arange(round.rows)
+    steps, lasts = round.steps, round.episode_ends()
     assert steps.response is not None
-    flags = steps.transition.ended, steps.begins, steps.discount, steps.response.terminated
-    ended, begins, discount, terminated = (np.asarray(x)[: round.rows] for x in flags)
-    ended = ended | np.append(begins[1:], True)  # a short trial is cut off in mid-episode
-    lasts = np.minimum.accumulate(np.where(ended, places, round.rows)[::-1])[::-1]
-    firsts = np.maximum.accumulate(np.where(np.roll(ended, 1), places, 0))
+    firsts = np.searchsorted(lasts, lasts)
+    discount, terminated = np.asarray(steps.discount), np.asarray(steps.response.terminated)
     is_timed_out = (discount == 0) & ~terminated
     length, rollouts = settings.rollout_steps, math.ceil(TUNING.rollout_share * settings.batch_size)
     numbers = round.numbers * (steps.sums is not None)  # only an estimate has a spread

@@ -6,6 +6,7 @@ import numpy as np
 
 from quickstudy.belief.networks import Features
 from quickstudy.belief.trials import Steps
+from quickstudy.belief.tuning import Defaults
 
 
 class Settings(NamedTuple):
@@ -15,7 +16,7 @@ class Settings(NamedTuple):
     batch_size: int
     smoothness: float
     rollout_steps: int  # of an imagined rollout
-    windows: int  # in an update of the estimator
+    defaults: Defaults
 
 
 class Round(NamedTuple):
@@ -28,3 +29,9 @@ class Round(NamedTuple):
     updates: int
     trials: int  # played so far
     numbers: int  # in θ, or in the code that stands in for it
+
+    def episode_ends(self) -> np.ndarray:
+        """For each row, the last one of its episode. A short trial is cut off in mid-episode."""
+        begins, places = np.asarray(self.steps.begins), np.arange(len(self.steps.begins))
+        is_last = np.asarray(self.steps.transition.ended) | np.append(begins[1:], True)
+        return np.minimum.accumulate(np.where(is_last, places, len(places))[::-1])[::-1]

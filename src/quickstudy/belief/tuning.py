@@ -8,6 +8,10 @@ class Defaults(NamedTuple):
     estimator_width: int
     channels: int  # of evidence
     windows: int  # of consecutive steps, in an update of the estimator
+    max_gamma: float
+    target_steps: int  # of real rewards in the critics' target
+    smoothing: float  # the critics' policy pays so many temperatures for each unit of --smoothness
+    min_smoothing_scale: float
 
 
 class Tuning(NamedTuple):
@@ -54,8 +58,8 @@ class Tuning(NamedTuple):
 
     # THE DEFAULTS. They differ between a run that has a model and one that has the critics alone.
 
-    with_model: Defaults = Defaults(0.2, 40, 16, 16)
-    without_model: Defaults = Defaults(1.0, 64, 32, 24)
+    with_model: Defaults = Defaults(0.2, 40, 16, 16, 0.99, 3, 1, 0)
+    without_model: Defaults = Defaults(1.0, 64, 32, 24, 0.97, 1, 1, 0.02)
     # With a model, the updates for each step rise until a budget of steps gives about so many. They
     # also rise until they take as long as the simulator, if one takes so many seconds. Each rule
     # has a ceiling, as the same few steps soon teach nothing more.
@@ -175,16 +179,13 @@ class Tuning(NamedTuple):
     # THE CRITICS AND THEIR POLICY
 
     # The default γ is 1 − 2/horizon within these bounds. Distant rewards are mostly noise.
-    gamma_range: tuple[float, float] = (0.9, 0.97)
+    min_gamma: float = 0.9
     # SAC's temperature is tuned from the first value. It has a floor since saturated actions can
     # meet the entropy target alone, and the other actions must still explore.
     initial_temperature: float = 0.05
     min_temperature: float = 0.002
     # The target entropy of discrete actions, as a share of the most that the allowed ones can have.
     discrete_entropy_share: float = 0.3
-    # The cost of moving the action scales with the temperature, down to this. Below it, an
-    # actuator chatters between its limits.
-    min_smoothing_scale: float = 0.02
     # Entropy pushes actions off their limits. Early on that keeps the policy from sticking at one.
     # Later it only keeps a valve from opening fully, so after so many updates its weight decays.
     saturation_cost_updates: int = 6000
