@@ -12,11 +12,11 @@ from helpers import agent_on
 
 import quickstudy as qs
 from quickstudy.core.intervals import Estimate
-from quickstudy.proof.baselines.baseline import baselines_of
-from quickstudy.proof.baselines.tuning import tune
 from quickstudy.proof.scores import Method, Stage
 from quickstudy.proof.verdict import judge
 from quickstudy.proof.wording import remarks
+from quickstudy.runs.baselines.baseline import baselines_of
+from quickstudy.runs.baselines.tuning import tune
 from quickstudy.sampling.layout import Layout
 
 INFLOW = {"inflow": "uniform(0.45,0.55)"}

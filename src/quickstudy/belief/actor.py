@@ -195,6 +195,7 @@ class Explorer(eqx.Module):
     actor: BeliefActor
     is_random: Bool[AnyArray, ""]  # true in the warm-up
     is_noise_free: Bool[AnyArray, ""] = np.False_  # true in a match; else only some trials are
+    noise_scale: Float[AnyArray, "*action"] = np.float32(1)  # for the model's policy
 
     def initial_memory(self) -> Exploration:
         actor, numbers = self.actor, self.actor.estimator.numbers if self.actor.estimator else 0
@@ -226,7 +227,8 @@ class Explorer(eqx.Module):
         if isinstance(distribution, Demand):
             least, most = TUNING.action_noise_range
             size = most * (least / most) ** ((1 - trial_draw) / (1 - TUNING.noise_free_share))
-            action = drawn = jnp.clip(distribution.mode() + ~is_noise_free * size * held, -1, 1)
+            offset = ~is_noise_free * size * self.noise_scale * held
+            action = drawn = jnp.clip(distribution.mode() + offset, -1, 1)
         else:
             drawn = distribution.sample(action_key)  # an untrained discrete policy is uniform
             action = jnp.where(is_greedy, distribution.mode(), drawn)

@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int, PRNGKeyArray
 
-from quickstudy.belief import critic_route, estimation, model_route
+from quickstudy.belief import controls, critic_route, estimation, model_route, teaching
 from quickstudy.belief.actor import BeliefActor, BeliefState, Explorer
 from quickstudy.belief.calibration import Calibration, warn_of_memorization
 from quickstudy.belief.contest import Contest
@@ -31,6 +31,7 @@ from quickstudy.belief.settings import Round, Settings
 from quickstudy.belief.trials import (
     RewardUnits,
     Schedule,
+    Steps,
     played,
     replayed,
     row_chances,
@@ -47,6 +48,7 @@ from quickstudy.core.types import AnyArray, Metrics, Percept, PerTask, Plan, Rol
 from quickstudy.learning.arrays import as_rows, host_rng, tree_where
 from quickstudy.learning.replay import Replay, row_bytes
 from quickstudy.learning.updates import TrainState, in_background, mean_report, working_copy
+from quickstudy.sampling.batched_actor import PythonActor
 
 _BY_PACE = "by the budget and the simulator's speed"
 
@@ -64,6 +66,7 @@ class Belief:
         hides_reward=True,
         samples=False,
         controls={"non-adapting": {"knows": "nothing"}, "oracle": {"knows": "truth"}},
+        takes_baseline=True,
         adapts_to_recorded=True,
     )
 
@@ -161,6 +164,9 @@ class Belief:
     def actor(self, state: "State", deterministic: bool = False) -> BeliefActor:
         return state.actor(state.routes[0])
 
+    def _started_from(self, state: "State", source: "Source") -> "State":
+        return _as_control(self, state, source)
+
     def _adapt_to_recorded(self, state: "State", episodes: Rollout) -> "State":
         start, count = state.start, len(episodes.valid)
         if isinstance(start, BeliefState):
@@ -249,6 +255,10 @@ class State(NamedTuple):
         calibration = self.calibration.trust, self.calibration.usual_surprise
         return BeliefActor(self.features, policy, estimator, *calibration, self.start)
 
+    def explorer(self, route: str, *, is_random: bool = False, is_noise_free: bool = False) -> Any:
+        scale = self.modelling.noise_scale if self.modelling else np.float32(1)
+        return Explorer(self.actor(route), np.array(is_random), np.array(is_noise_free), scale)
+
 
 def initial_state(options: Belief, spec: Spec, key: PRNGKeyArray) -> State:
     estimator_key, *critic_keys, model_key = jax.random.split(key, 5)
@@ -295,6 +305,38 @@ def _task_vectors(options: Belief, spec: Spec, tasks: Sequence[Task]) -> np.ndar
     return spec.task.vectors(tasks).reshape(len(tasks), spec.task.size)
 
 
+class Source(NamedTuple):
+    """What a control begins from."""
+
+    state: State  # `belief`'s, with a replay
+    spec: Spec
+    told: controls.Told | None  # for the oracle
+
+
+def _as_control(options: Belief, empty: State, source: Source) -> State:
+    state, convert = source.state, partial(controls.own_columns, told=source.told)
+    replay = empty.replay.filled_from(state.replay, partial(convert, features=empty.features))
+    obs = replay.transitions(*replay.uniform_rows(np.random.default_rng(0), 10_000)).obs
+    features = controls.own_features(
+        empty.features, state.features, empty.features.layout.vector(obs, np)
+    )
+    own = empty._replace(features=features, next_features=features, replay=replay)
+    own = own._replace(units=state.units, trials=state.trials)
+    old, new = (
+        _replayed(options, x, source.spec, np.random.default_rng(0))[0] for x in (state, own)
+    )
+    if state.routes[0] == "critic":
+        assert state.sac
+        own = own._replace(sac=controls.rewired_sac(state.sac, old, new))
+    else:
+        assert own.modelling and state.modelling
+        modelling = controls.rewired_modelling(own.modelling, state.modelling, old, new)
+        own = own._replace(modelling=modelling)
+    # One round is owed, so that even a single iteration fits the networks to their new inputs.
+    owed = np.array(TUNING.updates_per_round, np.float64)
+    return own._replace(contest=state.contest and state.contest.settled(), updates_owed=owed)
+
+
 # An iteration
 
 
@@ -307,18 +349,24 @@ def iterate(
     whole_only = schedule._replace(steps=schedule.steps - schedule.short_steps, short_trials=0)
     (leader, *challengers), vectors = state.routes, partial(_task_vectors, options, spec)
 
-    def play(state: State, route: str, schedule: Schedule, key: PRNGKeyArray) -> list[Rollout]:
-        explorer = Explorer(state.actor(route), np.array(is_first), np.array(False))
-        return played(schedule, collect, explorer, state.features, vectors, key)
+    def play(actor: Any, schedule: Schedule, key: PRNGKeyArray) -> list[Rollout]:
+        return played(schedule, collect, actor, state.features, vectors, key)
 
-    if is_first:
+    teacher = getattr(collect, "teacher", lambda: None)() if is_first else None
+    if teacher is not None:
+        state = _taught(
+            options, state, spec, teacher, partial(play, schedule=schedule), warm_up_key
+        )
+    elif is_first:
         for each in jax.random.split(warm_up_key, TUNING.warm_up_iterations):
-            state = _store(options, state, spec, play(state, leader, schedule, each))
+            trials = play(state.explorer(leader, is_random=True), schedule, each)
+            state = _store(options, state, spec, trials)
             state = state._replace(features=state.next_features)
+    explorer = state.explorer(leader, is_random=is_first and teacher is None)
     with in_background(partial(_learn, options, state, spec, host_rng(learn_key))) as learning:
-        whole, *others = play(state, leader, schedule, play_key)
+        whole, *others = play(explorer, schedule, play_key)
         for route in challengers:  # a critic learns poorly from another policy's steps alone
-            others += play(state, route, whole_only, warm_up_key)
+            others += play(state.explorer(route, is_random=is_first), whole_only, warm_up_key)
     state, metrics = learning.result()
     if state.estimation is not None and not is_first:
         calibration = state.calibration.after(whole, spec.task, state.modelling is not None)
@@ -335,6 +383,37 @@ def iterate(
     return _store(options, state, spec, [whole, *others]), metrics
 
 
+def _taught(
+    options: Belief,
+    state: State,
+    spec: Spec,
+    teacher: PythonActor,
+    play: Callable[..., list[Rollout]],
+    key: PRNGKeyArray,
+) -> State:
+    """The warm-up with a baseline. It plays as it is, and then with noise to suit its actions."""
+    plain_key, noisy_key, copy_key = jax.random.split(key, 3)
+    plain = play(teacher, key=plain_key)
+    scale = teaching.noise_scale(plain[0])
+    is_continuous = isinstance(spec.action, Box)
+    noisy = play(teaching.Noisy(teacher, scale) if is_continuous else teacher, key=noisy_key)
+    lessons = state.replay._replace(store=state.replay.store.emptied())
+    for trials in (*plain, *(teaching.relabelled(teacher, each) for each in noisy)):
+        lessons = with_trials(lessons, trials)
+    state = _store(options, _store(options, state, spec, plain), spec, noisy)
+    state, rng = state._replace(features=state.next_features), host_rng(copy_key)
+    steps = _replayed(options, state._replace(replay=lessons), spec, rng)
+    sizes = options.batch_size, options.learning_rate
+    policy = teaching.copied(state.actor(state.routes[0]).policy, *steps, *sizes, rng)
+    if state.modelling:
+        learner = model_route.Averaged.of(policy)
+        return state._replace(modelling=state.modelling._replace(policy=learner, noise_scale=scale))
+    assert state.sac
+    return state._replace(
+        sac=state.sac._replace(policy=TrainState.of(policy), average_policy=policy)
+    )
+
+
 def _match(
     state: State, collect: Collect, schedule: Schedule, key: PRNGKeyArray
 ) -> tuple[Float[np.ndarray, " tasks"], int]:
@@ -346,9 +425,7 @@ def _match(
     tasks = collect.draw(schedule.trials, task_key)
     sizes = {"slots": 1, "quota": schedule.quota, "rows": schedule.rows}
     # As explorers, and in batches of training's shape, they need no program of their own.
-    actors = (
-        Explorer(state.actor(x), np.array(False), np.array(True)) for x in ("critic", "model")
-    )
+    actors = (state.explorer(x, is_noise_free=True) for x in ("critic", "model"))
     critic, model = (collect.episodes(actor, tasks, start_key, **sizes) for actor in actors)
     leads = (slot_returns(critic) - slot_returns(model))[:, 0] / schedule.quota
     return leads, int(critic.valid.sum() + model.valid.sum())
@@ -393,9 +470,7 @@ def _learn(
     reports: dict[str, list[Any]] = {name: [] for name in names}
     rounds = max(round(owed / TUNING.updates_per_round), 1)
     for updates in map(len, np.array_split(np.arange(owed), rounds)):
-        estimator = learners["estimation"].estimator.parameters if state.estimation else None
-        readers = (features, estimator, state.units, _gamma(options, spec))
-        steps, rows = replayed(state.replay, _replayed_rows(options, spec), rng, *readers)
+        steps, rows = _replayed(options, state._replace(**learners), spec, rng)
         chances = row_chances(steps, rows, options.worst_case)
         this = Round(steps, rows, chances, features, updates, int(state.trials), numbers)
         seed = int(rng.integers(2**63))  # each thread needs a generator of its own
@@ -414,6 +489,15 @@ def _learn(
         warn_of_memorization(state.replay, features)
     metrics = {name: x for each in reports.values() for name, x in mean_report(each).items()}
     return state._replace(**learners, updates_owed=np.array(state.updates_owed - owed)), metrics
+
+
+def _replayed(
+    options: Belief, state: State, spec: Spec, rng: np.random.Generator
+) -> tuple[Steps, int]:
+    estimator = state.estimation and state.estimation.estimator.parameters
+    readers = (state.features, estimator, state.units, _gamma(options, spec))
+    jump_period = _defaults(options, spec).jump_period
+    return replayed(state.replay, _replayed_rows(options, spec), rng, *readers, jump_period)
 
 
 # Adapting

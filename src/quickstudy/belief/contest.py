@@ -17,7 +17,7 @@ class Contest(NamedTuple):
     updates: Float[np.ndarray, ""]  # that those steps have earned
     next_match: Int[np.ndarray, ""]  # the steps from which it is due
     moments: Float[np.ndarray, " 3"]  # of the match under way: Σ1, Σlead and Σlead², over its tasks
-    critic_wins: Int[np.ndarray, ""]  # in a row, up to the last whole match
+    critic_wins: Int[np.ndarray, ""]  # in a row, up to the last whole match; below 0 it is out
     critic_leads: Bool[np.ndarray, ""]
 
     @classmethod
@@ -31,6 +31,8 @@ class Contest(NamedTuple):
         """Those that now learn and play. The first one leads: its policy is the controller."""
         if self.critic_wins >= TUNING.decisive_wins:
             return ("critic",)
+        if self.critic_wins < 0:
+            return ("model",)
         if self.critic_leads:
             return ("critic", "model")
         return ("model", "critic") if self.updates >= TUNING.challenge_updates else ("model",)
@@ -40,6 +42,11 @@ class Contest(NamedTuple):
         """A match takes a batch of tasks in each iteration, so that none of those gets long."""
         may_begin = self.steps >= self.next_match and self.updates >= 2 * TUNING.challenge_updates
         return len(self.routes) == 2 and bool(self.moments[0] or may_begin)
+
+    def settled(self) -> "Contest":
+        """With only the leading route left."""
+        wins = TUNING.decisive_wins if self.critic_leads else -1
+        return self._replace(critic_wins=np.array(wins, np.int64))
 
     def after_training(self, steps: int, updates: float) -> "Contest":
         return self._replace(

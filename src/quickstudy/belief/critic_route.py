@@ -89,13 +89,11 @@ def update_sac(
     # The policy's gradient is the less noisy one, and half the batch saves a quarter of the time.
     half = jax.tree.map(lambda x: x[::2], (batch, noise[:, 1]))
     loss = partial(_batch_mean, soft_policy_loss, (None, None, 0, 0, None))
-    gradient, report = jax.grad(loss, has_aux=True)(
-        sac.policy.parameters, sac, *half, settings
-    )
+    gradient, report = jax.grad(loss, has_aux=True)(sac.policy.parameters, sac, *half, settings)
     policy = sac.policy.stepped(gradient, rate)
 
     tuned = sac.log_temperature.stepped(report.pop("excess_entropy"), rate)
-    log_temperature = jnp.maximum(tuned.parameters, math.log(TUNING.min_temperature))
+    log_temperature = jnp.maximum(tuned.parameters, math.log(settings.defaults.min_temperature))
     sac = SAC(
         policy,
         polyak(sac.average_policy, policy.parameters, TUNING.average_rate),

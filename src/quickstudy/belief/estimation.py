@@ -41,7 +41,10 @@ def learned(
 
     def windows() -> Any:
         check()
-        shape, (shortest, longest) = (block, settings.defaults.windows), np.log(TUNING.rest_steps_range)
+        shape, (shortest, longest) = (
+            (block, settings.defaults.windows),
+            np.log(TUNING.rest_steps_range),
+        )
         starts = rng.integers(max(round.rows - TUNING.window_steps, 0) + 1, size=shape)
         rests = np.exp(rng.uniform(shortest, longest, shape)) * rng.integers(2, size=shape)
         noise = rng.standard_normal((*shape, round.numbers), np.float32)

@@ -24,6 +24,7 @@ from quickstudy.learning.layers import MLP
 Sums = Float[AnyArray, "2 channels"]  # of weight × value, and of weight
 Rows = Float[Array, "rows 2 channels"]
 Flags = Bool[AnyArray, " rows"]
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 _IS_VALUE = np.array([[True], [False]])
 
 
@@ -53,15 +54,30 @@ def running_sums(start: Sums, evidence: Rows, begins: Flags) -> tuple[Rows, Rows
     return jnp.where(begins[:, None, None], 0, jnp.concatenate([start[None], after[:-1]])), after
 
 
-def sums_on_second_pass(evidence: Rows, begins: Flags, after: Rows) -> Rows:
-    """The sums after each step, had its whole trial been played once before.
+def sums_to_learn_from(
+    evidence: Rows, begins: Flags, before: Rows, after: Rows, repeats: bool, jump_period: int
+) -> Rows:
+    """The sums before each step, with some trials given a past that a controller will meet.
 
-    `after` are the sums of the first pass.
+    A step's evidence does not depend on the sums, so any past can be put before it.
+
+    - If `repeats`, every other trial follows itself, as a second episode does.
+    - Every so many trials have another trial's sums from some step on, as after a jump of θ.
     """
-    rows, is_last = len(after), jnp.append(begins[1:], True)
-    ends = after[jax.lax.cummin(jnp.where(is_last, jnp.arange(rows), rows), reverse=True)]
-    evidence += begins[:, None, None] * (1 - jax.vmap(_forgetting)(evidence)) * ends
-    return running_sums(jnp.zeros_like(after[0]), evidence, begins)[1]
+    if not (repeats or jump_period):
+        return before
+    rows, trial = jnp.arange(len(after)), jnp.cumsum(begins)
+    first = jax.lax.cummax(jnp.where(begins, rows, 0))
+    last = jax.lax.cummin(jnp.where(jnp.append(begins[1:], True), rows, len(rows)), reverse=True)
+    is_repeat = repeats & (trial % 2 == 1)
+    has_jump = bool(jump_period) & (trial % max(jump_period, 1) == 0)
+    share = trial * _GOLDEN_RATIO % 1  # spread evenly, as the trials' order is random already
+    restart = first + has_jump * (share * (last - first)).astype(int)
+    past = after[jnp.where(has_jump, (rows + len(rows) // 2) % len(rows), last)]
+    restarts = rows == restart
+    evidence += restarts[:, None, None] * (1 - jax.vmap(_forgetting)(evidence)) * past
+    again = jnp.roll(running_sums(jnp.zeros_like(after[0]), evidence, restarts)[1], 1, axis=0)
+    return jnp.where(((is_repeat | has_jump) & (rows > restart))[:, None, None], again, before)
 
 
 def sums_after_rest(sums: Sums, evidence: Rows, begins: Flags, steps: Float[Array, ""]) -> Sums:

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 
 from quickstudy.belief.estimator import Estimator, Sums, running_sums, sums_after_rest
 from quickstudy.belief.model import Imagined, PlantModel, compressed, saturated, true_task
-from quickstudy.belief.networks import SAC, Critic, SoftPolicy, value_of
+from quickstudy.belief.networks import SAC, Critic, DeterministicPolicy, SoftPolicy, value_of
 from quickstudy.belief.settings import Settings
 from quickstudy.belief.trials import Steps, View
 from quickstudy.belief.tuning import TUNING
@@ -75,7 +75,12 @@ def soft_policy_loss(
     temperature = jnp.exp(sac.log_temperature.parameters)
     terms = {
         "entropy": temperature * log_prob,
-        "movement": movement * (settings.smoothness * settings.defaults.smoothing * jnp.maximum(temperature, settings.defaults.min_smoothing_scale)),
+        "movement": movement
+        * (
+            settings.smoothness
+            * settings.defaults.smoothing
+            * jnp.maximum(temperature, settings.defaults.min_smoothing_scale)
+        ),
         "value": -value,
     }
     excess_entropy = -log_prob - policy.target_entropy(step.now.mask)
@@ -106,6 +111,20 @@ def _critic_outputs(
     critics: tuple[Critic, ...], view: View, task: AnyArray, action: AnyArray
 ) -> Float[Array, " critics"]:
     return jnp.stack([critic(jnp.concatenate([view.inputs, task]), action) for critic in critics])
+
+
+# Starting from a baseline
+
+
+def copy_loss(
+    policy: DeterministicPolicy | SoftPolicy, view: View, action: Float[Array, " features"]
+) -> Float[Array, ""]:
+    """Of one step: how far the policy is from the teacher's action."""
+    if isinstance(policy, DeterministicPolicy):
+        own = saturated(policy(view.situation, view.belief).unclipped)
+    else:
+        own = policy.drawn(view.inputs, view.mask, jnp.zeros(policy.space.size))[2]
+    return _absolute(own - action).mean()
 
 
 # The estimator

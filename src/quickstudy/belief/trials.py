@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from quickstudy.belief.estimator import Estimator, Transition, running_sums, sums_on_second_pass
+from quickstudy.belief.estimator import Estimator, Transition, running_sums, sums_to_learn_from
 from quickstudy.belief.networks import Features, Recent
 from quickstudy.belief.tuning import TUNING
 from quickstudy.core.episodes import steps_in_episode
@@ -227,15 +227,16 @@ def replayed(
     estimator: Estimator | None,
     units: RewardUnits,
     gamma: float,
+    jump_period: int = 0,
 ) -> tuple[Steps, int]:
     """Random trials, repeated to fill `rows` if they are few, and the count of distinct rows."""
     rings, places = replay.whole_episodes(rng, rows, features.long_history * TUNING.recency)
     filled = np.resize(rings, rows), np.resize(places, rows)
     stored = replay.transitions(*filled), replay.info(*filled)
-    return _as_steps(*stored, features, estimator, units, gamma), len(places)
+    return _as_steps(*stored, features, estimator, units, gamma, jump_period), len(places)
 
 
-@partial(jax.jit, static_argnames="gamma")
+@partial(jax.jit, static_argnames=("gamma", "jump_period"))
 def _as_steps(
     stored: Transitions,
     info: dict[str, Array],
@@ -243,6 +244,7 @@ def _as_steps(
     estimator: Estimator | None,
     units: RewardUnits,
     gamma: float,
+    jump_period: int,
 ) -> Steps:
     def one(
         step: Transitions, recent: Recent, ended: Bool[Array, ""]
@@ -280,12 +282,8 @@ def _as_steps(
         sums, after = running_sums(start, evidence, info["begins"])
         belief = jax.vmap(lambda each: estimator.posterior(each).vector())
         now, successor = now._replace(belief=belief(sums)), successor._replace(belief=belief(after))
-        if not features.crosses_episodes:
-            # These trials have one episode, but a controller keeps its evidence for the next. So
-            # the estimator learns from every other trial as if it were a second episode.
-            again = sums_on_second_pass(evidence, info["begins"], after)
-            is_second = (jnp.cumsum(info["begins"]) % 2 == 1) & ~info["begins"]
-            sums = jnp.where(is_second[:, None, None], jnp.roll(again, 1, axis=0), sums)
+        repeats = not features.crosses_episodes
+        sums = sums_to_learn_from(evidence, info["begins"], sums, after, repeats, jump_period)
     reward, discount = units(stored.reward, stored.terminated, gamma), gamma * ~info["is_over"]
     plant = {name.removeprefix(_PLANT): x for name, x in info.items() if name.startswith(_PLANT)}
     task, begins = info["task"], info["begins"]

@@ -12,6 +12,8 @@ class Defaults(NamedTuple):
     target_steps: int  # of real rewards in the critics' target
     smoothing: float  # the critics' policy pays so many temperatures for each unit of --smoothness
     min_smoothing_scale: float
+    min_temperature: float
+    jump_period: int  # every so many trials, the estimator learns from a jump of the conditions
 
 
 class Tuning(NamedTuple):
@@ -58,8 +60,8 @@ class Tuning(NamedTuple):
 
     # THE DEFAULTS. They differ between a run that has a model and one that has the critics alone.
 
-    with_model: Defaults = Defaults(0.2, 40, 16, 16, 0.99, 3, 1, 0)
-    without_model: Defaults = Defaults(1.0, 64, 32, 24, 0.97, 1, 1, 0.02)
+    with_model: Defaults = Defaults(0.2, 40, 16, 16, 0.99, 3, 1, 0, 0.0003, 4)
+    without_model: Defaults = Defaults(1.0, 64, 32, 24, 0.97, 1, 1, 0.02, 0.002, 0)
     # With a model, the updates for each step rise until a budget of steps gives about so many. They
     # also rise until they take as long as the simulator, if one takes so many seconds. Each rule
     # has a ceiling, as the same few steps soon teach nothing more.
@@ -113,6 +115,12 @@ class Tuning(NamedTuple):
     # The model's policy explores by adding such an action, with a log-uniform size for each trial.
     # Large sizes show the plant's response, and small ones show it near where it will be held.
     action_noise_range: tuple[float, float] = (0.01, 0.7)
+
+    # STARTING FROM A BASELINE
+
+    # Action noise shrinks with the spread of the baseline's actions, if that is below this.
+    full_noise_spread: float = 0.3
+    copy_updates: int = 2000
 
     # UPDATES
 
@@ -183,7 +191,6 @@ class Tuning(NamedTuple):
     # SAC's temperature is tuned from the first value. It has a floor since saturated actions can
     # meet the entropy target alone, and the other actions must still explore.
     initial_temperature: float = 0.05
-    min_temperature: float = 0.002
     # The target entropy of discrete actions, as a share of the most that the allowed ones can have.
     discrete_entropy_share: float = 0.3
     # Entropy pushes actions off their limits. Early on that keeps the policy from sticking at one.

@@ -15,8 +15,8 @@ from quickstudy.core.options import flag, flagged_fields
 from quickstudy.plants.conditions import read_conditions
 from quickstudy.plants.distributions import is_literal, parse_literal
 from quickstudy.plants.recipe import Recipe
-from quickstudy.proof.baselines.baseline import Baseline, baselines_of
 from quickstudy.runs.agent import Agent, load, reopen_algorithm_class, reopen_family
+from quickstudy.runs.baselines.baseline import Baseline, baselines_of
 from quickstudy.runs.storage import trust
 from quickstudy.runs.storage.config import Budget, Config, Inputs
 from quickstudy.runs.storage.folder import RunFolder
@@ -175,6 +175,10 @@ def add_input_options(parser: Parser, *, init: bool = True) -> None:
         group.add_argument("--init", metavar="RUN", help=text)
         text = "with --init: explore with --initial-std, and not with that policy's spread"
         group.add_argument("--reset-std", action="store_true", help=text)
+        text = "start belief from your own controller"
+        group.add_argument("--baseline", metavar="FILE.py:NAME", help=text)
+        text = "an argument of it, or a distribution to pick one from; repeatable"
+        group.add_argument("--baseline-arg", action="append", metavar="KEY=VALUE", help=text)
 
 
 def typed_columns(settings: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -191,8 +195,10 @@ def typed_out(settings: Mapping[str, Any]) -> str | None:
 
 
 def typed_inputs(settings: Mapping[str, Any]) -> Inputs:
-    for name in ("demos", "init", "skills"):
+    for name in ("demos", "init", "skills", "baseline"):
         if not isinstance(settings.get(name, ""), str):
             raise InputError(f"--{name} must be a path, not {settings[name]!r}.")
-    others = {name: settings[name] for name in ("init", "reset_std", "skills") if name in settings}
+    names = ("init", "reset_std", "skills", "baseline")
+    others = {name: settings[name] for name in names if name in settings}
+    others["baseline_arg"] = _keyed("--baseline-arg", settings.get("baseline_arg", ())) or None
     return Inputs(settings.get("demos"), typed_columns(settings), **others)

@@ -58,6 +58,8 @@ def run(arguments: Sequence[str]) -> str:
     chosen = layered(file.settings, given)
     explicit = given if file.options else chosen  # a run also records its defaults
     inputs = typed_inputs(chosen)
+    if "baseline" not in given:
+        trust.require_trust(trust.baseline_code(inputs.baseline), file.path, trusted)
     require_spread_used(explicit, inputs)
     settings = configure((name, import_path), recipe, chosen, inputs)
     if file.options and file.algorithm == name:  # keep the name of the run's own preset
@@ -80,6 +82,8 @@ def _without_outdated(run: ConfigFile, given: Mapping[str, Any]) -> ConfigFile:
         outdated.add("worker_timeout")
     if "demos" in given and Inputs(given["demos"]).recordable().demos != run.settings.get("demos"):
         outdated.add("columns")
+    if "baseline" in given:
+        outdated.add("baseline_arg")
     return run._replace(settings={k: x for k, x in run.settings.items() if k not in outdated})
 
 

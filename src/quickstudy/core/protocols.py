@@ -187,6 +187,7 @@ class Capabilities:
     # The options that make it the "non-adapting" control and the "oracle" of a comparison.
     controls: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     aliases: Mapping[str, str] = field(default_factory=dict)  # other names of its options
+    takes_baseline: bool = False  # to start from, which `Collect` then gives as `teacher()`
 
     # Each of these needs a private method, which only built-in algorithms have.
     starts_from: Literal["nothing", "init", "skills"] = "nothing"  # by `_started_from`

@@ -3,7 +3,7 @@
 A ring's rows are numbered from 0 for ever, and row n lies at n modulo the ring's size.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -113,6 +113,12 @@ class Replay(NamedTuple):
         written[rings] += valid.sum(axis=1)
         return self._replace(written=written)
 
+    def filled_from(self, other: "Replay", convert: Callable[[Columns], Columns]) -> "Replay":
+        """This empty buffer, with another's rows."""
+        rings, rows = rows_between(other.oldest, other.written)
+        self.store.put(rings, rows, convert(other.store.take(rings, rows)))
+        return self._replace(written=other.written)
+
     def uniform_rows(self, rng: np.random.Generator, count: int) -> tuple[np.ndarray, np.ndarray]:
         """The rings and rows of a uniform sample of the stored steps."""
         ends = np.cumsum(self.written - self.oldest)
@@ -180,6 +186,11 @@ class Replay(NamedTuple):
         return (
             np.where(written > 0, self._began(rings, written - 1), 0) if written.any() else written
         )
+
+
+def rows_between(starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    rings = np.repeat(np.arange(len(starts)), stops - starts)
+    return rings, np.arange(len(rings)) + (stops - np.cumsum(stops - starts))[rings]
 
 
 def row_bytes(spec: Spec) -> int:

@@ -43,6 +43,11 @@ class TrainState(NamedTuple, Generic[Parameters]):
     def steps(self) -> Int[AnyArray, ""]:
         return self.adam[-1].count
 
+    def after_steps(self, steps: Int[AnyArray, ""]) -> "TrainState[Parameters]":
+        """With this count, for a schedule to go on from."""
+        *others, adam = self.adam
+        return self._replace(adam=(*others, adam._replace(count=np.array(steps))))
+
     def stepped(
         self,
         gradient: Parameters,

@@ -12,9 +12,6 @@ from quickstudy.core.protocols import TaskFamily
 from quickstudy.learning.actors import RandomActor
 from quickstudy.plants.families import family_for
 from quickstudy.plants.recipe import recipe_of
-from quickstudy.proof.baselines.baseline import Baseline, Given, baselines_of
-from quickstudy.proof.baselines.tuning import Tuned, tune
-from quickstudy.proof.baselines.vetting import try_baseline
 from quickstudy.proof.comparison_results import Comparison
 from quickstudy.proof.held_out import (
     DetailedEvaluation,
@@ -26,6 +23,9 @@ from quickstudy.proof.held_out import (
 from quickstudy.proof.results import Evaluation
 from quickstudy.proof.scores import Method, Role, all_held_out, over_seeds
 from quickstudy.runs.agent import Agent
+from quickstudy.runs.baselines.baseline import Baseline, Given, baselines_of
+from quickstudy.runs.baselines.tuning import Tuned, tune
+from quickstudy.runs.baselines.vetting import try_baseline
 from quickstudy.runs.scoring import OnEpisodes
 from quickstudy.runs.storage.config import Config, as_json_value
 from quickstudy.sampling.jax_setup import Device

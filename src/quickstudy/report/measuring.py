@@ -14,10 +14,10 @@ from quickstudy.core.types import Traits
 from quickstudy.learning.registry import capabilities_of
 from quickstudy.plants.conditions import Conditions
 from quickstudy.plants.recipe import recipe_of
-from quickstudy.proof.baselines.baseline import Baseline
 from quickstudy.proof.evaluate import beside_baselines
 from quickstudy.proof.held_out import DetailedEvaluation, EvalOptions, detailed_evaluation
 from quickstudy.runs.agent import Agent
+from quickstudy.runs.baselines.baseline import Baseline
 from quickstudy.sampling.layout import Layout
 
 _TRAINING_EXAMPLES = 1000

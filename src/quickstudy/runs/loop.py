@@ -10,6 +10,7 @@ from quickstudy.core.activity import Interrupts, OutOfTime
 from quickstudy.core.errors import RunError
 from quickstudy.core.protocols import Algorithm, Goals
 from quickstudy.core.types import Metrics, Steps
+from quickstudy.runs.baselines.baseline import Baseline
 from quickstudy.runs.own_algorithm import as_metrics, warn_of_another_form
 from quickstudy.runs.scoring import validation_scores
 from quickstudy.runs.seen_tasks import TrainingCollect
@@ -26,6 +27,10 @@ Callback = Callable[[Metrics], object]
 _SAVE_SECONDS = 2.0
 
 
+class StopTraining(Exception):
+    """A callback raises this to end the training as a spent budget does."""
+
+
 class TrainingLoop:
     """`last` is always a finished iteration, so it can be saved whatever interrupts the next."""
 
@@ -36,6 +41,7 @@ class TrainingLoop:
         sampler: Sampler,
         goals: Goals | None,
         demonstrations: Steps | None,
+        baseline: Baseline | None,
         folder: RunFolder | None,
         last: Checkpoint,
         best: Checkpoint,
@@ -44,6 +50,7 @@ class TrainingLoop:
         self.last, self.best, self._timetable = last, best, timetable
         self._algorithm, self._config, self._sampler = algorithm, config, sampler
         self._goals, self._demonstrations, self._folder = goals, demonstrations, folder
+        self._baseline = baseline
         self._clock_origin = time.monotonic() - last.progress.seconds
         self._saved: dict[str, Checkpoint] = {}
         self._saved_at = 0.0
@@ -64,8 +71,12 @@ class TrainingLoop:
                         if log is not None:
                             log.write(metrics)
                         self._accept(checkpoint, metrics.get("validation_return"))
-                    if callback is not None:
-                        callback(dict(metrics))
+                    try:
+                        if callback is not None:
+                            callback(dict(metrics))
+                    except StopTraining:
+                        self._validate_last(metrics)
+                        break
             except Exception:
                 with contextlib.suppress(RunError), interrupts.held():  # keep the first error
                     self._save()
@@ -96,6 +107,7 @@ class TrainingLoop:
             self.last.seen_tasks,
             self._goals,
             self._demonstrations,
+            self._baseline,
         )
         before, start, compiled = dataclasses.replace(usage), time.perf_counter(), compile_seconds()
         key = run_key(run.seed, "train", progress.iteration)
@@ -171,6 +183,14 @@ class TrainingLoop:
             return is_due and has_room(progress, 2), not (is_over or has_room(progress, 0))
         out_of_time = not (is_over or has_room(progress, 1 + is_due))
         return is_due or is_over or out_of_time, out_of_time
+
+    def _validate_last(self, metrics: Metrics) -> None:
+        """Or the iterations since the last validation could never be the best."""
+        progress = self.last.progress
+        if progress.best_return is not None and "validation_return" not in metrics:
+            score = self._validate(self.last.state)
+            progress = dataclasses.replace(progress, best_return=max(score, progress.best_return))
+            self._accept(self.last._replace(progress=progress), score)
 
     def _remeasure_best(self) -> None:
         """On resuming, the environment may have changed since the best was scored."""

@@ -21,6 +21,8 @@ from quickstudy.plants.goals import GoalInterface, open_goals
 from quickstudy.plants.info_fields import info_shapes
 from quickstudy.plants.recipe import recipe_of
 from quickstudy.runs.agent import Agent, initial_state, method_for, restore_algorithm
+from quickstudy.runs.baselines.baseline import Baseline
+from quickstudy.runs.baselines.vetting import try_baseline
 from quickstudy.runs.constant_columns import warn_of_constant_columns
 from quickstudy.runs.forecast import paced
 from quickstudy.runs.loop import Callback, TrainingLoop
@@ -30,7 +32,14 @@ from quickstudy.runs.memory import (
     require_room_for_envs,
 )
 from quickstudy.runs.own_algorithm import require_possible
-from quickstudy.runs.settings import Settings, StartingPoint, name_of, read_inputs, require_wanted
+from quickstudy.runs.settings import (
+    Settings,
+    StartingPoint,
+    name_of,
+    read_baseline,
+    read_inputs,
+    require_wanted,
+)
 from quickstudy.runs.storage import trust
 from quickstudy.runs.storage.checkpoint import Checkpoint, replay_in
 from quickstudy.runs.storage.config import (
@@ -58,6 +67,7 @@ class Run:
     folder: RunFolder | None
     start: StartingPoint | None  # None resumes from the folder
     fingerprint: Fingerprint | None = None  # of the simulator, to detect an edit on resuming
+    baseline: Baseline | None = None  # that the first iteration starts from
 
     def train(self, callback: Callback | None, timetable: Timetable) -> tuple[Agent, Progress]:
         """Returns the agent that validated best, and the progress at the last iteration."""
@@ -159,7 +169,7 @@ class Run:
             info = info_shapes(self.family, self.plan.info)
             info |= {} if goals is None else {name: x.shape for name, x in goals.info.items()}
             with sampler_for(self.family, config.layout, info) as sampler:
-                given = (goals, demonstrations, self.folder, last, best, timetable)
+                given = (goals, demonstrations, self.baseline, self.folder, last, best, timetable)
                 loop = TrainingLoop(method, config, sampler, *given)
                 loop.run(callback)
         warn_of_constant_columns(method.actor(loop.best.state), config.spec)
@@ -239,9 +249,11 @@ def prepare_run(
             f"{between_validations} of {spec.horizon}. Raise --validate-every."
         )
     trust.remember(trust.algorithm_code(settings.name, settings.import_path, config.options))
-    return Run(
-        algorithm, family, config, folder, read_inputs(algorithm, family, inputs), fingerprint
-    )
+    if baseline := read_baseline(inputs):
+        try_baseline(baseline, family, config.layout)
+        trust.remember(trust.baseline_code(config.inputs.baseline))
+    start = read_inputs(algorithm, family, inputs)
+    return Run(algorithm, family, config, folder, start, fingerprint, baseline)
 
 
 def prepare_to_resume(
@@ -272,7 +284,11 @@ def prepare_to_resume(
     config = dataclasses.replace(
         run.config, options=recorded.options, without_effect=recorded.without_effect
     )
-    return dataclasses.replace(run, config=config)
+    baseline = None
+    if recorded.inputs.baseline is not None and not folder.has_metrics():
+        trust.require_trust(trust.baseline_code(recorded.inputs.baseline), folder.name, False)
+        baseline = read_baseline(recorded.inputs)
+    return dataclasses.replace(run, config=config, baseline=baseline)
 
 
 def _fingerprint(family: Family, layout: Layout) -> Fingerprint:

@@ -10,6 +10,9 @@ from quickstudy.core.protocols import Actor, Goals
 from quickstudy.core.tasks import UNKNOWN_TASK, Task, at_start, task_id
 from quickstudy.core.types import Rollout, Spec, Steps
 from quickstudy.runs.agent import Agent
+from quickstudy.runs.baselines.baseline import Baseline
+from quickstudy.runs.baselines.tuning import roughly_tuned
+from quickstudy.sampling.batched_actor import PythonActor
 from quickstudy.sampling.sampler import Sampler
 
 # Beyond this many ids, only batches with repeated tasks are recorded. A repeat shows a small set of
@@ -27,10 +30,16 @@ class TrainingCollect:
         seen: np.ndarray,
         goals: Goals | None,
         demonstrations: Steps | None,
+        baseline: Baseline | None,
     ) -> None:
         self.spec, self.seen = spec, seen
         self.goals, self.demonstrations = goals, demonstrations
-        self._sampler = sampler
+        self._sampler, self._baseline = sampler, baseline
+
+    def teacher(self) -> PythonActor | None:
+        """The user's controller, if there is one. Finding its gains takes some steps."""
+        sampler, baseline = self._sampler, self._baseline
+        return roughly_tuned(baseline, sampler).actor(sampler.family) if baseline else None
 
     def draw(self, count: int, key: PRNGKeyArray) -> list[Task]:
         tasks = self._sampler.draw(count, key, "train")

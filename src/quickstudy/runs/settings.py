@@ -17,6 +17,7 @@ from quickstudy.core.protocols import Algorithm
 from quickstudy.core.types import Steps
 from quickstudy.learning.registry import builtin_name, builtins_that, capabilities_of
 from quickstudy.runs.agent import Agent, load
+from quickstudy.runs.baselines.baseline import Baseline, baselines_of
 from quickstudy.runs.storage.config import Budget, Inputs, RunOptions
 from quickstudy.sampling.layout import Layout
 
@@ -42,6 +43,11 @@ def require_wanted(name: str, algorithm: Algorithm[Any], family: Family, given: 
         raise InputError(
             f"{name} does not learn from --demos. Use mcpo, or train bc and give its run to ppo "
             "or trpo with --init."
+        )
+    if given.baseline is not None and not capabilities_of(type(algorithm)).takes_baseline:
+        raise InputError(
+            f"{name} cannot start from --baseline. belief can. To score {name} beside it, give it "
+            "to eval."
         )
     start = capabilities_of(type(algorithm)).starts_from
     if given.init is not None and start != "init":
@@ -82,6 +88,15 @@ def read_inputs(algorithm: Algorithm[Any], family: Family, given: Inputs) -> Sta
         steps, shown = extension("demonstrated_steps")(given.demos, given.columns, family)
         seen = np.union1d(seen, np.array(list(shown), np.uint64))
     return StartingPoint(steps, start, seen)
+
+
+def read_baseline(given: Inputs) -> Baseline | None:
+    if given.baseline == "":
+        raise InputError("The run's baseline was a Python object. Train anew, and pass it again.")
+    first, *others = baselines_of(given.baseline, given.baseline_arg) or [None]  # type: ignore[list-item]
+    if others:
+        raise InputError("Training starts from one --baseline. Keep one.")
+    return first
 
 
 def agent_of(source: Any) -> Agent:

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 from quickstudy.core.errors import InputError
@@ -10,6 +11,7 @@ from quickstudy.core.family import as_family
 from quickstudy.core.protocols import Algorithm, TaskFamily
 from quickstudy.learning.registry import check_algorithm_class
 from quickstudy.runs.agent import Agent
+from quickstudy.runs.baselines.baseline import Given
 from quickstudy.runs.loop import Callback
 from quickstudy.runs.run import prepare_run, prepare_to_resume
 from quickstudy.runs.settings import Settings, layered, preset_of
@@ -42,11 +44,14 @@ def train(
     init: Any = None,
     reset_std: bool = False,
     skills: Any = None,
+    baseline: Given | None = None,
+    baseline_arg: Mapping[str, Any] | None = None,
 ) -> Agent:
     """Train until the first of the given totals, and return the agent that validated best.
 
     `callback` gets each iteration's metrics. With `out`, the run is saved as it goes. `demos` is a
     path or a list of episodes, and `init` and `skills` are each a run's path or an agent.
+    `belief` starts from a `baseline`, which is your own controller.
     An algorithm from `preset` brings its budget and validation, unless they are given here.
     """
     timetable = Timetable(asked=minutes is not None)
@@ -64,7 +69,7 @@ def train(
         **Layout(workers, num_envs, worker_timeout, ray, device).settings(),
     }
     values = layered(preset.values, {name: x for name, x in given.items() if x is not None})
-    inputs = Inputs(demos, None, init, reset_std, skills)
+    inputs = Inputs(demos, None, init, reset_std, skills, baseline, baseline_arg)
     settings = Settings.of(algorithm, values, inputs, preset.name)
     with settings.layout.patience(minutes):
         run = prepare_run(settings, as_family(tasks), None if out is None else RunFolder(out))

@@ -30,7 +30,8 @@ class Player(Protocol):
 class PythonActor:
     """An actor that cannot be compiled, such as a user's PID. Not for Ray, nor for rows."""
 
-    def player(self) -> Player:
+    def player(self, seed: int = 0) -> Player:
+        """`seed` is the slot's own, for an actor that explores."""
         raise NotImplementedError
 
     def initial_memory(self) -> None:
@@ -40,9 +41,10 @@ class PythonActor:
 class Players:
     """The players of one wave. Unlike a compiled actor, none is ever called on padding."""
 
-    def __init__(self, actor: PythonActor, shape: tuple[int, ...], action: Any) -> None:
+    def __init__(self, actor: PythonActor, streams: Any, action: Any) -> None:
         """`action` is the shape and the dtype of one slot's action."""
-        self._actor, self._shape, self._action = actor, shape, action
+        self._actor, self._shape, self._action = actor, streams.shape[:2], action
+        self._seeds = np.asarray(streams)[..., 0].ravel().tolist()
         self._players: dict[int, Player] = {}
         self._acted: list[int] = []
 
@@ -54,7 +56,7 @@ class Players:
         actions = np.zeros((len(step.active), *self._action[0]), self._action[1])
         for slot in self._acted:
             if slot not in self._players:
-                self._players[slot] = self._actor.player()
+                self._players[slot] = self._actor.player(self._seeds[slot])
             actions[slot] = self._players[slot].act(step.obs[slot], bool(step.first[slot]))
         return actions.reshape(*self._shape, -1)
 

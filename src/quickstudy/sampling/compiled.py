@@ -180,7 +180,7 @@ def _in_python(
     def flat_slots(step: Step) -> Step:
         return jax.tree.map(lambda x: x.reshape(math.prod(x.shape[:2]), *x.shape[2:]), step)
 
-    players = Players(actor, streams.shape[:2], pool.dynamics.spec.action.policy_action)
+    players = Players(actor, streams, pool.dynamics.spec.action.policy_action)
     (slots, step), played = _reset(pool, tasks, streams), list[Rollout]()
     before = jax.device_get(step)
     while len(played) < rows and before.active.any():

@@ -40,7 +40,7 @@ class RowActor:
         self._rows: list[tuple[np.ndarray, dict[str, Any]]] = []  # the actions and the extras
         self._players, obs, action = None, record["obs"], record["action"]
         if (actor := form.in_python) is not None:
-            self._players = Players(actor, streams.shape[:2], (action.shape, action.base))
+            self._players = Players(actor, streams, (action.shape, action.base))
             return
         self._act = _compiled_act(form, obs, action)
         # Each argument of a compiled call costs a transfer, so a row's percepts go in one array.

@@ -16,9 +16,6 @@ from quickstudy.core.errors import InputError
 from quickstudy.core.family import Family
 from quickstudy.core.files import read_text, write_atomically
 from quickstudy.plants.checks.fingerprint import Fingerprint
-from quickstudy.proof.baselines.baseline import Baseline
-from quickstudy.proof.baselines.tuning import Tuned, tune
-from quickstudy.proof.baselines.vetting import try_baseline
 from quickstudy.proof.comparison_results import Comparison, write_comparison
 from quickstudy.proof.evaluate import Scoreboard
 from quickstudy.proof.held_out import (
@@ -31,6 +28,9 @@ from quickstudy.proof.held_out import (
 from quickstudy.proof.limits import EpisodeCounts
 from quickstudy.proof.scores import Role
 from quickstudy.runs.agent import Agent, load
+from quickstudy.runs.baselines.baseline import Baseline
+from quickstudy.runs.baselines.tuning import Tuned, tune
+from quickstudy.runs.baselines.vetting import try_baseline
 from quickstudy.runs.loop import Callback
 from quickstudy.runs.run import Run, prepare_run
 from quickstudy.runs.storage.config import Budget, Config, Progress, recipe_to_json

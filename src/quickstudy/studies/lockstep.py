@@ -1,7 +1,8 @@
-"""Run a study's jobs side by side: belief, its controls, and the tuning of each baseline.
+"""Run a study's jobs side by side: belief, the tuning of each baseline, and then the controls.
 
-After each iteration or generation a job asks `Pace` whether to go on. belief is the leader, and
-every other job gets as many steps, so that the comparison is fair. Jobs save in the study's folder.
+After each iteration or generation a job asks `Pace` whether to go on. A tuning gets at least
+belief's steps. The controls wait for belief, since they begin from what it has learned. Jobs save
+in the study's folder.
 """
 
 import hashlib
@@ -23,15 +24,19 @@ from quickstudy.core.family import Family
 from quickstudy.core.files import read_json, write_atomically
 from quickstudy.core.types import Metrics
 from quickstudy.core.user_code import source_digest
-from quickstudy.proof.baselines.baseline import Baseline
-from quickstudy.proof.baselines.tuning import Tuned, generations_for, tune
+from quickstudy.runs.baselines.baseline import Baseline
+from quickstudy.runs.baselines.tuning import Tuned, generations_for, tune
+from quickstudy.runs.loop import StopTraining
 from quickstudy.runs.storage.config import Budget
 from quickstudy.sampling import process
 from quickstudy.sampling.jax_setup import compile_seconds, set_up_jax
 from quickstudy.sampling.layout import Layout
 from quickstudy.studies.comparison import Learner
+from quickstudy.studies.controls import train_control
 
-_LEADER_SHARE = 0.4  # belief's share of the training time, if the jobs take turns
+_CONTROL_STEPS = 1 / 4  # each control's, as a share of belief's
+_CONTROLS_TIME = 0.2  # the share of the training time that is kept for them
+_LEADER_SHARE = 0.55  # belief's share of the training time, if the jobs take turns
 _COMPILING_SHARE = 0.7  # the proof compiles for about this share of the time that belief did
 
 
@@ -84,25 +89,23 @@ class Pace:
         self.began, self.shown = time.monotonic(), activity.Activity("", 0)
         self._compiling, self._on_iteration = compiling, on_iteration
         self._iteration, self._score = math.inf, ""
+        self.leader_ends = ends - _CONTROLS_TIME * (ends - self.began)
         trained = self.steps[self.leader]
         self._leader_continues = not trained or (trained < most_steps and self.began < ends)
+        self._has_leader_saved = not self._leader_continues
 
     def is_due(self, job: Job) -> bool:
-        due = (
-            self.most_steps
-            if self._leader_continues
-            else min(self.steps[self.leader], self.most_steps)
-        )
-        return isinstance(job, Tuning) or self.steps[job.name] < due
+        if isinstance(job, Tuning) or self._leader_continues:
+            return True
+        return job.name != self.leader and self.steps[job.name] < self._control_steps()
 
     def note(self, name: str, status: Status) -> None:
         now, self.steps[name] = time.monotonic(), status.steps
         if name == self.leader:
             self._iteration = min(status.seconds, 1.5 * self._iteration)  # damps one slow outlier
-            # The others may have one more iteration to take after belief's last.
-            needed = 1.5 * self._iteration
-            needed += max(_COMPILING_SHARE * status.compiling - self._compiling, 0)
-            self._leader_continues = status.steps < self.most_steps and now + needed < self.ends
+            needed = self._iteration + max(_COMPILING_SHARE * status.compiling - self._compiling, 0)
+            has_time = now + needed < self.leader_ends
+            self._leader_continues = status.steps < self.most_steps and has_time
             self._score = f", return {status.score:.4g}" if status.score is not None else ""
             self._on_iteration()
         elapsed = (now - self.began) / max(self.ends - self.began, 1)
@@ -110,18 +113,24 @@ class Pace:
         self.shown.share = min(max(self.steps[self.leader] / self.most_steps, elapsed), 1)
         self.shown.text = f"training: {ours} steps{self._score}; {', '.join(others)}"
 
+    def note_end(self, name: str) -> None:
+        self._has_leader_saved |= name == self.leader
+
     def answer(self, job: Job, status: Status) -> bool | None:
         """Whether to go on. None is to wait for belief."""
         if job.name == self.leader:
             return self._leader_continues
-        is_control, due = isinstance(job, Learner), self.steps[self.leader]
-        if is_control and status.steps >= self.most_steps:
-            return False
-        has_time = self._leader_continues or time.monotonic() < self.ends
-        keeps_step = is_control and status.steps == due and self._leader_continues
-        if status.steps < due or keeps_step or (status.wants_more and has_time):
+        has_time = self._leader_continues or time.monotonic() + status.seconds < self.ends
+        if isinstance(job, Learner):
+            if not self._has_leader_saved:
+                return None
+            return not status.steps or (status.steps < self._control_steps() and has_time)
+        if status.steps < self.steps[self.leader] or (status.wants_more and has_time):
             return True
         return None if self._leader_continues else False
+
+    def _control_steps(self) -> float:
+        return _CONTROL_STEPS * self.steps[self.leader]
 
 
 def in_lockstep(jobs: Sequence[Job], pace: Pace, layout: Layout) -> dict[str, Any]:
@@ -140,10 +149,11 @@ def _in_turn(jobs: Sequence[Job], pace: Pace) -> dict[str, Any]:
         pace.note(job.name, status)
         return bool(pace.answer(job, status))
 
-    results, whole = {}, pace.ends
-    pace.ends = pace.began + _LEADER_SHARE * (whole - pace.began)
+    results = {}
+    pace.leader_ends = pace.began + _LEADER_SHARE * (pace.ends - pace.began)
     for job in jobs:
-        results[job.name], pace.ends = _work(job, partial(ask, job)), whole
+        results[job.name] = _work(job, partial(ask, job))
+        pace.note_end(job.name)
     return results
 
 
@@ -175,6 +185,7 @@ def _side_by_side(jobs: Sequence[Job], pace: Pace) -> dict[str, Any]:
                     waiting[job.name] = message
                 else:
                     results[job.name] = message
+                    pace.note_end(job.name)
             for job in (x for x in jobs if x.name in waiting):
                 if (answer := pace.answer(job, waiting[job.name])) is not None:
                     children[job.name].send(pickle.dumps(answer))
@@ -203,10 +214,6 @@ def _work(job: Job, ask: Ask) -> Tuned | None:
     return _tune(job, ask) if isinstance(job, Tuning) else _train(job, ask)  # type: ignore[func-returns-value]
 
 
-class _StopTraining(Exception):
-    """Raised from the callback. The training loop saves on any exception."""
-
-
 def _train(learner: Learner, ask: Ask) -> None:
     steps, compiled_before = 0, compile_seconds()
     worked = time.monotonic() - compiled_before
@@ -217,10 +224,13 @@ def _train(learner: Learner, ask: Ask) -> None:
         before, worked = worked, time.monotonic() - compiled
         times = worked - before, compiled - compiled_before
         if not ask(Status(steps, False, metrics.get("return"), *times)):
-            raise _StopTraining
+            raise StopTraining
 
-    with suppress(_StopTraining):
+    if learner.role == "method":
         learner.train(callback)
+    else:
+        ask(Status(0))  # which waits for belief
+        train_control(learner, callback)
     learner.folder.write_config(replace(learner.run.config, budget=Budget(steps=steps)))
 
 

@@ -14,13 +14,13 @@ from quickstudy.core import activity
 from quickstudy.core.errors import Hang, InputError, RunError, warn
 from quickstudy.core.intervals import figure
 from quickstudy.core.tasks import Task
-from quickstudy.proof.baselines.tuning import Tuned
 from quickstudy.proof.comparison_results import Comparison
 from quickstudy.proof.findings import Findings, Sweep
 from quickstudy.proof.held_out import DetailedEvaluation, EvalOptions, fixed_agent
 from quickstudy.proof.long_run import LongRunFailed, long_run
 from quickstudy.proof.scores import TENTHS, LongRun
 from quickstudy.runs.agent import Agent
+from quickstudy.runs.baselines.tuning import Tuned
 from quickstudy.runs.constant_columns import warn_of_constant_columns
 from quickstudy.runs.exporting import ExportOptions, export
 from quickstudy.runs.forecast import Forecast, contention
@@ -113,7 +113,7 @@ def measure(
     family, findings = learners[0].run.family, Findings()
     agents = {each.name: each.agent() for each in learners}
     ours, count = agents["belief"], cost.tasks_within(deadline.latest - time.monotonic())
-    steps = ours._checkpoint.progress.env_steps
+    steps = learners[0].progress().env_steps
     if short := [x.baseline.name for x in tuned if not x.is_settled or 0 < x.steps < steps]:
         findings.missing["tuning"] = (
             f"The minutes ran out before the gains of {', '.join(short)} had settled, so they may "

@@ -6,6 +6,7 @@ The command and `qs.study` both call `run_study`. "The proof" is everything afte
 import math
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -24,13 +25,13 @@ from quickstudy.plants.checks.fairness import require_fair
 from quickstudy.plants.checks.refusals import require_suitable
 from quickstudy.plants.recipe import recipe_of
 from quickstudy.plants.transforms.revealed import revealed
-from quickstudy.proof.baselines.baseline import Baseline, Given, baselines_of
-from quickstudy.proof.baselines.tuning import POOL_TASKS, Tuned
 from quickstudy.proof.comparison_results import Comparison, write_comparison
 from quickstudy.proof.held_out import EvalOptions, TestSplit
 from quickstudy.report.page import write_page
 from quickstudy.report.study import study_page
-from quickstudy.runs.forecast import Forecast, paced
+from quickstudy.runs.baselines.baseline import Baseline, Given, baselines_of
+from quickstudy.runs.baselines.tuning import POOL_TASKS, Tuned
+from quickstudy.runs.forecast import Forecast, iteration_steps, paced
 from quickstudy.runs.memory import require_iteration_within_budget
 from quickstudy.runs.storage.config import Budget, Inputs, RunOptions
 from quickstudy.runs.storage.folder import STUDY_FILE, RunFolder, default_folder
@@ -52,6 +53,7 @@ from quickstudy.studies.names import column_names
 MINUTES = 5
 _UNLIMITED = 10**12
 _TIMING_SECONDS = 0.5
+_VALIDATION_SHARE = 1 / 8  # of the training steps, at most
 
 
 class StudyRequest(NamedTuple):
@@ -169,14 +171,21 @@ def _require_time(cost: ProofCost, deadline: Deadline) -> None:
 def _learners(family: Family, request: StudyRequest, folder: RunFolder) -> list[Learner]:
     """belief and its controls. Only their spec hides the reward, so a baseline still gets it."""
     hides_reward = _hides_reward(family, request, folder)
-    # belief deploys averaged weights, so its last checkpoint is as good as a validated one.
-    run = RunOptions(request.scoring.seed, validate_every=_UNLIMITED)
-    run = run.resolved(request.belief.plan(family.spec), family.spec.horizon)
+    plan, horizon = request.belief.plan(family.spec), family.spec.horizon
+    run = RunOptions(request.scoring.seed).resolved(plan, horizon)
+    earlier = RunFolder(folder.path / "belief")
+    if earlier.holds_run():
+        run = replace(earlier.read_config().run, seed=run.seed)
+    else:
+        steps = (run.validation_tasks or 0) * (plan.stages + 1) * horizon / _VALIDATION_SHARE
+        run = replace(run, validate_every=math.ceil(steps / iteration_steps(plan, horizon, False)))
     entries = line_up("belief", family, oracle=_can_reveal(family))
     changes = {"belief": vars(request.belief) | vars(run)}
     entrants = entrants_of(entries, changes, family, request.layout, Inputs(), folder)
     probe = partial(require_fair, needs_no_reward=hides_reward and not family.recipe.hide_reward)
-    return prepare(entrants, folder, _UNLIMITED, hides_reward=hides_reward, probe=probe)
+    ours, *controls = prepare(entrants, folder, _UNLIMITED, hides_reward=hides_reward, probe=probe)
+    teacher = next(iter(request.baselines), None)
+    return [ours._replace(run=replace(ours.run, baseline=teacher)), *controls]
 
 
 def _train(

@@ -193,7 +193,7 @@ class _Scripted(PythonActor):
     def __init__(self, family: Family, trial: Trial) -> None:
         self._family, self._trial, self._seeds = family, trial, count(_SLOTS * trial.actions)
 
-    def player(self) -> Script:
+    def player(self, seed: int = 0) -> Script:
         return Script(self._family, self._trial._replace(actions=next(self._seeds)))
 
 

@@ -1,7 +1,7 @@
 """A task family whose observations include the task: what an oracle is trained on."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,7 +47,7 @@ class _Revealed(Wrapped):
 
     def __init__(self, plain: Family, fields: Fields, example: Task):
         super().__init__(plain, fields=fields)
-        self._fields = fields
+        self.shown = fields
         shown = fields(example)
         boxes = (Box(x.shape, (-np.inf,), (np.inf,), "float32") for x in shown.values())
         own, action = plain.spaces
@@ -56,7 +56,7 @@ class _Revealed(Wrapped):
         self.spaces = masked(seen, action) if isinstance(own, Masked) else seen, action
 
     def observed(self, obs: Any, task: Task) -> dict[str, Any]:
-        return self.with_task(obs, self._fields(task))
+        return self.with_task(obs, self.shown(task))
 
     def with_task(self, obs: Any, shown: dict[str, Any]) -> dict[str, Any]:
         """A mask that came apart from the observation stays apart."""
@@ -77,6 +77,13 @@ def revealed(family: Family) -> Family:
     keys = sorted(at_start(examples[0]))
     fields = _Fields(tuple((key, _choices(family, key, examples)) for key in keys))
     return _Revealed(family, fields, examples[0])
+
+
+def revealed_columns(family: Family, tasks: Sequence[Task]) -> np.ndarray:
+    """What a `revealed` family adds to the observation, at the start of each task."""
+    assert isinstance(family, _Revealed)
+    shown = (family.shown(at_start(task)).values() for task in tasks)
+    return np.array([np.concatenate([np.ravel(x) for x in each]) for each in shown])
 
 
 def _choices(family: Family, key: str, examples: list[Task]) -> tuple[tuple[str, int], ...]:

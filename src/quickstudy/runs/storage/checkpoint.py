@@ -14,7 +14,7 @@ import numpy as np
 from quickstudy.core.errors import InputError, RunError, warn
 from quickstudy.core.files import read_arrays, write_arrays, writing
 from quickstudy.learning.normalizer import Normalizer
-from quickstudy.learning.replay import Replay
+from quickstudy.learning.replay import Replay, rows_between
 from quickstudy.runs.storage.config import FORMAT_VERSION, Progress
 
 _SEEN_TASKS = "seen_tasks"
@@ -194,7 +194,7 @@ class ReplayFiles:
         if (replay.oldest > self._starts).any():
             self._begin_segment()
         starts = np.maximum(self._starts, replay.oldest)
-        columns = replay.store.take(*_rows_between(starts, replay.written))
+        columns = replay.store.take(*rows_between(starts, replay.written))
         arrays = {**columns, "starts": starts, "stops": replay.written}
         write_arrays(self._path(self._number), arrays)
         self._stops[self._number] = self._saved = replay.written
@@ -219,7 +219,7 @@ class ReplayFiles:
             len(values) != (stops - starts).sum() for values in columns.values()
         ):
             raise ValueError("it does not fit the run's config.json")
-        rings, rows = _rows_between(starts, stops)
+        rings, rows = rows_between(starts, stops)
         held = (replay.oldest[rings] <= rows) & (rows < replay.written[rings])
         replay.store.put(rings[held], rows[held], {k: x[held] for k, x in columns.items()})
         return starts, stops
@@ -232,11 +232,6 @@ class ReplayFiles:
             f"The replay buffer in {self._folder} is damaged: {problem}. Restore it from a copy, "
             "or delete that folder to fill a new one."
         )
-
-
-def _rows_between(starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    rings = np.repeat(np.arange(len(starts)), stops - starts)
-    return rings, np.arange(len(rings)) + (stops - np.cumsum(stops - starts))[rings]
 
 
 def _is_replay(node: Any) -> bool:

@@ -18,6 +18,7 @@ from quickstudy.core.spaces import Group, space_from_json, space_to_json
 from quickstudy.core.task_space import TaskSpace
 from quickstudy.core.teams import team_from_json, team_to_json
 from quickstudy.core.types import Plan, Spec, Traits
+from quickstudy.core.user_code import pin_reference
 from quickstudy.plants.conditions import Conditions
 from quickstudy.plants.distributions import Distribution, is_literal, parse_literal, plain
 from quickstudy.plants.recipe import REAL_PLANT, Recipe
@@ -113,13 +114,15 @@ def limits_minutes(budget: Budget, plan: Plan) -> bool:
 
 @dataclass(frozen=True)
 class Inputs:
-    """What a run starts from: demonstrations, or another run's policy or skills."""
+    """What a run starts from: demonstrations, a baseline, or another run's policy or skills."""
 
     demos: Any = None  # a path, or from Python a list of episodes
     columns: Mapping[str, str | Sequence[str]] | None = None
     init: Any = None  # a run's path, or from Python an agent
     reset_std: bool = False
     skills: Any = None  # like `init`
+    baseline: Any = None  # FILE.py:NAME, or from Python a function or a class
+    baseline_arg: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         checked_value("reset_std", self.reset_std, bool)
@@ -137,7 +140,15 @@ class Inputs:
             return None if source is None else ""
 
         paths = {name: path(getattr(self, name)) for name in ("demos", "init", "skills")}
-        return dataclasses.replace(self, **paths)  # type: ignore[arg-type]
+        named = self.baseline and (self.baseline if isinstance(self.baseline, str) else "")
+        given = (self.baseline_arg or {}).items()
+        texts = literals_to_json({k: x for k, x in given if not isinstance(x, str)})
+        return dataclasses.replace(
+            self,
+            **paths,  # type: ignore[arg-type]
+            baseline=named and pin_reference(named)[0],
+            baseline_arg={**dict(given), **texts} or None,
+        )
 
 
 @dataclass(frozen=True)

@@ -45,8 +45,8 @@ def algorithm_code(
     return NamedCode(name, import_path, options) if ":" in name else None
 
 
-def baseline_code(reference: str) -> NamedCode:
-    return NamedCode(*pin_reference(reference), {})
+def baseline_code(reference: str | None) -> NamedCode | None:
+    return NamedCode(*pin_reference(reference), {}) if reference else None
 
 
 def remember(code: NamedCode | None) -> None:

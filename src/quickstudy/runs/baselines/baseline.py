@@ -143,7 +143,7 @@ class BaselineActor(PythonActor):
     spec: Spec
     hides_reward: bool
 
-    def player(self) -> Player:
+    def player(self, seed: int = 0) -> Player:
         return _Player(self)
 
     def __str__(self) -> str:

@@ -22,8 +22,8 @@ from quickstudy.core.randomness import seeded_globals
 from quickstudy.learning.actors import RandomActor
 from quickstudy.plants.adapters.host.comparing import seeded_entropy
 from quickstudy.plants.wrappers import seed_own_generators
-from quickstudy.proof.baselines.baseline import Baseline, BaselineActor
-from quickstudy.proof.baselines.tuning import candidate
+from quickstudy.runs.baselines.baseline import Baseline, BaselineActor
+from quickstudy.runs.baselines.tuning import candidate
 from quickstudy.sampling.batched_actor import Player
 from quickstudy.sampling.layout import Layout
 from quickstudy.sampling.request import run_key

@@ -13,7 +13,7 @@ from quickstudy.core.errors import Hang, RunError
 from quickstudy.core.family import Family
 from quickstudy.core.tasks import LATER, Task
 from quickstudy.plants.distributions import Distribution
-from quickstudy.proof.baselines.baseline import Baseline, BaselineActor
+from quickstudy.runs.baselines.baseline import Baseline, BaselineActor
 from quickstudy.sampling.layout import Layout
 from quickstudy.sampling.request import run_key, task_streams
 from quickstudy.sampling.sampler import Sampler, sampler_for
@@ -25,6 +25,7 @@ _FEW_GAINS = 4
 _DRAWS, _MOST_CORNERS = 192, 16
 POOL_TASKS = _DRAWS + _MOST_CORNERS  # the pool's largest size
 _FEWEST_TASKS, _MOST_TASKS = 3, 64  # for a candidate
+_ROUGH_TASKS = 2
 
 # Given the steps and the generations so far, whether to go on.
 GoOn = Callable[[int, int], bool]
@@ -97,6 +98,15 @@ def tune(
                 finalists.append((cost, generation, mean))
     tuned = candidate(baseline, min(finalists)[2] if finalists else best)
     return tuned._replace(steps=pool.steps, is_settled=any(x[1] >= needed for x in finalists))
+
+
+def roughly_tuned(baseline: Baseline, sampler: Sampler) -> Tuned:
+    """The best of the ranges' middle and a few random gains, for a learner to start from."""
+    size = len(baseline.tuned)
+    points = [np.full(size, 0.5), *np.random.default_rng(0).random((2 * size, size))]
+    candidates = [candidate(baseline, x) for x in points[:_POPULATION]]
+    costs = _Pool(sampler, {}).estimates(candidates, 0, _ROUGH_TASKS) if size else [0.0]
+    return candidates[int(np.argmin(costs))]
 
 
 class _Pool:

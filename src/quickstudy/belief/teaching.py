@@ -1,0 +1,91 @@
+"""Starting from the user's controller: it plays the first trials, and the policy copies it.
+
+Random actions may trip a plant at once, or drive it far from where it operates. The teacher plays
+with a little noise, and the copy learns what it would have done without (after Laskey et al. 2017).
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+
+from quickstudy.belief.losses import copy_loss
+from quickstudy.belief.trials import Steps
+from quickstudy.belief.tuning import TUNING
+from quickstudy.core.types import Rollout
+from quickstudy.learning.updates import Report, TrainState, learn, working_copy
+from quickstudy.sampling.batched_actor import Player, PythonActor
+
+_BLOCK = 100  # updates in one compiled call
+
+
+@dataclass(frozen=True, eq=False)
+class Noisy(PythonActor):
+    """A teacher of continuous actions, which explores as the model's policy does."""
+
+    teacher: PythonActor
+    scale: Float[np.ndarray, " action"]
+
+    def player(self, seed: int = 0) -> Player:
+        return _NoisyPlayer(self.teacher.player(), self.scale, np.random.default_rng(seed))
+
+
+class _NoisyPlayer:
+    def __init__(self, teacher: Player, scale: np.ndarray, rng: np.random.Generator) -> None:
+        self._teacher, self._rng = teacher, rng
+        self._size = scale * np.exp(rng.uniform(*np.log(TUNING.action_noise_range)))
+
+    def act(self, obs: np.ndarray, first: bool) -> np.ndarray:
+        if first or self._rng.random() < TUNING.random_action_redraw:
+            self._noise = self._size * self._rng.uniform(-1, 1, len(self._size))
+        return np.clip(self._teacher.act(obs, first) + self._noise, -1, 1)
+
+    def observe(self, reward: float, done: bool) -> None:
+        self._teacher.observe(reward, done)
+
+
+def noise_scale(trials: Rollout) -> Float[np.ndarray, " action"]:
+    """From a teacher's noise-free trials. An action that it never moves gives no hint."""
+    spread = trials.action[trials.valid].std(axis=0) / TUNING.full_noise_spread
+    return np.where(spread > 1e-6, np.minimum(spread, 1), 1).astype(np.float32)
+
+
+def relabelled(teacher: PythonActor, trials: Rollout) -> Rollout:
+    """With the teacher's own action in place of each that was applied."""
+    actions, ended = trials.action.copy(), trials.terminated | trials.truncated
+    for trial, length in enumerate(trials.valid.sum(axis=1)):
+        player = teacher.player()
+        for row in ((trial, step) for step in range(length)):
+            actions[row] = player.act(trials.obs[row], bool(trials.first[row]))
+            player.observe(float(trials.reward[row]), bool(ended[row]))
+    return trials._replace(action=actions)
+
+
+def copied(
+    policy: Any, steps: Steps, rows: int, batch_size: int, rate: float, rng: np.random.Generator
+) -> Any:
+    """The policy, fitted to the steps' actions. A teacher has no belief, so that is blurred."""
+    rates = iter(np.geomspace(rate, rate / 10, math.ceil(TUNING.copy_updates / _BLOCK)))
+
+    def batches() -> Any:
+        shape = (_BLOCK, batch_size)
+        noise = rng.standard_normal((*shape, steps.now.belief.shape[1]), np.float32)
+        return rng.integers(rows, size=shape), noise, np.full(_BLOCK, next(rates), np.float32)
+
+    start = working_copy(TrainState.of(policy))
+    return learn(update_copy, None, start, steps, batches, _BLOCK, TUNING.copy_updates)[0][0]
+
+
+def update_copy(_: None, policy: TrainState[Any], steps: Steps, sample: Any) -> tuple[Any, Report]:
+    rows, noise, rate = sample
+    view, action = jax.tree.map(lambda x: x[rows], (steps.now, steps.transition.action))
+    view = view._replace(belief=view.belief + noise)
+
+    def loss(parameters: Any) -> Any:
+        return jnp.mean(jax.vmap(copy_loss, (None, 0, 0))(parameters, view, action))
+
+    return policy.stepped(jax.grad(loss)(policy.parameters), rate), {}
