@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from quickstudy.belief.estimator import Estimator, Posterior, Sums, Transition, Trust, accumulate
-from quickstudy.belief.networks import Demand, DeterministicPolicy, Features, Recent, SoftPolicy
+from quickstudy.belief.networks import DeterministicPolicy, Features, Recent, SoftPolicy
 from quickstudy.belief.tuning import TUNING
 from quickstudy.core.spaces import Box
 from quickstudy.core.task_space import TaskSpace
@@ -195,7 +195,6 @@ class Explorer(eqx.Module):
     actor: BeliefActor
     is_random: Bool[AnyArray, ""]  # true in the warm-up
     is_noise_free: Bool[AnyArray, ""] = np.False_  # true in a match; else only some trials are
-    noise_scale: Float[AnyArray, "*action"] = np.float32(1)  # for the model's policy
 
     def initial_memory(self) -> Exploration:
         actor, numbers = self.actor, self.actor.estimator.numbers if self.actor.estimator else 0
@@ -224,10 +223,10 @@ class Explorer(eqx.Module):
         if is_continuous:
             is_due = is_new | (draws[2] < TUNING.random_action_redraw)
             held = jnp.where(is_due, 2 * draws[3:] - 1, held)
-        if isinstance(distribution, Demand):
+        if isinstance(actor.policy, DeterministicPolicy):
             least, most = TUNING.action_noise_range
             size = most * (least / most) ** ((1 - trial_draw) / (1 - TUNING.noise_free_share))
-            offset = ~is_noise_free * size * self.noise_scale * held
+            offset = ~is_noise_free * size * actor.policy.scale.size * held
             action = drawn = jnp.clip(distribution.mode() + offset, -1, 1)
         else:
             drawn = distribution.sample(action_key)  # an untrained discrete policy is uniform

@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -256,8 +257,7 @@ class State(NamedTuple):
         return BeliefActor(self.features, policy, estimator, *calibration, self.start)
 
     def explorer(self, route: str, *, is_random: bool = False, is_noise_free: bool = False) -> Any:
-        scale = self.modelling.noise_scale if self.modelling else np.float32(1)
-        return Explorer(self.actor(route), np.array(is_random), np.array(is_noise_free), scale)
+        return Explorer(self.actor(route), np.array(is_random), np.array(is_noise_free))
 
 
 def initial_state(options: Belief, spec: Spec, key: PRNGKeyArray) -> State:
@@ -332,8 +332,9 @@ def _as_control(options: Belief, empty: State, source: Source) -> State:
         assert own.modelling and state.modelling
         modelling = controls.rewired_modelling(own.modelling, state.modelling, old, new)
         own = own._replace(modelling=modelling)
-    # One round is owed, so that even a single iteration fits the networks to their new inputs.
-    owed = np.array(TUNING.updates_per_round, np.float64)
+    # These updates need no steps, so even a control that gets one iteration is fitted to its inputs.
+    taken = default_for(options.updates_per_step, options, source.spec) * replay.written.sum()
+    owed = np.array(min(taken / 4, TUNING.control_updates), np.float64)
     return own._replace(contest=state.contest and state.contest.settled(), updates_owed=owed)
 
 
@@ -367,7 +368,10 @@ def iterate(
         whole, *others = play(explorer, schedule, play_key)
         for route in challengers:  # a critic learns poorly from another policy's steps alone
             others += play(state.explorer(route, is_random=is_first), whole_only, warm_up_key)
-    state, metrics = learning.result()
+    taught, (state, metrics) = state, learning.result()
+    if teacher is not None:  # the copy is the first controller, which later ones have to beat
+        modelling = state.modelling and state.modelling._replace(policy=taught.modelling.policy)  # type: ignore[union-attr]
+        state = state._replace(modelling=modelling, sac=taught.sac)
     if state.estimation is not None and not is_first:
         calibration = state.calibration.after(whole, spec.task, state.modelling is not None)
         state = state._replace(calibration=calibration)
@@ -394,21 +398,22 @@ def _taught(
     """The warm-up with a baseline. It plays as it is, and then with noise to suit its actions."""
     plain_key, noisy_key, copy_key = jax.random.split(key, 3)
     plain = play(teacher, key=plain_key)
-    scale = teaching.noise_scale(plain[0])
+    scale = teaching.action_scale(state.features, plain[0])
     is_continuous = isinstance(spec.action, Box)
-    noisy = play(teaching.Noisy(teacher, scale) if is_continuous else teacher, key=noisy_key)
+    noisy = play(teaching.Noisy(teacher, scale.size) if is_continuous else teacher, key=noisy_key)
     lessons = state.replay._replace(store=state.replay.store.emptied())
     for trials in (*plain, *(teaching.relabelled(teacher, each) for each in noisy)):
         lessons = with_trials(lessons, trials)
     state = _store(options, _store(options, state, spec, plain), spec, noisy)
     state, rng = state._replace(features=state.next_features), host_rng(copy_key)
     steps = _replayed(options, state._replace(replay=lessons), spec, rng)
-    sizes = options.batch_size, options.learning_rate
-    policy = teaching.copied(state.actor(state.routes[0]).policy, *steps, *sizes, rng)
+    given = *steps, options.batch_size, options.learning_rate, rng
     if state.modelling:
-        learner = model_route.Averaged.of(policy)
-        return state._replace(modelling=state.modelling._replace(policy=learner, noise_scale=scale))
+        model, policy = (eqx.tree_at(lambda x: x.scale, y.average, scale) for y in state.modelling)
+        networks = model, teaching.copied(policy, *given)
+        return state._replace(modelling=Modelling(*map(model_route.Averaged.of, networks)))
     assert state.sac
+    policy = teaching.copied(state.sac.average_policy, *given)
     return state._replace(
         sac=state.sac._replace(policy=TrainState.of(policy), average_policy=policy)
     )

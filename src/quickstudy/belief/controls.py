@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax
 import numpy as np
 from jaxtyping import Float
 
@@ -93,10 +94,11 @@ def rewired_modelling(empty: Modelling, source: Modelling, old: Steps, new: Step
     policy: DeterministicPolicy = empty.policy.average
     theirs, is_told = source.policy.average, new.now.belief.shape[1] > 0
     history = np.asarray(old.response.before)
+    history = np.asarray(jax.vmap(theirs.scale.within)(history))
     inputs = [history[:, : policy.reads], new.now.belief]
     rewiring = Rewiring.of([history, _belief_for(old, new)], inputs)
-    parts = rewiring.mlp(theirs.mlp, theirs.linear)
-    policy = eqx.tree_at(lambda x: (x.mlp, x.linear), policy, parts)
+    parts = *rewiring.mlp(theirs.mlp, theirs.linear), theirs.scale
+    policy = eqx.tree_at(lambda x: (x.mlp, x.linear, x.scale), policy, parts)
     learner = Averaged.of(policy)
     if not is_told:  # its policy has far to go, so the learning rate starts anew
         return source._replace(policy=learner)

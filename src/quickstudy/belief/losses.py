@@ -28,11 +28,15 @@ from quickstudy.learning.updates import Report
 
 def imagined_loss(rollouts: Imagined, smoothness: float) -> tuple[Float[Array, ""], Report]:
     """The policy's: minus the imagined reward, and the costs of how it uses the actuator."""
-    moves = jnp.diff(saturated(rollouts.demand), axis=0)
+    scale, actions = rollouts.scale[None, None], saturated(rollouts.demand)
+    moves = jnp.diff(actions, axis=0) / scale
+    strays = jnp.abs(actions - rollouts.recorded) / scale - TUNING.trusted_distance
+    excess = jax.nn.relu(jnp.abs(rollouts.demand) - 1) / scale
     terms = {
         "imagined_cost": -(rollouts.weight * rollouts.reward).mean(),
-        "movement": smoothness * TUNING.movement_cost * _absolute(moves).sum() / max(moves.size, 1),
-        "windup": TUNING.windup_cost * (jax.nn.relu(jnp.abs(rollouts.demand) - 1) ** 2).mean(),
+        "movement": smoothness * TUNING.movement_cost * _effort(moves).sum() / max(moves.size, 1),
+        "windup": TUNING.windup_cost * (excess**2).mean(),
+        "straying": TUNING.straying_cost * (jax.nn.relu(strays) ** 2 * (scale < 1)).mean(),
     }
     return jnp.asarray(sum(terms.values())), terms
 
@@ -51,6 +55,12 @@ def model_loss(model: PlantModel, batch: Steps) -> tuple[Float[Array, ""], Repor
         "termination_loss": TUNING.termination_weight * surprise.mean(),
     }
     return jnp.asarray(sum(terms.values())), terms
+
+
+def _effort(move: Array) -> Array:
+    """Concave, so that answering noise at rest costs much, and a decisive move little more."""
+    size = jnp.sqrt(move**2 + TUNING.small_move**2)
+    return TUNING.large_move * jnp.log1p(size / TUNING.large_move)
 
 
 def _absolute(x: Array) -> Array:
@@ -122,8 +132,8 @@ def copy_loss(
     """Of one step: how far the policy is from the teacher's action."""
     if isinstance(policy, DeterministicPolicy):
         own = saturated(policy(view.situation, view.belief).unclipped)
-    else:
-        own = policy.drawn(view.inputs, view.mask, jnp.zeros(policy.space.size))[2]
+        return _absolute((own - action) / jax.lax.stop_gradient(policy.scale.size)).mean()
+    own = policy.drawn(view.inputs, view.mask, jnp.zeros(policy.space.size))[2]
     return _absolute(own - action).mean()
 
 

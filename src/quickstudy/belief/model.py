@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from quickstudy.belief.networks import DeterministicPolicy, Features
+from quickstudy.belief.networks import ActionScale, DeterministicPolicy, Features
 from quickstudy.belief.trials import Response, Steps
 from quickstudy.belief.tuning import TUNING
 from quickstudy.core.types import AnyArray
@@ -40,6 +40,7 @@ class PlantModel(eqx.Module):
     gate: Float[AnyArray, "task width"]  # conditions mostly scale a response, as a gain does
     linear: Float[AnyArray, "inputs obs"]
     outcomes: MLP
+    scale: ActionScale
 
     def __init__(self, features: Features, task_size: int, *, key: PRNGKeyArray) -> None:
         keys, size, width = jax.random.split(key), len(features.shown), TUNING.model_width
@@ -49,17 +50,18 @@ class PlantModel(eqx.Module):
         self.linear = np.zeros((inputs, size), np.float32)
         sizes = [size + features.history_size + task_size, width, width, len(Outcome._fields)]
         self.outcomes = MLP(sizes, "relu", output_scale=0.3, key=keys[1])
+        self.scale = ActionScale.whole(features)
 
     def change(self, history: Array, action: Array, task: Array) -> Float[Array, " obs"]:
         """Of the observation, standardized."""
-        x = jnp.concatenate([history, action, task])
+        x = jnp.concatenate([self.scale.within(history), self.scale.scaled(action), task])
         (w1, w2, w3), (b1, b2, b3) = self.dynamics.weights, self.dynamics.biases
         hidden = _smooth_relu(x @ w1 + b1) * (1 + task @ self.gate)
         return _smooth_relu(hidden @ w2 + b2) @ w3 + b3 + x @ self.linear
 
     def outcome(self, before: Array, after: Array, task: Array) -> Outcome:
         """From the histories around a step. The later one holds the action."""
-        present = before[: self.linear.shape[1]]
+        present, after = before[: self.linear.shape[1]], self.scale.within(after)
         usual, last, logit = self.outcomes(jnp.concatenate([present, after, task]))
         return Outcome(usual, last, logit + _RARE)
 
@@ -82,6 +84,7 @@ class World(NamedTuple):
 
     model: PlantModel
     response: Response
+    action: Float[Array, "rows action"]
     task: Float[Array, "rows task"]
     belief: Float[Array, "rows belief"]
     # The next history is [history, action, change] @ matrix + offset + innovation.
@@ -111,6 +114,7 @@ def world_of(model: PlantModel, features: Features, steps: Steps) -> World:
     return World(
         model,
         response,
+        action,
         task,
         steps.now.belief,
         matrix,
@@ -142,6 +146,8 @@ class Imagined(NamedTuple):
     after: Float[Array, "steps rollouts history"]
     belief: Float[Array, "steps rollouts belief"]
     demand: Float[Array, "steps rollouts action"]  # the policy's action, before its limits
+    recorded: Float[Array, "steps rollouts action"]
+    scale: Float[Array, " action"]
     reward: Float[Array, "steps rollouts"]  # expected, in typical rewards
     weight: Float[Array, "steps rollouts"]  # by the chance of reaching the step, and by the stakes
 
@@ -167,7 +173,7 @@ def imagined(
     def step(history: Array, row: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
         task, belief, offset, noise, nudge = row
         demand = policy(history, belief).unclipped + nudge
-        action = saturated(demand + noise)
+        action = saturated(demand + noise * model.scale.size)
         change = jnp.clip(model.change(history, action, task), *world.change_bounds)
         after = jnp.concatenate([history, action, change]) @ world.matrix + offset
         after = jnp.clip(after, -_LARGEST_INPUT, _LARGEST_INPUT)
@@ -182,11 +188,15 @@ def imagined(
     usual = jnp.minimum(expanded(outcome.reward), world.best_reward)
     # Few steps teach the last reward, so its slopes are not to be trusted.
     last = jax.lax.stop_gradient(expanded(outcome.last_reward))
-    reward = world.response.zero[0] + (1 - ends) * usual + ends * last
+    # A loss is charged by the hazard, which unlike the chance still has a slope beyond the brink.
+    hazard = jax.nn.softplus(outcome.termination_logit) * world.can_terminate
+    reward = world.response.zero[0] + (1 - ends) * usual + jnp.where(last < 0, hazard, ends) * last
     survival = jnp.cumprod(jnp.concatenate([jnp.ones_like(ends[:1]), 1 - ends[:-1]]), axis=0)
     stakes = jax.lax.stop_gradient(jnp.abs(usual).mean(axis=0, keepdims=True))
     weight = survival * windows.counts / (1 + stakes / TUNING.half_weight_stakes)
-    return Imagined(before, after, belief, demand, reward, weight)
+    return Imagined(
+        before, after, belief, demand, world.action[rows], model.scale.size, reward, weight
+    )
 
 
 def saturated(demand: Array) -> Array:

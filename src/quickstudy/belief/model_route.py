@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray
 
 from quickstudy.belief.losses import imagined_loss, model_loss
 from quickstudy.belief.model import PlantModel, Windows, World, imagined, tamed, world_of
@@ -19,7 +19,6 @@ from quickstudy.belief.networks import DeterministicPolicy, Features
 from quickstudy.belief.settings import Round, Settings
 from quickstudy.belief.trials import Steps
 from quickstudy.belief.tuning import TUNING
-from quickstudy.core.types import AnyArray
 from quickstudy.learning.updates import Report, TrainState, learn, mean_report, polyak
 
 _MODEL_BLOCK, _POLICY_BLOCK = 100, 10  # updates in one compiled call
@@ -41,7 +40,6 @@ class Averaged(NamedTuple):
 class Modelling(NamedTuple):
     model: Averaged  # a PlantModel
     policy: Averaged  # a DeterministicPolicy
-    noise_scale: Float[AnyArray, " action"]  # of its exploration
 
 
 def initial(
@@ -51,7 +49,6 @@ def initial(
     return Modelling(
         Averaged.of(PlantModel(features, task_size, key=model_key)),
         Averaged.of(DeterministicPolicy(features, beliefs, sizes, key=policy_key)),
-        np.ones(features.action_space.size, np.float32),
     )
 
 
@@ -86,8 +83,7 @@ def learned(
     improving = (modelling.policy, world, windows, _POLICY_BLOCK, count)
     policy, policy_reports = learn(update_policy, settings, *improving)
     means = mean_report(model_reports) | mean_report(policy_reports) | {"updates": 1}
-    learner = modelling._replace(model=model, policy=policy)
-    return learner, [{name: round.updates * x for name, x in means.items()}]
+    return Modelling(model, policy), [{name: round.updates * x for name, x in means.items()}]
 
 
 def window_sampler(

@@ -23,6 +23,7 @@ from quickstudy.learning.updates import TrainState
 
 _ACTION_RATES = np.array(TUNING.action_filter_rates, np.float32)[:, None]
 _CHANGE_RATES = np.array(TUNING.change_filter_rates, np.float32)[:, None]
+_LARGEST_ACTION = 10  # in units of `ActionScale`
 _LOWEST_OUTPUT = -30  # of a critic; sinh would soon overflow
 
 
@@ -251,6 +252,34 @@ class Demand(NamedTuple):
         return jnp.clip(self.unclipped, -1, 1)
 
 
+class ActionScale(eqx.Module):
+    """Where in their range the useful actions lie. It is set once, and gets no gradient."""
+
+    centre: Float[AnyArray, " action"]
+    size: Float[AnyArray, " action"]
+    start: int = eqx.field(static=True)  # of the actions in a history
+    stop: int = eqx.field(static=True)
+
+    @classmethod
+    def whole(cls, features: Features) -> "ActionScale":
+        size, start = features.action_space.size, len(features.shown)
+        stop = start + features.no_history().actions.size
+        return cls(np.zeros(size, np.float32), np.ones(size, np.float32), start, stop)
+
+    def scaled(self, actions: Float[Array, " _"]) -> Float[Array, " _"]:
+        """Of one action, or of several end to end."""
+        count = len(actions) // len(self.size)
+        centre, size = (jnp.tile(jax.lax.stop_gradient(x), count) for x in (self.centre, self.size))
+        return jnp.clip((actions - centre) / size, -_LARGEST_ACTION, _LARGEST_ACTION)
+
+    def within(self, history: Float[Array, " history"]) -> Float[Array, " history"]:
+        present, actions, changes = jnp.split(history, [self.start, self.stop])
+        return jnp.concatenate([present, self.scaled(actions), changes])
+
+    def unscaled(self, output: Float[Array, " action"]) -> Float[Array, " action"]:
+        return jax.lax.stop_gradient(self.centre) + jax.lax.stop_gradient(self.size) * output
+
+
 class DeterministicPolicy(eqx.Module):
     """The model's policy: a linear law, which is most of a good controller, plus a network.
 
@@ -259,6 +288,7 @@ class DeterministicPolicy(eqx.Module):
 
     mlp: MLP
     linear: Float[AnyArray, "inputs action"]
+    scale: ActionScale
     reads: int = eqx.field(static=True)  # so many leading numbers of the history
 
     def __init__(
@@ -267,13 +297,18 @@ class DeterministicPolicy(eqx.Module):
         self.reads = min(features.history_size, features.situation_size)
         shape = self.reads + beliefs, features.action_space.size
         self.mlp = MLP([shape[0], *sizes, shape[1]], "relu", output_scale=0.05, key=key)
-        self.linear = np.zeros(shape, np.float32)
+        self.linear, self.scale = np.zeros(shape, np.float32), ActionScale.whole(features)
 
     def __call__(
         self, history: Float[Array, " history"], belief: Float[Array, " belief"]
     ) -> Demand:
-        inputs = jnp.concatenate([history[: self.reads], belief])
-        return Demand(self.mlp(inputs) + inputs @ self.linear)
+        inputs = self.inputs(history, belief)
+        return Demand(self.scale.unscaled(self.mlp(inputs) + inputs @ self.linear))
+
+    def inputs(self, history: Float[Array, " history"], belief: Float[Array, " belief"]) -> Array:
+        if self.reads > self.scale.start:
+            history = self.scale.within(history)
+        return jnp.concatenate([history[: self.reads], belief])
 
 
 class SoftPolicy(eqx.Module):

@@ -5,7 +5,7 @@ with a little noise, and the copy learns what it would have done without (after 
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Float
 
 from quickstudy.belief.losses import copy_loss
+from quickstudy.belief.networks import ActionScale, Features
 from quickstudy.belief.trials import Steps
 from quickstudy.belief.tuning import TUNING
 from quickstudy.core.types import Rollout
@@ -48,10 +49,14 @@ class _NoisyPlayer:
         self._teacher.observe(reward, done)
 
 
-def noise_scale(trials: Rollout) -> Float[np.ndarray, " action"]:
+def action_scale(features: Features, trials: Rollout) -> ActionScale:
     """From a teacher's noise-free trials. An action that it never moves gives no hint."""
-    spread = trials.action[trials.valid].std(axis=0) / TUNING.full_noise_spread
-    return np.where(spread > 1e-6, np.minimum(spread, 1), 1).astype(np.float32)
+    actions, whole = trials.action[trials.valid].astype(np.float32), ActionScale.whole(features)
+    size = actions.std(axis=0) / TUNING.full_noise_spread
+    is_narrow = (size > 1e-6) & (size < 1)
+    return replace(
+        whole, centre=is_narrow * actions.mean(axis=0), size=np.where(is_narrow, size, 1)
+    )
 
 
 def relabelled(teacher: PythonActor, trials: Rollout) -> Rollout:

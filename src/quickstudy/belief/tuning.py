@@ -120,7 +120,12 @@ class Tuning(NamedTuple):
 
     # Action noise shrinks with the spread of the baseline's actions, if that is below this.
     full_noise_spread: float = 0.3
+    trusted_distance: float = 0.5
+    straying_cost: float = 1
     copy_updates: int = 2000
+
+    # A control that begins from `belief` first takes up to so many updates on its replay.
+    control_updates: int = 2400
 
     # UPDATES
 
@@ -179,6 +184,8 @@ class Tuning(NamedTuple):
     windup_cost: float = 0.005
     # The cost of moving the action, in typical rewards, for each unit of --smoothness.
     movement_cost: float = 0.07
+    small_move: float = 0.004
+    large_move: float = 0.05
     # Imagined beliefs are wrong by this share of their spread, and imagined actions by this much.
     # The policy must not count on either being exact.
     imagined_belief_noise: float = 0.3

@@ -175,9 +175,9 @@ class TrainingLoop:
         every, has_room = self._config.run.validate_every, self._timetable.has_room
         assert every is not None
         is_over = self._config.budget.share_used(progress) >= 1
-        is_due = (
-            progress.iteration % every == 0 and self._algorithm.plan(self._sampler.spec).rewarded
-        )
+        is_copy = progress.iteration == 1 and self._baseline is not None
+        is_due = progress.iteration % every == 0 or is_copy
+        is_due &= self._algorithm.plan(self._sampler.spec).rewarded
         # One validation alone selects nothing, so the first needs time for a second as well.
         if progress.best_return is None:
             return is_due and has_room(progress, 2), not (is_over or has_room(progress, 0))
