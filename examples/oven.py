@@ -18,6 +18,7 @@ class Oven(gym.Env):
     observation_space = spaces.Box(250, 600, (2,), np.float32)
     action_space = spaces.Box(0, 1, (1,), np.float32)
     observation_names, action_names = ("temperature", "set-point"), ("duty",)
+    observation_units, step_size = ("K", "K"), 10.0
     ambient, capacity, dead_steps, set_points = 293.0, 3000.0, 3, (330.0, 370.0)
 
     def __init__(self, power=1500.0, loss=8.0, draught=0.0, set_point=None):

@@ -16,3 +16,8 @@ class PI:
         if duty == wanted:  # it does not wind up while the heater is at a limit
             self.integral += self.ki * error
         return [duty]
+
+    def follow(self, observation, action):
+        """Another's action was applied. Set the integral so that it would have given the same."""
+        temperature, set_point = observation
+        self.integral = min(max(action[0] - self.kp * (set_point - temperature), 0.0), 1.0)

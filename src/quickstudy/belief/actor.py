@@ -9,14 +9,16 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from quickstudy.belief.estimator import Estimator, Posterior, Sums, Transition, Trust, accumulate
+from quickstudy.belief.integral import Integrator
 from quickstudy.belief.networks import DeterministicPolicy, Features, Recent, SoftPolicy
 from quickstudy.belief.tuning import TUNING
 from quickstudy.core.spaces import Box
+from quickstudy.core.specifications import Specifications
 from quickstudy.core.task_space import TaskSpace
 from quickstudy.core.types import AnyArray, Percept, PerTask
 from quickstudy.learning.actors import Action, Extras
 from quickstudy.learning.arrays import tree_where
-from quickstudy.learning.distributions import Categorical
+from quickstudy.learning.distributions import Categorical, Gaussian
 from quickstudy.learning.features import action_features
 
 
@@ -33,45 +35,54 @@ class BeliefState(NamedTuple):
 
     sums: Sums | None
     anchor: Anchor | None
-    surprise: Float[AnyArray, " outcome"]  # a moving average of the prediction error
+    surprise: Float[AnyArray, "3 outcome"]  # see `_surprised`
     recent: Recent
     obs: Float[AnyArray, " obs"]  # of the last step
     action: Float[AnyArray, " action"]  # that was then applied, as features
     is_pending: Bool[AnyArray, ""]  # that step's result has not been taken in
+    integrator: Integrator | None  # with --track
+    has_acted: Bool[AnyArray, ""] | None  # with --max-rate, which the first action is free of
 
     @classmethod
     def empty(cls, features: Features, estimator: Estimator | None) -> "BeliefState":
         recent, sums = features.no_history(), estimator and estimator.memory.initial_state()
-        surprise = np.zeros(features.outcome_size, np.float32)
+        surprise = np.zeros((3, features.outcome_size), np.float32)
         obs = np.zeros(features.layout.vector_size, np.float32)
         anchor = None
         if estimator is not None and sums is not None:
             sizes = (estimator.numbers, estimator.numbers, estimator.flags)
             nothing = Posterior(*(np.zeros(size, np.float32) for size in sizes))
             anchor = Anchor(sums, nothing, np.zeros((), np.float32))
-        return cls(sums, anchor, surprise, recent, obs, recent.actions[0], np.zeros((), bool))
+        asked, no = features.specifications, np.zeros((), bool)
+        integrator = Integrator.empty(features) if asked.tracked else None
+        specified = integrator, no if asked.envelope else None
+        return cls(sums, anchor, surprise, recent, obs, recent.actions[0], no, *specified)
 
 
 class BeliefActor(eqx.Module):
     """Takes the likeliest action. The oracle and the blind control have no estimator.
 
-    A step is `perceived`, then `distribution`, then `acted`. The blind control's memory is None.
+    A step is `perceived`, then `distribution`, then `acted`. The blind control needs a memory
+    only for the specifications.
     """
 
     features: Features
     policy: DeterministicPolicy | SoftPolicy
     estimator: Estimator | None
     trust: Trust  # calibrates the posterior that users see; the policy gets the raw one
-    usual_surprise: Float[AnyArray, ""]  # the threshold of `unfamiliar`
+    usual_surprise: Float[AnyArray, "3 outcome"]  # the thresholds of `unfamiliar`
+    usual_move: Float[AnyArray, " action"]
     start: BeliefState | PerTask[BeliefState]
 
     def initial_memory(self) -> BeliefState | None:
         assert isinstance(self.start, BeliefState), "the sampler hands each slot its own task's"
-        return self.start if self.features.remembers else None
+        asked = self.specifications
+        return self.start if self.features.remembers or asked.tracked or asked.envelope else None
 
     def act(self, memory: Any, percept: Percept, key: PRNGKeyArray) -> tuple[Action, Any, Extras]:
-        memory = self.perceived(memory, percept)
-        action = self.distribution(memory, percept, self.belief(memory, percept.obs)).mode()
+        memory, shown = self._integrated(self._doubted(self.perceived(memory, percept)), percept)
+        action = self.distribution(memory, shown, self.belief(memory, percept.obs)).mode()
+        action = self.allowed(memory, action)
         extras = {} if self.estimator is None else self.posterior(memory)._asdict()
         return action, self.acted(memory, percept.obs, action), extras
 
@@ -92,10 +103,35 @@ class BeliefActor(eqx.Module):
             after = after._replace(sums=tree_where(is_ignored, kept, sums), anchor=anchor)
         if estimator is not None and self.detects_unfamiliar:
             error = estimator.prediction_errors(estimator.posterior(memory.sums), step)
-            rise = jnp.log1p((error.mean * jnp.exp(-error.log_std)) ** 2) - memory.surprise
-            surprise = memory.surprise + TUNING.surprise_rate * estimator.observed(step) * rise
+            repeats = features.layout.vector(percept.obs) == memory.obs
+            surprise = _surprised(memory.surprise, error, jnp.append(repeats, np.zeros(2, bool)))
+            surprise = jnp.where(estimator.observed(step)[None], surprise, memory.surprise)
             after = after._replace(surprise=surprise)
         return tree_where(memory.is_pending, after, memory)._replace(is_pending=jnp.asarray(False))
+
+    def _doubted(self, memory: Any) -> Any:
+        """Adaptive control's covariance resetting. Training shows it no jumps, so it is apart."""
+        if not (self.detects_unfamiliar and self.features.long_history):
+            return memory
+        return memory._replace(
+            sums=memory.sums * (1 - TUNING.doubt_rate * self.is_unfamiliar(memory))
+        )
+
+    def _integrated(self, memory: Any, percept: Percept) -> tuple[Any, Percept]:
+        if not self.specifications.tracked:
+            return memory, percept
+        features, empty = self.features, Integrator.empty(self.features)
+        integrator = tree_where(
+            percept.first, empty, memory.integrator.after(features, percept.obs)
+        )
+        shown = percept._replace(obs=integrator.shown(features, percept.obs))
+        return memory._replace(integrator=integrator), shown
+
+    def allowed(self, memory: Any, action: Action) -> Action:
+        """Within the limits on actions, and on their rates."""
+        if (envelope := self.specifications.envelope) is None:
+            return action
+        return jnp.clip(action, *envelope.window(memory.action, memory.has_acted, jnp))
 
     def _dead_zone(self, memory: BeliefState) -> tuple[Sums, Anchor]:
         """Adaptive control's dead zone: drop the latest evidence unless it moved the estimate.
@@ -125,14 +161,37 @@ class BeliefActor(eqx.Module):
         """Remember the observation, and the action that is applied to the plant."""
         if memory is None:
             return None
-        action = action_features(self.features.action_space, action)
-        obs = self.features.layout.vector(obs)
-        return memory._replace(obs=obs, action=action, is_pending=jnp.asarray(True))
+        memory = self.applied(memory, action)
+        if memory.integrator is not None:
+            space, envelope = self.features.action_space, self.specifications.envelope
+            low, high = map(np.array, envelope[:2]) if envelope else (-1, 1)
+            is_inside = (memory.action > low + 0.02) & (memory.action < high - 0.02)
+            is_free = is_inside.any() | (not isinstance(space, Box))
+            memory = memory._replace(integrator=memory.integrator._replace(is_in_control=is_free))
+        return memory._replace(obs=self.features.layout.vector(obs), is_pending=jnp.asarray(True))
+
+    # The protocol `learning.actors.Supervised`.
+
+    @property
+    def specifications(self) -> Specifications:
+        return self.features.specifications
 
     def applied(self, memory: Any, action: Action) -> Any:
         """The memory, had this action reached the plant in place of the last one."""
-        features = action_features(self.features.action_space, action)
-        return memory and memory._replace(action=features)
+        if memory is None:
+            return None
+        action = action_features(self.features.action_space, action)
+        if (integrator := memory.integrator) is not None:
+            is_own = (jnp.abs(action - memory.action) < TUNING.override_distance).all()
+            integrator = integrator._replace(is_in_control=integrator.is_in_control & is_own)
+        has_acted = None if memory.has_acted is None else jnp.asarray(True)
+        return memory._replace(action=action, integrator=integrator, has_acted=has_acted)
+
+    def interrupted(self, memory: Any) -> Any:
+        """The memory after a step with no reading. The next one does not follow the last."""
+        if memory is None:
+            return None
+        return memory._replace(is_pending=jnp.asarray(False), recent=self.features.no_history())
 
     def belief(self, memory: Any, obs: Float[Array, " obs"]) -> Float[Array, " belief"]:
         if self.estimator is None:
@@ -174,7 +233,23 @@ class BeliefActor(eqx.Module):
         return posterior if space is None else posterior.tempered(self.trust, space)
 
     def is_unfamiliar(self, memory: BeliefState) -> Bool[AnyArray, ""]:
-        return memory.surprise.max() > self.usual_surprise
+        return (jnp.abs(memory.surprise) > self.usual_surprise).any()
+
+
+def _surprised(
+    surprise: Float[Array, "3 outcome"], error: Gaussian, repeats: Bool[Array, " outcome"]
+) -> Float[Array, "3 outcome"]:
+    """Moving averages of the prediction error: its size, its sign, and that of a stuck reading."""
+    size, drift, frozen = surprise
+    stds = error.mean * jnp.exp(-error.log_std)
+    expected = jnp.abs(error.mean) + jnp.exp(error.log_std) - TUNING.frozen_allowance
+    return jnp.stack(
+        [
+            size + TUNING.surprise_rate * (jnp.log1p(stds**2) - size),
+            drift + TUNING.drift_rate * (jnp.clip(stds, -3, 3) - drift),
+            repeats * ((1 - TUNING.drift_rate) * frozen + jnp.clip(expected, 0, 1)),
+        ]
+    )
 
 
 class Exploration(NamedTuple):
@@ -232,10 +307,11 @@ class Explorer(eqx.Module):
             drawn = distribution.sample(action_key)  # an untrained discrete policy is uniform
             action = jnp.where(is_greedy, distribution.mode(), drawn)
         action = jnp.where(self.is_random, held if is_continuous else drawn, action)
+        action = actor.allowed(memory, action)
 
-        extras: dict[str, Any] = {}
+        extras: dict[str, Any] = {"is_noise_free": is_noise_free}
         if actor.estimator is not None:
             extras |= actor.estimator.posterior(memory.sums)._asdict()
-            extras |= {"surprise": memory.surprise.max(), "is_noise_free": is_noise_free}
+            extras["surprise"] = memory.surprise
         memory = actor.acted(memory, percept.obs, action)
         return action, Exploration(memory, jnp.asarray(False), trial_draw, noise, held), extras

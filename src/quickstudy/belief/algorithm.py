@@ -23,6 +23,7 @@ from jaxtyping import Float, Int, PRNGKeyArray
 from quickstudy.belief import controls, critic_route, estimation, model_route, teaching
 from quickstudy.belief.actor import BeliefActor, BeliefState, Explorer
 from quickstudy.belief.calibration import Calibration, warn_of_memorization
+from quickstudy.belief.constraints import Multipliers, margins
 from quickstudy.belief.contest import Contest
 from quickstudy.belief.estimation import Estimation
 from quickstudy.belief.estimator import Estimator
@@ -44,6 +45,7 @@ from quickstudy.core.errors import InputError
 from quickstudy.core.options import Unchosen, check_options, default_for, option, unchosen
 from quickstudy.core.protocols import Capabilities, Collect
 from quickstudy.core.spaces import Box
+from quickstudy.core.specifications import Specifications, Specified
 from quickstudy.core.tasks import Task
 from quickstudy.core.types import AnyArray, Metrics, Percept, PerTask, Plan, Rollout, Spec
 from quickstudy.learning.arrays import as_rows, host_rng, tree_where
@@ -55,7 +57,7 @@ _BY_PACE = "by the budget and the simulator's speed"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Belief:
+class Belief(Specified):
     """Estimates the conditions from the steps so far, and acts on that. It needs few steps."""
 
     capabilities = Capabilities(
@@ -109,6 +111,7 @@ class Belief:
     )
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         check_options(self)
 
     def paced(self, spec: Spec, steps: float, step_seconds: Callable[[], float]) -> "Belief":
@@ -141,6 +144,7 @@ class Belief:
             replay_bytes=(self.buffer_size + 2 * new_rows) * row,
             rounds=schedule.quota,
             warm_up_episodes=TUNING.warm_up_iterations * schedule.trials * schedule.quota,
+            info=Specifications.of(self, spec).info_fields if spec.names else (),
             frugal=True,
             told_task=self.knows == "truth",
             other_steps=schedule.short_steps,
@@ -217,6 +221,8 @@ def _settings(options: Belief, spec: Spec) -> Settings:
         options.smoothness,
         min(look_ahead, spec.horizon, TUNING.max_rollout_steps),
         _defaults(options, spec),
+        Specifications.of(options, spec).envelope,
+        (1 - _gamma(options, spec)) * TUNING.typical_value,
     )
 
 
@@ -235,6 +241,7 @@ class State(NamedTuple):
     features: Features  # that the networks last learned with
     next_features: Features  # updated with the trials since then
     units: RewardUnits
+    multipliers: Multipliers | None  # if there are limits on what the plant does
     calibration: Calibration
     start: Any  # the BeliefState that a trial begins with; during adaptation, a PerTask of them
     replay: Replay
@@ -253,7 +260,7 @@ class State(NamedTuple):
             policy = self.sac and self.sac.average_policy
         assert policy
         estimator = self.estimation.average if self.estimation else None
-        calibration = self.calibration.trust, self.calibration.usual_surprise
+        calibration = self.calibration[1:]
         return BeliefActor(self.features, policy, estimator, *calibration, self.start)
 
     def explorer(self, route: str, *, is_random: bool = False, is_noise_free: bool = False) -> Any:
@@ -269,6 +276,7 @@ def initial_state(options: Belief, spec: Spec, key: PRNGKeyArray) -> State:
         told_task=knows == "truth",
         long_history=_has_model(options, spec),
         ignored=options.ignored_observations,
+        specifications=Specifications.of(options, spec),
     )
     estimator = sac = modelling = None
     if knows == "estimate":
@@ -290,7 +298,8 @@ def initial_state(options: Belief, spec: Spec, key: PRNGKeyArray) -> State:
         features,
         features,
         RewardUnits.empty(),
-        Calibration.empty(spec.task),
+        Multipliers.empty(features.specifications),
+        Calibration.empty(spec.task, features),
         BeliefState.empty(features, estimator),
         Replay.empty(spec.observation, 1, max(options.buffer_size, new_rows), new_rows),
         np.zeros((), np.int64),
@@ -321,7 +330,7 @@ def _as_control(options: Belief, empty: State, source: Source) -> State:
         empty.features, state.features, empty.features.layout.vector(obs, np)
     )
     own = empty._replace(features=features, next_features=features, replay=replay)
-    own = own._replace(units=state.units, trials=state.trials)
+    own = own._replace(units=state.units, multipliers=state.multipliers, trials=state.trials)
     old, new = (
         _replayed(options, x, source.spec, np.random.default_rng(0))[0] for x in (state, own)
     )
@@ -332,7 +341,7 @@ def _as_control(options: Belief, empty: State, source: Source) -> State:
         assert own.modelling and state.modelling
         modelling = controls.rewired_modelling(own.modelling, state.modelling, old, new)
         own = own._replace(modelling=modelling)
-    # These updates need no steps, so even a control that gets one iteration is fitted to its inputs.
+    # These need no steps, so even a control that gets one iteration is fitted to its inputs.
     taken = default_for(options.updates_per_step, options, source.spec) * replay.written.sum()
     owed = np.array(min(taken / 4, TUNING.control_updates), np.float64)
     return own._replace(contest=state.contest and state.contest.settled(), updates_owed=owed)
@@ -375,8 +384,12 @@ def iterate(
     if state.estimation is not None and not is_first:
         calibration = state.calibration.after(whole, spec.task, state.modelling is not None)
         state = state._replace(calibration=calibration)
+    if state.multipliers is not None and not is_first:
+        multipliers = state.multipliers.after(whole, state.features.specifications.risk)
+        state = state._replace(multipliers=multipliers)
+        metrics["limit_pressure"] = float(multipliers.pressure.max())
     if state.contest and state.contest.is_match_due:
-        leads, steps = _match(state, collect, schedule, match_key)
+        leads, steps = _match(state, collect, schedule, _gamma(options, spec), match_key)
         state = state._replace(contest=state.contest.after_batch(leads, steps))
         metrics["critic_lead"] = float(leads.mean())
 
@@ -400,7 +413,12 @@ def _taught(
     plain = play(teacher, key=plain_key)
     scale = teaching.action_scale(state.features, plain[0])
     is_continuous = isinstance(spec.action, Box)
-    noisy = play(teaching.Noisy(teacher, scale.size) if is_continuous else teacher, key=noisy_key)
+    noisy = play(
+        teaching.Noisy(teacher, scale.size, state.features.specifications.envelope)
+        if is_continuous
+        else teacher,
+        key=noisy_key,
+    )
     lessons = state.replay._replace(store=state.replay.store.emptied())
     for trials in (*plain, *(teaching.relabelled(teacher, each) for each in noisy)):
         lessons = with_trials(lessons, trials)
@@ -420,7 +438,7 @@ def _taught(
 
 
 def _match(
-    state: State, collect: Collect, schedule: Schedule, key: PRNGKeyArray
+    state: State, collect: Collect, schedule: Schedule, gamma: float, key: PRNGKeyArray
 ) -> tuple[Float[np.ndarray, " tasks"], int]:
     """Both policies play the same new tasks from the same starts, without noise.
 
@@ -432,8 +450,18 @@ def _match(
     # As explorers, and in batches of training's shape, they need no program of their own.
     actors = (state.explorer(x, is_noise_free=True) for x in ("critic", "model"))
     critic, model = (collect.episodes(actor, tasks, start_key, **sizes) for actor in actors)
-    leads = (slot_returns(critic) - slot_returns(model))[:, 0] / schedule.quota
+    leads = (_worth(state, critic, gamma) - _worth(state, model, gamma))[:, 0] / schedule.quota
     return leads, int(critic.valid.sum() + model.valid.sum())
+
+
+def _worth(state: State, trials: Rollout, gamma: float) -> Float[np.ndarray, "tasks slots"]:
+    """The return, less the price of the limits. Or a policy could win by breaking them."""
+    if state.multipliers is None:
+        return slot_returns(trials)
+    prices, limits = state.multipliers.prices(), state.features.specifications.soft_limits
+    cost = np.asarray(prices.cost(jnp.asarray(margins(limits, trials) / prices.unit)))
+    unit = state.units.size * (1 - gamma) * TUNING.typical_value
+    return slot_returns(trials._replace(reward=trials.reward - unit * cost))
 
 
 def _store(options: Belief, state: State, spec: Spec, rollouts: list[Rollout]) -> State:
@@ -444,6 +472,7 @@ def _store(options: Belief, state: State, spec: Spec, rollouts: list[Rollout]) -
         steps = int(trials.valid.sum())
         state = state._replace(
             contest=state.contest and state.contest.after_training(steps, ratio * steps),
+            multipliers=state.multipliers and state.multipliers.scaled(trials),
             next_features=state.next_features.updated(trials),
             replay=with_trials(state.replay, trials),
             trials=np.array(state.trials + len(trials.valid)),
@@ -472,12 +501,15 @@ def _learn(
     numbers = state.estimation.average.numbers if state.estimation else features.told_size
     numbers = numbers or (spec.task.numbers if spec.task else 0)
 
+    prices = state.multipliers.prices() if state.multipliers else None
     reports: dict[str, list[Any]] = {name: [] for name in names}
     rounds = max(round(owed / TUNING.updates_per_round), 1)
     for updates in map(len, np.array_split(np.arange(owed), rounds)):
         steps, rows = _replayed(options, state._replace(**learners), spec, rng)
         chances = row_chances(steps, rows, options.worst_case)
-        this = Round(steps, rows, chances, features, updates, int(state.trials), numbers)
+        if prices is not None:
+            steps = steps._replace(margin=np.asarray(steps.margin) / prices.unit)
+        this = Round(steps, rows, chances, features, updates, int(state.trials), numbers, prices)
         seed = int(rng.integers(2**63))  # each thread needs a generator of its own
         own = np.random.default_rng(seed), np.random.default_rng(seed + 1), rng
         rngs = dict(zip(_LEARNERS, own, strict=True))

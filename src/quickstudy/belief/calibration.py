@@ -17,6 +17,7 @@ from quickstudy.belief.tuning import TUNING
 from quickstudy.core.errors import warn
 from quickstudy.core.task_space import TaskSpace, spans
 from quickstudy.core.types import AnyArray, Rollout
+from quickstudy.learning.actors import HAND_OVER_MOVE
 from quickstudy.learning.replay import Replay
 
 # The grid on which `best_trust` searches.
@@ -29,24 +30,27 @@ class Tests(NamedTuple):
 
     said: Posterior  # the uncalibrated estimates, [trials, times]
     truths: Float[AnyArray, "trials times task"]
-    surprises: Float[AnyArray, " trials"]  # the peak of each trial
+    surprises: Float[AnyArray, "trials 3 outcome"]  # the peak of each trial
     weights: Float[AnyArray, " trials"]  # 0 where there has been no trial yet
 
 
 class Calibration(NamedTuple):
     tests: Tests
     trust: Trust
-    usual_surprise: Float[AnyArray, ""]  # the threshold of `unfamiliar`
+    usual_surprise: Float[AnyArray, "3 outcome"]  # the thresholds of `unfamiliar`
+    usual_move: Float[AnyArray, " action"]  # the root mean square of the action's, in a step
 
     @classmethod
-    def empty(cls, space: TaskSpace | None) -> "Calibration":
+    def empty(cls, space: TaskSpace | None, features: Features) -> "Calibration":
         """Until it has been tested, the estimate is the prior."""
         numbers, size = (0, 0) if space is None else (space.numbers, space.size)
         shape = (TUNING.calibration_trials, len(TUNING.calibration_times))
         widths = (numbers, numbers, size - numbers, size)
         *said, truths = (np.zeros((*shape, width), np.float32) for width in widths)
-        tests = Tests(Posterior(*said), truths, *np.zeros((2, shape[0]), np.float32))
-        return cls(tests, Trust(*np.zeros((2, size), np.float32)), np.array(_NEVER, np.float32))
+        surprises = np.zeros((shape[0], 3, features.outcome_size), np.float32)
+        tests = Tests(Posterior(*said), truths, surprises, np.zeros(shape[0], np.float32))
+        move = np.full(features.action_space.policy_action[0], HAND_OVER_MOVE, np.float32)
+        return cls(tests, Trust(*np.zeros((2, size), np.float32)), surprises[0] + _NEVER, move)
 
     def after(
         self, trials: Rollout, space: TaskSpace | None, prefers_quiet: bool = False
@@ -62,16 +66,27 @@ class Calibration(NamedTuple):
         new = Tests(
             Posterior(*(extras[name][rows][..., :size] for name in Posterior._fields)),
             trials.info["task"][rows],
-            np.where(trials.valid, extras["surprise"], 0).max(axis=1),
+            np.abs(extras["surprise"]).max(axis=1),
             np.where(extras["is_noise_free"][:, 0], TUNING.noise_free_weight, 1),
         )
         tests = jax.tree.map(lambda *x: np.concatenate(x, dtype="f4"), new, self.tests)
         kept = np.argsort(-tests.weights * prefers_quiet, stable=True)[: TUNING.calibration_trials]
         tests = jax.tree.map(lambda x: x[kept], tests)
         filled = jax.tree.map(lambda x: x[tests.weights > 0], tests)
-        threshold = TUNING.surprise_margin * np.quantile(filled.surprises, TUNING.surprise_quantile)
         trust = self.trust if space is None else best_trust(filled, space)
-        return Calibration(tests, trust, np.array(threshold, np.float32))
+        move = self.usual_move
+        if (counts := (trials.valid & ~trials.first & extras["is_noise_free"])[:, 1:]).any():
+            squares = (np.diff(trials.action, axis=1)[counts] ** 2.0).mean(axis=0)
+            move = np.sqrt(0.8 * move**2 + 0.2 * squares, dtype=np.float32)
+        return Calibration(tests, trust, thresholds(filled.surprises), move)
+
+
+def thresholds(peaks: Float[np.ndarray, "trials 3 outcome"]) -> Float[np.ndarray, "3 outcome"]:
+    """Each signal has a scale of its own, or a set-point's jumps would hide a sensor's fault. One
+    factor then makes them so high together that few trials pass any."""
+    scales = np.maximum(np.quantile(peaks, 0.9, axis=0), np.array(TUNING.least_surprises)[:, None])
+    factor = np.quantile((peaks / scales).max(axis=(1, 2)), TUNING.surprise_quantile)
+    return (TUNING.surprise_margin * max(factor, 1) * scales).astype(np.float32)
 
 
 def best_trust(tests: Tests, space: TaskSpace) -> Trust:

@@ -119,6 +119,9 @@ def _told_model(model: PlantModel, task: Rewiring) -> PlantModel:
         task.layer(model.gate, 0)[0],
     )
     parts = dynamics, linear, outcomes, gate
+    if model.limits is not None:
+        limits = last_inputs(model.limits[0]).mlp(*model.limits)
+        model = eqx.tree_at(lambda x: x.limits, model, limits)
     return eqx.tree_at(lambda x: (x.dynamics, x.linear, x.outcomes, x.gate), model, parts)
 
 

@@ -47,7 +47,11 @@ def learned(
         jitter = task_noise * rng.standard_normal((*shape, round.numbers), np.float32)
         return rng.choice(round.rows, shape, p=round.chances), noise, jitter
 
-    shared = round.steps._replace(response=None), look_ahead(round, settings.defaults.target_steps)
+    steps = round.steps._replace(response=None)
+    if round.prices is not None and steps.margin is not None:
+        cost = settings.reward_unit * round.prices.cost(steps.margin)
+        steps = steps._replace(reward=steps.reward - cost)
+    shared = steps, look_ahead(round._replace(steps=steps), settings.defaults.target_steps)
     return learn(update_sac, settings, sac, shared, samples, block, round.updates)
 
 
@@ -82,8 +86,13 @@ def update_sac(
     batch = batch._replace(now=now, next=after, task=jittered(batch.task, jitter))
 
     stretch = batch._replace(next=later, reward=ahead.reward[rows], discount=ahead.discount[rows])
-    loss = partial(_batch_mean, critic_loss, (None, None, 0, 0))
-    error, gradient = jax.value_and_grad(loss)(sac.critics.parameters, sac, stretch, noise[:, 0])
+    if settings.envelope:
+        before = steps.transition.action[ahead.last[rows]]
+        stretch = stretch._replace(last=(before, jnp.ones(len(rows), bool)))
+    loss = partial(_batch_mean, critic_loss, (None, None, 0, 0, None))
+    error, gradient = jax.value_and_grad(loss)(
+        sac.critics.parameters, sac, stretch, noise[:, 0], settings
+    )
     sac = sac._replace(critics=sac.critics.stepped(gradient, rate))
 
     # The policy's gradient is the less noisy one, and half the batch saves a quarter of the time.

@@ -8,6 +8,7 @@ in `critic_loss`, as replayed data has no gradient. Weights are in `tuning.Tunin
 
 import math
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,16 +29,18 @@ from quickstudy.learning.updates import Report
 
 def imagined_loss(rollouts: Imagined, smoothness: float) -> tuple[Float[Array, ""], Report]:
     """The policy's: minus the imagined reward, and the costs of how it uses the actuator."""
-    scale, actions = rollouts.scale[None, None], saturated(rollouts.demand)
+    scale, actions = rollouts.scale[None, None], rollouts.action
     moves = jnp.diff(actions, axis=0) / scale
     strays = jnp.abs(actions - rollouts.recorded) / scale - TUNING.trusted_distance
-    excess = jax.nn.relu(jnp.abs(rollouts.demand) - 1) / scale
+    excess = (rollouts.demand - jax.lax.stop_gradient(actions)) / scale
     terms = {
         "imagined_cost": -(rollouts.weight * rollouts.reward).mean(),
         "movement": smoothness * TUNING.movement_cost * _effort(moves).sum() / max(moves.size, 1),
         "windup": TUNING.windup_cost * (excess**2).mean(),
         "straying": TUNING.straying_cost * (jax.nn.relu(strays) ** 2 * (scale < 1)).mean(),
     }
+    if rollouts.limit_cost is not None:
+        terms["limit_cost"] = (rollouts.weight * rollouts.limit_cost).mean()
     return jnp.asarray(sum(terms.values())), terms
 
 
@@ -54,6 +57,9 @@ def model_loss(model: PlantModel, batch: Steps) -> tuple[Float[Array, ""], Repor
         "reward_loss": _absolute(reward - compressed(seen.reward)).mean(),
         "termination_loss": TUNING.termination_weight * surprise.mean(),
     }
+    if batch.margin is not None:
+        margin = jax.vmap(model.margin)(seen.before, seen.after, task)
+        terms["margin_loss"] = _absolute(margin - batch.margin).mean()
     return jnp.asarray(sum(terms.values())), terms
 
 
@@ -78,7 +84,8 @@ def soft_policy_loss(
     decay = TUNING.saturation_cost_updates / (1 + sac.policy.steps)
     saturation_cost = jnp.clip(decay, TUNING.min_saturation_cost, 1)
     action, log_prob, mode = policy.drawn(step.now.inputs, step.now.mask, noise, saturation_cost)
-    value = _critic_outputs(sac.critics.parameters, step.now, step.task, action).min()
+    allowed = _allowed(action, step.last, settings)
+    value = _critic_outputs(sac.critics.parameters, step.now, step.task, allowed).min()
     next_mode = policy.drawn(step.next.inputs, step.next.mask, noise)[2]
     movement = jnp.mean((next_mode - mode) ** 2) * (step.discount > 0)
     # The temperature follows how much the choice of action matters, so it is the costs' unit.
@@ -99,14 +106,21 @@ def soft_policy_loss(
 
 
 def critic_loss(
-    critics: tuple[Critic, ...], sac: SAC, step: Steps, noise: Float[Array, " action"]
+    critics: tuple[Critic, ...],
+    sac: SAC,
+    step: Steps,
+    noise: Float[Array, " action"],
+    settings: Settings,
 ) -> Float[Array, ""]:
     """The Bellman error of one step. It has no entropy bonus, as the deployed policy has none.
+
+    The step's `last` is the action before its `next`.
 
     The error is between values, so that their mean is learned, and is divided by the slope to bring
     it to the output's units. An error between outputs (Pohlen et al. 2018) underrates rare losses.
     """
     action = sac.policy.parameters.drawn(step.next.inputs, step.next.mask, noise)[0]
+    action = _allowed(action, step.last, settings)
     outputs = _critic_outputs(sac.target_critics, step.next, step.task, action)
     # The minimum of two logarithms would lower the value by a factor, which compounds and undoes γ.
     next_value = value_of(outputs.mean())[0] - (outputs.mean() - outputs.min())
@@ -115,6 +129,12 @@ def critic_loss(
     errors = jnp.abs(values - target) / jax.lax.stop_gradient(slopes)
     clipped = jnp.minimum(errors, TUNING.huber_threshold)
     return jnp.mean(clipped * (2 * errors - clipped))
+
+
+def _allowed(action: Array, last: Any, settings: Settings) -> Array:
+    """The critics know nothing of actions that the limits never let through."""
+    envelope = settings.envelope
+    return saturated(action, *envelope.window(last[0], last[1], jnp)) if envelope else action
 
 
 def _critic_outputs(

@@ -17,9 +17,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from quickstudy.belief.constraints import Prices
 from quickstudy.belief.networks import ActionScale, DeterministicPolicy, Features
 from quickstudy.belief.trials import Response, Steps
 from quickstudy.belief.tuning import TUNING
+from quickstudy.core.specifications import Envelope
 from quickstudy.core.types import AnyArray
 from quickstudy.learning.layers import MLP
 
@@ -41,6 +43,7 @@ class PlantModel(eqx.Module):
     linear: Float[AnyArray, "inputs obs"]
     outcomes: MLP
     scale: ActionScale
+    limits: tuple[MLP, Float[AnyArray, "inputs limits"]] | None  # a network and a linear map
 
     def __init__(self, features: Features, task_size: int, *, key: PRNGKeyArray) -> None:
         keys, size, width = jax.random.split(key), len(features.shown), TUNING.model_width
@@ -50,7 +53,11 @@ class PlantModel(eqx.Module):
         self.linear = np.zeros((inputs, size), np.float32)
         sizes = [size + features.history_size + task_size, width, width, len(Outcome._fields)]
         self.outcomes = MLP(sizes, "relu", output_scale=0.3, key=keys[1])
-        self.scale = ActionScale.whole(features)
+        self.scale, self.limits = ActionScale.whole(features), None
+        if count := len(features.specifications.soft_limits):
+            key = jax.random.fold_in(key, 1)
+            mlp = MLP([sizes[0], width // 2, count], "relu", output_scale=0.1, key=key)
+            self.limits = mlp, np.zeros((sizes[0], count), np.float32)
 
     def change(self, history: Array, action: Array, task: Array) -> Float[Array, " obs"]:
         """Of the observation, standardized."""
@@ -61,9 +68,17 @@ class PlantModel(eqx.Module):
 
     def outcome(self, before: Array, after: Array, task: Array) -> Outcome:
         """From the histories around a step. The later one holds the action."""
-        present, after = before[: self.linear.shape[1]], self.scale.within(after)
-        usual, last, logit = self.outcomes(jnp.concatenate([present, after, task]))
+        usual, last, logit = self.outcomes(self._around(before, after, task))
         return Outcome(usual, last, logit + _RARE)
+
+    def margin(self, before: Array, after: Array, task: Array) -> Float[Array, " limits"]:
+        """From each limit, in the unit of `Prices`."""
+        assert self.limits is not None
+        (mlp, linear), x = self.limits, self._around(before, after, task)
+        return mlp(x) + x @ linear
+
+    def _around(self, before: Array, after: Array, task: Array) -> Array:
+        return jnp.concatenate([before[: self.linear.shape[1]], self.scale.within(after), task])
 
 
 def _smooth_relu(x: Array) -> Array:
@@ -95,10 +110,13 @@ class World(NamedTuple):
     change_bounds: tuple[Float[Array, " obs"], Float[Array, " obs"]]
     best_reward: Float[Array, ""]
     can_terminate: Bool[Array, ""]
+    margin_innovation: Float[Array, "rows limits"] | None
+    prices: Prices | None
+    last: tuple[Array, Array] | None  # as in `Steps`
 
 
 @jax.jit
-def world_of(model: PlantModel, features: Features, steps: Steps) -> World:
+def world_of(model: PlantModel, features: Features, steps: Steps, prices: Prices | None) -> World:
     response, action = steps.response, steps.transition.action
     assert response is not None
     task = true_task(steps)
@@ -109,6 +127,9 @@ def world_of(model: PlantModel, features: Features, steps: Steps) -> World:
         ends = [features.history_size, features.history_size + action.shape[1]]
         return features.advanced(*jnp.split(x, ends))
 
+    missed = None
+    if steps.margin is not None:
+        missed = steps.margin - jax.vmap(model.margin)(response.before, response.after, task)
     origin = jnp.zeros(inputs.shape[1])
     matrix, offset = jax.jacfwd(advanced)(origin).T, advanced(origin)
     return World(
@@ -123,6 +144,9 @@ def world_of(model: PlantModel, features: Features, steps: Steps) -> World:
         change_bounds=(1.5 * response.change.min(0) - 0.5, 1.5 * response.change.max(0) + 0.5),
         best_reward=jnp.where(response.terminated, -jnp.inf, response.reward).max() + 0.05,
         can_terminate=response.terminated.any(),
+        margin_innovation=missed,
+        prices=prices,
+        last=steps.last,
     )
 
 
@@ -146,10 +170,12 @@ class Imagined(NamedTuple):
     after: Float[Array, "steps rollouts history"]
     belief: Float[Array, "steps rollouts belief"]
     demand: Float[Array, "steps rollouts action"]  # the policy's action, before its limits
+    action: Float[Array, "steps rollouts action"]  # within them
     recorded: Float[Array, "steps rollouts action"]
     scale: Float[Array, " action"]
     reward: Float[Array, "steps rollouts"]  # expected, in typical rewards
     weight: Float[Array, "steps rollouts"]  # by the chance of reaching the step, and by the stakes
+    limit_cost: Float[Array, "steps rollouts"] | None
 
 
 def imagined(
@@ -158,6 +184,7 @@ def imagined(
     windows: Windows,
     nudges: Float[Array, "steps rollouts action"],
     tame: Callable[[Array], Array],
+    envelope: Envelope | None = None,
 ) -> Imagined:
     """The beliefs are replayed too, so the estimator is outside the loop.
 
@@ -170,17 +197,22 @@ def imagined(
     offsets = world.offset[None, None] + world.innovation[rows] * windows.is_recorded[..., None]
 
     @jax.vmap
-    def step(history: Array, row: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
-        task, belief, offset, noise, nudge = row
+    def step(carry: tuple[Array, Any], row: tuple[Array, ...]) -> tuple[Any, tuple[Array, ...]]:
+        (history, last), (task, belief, offset, noise, nudge) = carry, row
         demand = policy(history, belief).unclipped + nudge
-        action = saturated(demand + noise * model.scale.size)
+        window = envelope.window(*last, jnp) if envelope else (-1, 1)  # type: ignore[call-arg]
+        action = saturated(demand + noise * model.scale.size, *window)
         change = jnp.clip(model.change(history, action, task), *world.change_bounds)
         after = jnp.concatenate([history, action, change]) @ world.matrix + offset
         after = jnp.clip(after, -_LARGEST_INPUT, _LARGEST_INPUT)
-        return after, (after, demand)
+        last = last and (action, jnp.asarray(True))
+        return (after, last), (after, demand, saturated(demand, *window))
 
     by_step = (task, belief, offsets, jnp.asarray(windows.action_noise), nudges)
-    after, demand = jax.lax.scan(lambda history, row: step(tame(history), row), start, by_step)[1]
+    first = start, jax.tree.map(lambda x: x[rows[0]], world.last)
+    after, demand, action = jax.lax.scan(
+        lambda x, row: step((tame(x[0]), x[1]), row), first, by_step
+    )[1]
     before = jnp.concatenate([start[None], after[:-1]])
 
     outcome = jax.vmap(jax.vmap(model.outcome))(before, after, task)
@@ -194,14 +226,17 @@ def imagined(
     survival = jnp.cumprod(jnp.concatenate([jnp.ones_like(ends[:1]), 1 - ends[:-1]]), axis=0)
     stakes = jax.lax.stop_gradient(jnp.abs(usual).mean(axis=0, keepdims=True))
     weight = survival * windows.counts / (1 + stakes / TUNING.half_weight_stakes)
-    return Imagined(
-        before, after, belief, demand, world.action[rows], model.scale.size, reward, weight
-    )
+    cost = None
+    if world.prices is not None and world.margin_innovation is not None:
+        margin = jax.vmap(jax.vmap(model.margin))(before, after, task)
+        cost = world.prices.cost(margin + world.margin_innovation[rows])
+    actions = demand, action, world.action[rows], model.scale.size
+    return Imagined(before, after, belief, *actions, reward, weight, cost)
 
 
-def saturated(demand: Array) -> Array:
+def saturated(demand: Array, low: Any = -1, high: Any = 1) -> Array:
     """Clipped to the action's limits, but with some slope beyond them."""
-    action = jnp.clip(demand, -1, 1)
+    action = jnp.clip(demand, low, high)
     excess = demand - action
     return action + TUNING.saturated_slope * (excess - jax.lax.stop_gradient(excess))
 

@@ -19,6 +19,7 @@ from quickstudy.belief.networks import DeterministicPolicy, Features
 from quickstudy.belief.settings import Round, Settings
 from quickstudy.belief.trials import Steps
 from quickstudy.belief.tuning import TUNING
+from quickstudy.core.specifications import Envelope
 from quickstudy.learning.updates import Report, TrainState, learn, mean_report, polyak
 
 _MODEL_BLOCK, _POLICY_BLOCK = 100, 10  # updates in one compiled call
@@ -79,7 +80,7 @@ def learned(
         return draw(rng, _POLICY_BLOCK), np.full(_POLICY_BLOCK, rate, np.float32)
 
     count = math.ceil(round.updates * TUNING.imagined_updates)
-    world = world_of(model.average, round.features, round.steps)
+    world = world_of(model.average, round.features, round.steps, round.prices)
     improving = (modelling.policy, world, windows, _POLICY_BLOCK, count)
     policy, policy_reports = learn(update_policy, settings, *improving)
     means = mean_report(model_reports) | mean_report(policy_reports) | {"updates": 1}
@@ -129,7 +130,7 @@ def update_policy(
     windows, rate = sample
     tame = partial(tamed, math.exp(-TUNING.gradient_decay / settings.rollout_steps))
     gradient, report = policy_gradient(
-        policy.trained.parameters, world, windows, settings.smoothness, tame
+        policy.trained.parameters, world, windows, settings.smoothness, tame, settings.envelope
     )
     # Its size swings by orders of magnitude, and after one spike Adam would stand still for long.
     size = jnp.sqrt(sum((x**2).sum() for x in jax.tree.leaves(gradient)))
@@ -143,6 +144,7 @@ def policy_gradient(
     windows: Windows,
     smoothness: float,
     tame: Callable[[Array], Array],
+    envelope: Envelope | None = None,
 ) -> tuple[DeterministicPolicy, Report]:
     """Of `imagined_loss`: first back through time to each demand, and then to the weights.
 
@@ -150,7 +152,7 @@ def policy_gradient(
     """
 
     def loss(nudges: Array) -> Any:
-        rollouts = imagined(policy, world, windows, nudges, tame)
+        rollouts = imagined(policy, world, windows, nudges, tame, envelope)
         total, terms = imagined_loss(rollouts, smoothness)
         return total, (terms, rollouts)
 

@@ -14,6 +14,7 @@ from quickstudy.belief.tuning import TUNING
 from quickstudy.core.errors import InputError
 from quickstudy.core.masks import Span, flag_span
 from quickstudy.core.spaces import ActionSpace, Box, Group, without_mask
+from quickstudy.core.specifications import Specifications
 from quickstudy.core.types import AnyArray, Rollout, Spec
 from quickstudy.learning.distributions import Categorical, SquashedGaussian, mask_grid
 from quickstudy.learning.features import ObservationLayout, action_feature_size
@@ -71,6 +72,8 @@ class Features(eqx.Module):
     dead_zone_steps: int = eqx.field(static=True)  # between two checks of the dead zone
     crosses_episodes: bool = eqx.field(static=True)  # a training trial spans several episodes
     ignored: tuple[int, ...] = eqx.field(static=True)  # places in the observation
+    specifications: Specifications = eqx.field(static=True)
+    integral_gain: float = eqx.field(static=True)
 
     @classmethod
     def empty(
@@ -81,6 +84,7 @@ class Features(eqx.Module):
         told_task: bool,
         long_history: bool = False,
         ignored: tuple[int, ...] = (),
+        specifications: Specifications = Specifications(),  # noqa: B008
     ) -> "Features":
         layout, space = ObservationLayout.of(spec.observation), without_mask(spec.observation)
         plant_size = layout.vector_size
@@ -103,6 +107,8 @@ class Features(eqx.Module):
             dead_zone_steps=max(2 * spec.horizon, TUNING.min_dead_zone_steps),
             crosses_episodes=spec.horizon <= TUNING.max_repeated_horizon,
             ignored=ignored,
+            specifications=specifications,
+            integral_gain=min(TUNING.integral_gains[0] / spec.horizon, TUNING.integral_gains[1]),
         )
 
     def updated(self, rollout: Rollout) -> "Features":

@@ -4,9 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from quickstudy.belief.constraints import Prices
 from quickstudy.belief.networks import Features
 from quickstudy.belief.trials import Steps
 from quickstudy.belief.tuning import Defaults
+from quickstudy.core.specifications import Envelope
 
 
 class Settings(NamedTuple):
@@ -17,6 +19,8 @@ class Settings(NamedTuple):
     smoothness: float
     rollout_steps: int  # of an imagined rollout
     defaults: Defaults
+    envelope: Envelope | None
+    reward_unit: float  # a typical reward, as the critics are given it
 
 
 class Round(NamedTuple):
@@ -29,6 +33,7 @@ class Round(NamedTuple):
     updates: int
     trials: int  # played so far
     numbers: int  # in θ, or in the code that stands in for it
+    prices: Prices | None  # of the limits
 
     def episode_ends(self) -> np.ndarray:
         """For each row, the last one of its episode. A short trial is cut off in mid-episode."""

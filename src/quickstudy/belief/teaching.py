@@ -17,6 +17,7 @@ from quickstudy.belief.losses import copy_loss
 from quickstudy.belief.networks import ActionScale, Features
 from quickstudy.belief.trials import Steps
 from quickstudy.belief.tuning import TUNING
+from quickstudy.core.specifications import Envelope
 from quickstudy.core.types import Rollout
 from quickstudy.learning.updates import Report, TrainState, learn, working_copy
 from quickstudy.sampling.batched_actor import Player, PythonActor
@@ -30,20 +31,24 @@ class Noisy(PythonActor):
 
     teacher: PythonActor
     scale: Float[np.ndarray, " action"]
+    envelope: Envelope | None
 
     def player(self, seed: int = 0) -> Player:
-        return _NoisyPlayer(self.teacher.player(), self.scale, np.random.default_rng(seed))
+        return _NoisyPlayer(self, np.random.default_rng(seed))
 
 
 class _NoisyPlayer:
-    def __init__(self, teacher: Player, scale: np.ndarray, rng: np.random.Generator) -> None:
-        self._teacher, self._rng = teacher, rng
-        self._size = scale * np.exp(rng.uniform(*np.log(TUNING.action_noise_range)))
+    def __init__(self, how: Noisy, rng: np.random.Generator) -> None:
+        self._teacher, self._rng, self._envelope = how.teacher.player(), rng, how.envelope
+        self._last = np.zeros_like(how.scale), False
+        self._size = how.scale * np.exp(rng.uniform(*np.log(TUNING.action_noise_range)))
 
     def act(self, obs: np.ndarray, first: bool) -> np.ndarray:
         if first or self._rng.random() < TUNING.random_action_redraw:
             self._noise = self._size * self._rng.uniform(-1, 1, len(self._size))
-        return np.clip(self._teacher.act(obs, first) + self._noise, -1, 1)
+        window = self._envelope.window(*self._last) if self._envelope else (-1, 1)
+        self._last = np.clip(self._teacher.act(obs, first) + self._noise, *window), True
+        return self._last[0]
 
     def observe(self, reward: float, done: bool) -> None:
         self._teacher.observe(reward, done)

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from quickstudy.belief.constraints import margins
 from quickstudy.belief.estimator import Estimator, Transition, running_sums, sums_to_learn_from
 from quickstudy.belief.networks import Features, Recent
 from quickstudy.belief.tuning import TUNING
@@ -73,7 +74,7 @@ def played(
 ) -> list[Rollout]:
     """The whole trials, and then any short ones: [trials, T].
 
-    `info` gains each step's θ, and its `Recent`.
+    `info` gains each step's θ, its `Recent`, and its margin from each limit.
     """
     keys = map(partial(jax.random.fold_in, key), itertools.count())
 
@@ -87,6 +88,8 @@ def played(
         else:
             truths = [*vectors(tasks)[:, None].repeat(rows, axis=1)]
         info = {_PLANT + name: values for name, values in found.info.items()}
+        if limits := features.specifications.soft_limits:
+            info["margin"] = margins(limits, found)
         if features.keeps_history:
             recent = _recent(features, found._replace(info={}, extras={}))
             info |= {name: np.asarray(x) for name, x in recent._asdict().items()}
@@ -217,6 +220,8 @@ class Steps(NamedTuple):
     sums: Float[Array, "rows 2 channels"] | None  # of the evidence before the step
     info: Mapping[str, Float[Array, "rows ..."]] = {}  # the plant's raw fields of `Plan.info`
     response: Response | None = None  # if there is a model
+    margin: Float[Array, "rows limits"] | None = None  # after the step, if there are limits
+    last: tuple[Array, Array] | None = None  # with an `Envelope`: the action before, and if any
 
 
 def replayed(
@@ -287,9 +292,13 @@ def _as_steps(
     reward, discount = units(stored.reward, stored.terminated, gamma), gamma * ~info["is_over"]
     plant = {name.removeprefix(_PLANT): x for name, x in info.items() if name.startswith(_PLANT)}
     task, begins = info["task"], info["begins"]
-    return Steps(
+    found = Steps(
         now, successor, transitions, reward, discount, task, begins, sums, plant, responses
     )
+    last = (
+        (jnp.roll(stored.action, 1, axis=0), ~begins) if features.specifications.envelope else None
+    )
+    return found._replace(margin=info.get("margin"), last=last)
 
 
 def row_chances(steps: Steps, rows: int, worst_share: float | None) -> np.ndarray | None:

@@ -53,6 +53,22 @@ class Tuning(NamedTuple):
     # The predictor sees estimates clipped to so many prior standard deviations. Otherwise it could
     # explain an unfamiliar plant by conditions that training never met.
     familiar_stds: float = 2.5
+    # The weight of the newest step in the averages that show a small, lasting error and a frozen
+    # sensor. A reading that repeats counts by how far it should have moved, less this allowance.
+    drift_rate: float = 0.1
+    frozen_allowance: float = 0.05
+    # While the plant is unfamiliar, the evidence shrinks by this share a step. The estimate then
+    # widens, and follows a condition that has jumped.
+    doubt_rate: float = 0.2
+    # Integral action: its gain is this over the horizon, up to the second number. The error is
+    # filtered at this rate, and counts half if it changes by this share of itself.
+    integral_gains: tuple[float, float] = (6, 0.05)
+    error_filter_rate: float = 0.2
+    steady_share: float = 0.25
+    # The bound on its shift of the set-point, in standard deviations of the tracked column.
+    largest_shift: float = 0.5
+    # An applied action that is further from the policy's shows that something else is in control.
+    override_distance: float = 0.04
     # The size of the learned code that stands in for a task that is no vector of numbers.
     latent_size: int = 8
     # Up to this horizon a trial has several episodes. Longer trials would show too few tasks.
@@ -127,6 +143,17 @@ class Tuning(NamedTuple):
     # A control that begins from `belief` first takes up to so many updates on its replay.
     control_updates: int = 2400
 
+    # LIMITS
+
+    # As the pressure on a limit goes from 0 to 1, the price of a shortfall and the margin that is
+    # asked for grow between these. Margins are in their standard deviations.
+    prices: tuple[float, float] = (20, 2000)
+    rooms: tuple[float, float] = (0.01, 0.15)
+    # The pressure rises by this for each trial that breaks the limit, and balances at this share of
+    # --risk. A proof of that risk needs a controller that is well inside it.
+    pressure_rate: float = 0.04
+    aimed_risk_share: float = 0.4
+
     # UPDATES
 
     # Replayed beliefs go stale as the estimator learns, so they are recomputed this often.
@@ -183,9 +210,9 @@ class Tuning(NamedTuple):
     # The cost of asking for an action far beyond its limit, from where it could not come back.
     windup_cost: float = 0.005
     # The cost of moving the action, in typical rewards, for each unit of --smoothness.
-    movement_cost: float = 0.07
+    movement_cost: float = 0.4
     small_move: float = 0.004
-    large_move: float = 0.05
+    large_move: float = 0.1
     # Imagined beliefs are wrong by this share of their spread, and imagined actions by this much.
     # The policy must not count on either being exact.
     imagined_belief_noise: float = 0.3
@@ -256,6 +283,8 @@ class Tuning(NamedTuple):
     # so that a plant in range seldom raises it.
     surprise_quantile: float = 0.97
     surprise_margin: float = 1.1
+    # The floor under the threshold of each kind of surprise: size, drift, and a frozen sensor.
+    least_surprises: tuple[float, ...] = (1, 0.8, 1)
 
 
 TUNING = Tuning()

@@ -12,6 +12,7 @@ from quickstudy.core.errors import InputError
 from quickstudy.core.family import Family
 from quickstudy.core.machine import usable_cores
 from quickstudy.core.options import flag, flagged_fields
+from quickstudy.core.specifications import RISK
 from quickstudy.plants.conditions import read_conditions
 from quickstudy.plants.distributions import is_literal, parse_literal
 from quickstudy.plants.recipe import Recipe
@@ -136,12 +137,24 @@ def add_proof_options(parser: Parser, run_for: str = "") -> None:
          "action, or a class with act(observation)"),
         ("--baseline-arg", "KEY=VALUE", "an argument of it; a distribution such as "
          "loguniform(0.1,10) is tuned, on training tasks"),
-        ("--limit", "BOUND", 'count the episodes that break it, as in "obs[2]>=-1" or '
-         '"info.overshoot<=0.1"'),
     ):  # fmt: skip
         group.add_argument(name, action="append", metavar=metavar, help=f"{text}; repeatable")
     text = f"also run one episode of so many steps on each task, past the time limit{run_for}"
     group.add_argument("--run-for", type=number, metavar="N", help=text)
+    add_specifications(parser)
+
+
+def add_specifications(parser: Parser) -> None:
+    group = parser.add_argument_group("specifications")
+    for name, metavar, text in (
+        ("--track", "COLUMN=SET-POINT", "this column should follow that one, or that number"),
+        ("--limit", "BOUND", 'as in "level<=2", "action[0]>=-1" or "info.overshoot<=0.1"'),
+        ("--max-rate", "ACTION=X", "the furthest that the action may move in a step"),
+        ("--safe-action", "ACTION=X", "to give on unusable inputs (default: the nearest to zero)"),
+    ):
+        group.add_argument(name, action="append", metavar=metavar, help=f"{text}; repeatable")
+    text = f"the share of episodes that may break a limit (default: {RISK})"
+    group.add_argument("--risk", type=number, metavar="X", help=text)
 
 
 def typed_baselines(given: Mapping[str, Any]) -> list[Baseline]:

@@ -18,6 +18,7 @@ from quickstudy.cli.progress import evaluation_progress
 from quickstudy.core.errors import InputError, RunError, warn
 from quickstudy.core.family import Family
 from quickstudy.core.options import flag, take_options
+from quickstudy.core.specifications import SPECIFICATIONS
 from quickstudy.plants.recipe import Recipe
 from quickstudy.proof.findings import FINDINGS_FILE
 from quickstudy.proof.held_out import EvalOptions
@@ -31,7 +32,7 @@ from quickstudy.sampling.layout import Layout
 
 _FILE = "report.html"
 # With one of these flags, a run that cannot be evaluated is an error, as the flag may be why.
-_MAY_NOT_FIT = {"checkpoint", "split", "stages", "limit", "run_for"}
+_MAY_NOT_FIT = {"checkpoint", "split", "stages", "run_for", *SPECIFICATIONS}
 
 
 def run(arguments: Sequence[str]) -> str:

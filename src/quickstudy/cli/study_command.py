@@ -21,7 +21,9 @@ from quickstudy.core.errors import InputError
 from quickstudy.core.options import checked_value, field_names, flag, take_options
 from quickstudy.plants.checks.refusals import refuse_ignored
 from quickstudy.plants.families import make_family
+from quickstudy.proof.data_sheet import data_sheet
 from quickstudy.proof.held_out import EvalOptions
+from quickstudy.proof.wording import aligned
 from quickstudy.report.subjects import read_study
 from quickstudy.report.summary import study_summary
 from quickstudy.runs.storage import trust
@@ -71,7 +73,17 @@ def run(arguments: Sequence[str]) -> str:
     study = read_study(folder)
     words, files = study_summary(study), ", ".join(study.findings.exports)
     where = f"The report is {Path(folder.name, REPORT_FILE)}{f', beside {files}' * bool(files)}."
-    lines = [result.table(), "", words.headline, *words.lines, "", *words.advice, where]
+    sheet = data_sheet(result.methods)
+    lines = [
+        result.table(),
+        "",
+        *[aligned(sheet), ""] * bool(sheet),
+        words.headline,
+        *words.lines,
+        "",
+        *words.advice,
+        where,
+    ]
     return "\n".join(map(str, lines))
 
 
@@ -88,7 +100,7 @@ def _parser() -> Parser:
     parser.add_argument("env", nargs="?", metavar="ENV", help=text)
     text = "for the whole command (default: 5, unless --steps is given)"
     parser.add_argument("--minutes", type=number, metavar="X", help=text)
-    parser.add_argument("--steps", type=number, metavar="N", help="of training, for each learner")
+    parser.add_argument("--steps", type=number, metavar="N", help="of training")
     parser.add_argument("--seed", type=number, metavar="N", help="of everything (default: 0)")
     text = "a new folder, or a study to go on with (default: under runs/)"
     parser.add_argument("--out", metavar="DIR", help=text)

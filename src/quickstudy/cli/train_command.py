@@ -14,6 +14,7 @@ from quickstudy.cli.options import (
     ENV_HELP,
     add_environment_options,
     add_input_options,
+    add_specifications,
     claimed,
     typed_inputs,
     typed_out,
@@ -23,6 +24,7 @@ from quickstudy.cli.parser import Parser
 from quickstudy.cli.progress import require_one_budget, train_and_report
 from quickstudy.core.errors import InputError
 from quickstudy.core.options import field_names
+from quickstudy.core.specifications import Specified
 from quickstudy.core.user_code import pin_reference
 from quickstudy.learning.registry import ALGORITHMS, algorithm_class, option_aliases
 from quickstudy.plants.checks.refusals import refuse_ignored
@@ -106,6 +108,8 @@ def _parser(name: str, cls: type | None) -> Parser:
         remark = " (a preset changes some defaults; see `quickstudy list`)" * (name in ALGORITHMS)
         parser.add_options(name + remark, cls)
         parser.add_aliases(option_aliases(cls))
+        if issubclass(cls, Specified):
+            add_specifications(parser)
     return parser
 
 

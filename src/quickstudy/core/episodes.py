@@ -90,6 +90,17 @@ def action_metrics(rollout: Rollout, action_space: ActionSpace) -> dict[str, flo
     return {"clipped_share": float(clipped.mean(where=np.asarray(rollout.valid)[..., None]))}
 
 
+def action_changes(space: ActionSpace, actions: np.ndarray) -> np.ndarray:
+    """From each step of [..., T, action] to the next, as a mean share of the range.
+
+    A component without bounds has the range ±1, and a discrete one changes by all or nothing.
+    """
+    if isinstance(space, Box):
+        actions = np.clip(actions, *space.policy_bounds) / 2
+    moves = np.abs(np.diff(actions, axis=-2, prepend=actions[..., :1, :]))
+    return (moves if isinstance(space, Box) else moves > 0).mean(axis=-1)
+
+
 def charge(worst_reward: Any, steps_left: Any, xp: Any = np) -> Any:
     """The penalty of an episode that ends in failure, so that ending early never pays."""
     return xp.maximum(worst_reward * xp.maximum(steps_left, 0), -_LARGEST_CHARGE)

@@ -115,6 +115,13 @@ class Estimate:
         return f"{figure(self.mean)} ({figure(self.low)} to {figure(self.high)})"
 
 
+def upper_bound(events: int, trials: int) -> float:
+    """Of their probability, at 95% confidence, one-sided and exact (Clopper and Pearson 1934)."""
+    from scipy.special import betaincinv
+
+    return 1.0 if events >= trials else float(betaincinv(events + 1, trials - events, 0.95))
+
+
 def sign_bounds(scores: np.ndarray) -> tuple[float, float]:
     """Bounds for an interval: if all scores have one sign, the mean is assumed to have it too."""
     return 0.0 if scores.min() >= 0 else -math.inf, 0.0 if scores.max() <= 0 else math.inf

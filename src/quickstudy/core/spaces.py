@@ -75,7 +75,7 @@ class Box:
         shaped = scaled.reshape(*action.shape[:-1], *self.shape)
         return shaped.astype(self.dtype) if xp is np else shaped
 
-    def in_policy_units(self, legal: np.ndarray) -> np.ndarray:
+    def in_policy_units(self, legal: Any) -> Any:
         """Undo `legal`'s scaling, for flat rows."""
         *_, centre, half_range = self._scaling
         return (legal - centre) / np.where(half_range > 0, half_range, 1)

@@ -28,8 +28,18 @@ Metrics = dict[str, float]
 InfoShapes = tuple[tuple[str, tuple[int, ...]], ...]  # the `info` fields to record
 
 NO_SUCCESS_FLAG = -1
+TRUE_OBSERVATION = "quickstudy/observation"  # a field of `info`: it is without --sensor-noise
 SLOW_SECONDS = 0.25  # if starting an episode takes longer, checks play as few as they can
 FAILED: Mapping[str, Any] = MappingProxyType({})  # the `info` of a failed step; test with `is`
+
+
+class Names(NamedTuple):
+    """What a simulator says of its columns. Units are by name, and only where it gives them."""
+
+    observation: tuple[str, ...]  # of the flat observation's columns
+    action: tuple[str, ...]
+    units: tuple[tuple[str, str], ...] = ()
+    sample_seconds: float | None = None
 
 
 @dataclass(frozen=True)
@@ -43,6 +53,7 @@ class Spec:
     # Set for an algorithm that declares `reads_tasks`, if the tasks can be encoded as vectors.
     task: TaskSpace | None = None
     hides_reward: bool = False  # the actor must do without `percept.reward`
+    names: Names | None = None  # set for an algorithm that takes specifications
 
 
 class Plan(NamedTuple):

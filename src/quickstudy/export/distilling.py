@@ -18,6 +18,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from quickstudy.belief.actor import BeliefActor, BeliefState
 from quickstudy.belief.estimator import Estimator, Posterior, Trust, running_sums
+from quickstudy.belief.integral import Integrator
 from quickstudy.belief.networks import Features, SoftPolicy
 from quickstudy.core import activity
 from quickstudy.core.episodes import slot_returns
@@ -25,7 +26,7 @@ from quickstudy.core.errors import InputError
 from quickstudy.core.protocols import Actor
 from quickstudy.core.tasks import Task
 from quickstudy.core.types import AnyArray, Percept, Rollout, Spec, Split
-from quickstudy.learning.actors import Action, Extras, as_estimating
+from quickstudy.learning.actors import HAND_OVER_MOVE, Action, Extras, Supervised, as_estimating
 from quickstudy.learning.arrays import as_rows
 from quickstudy.learning.distributions import Categorical, Gaussian
 from quickstudy.learning.updates import TrainState
@@ -71,6 +72,9 @@ class Labeller(eqx.Module):
         (teacher_memory, own, jitter), student = memory, self.student
         teacher_key, level_key, jitter_key = jax.random.split(key, 3)
         wanted, teacher_memory, target = self.teacher.act(teacher_memory, percept, teacher_key)
+        if isinstance(self.teacher, BeliefActor) and self.teacher.specifications.tracked:
+            # The student has an integrator of its own, so it must not learn the teacher's.
+            teacher_memory = teacher_memory._replace(integrator=Integrator.empty(student.features))
         extras = {"wanted": wanted}
         if student.estimator is not None:
             extras["evidence"] = student.transition(own, percept)[0].inputs
@@ -85,7 +89,8 @@ class Labeller(eqx.Module):
             jitter = jnp.where(percept.first, _JITTER * jax.random.uniform(level_key) ** 3, jitter)
             action = jnp.where(self.teacher_drives, wanted, chosen.mode())
             action = jnp.clip(action + jitter * jax.random.normal(jitter_key, action.shape), -1, 1)
-        if hasattr(self.teacher, "applied"):
+        action = student.allowed(own, action)
+        if isinstance(self.teacher, Supervised):
             teacher_memory = self.teacher.applied(teacher_memory, action)
         return action, (teacher_memory, student.acted(own, percept.obs, action), jitter), extras
 
@@ -196,7 +201,8 @@ def _student(spec: Spec, is_estimated: bool, features: Features, width: int) -> 
     # No tempering: the teacher's estimates, which are the labels, are calibrated already.
     trust = Trust(np.ones(size, np.float32), np.zeros(size, np.float32))
     start = BeliefState.empty(features, estimator)
-    return BeliefActor(features, policy, estimator, trust, np.zeros((), np.float32), start)
+    move = np.full(spec.action.policy_action[0], HAND_OVER_MOVE, np.float32)
+    return BeliefActor(features, policy, estimator, trust, np.zeros((), np.float32), move, start)
 
 
 def _widest(

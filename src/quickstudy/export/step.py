@@ -17,18 +17,22 @@ from quickstudy.export.provenance import entry_names
 from quickstudy.export.translation import Entropy, feed_draws, translate
 from quickstudy.export.wiring import Path, Port, Wiring, port_names
 from quickstudy.learning.actors import as_estimating
+from quickstudy.learning.arrays import tree_where
 from quickstudy.sampling.request import run_key
 
 FINDINGS = ("estimate", "estimate_std", "unfamiliar")
 _REWARD, _FIRST, _MEMORY, _NOISE = ("reward",), ("first",), ("memory",), ("noise",)
+_FALLBACK, _ENABLED, _APPLIED = ("fallback",), ("enabled",), ("applied",)
+_SUPERVISES = ("supervises",)  # the C's plain step runs the same code, with this false
 Given = Mapping[Path, Array]
+_CHECKED_APART = ("observation", "reward", "fallback", "applied")
 _HALF = np.int32(1 << 16)  # float32 holds each half of an int32 exactly
 
 
 class PackedMemory:
     """An actor's memory as one float32 vector, in which all zeros stand for the initial memory.
 
-    The first entry is 1 once the actor has acted.
+    The first entry is 1 from the first step on.
     """
 
     def __init__(self, initial: Any) -> None:
@@ -50,8 +54,7 @@ class PackedMemory:
             parts += [jax.lax.div(flat, _HALF), jax.lax.rem(flat, _HALF)] if is_whole else [flat]
         return jnp.concatenate(parts, dtype=np.float32)
 
-    def unpack(self, packed: Float[Array, " packed"]) -> tuple[Any, Bool[Array, ""]]:
-        """The memory, and whether it is the initial one."""
+    def unpack(self, packed: Float[Array, " packed"]) -> Any:
         is_new, leaves, start = packed[0] == 0, [], 1
         for like in self._initial:
             flat = packed[start : start + _width(like)].astype(like.dtype)
@@ -59,7 +62,7 @@ class PackedMemory:
                 flat = flat[: like.size] * _HALF + flat[like.size :]
             leaves.append(jnp.where(is_new, like, flat.reshape(like.shape)))
             start += _width(like)
-        return jax.tree.unflatten(self._structure, leaves), is_new
+        return jax.tree.unflatten(self._structure, leaves)
 
 
 def _width(leaf: Shaped[Array, "..."]) -> int:
@@ -75,15 +78,22 @@ class Step(NamedTuple):
 
 
 def build_step(wiring: Wiring, *, for_c: bool = False) -> Step:
-    """For C, every input is a float, there is always a memory, and the estimate is read from it."""
+    """For C, every input is a float, there is always a memory, and the estimate is read from it.
+
+    There `applied` has an output of its own, `told_memory`, since a function of its own takes it.
+    """
     actor = jax.tree.map(lambda x: jnp.asarray(x) if eqx.is_array(x) else x, wiring.actor)
-    step, graph = _PortedStep(wiring._replace(actor=actor), always_holds=for_c), Graph()
+    step, graph = _PortedStep(wiring._replace(actor=actor), for_c), Graph()
     inputs = [*wiring.inputs(), Port(_REWARD, (), np.float32), Port(_FIRST, (), bool)]
     outputs = wiring.outputs()
+    if step.supervises:
+        action_shape = wiring.seat.action.policy_action[0]
+        inputs += [Port(x, action_shape, np.float32) for x in (_FALLBACK, _APPLIED)]
+        inputs += [Port(x, (), bool) for x in (_ENABLED, _SUPERVISES)[: 1 + for_c]]
     if step.packing.size > 1:
         inputs.append(Port(_MEMORY, (step.packing.size,), np.float32))
         outputs.append(Port(("next_memory",), (step.packing.size,), np.float32))
-    others = [(name,) for name in ("noise", *FINDINGS, "ok")]
+    others = [(name,) for name in ("noise", *FINDINGS, "mode", "ok", "told_memory")]
     names = port_names([*(port.path for port in (*inputs, *outputs)), *others])
     given = {port.path: _as_jax_takes_it(graph, names[port.path], port, for_c) for port in inputs}
 
@@ -103,20 +113,25 @@ def build_step(wiring: Wiring, *, for_c: bool = False) -> Step:
     if size := feed_draws(graph, "noise", needed):
         inputs.append(Port(_NOISE, (size,), np.float32))
         given[_NOISE] = Tensor("noise", (size,), np.dtype(np.float32))
-    floats = [x for x in inputs if x.path in given and x.path[0] not in ("observation", "reward")]
+    floats = [x for x in inputs if x.path in given and x.path[0] not in _CHECKED_APART]
     floats = [x for x in floats if for_c or x.dtype == np.float32]
     numbers = [Tensor(names[x.path], x.shape, np.dtype(np.float32)) for x in floats]
-    (action, packed), ok = translated(step.accepted, proposed, numbers)
+    action, packed, mode, ok = translated(step.accepted, proposed, numbers)
 
     with jax.enable_x64(not for_c):  # float32 may round a float64 bound to a value outside it
         results = [*translate(graph, wiring.legal, action), packed][: len(outputs)]
     findings = translate(graph, step.findings, given.get(_MEMORY) if for_c else packed)
-    for name, result in [*((x, findings[x]) for x in FINDINGS if x in findings), ("ok", ok)]:
+    findings |= {"mode": mode} if step.supervises else {}
+    findings |= {"told_memory": translated(step.told)} if for_c else {}
+    for name, result in [
+        *((x, findings[x]) for x in (*FINDINGS, "mode", "told_memory") if x in findings),
+        ("ok", ok),
+    ]:
         outputs.append(Port((name,), result.shape, result.dtype))
         results.append(result)
     if for_c:
         inputs = [port._replace(dtype=np.float32) for port in inputs]
-        flags = ("ok", "unfamiliar")
+        flags = ("ok", "unfamiliar", "mode")
         outputs = [x if x.path[0] in flags else x._replace(dtype=np.float32) for x in outputs]
     for port, result in zip(outputs, results, strict=True):
         graph.cast(result, port.dtype, to_name=names[port.path])
@@ -129,39 +144,50 @@ def build_step(wiring: Wiring, *, for_c: bool = False) -> Step:
 
 
 class _PortedStep:
-    """`guard.propose` and `guard.accept`, on a file's ports.
+    """The guard's step, on a file's ports.
 
-    The packed memory also holds the last action, to repeat when an input is unusable. An ONNX file
-    of an actor with no memory has no place for it, and gives the middle action.
+    The packed memory also holds the guard's own. An ONNX file of an actor with no memory has no
+    place for that unless it is supervised, and on an unusable input gives the safe action at once.
     """
 
-    def __init__(self, wiring: Wiring, always_holds: bool) -> None:
+    def __init__(self, wiring: Wiring, for_c: bool) -> None:
         self.wiring, self.estimating = wiring, as_estimating(wiring.actor)
-        memory, self.middle = wiring.actor.initial_memory(), guard.middle_action(wiring.seat.action)
-        self.holds = always_holds or PackedMemory(memory).size > 1
-        self.initial = (memory, self.middle if self.holds else None)
-        self.packing = PackedMemory(self.initial)
+        self.guard = guard.Guard(wiring.actor, wiring.seat, wiring.horizon)
+        self.for_c, self.supervises = for_c, for_c or wiring.supervised
+        memory, self.empty = wiring.actor.initial_memory(), self.guard.empty(self.supervises)
+        self.holds = self.supervises or PackedMemory(memory).size > 1
+        self.packing = PackedMemory(self._kept(memory, self.empty, np.False_))
 
     def proposed(self, given: Given, key: PRNGKeyArray) -> guard.Decision:
-        wiring, ((memory, _), is_new) = self.wiring, self._unpacked(given.get(_MEMORY))
-        inputs = self._inputs(given, is_new)
-        action, memory = guard.propose(wiring.actor, wiring.seat, memory, inputs, key)
-        return guard.Decision(action, self.packing.pack((memory, action if self.holds else None)))
+        memory, _, has_acted = self._before(given)
+        action, memory = self.guard.propose(memory, self._inputs(given, has_acted), key)
+        return guard.Decision(action, self.packing.pack(self._kept(memory, self.empty, np.True_)))
 
-    def accepted(
-        self, given: Given, proposed: guard.Decision, numbers: list[Array]
-    ) -> tuple[guard.Decision, Bool[Array, ""]]:
-        """`numbers` are inputs that only a file has, such as its memory. They must be finite."""
-        (_, held), is_new = self._unpacked(given.get(_MEMORY))
-        last = guard.Decision(
-            held if self.holds else self.middle, given.get(_MEMORY, proposed.memory)
-        )
+    def accepted(self, given: Given, proposed: guard.Decision, numbers: list[Array]) -> Any:
+        """The action, the packed memory, the mode and `ok`.
+
+        `numbers` are inputs that only a file has, such as its memory. They must be finite.
+        """
+        memory, held, has_acted = self._before(given)
+        inputs, orders = self._inputs(given, has_acted), None
         finite = [jnp.isfinite(x).all() for x in (*numbers, proposed.memory)]
-        checks = (*finite, *self.wiring.discrete_checks(given))
-        return guard.accept(self.wiring.seat, self._inputs(given, is_new), proposed, last, *checks)
+        ok = self.guard.is_usable(inputs, proposed, *finite, *self.wiring.discrete_checks(given))
+        if self.supervises:
+            orders = guard.Orders(
+                given[_FALLBACK], given[_ENABLED], given.get(_SUPERVISES, np.True_)
+            )
+        proposed = proposed._replace(memory=self.packing.unpack(proposed.memory)[0])
+        action, memory, held, mode = self.guard.step(memory, held, inputs, proposed, ok, orders)
+        packed = self.packing.pack(self._kept(memory, held, has_acted | ok))
+        typed = action.astype(self.wiring.seat.action.policy_action[1])
+        return typed, packed, mode.astype(np.int32), ok
+
+    def told(self, given: Given) -> Float[Array, " packed"]:
+        memory, held, has_acted = self._unpacked(given[_MEMORY])
+        return self.packing.pack((*self.guard.applied(memory, held, given[_APPLIED]), has_acted))
 
     def findings(self, packed: Float[Array, " packed"]) -> dict[str, Array]:
-        actor, memory, found = self.estimating, self._unpacked(packed)[0][0], {}
+        actor, memory, found = self.estimating, self._unpacked(packed)[0], {}
         if actor is not None and actor.task_space is not None:
             mean, std, log_probs = actor.posterior(memory)
             moments = actor.task_space.flat_moments(mean, std, jnp.exp(log_probs), jnp)
@@ -170,12 +196,25 @@ class _PortedStep:
             found["unfamiliar"] = actor.is_unfamiliar(memory)
         return found
 
-    def _inputs(self, given: Given, is_new: Bool[Array, ""]) -> guard.Inputs:
-        obs, mask = self.wiring.perceive(given)
-        return guard.Inputs(obs, given.get(_REWARD, 0.0), given.get(_FIRST, False) | is_new, mask)
+    def _before(self, given: Given) -> tuple[Any, guard.Held, Any]:
+        memory, held, has_acted = self._unpacked(given.get(_MEMORY))
+        if self.supervises and not self.for_c:
+            memory, held = self.guard.applied(memory, held, given[_APPLIED])
+        return memory, held, has_acted
 
-    def _unpacked(self, packed: Float[Array, " packed"] | None) -> tuple[Any, Any]:
-        return (self.initial, False) if packed is None else self.packing.unpack(packed)
+    def _inputs(self, given: Given, has_acted: Bool[Array, ""]) -> guard.Inputs:
+        (obs, mask), first = self.wiring.perceive(given), given.get(_FIRST, False) | ~has_acted
+        return guard.Inputs(obs, given.get(_REWARD, 0.0), first, mask)
+
+    def _kept(self, memory: Any, held: guard.Held, has_acted: Any) -> tuple[Any, ...]:
+        return (memory, held, has_acted) if self.holds else (memory, None, None)
+
+    def _unpacked(self, packed: Float[Array, " packed"] | None) -> tuple[Any, guard.Held, Any]:
+        if packed is None:
+            return self.wiring.actor.initial_memory(), self.empty, np.True_
+        # A memory with NaN in it is refused, and what it holds must not reach the actuator.
+        memory, held, has_acted = self.packing.unpack(packed)
+        return memory, tree_where(jnp.isfinite(packed).all(), held, self.empty), has_acted
 
 
 def _as_jax_takes_it(graph: Graph, name: str, port: Port, is_float: bool) -> Tensor:

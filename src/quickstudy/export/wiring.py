@@ -24,11 +24,15 @@ MEANINGS = {
     "first": "Whether the observation begins an episode.",
     "memory": "The last next_memory, also across episodes. At first zeros.",
     "noise": "New random numbers at every step, uniform in [0, 1).",
+    "fallback": "What your own controller would do now, flat and in the environment's units.",
+    "enabled": "If false, it only watches, and gives the fallback.",
+    "applied": "What reached the plant at the last step. NaN stands for the last action.",
     "action": "Legal, and in the environment's units.",
     "next_memory": "The next step's memory.",
     "estimate": "Of each condition, in its own units. A choice has each value's probability.",
     "estimate_std": "The standard deviation of each.",
     "unfamiliar": "Whether what it sees fits no condition that it was trained on.",
+    "mode": "Who is in control: 0 learned, 1 shadow, 2 bad input, 3 unfamiliar, 4 limit.",
     "ok": "False if an input was unusable, and the step was skipped.",
 }
 
@@ -78,6 +82,8 @@ class Wiring(NamedTuple):
     is_central: bool
     masked: bool  # the user asked for an input for the action mask
     hides_reward: bool = False
+    horizon: int = 1
+    supervised: bool = False  # it takes a fallback
 
     def inputs(self) -> list[Port]:
         ports = []

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, PRNGKeyArray, Shaped
 
 from quickstudy.core.masks import flag_span
 from quickstudy.core.spaces import Box
+from quickstudy.core.specifications import Specifications
 from quickstudy.core.task_space import TaskSpace
 from quickstudy.core.teams import Member
 from quickstudy.core.types import AnyArray, Percept, PerTask, Spec
@@ -20,6 +21,8 @@ from quickstudy.learning.policy import Network, Policy, policy_inputs
 
 Action = Shaped[Array, " action"]
 Extras = dict[str, Array]  # to record in the rollout
+
+HAND_OVER_MOVE = 0.04  # in a policy's units, for an actor whose usual move is not known
 
 
 @runtime_checkable
@@ -48,6 +51,24 @@ class Estimating(Protocol):
 
 def as_estimating(actor: object) -> Estimating | None:
     return actor if isinstance(actor, Estimating) and actor.estimates else None
+
+
+@runtime_checkable
+class Supervised(Protocol):
+    """An actor that was trained to specifications, and can watch while another is in control."""
+
+    @property
+    def specifications(self) -> Specifications: ...
+
+    @property
+    def usual_move(self) -> AnyArray:
+        """Of each action in a step, in a policy's units."""
+
+    def applied(self, memory: Any, action: Action) -> Any:
+        """The memory, had this action reached the plant in place of the last one."""
+
+    def interrupted(self, memory: Any) -> Any:
+        """The memory after a step that had no usable reading."""
 
 
 class PolicyActor(eqx.Module):

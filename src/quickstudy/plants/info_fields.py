@@ -1,5 +1,6 @@
 """Find out which numbers an environment reports in `info`, and their shapes."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,9 @@ import numpy as np
 
 from quickstudy.core.errors import InputError, suggestion
 from quickstudy.core.family import Family
+from quickstudy.core.limits import Limit
 from quickstudy.core.spaces import Box
+from quickstudy.core.types import TRUE_OBSERVATION
 from quickstudy.plants.recording import Player, Trial
 
 _PROBE_STEPS = 50
@@ -19,7 +22,7 @@ def example_info(family: Family, steps: int = _PROBE_STEPS) -> dict[str, np.ndar
     return _steady_numbers(_infos(family, steps))
 
 
-def always_there(family: Family, name: str) -> bool:
+def _always_there(family: Family, name: str) -> bool:
     return all(name in info for info in _infos(family, _PROBE_STEPS))
 
 
@@ -42,6 +45,11 @@ def _infos(family: Family, steps: int) -> list[dict[Any, Any]]:
 
 
 def info_shapes(family: Family, names: Sequence[str]) -> dict[str, tuple[int, ...]]:
+    """`TRUE_OBSERVATION` is left out where the observation is the true one, or there is no info."""
+    if TRUE_OBSERVATION in names:
+        has_it = family.recipe.sensor_noise and family.has_info
+        own = {TRUE_OBSERVATION: (family.plain.spaces[0].size,)} if has_it else {}
+        return own | info_shapes(family, [x for x in names if x != TRUE_OBSERVATION])
     known = example_info(family) if names else {}
     if not known.keys() >= set(names):  # it may come only at an episode's end
         known = example_info(family, family.spec.horizon)
@@ -52,6 +60,21 @@ def info_shapes(family: Family, names: Sequence[str]) -> dict[str, tuple[int, ..
                 f"info.{suggestion(name, known)} Its info has: {', '.join(known) or 'none'}."
             )
     return {name: known[name].shape for name in names}
+
+
+def require_measurable(limits: Sequence[Limit], family: Family) -> None:
+    for limit in limits:
+        if limit.field is None:
+            continue
+        size = math.prod(info_shapes(family, [limit.field])[limit.field])
+        if (limit.entry or 0) >= size:
+            raise InputError(f"--limit {limit.text!r} needs an index from 0 to {size - 1}.")
+        # A step that lacks the field records a zero, which must not count as a breach.
+        if not limit.holds(np.zeros(size)) and not _always_there(family, limit.field):
+            raise InputError(
+                f"--limit {limit.text!r} needs {limit.field} in the info of every step. Put it "
+                "there."
+            )
 
 
 def _steady_numbers(infos: list[dict[Any, Any]]) -> dict[str, np.ndarray]:

@@ -19,6 +19,7 @@ from quickstudy.proof.held_out import (
     TestSplit,
     detailed_evaluation,
     fixed_agent,
+    with_own_specifications,
 )
 from quickstudy.proof.results import Evaluation
 from quickstudy.proof.scores import Method, Role, all_held_out, over_seeds
@@ -48,14 +49,24 @@ def evaluate(
     device: Device | None = None,
     worker_timeout: float | None = None,
     limit: str | Sequence[str] = (),
+    track: Any = (),
+    risk: float | None = None,
+    max_rate: Any = (),
+    safe_action: Any = (),
     run_for: int | None = None,
     baseline: Given | Sequence[Given] | None = None,
     baseline_arg: Mapping[str, Any] | None = None,
 ) -> Evaluation:
     """Score the agent before and after each stage of adaptation. The agent does not change."""
     recipe_of(tasks)
-    limits: Any = limit
-    options = EvalOptions(num_tasks, stages, episodes, split, deterministic, seed, limits, run_for)
+    asked: dict[str, Any] = {
+        "track": track,
+        "limit": limit,
+        "risk": risk,
+        "max_rate": max_rate,
+        "safe_action": safe_action,
+    }
+    options = EvalOptions(num_tasks, stages, episodes, split, deterministic, seed, run_for, **asked)
     layout = Layout(workers, num_envs, worker_timeout, ray, device)
     if layout.conflicts:
         warn(TIMEOUT_CONFLICT)
@@ -77,16 +88,22 @@ def beside_baselines(
     with_random: bool = False,
 ) -> DetailedEvaluation:
     """Each baseline is tuned on training tasks, for at least as many steps as the agent had."""
+    options = with_own_specifications(options, agent.algorithm)
+    baselines = [each.held_like(agent.algorithm, agent.spec) for each in baselines]
     for baseline in baselines:
         try_baseline(baseline, family, layout)
-    ours = detailed_evaluation(agent, family, options, layout, on_progress, 0, on_episodes)
+    ours = detailed_evaluation(
+        agent, family, options, layout, on_progress, 0, on_episodes, with_margins=True
+    )
     if not (baselines or with_random):
         return ours
     board, steps = Scoreboard([0]), agent._checkpoint.progress.env_steps
     board.add(ours.summary.algorithm, "method", [ours], steps)
     tuned = [tune(baseline, family, layout, steps) for baseline in baselines]
     # No function or class can have this name, so it cannot clash with a baseline's.
-    board.add_others(tuned, agent._config, family, options, layout, "random play")
+    board.add_others(
+        tuned, agent._config, family, options, layout, "random play", with_margins=True
+    )
     result = board.comparison(steps)
     ours = ours._replace(comparison=result)
     if not baselines:
@@ -119,14 +136,18 @@ class Scoreboard:
         options: EvalOptions,
         layout: Layout,
         random_name: str = "random",
+        *,
+        with_margins: bool = False,
     ) -> None:
         """Score the baselines and then random play, on the tasks that the run `like` is given."""
 
         def scored(name: str, actor: Any, layout: Layout, **changes: Any) -> list[Any]:
             agent, own = fixed_agent(actor, like, family), replace(options, stages=None, **changes)
             with activity.doing(f"evaluating {name}"):
+                wanted = with_margins and name != random_name
                 return [
-                    detailed_evaluation(agent, family, own, layout, None, n) for n in self._seeds
+                    detailed_evaluation(agent, family, own, layout, None, n, with_margins=wanted)
+                    for n in self._seeds
                 ]
 
         for each in baselines:

@@ -35,6 +35,9 @@ class Trace:
     columns: dict[str, Series]  # by the column's name, and then by the controller's
     estimates: dict[str, Series]  # by key: belief's "mean" and "std", and the "truth"
     jump: int | None = None  # the step at which the conditions change
+    set_points: Series = field(default_factory=dict)  # of tracked columns, at belief's steps
+    limits: Series = field(default_factory=dict)  # the bounds on each column
+    modes: list[str] | None = None  # in a hand-over, who is in control at each step
 
 
 @dataclass

@@ -12,23 +12,26 @@ from quickstudy.core.errors import InputError, warn
 from quickstudy.core.extensions import extension
 from quickstudy.core.family import Family
 from quickstudy.core.intervals import Estimate
-from quickstudy.core.limits import Limit
 from quickstudy.core.options import check_options, checked_value, derived, option
 from quickstudy.core.protocols import Capabilities, Collect
+from quickstudy.core.specifications import RISK, Specifications, Specified, tasks_to_show
 from quickstudy.core.tasks import Task, at_start
 from quickstudy.core.teams import Team
-from quickstudy.core.types import NO_SUCCESS_FLAG, Metrics, Plan, Spec
+from quickstudy.core.types import NO_SUCCESS_FLAG, TRUE_OBSERVATION, Metrics, Names, Plan, Spec
 from quickstudy.learning.registry import capabilities_of
 from quickstudy.plants.checks.refusals import require_memory
-from quickstudy.plants.info_fields import info_shapes
+from quickstudy.plants.column_names import column_names
+from quickstudy.plants.info_fields import info_shapes, require_measurable
 from quickstudy.plants.recipe import recipe_of
 from quickstudy.proof.comparison_results import Comparison
 from quickstudy.proof.estimates import LastEstimates, has_estimates
 from quickstudy.proof.limits import EpisodeCounts
 from quickstudy.proof.long_run import long_run
+from quickstudy.proof.margins import MOST_TASKS, margins
 from quickstudy.proof.results import BenchmarkScores, Evaluation
-from quickstudy.proof.scores import TENTHS, Stage, adapts
+from quickstudy.proof.scores import TENTHS, Stage, adapts, tracking_fields
 from quickstudy.proof.skill_scores import score_skills, skill_paths
+from quickstudy.proof.tracking import Tracker
 from quickstudy.runs.agent import MOST_STAGES, Agent, agent_for
 from quickstudy.runs.scoring import (
     OnEpisodes,
@@ -52,7 +55,7 @@ _WORST_SHARE, _LISTED_WORST = 0.05, 5
 
 
 @dataclass(frozen=True)
-class EvalOptions:
+class EvalOptions(Specified):
     tasks: int | None = option(None, "tasks to score (default: 100)", at_least=1, at_most=1_000_000)
     stages: int | None = option(
         None, "the last stage of adaptation (default: as trained)", at_least=0, at_most=MOST_STAGES
@@ -63,16 +66,12 @@ class EvalOptions:
     split: TestSplit | None = option(None, "which tasks (default: test, or an adapted run's own)")
     deterministic: bool = option(True, "score the likeliest actions, which an export takes")
     seed: int = option(0, "of the tasks and episodes", at_least=0)
-    # `derived` gives these two no flag here, as `add_proof_options` in cli/options.py adds theirs.
-    limit: tuple[str, ...] = derived(())
+    # `derived` gives this no flag here, as `add_proof_options` in cli/options.py adds it.
     run_for: int | None = derived(None)
 
     def __post_init__(self) -> None:
-        if isinstance(self.limit, str):
-            object.__setattr__(self, "limit", (self.limit,))
+        super().__post_init__()
         check_options(self)
-        for text in self.limit:
-            Limit.parse(text)
         if self.run_for is not None:
             checked_value("run_for", self.run_for, int, at_least=TENTHS, at_most=1_000_000)
 
@@ -93,6 +92,8 @@ def detailed_evaluation(
     on_progress: Callable[[float], None] | None = None,
     repeat: int = 0,
     on_episodes: OnEpisodes | None = None,
+    *,
+    with_margins: bool = False,
 ) -> DetailedEvaluation:
     """Each value of `repeat` gives other initial states on the same tasks."""
     agent = agent_for(agent, family)
@@ -103,9 +104,12 @@ def detailed_evaluation(
     options = fitted_to(family, options)
     last_stage = (0 if adaptation else plan.stages) if options.stages is None else options.stages
 
-    counts = EpisodeCounts(options.limit, family)
+    asked = specifications_of(options, config.spec.names, family)
+    counts, tracker = EpisodeCounts(asked, family), Tracker(asked, family.spec.action)
+    fields = [*plan.info, *asked.info_fields, *[TRUE_OBSERVATION] * bool(asked.tracked)]
+    texts, found_margins = [each.text for each in asked.limits], None
     key = run_key(options.seed, "evaluate", 1 + repeat)
-    with sampler_for(family, layout, info_shapes(family, plan.info) | counts.info) as sampler:
+    with sampler_for(family, layout, info_shapes(family, fields)) as sampler:
         tasks, split = choose_tasks(agent, sampler, options)
         episodes = options.episodes or default_episodes(family, len(tasks))
         require_room_to_score(plan, family.spec, len(tasks), episodes, last_stage)
@@ -113,10 +117,22 @@ def detailed_evaluation(
         if options.run_for is not None:  # first, to fail early if the simulator cannot run on
             sizes = {"steps": options.run_for, "stages": last_stage}
             ran_on = long_run(
-                agent, family, layout, tasks, key, **sizes, deterministic=options.deterministic
+                agent,
+                family,
+                layout,
+                tasks,
+                key,
+                **sizes,
+                deterministic=options.deterministic,
+                specifications=asked,
             )
         last = LastEstimates(last_stage)
-        notes = [counts.note, on_episodes, last.note if has_estimates(agent) else None]
+        notes = [
+            counts.note,
+            tracker.note,
+            on_episodes,
+            last.note if has_estimates(agent) else None,
+        ]
         scores, swap_gains = score_stages(
             agent._method,
             agent.state,
@@ -129,6 +145,10 @@ def detailed_evaluation(
             on_progress=on_progress,
             on_episodes=[note for note in notes if note is not None],
         )
+        if with_margins and asked.tracked and (plan.trial or not last_stage):
+            actor = agent._method.actor(agent.state, options.deterministic)
+            with sampler_for(family, layout, info_shapes(family, fields)) as apart:
+                found_margins = margins(actor, apart, asked, tasks[:MOST_TASKS], key)
         paths, can = [], capabilities_of(type(agent.algorithm))
         if can.learns_skills:
             each = episodes_of_a_skill(agent.algorithm, len(tasks) * episodes)
@@ -151,7 +171,8 @@ def detailed_evaluation(
         replace(
             stage,
             tripped=max(counts.share("tripped", n), failed),
-            limits={text: counts.share(text, n) for text in options.limit} or None,
+            limits={text: counts.share(text, n) for text in texts} or None,
+            limit_bounds=counts.bounds(n),
             truncated_early=counts.share("truncated", n),
         )
         for n, stage in enumerate(_curve(scores, earlier_steps, family.spec.team))
@@ -179,11 +200,38 @@ def detailed_evaluation(
         adapts=adapts(swap_gain, curve[-1].returns),
         swap_gain=swap_gain,
         worst_tasks=_worst_tasks(tasks, returns) if len(tasks) > 1 else (),
-        limits={text: counts.estimate(text) for text in options.limit} or None,
+        limits={text: counts.estimate(text) for text in texts} or None,
         long_run=ran_on,
         ended=counts.estimate("ended"),
+        risk=asked.risk,
+        breached_at=counts.breached_at(tasks),
+        margins=found_margins,
+        **tracking_fields(tracker.tracking(), ran_on),
     )
     return DetailedEvaluation(summary, tasks, returns, paths)
+
+
+def specifications_of(options: EvalOptions, names: Names | None, family: Family) -> Specifications:
+    """`names` are the run's own, if it has any. It refuses what the family cannot measure."""
+    if not options.specified():
+        return Specifications()
+    names = names or (None if family.team else column_names(family))
+    asked = Specifications.of(options, replace(family.spec, names=names))
+    require_measurable(asked.limits, family)
+    return asked
+
+
+def with_own_specifications(options: EvalOptions, algorithm: Any) -> EvalOptions:
+    """A run is judged by what it was trained for, as well as by any further limits."""
+    if not isinstance(algorithm, Specified):
+        return options
+    limits: dict[str, Any] = {"limit": (*algorithm.limit, *options.limit)}
+    return replace(options, **algorithm.specified() | options.specified() | limits)
+
+
+def fewest_tasks(options: EvalOptions) -> int:
+    """That can show --risk."""
+    return tasks_to_show(options.risk or RISK) if options.limit else 1
 
 
 def fitted_to(family: Family, options: EvalOptions) -> EvalOptions:
@@ -217,7 +265,7 @@ def choose_tasks(
         values = {key: x for key, x in (adaptation.task or {}).items() if key not in refixed}
         return [family.task_from(values)], "adapted"
     split = options.split or "test"
-    count = options.tasks or family.scored_tasks(split) or _TASKS
+    count = options.tasks or family.scored_tasks(split) or max(_TASKS, fewest_tasks(options))
     count = count if family.varies or split == "ood" else 1
     count = min(count, family.distinct_tasks(split) or count)
     return sampler.draw(count, run_key(options.seed, "evaluate", 0), split), split
@@ -303,5 +351,5 @@ class Fixed:
 
 def fixed_agent(actor: Any, like: Config, family: Family) -> Agent:
     """Wrap an actor as an agent that is scored on the same tasks as the run `like`."""
-    config = replace(like, spec=family.spec)
+    config = replace(like, spec=replace(family.spec, names=like.spec.names))
     return Agent(Fixed(), config, Checkpoint(actor, Progress(), np.zeros(0, np.uint64)))

@@ -11,35 +11,22 @@ from collections.abc import Sequence
 import numpy as np
 
 from quickstudy.core.episodes import rows_of_episode
-from quickstudy.core.errors import InputError
 from quickstudy.core.family import Family
-from quickstudy.core.intervals import Estimate
+from quickstudy.core.intervals import Estimate, upper_bound
 from quickstudy.core.limits import Limit
+from quickstudy.core.specifications import Specifications
+from quickstudy.core.tasks import Task, at_start
 from quickstudy.core.types import Rollout
-from quickstudy.plants.info_fields import always_there, info_shapes
+
+_MOST_KEYS = 6
 
 
 class EpisodeCounts:
-    """Flags each scored episode, under a limit's text or as "ended", "tripped" or "truncated".
+    """Flags each scored episode, under a limit's text or as "ended", "tripped" or "truncated"."""
 
-    The constructor refuses a limit on an index or a field that the family lacks.
-    """
-
-    def __init__(self, texts: Sequence[str], family: Family) -> None:
-        self._limits, self._family = {text: Limit.parse(text) for text in texts}, family
+    def __init__(self, specifications: Specifications, family: Family) -> None:
+        self._asked, self._family = specifications, family
         self._flags: dict[str, dict[int, list[np.ndarray]]] = defaultdict(lambda: defaultdict(list))
-        self.info = info_shapes(family, [x.field for x in self._limits.values() if x.field])
-        sizes = {"obs": family.spaces[0].size, "action": family.spaces[1].policy_action[0][0]}
-        for text, limit in self._limits.items():
-            size = math.prod(self.info[limit.field]) if limit.field else sizes[limit.source]
-            if (limit.entry or 0) >= size:
-                raise InputError(f"--limit {text!r} needs an index from 0 to {size - 1}.")
-            # A step that lacks the field records a zero, which must not count as a breach.
-            zeros = np.zeros(size)
-            if limit.field and not limit.holds(zeros) and not always_there(family, limit.field):
-                raise InputError(
-                    f"--limit {text!r} needs {limit.field} in the info of every step. Put it there."
-                )
 
     def note(self, stage: int, rollout: Rollout, episode: int) -> None:
         """`episode` says which episode of each slot in the rollout belongs to this stage."""
@@ -50,9 +37,8 @@ class EpisodeCounts:
             "tripped": fails(rollout.terminated, family, rollout, rows, horizon),
             "truncated": fails(truncated, family, rollout, rows, horizon),
         }
-        for text, limit in self._limits.items():
-            values = self._values(limit, rollout).reshape(*rows.shape, -1)
-            flags[text] = (rows & ~limit.holds(values)).any(axis=-1)
+        for limit in self._asked.limits:
+            flags[limit.text] = (rows & ~limit.holds(self._values(limit, rollout))).any(axis=-1)
         for name, flagged in flags.items():
             self._flags[name][stage].append(flagged)
 
@@ -63,12 +49,34 @@ class EpisodeCounts:
         """The share over all stages, since a first episode must be safe too."""
         return Estimate.of_shares(np.hstack([*map(np.concatenate, self._flags[name].values())]))
 
+    def bounds(self, stage: int) -> dict[str, float] | None:
+        """Episodes of one task are not independent, so each task counts as one."""
+        found = {}
+        for limit in self._asked.soft_limits:
+            flags = np.concatenate(self._flags[limit.text][stage])
+            count = len(flags) if len(flags) > 1 else flags.size
+            found[limit.text] = upper_bound(math.ceil(flags.mean() * count - 1e-9), count)
+        return found or None
+
+    def breached_at(self, tasks: Sequence[Task]) -> dict[str, str] | None:
+        """The range of each key that is a number, over the tasks that break each limit."""
+        found = {}
+        for limit in self._asked.limits:
+            flags = np.hstack([*map(np.concatenate, self._flags[limit.text].values())]).any(axis=1)
+            broken = [at_start(tasks[n]) for n in np.flatnonzero(flags).tolist()]
+            keys = [k for k, x in broken[0].items() if isinstance(x, float | int)] if broken else []
+            ranges = ((key, [task[key] for task in broken]) for key in keys[:_MOST_KEYS])
+            if words := ", ".join(f"{k} from {min(x):.4g} to {max(x):.4g}" for k, x in ranges):
+                found[limit.text] = words
+        return found or None
+
     def _values(self, limit: Limit, rollout: Rollout) -> np.ndarray:
-        if limit.field:
-            return rollout.info[limit.field]
-        if limit.source == "obs":
-            return rollout.final_obs
-        return self._family.spaces[1].legal(rollout.action)
+        if limit.source in ("obs", "info"):
+            return limit.values(rollout.final_obs, rollout.info)
+        legal = self._family.spaces[1].legal(rollout.action).reshape(rollout.action.shape)
+        if limit.source == "action":
+            return legal
+        return np.abs(legal - np.roll(legal, 1, axis=-2)) * ~rollout.first[..., None]
 
 
 def fails(

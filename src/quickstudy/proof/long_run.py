@@ -6,15 +6,18 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from quickstudy.core.episodes import action_changes
 from quickstudy.core.errors import InputError, RunError
 from quickstudy.core.family import Family
-from quickstudy.core.spaces import ActionSpace, Box
+from quickstudy.core.specifications import Specifications
 from quickstudy.core.tasks import Task
-from quickstudy.core.types import Rollout
+from quickstudy.core.types import TRUE_OBSERVATION, Rollout
 from quickstudy.plants.checks.refusals import require_memory
+from quickstudy.plants.info_fields import info_shapes
 from quickstudy.plants.transforms.wrapped import Endless
 from quickstudy.proof.limits import fails
 from quickstudy.proof.scores import NEGLIGIBLE, TENTHS, LongRun
+from quickstudy.proof.tracking import Tracker
 from quickstudy.runs.agent import Agent
 from quickstudy.runs.scoring import scoring_batch
 from quickstudy.sampling.layout import Layout
@@ -39,6 +42,7 @@ def long_run(
     steps: int,
     stages: int,
     deterministic: bool,
+    specifications: Specifications,
 ) -> LongRun:
     """A method that adapts only between episodes first takes `stages` of adaptation."""
     method, spec = agent._method, family.spec
@@ -48,10 +52,12 @@ def long_run(
     size = min(scoring_batch(plan), len(tasks))
     row_bytes = 30 * spec.observation.size + 32 * spec.action.size + 200
     require_memory(size * steps * row_bytes, "This evaluation", "Lower --run-for or --tasks.")
-    batches = []
+    batches, tracker = [], Tracker(specifications, spec.action)
     with (
         sampler_for(family, layout) as usual,
-        sampler_for(Endless(family, steps), layout) as endless,
+        sampler_for(
+            Endless(family, steps), layout, info_shapes(family, [TRUE_OBSERVATION])
+        ) as endless,
     ):
         for start in range(0, len(tasks), size):
             batch, state = tasks[start : start + size], agent.state
@@ -72,6 +78,7 @@ def long_run(
                     "and pays nothing. Have it go on stepping once it has reported its time limit."
                 )
             batches.append(_per_step(rollout, family, steps))
+            tracker.note(0, rollout, 0)
         failures = endless.usage.failures
     rewards, moves, lengths, tripped = map(np.concatenate, zip(*batches, strict=True))
     # Tell a time limit of the simulator's from trips: a limit ends all episodes at the same step.
@@ -95,6 +102,7 @@ def long_run(
         early=np.nanmean(early, axis=1, dtype=float).tolist(),
         late=[_mean(own[steps // 2 :]) for own in rewards],
         scale=float(min(level, spread) + NEGLIGIBLE * level),
+        tracking=tracker.tracking(),
     )
 
 
@@ -108,7 +116,7 @@ def _per_step(rollout: Rollout, family: Family, steps: int) -> tuple[np.ndarray,
         is_lost = tripped[:, None] & (step >= lengths[:, None] - 1)
         worst = reward.min(axis=1, where=~is_lost, initial=family.worst_reward())
         rewards = np.where(is_lost, worst[:, None], rewards)
-    moves = _action_changes(family.spec.action, rollout.action[:, 0])
+    moves = action_changes(family.spec.action, rollout.action[:, 0])
     return rewards, np.where(valid & (step > 0), moves, np.nan), lengths, tripped
 
 
@@ -122,14 +130,3 @@ def _freezes(rollout: Rollout, horizon: int) -> bool:
         return False
     is_still = ((rollout.final_obs == rollout.obs).all(axis=-1) & (rollout.reward == 0))[reached]
     return bool(is_still[:, horizon:].all() and not is_still[:, horizon - 1].any())
-
-
-def _action_changes(space: ActionSpace, actions: np.ndarray) -> np.ndarray:
-    """From each step of [..., T, action] to the next, as a mean share of the range.
-
-    A component without bounds has the range ±1, and a discrete one changes by all or nothing.
-    """
-    if isinstance(space, Box):
-        actions = np.clip(actions, *space.policy_bounds) / 2
-    moves = np.abs(np.diff(actions, axis=-2, prepend=actions[..., :1, :]))
-    return (moves if isinstance(space, Box) else moves > 0).mean(axis=-1)

@@ -6,13 +6,18 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from quickstudy.core.intervals import Estimate
+from quickstudy.core.specifications import RISK
 from quickstudy.proof import wording
+from quickstudy.proof.data_sheet import MARGINS_NOTE, data_sheet
 from quickstudy.proof.estimates import Accuracy, accuracy_rows
-from quickstudy.proof.scores import LongRun, Method, Stage
+from quickstudy.proof.scores import LongRun, Margins, Method, Stage
 from quickstudy.proof.skill_scores import SkillScores
+from quickstudy.proof.tracking import Tracking
 from quickstudy.proof.verdict import Verdict
 
-_BASELINE_FIELDS = "name arguments trained_steps curve limits long_run ended role"
+_BASELINE_FIELDS = (
+    "name arguments trained_steps curve limits long_run ended role tracking rest_move margins"
+)
 
 
 class BenchmarkScores(Protocol):
@@ -52,6 +57,11 @@ class Evaluation:
     versus: dict[str, Estimate] | None = None  # the last stage's return, less each baseline's
     ended: Estimate | None = None  # the share of scored episodes that terminated
     verdict: Verdict | None = None  # beside a baseline
+    risk: float = RISK
+    breached_at: dict[str, str] | None = None
+    tracking: dict[str, Tracking] | None = None
+    rest_move: float | None = None
+    margins: Margins | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The document that `--json` prints."""
@@ -84,6 +94,9 @@ class Evaluation:
             mean = ", and the discounted return their mean" * bool(last.discounted_return)
             yield f"The return is the sum of the agents'{mean}. In the last stage:"
             yield [("agent", "return"), *((name, str(x)) for name, x in last.agents.items())]
+        if self.tracking and (sheet := data_sheet([self._as_method(), *self.baselines])):
+            yield sheet
+            yield from [MARGINS_NOTE] * bool(self.margins)
         if self.estimates:
             yield accuracy_rows(self.estimates)
         if self.skills:

@@ -7,7 +7,9 @@ from typing import Any, Literal
 import numpy as np
 
 from quickstudy.core.intervals import Estimate, sign_bounds
+from quickstudy.core.specifications import RISK
 from quickstudy.proof.estimates import Accuracy
+from quickstudy.proof.tracking import Tracking
 
 Role = Literal["method", "non-adapting", "oracle", "baseline", "random"]
 
@@ -30,6 +32,24 @@ class Stage:
     tripped: float = 0.0  # the share of episodes that end in failure
     limits: dict[str, float] | None = None  # the share of episodes that break each limit
     truncated_early: float = 0.0  # the share of episodes truncated before the horizon
+    # The exact 95% upper bound of each of `limits` that is on what the plant does.
+    limit_bounds: dict[str, float] | None = None
+
+
+@dataclass(frozen=True)
+class GainMargin:
+    """Factors on the actuator."""
+
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Margins:
+    """Within these, the plant was still held."""
+
+    gain: GainMargin
+    delay: int  # in steps
 
 
 @dataclass(frozen=True)
@@ -45,6 +65,7 @@ class LongRun:
     early: Sequence[float] = ()
     late: Sequence[float | None] = ()
     scale: float = 0.0  # the lesser of the early rewards' mean magnitude and deviation
+    tracking: dict[str, Tracking] | None = None
 
     def late_mean(self) -> float | None:
         """The reward per step in the second half."""
@@ -80,6 +101,16 @@ class Method:
     long_run: LongRun | None = None
     ended: Estimate | None = None  # the share of its scored episodes that terminated
     first_versus: dict[str, Estimate] = field(default_factory=dict)  # its lead in a first episode
+    risk: float = RISK
+    # The rest are of the first seed too.
+    breached_at: dict[str, str] | None = None  # for each broken limit, the conditions in words
+    tracking: dict[str, Tracking] | None = None  # of the long run, if there is one
+    rest_move: float | None = None
+    margins: Margins | None = None
+
+    def with_long_run(self, run: LongRun | None) -> "Method":
+        """A long run has the longer rests, so its tracking replaces that of the scored episodes."""
+        return replace(self, long_run=run, **tracking_fields(self.tracking, run))
 
     # Each of these shares is that of the worst stage.
 
@@ -93,6 +124,16 @@ class Method:
 
     def breaks(self, limit: str) -> float:
         return max((stage.limits or {}).get(limit, 0.0) for stage in self.curve)
+
+    def breach_bound(self, limit: str) -> float | None:
+        bounds = [x.limit_bounds[limit] for x in self.curve if limit in (x.limit_bounds or ())]  # type: ignore[index]
+        return max(bounds, default=None)
+
+
+def tracking_fields(scored: dict[str, Tracking] | None, run: LongRun | None) -> dict[str, Any]:
+    found = (run and run.tracking) or scored
+    move = float(np.mean([x.rest_move for x in found.values()])) if found else None
+    return {"tracking": found, "rest_move": move}
 
 
 def with_role(methods: Iterable[Method], *roles: Role) -> list[Method]:
@@ -130,7 +171,9 @@ def over_seeds(seeds: Sequence[Method]) -> Method:
 
 def _stage(seeds: Sequence[Stage]) -> Stage:
     estimates = dict.fromkeys(("returns", "discounted_return", "agents"), _of_returns)
-    means = dict.fromkeys(("env_steps", "worst", "tripped", "limits", "truncated_early"), _mean)
+    means = dict.fromkeys(
+        ("env_steps", "worst", "tripped", "limits", "truncated_early", "limit_bounds"), _mean
+    )
     rules = {**estimates, **means, "success": _of_shares}.items()
     return replace(seeds[0], **{k: _pooled([getattr(x, k) for x in seeds], f) for k, f in rules})
 

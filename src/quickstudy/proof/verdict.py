@@ -11,16 +11,16 @@ import numpy as np
 
 from quickstudy.core.errors import listed
 from quickstudy.core.intervals import Estimate, figure
+from quickstudy.proof.data_sheet import allowed_offset
 from quickstudy.proof.scores import NEGLIGIBLE, Method
 
-RISK = 0.05  # the share of episodes that may break a limit
-
 Mood = Literal["good", "bad", "plain"]
-Veto = Literal["trips", "limit", "long_run", "baseline"]
+Veto = Literal["trips", "limit", "long_run", "baseline", "offset"]
 
 # Falls in the reward per step that veto, in units of `LongRun.scale`: in the mean over tasks, and
 # on any single task.
 _DECAY, _LOSS = 0.5, 3.0
+_OFFSET_LEEWAY = 2  # over the allowed offset, since a mean at rest is noisy
 _ROUNDING = 1e-9
 _NOTICEABLE_MOVE = 0.001  # of an action's range, in a step
 
@@ -58,7 +58,9 @@ def judge(
         "limit": [*_breaches(ours)],
         "long_run": [*_decay(ours, baselines)],
         "baseline": [*_weak_baselines(baselines, random)],
+        "offset": [*_offsets(ours, baselines)],
     }
+    unproven = [*unproven, *_unshown_limits(ours)]
     vetoes = tuple(code for code, reasons in found.items() if reasons)
     reasons = [reason for each in found.values() for reason in each]
     is_ahead = all(_lead_sign(ours, rival) > 0 for rival in baselines)
@@ -102,10 +104,34 @@ def _trips(ours: Method, baselines: Sequence[Method]) -> Iterator[str]:
 
 
 def _breaches(ours: Method) -> Iterator[str]:
-    """A `--limit` vetoes if any stage breaks it in more than `RISK` of its episodes."""
+    """A `--limit` vetoes if any stage breaks it in more than `--risk` of its episodes."""
     for limit in ours.curve[0].limits or ():
-        if (share := ours.breaks(limit)) > RISK:
-            yield f"It breaks {limit} in {_share(share)} of episodes, where {RISK:.0%} may."
+        if (share := ours.breaks(limit)) > ours.risk:
+            where = (ours.breached_at or {}).get(limit)
+            text = (
+                f"It breaks {limit} in {_share(share)} of episodes, where {_share(ours.risk)} may."
+            )
+            yield text + (f" That is with {where}." if where else "")
+
+
+def _unshown_limits(ours: Method) -> Iterator[str]:
+    for limit in ours.curve[0].limits or ():
+        if (bound := ours.breach_bound(limit) or 0) > ours.risk:
+            yield (
+                f"It breaks {limit} in {_share(ours.breaks(limit))} of the scored episodes, so the "
+                f"true share may be {_share(bound)}, where {_share(ours.risk)} is allowed. Score "
+                "more --tasks."
+            )
+
+
+def _offsets(ours: Method, baselines: Sequence[Method]) -> Iterator[str]:
+    """Only a baseline shows that the plant can come to rest at its set-point in the time."""
+    for other in baselines:
+        for name, theirs in (other.tracking or {}).items():
+            own = (ours.tracking or {}).get(name)
+            if own and own.offset.mean > _OFFSET_LEEWAY * allowed_offset(own, theirs):
+                offsets = _pair(own.offset.mean, theirs.offset.mean)
+                yield f"It holds {name} further off its set-point than {other.name}: {offsets}."
 
 
 def _decay(ours: Method, baselines: Sequence[Method]) -> Iterator[str]:
@@ -154,7 +180,9 @@ def _cautions(ours: Method, other: Method) -> Iterator[str]:
     name, worsts = other.name, [each.curve[0].worst for each in (ours, other)]
     if worsts[0] is not None and worsts[1] is not None and worsts[0] < worsts[1]:
         yield f"In the worst 5% of tasks it is behind {name}: {_pair(worsts[0], worsts[1])}."
-    limits = [x for x in ours.curve[0].limits or () if other.breaks(x) < ours.breaks(x) <= RISK]
+    limits = [
+        x for x in ours.curve[0].limits or () if other.breaks(x) < ours.breaks(x) <= ours.risk
+    ]
     if limits:
         yield f"It breaks {listed(limits, 'and')} more often than {name} does."
     if ours.long_run is None or other.long_run is None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from quickstudy.core.errors import InputError, shell_line
 from quickstudy.core.options import default_for, flag, flagged_fields
+from quickstudy.core.specifications import SPECIFICATIONS
 from quickstudy.learning.registry import ALGORITHMS, algorithm_class, make_algorithm
 from quickstudy.plants.conditions import Conditions
 from quickstudy.plants.recipe import Recipe
@@ -107,6 +108,7 @@ def _changed_options(config: Config) -> dict[str, Any]:
             scaled = {x.name: default_for(x.default, algorithm, config.spec) for x in fields}
     defaults = {field.name: field.default for field in fields} | scaled | vars(run)
     refused = {field.name for field in fields if "derived" in field.metadata}
+    refused -= set(SPECIFICATIONS)
     if config.inputs.init and not config.inputs.reset_std:
         refused.add("initial_std")
     if config.spec.team is not None and config.spec.team.discount_rate is not None:

@@ -74,6 +74,7 @@ dl { margin: 0; }
 dl div { display: flex; flex-wrap: wrap; gap: 0 12px; padding: 2px 0;
   border-bottom: 1px solid var(--rule); }
 dd { margin: 0 0 0 auto; text-align: right; }
+.sheet td + td { white-space: normal; }
 @media print {
   td + td { white-space: normal; }
   .scroll { overflow: visible; }

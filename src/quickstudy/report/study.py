@@ -1,6 +1,7 @@
 """A study's page. It is made from the folder alone, and runs no code of the user's."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 from xml.etree.ElementTree import Element
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from quickstudy.core import intervals
 from quickstudy.core.errors import InputError
 from quickstudy.proof.comparison_results import Comparison
+from quickstudy.proof.data_sheet import MARGINS_NOTE, data_sheet
 from quickstudy.proof.estimates import accuracy_rows
 from quickstudy.proof.findings import Sweep, Trace
 from quickstudy.proof.scores import TENTHS, Method
@@ -18,13 +20,14 @@ from quickstudy.report.page import document
 from quickstudy.report.plot import BLUE, GREEN, GREY, ORANGE, RED, Plot
 from quickstudy.report.run_article import settings_listing
 from quickstudy.report.subjects import Study, read_study
-from quickstudy.report.summary import study_summary
+from quickstudy.report.summary import Summary, study_summary
 from quickstudy.runs.storage.folder import RunFolder
 
 Colours = Mapping[str, str]
 
 _ROLES = {"method": BLUE, "non-adapting": "#a371f7", "oracle": GREEN, "random": GREY}
 _BASELINES = (ORANGE, RED, "#d65db1", "#9a9420")
+_MODES = {"shadow": GREY, "bad_input": ORANGE, "unfamiliar": "#a371f7", "limit": RED}
 _Z_95 = 1.96
 
 
@@ -48,10 +51,11 @@ def _article(study: Study) -> Element:
         "article",
         tag("h2", f"A controller for {result.env}"),
         tag("p", " · ".join(facts), class_="facts"),
-        study_summary(study).box(),
+        *_opening(study),
         section("Scores", *_scores(study)),
         section("Against each condition", *_conditions(study, colours)),
         section("Step by step", *_traces(study, colours)),
+        *_hand_over(study, colours),
         section("What it finds out", *_estimates(study)),
         section("Running on", *_long_run(study, colours)),
         section("With noise and delay", *_decay(study, colours)),
@@ -59,6 +63,36 @@ def _article(study: Study) -> Element:
         section("Files", *_files(study)),
         section("Settings", settings_listing(study.runs["belief"])),
     )
+
+
+def _opening(study: Study) -> Parts:
+    """The verdict, and right under it the specifications, which an engineer signs for."""
+    summary, (sheet, verdict) = (
+        study_summary(study),
+        (data_sheet(study.result.methods), study.result.verdict),
+    )
+    if not (sheet and verdict):
+        return [summary.box()]
+    judged = len(verdict.lines()) - 1
+    parts = [table(sheet[0], sheet[1:]), *[note(MARGINS_NOTE)] * bool(study.ours.margins)]
+    parts += _why_missing(study, "the margins")
+    return [
+        summary._replace(lines=summary.lines[:judged], advice=()).box(),
+        tag("div", section("Specifications", *parts), class_="sheet"),
+        Summary("plain", "In brief", summary.lines[judged:], summary.advice).box(),
+    ]
+
+
+def _hand_over(study: Study, colours: Colours) -> Parts:
+    drawn = [
+        x for trace in study.findings.traces if trace.modes for x in _trace_figures(trace, colours)
+    ]
+    text = (
+        "The baseline is in control while belief watches, and then hands over. Later belief's "
+        "sensors give NaN for a while. It falls back, and returns by itself."
+    )
+    parts = [*[tag("p", text)] * bool(drawn), *drawn[1:], *_why_missing(study, "the hand-over")]
+    return [section("Taking over", *parts)] if parts else []
 
 
 def _scores(study: Study) -> Parts:
@@ -123,7 +157,12 @@ def _sweeps(sweeps: Sequence[Sweep], colours: Colours, text: str, *more: tuple[s
 
 
 def _traces(study: Study, colours: Colours) -> Parts:
-    drawn = [x for trace in study.findings.traces for x in _trace_figures(trace, colours)]
+    drawn = [
+        x
+        for trace in study.findings.traces
+        if not trace.modes
+        for x in _trace_figures(trace, colours)
+    ]
     text = [tag("p", "A first episode, in which belief begins by knowing nothing.")] * bool(drawn)
     return [*text, *drawn, *_why_missing(study, "traces"), *_why_missing(study, "the jump")]
 
@@ -200,11 +239,23 @@ def _trace_figures(trace: Trace, colours: Colours) -> Parts:
     figures = []
     for column, series in trace.columns.items():
         plot = _over_time(trace)
+        if column in trace.set_points:
+            plot.line(trace.steps["belief"], trace.set_points[column], GREY, 1.2)
+        for bound in trace.limits.get(column, ()):
+            plot.level(bound, bound, bound, RED)
         for name, values in reversed(series.items()):
             plot.line(trace.steps[name], values, colours[name], 1.6)
         figures.append(figure(column, plot.svg()))
     facts = tag("p", f"{trace.task}.", class_="facts")
-    return [tag("h4", trace.title), facts, _legend(trace.steps, colours), grid(figures, "medium")]
+    others = [("set-point", GREY)] * bool(trace.set_points)
+    others += [("limit", RED)] * any(trace.limits.values())
+    others += [
+        (f"fallback: {x.replace('_', ' ')}", f"{_MODES[x]}40")
+        for x in _MODES
+        if x in (trace.modes or ())
+    ]
+    names = _legend(trace.steps, colours, *others)
+    return [tag("h4", trace.title), facts, names, grid(figures, "medium")]
 
 
 def _estimate_figures(trace: Trace, unlearned: Sequence[str]) -> Parts:
@@ -249,4 +300,10 @@ def _over_time(trace: Trace) -> Plot:
     plot = Plot("step", "")
     if trace.jump is not None:
         plot.span(trace.jump, trace.jump, GREY)
+    for mode, run in groupby(
+        zip(trace.modes or (), trace.steps["belief"], strict=False), lambda x: x[0]
+    ):
+        if mode in _MODES:
+            steps = [step for _, step in run]
+            plot.span(steps[0], steps[-1] + 1, _MODES[mode])
     return plot

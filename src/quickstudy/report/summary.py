@@ -19,6 +19,7 @@ from quickstudy.report.measuring import Measured
 from quickstudy.report.subjects import Run, Study
 from quickstudy.runs.storage.folder import COMPARISON_FILE
 
+_FULL_PRESSURE = 0.9
 _ENOUGH_TASKS = 100
 _COMPARISON_ADVICE = (
     "Repeat the command with more --steps or --seeds. The runs go on from where they are.",
@@ -78,7 +79,14 @@ def _study_advice(study: Study, verdict: Verdict) -> Iterator[str]:
             "--on-end failure. If it is none, repeat this one with --on-end success or natural."
         )
     if "limit" in verdict.vetoes:
-        yield "It was not trained to keep a limit. Give that a cost in the reward."
+        yield (
+            "Training has raised the price of a limit as far as it goes. It seems that the limit "
+            "cannot be kept in those conditions, or that episodes begin beyond it."
+            if history.last("limit_pressure") > _FULL_PRESSURE
+            else "If episodes can begin beyond a limit, no controller can keep it."
+        )
+    if "offset" in verdict.vetoes:
+        yield "Check that the reward is best where the tracked column is at its set-point."
     if "long_run" in verdict.vetoes:
         yield "To train it on longer episodes, begin a new study with a longer --horizon."
     if (climbing := history.climbing()) or verdict.deploy is False:

@@ -160,6 +160,7 @@ class Agent:
         agent: str | None = None,
         batch: bool = False,
         max_kilobytes: float | None = None,
+        supervised: bool = False,
         tasks: TaskFamily | None = None,
     ) -> str:
         """Write the controller as a new .onnx file, or as a .c file and its header.
@@ -176,7 +177,7 @@ class Agent:
                 raise InputError("Distilling needs the simulator. Pass tasks=qs.tasks(...).")
             return reopen_family(self._config, "This run", Recipe(None), trusted=False)
 
-        options = ExportOptions(sample, action_mask, skill, agent, batch, max_kilobytes)
+        options = ExportOptions(sample, action_mask, skill, agent, batch, max_kilobytes, supervised)
         return export(self, path, options, family)
 
     def save(self, out: str | os.PathLike[str]) -> None:

@@ -38,21 +38,41 @@ class Controller:
         self._seat = Member(None, spec.observation, spec.action)
         self._estimating = as_estimating(actor)
         form, arrays = take_apart(actor, tasks=1)
-        self._act = _compiled_act(form, self._seat, jax.random.key_impl(key))
+        self._guard = guard.Guard(actor, self._seat, spec.horizon)
+        self._act, self._supervise, self._applied = _compiled(
+            form, *self._guard[1:], jax.random.key_impl(key)
+        )
         # A key's raw data is cheaper to pass and to return than a typed key.
         self._arrays, self._key_words = jax.device_put(arrays), jax.random.key_data(key)
         self._memory: Any
+        self._held: guard.Held
         self._first: bool
         self._reward: float
         self.reset()
 
     def act(self, observation: Any, action_mask: Any = None) -> Any:
         """`action_mask` has a flag for each discrete choice, and only those set are taken."""
-        space = self._spec.observation
-        if isinstance(space, Masked):
-            mask, action_mask = _flat_mask(self._spec.action, action_mask), None
-            observation = {"observation": observation, "action_mask": mask}
-        return self._act_on_flat(_flat_observation(space, observation), action_mask)
+        return self._act_on_flat(*self._flat(observation, action_mask))
+
+    def supervise(
+        self, observation: Any, fallback: Any, enabled: bool = True, action_mask: Any = None
+    ) -> tuple[Any, str]:
+        """`act`, with what your own controller would do. It gives the action, and who chose it.
+
+        That is "learned", or else the fallback because of "shadow", "bad_input", "unfamiliar" or
+        "limit". NaN raises nothing here. Unless `enabled`, it only watches.
+        """
+        if self._spec.team is not None:
+            raise InputError("supervise is for one agent, with no --discount-rate.")
+        return self._supervise_on_flat(*self._flat(observation, action_mask), fallback, enabled)
+
+    def applied(self, action: Any) -> None:
+        """Say what really reached the plant, if that was not the last action."""
+        if self._spec.team is not None:
+            raise InputError("applied is for one agent, with no --discount-rate.")
+        self._memory, self._held = self._applied(
+            self._arrays, self._memory, self._held, self._flat_action(action)
+        )
 
     def observe(self, reward: Any, done: Any) -> None:
         """Report the result of the last action. Only an agent with memory makes use of it."""
@@ -81,7 +101,7 @@ class Controller:
 
     def reset(self) -> None:
         """Forget all that was observed, and return to the agent's initial memory."""
-        self._memory = self._actor.initial_memory()
+        self._memory, self._held = self._actor.initial_memory(), self._guard.empty(True)
         self._reward, self._first = 0.0, True
 
     def _estimator(self) -> Estimating:
@@ -89,35 +109,87 @@ class Controller:
             raise InputError("This agent estimates nothing. Train belief, with --knows estimate.")
         return self._estimating
 
+    def _flat(self, observation: Any, action_mask: Any) -> tuple[np.ndarray, Any]:
+        space = self._spec.observation
+        if isinstance(space, Masked):
+            mask, action_mask = _flat_mask(self._spec.action, action_mask), None
+            observation = {"observation": observation, "action_mask": mask}
+        return _flat_observation(space, observation), action_mask
+
+    def _flat_action(self, action: Any) -> np.ndarray:
+        size = len(self._held.action)
+        with suppress(TypeError, ValueError):
+            return _within_float32(np.asarray(action, float)).astype(np.float32).reshape(size)
+        raise InputError(f"An action is {size} number{'s' * (size > 1)}, and not {action!r}.")
+
+    def _inputs(self, obs: np.ndarray, action_mask: Any) -> guard.Inputs:
+        mask = None if action_mask is None else _flat_mask(self._spec.action, action_mask)
+        return guard.Inputs(obs, np.float32(self._reward), np.bool_(self._first), mask)
+
     def _act_on_flat(self, obs: np.ndarray, action_mask: Any) -> Any:
-        space = self._spec.action
-        mask = None if action_mask is None else _flat_mask(space, action_mask)
-        inputs = (obs, np.float32(self._reward), np.bool_(self._first), mask)
+        inputs = self._inputs(obs, action_mask)
         result, memory, key_words = self._act(self._arrays, self._memory, self._key_words, *inputs)
         action_and_ok = np.asarray(result)
         if not action_and_ok[-1]:
-            checks = guard.input_checks(self._seat, guard.Inputs(*inputs))
+            checks = guard.input_checks(self._seat, inputs)
             raise InputError(_REFUSALS[next((x for x in checks if not checks[x]), "action")])
         self._memory, self._key_words, self._reward, self._first = memory, key_words, 0.0, False
-        legal = space.legal(action_and_ok[:-1])
+        action, held = action_and_ok[:-1], self._held
+        self._held = guard.Held(action.astype(np.float32), np.True_, np.float32(0), held.watch)
+        return self._legal(action)
+
+    def _supervise_on_flat(
+        self, obs: np.ndarray, action_mask: Any, fallback: Any, enabled: bool
+    ) -> tuple[Any, str]:
+        inputs = self._inputs(obs, action_mask)
+        orders = guard.Orders(self._flat_action(fallback), np.bool_(enabled), np.True_)
+        state = self._memory, self._held, self._key_words
+        result, (self._memory, self._held, self._key_words), ok = self._supervise(
+            self._arrays, *state, inputs, orders
+        )
+        *action, mode = np.asarray(result)
+        self._reward, self._first = 0.0, self._first and not ok
+        return self._legal(np.array(action)), guard.MODES[int(mode)]
+
+    def _legal(self, action: np.ndarray) -> Any:
+        space = self._spec.action
+        legal = space.legal(action)
         return legal if isinstance(space, Box) or space.shape else int(legal)
 
 
 @lru_cache(maxsize=64)
-def _compiled_act(form: ActorForm, seat: Member, generator: Any) -> Callable[..., Any]:
-    """A closure, since static arguments would be hashed and compared at every call."""
+def _compiled(
+    form: ActorForm, seat: Member, horizon: int, generator: Any
+) -> tuple[Callable[..., Any], ...]:
+    """Closures, since static arguments would be hashed and compared at every call."""
+
+    def proposal(arrays: list[Array], memory: Any, key_words: Array, inputs: guard.Inputs) -> Any:
+        key, action_key = jax.random.split(jax.random.wrap_key_data(key_words, impl=generator))
+        own = guard.Guard(form.with_arrays(arrays), seat, horizon)
+        proposed = own.propose(memory, inputs, action_key)
+        return own, proposed, own.is_usable(inputs, proposed), jax.random.key_data(key)
 
     def act(arrays: list[Array], memory: Any, key_words: Array, *given: Any) -> Any:
-        key, action_key = jax.random.split(jax.random.wrap_key_data(key_words, impl=generator))
-        inputs = guard.Inputs(*given)
-        action, after = guard.propose(form.with_arrays(arrays), seat, memory, inputs, action_key)
         # On a refusal the caller keeps the old memory. Selecting it here would slow RL² by half.
-        proposed = guard.Decision(jnp.ravel(action), None)
-        last = guard.Decision(guard.middle_action(seat.action), None)
-        (action, _), ok = guard.accept(seat, inputs, proposed, last)
-        return jnp.append(action, ok), after, jax.random.key_data(key)  # one transfer is quicker
+        _, proposed, ok, key_words = proposal(arrays, memory, key_words, guard.Inputs(*given))
+        return jnp.append(proposed.action, ok), proposed.memory, key_words  # in one transfer
 
-    return jax.jit(act)
+    def supervise(
+        arrays: list[Array],
+        memory: Any,
+        held: guard.Held,
+        key_words: Array,
+        inputs: guard.Inputs,
+        orders: guard.Orders,
+    ) -> Any:
+        own, proposed, ok, key_words = proposal(arrays, memory, key_words, inputs)
+        action, memory, held, mode = own.step(memory, held, inputs, proposed, ok, orders)
+        return jnp.append(action, mode), (memory, held, key_words), ok
+
+    def applied(arrays: list[Array], memory: Any, held: guard.Held, action: Array) -> Any:
+        return guard.Guard(form.with_arrays(arrays), seat, horizon).applied(memory, held, action)
+
+    return jax.jit(act), jax.jit(supervise), jax.jit(applied)
 
 
 def _flat_observation(space: Space, observation: Any) -> np.ndarray:

@@ -15,14 +15,16 @@ from quickstudy.core.errors import InputError, import_extra, shell_word, suggest
 from quickstudy.core.family import Family
 from quickstudy.core.files import write_atomically
 from quickstudy.core.intervals import Estimate
-from quickstudy.core.options import check_options, option
+from quickstudy.core.options import check_options, flag, option
 from quickstudy.core.protocols import Actor, Algorithm
 from quickstudy.core.spaces import Box, Choices, flat_parts, has_images
+from quickstudy.core.specifications import Specified
 from quickstudy.core.teams import Member, Team
-from quickstudy.core.types import Spec
+from quickstudy.core.types import Names, Spec
 from quickstudy.export.c.header import c_file, footprint, header_file, identifier
 from quickstudy.export.c.source import build_source
 from quickstudy.export.distilling import distilled
+from quickstudy.export.guard import Guard
 from quickstudy.export.provenance import ranges, without_folders
 from quickstudy.export.wiring import Wiring
 from quickstudy.learning.registry import capabilities_of
@@ -57,6 +59,7 @@ class ExportOptions:
     max_kilobytes: float | None = option(
         None, "for C: if it needs more flash, distil a smaller one on the simulator", above=0
     )
+    supervised: bool = option(False, "for ONNX: take a fallback, as the C's supervise does")
 
     def __post_init__(self) -> None:
         check_options(self)
@@ -68,19 +71,25 @@ def export(
     options: ExportOptions,
     family: Callable[[], Family] | None = None,
     run: str = "RUN",
-    names: tuple[list[str], list[str]] | None = None,
+    names: Names | None = None,
 ) -> str:
-    """Write the file, and return a description of it. `family` is for distilling, and `names` are
-    those of the observation's columns and of the action's."""
+    """Write the file, and return a description of it. `family` is for distilling, and `names`
+    replace the run's own."""
     paths = new_files(os.fspath(file), options)
     controller = agent.controller(not options.sample, skill=options.skill)
     wiring = wiring_of(controller, options.agent, options.action_mask)
-    about = _about(agent, options)
+    if options.supervised and agent.spec.team is not None and not agent.spec.team.solo:
+        raise InputError("--supervised is for one agent, and this run controls a team.")
+    wiring = wiring._replace(horizon=agent.spec.horizon, supervised=options.supervised)
+    about, seat = _about(agent, options), wiring.seat
+    safe = Guard(wiring.actor, seat, wiring.horizon).empty(False).action
+    about["safe_action"] = seat.action.legal(safe).ravel().tolist()
     is_flat = not any(isinstance(x, Choices) for x in flat_parts(agent.spec.observation))
     if is_flat and agent.spec.team is None:
         about["constant_observations"] = constant_columns(wiring.actor, agent.spec.observation)
-    if names is not None:
+    if names := names or agent.spec.names:
         about |= {"observation_names": names[0] if is_flat else None, "action_names": names[1]}
+        about |= {"units": dict(names.units), "sample_seconds": names.sample_seconds}
     if len(paths) == 1:
         contents, lines, draws = _as_onnx(about, wiring, options)
     else:
@@ -266,7 +275,12 @@ def _trained_on(config: Config) -> dict[str, str]:
 
 
 def _about(agent: Trained, options: ExportOptions) -> dict[str, Any]:
-    chosen = {"skill": options.skill, "agent": options.agent}
+    chosen: dict[str, Any] = {"skill": options.skill, "agent": options.agent}
+    if isinstance(asked := agent.algorithm, Specified):
+        texts = [
+            f"{flag(k)} {x}" for k in ("track", "limit", "max_rate") for x in getattr(asked, k)
+        ]
+        chosen["specifications"] = texts or None
     return {
         **provenance(agent._config),
         "iteration": agent._checkpoint.progress.iteration,

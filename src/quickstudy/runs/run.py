@@ -10,15 +10,17 @@ from quickstudy.core.errors import InputError, warn
 from quickstudy.core.family import Family
 from quickstudy.core.options import worked_out
 from quickstudy.core.protocols import Algorithm
-from quickstudy.core.types import Plan, Spec, Steps
+from quickstudy.core.specifications import Specifications, Specified
+from quickstudy.core.types import Names, Plan, Spec, Steps
 from quickstudy.export.provenance import ranges
 from quickstudy.learning.registry import capabilities_of
 from quickstudy.plants.checks.findings import require_trainable
 from quickstudy.plants.checks.fingerprint import Fingerprint
 from quickstudy.plants.checks.refusals import require_same_spaces, require_suitable
+from quickstudy.plants.column_names import column_names
 from quickstudy.plants.families import family_for
 from quickstudy.plants.goals import GoalInterface, open_goals
-from quickstudy.plants.info_fields import info_shapes
+from quickstudy.plants.info_fields import info_shapes, require_measurable
 from quickstudy.plants.recipe import recipe_of
 from quickstudy.runs.agent import Agent, initial_state, method_for, restore_algorithm
 from quickstudy.runs.baselines.baseline import Baseline
@@ -182,11 +184,12 @@ def prepare_run(
     folder: RunFolder | None,
     recorded: Spec | None = None,
     tried: Run | None = None,
+    names: Names | None = None,
 ) -> Run:
     """Make every check that can be made before training, and resolve every default.
 
     `recorded` is the spec of a run that resumes. `tried` is an earlier run on the same simulator,
-    whose checks of the simulator are then not repeated.
+    whose checks of the simulator are then not repeated. `names` replace the simulator's own.
     """
     resumes = recorded is not None
     recipe_of(family)  # which refuses what is no task family
@@ -207,9 +210,14 @@ def prepare_run(
     spec = dataclasses.replace(family.spec, hides_reward=recipe.hide_reward)
     if recorded is not None:  # the stored networks' shapes depend on these fields
         hides_reward = recorded.hides_reward or recipe.hide_reward
-        spec = dataclasses.replace(spec, task=recorded.task, hides_reward=hides_reward)
+        spec = dataclasses.replace(
+            spec, task=recorded.task, hides_reward=hides_reward, names=recorded.names
+        )
     elif capabilities_of(type(algorithm)).reads_tasks:
         spec = dataclasses.replace(spec, task=family.task_space())
+    if isinstance(algorithm, Specified):
+        spec = spec if resumes else dataclasses.replace(spec, names=names or column_names(family))
+        require_measurable(Specifications.of(algorithm, spec).limits, family)
     algorithm = worked_out(paced(algorithm, family, settings.budget, layout), spec)
     plan = algorithm.plan(spec)
     require_possible(name, plan)
@@ -250,6 +258,7 @@ def prepare_run(
         )
     trust.remember(trust.algorithm_code(settings.name, settings.import_path, config.options))
     if baseline := read_baseline(inputs):
+        baseline = baseline.held_like(algorithm, spec)
         try_baseline(baseline, family, config.layout)
         trust.remember(trust.baseline_code(config.inputs.baseline))
     start = read_inputs(algorithm, family, inputs)
@@ -288,6 +297,7 @@ def prepare_to_resume(
     if recorded.inputs.baseline is not None and not folder.has_metrics():
         trust.require_trust(trust.baseline_code(recorded.inputs.baseline), folder.name, False)
         baseline = read_baseline(recorded.inputs)
+        baseline = baseline and baseline.held_like(run.algorithm, config.spec)
     return dataclasses.replace(run, config=config, baseline=baseline)
 
 

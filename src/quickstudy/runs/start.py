@@ -9,6 +9,7 @@ from typing import Any
 from quickstudy.core.errors import InputError
 from quickstudy.core.family import as_family
 from quickstudy.core.protocols import Algorithm, TaskFamily
+from quickstudy.core.specifications import Specified
 from quickstudy.learning.registry import check_algorithm_class
 from quickstudy.runs.agent import Agent
 from quickstudy.runs.baselines.baseline import Given
@@ -46,12 +47,18 @@ def train(
     skills: Any = None,
     baseline: Given | None = None,
     baseline_arg: Mapping[str, Any] | None = None,
+    track: Any = (),
+    limit: Any = (),
+    risk: float | None = None,
+    max_rate: Any = (),
+    safe_action: Any = (),
 ) -> Agent:
     """Train until the first of the given totals, and return the agent that validated best.
 
     `callback` gets each iteration's metrics. With `out`, the run is saved as it goes. `demos` is a
     path or a list of episodes, and `init` and `skills` are each a run's path or an agent.
-    `belief` starts from a `baseline`, which is your own controller.
+    `belief` starts from a `baseline`, which is your own controller. The specifications, from
+    `track` on, are also options of `Belief`.
     An algorithm from `preset` brings its budget and validation, unless they are given here.
     """
     timetable = Timetable(asked=minutes is not None)
@@ -63,6 +70,13 @@ def train(
         algorithm = dataclasses.replace(algorithm)  # type: ignore[type-var]
     if num_envs is not None and hasattr(algorithm, "num_envs"):  # its batch, as well as the cap
         algorithm = dataclasses.replace(algorithm, num_envs=num_envs)  # type: ignore[type-var]
+    asked = Specified(
+        track=track, limit=limit, risk=risk, max_rate=max_rate, safe_action=safe_action
+    )
+    if specified := asked.specified():
+        if not isinstance(algorithm, Specified):
+            raise InputError(f"Only belief is trained for {min(specified)}. Give it to evaluate.")
+        algorithm = dataclasses.replace(algorithm, **specified)
     given = {
         **vars(Budget(iterations, steps, minutes)),
         **vars(RunOptions(seed, validate_every, validation_tasks, keep_every)),

@@ -15,6 +15,7 @@ from quickstudy.core import activity
 from quickstudy.core.errors import InputError
 from quickstudy.core.family import Family
 from quickstudy.core.files import read_text, write_atomically
+from quickstudy.core.types import Names
 from quickstudy.plants.checks.fingerprint import Fingerprint
 from quickstudy.proof.comparison_results import Comparison, write_comparison
 from quickstudy.proof.evaluate import Scoreboard
@@ -24,8 +25,8 @@ from quickstudy.proof.held_out import (
     detailed_evaluation,
     fitted_to,
     require_room_to_score,
+    specifications_of,
 )
-from quickstudy.proof.limits import EpisodeCounts
 from quickstudy.proof.scores import Role
 from quickstudy.runs.agent import Agent, load
 from quickstudy.runs.baselines.baseline import Baseline
@@ -114,6 +115,7 @@ def prepare(
     seeds: range | None = None,
     hides_reward: bool = False,
     probe: Callable[[Family], Fingerprint] = Fingerprint.of,
+    names: Names | None = None,
 ) -> list[Learner]:
     """A run for each entrant and seed, in NAME/seed-N. Without `seeds` it is one run, in NAME.
 
@@ -123,7 +125,9 @@ def prepare(
     for name, role, settings, family, anneals in entrants:
         # The entrants share one simulator, so only the first checks and fingerprints it.
         first = learners[0].run if learners else None
-        run = prepare_run(settings._replace(budget=Budget(steps=steps)), family, None, tried=first)
+        run = prepare_run(
+            settings._replace(budget=Budget(steps=steps)), family, None, tried=first, names=names
+        )
         with activity.doing(f"trying {family.name} out"):
             layout = run.config.layout
             fingerprint = first.fingerprint if first else layout.probed(probe, family.plain)
@@ -155,7 +159,7 @@ def check_before_training(
         stages = run.plan.stages and (options.stages or run.plan.stages)
         sizes = options.tasks or 1, options.episodes or 1, stages
         require_room_to_score(run.plan, run.config.spec, *sizes)
-    EpisodeCounts(options.limit, family)  # which refuses a limit that does not fit the family
+    specifications_of(options, learners[0].run.config.spec.names, family)  # which may refuse them
     taken = {"random", *(each.name for each in learners)}
     if clash := [each.name for each in baselines if each.name in taken]:
         raise InputError(f"The comparison already has a {clash[0]}. Rename the baseline.")

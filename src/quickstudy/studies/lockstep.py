@@ -237,8 +237,9 @@ def _train(learner: Learner, ask: Ask) -> None:
 def _tune(job: Tuning, ask: Ask) -> Tuned:
     # The cache is named by the baseline's code and actions, so an edited baseline is tuned anew.
     baseline = job.baseline
-    own = f"{job.name} {baseline.arguments} {job.family.recipe.on_failure}".encode()
-    digest = hashlib.sha256(source_digest(baseline.code) + job.actions + own).hexdigest()
+    own = f"{job.name} {baseline.arguments} {job.family.recipe.on_failure}"
+    name = f"{own}{baseline.envelope or ''}".encode()
+    digest = hashlib.sha256(source_digest(baseline.code) + job.actions + name).hexdigest()
     file = job.root / "tuning" / f"{digest[:16]}.json"
     played = found if file.exists() and isinstance(found := read_json(file), dict) else {}
 

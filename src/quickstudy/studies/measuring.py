@@ -14,11 +14,19 @@ from quickstudy.core import activity
 from quickstudy.core.errors import Hang, InputError, RunError, warn
 from quickstudy.core.intervals import figure
 from quickstudy.core.tasks import Task
+from quickstudy.core.types import TRUE_OBSERVATION, Names
+from quickstudy.plants.info_fields import info_shapes
 from quickstudy.proof.comparison_results import Comparison
 from quickstudy.proof.findings import Findings, Sweep
-from quickstudy.proof.held_out import DetailedEvaluation, EvalOptions, fixed_agent
+from quickstudy.proof.held_out import (
+    DetailedEvaluation,
+    EvalOptions,
+    fixed_agent,
+    specifications_of,
+)
 from quickstudy.proof.long_run import LongRunFailed, long_run
-from quickstudy.proof.scores import TENTHS, LongRun
+from quickstudy.proof.margins import margins
+from quickstudy.proof.scores import TENTHS, LongRun, Margins
 from quickstudy.runs.agent import Agent
 from quickstudy.runs.baselines.tuning import Tuned
 from quickstudy.runs.constant_columns import warn_of_constant_columns
@@ -30,9 +38,10 @@ from quickstudy.runs.timetable import Deadline
 from quickstudy.sampling.jax_setup import compile_seconds
 from quickstudy.sampling.layout import Layout
 from quickstudy.sampling.request import run_key
+from quickstudy.sampling.sampler import sampler_for
 from quickstudy.studies.comparison import Learner, score
 from quickstudy.studies.files import EXPORTS
-from quickstudy.studies.names import Names
+from quickstudy.studies.hand_over import hand_over_trace
 from quickstudy.studies.sweeps import (
     DELAY_SWEEP,
     Bench,
@@ -50,7 +59,7 @@ _PROOF_SHARE = 0.3  # of the minutes
 _FIXED_SECONDS = 18.0  # for compiling, exporting and the page
 _STEP_SECONDS = 3e-5  # outside the simulator
 # Episodes on each task, not counting baselines: for the scores, and for all the figures together.
-_SCORED_EPISODES, _FIGURE_EPISODES = 6, 46
+_SCORED_EPISODES, _FIGURE_EPISODES, _MARGIN_EPISODES = 6, 46, 10
 _LONG_RUN = "the long run"
 _OUT_OF_TIME = "There was no time for it. Repeat the command, which keeps the runs."
 
@@ -62,6 +71,8 @@ class ProofCost(NamedTuple):
     episode: float = 0.0  # seconds for one episode
     fixed: float = 0.0  # seconds that do not depend on the number of tasks
     forecast: Forecast | None = None  # None without a limit of minutes
+    fewest: int = 1  # tasks that can show --risk
+    tracks: bool = False
 
     @classmethod
     def of(cls, forecast: Forecast, baselines: int) -> "ProofCost":
@@ -73,17 +84,18 @@ class ProofCost(NamedTuple):
 
     def seconds(self, tasks: int) -> float:
         """To score so many tasks, and make the figures on a fifth of them."""
+        few = min(tasks / 5, _MOST_FIGURE_TASKS)
         return (
-            self.fixed + tasks * (self._scored_episodes + self._figure_episodes / 5) * self.episode
+            self.fixed
+            + (tasks * self._scored_episodes + few * self._figure_episodes) * self.episode
         )
 
     def reserve(self, minutes: float) -> float:
         return self.seconds(self.tasks_within(_PROOF_SHARE * 60 * minutes))
 
     def tasks_within(self, seconds: float) -> int:
-        return next(
-            (n for n in TASKS if self.seconds(n) <= max(seconds, 1.25 * self.fixed)), TASKS[-1]
-        )
+        fitting = (n for n in TASKS if self.seconds(n) <= max(seconds, 1.25 * self.fixed))
+        return max(next(fitting, TASKS[-1]), self.fewest)
 
     def tasks_for_figures(self, scored: int, seconds: float, left: float) -> int:
         """As many as fit in the seconds `left`, given that `scored` tasks took `seconds`."""
@@ -97,7 +109,9 @@ class ProofCost(NamedTuple):
 
     @property
     def _figure_episodes(self) -> float:
-        return _FIGURE_EPISODES * (1 + self.baselines / 2)
+        return _FIGURE_EPISODES * (1 + self.baselines / 2) + self.tracks * _MARGIN_EPISODES * (
+            1 + self.baselines
+        )
 
 
 def measure(
@@ -140,7 +154,9 @@ def measure(
 
     agents |= {x.baseline.name: fixed_agent(x.actor(family), ours._config, family) for x in tuned}
     key = run_key(options.seed, "evaluate", 1 + options.seed)
-    bench = Bench(agents, [each.baseline.name for each in tuned], family, layout, names, key)
+    asked = specifications_of(options, ours.spec.names, family)
+    bench = Bench(agents, [each.baseline.name for each in tuned], family, layout, names, key, asked)
+    found: dict[str, Margins | None] = {}
     returns = scored.returns.mean(axis=-1)
     typical, worst = int(np.argsort(returns[0])[len(tasks) // 2]), int(returns.min(axis=0).argmin())
     streams = np.concatenate([scored_streams(key, range(n, n + 1), 1) for n in (typical, worst)])
@@ -148,6 +164,7 @@ def measure(
     runs = _LongRuns(bench, tasks[:few], options.run_for or _HORIZONS * family.spec.horizon)
     parts: dict[str, Callable[[], None]] = {
         _LONG_RUN: runs.play,  # first, since the verdict rests on it
+        "the margins": lambda: found.update(_margins(bench, tasks[:few])),
         "noise and delay": lambda: findings.decay.extend(noise_and_delay_sweeps(bench, few)),
         "traces": lambda: findings.traces.extend(traces(bench, cases, streams)),
         "the conditions": lambda: findings.sweeps.extend(
@@ -157,8 +174,24 @@ def measure(
             jump_trace(bench, tasks, tasks[typical], streams)
         ),
     }
+    if tuned:
+        parts["the hand-over"] = lambda: findings.traces.append(
+            hand_over_trace(bench, tasks[typical], streams)
+        )
     findings.missing |= measure_each(parts, deadline.latest)
+    result = replace(
+        result, methods=tuple(replace(x, margins=found.get(x.name)) for x in result.methods)
+    )
     return _judged(result, findings, runs, ours.spec.hides_reward), findings
+
+
+def _margins(bench: Bench, tasks: Sequence[Task]) -> Iterator[tuple[str, Margins | None]]:
+    with sampler_for(
+        bench.family, bench.layout, info_shapes(bench.family, [TRUE_OBSERVATION])
+    ) as sampler:
+        for name, agent in bench.only("belief").agents.items():
+            actor = agent.algorithm.actor(agent.state)
+            yield name, margins(actor, sampler, bench.specifications, tasks, bench.key)
 
 
 class _LongRuns:
@@ -185,7 +218,13 @@ class _LongRuns:
     def _play(self, name: str) -> None:
         bench = self._bench
         given = (bench.agents[name], bench.family, bench.layout, self._tasks, bench.key)
-        self.ran[name] = long_run(*given, steps=self._steps, stages=0, deterministic=True)
+        self.ran[name] = long_run(
+            *given,
+            steps=self._steps,
+            stages=0,
+            deterministic=True,
+            specifications=bench.specifications,
+        )
 
 
 def _judged(
@@ -202,7 +241,7 @@ def _judged(
         cautions += [f"{k} has no long run to compare with. {x}" for k, x in runs.failed.items()]
     if not hides_reward:
         cautions.append("It needs the reward at every step, which a plant may not report.")
-    methods = tuple(replace(x, long_run=runs.ran.get(x.name)) for x in result.methods)
+    methods = tuple(x.with_long_run(runs.ran.get(x.name)) for x in result.methods)
     return replace(result, methods=methods).judged(cautions, unproven)
 
 

@@ -8,7 +8,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,13 +20,15 @@ from quickstudy.core.family import Family, as_family
 from quickstudy.core.machine import usable_cores
 from quickstudy.core.options import checked_value, worked_out
 from quickstudy.core.protocols import TaskFamily
+from quickstudy.core.types import Names
 from quickstudy.learning.registry import make_algorithm
 from quickstudy.plants.checks.fairness import require_fair
 from quickstudy.plants.checks.refusals import require_suitable
+from quickstudy.plants.column_names import column_names
 from quickstudy.plants.recipe import recipe_of
 from quickstudy.plants.transforms.revealed import revealed
 from quickstudy.proof.comparison_results import Comparison, write_comparison
-from quickstudy.proof.held_out import EvalOptions, TestSplit
+from quickstudy.proof.held_out import EvalOptions, TestSplit, fewest_tasks
 from quickstudy.report.page import write_page
 from quickstudy.report.study import study_page
 from quickstudy.runs.baselines.baseline import Baseline, Given, baselines_of
@@ -48,7 +50,6 @@ from quickstudy.studies.files import (
 )
 from quickstudy.studies.lockstep import Job, Pace, Tuning, in_lockstep
 from quickstudy.studies.measuring import TASKS, ProofCost, measure
-from quickstudy.studies.names import column_names
 
 MINUTES = 5
 _UNLIMITED = 10**12
@@ -60,7 +61,7 @@ class StudyRequest(NamedTuple):
     belief: Belief
     budget: Budget
     baselines: Sequence[Baseline]
-    scoring: EvalOptions  # it holds each `--limit`
+    scoring: EvalOptions  # it has the specifications too, since a repeated study may add limits
     layout: Layout
     observation_names: Sequence[str] | str | None
     action_names: Sequence[str] | str | None
@@ -76,7 +77,6 @@ def study(
     seed: int = 0,
     baseline: Given | Sequence[Given] | None = None,
     baseline_arg: Mapping[str, Any] | None = None,
-    limit: str | Sequence[str] = (),
     run_for: int | None = None,
     num_tasks: int | None = None,
     episodes: int | None = None,
@@ -91,12 +91,12 @@ def study(
 ) -> Comparison:
     """Train `Belief(**options)` and its controls, score them beside the baselines, and leave the
     report, the exports and the runs in `out`. A second call resumes the study in `out`."""
-    recipe, limits = recipe_of(tasks), cast(Any, limit)
+    recipe, belief = recipe_of(tasks), belief_with(options)
     request = StudyRequest(
-        belief_with(options),
+        belief,
         Budget(steps=steps, minutes=minutes),
         baselines_of(baseline, baseline_arg),
-        EvalOptions(num_tasks, None, episodes, split, True, seed, limits, run_for),
+        EvalOptions(num_tasks, None, episodes, split, True, seed, run_for, **belief.specified()),
         Layout(workers, num_envs, worker_timeout),
         observation_names,
         action_names,
@@ -120,21 +120,29 @@ def run_study(family: Family, request: StudyRequest, folder: RunFolder) -> Compa
 
 def _study(family: Family, request: StudyRequest, folder: RunFolder, whole: Deadline) -> Comparison:
     """`whole` has all the minutes, whatever earlier commands have used of them."""
-    belief, layout, baselines = request.belief, request.layout, request.baselines
+    belief, layout = request.belief, request.layout
     if not (folder.path / STUDY_FILE).exists():
         folder.require_unused()
     require_suitable("belief", belief, family)
+    names = trained_names = column_names(family, request.observation_names, request.action_names)
     if (earlier := RunFolder(folder.path / "belief")).holds_run():
-        belief = worked_out(belief, family.spec, earlier.read_config().options)
+        config = earlier.read_config()
+        belief = _with_recorded_limits(
+            worked_out(belief, family.spec, config.options), config.options
+        )
+        trained_names = config.spec.names or names
     belief = worked_out(paced(belief, family, request.budget, layout), family.spec)
-    request = request._replace(belief=belief)
+    baselines = [
+        x.held_like(belief, replace(family.spec, names=trained_names)) for x in request.baselines
+    ]
+    request = request._replace(belief=belief, baselines=baselines)
     require_iteration_within_budget(belief.plan(family.spec), family, request.budget, layout)
     cost = ProofCost(len(baselines))
     if whole.minutes < math.inf:
         cost = ProofCost.of(Forecast(belief, family, layout, _TIMING_SECONDS), len(baselines))
+    cost = cost._replace(fewest=fewest_tasks(request.scoring), tracks=bool(belief.track))
     _require_time(cost, whole)
-    learners = _learners(family, request, folder)
-    names = column_names(family, request.observation_names, request.action_names)
+    learners = _learners(family, request, folder, trained_names)
     actions = check_before_training(learners, baselines, family, request.scoring, layout)
     _require_time(cost, whole)  # again, since the checks can take long on a slow simulator
 
@@ -154,6 +162,14 @@ def _study(family: Family, request: StudyRequest, folder: RunFolder, whole: Dead
     return result
 
 
+def _with_recorded_limits(belief: Belief, recorded: Mapping[str, Any]) -> Belief:
+    """A study that goes on may be given other limits. Its controller was built for the first."""
+    limits = tuple(recorded.get("limit", ()))
+    if new := [each for each in belief.limit if each not in limits]:
+        warn(f"{new[0]} is judged, but not trained for. For that, give a new folder with --out.")
+    return replace(belief, limit=limits, risk=recorded.get("risk"))
+
+
 def _require_time(cost: ProofCost, deadline: Deadline) -> None:
     """Refuse minutes that cannot hold each job's first iteration and the smallest proof."""
     if (forecast := cost.forecast) is None:
@@ -168,7 +184,9 @@ def _require_time(cost: ProofCost, deadline: Deadline) -> None:
         raise deadline.refusal(simulator, updates + cost.fixed, text)
 
 
-def _learners(family: Family, request: StudyRequest, folder: RunFolder) -> list[Learner]:
+def _learners(
+    family: Family, request: StudyRequest, folder: RunFolder, names: Names
+) -> list[Learner]:
     """belief and its controls. Only their spec hides the reward, so a baseline still gets it."""
     hides_reward = _hides_reward(family, request, folder)
     plan, horizon = request.belief.plan(family.spec), family.spec.horizon
@@ -183,7 +201,9 @@ def _learners(family: Family, request: StudyRequest, folder: RunFolder) -> list[
     changes = {"belief": vars(request.belief) | vars(run)}
     entrants = entrants_of(entries, changes, family, request.layout, Inputs(), folder)
     probe = partial(require_fair, needs_no_reward=hides_reward and not family.recipe.hide_reward)
-    ours, *controls = prepare(entrants, folder, _UNLIMITED, hides_reward=hides_reward, probe=probe)
+    ours, *controls = prepare(
+        entrants, folder, _UNLIMITED, hides_reward=hides_reward, probe=probe, names=names
+    )
     teacher = next(iter(request.baselines), None)
     return [ours._replace(run=replace(ours.run, baseline=teacher)), *controls]
 

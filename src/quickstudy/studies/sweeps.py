@@ -18,9 +18,10 @@ from quickstudy.core.errors import InputError, RunError
 from quickstudy.core.family import Family
 from quickstudy.core.masks import flag_span
 from quickstudy.core.spaces import indexed
+from quickstudy.core.specifications import Specifications
 from quickstudy.core.task_space import Category, TaskSpace
 from quickstudy.core.tasks import Task, at_start, conditions_at, with_course
-from quickstudy.core.types import Rollout
+from quickstudy.core.types import Names, Rollout
 from quickstudy.plants.distributions import task_value
 from quickstudy.plants.families import with_options
 from quickstudy.plants.transforms.imperfections import DELAY, NOISE, for_simulator, measured_columns
@@ -32,7 +33,6 @@ from quickstudy.runs.storage.config import as_json_value
 from quickstudy.sampling.layout import Layout
 from quickstudy.sampling.request import numpy_rng, task_streams
 from quickstudy.sampling.sampler import sampler_for
-from quickstudy.studies.names import Names
 
 DELAY_SWEEP = "steps of delay"
 
@@ -55,6 +55,7 @@ class Bench(NamedTuple):
     layout: Layout
     names: Names
     key: PRNGKeyArray
+    specifications: Specifications
 
     def only(self, *names: str) -> "Bench":
         """With only these learners, and the baselines."""
@@ -182,27 +183,58 @@ def traces(
     own, tasks = bench.only("belief", *["blind"] * (not bench.baselines)), list(cases.values())
     with own.playing() as play:
         played = play([tasks[n % len(tasks)] for n in range(len(streams))], streams)
-    space, action = bench.agents["belief"].spec.task, bench.family.spaces[1]
-    observations, found = bench.names.observation[:_MOST_OBSERVATIONS], []
-    actions = [x + " (action)" * (x[:6] != "action") for x in bench.names.action[:_MOST_ACTIONS]]
+    found = []
     for number, (title, task) in enumerate(cases.items()):
-        columns: dict[str, Series] = {}
-        steps = {k: _thinned(int(x.valid[number, 0].sum())) for k, x in played.items()}
-        for who, rollout in played.items():
-            rows = (number, 0, steps[who])
-            applied = action.legal(rollout.action[rows]).reshape(len(steps[who]), -1)
-            for name, values in (
-                *zip(observations, rollout.obs[rows].T, strict=False),
-                *zip(actions, applied.T, strict=False),
-                ("reward per step", rollout.reward[rows]),
-            ):
-                columns.setdefault(name, {})[who] = _rounded(values)
-        estimates = _estimates(space, played["belief"], number, steps["belief"], task)
-        moments = [task] if jump is None else [task, conditions_at(task, jump)]
-        words = ", and then ".join(task_words(as_json_value(at_start(x))) for x in moments)
-        shown: Any = {k: list(x) for k, x in steps.items()}
-        found.append(Trace(title, words, shown, columns, estimates, jump))
+        trace = trace_of(bench, title, task, played, number, jump)
+        steps = _thinned(int(played["belief"].valid[number, 0].sum()))
+        estimates = _estimates(
+            bench.agents["belief"].spec.task, played["belief"], number, steps, task
+        )
+        found.append(dataclasses.replace(trace, estimates=estimates))
     return found
+
+
+def trace_of(
+    bench: Bench,
+    title: str,
+    task: Task,
+    played: Mapping[str, Rollout],
+    number: int,
+    jump: int | None = None,
+) -> Trace:
+    """Of the task with this `number` in each rollout. A set-point is drawn with what follows it."""
+    asked, names, space = bench.specifications, bench.names, bench.family.spaces[1]
+    wanted = [x.column for x in asked.tracked] + [
+        x.entry for x in asked.limits if x.source == "obs"
+    ]
+    places = dict.fromkeys([*wanted, *range(len(names.observation))])
+    hidden = {None, *(x.set_point for x in asked.tracked)} - {x.column for x in asked.tracked}
+    observed = [x for x in places if x is not None and x not in hidden][:_MOST_OBSERVATIONS]
+    titles = {("obs", n): names.observation[n] for n in observed}
+    for n, name in enumerate(names.action[:_MOST_ACTIONS]):
+        titles["action", n] = name + " (action)" * (name[:6] != "action")
+    steps = {k: _thinned(int(x.valid[number, 0].sum())) for k, x in played.items()}
+    columns: dict[str, Series] = {}
+    for who, rollout in played.items():
+        rows = (number, 0, steps[who])
+        values = {"obs": rollout.obs[rows], "action": space.legal(rollout.action[rows])}
+        for (source, n), name in titles.items():
+            columns.setdefault(name, {})[who] = _rounded(
+                values[source].reshape(len(steps[who]), -1)[:, n]
+            )
+        columns.setdefault("reward per step", {})[who] = _rounded(rollout.reward[rows])
+    obs = played["belief"].obs[number, 0, steps["belief"]]
+    set_points = {
+        names.observation[x.column]: _rounded(x.wanted(obs) + 0 * obs[:, 0]) for x in asked.tracked
+    }
+    limits = {
+        name: [x.bound for x in asked.limits if x.source == source and x.entry in (n, None)]
+        for (source, n), name in titles.items()
+    }
+    moments = [task] if jump is None else [task, conditions_at(task, jump)]
+    words = ", and then ".join(task_words(as_json_value(at_start(x))) for x in moments)
+    shown: Any = {k: list(x) for k, x in steps.items()}
+    return Trace(title, words, shown, columns, {}, jump, set_points, limits)
 
 
 def jump_trace(bench: Bench, tasks: Sequence[Task], start: Task, streams: np.ndarray) -> Trace:

@@ -22,6 +22,8 @@ MULTIPLIER, INCREMENT = 1664525, 1013904223  # of the C's random numbers (Press 
 # Bytes of a Cortex-M4's code, with newlib's maths. They err on the high side of gcc -O2.
 _FIXED_CODE, _LOOP_CODE, _ENTRY_CODE, _CALLS_STACK = 4000, 14, 9, 256
 
+_UNSUPERVISED = ("fallback", "applied", "enabled", "supervises")  # a plain step ignores them
+
 _BITS = """\
 static unsigned long bits_of(float x) {
     volatile union { float number; unsigned short_bits; unsigned long long_bits; } same;
@@ -36,6 +38,10 @@ for (int i = 0; i < {size}; i++) {{
     seed = (seed * {multiplier}UL + {increment}UL) & 0xffffffffUL;
     noise[i] = (float)(seed >> 8) / 16777216.0f;
 }}"""
+
+_ADVANCE = """\
+static int advance({name}_state *state, const float *observation, const float *scalars,
+                   const float *fallback, float *action)"""
 
 _SELF_TEST = """\
 int {name}_self_test(void) {{
@@ -73,7 +79,9 @@ def build_source(wiring: Wiring, name: str) -> Source:
     rows, examples = _self_test_steps(step, wiring.actor)
     size, draws = step.inputs["memory"].size, "noise" in step.inputs
 
-    places = {"memory": ("state->memory", 0), "reward": ("scalars", 0), "first": ("scalars", 1)}
+    scalars = ("reward", "first", "enabled", "supervises")
+    places = {name: ("scalars", n) for n, name in enumerate(scalars)}
+    places |= {"memory": ("state->memory", 0), "applied": ("action", 0)}
     observations = 0
     for port_name, port in observed_ports(step).items():
         places[port_name], observations = ("observation", observations), observations + port.size
@@ -84,9 +92,8 @@ def build_source(wiring: Wiring, name: str) -> Source:
         return function_body(storage, step.graph.nodes_for(list(arrays)), examples, inputs, outputs)
 
     state = f"{name}_state *state"
-    acting = body(action="action", next_memory="state->memory", ok="ok")
-    before = ["const float scalars[2] = {reward, first ? 1.0f : 0.0f};", "long ok[1];"]
-    after = ["(void)scalars;", "(void)observation;", "return !ok[0];"]
+    acting = body(action="action", next_memory="state->memory", ok="ok", mode="mode")
+    before, after = ["long ok[1], mode[1];"], ["(void)observation;", "return (int)mode[0];"]
     reset = [f"for (int i = 0; i < {size}; i++) state->memory[i] = 0.0f;"]
     if draws:
         numbers = {"multiplier": MULTIPLIER, "increment": INCREMENT}
@@ -95,7 +102,17 @@ def build_source(wiring: Wiring, name: str) -> Source:
         reset.append("state->seed = 0;")
     functions = {
         f"void {name}_reset({state})": reset,
-        step_signature(name): [*before, *acting.lines, *after],
+        _ADVANCE.format(name=name): [*before, *acting.lines, *after],
+        step_signature(name): [
+            "const float scalars[4] = {reward, first ? 1.0f : 0.0f, 1.0f, 0.0f};",
+            f"const float fallback[{step.inputs['fallback'].size}] = {{0.0f}};",
+            "return advance(state, observation, scalars, fallback, action) != 0;",
+        ],
+        supervise_signature(name): [
+            "const float scalars[4] = {reward, 0.0f, enabled ? 1.0f : 0.0f, 1.0f};",
+            "return advance(state, observation, scalars, fallback, action);",
+        ],
+        applied_signature(name): body(told_memory="state->memory").lines,
     }
     if "estimate" in step.outputs:
         lines = body(estimate="mean", estimate_std="std").lines
@@ -121,12 +138,23 @@ def build_source(wiring: Wiring, name: str) -> Source:
     flash = 4 * sum(map(len, tables.values())) + _FIXED_CODE
     flash += _LOOP_CODE * code.count("for (") + _ENTRY_CODE * code.count("[")
     stack = acting.stack_bytes + 4 * examples["noise"].size + _CALLS_STACK
+    stack += 4 * (size + draws + 2 * len(tolerances))  # the self-test has a state of its own
     return Source("\n\n".join(parts) + "\n", step, flash, 4 * (size + draws), stack)
 
 
 def step_signature(name: str) -> str:
     inputs = "const float *observation, float reward, int first"
     return f"int {name}_step({name}_state *state, {inputs}, float *action)"
+
+
+def supervise_signature(name: str) -> str:
+    start = f"int {name}_supervise("
+    first, second = "const float *observation, float reward", "const float *fallback, int enabled"
+    return f"{start}{name}_state *state, {first},\n{' ' * len(start)}{second}, float *action)"
+
+
+def applied_signature(name: str) -> str:
+    return f"void {name}_applied({name}_state *state, const float *action)"
 
 
 def observed_ports(step: Step) -> dict[str, Port]:
@@ -144,6 +172,7 @@ def _self_test_steps(step: Step, actor: Any) -> tuple[np.ndarray, dict[str, np.n
     observations, rewards = find_normalizer(actor), find_normalizer(actor, ["rewards"])
     for number in range(STEPS):
         feed: dict[str, Any] = {"memory": memory, "first": number in (0, SECOND_EPISODE)}
+        feed |= {x: np.zeros(step.inputs[x].shape) for x in _UNSUPERVISED}
         start = 0
         for name, port in ports.items():
             feed[name] = _typical(port, observations, start, rng)

@@ -11,7 +11,7 @@ from jax import Array
 from quickstudy.core.episodes import success_flag
 from quickstudy.core.protocols import Dynamics
 from quickstudy.core.tasks import LATER, Task, at_start
-from quickstudy.core.types import Spec
+from quickstudy.core.types import TRUE_OBSERVATION, Spec
 from quickstudy.plants.transforms.rules import Rules, charged, queued, sensed, shown
 
 
@@ -55,6 +55,7 @@ class TransformedDynamics:
             reward, left = jnp.asarray(reward, np.float32).reshape(()), state.left - 1
             reward, worst = charged(reward, terminated & ~succeeds, left, state.worst, jnp)
             state = state._replace(left=left, worst=worst)
+        info = {**info, TRUE_OBSERVATION: obs} if real and real.columns else info
         obs = self._observed(obs, task, state, key)
         return state._replace(inner=inner), obs, reward, terminated, info
 

@@ -10,7 +10,7 @@ from quickstudy.core.episodes import one_number, success_flag
 from quickstudy.core.randomness import keyed_bits, keyed_normal
 from quickstudy.core.spaces import unflattened, without_mask
 from quickstudy.core.tasks import LATER, Task, changes_at, conditions_at
-from quickstudy.core.types import FAILED, BatchStep
+from quickstudy.core.types import FAILED, TRUE_OBSERVATION, BatchStep
 from quickstudy.plants.transforms.rules import Rules, charged, queued, sensed, shown
 
 
@@ -68,6 +68,8 @@ class TransformedInstance:
                 reward, self._worst = charged(reward, fails, left, self._worst, np)
         if changes_at(self._task, self._steps):
             self._change(conditions_at(self._task, self._steps))
+        if len(self._columns) and info is not FAILED:
+            info = {**(info or {}), TRUE_OBSERVATION: self._space.flatten(obs)}
         return self._observed(obs), reward, terminated, truncated and not rules.is_endless, info
 
     def _change(self, conditions: Task) -> None:

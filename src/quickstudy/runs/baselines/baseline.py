@@ -11,7 +11,8 @@ import numpy as np
 
 from quickstudy.core.errors import InputError, RunError, raised_by_user_code, suggestion
 from quickstudy.core.masks import flag_span
-from quickstudy.core.spaces import Box, Masked, SpaceMismatch, unflattened
+from quickstudy.core.spaces import Box, Masked, SpaceMismatch, unflattened, without_mask
+from quickstudy.core.specifications import Envelope, Specifications, Specified
 from quickstudy.core.types import Spec
 from quickstudy.core.user_code import (
     import_user_module,
@@ -21,7 +22,7 @@ from quickstudy.core.user_code import (
 )
 from quickstudy.core.watchdog import Watched
 from quickstudy.plants.distributions import Distribution, parse_distribution, parse_literal
-from quickstudy.sampling.batched_actor import Player, PythonActor
+from quickstudy.sampling.batched_actor import PythonActor
 
 Given = str | Callable[..., Any]
 
@@ -36,12 +37,19 @@ class Baseline:
     code: Any  # a function of the observation, or a class
     arguments: Mapping[str, Any]  # each a value, or a distribution to tune in
     reference: tuple[str, str | None] | None = None  # FILE.py:NAME, and the folder to import from
+    envelope: Envelope | None = None  # that its actions are held to
+
+    def held_like(self, algorithm: Any, spec: Spec) -> "Baseline":
+        """Behind the same limits on actions and their rates as this learner, to be fair."""
+        if not isinstance(algorithm, Specified):
+            return self
+        return replace(self, envelope=Specifications.of(algorithm, spec).envelope)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process cannot import a user's file by its module's name."""
         if self.reference is None:
-            return Baseline, (self.name, self.code, self.arguments)
-        return _imported, (self.reference, self.arguments)
+            return Baseline, (self.name, self.code, self.arguments, None, self.envelope)
+        return _imported, (self.reference, self.arguments, self.envelope)
 
     @property
     def tuned(self) -> dict[str, Distribution]:
@@ -103,10 +111,14 @@ def _loaded(given: Given) -> Baseline:
     return found
 
 
-def _imported(reference: tuple[str, str | None], arguments: Mapping[str, Any]) -> Baseline:
+def _imported(
+    reference: tuple[str, str | None],
+    arguments: Mapping[str, Any],
+    envelope: Envelope | None = None,
+) -> Baseline:
     location, name = split_reference(reference[0])
     code = load_attribute(import_user_module(location, reference[1]), location, name)
-    return Baseline(name, code, arguments, reference)
+    return Baseline(name, code, arguments, reference, envelope)
 
 
 def _parameters(code: Any) -> dict[str, inspect.Parameter]:
@@ -143,20 +155,21 @@ class BaselineActor(PythonActor):
     spec: Spec
     hides_reward: bool
 
-    def player(self, seed: int = 0) -> Player:
-        return _Player(self)
+    def player(self, seed: int = 0) -> "BaselinePlayer":
+        return BaselinePlayer(self)
 
     def __str__(self) -> str:
         arguments = ", ".join(f"{key}={value!r}" for key, value in self.arguments.items())
         return f"The baseline {self.baseline.name}({arguments})"
 
 
-class _Player:
+class BaselinePlayer:
     """One instance of a baseline. It gets raw observations, and its actions are checked."""
 
     def __init__(self, actor: BaselineActor) -> None:
         self._actor, code, spec = actor, actor.baseline.code, actor.spec
         self._watched = Watched(str(actor))
+        self._last: np.ndarray | None = None
         self._span = flag_span(spec.observation, spec.action)
         if isinstance(code, type):
             self.own = self._called(_STARTING, partial(code, **actor.arguments))
@@ -176,7 +189,7 @@ class _Player:
             seen = seen["observation"]
         action = self._called("to act", act, seen)
         try:
-            return self._in_policy_units(action, obs)
+            wanted = self._in_policy_units(action, obs)
         except (SpaceMismatch, TypeError, ValueError) as problem:
             code = getattr(getattr(self._act, "func", self._act), "__code__", None)
             place = f" ({code.co_filename}, line {code.co_firstlineno})" if code else ""
@@ -184,6 +197,22 @@ class _Player:
                 f"{self._actor}{place} gave the illegal action {action!r} for the observation "
                 f"{seen!r}: {problem}. The actions are {self._actor.spec.action}."
             ) from None
+        if (envelope := self._actor.baseline.envelope) is None:
+            return wanted
+        last = wanted if self._last is None else self._last
+        self._last = np.clip(wanted, *envelope.window(last, self._last is not None))
+        if (self._last != wanted).any():
+            self.follow(obs, self._last)
+        return self._last
+
+    def follow(self, obs: np.ndarray, action: np.ndarray) -> None:
+        """Tell it that this action was applied in place of its own."""
+        spec, self._last = self._actor.spec, action
+        if hasattr(self.own, "follow"):
+            seen = unflattened(
+                without_mask(spec.observation), obs[: without_mask(spec.observation).size]
+            )
+            self._called("in follow", self.own.follow, seen, spec.action.legal(action))
 
     def observe(self, reward: float, done: bool) -> None:
         if hasattr(self.own, "observe"):

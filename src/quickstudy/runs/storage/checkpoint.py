@@ -84,6 +84,8 @@ def load_checkpoint(path: Path, template: Any) -> Checkpoint:
     stream = {name.removeprefix(_STREAM): arrays.pop(name) for name in streamed}
     expected = {name: x.shape for name, x in _named_arrays(template).items()}
     arrays = {_migrated(name, expected): x for name, x in arrays.items()}
+    if not has_format:
+        arrays |= _with_surprise_by_column(arrays, _named_arrays(template))
     found = {name: x.shape for name, x in arrays.items()}
     if found != expected:
         name = min(name for name, _ in found.items() ^ expected.items())
@@ -110,6 +112,18 @@ def _with_all_columns_read(state: Any) -> Any:
         return node.with_no_column_constant() if is_normalizer(node) else node
 
     return jax.tree.map(migrated, state, is_leaf=is_normalizer)
+
+
+def _with_surprise_by_column(old: Mapping[str, Any], fresh: Mapping[str, Any]) -> dict[str, Any]:
+    """Before format 3 `belief` had one kind of surprise, with one threshold for all its columns."""
+    peaks, move = "state/calibration/tests/surprises", "state/calibration/usual_move"
+    if peaks not in old or move not in fresh:
+        return {}
+    found = {move: fresh[move], peaks: fresh[peaks] + old[peaks][:, None, None]}
+    for name in ("state/start/surprise", "state/calibration/usual_surprise"):
+        found[name] = np.array(fresh[name])
+        found[name][0] = old[name]
+    return found
 
 
 def _migrated(name: str, expected: Container[str]) -> str:

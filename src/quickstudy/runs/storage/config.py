@@ -17,7 +17,7 @@ from quickstudy.core.options import check_options, checked_value, option
 from quickstudy.core.spaces import Group, space_from_json, space_to_json
 from quickstudy.core.task_space import TaskSpace
 from quickstudy.core.teams import team_from_json, team_to_json
-from quickstudy.core.types import Plan, Spec, Traits
+from quickstudy.core.types import Names, Plan, Spec, Traits
 from quickstudy.core.user_code import pin_reference
 from quickstudy.plants.conditions import Conditions
 from quickstudy.plants.distributions import Distribution, is_literal, parse_literal, plain
@@ -290,6 +290,7 @@ def config_to_json(config: Config) -> dict[str, Any]:
             "team": config.spec.team and team_to_json(config.spec.team),
             "task": config.spec.task and dataclasses.asdict(config.spec.task),
             "hides_reward": config.spec.hides_reward,
+            "names": config.spec.names and config.spec.names._asdict(),
         },
         "versions": _versions(),
     }
@@ -360,9 +361,13 @@ def _read_spec(data: Mapping[str, Any]) -> Spec:
     if team is not None and team.spaces != (observation, action):
         raise ValueError("its agents do not fit its spaces")
     task = TaskSpace.from_json(data["task"]) if data.get("task") else None
-    return Spec(
-        observation, action, int(data["horizon"]), team, task, bool(data.get("hides_reward"))
-    )
+    names = None
+    if own := data.get("names"):
+        columns = tuple(map(str, own["observation"])), tuple(map(str, own["action"]))
+        units, seconds = tuple((str(a), str(b)) for a, b in own["units"]), own["sample_seconds"]
+        names = Names(*columns, units, seconds and float(seconds))
+    hides_reward = bool(data.get("hides_reward"))
+    return Spec(observation, action, int(data["horizon"]), team, task, hides_reward, names)
 
 
 def _from_texts(values: Mapping[str, Any], read: Callable[[str], Any]) -> dict[str, Any]:
