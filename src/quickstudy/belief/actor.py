@@ -80,7 +80,7 @@ class BeliefActor(eqx.Module):
         return self.start if self.features.remembers or asked.tracked or asked.envelope else None
 
     def act(self, memory: Any, percept: Percept, key: PRNGKeyArray) -> tuple[Action, Any, Extras]:
-        memory, shown = self._integrated(self._doubted(self.perceived(memory, percept)), percept)
+        memory, shown = self.integrated(self._doubted(self.perceived(memory, percept)), percept)
         action = self.distribution(memory, shown, self.belief(memory, percept.obs)).mode()
         action = self.allowed(memory, action)
         extras = {} if self.estimator is None else self.posterior(memory)._asdict()
@@ -117,7 +117,8 @@ class BeliefActor(eqx.Module):
             sums=memory.sums * (1 - TUNING.doubt_rate * self.is_unfamiliar(memory))
         )
 
-    def _integrated(self, memory: Any, percept: Percept) -> tuple[Any, Percept]:
+    def integrated(self, memory: Any, percept: Percept) -> tuple[Any, Percept]:
+        """The memory after a step of integral action, and what the policy is then shown."""
         if not self.specifications.tracked:
             return memory, percept
         features, empty = self.features, Integrator.empty(self.features)
@@ -290,10 +291,10 @@ class Explorer(eqx.Module):
         new_noise = TUNING.belief_noise * jax.random.normal(noise_key, noise.shape) * ~is_noise_free
         noise = jnp.where(is_new | (draws[1] < redraw), new_noise, noise)
 
-        memory = actor.perceived(memory, percept)
+        memory, shown = actor.integrated(actor.perceived(memory, percept), percept)
         belief = actor.belief(memory, percept.obs)
         belief += jnp.pad(noise, (0, len(belief) - len(noise)))
-        distribution = actor.distribution(memory, percept, belief)
+        distribution = actor.distribution(memory, shown, belief)
         is_continuous = isinstance(actor.features.action_space, Box)
         if is_continuous:
             is_due = is_new | (draws[2] < TUNING.random_action_redraw)

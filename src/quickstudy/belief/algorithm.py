@@ -466,7 +466,11 @@ def _worth(state: State, trials: Rollout, gamma: float) -> Float[np.ndarray, "ta
 
 def _store(options: Belief, state: State, spec: Spec, rollouts: list[Rollout]) -> State:
     """Add trials to the replay and to the statistics. The first rollout has the whole trials."""
-    state = state._replace(units=state.units.after(rollouts[0], _gamma(options, spec)))
+    state = state._replace(
+        units=state.units.after(
+            rollouts[0], _gamma(options, spec), _defaults(options, spec).reward_size_quantile
+        )
+    )
     ratio = default_for(options.updates_per_step, options, spec)
     for trials in rollouts:
         steps = int(trials.valid.sum())
@@ -507,8 +511,9 @@ def _learn(
     for updates in map(len, np.array_split(np.arange(owed), rounds)):
         steps, rows = _replayed(options, state._replace(**learners), spec, rng)
         chances = row_chances(steps, rows, options.worst_case)
-        if prices is not None:
-            steps = steps._replace(margin=np.asarray(steps.margin) / prices.unit)
+        if prices and state.multipliers:
+            steps = steps._replace(margin=(margin := np.asarray(steps.margin) / prices.unit))
+            chances = state.multipliers.focused(chances, margin[:rows])
         this = Round(steps, rows, chances, features, updates, int(state.trials), numbers, prices)
         seed = int(rng.integers(2**63))  # each thread needs a generator of its own
         own = np.random.default_rng(seed), np.random.default_rng(seed + 1), rng

@@ -5,7 +5,7 @@ does. So does the distance that counts as near, since noise needs room.
 """
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +26,11 @@ class Multipliers(NamedTuple):
     @classmethod
     def empty(cls, specifications: Specifications) -> "Multipliers | None":
         count = len(specifications.soft_limits)
-        return cls(Normalizer.empty(count), np.zeros(count, np.float32)) if count else None
+        return (
+            cls(Normalizer.empty(count), np.full(count, TUNING.first_pressure, np.float32))
+            if count
+            else None
+        )
 
     def scaled(self, trials: Rollout) -> "Multipliers":
         return self._replace(margins=self.margins.updated(trials.info["margin"], trials.valid))
@@ -40,6 +44,17 @@ class Multipliers(NamedTuple):
         excess = is_new[is_quiet].any(axis=1) - TUNING.aimed_risk_share * risk
         step = TUNING.pressure_rate * np.minimum(excess.sum(axis=0), 2)
         return self._replace(pressure=np.clip(self.pressure + step, 0, 1).astype(np.float32))
+
+    def focused(self, chances: np.ndarray | None, margins: Float[np.ndarray, "rows limits"]) -> Any:
+        """The chances of sampling each row, with more for those that come near a limit.
+
+        Such rows are few, and a gradient is clipped, so no price alone could make them count.
+        """
+        chances = np.full(len(margins), 1 / len(margins)) if chances is None else chances
+        nears = (margins < TUNING.rooms[1]) & (margins > -TUNING.rooms[1])
+        shares = TUNING.focus * self.pressure * nears.any(axis=0) / len(self.pressure)
+        found = (1 - shares.sum()) * chances + nears / np.maximum(nears.sum(axis=0), 1) @ shares
+        return found / found.sum()
 
     def prices(self) -> "Prices":
         weight, room = (a * (b / a) ** self.pressure for a, b in (TUNING.prices, TUNING.rooms))

@@ -37,7 +37,8 @@ class Integrator(NamedTuple):
         older = self.older + TUNING.error_filter_rate * (error - self.older)
         unrest = (jnp.abs(error - older) + jnp.abs(errors - error) / 4) / TUNING.steady_share
         steadiness = error**2 / (error**2 + unrest**2 + 1e-12)
-        shift = self.shift + features.integral_gain * self.is_in_control * steadiness * error
+        taken = steadiness * jnp.clip(error, -TUNING.largest_error, TUNING.largest_error)
+        shift = self.shift + features.integral_gain * self.is_in_control * taken
         most = TUNING.largest_shift
         return Integrator(jnp.clip(shift, -most, most), error, older, self.is_in_control)
 

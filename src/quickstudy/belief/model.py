@@ -235,10 +235,24 @@ def imagined(
 
 
 def saturated(demand: Array, low: Any = -1, high: Any = 1) -> Array:
-    """Clipped to the action's limits, but with some slope beyond them."""
+    """Clipped to the action's limits. Beyond them, only a gradient that leads back gets through.
+
+    One that leads on would wind the policy's gains up without end.
+    """
     action = jnp.clip(demand, low, high)
-    excess = demand - action
-    return action + TUNING.saturated_slope * (excess - jax.lax.stop_gradient(excess))
+    return action + _leak(demand - action)
+
+
+@jax.custom_vjp
+def _leak(excess: Array) -> Array:
+    return jnp.zeros_like(excess)
+
+
+def _leak_gradient(excess: Array, gradient: Array) -> tuple[Array]:
+    return (TUNING.saturated_slope * gradient * (gradient * excess > 0),)
+
+
+_leak.defvjp(lambda excess: (jnp.zeros_like(excess), excess), _leak_gradient)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -155,7 +155,7 @@ class RewardUnits(NamedTuple):
     def empty(cls) -> "RewardUnits":
         return cls(*(np.zeros((), np.float32) for _ in cls._fields))
 
-    def after(self, rollout: Rollout, gamma: float) -> "RewardUnits":
+    def after(self, rollout: Rollout, gamma: float, quantile: float) -> "RewardUnits":
         rewards = rollout.reward[rollout.valid].astype(float)
         zero = np.quantile(rewards, TUNING.reward_zero_quantile, method="nearest")
         best = rewards.max()
@@ -163,7 +163,7 @@ class RewardUnits(NamedTuple):
             zero = self.zero + TUNING.reward_zero_rate * (zero - self.zero)
             best = max(best, self.best)
         distances = np.abs(_shifted(rewards, rollout.terminated[rollout.valid], zero, gamma))
-        typical = np.quantile(distances, TUNING.reward_size_quantile) or distances.mean()
+        typical = np.quantile(distances, quantile) or distances.mean()
         size = typical / (1 - gamma) / TUNING.typical_value or self.size
         # Values above zero are not compressed, so a rare high reward must stay within the unit.
         size = max(size, best - zero, TUNING.min_reward_size_share * self.first_size)

@@ -13,6 +13,7 @@ class Defaults(NamedTuple):
     smoothing: float  # the critics' policy pays so many temperatures for each unit of --smoothness
     min_smoothing_scale: float
     min_temperature: float
+    reward_size_quantile: float
     jump_period: int  # every so many trials, the estimator learns from a jump of the conditions
 
 
@@ -66,6 +67,7 @@ class Tuning(NamedTuple):
     error_filter_rate: float = 0.2
     steady_share: float = 0.25
     # The bound on its shift of the set-point, in standard deviations of the tracked column.
+    largest_error: float = 0.03
     largest_shift: float = 0.5
     # An applied action that is further from the policy's shows that something else is in control.
     override_distance: float = 0.04
@@ -76,8 +78,8 @@ class Tuning(NamedTuple):
 
     # THE DEFAULTS. They differ between a run that has a model and one that has the critics alone.
 
-    with_model: Defaults = Defaults(0.2, 40, 16, 16, 0.99, 3, 1, 0, 0.0003, 4)
-    without_model: Defaults = Defaults(1.0, 64, 32, 24, 0.97, 1, 1, 0.02, 0.002, 0)
+    with_model: Defaults = Defaults(0.2, 40, 16, 16, 0.99, 3, 1, 0, 0.0003, 0.85, 4)
+    without_model: Defaults = Defaults(1.0, 64, 32, 24, 0.97, 1, 1, 0.02, 0.002, 0.6, 0)
     # With a model, the updates for each step rise until a budget of steps gives about so many. They
     # also rise until they take as long as the simulator, if one takes so many seconds. Each rule
     # has a ceiling, as the same few steps soon teach nothing more.
@@ -151,6 +153,8 @@ class Tuning(NamedTuple):
     rooms: tuple[float, float] = (0.01, 0.15)
     # The pressure rises by this for each trial that breaks the limit, and balances at this share of
     # --risk. A proof of that risk needs a controller that is well inside it.
+    focus: float = 0.5
+    first_pressure: float = 0.5
     pressure_rate: float = 0.04
     aimed_risk_share: float = 0.4
 
@@ -206,13 +210,13 @@ class Tuning(NamedTuple):
     # would cut a costly rollout's gradient at every step, and leave the policy short-sighted there.
     half_weight_stakes: float = 3
     # A saturated action passes on this share of its gradient, so that it can leave its limit.
-    saturated_slope: float = 0.1
+    saturated_slope: float = 0.3
     # The cost of asking for an action far beyond its limit, from where it could not come back.
-    windup_cost: float = 0.005
+    windup_cost: float = 0.02
     # The cost of moving the action, in typical rewards, for each unit of --smoothness.
-    movement_cost: float = 0.4
+    movement_cost: float = 0.1
     small_move: float = 0.004
-    large_move: float = 0.1
+    large_move: float = 0.05
     # Imagined beliefs are wrong by this share of their spread, and imagined actions by this much.
     # The policy must not count on either being exact.
     imagined_belief_noise: float = 0.3
@@ -241,7 +245,6 @@ class Tuning(NamedTuple):
     reward_zero_quantile: float = 0.9
     # The unit is set so that this quantile of the distance from zero, paid at every step, has the
     # typical value. A quantile ignores the rare runaway.
-    reward_size_quantile: float = 0.6
     typical_value: float = 4
     # How far zero and the unit move in an iteration: slowly, so that the critics can follow.
     reward_zero_rate: float = 0.1

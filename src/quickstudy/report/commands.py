@@ -27,7 +27,8 @@ def python_objects(config: Config) -> list[str]:
     given = {
         "environment": config.recipe.env is None,
         "algorithm": config.algorithm not in ALGORITHMS and ":" not in config.algorithm,
-        "inputs": "" in (config.inputs.demos, config.inputs.init, config.inputs.skills),
+        "inputs": ""
+        in (config.inputs.demos, config.inputs.init, config.inputs.skills, config.inputs.baseline),
     }
     return [part for part, is_object in given.items() if is_object]
 
@@ -136,6 +137,8 @@ def _environment_flags(recipe: Recipe) -> Iterator[Flag]:
 def _input_flags(config: Config) -> Iterator[Flag]:
     inputs = config.inputs
     yield from _flags({"demos": inputs.demos, "init": inputs.init, "skills": inputs.skills})
+    yield from _flags({"baseline": inputs.baseline})
+    yield from _pairs("baseline_arg", inputs.baseline_arg or {})
     yield from _flags({"reset_std": inputs.reset_std or None})
     columns = (inputs.columns or {}).items()
     yield from _pairs("columns", {k: x if isinstance(x, str) else ",".join(x) for k, x in columns})
@@ -151,7 +154,13 @@ def _pairs(name: str, values: Mapping[str, Any]) -> list[Flag]:
 
 
 def _flags(settings: Mapping[str, Any]) -> list[Flag]:
-    return [_flag(name, value) for name, value in settings.items() if value is not None]
+    """A specification's flag is repeated for each of its texts."""
+    pairs = (
+        (name, each)
+        for name, x in settings.items()
+        for each in (x if name in SPECIFICATIONS and isinstance(x, tuple) else [x])
+    )
+    return [_flag(name, value) for name, value in pairs if value is not None]
 
 
 def _flag(name: str, value: Any) -> Flag:
