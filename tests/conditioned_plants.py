@@ -65,3 +65,48 @@ class Tagged(Slider):
 
     def _seen(self):
         return np.array([self.place, self.paint], np.float32)
+
+
+class Heater(gym.Env):
+    """A lagging process that should follow a set-point. `load` is a disturbance, for the tests."""
+
+    max_episode_steps = 40
+    observation_space, action_space = spaces.Box(-np.inf, np.inf, (2,)), spaces.Box(-1, 1, (1,))
+    observation_names, action_names = ("level", "wanted"), ("power",)
+
+    def __init__(self, gain=0.3, loss=0.05, noise=0.01, lag=2.0, load=0.0):
+        self.gain, self.loss, self.noise, self.lag, self.load = gain, loss, noise, lag, load
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        (self.level, self.wanted), self.flow = self.np_random.uniform(-1, 1, 2), 0.0
+        return self._seen(), {}
+
+    def step(self, action):
+        self.flow += (self.gain * (float(action[0]) + self.load) - self.flow) / self.lag
+        self.level += self.flow - self.loss * self.level
+        return self._seen(), -abs(self.level - self.wanted), False, False, {"flow": self.flow}
+
+    def _seen(self):
+        return np.float32([self.level + self.noise * self.np_random.normal(), self.wanted])
+
+
+class Fuse(Heater):
+    """Its action's range is a hundred times what it can stand."""
+
+    action_space = spaces.Box(-100, 100, (1,))
+
+    def step(self, action):
+        obs, reward, *_ = super().step(action)
+        return obs, reward, bool(abs(action[0]) > 3), False, {}
+
+
+class Sluggish:
+    def __init__(self, kp=0.2):
+        self.kp, self.followed = kp, []
+
+    def act(self, observation):
+        return [np.clip(self.kp * (observation[1] - observation[0]), -1, 1)]
+
+    def follow(self, observation, action):
+        self.followed.append(float(action[0]))

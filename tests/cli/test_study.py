@@ -48,7 +48,8 @@ def test_it_proves_reports_and_exports_and_goes_on_after_a_kill(cli, monkeypatch
         "baseline",
         "random",
     ]
-    assert ours["trained_steps"] == blind["trained_steps"] == oracle["trained_steps"] == 2400
+    assert 2400 <= ours["trained_steps"] < 2600 and blind["trained_steps"] == 800
+    assert oracle["versus"]["blind"]["low"] > 0
     assert baseline["trained_steps"] >= 2400 and ours["adapts"] and blind["adapts"] is None
     lead, means = (
         ours["versus"]["proportional"],

@@ -15,6 +15,8 @@ from hypothesis import strategies as st
 import quickstudy as qs
 from quickstudy.belief import calibration, losses
 from quickstudy.belief.actor import Explorer
+from quickstudy.belief.controls import Rewiring, told_of
+from quickstudy.belief.critic_route import look_ahead
 from quickstudy.belief.estimator import (
     EvidenceMemory,
     Posterior,
@@ -23,9 +25,10 @@ from quickstudy.belief.estimator import (
     accumulate,
     running_sums,
     sums_after_rest,
-    sums_on_second_pass,
+    sums_to_learn_from,
 )
-from quickstudy.belief.networks import Critic, SoftPolicy, value_of
+from quickstudy.belief.networks import Critic, Features, SoftPolicy, value_of
+from quickstudy.belief.settings import Round
 from quickstudy.belief.trials import (
     RewardUnits,
     Schedule,
@@ -41,6 +44,7 @@ from quickstudy.core.spaces import Choices
 from quickstudy.core.task_space import TaskSpace
 from quickstudy.learning.features import action_features
 from quickstudy.learning.normalizer import Whitener
+from quickstudy.plants.transforms.revealed import revealed, revealed_columns
 
 SPACE = TaskSpace.of([{"a": n, "b": n, "c": "xy"[n % 2]} for n in range(10)], {})
 
@@ -76,14 +80,54 @@ def test_a_rest_is_taking_the_same_step_again_and_again():
     )
 
 
-def test_a_second_pass_is_each_tasks_steps_and_then_the_same_again():
-    memory, inputs = EvidenceMemory(3, 8, 32, key=key()), jax.random.normal(key(1), (9, 3))
-    empty, begins = memory.initial_state(), np.isin(np.arange(9), [0, 4, 5])
-    after = sums_of(memory, empty, inputs, begins)
-    found = sums_on_second_pass(jax.vmap(memory.encode)(inputs), begins, after)
-    for rows in (slice(0, 4), slice(4, 5), slice(5, 9)):
-        once = sums_of(memory, empty, inputs[rows])[-1]
-        np.testing.assert_allclose(found[rows], sums_of(memory, once, inputs[rows]), 1e-5, 1e-6)
+def test_some_trials_are_learned_from_as_a_second_episode_and_some_after_a_jump():
+    memory, inputs = EvidenceMemory(3, 8, 32, key=key()), jax.random.normal(key(1), (20, 3))
+    empty, begins = memory.initial_state(), np.isin(np.arange(20), [0, 4, 14])
+    evidence = jax.vmap(memory.encode)(inputs)
+    before, after = running_sums(jnp.asarray(empty), evidence, begins)
+    found = sums_to_learn_from(evidence, begins, before, after, True, 2)
+    for start, stop in ((0, 4), (14, 20)):
+        again = sums_of(memory, after[stop - 1], inputs[start : stop - 1])
+        np.testing.assert_allclose(found[start + 1 : stop], again, 1e-5, 1e-6)
+    jump = 4 + int(2 * (1 + 5**0.5) / 2 % 1 * 9)
+    np.testing.assert_array_equal(found[4 : jump + 1], before[4 : jump + 1])
+    jumped = sums_of(memory, after[jump + 10], inputs[jump:13])
+    np.testing.assert_allclose(found[jump + 1 : 14], jumped, 1e-5, 1e-6)
+
+
+def test_a_critics_target_sums_a_few_rewards_and_stops_at_the_end_of_an_episode():
+    ended, begins = np.arange(6) == 3, np.isin(np.arange(6), [0, 5])
+    steps = SimpleNamespace(reward=np.arange(1.0, 7), discount=0.5 * ~ended, begins=begins)
+    steps.transition = SimpleNamespace(ended=ended)
+    last, reward, discount = look_ahead(Round(steps, *[None] * 7), 3)
+    assert last.tolist() == [2, 3, 3, 3, 4, 5] and discount.tolist() == [0.125, 0, 0, 0, 0.5, 0.5]
+    assert reward.tolist() == [1 + 2 / 2 + 3 / 4, 2 + 3 / 2 + 4 / 4, 3 + 4 / 2, 4, 5, 6]
+
+
+def test_a_set_points_jumps_do_not_raise_the_threshold_of_another_column():
+    peaks = np.random.default_rng(0).uniform(0.9, 1.1, (64, 3, 2)) * [1.2, 30]
+    found = calibration.thresholds(peaks)
+    assert (found[:, 0] < 1.6).all() and not (peaks > found).any()
+
+
+def test_rewiring_gives_the_same_layer_where_the_old_inputs_follow_from_the_new():
+    rng = np.random.default_rng(0)
+    new, weight, bias = rng.normal(size=(50, 2)), rng.normal(size=(4, 5)), rng.normal(size=5)
+    old, action = new @ rng.normal(size=(2, 3)) + 7, rng.normal(size=(50, 1))
+    own_weight, own_bias = Rewiring.of([old], [new]).layer(weight, bias)
+    expected = np.hstack([old, action]) @ weight + bias
+    np.testing.assert_allclose(
+        np.hstack([new, action]) @ own_weight + own_bias, expected, atol=1e-4
+    )
+
+
+def test_an_oracles_columns_are_recovered_from_the_encoded_tasks():
+    vary = {"drift": "loguniform(0.001,1)", "wiring": "choice(right,wrong)", "paint": "choice(2,5)"}
+    family = qs.tasks(Slider, vary=vary)
+    space, tasks = family.task_space(), family.sample(np.random.default_rng(0), 60, "train")
+    vectors, told = space.vectors(tasks), revealed_columns(revealed(family), tasks)
+    found = told_of(space, vectors[:40], told[:40])(vectors[40:])
+    np.testing.assert_allclose(found, told[40:], atol=1e-4)
 
 
 def test_the_learner_replays_what_the_actor_saw():
@@ -145,7 +189,9 @@ def units_after(*iterations):
     units = RewardUnits.empty()
     for rewards in iterations:
         flags = np.zeros(len(rewards), bool)
-        units = units.after(SimpleNamespace(reward=rewards, valid=~flags, terminated=flags), 0.9)
+        units = units.after(
+            SimpleNamespace(reward=rewards, valid=~flags, terminated=flags), 0.9, 0.6
+        )
     return units
 
 
@@ -179,7 +225,9 @@ def test_a_critic_is_at_rest_at_the_mean_of_returns_that_have_a_rare_loss(size):
 
     def loss(output, reward):
         step = Steps(view, view, Transition(None, none, None, None), reward, 0, task, None, None)
-        return losses.critic_loss((lambda *_: output,), state.sac, step, none)
+        return losses.critic_loss(
+            (lambda *_: output,), state.sac, step, none, SimpleNamespace(envelope=None)
+        )
 
     def slope(value):
         return jax.vmap(jax.grad(loss), (None, 0))(jnp.arcsinh(value), rewards).mean()
@@ -215,12 +263,15 @@ def test_calibrating_widens_an_overconfident_estimate_and_drops_a_made_up_one():
 
 @pytest.mark.parametrize(("prefers_quiet", "quiet"), [(False, 16), (True, 40)])
 def test_calibration_can_keep_the_trials_that_are_most_like_deployment(prefers_quiet, quiet):
-    found, zeros = calibration.Calibration.empty(None), np.zeros((16, 5, 0))
-    extras = dict.fromkeys(Posterior._fields, zeros) | {"surprise": np.ones((16, 5))}
+    features = Features.empty(qs.tasks(Slider).spec, remembers=True, told_task=False)
+    found, zeros = calibration.Calibration.empty(None, features), np.zeros((16, 5, 0))
+    extras = dict.fromkeys(Posterior._fields, zeros) | {"surprise": np.ones((16, 5, 3, 3))}
     extras["is_noise_free"] = np.arange(16)[:, None] % 4 == 0
     trials = SimpleNamespace(valid=np.ones((16, 5), bool), extras=extras, info={"task": zeros})
+    trials.first, trials.action = ~trials.valid, np.ones((16, 1, 1)) * np.arange(5)[:, None] / 10
     for _ in range(10):
         found = found.after(trials, None, prefers_quiet)
+    assert found.usual_move == pytest.approx(0.1, rel=0.1)
     assert (found.tests.weights > 1).sum() == quiet and found.tests.weights.all()
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -23,7 +24,7 @@ from quickstudy.belief.settings import Round, Settings
 from quickstudy.belief.trials import replayed
 from quickstudy.belief.tuning import TUNING
 
-SETTINGS = Settings(0.0, batch_size=16, smoothness=10.0, rollout_steps=6, windows=0)
+SETTINGS = Settings(0.0, 16, 10.0, 6, TUNING.with_model, None, 1.0)
 
 
 class Mirrored(Slider):
@@ -46,9 +47,9 @@ def untrained():
         state, _ = options.iterate(options.init(spec, key()), sampler, key())
     readers = (state.features, state.estimation.average, state.units, 0.9)
     steps, rows = replayed(state.replay, 240, np.random.default_rng(0), *readers)
-    this = Round(steps, rows, None, state.features, 1, 12, 1)
+    this = Round(steps, rows, None, state.features, 1, 12, 1, None)
     drawn = window_sampler(SETTINGS, this)(np.random.default_rng(0), 1)
-    world = world_of(state.modelling.model.average, state.features, steps)
+    world = world_of(state.modelling.model.average, state.features, steps, None)
     return state, steps, world, jax.tree.map(lambda x: x[0], drawn)
 
 
@@ -84,7 +85,12 @@ def test_a_window_stays_within_its_episode():
 @pytest.mark.parametrize("seed", range(3))
 def test_the_gradient_through_the_model_is_the_slope_of_the_imagined_loss(seed, monkeypatch):
     state, _, world, windows = untrained()
-    weights, policy_with = ravel_pytree(state.modelling.policy.average)
+    policy = state.modelling.policy.average
+    weights, unravel = ravel_pytree((policy.mlp, policy.linear))
+
+    def policy_with(weights):
+        return eqx.tree_at(lambda x: (x.mlp, x.linear), policy, unravel(weights))
+
     # Unsaturated, uncapped and with equal weights, the loss is smooth and its gradient is exact.
     monkeypatch.setattr(model, "TUNING", TUNING._replace(half_weight_stakes=np.inf))
     world = world._replace(best_reward=jnp.inf)
@@ -98,7 +104,7 @@ def test_the_gradient_through_the_model_is_the_slope_of_the_imagined_loss(seed, 
         return imagined_loss(rollouts, 1.0)[0], jnp.abs(rollouts.demand).max()
 
     gradient = policy_gradient(policy_with(weights), world, windows, 1.0, lambda x: x)[0]
-    gradient = ravel_pytree(gradient)[0]
+    gradient = ravel_pytree((gradient.mlp, gradient.linear))[0]
     direction = gradient / np.linalg.norm(gradient) + rng.normal(0, 0.05, len(weights))
     (above, demand), (below, _) = (loss(weights + h * direction) for h in (1e-3, -1e-3))
     assert demand < 1
@@ -113,9 +119,10 @@ def test_taming_shrinks_every_gradient_and_clips_the_outlier():
     np.testing.assert_allclose(found, expected, rtol=1e-5)
 
 
-def test_a_saturated_action_is_clipped_and_keeps_some_slope():
+def test_a_saturated_action_is_clipped_and_passes_only_a_gradient_that_leads_back():
     values, slopes = jax.vmap(jax.value_and_grad(saturated))(jnp.array([-3, 0.5, 2]))
-    np.testing.assert_allclose([values, slopes], [[-1, 0.5, 1], [0.1, 1, 0.1]], rtol=1e-6)
+    expected = [[-1, 0.5, 1], [0, 1, TUNING.saturated_slope]]  # descending lowers each demand
+    np.testing.assert_allclose([values, slopes], expected, rtol=1e-6)
 
 
 def test_the_critics_join_late_and_take_over_only_by_winning():

@@ -172,7 +172,7 @@ def test_every_runtime_gives_the_same_alone_and_in_a_fleet(exported, cli, name):
 @pytest.mark.parametrize("bad", [np.nan, -np.inf])
 def test_a_bad_input_reaches_neither_memory_nor_action(exported, name, bad):
     path = exported.folder / f"{name}.onnx"
-    session, last = onnxruntime.InferenceSession(path), 0  # the middle of the range
+    session, last = onnxruntime.InferenceSession(path), 0  # the safe action
     names = [each.name for each in session.get_outputs()]
     for feed in list(feeds(path, exported.steps[name]))[:4]:
         for key in feed.keys() & {"observation", "reward", "noise"}:
@@ -180,7 +180,9 @@ def test_a_bad_input_reaches_neither_memory_nor_action(exported, name, bad):
             spoilt.flat[-1] = bad
             found = dict(zip(names, session.run(None, feed | {key: spoilt}), strict=True))
             assert not found["ok"] and found["action"] == last
-            assert np.array_equal(found.get("next_memory"), feed.get("memory"))
+            if "memory" in feed:  # the next good step is as if this one had not been
+                after = session.run(["action"], feed | {"memory": found["next_memory"]})
+                assert after == session.run(["action"], feed)
         action, ok = session.run(["action", "ok"], feed)
         last = action if "memory" in feed else 0
         assert ok and action != 0
@@ -249,9 +251,10 @@ def test_a_file_has_only_the_inputs_that_it_needs(exported, name, inputs):
 
 
 def test_the_memory_holds_the_actors_and_the_last_action(exported):
-    """A flag; twice the GRU's 4, the observation's 3, an action, a reward and two integers."""
+    """A flag; twice the GRU's 4, the observation's 3, an action, a reward and two integers; and
+    the guard's action, two flags and a count."""
     inputs = onnxruntime.InferenceSession(exported.folder / "rl2.onnx").get_inputs()
-    assert inputs[-1].shape == [1 + 2 * (4 + 3 + 1 + 1 + 2 * 2) + 1]
+    assert inputs[-1].shape == [1 + 2 * (4 + 3 + 1 + 1 + 2 * 2) + 4]
 
 
 def test_a_file_of_all_skills_draws_each_as_often(exported, cli):

@@ -60,6 +60,7 @@ def exported(name, *flags, file="out.c"):
 def own_program(controller):
     source = build_source(wiring_of(controller, None, False), "own")
     about = {"env": "", "algorithm": "", "horizon": 5, "trained_on": {}, "adapted_stages": 0}
+    about["safe_action"] = [0]
     Path("own.c").write_text(c_file(source, "own.h"))
     Path("own.h").write_text(header_file(source, "own", about))
     return CController("own.c")
@@ -116,12 +117,14 @@ def test_it_estimates_as_the_controller_does():
 def test_a_bad_input_reaches_neither_state_nor_action(name, flags):
     program, last, rng = exported(name, flags)[1], 0, np.random.default_rng(0)
     for obs in rng.normal(size=(4, 3)):
-        before = program.state.tobytes()
+        before = program.state.copy()
         for bad in (([0, np.nan, 0], 0), ([0, 0, -np.inf], 0), (obs, np.nan), (obs, np.inf)):
             status, action = program.step(*bad)
-            assert (status, action, program.state.tobytes()) == (1, last, before)
+            assert (status, action) == (1, last)
         status, last = program.step(obs, 1)
-        assert status == 0
+        after, program.state = program.state, before
+        assert (status, last) == program.step(obs, 1) and status == 0
+        assert after.tobytes() == program.state.tobytes()
     for huge in (3.4e38, -3.4e38, 1e20, 1):
         status, action = program.step([huge, -huge, huge], huge)
         assert status == 0 and abs(action) <= 2 and np.isfinite(program.state[:-4]).all()
@@ -152,7 +155,7 @@ def test_python_c_and_onnx_refuse_the_same_step_and_keep_their_memory():
     controller = own_controller(act, np.float32(0))
     program = own_program(controller)
     model = build_model(wiring_of(controller, None, False), {}).SerializeToString()
-    session, memory = onnxruntime.InferenceSession(model), np.zeros(3, "f4")
+    session, memory = onnxruntime.InferenceSession(model), np.zeros(6, "f4")
     for reading, wanted, refusal in [
         (4, 2, None),
         (-1, 2, "action is NaN"),

@@ -33,31 +33,33 @@ def ask(monkeypatch):
         pace.note(job.name, done)
         return pace.answer(job, done)
 
+    ask.pace = pace
     return ask
 
 
 @pytest.mark.parametrize(
     ("done", "goes_on"),
     [
-        (Status(400, seconds=6), True),
-        (Status(400, seconds=7), False),
+        (Status(400, seconds=9), True),
+        (Status(400, seconds=11), False),
         (Status(400, seconds=1, compiling=13), False),
         (Status(10_000, seconds=1), False),
     ],
 )
-def test_belief_stops_while_the_others_can_still_catch_up(ask, done, goes_on):
-    assert ask(90, OURS, done) is goes_on
+def test_belief_stops_in_time_for_the_controls(ask, done, goes_on):
+    assert ask(70, OURS, done) is goes_on
 
 
 def test_one_slow_iteration_does_not_end_it(ask):
     assert ask(10, OURS, Status(400, seconds=2)) and ask(70, OURS, Status(800, seconds=60))
 
 
-def test_a_control_waits_for_belief_and_ends_level_with_it(ask):
-    assert ask(10, OURS, Status(400, seconds=1)) and ask(10, BLIND, Status(400))
-    assert ask(11, BLIND, Status(800)) is None
-    assert ask(99, OURS, Status(1200, seconds=1)) is False
-    assert ask(101, BLIND, Status(800)) is True and ask(102, BLIND, Status(1200)) is False
+def test_a_control_waits_for_belief_and_takes_a_quarter_of_its_steps_if_there_is_time(ask):
+    assert ask(10, OURS, Status(400, seconds=1)) and ask(10, BLIND, Status(0)) is None
+    assert ask(80, OURS, Status(4000, seconds=1)) is False and ask(80, BLIND, Status(0)) is None
+    ask.pace.note_end("belief")
+    assert ask(90, BLIND, Status(800)) is True and ask(91, BLIND, Status(1000)) is False
+    assert ask(101, BLIND, Status(0)) is True and ask(102, BLIND, Status(400)) is False
 
 
 def test_tuning_gets_beliefs_steps_and_more_while_there_is_time(ask):

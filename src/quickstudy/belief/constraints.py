@@ -4,7 +4,6 @@ Coming near a limit has a price, which rises until real trials keep it, as a Lag
 does. So does the distance that counts as near, since noise needs room.
 """
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -75,5 +74,6 @@ class Prices(NamedTuple):
 
 
 def margins(limits: tuple[Limit, ...], trials: Rollout) -> Float[np.ndarray, "trials rows limits"]:
-    info: Mapping[str, np.ndarray] = trials.info
-    return np.stack([each.margin(each.values(trials.final_obs, info)) for each in limits], axis=-1)
+    return np.stack(
+        [each.margin(each.values(trials.final_obs, trials.info)) for each in limits], axis=-1
+    )

@@ -6,6 +6,7 @@ network with its first layer rewired to the control's own inputs. It then learns
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -16,14 +17,50 @@ from jaxtyping import Float
 from quickstudy.belief.model import PlantModel
 from quickstudy.belief.model_route import Averaged, Modelling
 from quickstudy.belief.networks import SAC, DeterministicPolicy, Features, Recent
+from quickstudy.belief.options import Options
+from quickstudy.belief.state import State, replayed_steps
 from quickstudy.belief.trials import Steps
+from quickstudy.belief.tuning import TUNING
+from quickstudy.core.options import default_for
 from quickstudy.core.task_space import TaskSpace
+from quickstudy.core.types import Spec
 from quickstudy.learning.normalizer import Normalizer
 from quickstudy.learning.replay import Columns
 from quickstudy.learning.updates import TrainState
 
 Rows = Float[np.ndarray, "rows _"]
 Told = Callable[[Rows], Rows]  # from θ to the columns that an oracle observes
+
+
+class Source(NamedTuple):
+    """What a control begins from."""
+
+    state: State  # `belief`'s, with a replay
+    spec: Spec
+    told: Told | None  # for the oracle
+
+
+def as_control(options: Options, empty: State, source: Source) -> State:
+    state, convert = source.state, partial(_own_columns, told=source.told)
+    replay = empty.replay.filled_from(state.replay, partial(convert, features=empty.features))
+    obs = replay.transitions(*replay.uniform_rows(np.random.default_rng(0), 10_000)).obs
+    features = _own_features(empty.features, state.features, empty.features.layout.vector(obs, np))
+    own = empty._replace(features=features, next_features=features, replay=replay)
+    own = own._replace(units=state.units, multipliers=state.multipliers, trials=state.trials)
+    old, new = (
+        replayed_steps(options, x, source.spec, np.random.default_rng(0))[0] for x in (state, own)
+    )
+    if state.routes[0] == "critic":
+        assert state.sac
+        own = own._replace(sac=_rewired_sac(state.sac, old, new))
+    else:
+        assert own.modelling and state.modelling
+        modelling = _rewired_modelling(own.modelling, state.modelling, old, new)
+        own = own._replace(modelling=modelling)
+    # These need no steps, so even a control that gets one iteration is fitted to its inputs.
+    taken = default_for(options.updates_per_step, options, source.spec) * replay.written.sum()
+    owed = np.array(min(taken / 4, TUNING.control_updates), np.float64)
+    return own._replace(contest=state.contest and state.contest.settled(), updates_owed=owed)
 
 
 class Rewiring(NamedTuple):
@@ -69,7 +106,7 @@ def told_of(space: TaskSpace, tasks: Rows, told: Rows) -> Told:
     return lambda vectors: (decoded(vectors) / scale @ matrix + offset).astype(np.float32)
 
 
-def own_columns(columns: Columns, features: Features, told: Told | None) -> Columns:
+def _own_columns(columns: Columns, features: Features, told: Told | None) -> Columns:
     """`belief`'s replay, as a control would have stored it."""
     if told is None:
         unused = () if features.keeps_history else [f"info/{x}" for x in Recent._fields]
@@ -79,7 +116,7 @@ def own_columns(columns: Columns, features: Features, told: Told | None) -> Colu
     return columns | seen | {"info/task": tasks}
 
 
-def own_features(empty: Features, source: Features, obs: Rows) -> Features:
+def _own_features(empty: Features, source: Features, obs: Rows) -> Features:
     """`obs` are the control's. Any columns beyond the plant's own get their scale from those."""
     own, told = source.observations, obs[:, len(source.observations.mean) :]
     moments = np.append(own.mean, told.mean(axis=0)), np.append(own.variance, told.var(axis=0))
@@ -88,7 +125,7 @@ def own_features(empty: Features, source: Features, obs: Rows) -> Features:
     return replace(empty, observations=Normalizer(*moments, own.rows), **kept)
 
 
-def rewired_modelling(empty: Modelling, source: Modelling, old: Steps, new: Steps) -> Modelling:
+def _rewired_modelling(empty: Modelling, source: Modelling, old: Steps, new: Steps) -> Modelling:
     """`old` and `new` are the same steps, as `belief` and as the control see them."""
     assert old.response is not None
     policy: DeterministicPolicy = empty.policy.average
@@ -125,7 +162,7 @@ def _told_model(model: PlantModel, task: Rewiring) -> PlantModel:
     return eqx.tree_at(lambda x: (x.dynamics, x.linear, x.outcomes, x.gate), model, parts)
 
 
-def rewired_sac(source: SAC, old: Steps, new: Steps) -> SAC:
+def _rewired_sac(source: SAC, old: Steps, new: Steps) -> SAC:
     seen = [old.now.situation, _belief_for(old, new)]
 
     def rewired(network: Any, rewiring: Rewiring) -> Any:

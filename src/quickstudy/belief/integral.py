@@ -43,20 +43,17 @@ class Integrator(NamedTuple):
         return Integrator(jnp.clip(shift, -most, most), error, older, self.is_in_control)
 
     def shown(self, features: Features, obs: Float[Array, " obs"]) -> Float[Array, " obs"]:
-        """A fixed target has no column, so there the measurement is shifted the other way."""
-        tracked = features.specifications.tracked
-        matrix = np.zeros((len(tracked), len(obs)), np.float32)
-        for row, (_, column, set_point, _) in zip(matrix, tracked, strict=True):
-            is_read = set_point is not None and set_point not in features.ignored
-            row[set_point if is_read else column] = 1 if is_read else -1
-        # Nor does the policy read a set-point that never changed in training.
-        measured = -np.eye(len(obs), dtype=np.float32)[[each.column for each in tracked]]
-        is_constant = np.abs(
-            matrix[:, : features.layout.vector_size]
-        ) @ features.observations.constant().astype(np.float32)
-        return obs + (self.shift * _spreads(features)) @ jnp.where(
-            is_constant[:, None] > 0, measured, matrix
-        )
+        """Where the policy reads no set-point, the measurement is shifted the other way."""
+        is_read = features.is_read()
+        for (_, column, set_point, _), shift in zip(
+            features.specifications.tracked, self.shift * _spreads(features), strict=True
+        ):
+            places = np.arange(len(obs))
+            direction = -1.0 * (places == column)
+            if set_point is not None:
+                direction = jnp.where(is_read[set_point], 1.0 * (places == set_point), direction)
+            obs += shift * direction
+        return obs
 
 
 def _spreads(features: Features) -> Float[Array, " tracked"]:

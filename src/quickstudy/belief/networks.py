@@ -190,7 +190,7 @@ class Features(eqx.Module):
         recent = Recent(actions.reshape(empty.actions.shape), changes.reshape(-1, size), empty[2])
         after = recent.after(action, change, jnp.zeros(()))
         raw = self.changes.mean + change * self.changes.std()
-        step = self._is_read() * raw / self.observations.std()[:size]
+        step = self.is_read() * raw / self.observations.std()[:size]
         return jnp.concatenate(
             [present + self._whitened(step), after.actions.ravel(), after.changes.ravel()]
         )
@@ -202,7 +202,7 @@ class Features(eqx.Module):
     def _whitened(self, x: Float[Array, " obs"]) -> Any:
         return x if self.whitener is None else self.whitener(x)
 
-    def _is_read(self) -> Any:
+    def is_read(self) -> Any:
         return self.shown & ~self.observations.constant()[: self._plant_size]
 
     def told(self, obs: Float[Array, " obs"]) -> Float[Array, " told"]:
@@ -216,7 +216,7 @@ class Features(eqx.Module):
         """Of the observation. If training saw only one change, as a set-point's 0, it is that."""
         change = after[: self._plant_size] - before[: self._plant_size]
         change = jnp.where(self.changes.constant(), self.changes.mean, change)
-        change = jnp.where(self._is_read(), change, 0)
+        change = jnp.where(self.is_read(), change, 0)
         most = jnp.abs(self.changes.mean) + TUNING.change_clip * self.changes.std()
         return jnp.where(self.changes.rows > 0, jnp.clip(change, -most, most), change)
 

@@ -5,24 +5,73 @@ with a little noise, and the copy learns what it would have done without (after 
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, PRNGKeyArray
 
+from quickstudy.belief import model_route
 from quickstudy.belief.losses import copy_loss
+from quickstudy.belief.model_route import Modelling
 from quickstudy.belief.networks import ActionScale, Features
-from quickstudy.belief.trials import Steps
+from quickstudy.belief.options import Options
+from quickstudy.belief.state import State, replayed_steps, stored
+from quickstudy.belief.trials import Steps, with_trials
 from quickstudy.belief.tuning import TUNING
+from quickstudy.core.spaces import Box
 from quickstudy.core.specifications import Envelope
-from quickstudy.core.types import Rollout
+from quickstudy.core.types import Rollout, Spec
+from quickstudy.learning.arrays import host_rng
 from quickstudy.learning.updates import Report, TrainState, learn, working_copy
 from quickstudy.sampling.batched_actor import Player, PythonActor
 
 _BLOCK = 100  # updates in one compiled call
+
+
+def taught(
+    options: Options,
+    state: State,
+    spec: Spec,
+    teacher: PythonActor,
+    play: Callable[..., list[Rollout]],
+    key: PRNGKeyArray,
+) -> State:
+    """The warm-up with a baseline. It plays as it is, and then with noise to suit its actions."""
+    plain_key, noisy_key, copy_key = jax.random.split(key, 3)
+    plain = play(teacher, key=plain_key)
+    scale = action_scale(state.features, plain[0])
+    explorer = Noisy(teacher, scale.size, state.features.specifications.envelope)
+    noisy = play(explorer if isinstance(spec.action, Box) else teacher, key=noisy_key)
+    lessons = state.replay._replace(store=state.replay.store.emptied())
+    for trials in (*plain, *(relabelled(teacher, each) for each in noisy)):
+        lessons = with_trials(lessons, trials)
+    state = stored(options, stored(options, state, spec, plain), spec, noisy)
+    state, rng = state._replace(features=state.next_features), host_rng(copy_key)
+    steps = replayed_steps(options, state._replace(replay=lessons), spec, rng)
+    given = *steps, options.batch_size, options.learning_rate, rng
+    if state.modelling:
+        model, policy = (eqx.tree_at(lambda x: x.scale, y.average, scale) for y in state.modelling)
+        networks = model, copied(policy, *given)
+        return state._replace(modelling=Modelling(*map(model_route.Averaged.of, networks)))
+    assert state.sac
+    policy = copied(state.sac.average_policy, *given)
+    return state._replace(
+        sac=state.sac._replace(policy=TrainState.of(policy), average_policy=policy)
+    )
+
+
+def with_the_copy(learned: State, taught: State) -> State:
+    """The first controller is the copy itself, so that validation makes later ones beat it."""
+    if learned.modelling and taught.modelling:
+        return learned._replace(
+            modelling=learned.modelling._replace(policy=taught.modelling.policy)
+        )
+    return learned._replace(sac=taught.sac)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,4 +1,4 @@
-"""`belief`'s tuning constants. What users may set is in `algorithm.Belief`."""
+"""`belief`'s tuning constants. What users may set is in `options.Options`."""
 
 from typing import NamedTuple
 
@@ -214,7 +214,7 @@ class Tuning(NamedTuple):
     # The cost of asking for an action far beyond its limit, from where it could not come back.
     windup_cost: float = 0.02
     # The cost of moving the action, in typical rewards, for each unit of --smoothness.
-    movement_cost: float = 0.1
+    movement_cost: float = 0.14
     small_move: float = 0.004
     large_move: float = 0.05
     # Imagined beliefs are wrong by this share of their spread, and imagined actions by this much.

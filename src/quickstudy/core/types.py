@@ -71,6 +71,7 @@ class Plan(NamedTuple):
     demonstrations: bool = False  # if True, `Collect` also has `demonstrations`
     info: tuple[str, ...] = ()  # fields of `info` that rollouts must record
     rewarded: bool = True  # False if the reward is ignored; the last checkpoint is then the best
+    keeps_last: bool = False  # it aims at more than the return, which alone must not pick the best
     rounds: int = 0  # episodes per slot and iteration; 0 means `stages` + 1
     warm_up_episodes: int = 0  # extra episodes in the first iteration
     frugal: bool = False  # sample-efficient, so validations and the closing score are kept small

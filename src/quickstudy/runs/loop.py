@@ -177,7 +177,10 @@ class TrainingLoop:
         is_over = self._config.budget.share_used(progress) >= 1
         is_copy = progress.iteration == 1 and self._baseline is not None
         is_due = progress.iteration % every == 0 or is_copy
-        is_due &= self._algorithm.plan(self._sampler.spec).rewarded
+        plan = self._algorithm.plan(
+            dataclasses.replace(self._sampler.spec, names=self._config.spec.names)
+        )
+        is_due &= plan.rewarded and not plan.keeps_last
         # One validation alone selects nothing, so the first needs time for a second as well.
         if progress.best_return is None:
             return is_due and has_room(progress, 2), not (is_over or has_room(progress, 0))

@@ -5,8 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from quickstudy.belief.algorithm import Source
-from quickstudy.belief.controls import told_of
+from quickstudy.belief.controls import Source, told_of
 from quickstudy.plants.transforms.revealed import revealed_columns
 from quickstudy.runs.agent import initial_state, restore_algorithm
 from quickstudy.runs.loop import Callback
