@@ -124,12 +124,8 @@ def test_the_commands_store_the_specifications_and_resume_exactly(cli, route):
 
 
 def test_a_run_that_names_a_baseline_runs_it_only_once_trusted(cli):
-    assert (
-        cli(
-            f"train belief {FILE}:Heater --vary gain=uniform(0.2,0.4) {TINY} --iterations 1 --out run"
-        ).status
-        == 0
-    )
+    command = f"{FILE}:Heater --vary gain=uniform(0.2,0.4) {TINY} --iterations 1 --out run"
+    assert cli("train belief", command).status == 0
     config = json.loads(Path("run/config.json").read_text())
     config["inputs"]["baseline"] = f"{Path('theirs.py').absolute()}:act"
     Path("run/config.json").write_text(json.dumps(config))

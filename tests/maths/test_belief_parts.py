@@ -225,9 +225,7 @@ def test_a_critic_is_at_rest_at_the_mean_of_returns_that_have_a_rare_loss(size):
 
     def loss(output, reward):
         step = Steps(view, view, Transition(None, none, None, None), reward, 0, task, None, None)
-        return losses.critic_loss(
-            (lambda *_: output,), state.sac, step, none, SimpleNamespace(envelope=None)
-        )
+        return losses.critic_loss((lambda *_: output,), state.sac, step, none)
 
     def slope(value):
         return jax.vmap(jax.grad(loss), (None, 0))(jnp.arcsinh(value), rewards).mean()

@@ -83,7 +83,7 @@ def form(request):
 def troubles(count):
     """Steps with every kind of bad luck, in runs."""
     rng = np.random.default_rng(0)
-    for kind in rng.integers(12, size=count // 7).repeat(7):
+    for kind in rng.permutation(np.arange(count // 7) % 12).repeat(7):
         obs = {0: NAN, 1: [0, 0, 5], 2: [3e38, -3e38, 0]}.get(kind, rng.normal(size=3))
         fallback = np.nan if rng.random() < 0.2 else rng.uniform(-9, 9)
         yield obs, fallback, kind != 3, rng.uniform(-1, 1) if kind == 4 else None

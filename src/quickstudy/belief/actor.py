@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from quickstudy.belief.estimator import Estimator, Posterior, Sums, Transition, Trust, accumulate
 from quickstudy.belief.integral import Integrator
-from quickstudy.belief.networks import DeterministicPolicy, Features, Recent, SoftPolicy
+from quickstudy.belief.networks import DeterministicPolicy, Features, Reach, Recent, SoftPolicy
 from quickstudy.belief.tuning import TUNING
 from quickstudy.core.spaces import Box
 from quickstudy.core.specifications import Specifications
@@ -73,6 +73,7 @@ class BeliefActor(eqx.Module):
     usual_surprise: Float[AnyArray, "3 outcome"]  # the thresholds of `unfamiliar`
     usual_move: Float[AnyArray, " action"]
     start: BeliefState | PerTask[BeliefState]
+    reach: Reach | None = None  # of the critics' policy, if there is also a model
 
     def initial_memory(self) -> BeliefState | None:
         assert isinstance(self.start, BeliefState), "the sampler hands each slot its own task's"
@@ -82,7 +83,7 @@ class BeliefActor(eqx.Module):
     def act(self, memory: Any, percept: Percept, key: PRNGKeyArray) -> tuple[Action, Any, Extras]:
         memory, shown = self.integrated(self._doubted(self.perceived(memory, percept)), percept)
         action = self.distribution(memory, shown, self.belief(memory, percept.obs)).mode()
-        action = self.allowed(memory, action)
+        action = self.allowed(memory, self.stretched(action))
         extras = {} if self.estimator is None else self.posterior(memory)._asdict()
         return action, self.acted(memory, percept.obs, action), extras
 
@@ -127,6 +128,9 @@ class BeliefActor(eqx.Module):
         )
         shown = percept._replace(obs=integrator.shown(features, percept.obs))
         return memory._replace(integrator=integrator), shown
+
+    def stretched(self, action: Action) -> Action:
+        return action if self.reach is None else self.reach.outward(action)
 
     def allowed(self, memory: Any, action: Action) -> Action:
         """Within the limits on actions, and on their rates."""
@@ -306,7 +310,7 @@ class Explorer(eqx.Module):
             action = drawn = jnp.clip(distribution.mode() + offset, -1, 1)
         else:
             drawn = distribution.sample(action_key)  # an untrained discrete policy is uniform
-            action = jnp.where(is_greedy, distribution.mode(), drawn)
+            action = actor.stretched(jnp.where(is_greedy, distribution.mode(), drawn))
         action = jnp.where(self.is_random, held if is_continuous else drawn, action)
         action = actor.allowed(memory, action)
 

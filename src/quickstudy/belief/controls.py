@@ -53,8 +53,7 @@ def as_control(options: Options, empty: State, source: Source) -> State:
     if state.routes[0] == "critic":
         assert state.sac
         own = own._replace(sac=_rewired_sac(state.sac, old, new))
-    else:
-        assert own.modelling and state.modelling
+    if own.modelling and state.modelling:  # which also has the action's scale
         modelling = _rewired_modelling(own.modelling, state.modelling, old, new)
         own = own._replace(modelling=modelling)
     # These need no steps, so even a control that gets one iteration is fitted to its inputs.

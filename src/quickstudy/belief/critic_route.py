@@ -47,10 +47,21 @@ def learned(
         jitter = task_noise * rng.standard_normal((*shape, round.numbers), np.float32)
         return rng.choice(round.rows, shape, p=round.chances), noise, jitter
 
-    steps = round.steps._replace(response=None)
+    steps, window = round.steps._replace(response=None, last=None), None
+    actions = np.asarray(steps.transition.action)
     if round.prices is not None and steps.margin is not None:
         cost = settings.reward_unit * round.prices.cost(steps.margin)
         steps = steps._replace(reward=steps.reward - cost)
+    if settings.envelope and round.steps.last:
+        lasts = [np.asarray(x) for x in round.steps.last], (actions, np.ones(len(actions), bool))
+        window = np.array([settings.envelope.window(x, has[:, None]) for x, has in lasts], "f4")
+    if round.reach is not None:
+        window = None if window is None else round.reach.inward(window)
+        own = np.clip(round.reach.inward(actions), -2, 2)
+        steps = steps._replace(transition=steps.transition._replace(action=own))
+    if window is not None:
+        now, after = (x._replace(window=tuple(y)) for x, y in zip(steps[:2], window, strict=True))
+        steps = steps._replace(now=now, next=after)
     shared = steps, look_ahead(round._replace(steps=steps), settings.defaults.target_steps)
     return learn(update_sac, settings, sac, shared, samples, block, round.updates)
 
@@ -86,13 +97,8 @@ def update_sac(
     batch = batch._replace(now=now, next=after, task=jittered(batch.task, jitter))
 
     stretch = batch._replace(next=later, reward=ahead.reward[rows], discount=ahead.discount[rows])
-    if settings.envelope:
-        before = steps.transition.action[ahead.last[rows]]
-        stretch = stretch._replace(last=(before, jnp.ones(len(rows), bool)))
-    loss = partial(_batch_mean, critic_loss, (None, None, 0, 0, None))
-    error, gradient = jax.value_and_grad(loss)(
-        sac.critics.parameters, sac, stretch, noise[:, 0], settings
-    )
+    loss = partial(_batch_mean, critic_loss, (None, None, 0, 0))
+    error, gradient = jax.value_and_grad(loss)(sac.critics.parameters, sac, stretch, noise[:, 0])
     sac = sac._replace(critics=sac.critics.stepped(gradient, rate))
 
     # The policy's gradient is the less noisy one, and half the batch saves a quarter of the time.

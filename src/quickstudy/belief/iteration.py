@@ -119,7 +119,7 @@ def _learn(
     numbers = state.estimation.average.numbers if state.estimation else features.told_size
     numbers = numbers or (spec.task.numbers if spec.task else 0)
 
-    prices = state.multipliers.prices() if state.multipliers else None
+    prices, reach = state.multipliers.prices() if state.multipliers else None, state.reach
     reports: dict[str, list[Any]] = {name: [] for name in names}
     rounds = max(round(owed / TUNING.updates_per_round), 1)
     for updates in map(len, np.array_split(np.arange(owed), rounds)):
@@ -128,7 +128,9 @@ def _learn(
         if prices and state.multipliers:
             steps = steps._replace(margin=(margin := np.asarray(steps.margin) / prices.unit))
             chances = state.multipliers.focused(chances, margin[:rows])
-        this = Round(steps, rows, chances, features, updates, int(state.trials), numbers, prices)
+        this = Round(
+            steps, rows, chances, features, updates, int(state.trials), numbers, prices, reach
+        )
         seed = int(rng.integers(2**63))  # each thread needs a generator of its own
         own = np.random.default_rng(seed), np.random.default_rng(seed + 1), rng
         rngs = dict(zip(_LEARNERS, own, strict=True))

@@ -8,7 +8,6 @@ in `critic_loss`, as replayed data has no gradient. Weights are in `tuning.Tunin
 
 import math
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -84,7 +83,7 @@ def soft_policy_loss(
     decay = TUNING.saturation_cost_updates / (1 + sac.policy.steps)
     saturation_cost = jnp.clip(decay, TUNING.min_saturation_cost, 1)
     action, log_prob, mode = policy.drawn(step.now.inputs, step.now.mask, noise, saturation_cost)
-    allowed = _allowed(action, step.last, settings)
+    allowed = _allowed(action, step.now)
     value = _critic_outputs(sac.critics.parameters, step.now, step.task, allowed).min()
     next_mode = policy.drawn(step.next.inputs, step.next.mask, noise)[2]
     movement = jnp.mean((next_mode - mode) ** 2) * (step.discount > 0)
@@ -106,21 +105,15 @@ def soft_policy_loss(
 
 
 def critic_loss(
-    critics: tuple[Critic, ...],
-    sac: SAC,
-    step: Steps,
-    noise: Float[Array, " action"],
-    settings: Settings,
+    critics: tuple[Critic, ...], sac: SAC, step: Steps, noise: Float[Array, " action"]
 ) -> Float[Array, ""]:
     """The Bellman error of one step. It has no entropy bonus, as the deployed policy has none.
-
-    The step's `last` is the action before its `next`.
 
     The error is between values, so that their mean is learned, and is divided by the slope to bring
     it to the output's units. An error between outputs (Pohlen et al. 2018) underrates rare losses.
     """
     action = sac.policy.parameters.drawn(step.next.inputs, step.next.mask, noise)[0]
-    action = _allowed(action, step.last, settings)
+    action = _allowed(action, step.next)
     outputs = _critic_outputs(sac.target_critics, step.next, step.task, action)
     # The minimum of two logarithms would lower the value by a factor, which compounds and undoes γ.
     next_value = value_of(outputs.mean())[0] - (outputs.mean() - outputs.min())
@@ -131,10 +124,9 @@ def critic_loss(
     return jnp.mean(clipped * (2 * errors - clipped))
 
 
-def _allowed(action: Array, last: Any, settings: Settings) -> Array:
+def _allowed(action: Array, view: View) -> Array:
     """The critics know nothing of actions that the limits never let through."""
-    envelope = settings.envelope
-    return saturated(action, *envelope.window(last[0], last[1], jnp)) if envelope else action
+    return saturated(action, *view.window) if view.window else action
 
 
 def _critic_outputs(

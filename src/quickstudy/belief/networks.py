@@ -285,6 +285,27 @@ class ActionScale(eqx.Module):
     def unscaled(self, output: Float[Array, " action"]) -> Float[Array, " action"]:
         return jax.lax.stop_gradient(self.centre) + jax.lax.stop_gradient(self.size) * output
 
+    def reach(self) -> "Reach":
+        ends = (self.centre + side * TUNING.critic_reach * self.size for side in (-1, 1))
+        low, high = (np.clip(x, -1, 1, dtype=np.float32) for x in ends)
+        return Reach((low + high) / 2, (high - low) / 2)
+
+
+class Reach(NamedTuple):
+    """The part of the action's range that the critics' policy spans, as its own -1 to 1.
+
+    Its first actions are random. Over a range that is mostly useless, they would swamp the scales.
+    """
+
+    middle: Float[AnyArray, " action"]
+    half: Float[AnyArray, " action"]
+
+    def outward(self, own: Float[AnyArray, " action"]) -> Any:
+        return self.middle + self.half * own
+
+    def inward(self, action: Float[AnyArray, "*rows action"]) -> Any:
+        return (action - self.middle) / self.half
+
 
 class DeterministicPolicy(eqx.Module):
     """The model's policy: a linear law, which is most of a good controller, plus a network.

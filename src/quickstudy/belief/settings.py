@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from quickstudy.belief.constraints import Prices
-from quickstudy.belief.networks import Features
+from quickstudy.belief.networks import Features, Reach
 from quickstudy.belief.trials import Steps
 from quickstudy.belief.tuning import Defaults
 from quickstudy.core.specifications import Envelope
@@ -34,6 +34,7 @@ class Round(NamedTuple):
     trials: int  # played so far
     numbers: int  # in θ, or in the code that stands in for it
     prices: Prices | None  # of the limits
+    reach: Reach | None = None
 
     def episode_ends(self) -> np.ndarray:
         """For each row, the last one of its episode. A short trial is cut off in mid-episode."""

@@ -15,7 +15,7 @@ from quickstudy.belief.contest import Contest
 from quickstudy.belief.estimation import Estimation
 from quickstudy.belief.estimator import Estimator
 from quickstudy.belief.model_route import Modelling
-from quickstudy.belief.networks import SAC, Features
+from quickstudy.belief.networks import SAC, Features, Reach
 from quickstudy.belief.options import (
     Options,
     defaults_for,
@@ -54,6 +54,10 @@ class State(NamedTuple):
         """Those that now learn and play. The first one leads."""
         return self.contest.routes if self.contest else ("model" if self.modelling else "critic",)
 
+    @property
+    def reach(self) -> Reach | None:
+        return self.modelling.policy.average.scale.reach() if self.modelling else None
+
     def actor(self, route: str) -> BeliefActor:
         if route == "model":
             policy = self.modelling and self.modelling.policy.average
@@ -61,8 +65,8 @@ class State(NamedTuple):
             policy = self.sac and self.sac.average_policy
         assert policy
         estimator = self.estimation.average if self.estimation else None
-        calibration = self.calibration[1:]
-        return BeliefActor(self.features, policy, estimator, *calibration, self.start)
+        calibration, reach = self.calibration[1:], self.reach if route == "critic" else None
+        return BeliefActor(self.features, policy, estimator, *calibration, self.start, reach)
 
     def explorer(self, route: str, *, is_random: bool = False, is_noise_free: bool = False) -> Any:
         return Explorer(self.actor(route), np.array(is_random), np.array(is_noise_free))

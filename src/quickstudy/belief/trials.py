@@ -190,6 +190,9 @@ class View(NamedTuple):
     situation: Float[Array, "rows situation"]
     belief: Float[Array, "rows belief"]
     mask: Float[Array, "rows flags"] | None
+    window: tuple[Array, ...] | None = (
+        None  # for the critics: the action's bounds, if it has limits
+    )
 
     @property
     def inputs(self) -> Float[Array, "rows inputs"]:

@@ -140,6 +140,7 @@ class Tuning(NamedTuple):
     full_noise_spread: float = 0.3
     trusted_distance: float = 0.5
     straying_cost: float = 1
+    critic_reach: float = 3
     copy_updates: int = 2000
 
     # A control that begins from `belief` first takes up to so many updates on its replay.

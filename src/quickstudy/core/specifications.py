@@ -157,8 +157,7 @@ class _Columns:
 
     def tracked(self, name: str, wanted: str) -> Tracked:
         column = self._one(name)
-        with contextlib.suppress(ValueError):
-            float(wanted)
+        if isinstance(_as_float(wanted), float):
             return Tracked(name, column, None, _number("track", wanted))
         if (set_point := self._one(wanted)) == column:
             raise InputError(f"--track has {name} follow itself. Name its set-point, or a number.")
@@ -187,10 +186,14 @@ def _pairs(option: str, texts: tuple[str, ...]) -> list[tuple[str, str]]:
     return pairs
 
 
-def _number(option: str, text: Any, **bounds: float) -> float:
+def _number(option: str, text: str, **bounds: float) -> float:
+    return checked_value(option, _as_float(text), float, **bounds)
+
+
+def _as_float(text: str) -> float | str:
     with contextlib.suppress(ValueError):
-        text = float(text)
-    return checked_value(option, text, float, **bounds)
+        return float(text)
+    return text
 
 
 def _envelope(limits: list[Limit], space: Box) -> Envelope | None:

@@ -210,7 +210,7 @@ class _PortedStep:
         return (memory, held, has_acted) if self.holds else (memory, None, None)
 
     def _unpacked(self, packed: Float[Array, " packed"] | None) -> tuple[Any, guard.Held, Any]:
-        if packed is None:
+        if packed is None or not self.holds:
             return self.wiring.actor.initial_memory(), self.empty, np.True_
         # A memory with NaN in it is refused, and what it holds must not reach the actuator.
         memory, held, has_acted = self.packing.unpack(packed)

@@ -12,6 +12,7 @@ from quickstudy.core.spaces import ActionSpace, Box, Choices
 from quickstudy.export.c.loops import function_body
 from quickstudy.export.c.operators import HELPERS, evaluated
 from quickstudy.export.c.storage import Body, Storage, as_written, literal
+from quickstudy.export.guard import BAD_INPUT
 from quickstudy.export.step import Step, build_step
 from quickstudy.export.wiring import Port, Wiring
 from quickstudy.learning.normalizer import Normalizer, find_normalizer
@@ -92,13 +93,13 @@ def build_source(wiring: Wiring, name: str) -> Source:
         return function_body(storage, step.graph.nodes_for(list(arrays)), examples, inputs, outputs)
 
     state = f"{name}_state *state"
-    acting = body(action="action", next_memory="state->memory", ok="ok", mode="mode")
-    before, after = ["long ok[1], mode[1];"], ["(void)observation;", "return (int)mode[0];"]
+    acting = body(action="action", next_memory="state->memory", mode="mode")
+    before, after = ["long mode[1];"], ["(void)observation;", "return (int)mode[0];"]
     reset = [f"for (int i = 0; i < {size}; i++) state->memory[i] = 0.0f;"]
     if draws:
         numbers = {"multiplier": MULTIPLIER, "increment": INCREMENT}
         before += _DRAW.format(size=step.inputs["noise"].size, **numbers).splitlines()
-        after.insert(0, "if (ok[0]) state->seed = seed;")
+        after.insert(0, f"if (mode[0] != {BAD_INPUT}) state->seed = seed;")
         reset.append("state->seed = 0;")
     functions = {
         f"void {name}_reset({state})": reset,
