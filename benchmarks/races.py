@@ -1,6 +1,6 @@
 """Print the seconds to a return, in docs/benchmarks.md. Run nothing else meanwhile.
 
-python benchmarks/races.py --only pendulum --peers-python FILE   # has sbx-rl and rltools[mkl]
+python benchmarks/races.py --only pendulum oven --peers-python FILE   # has sbx-rl and rltools[mkl]
 python benchmarks/races.py --only crane
 """
 
@@ -26,18 +26,18 @@ from common import (
     trained,
 )
 
-RACERS = Path(__file__).with_name("pendulum_racers.py")
 LIBRARIES = ("quickstudy", "sbx", "rltools", "stable_baselines3")
 
 
-def racer(python: str, library: str, cache: str, *numbers: object) -> tuple[str, float]:
+def racer(plant: str, python: str, library: str, cache: str, *numbers: object) -> tuple[str, float]:
     """What it printed last, and the seconds of the whole process."""
     settings = {
         "JAX_COMPILATION_CACHE_DIR": cache,
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
     settings |= {"OMP_NUM_THREADS": "1"}  # the faster for PyTorch and for MKL, at these sizes
-    command = [sys.executable if library == "quickstudy" else python, RACERS, library]
+    command = [sys.executable if library == "quickstudy" else python]
+    command += [Path(__file__).with_name(f"{plant}_racers.py"), library]
     start = time.perf_counter()
     result = subprocess.run(
         [*command, *map(str, numbers)], capture_output=True, text=True, env=os.environ | settings
@@ -53,17 +53,43 @@ def pendulum(arguments: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as cache:
         for seed in range(SEEDS[0], SEEDS[0] + 5):
             for library, own in found.items():
-                if not (steps := racer(arguments.peers_python, library, cache, seed)[0]):
+                if not (
+                    steps := racer("pendulum", arguments.peers_python, library, cache, seed)[0]
+                ):
                     sys.exit(f"{library} never got there with seed {seed}.")
                 own.append(
-                    (int(steps), racer(arguments.peers_python, library, cache, seed, steps)[1])
+                    (
+                        int(steps),
+                        racer("pendulum", arguments.peers_python, library, cache, seed, steps)[1],
+                    )
                 )
+    _print_times("Pendulum-v1 to -200", found)
+
+
+def oven(arguments: argparse.Namespace) -> None:
+    """As `pendulum`. Ours is also timed with an empty cache, against the peers' compiled starts."""
+    found = {name: [] for name in ("quickstudy", "quickstudy, cold", "rltools", "sbx")}
+    run = partial(racer, "oven", arguments.peers_python)
+    with tempfile.TemporaryDirectory() as cache:
+        for seed in SEEDS:
+            for library in ("quickstudy", *arguments.oven_peers):
+                steps = run(library, cache, seed)[0]
+                # A peer that never gets there is timed over all of its steps, which flatters it.
+                seconds = run(library, cache, seed, steps or 100_000)[1]
+                found[library].append((int(steps or 100_000), seconds))
+            steps = found["quickstudy"][-1][0]
+            cold = run("quickstudy", f"{cache}/cold-{seed}", seed, steps)[1]
+            found["quickstudy, cold"].append((steps, cold))
+    _print_times("The oven to -330", {name: own for name, own in found.items() if own})
+
+
+def _print_times(race: str, found: dict) -> None:
     ours = median(seconds for _, seconds in found["quickstudy"])
     for library, own in found.items():
         steps, seconds = zip(*own, strict=True)
         times = f"{median(seconds):.1f} s ({min(seconds):.1f} to {max(seconds):.1f})"
-        what = f"Pendulum-v1 to -200, {library}"
-        print_row(what, f"{median(steps):,}", times, f"{median(seconds) / ours:.1f}×")
+        cells = f"{median(steps):,}", times, f"{median(seconds) / ours:.1f}×"
+        print_row(f"{race}, {library}", *cells)
 
 
 def crane(arguments: argparse.Namespace) -> None:
@@ -96,9 +122,10 @@ def crane(arguments: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    races = {each.__name__: each for each in (pendulum, crane)}
+    races = {each.__name__: each for each in (pendulum, oven, crane)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--peers-python", default="python")
+    parser.add_argument("--oven-peers", nargs="+", default=["rltools", "sbx"])
     parser.add_argument("--only", nargs="+", choices=races, default=list(races))
     parsed = parser.parse_args()
     print_header("What", "Steps", "Time", "Over ours")

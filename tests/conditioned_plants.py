@@ -80,12 +80,13 @@ class Heater(gym.Env):
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         (self.level, self.wanted), self.flow = self.np_random.uniform(-1, 1, 2), 0.0
-        return self._seen(), {}
+        return self._seen(), {"error": self.wanted - self.level}
 
     def step(self, action):
         self.flow += (self.gain * (float(action[0]) + self.load) - self.flow) / self.lag
         self.level += self.flow - self.loss * self.level
-        return self._seen(), -abs(self.level - self.wanted), False, False, {"flow": self.flow}
+        error = self.wanted - self.level
+        return self._seen(), -abs(error), False, False, {"flow": self.flow, "error": error}
 
     def _seen(self):
         return np.float32([self.level + self.noise * self.np_random.normal(), self.wanted])

@@ -235,8 +235,8 @@ class TimedPI(PI):
         return np.clip(super().act(observation) + np.random.default_rng().normal(0, 1e-3), 0, 1)
 
 
-class NeedsInfo:
-    def act(self, observation, info):
+class NeedsTime:
+    def act(self, observation, time):
         return [0.0]
 
 

@@ -146,13 +146,24 @@ def test_a_baseline_is_held_to_the_same_rate_and_is_told_what_was_applied():
     spec, (baseline,) = heaters().spec, baselines_of(Sluggish, {})
     baseline = baseline.held_like(qs.Belief(max_rate="action[0]=0.25"), spec)
     player = BaselineActor(baseline, {"kp": 1}, spec, True).player()
-    actions = [player.act(np.float32([0, x]), False)[0] for x in (0, 0.6, 0.6, 0.6)]
+    actions = [player.act(np.float32([0, x]), False, {})[0] for x in (0, 0.6, 0.6, 0.6)]
     np.testing.assert_allclose(actions, [0, 0.25, 0.5, 0.6], atol=1e-5)
     np.testing.assert_allclose(player.own.followed, [0.25, 0.5], atol=1e-5)
 
 
+def test_a_baseline_that_takes_info_acts_as_one_that_reads_the_same_in_the_observation():
+    def informed(observation, info):
+        return [np.clip(0.2 * info["error"], -1, 1)]
+
+    exact, options = heaters(env_args={"noise": 0.0}), qs.Belief(iteration_steps=80, batch_size=4)
+    agent = qs.train(options, exact, iterations=2, workers=0, baseline=informed)
+    found = qs.evaluate(agent, exact, num_tasks=3, workers=0, baseline=[informed, Sluggish])
+    first, second = (each.curve[0].returns.mean for each in found.baselines)
+    assert first == pytest.approx(second, rel=1e-4)
+
+
 def test_check_suggests_tracking_a_set_point(cli):
-    assert "--track level=wanted" in cli(f"check {FILE}:Heater").out
+    assert "--track level=wanted" in cli(f"check {FILE}:Heater --json").out
     assert "--track" not in cli(f"check {FILE}:Tagged --vary paint=uniform(0,1)").out
 
 

@@ -168,7 +168,7 @@ def test_a_share_of_the_gap_is_quoted_only_where_it_is_known(lead, gap, share):
         (plants.DatedPI, {}, "DatedPI .* wall clock"),
         (plants.ScannedPI, {}, "ScannedPI depends on the wall clock"),
         (plants.SharedPI, {}, "SharedPI .* keeps state in its module or class"),
-        (plants.NeedsInfo, {}, "gets the observation alone"),
+        (plants.NeedsTime, {}, "gets only the observation and info"),
     ],
 )
 def test_a_baseline_that_would_lose_unfairly_is_refused(baseline, arguments, message):

@@ -25,10 +25,10 @@ from quickstudy.belief.trials import Steps, with_trials
 from quickstudy.belief.tuning import TUNING
 from quickstudy.core.spaces import Box
 from quickstudy.core.specifications import Envelope
-from quickstudy.core.types import Rollout, Spec
+from quickstudy.core.types import InfoShapes, Rollout, Spec
 from quickstudy.learning.arrays import host_rng
 from quickstudy.learning.updates import Report, TrainState, learn, working_copy
-from quickstudy.sampling.batched_actor import Player, PythonActor
+from quickstudy.sampling.batched_actor import Info, Player, PythonActor
 
 _BLOCK = 100  # updates in one compiled call
 
@@ -82,6 +82,10 @@ class Noisy(PythonActor):
     scale: Float[np.ndarray, " action"]
     envelope: Envelope | None
 
+    @property
+    def info_shapes(self) -> InfoShapes:
+        return self.teacher.info_shapes
+
     def player(self, seed: int = 0) -> Player:
         return _NoisyPlayer(self, np.random.default_rng(seed))
 
@@ -92,11 +96,11 @@ class _NoisyPlayer:
         self._last = np.zeros_like(how.scale), False
         self._size = how.scale * np.exp(rng.uniform(*np.log(TUNING.action_noise_range)))
 
-    def act(self, obs: np.ndarray, first: bool) -> np.ndarray:
+    def act(self, obs: np.ndarray, first: bool, info: Info) -> np.ndarray:
         if first or self._rng.random() < TUNING.random_action_redraw:
             self._noise = self._size * self._rng.uniform(-1, 1, len(self._size))
         window = self._envelope.window(*self._last) if self._envelope else (-1, 1)
-        self._last = np.clip(self._teacher.act(obs, first) + self._noise, *window), True
+        self._last = np.clip(self._teacher.act(obs, first, info) + self._noise, *window), True
         return self._last[0]
 
     def observe(self, reward: float, done: bool) -> None:
@@ -119,7 +123,8 @@ def relabelled(teacher: PythonActor, trials: Rollout) -> Rollout:
     for trial, length in enumerate(trials.valid.sum(axis=1)):
         player = teacher.player()
         for row in ((trial, step) for step in range(length)):
-            actions[row] = player.act(trials.obs[row], bool(trials.first[row]))
+            info = {name: x[trial, max(row[1] - 1, 0)] for name, x in trials.extras.items()}
+            actions[row] = player.act(trials.obs[row], bool(trials.first[row]), info)
             player.observe(float(trials.reward[row]), bool(ended[row]))
     return trials._replace(action=actions)
 

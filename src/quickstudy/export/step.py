@@ -44,7 +44,8 @@ class PackedMemory:
                     f"This actor cannot be exported: its memory holds {leaf.dtype}. Keep only "
                     "float32, int32 and bool there."
                 )
-        self.size = 1 + sum(map(_width, self._initial))
+        self._packed = np.asarray(self.pack(initial))
+        self.size = len(self._packed)
 
     def pack(self, memory: Any) -> Float[Array, " packed"]:
         parts = [jnp.ones(1, np.float32)]
@@ -55,12 +56,12 @@ class PackedMemory:
         return jnp.concatenate(parts, dtype=np.float32)
 
     def unpack(self, packed: Float[Array, " packed"]) -> Any:
-        is_new, leaves, start = packed[0] == 0, [], 1
+        packed, leaves, start = jnp.where(packed[0] == 0, self._packed, packed), [], 1
         for like in self._initial:
             flat = packed[start : start + _width(like)].astype(like.dtype)
             if like.dtype == np.int32:
                 flat = flat[: like.size] * _HALF + flat[like.size :]
-            leaves.append(jnp.where(is_new, like, flat.reshape(like.shape)))
+            leaves.append(flat.reshape(like.shape))
             start += _width(like)
         return jax.tree.unflatten(self._structure, leaves)
 

@@ -16,7 +16,7 @@ _GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 def tree_where(condition: Bool[Array, ""], chosen: Any, other: Any) -> Any:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
+    return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), chosen, other)
 
 
 def as_rows(tree: Any) -> Any:

@@ -65,7 +65,7 @@ class Script:
                     self._choices[column + part] = count, flags
             column += seat.action_width
 
-    def act(self, obs: np.ndarray, first: bool = False) -> np.ndarray:
+    def act(self, obs: np.ndarray, first: bool = False, info: Any = None) -> np.ndarray:
         """From a flat observation to an action as a policy gives it."""
         trial, (shape, dtype) = self._trial, self._space.policy_action
         if self._steps % trial.hold == 0:

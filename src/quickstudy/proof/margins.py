@@ -15,11 +15,11 @@ from quickstudy.core.errors import Hang, RunError
 from quickstudy.core.spaces import Box
 from quickstudy.core.specifications import Specifications
 from quickstudy.core.tasks import Task
-from quickstudy.core.types import AnyArray, Percept, Rollout
+from quickstudy.core.types import AnyArray, InfoShapes, Percept, Rollout
 from quickstudy.proof.limits import fails
 from quickstudy.proof.scores import GainMargin, Margins
 from quickstudy.proof.tracking import span_ends, wanted_and_measured
-from quickstudy.sampling.batched_actor import Player, PythonActor
+from quickstudy.sampling.batched_actor import Info, Player, PythonActor
 from quickstudy.sampling.request import task_streams
 from quickstudy.sampling.sampler import Sampler
 
@@ -100,6 +100,10 @@ class _DetunedBaseline(PythonActor):
     gain: np.ndarray
     delay: np.ndarray
 
+    @property
+    def info_shapes(self) -> InfoShapes:
+        return self.actor.info_shapes
+
     def player(self, seed: int = 0) -> Player:
         return _DetunedPlayer(self)
 
@@ -108,8 +112,8 @@ class _DetunedPlayer:
     def __init__(self, how: _DetunedBaseline) -> None:
         self._how, self._player = how, how.actor.player()
 
-    def act(self, obs: np.ndarray, first: bool) -> np.ndarray:
-        how, action = self._how, self._player.act(obs, first)
+    def act(self, obs: np.ndarray, first: bool, info: Info) -> np.ndarray:
+        how, action = self._how, self._player.act(obs, first, info)
         if first:
             self._sent = deque([action] * int(how.delay))
         self._sent.append(action)

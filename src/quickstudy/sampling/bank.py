@@ -113,6 +113,9 @@ class Bank:
             for env_id, job in enumerate(jobs):
                 if job is not None:
                     self._reset_env(env_id, job.seed)
+                    if self._info_shapes:  # for a baseline's first action
+                        info = getattr(self._instances[env_id], "reset_info", None)
+                        self._record_info(env_id, info or {})
         except (Exception, SystemExit) as error:
             raise self._blamed(error) from error
 

@@ -1,7 +1,7 @@
 """Run an actor that was written for one slot over a block of them, compiled or in Python."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -13,15 +13,16 @@ import numpy as np
 from quickstudy.core import activity
 from quickstudy.core.errors import InputError
 from quickstudy.core.protocols import Actor
-from quickstudy.core.types import PerTask, Step
+from quickstudy.core.types import InfoShapes, PerTask, Step
 
+Info = Mapping[str, Any]
 Stop = dict[str, list[Any]]  # where a collection by rows stopped: its "slots" and its "memory"
 
 
 class Player(Protocol):
     """Plays one slot."""
 
-    def act(self, obs: np.ndarray, first: bool) -> np.ndarray:
+    def act(self, obs: np.ndarray, first: bool, info: Info) -> np.ndarray:
         """From a flat observation to an action as a policy gives it."""
 
     def observe(self, reward: float, done: bool) -> None: ...
@@ -29,6 +30,11 @@ class Player(Protocol):
 
 class PythonActor:
     """An actor that cannot be compiled, such as a user's PID. Not for Ray, nor for rows."""
+
+    @property
+    def info_shapes(self) -> InfoShapes:
+        """The fields of `info` that its players are given."""
+        return ()
 
     def player(self, seed: int = 0) -> Player:
         """`seed` is the slot's own, for an actor that explores."""
@@ -57,7 +63,8 @@ class Players:
         for slot in self._acted:
             if slot not in self._players:
                 self._players[slot] = self._actor.player(self._seeds[slot])
-            actions[slot] = self._players[slot].act(step.obs[slot], bool(step.first[slot]))
+            info = {name: step.info[name][slot] for name, _ in self._actor.info_shapes}
+            actions[slot] = self._players[slot].act(step.obs[slot], bool(step.first[slot]), info)
         return actions.reshape(*self._shape, -1)
 
     def observe(self, step: Step) -> None:

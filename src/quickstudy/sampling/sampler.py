@@ -81,6 +81,7 @@ class Sampler:
         if info and not family.has_info:
             raise InputError(f"{family.name} has no info to record. Put it in the observation.")
         self._info_shapes = tuple((name, tuple(shape)) for name, shape in (info or {}).items())
+        self._declared = set(info or ())  # a Python actor may have more recorded, as its extras
         self._backend: Backend | None = None
         self._continuing: list[int] | None = None  # the slots per task, and the tasks' ids
         self._closed = False
@@ -170,6 +171,11 @@ class Sampler:
         activity.advance()
         self._continuing = None
         slots, at_once = math.prod(request.shape), request.quota is None
+        wanted = request.actor.info_shapes if isinstance(request.actor, PythonActor) else ()
+        if more := [each for each in wanted if each not in self._info_shapes]:
+            if self._backend is not None:  # its records have no room for them
+                self._finalizer()
+            self._backend, self._info_shapes = None, (*self._info_shapes, *more)
         backend = self._backend or self._open(slots, at_once)
         if at_once and slots > (self._layout.max_envs or slots):
             raise InputError(
@@ -188,7 +194,9 @@ class Sampler:
         self.usage.environment_seconds += time.perf_counter() - start - policy_seconds
         self.usage.env_steps += int(np.count_nonzero(rollout.valid))
         self.usage.episodes += int(np.count_nonzero(rollout.terminated | rollout.truncated))
-        return rollout
+        info = {name: x for name, x in rollout.info.items() if name in self._declared}
+        shown = {name: rollout.info[name] for name, _ in wanted}
+        return rollout._replace(info=info, extras=shown or rollout.extras)
 
     def _open(self, slots: int, at_once: bool) -> Backend:
         family, info_shapes = self.family, self._info_shapes

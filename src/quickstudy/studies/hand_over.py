@@ -8,11 +8,12 @@ import numpy as np
 from quickstudy.core.errors import Hang, InputError, RunError
 from quickstudy.core.spaces import Box
 from quickstudy.core.tasks import Task
+from quickstudy.core.types import InfoShapes
 from quickstudy.plants.transforms.wrapped import Endless
 from quickstudy.proof.findings import Trace
 from quickstudy.runs.agent import Agent
 from quickstudy.runs.baselines.baseline import BaselineActor
-from quickstudy.sampling.batched_actor import Player, PythonActor
+from quickstudy.sampling.batched_actor import Info, Player, PythonActor
 from quickstudy.sampling.sampler import sampler_for
 from quickstudy.studies.sweeps import Bench, trace_of
 
@@ -44,6 +45,10 @@ class _Supervising(PythonActor):
     steps: int
     modes: list[str] = field(default_factory=list)  # of its one slot
 
+    @property
+    def info_shapes(self) -> InfoShapes:
+        return self.baseline.info_shapes
+
     def player(self, seed: int = 0) -> Player:
         return _SupervisingPlayer(self)
 
@@ -59,9 +64,12 @@ class _SupervisingPlayer:
         )
         how.modes.clear()
 
-    def act(self, obs: np.ndarray, first: bool) -> np.ndarray:
+    def act(self, obs: np.ndarray, first: bool, info: Info) -> np.ndarray:
         how, space = self._how, self._how.agent.spec.action
-        share, fallback = len(how.modes) / how.steps, space.legal(self._baseline.act(obs, first))
+        share, fallback = (
+            len(how.modes) / how.steps,
+            space.legal(self._baseline.act(obs, first, info)),
+        )
         seen = np.where(_FAILS <= share < _RECOVERS, np.nan, obs).astype(np.float32)
         legal, mode = self._controller._supervise_on_flat(seen, None, fallback, share >= _ENABLED)
         flat: Any = np.ravel(legal)

@@ -57,6 +57,7 @@ _HORIZONS = 10  # of the long run
 _FEWEST_FIGURE_TASKS, _MOST_FIGURE_TASKS = 5, 20  # tasks in each measurement besides the comparison
 _PROOF_SHARE = 0.3  # of the minutes
 _FIXED_SECONDS = 18.0  # for compiling, exporting and the page
+_CHEAP_SECONDS = 6.0
 _STEP_SECONDS = 3e-5  # outside the simulator
 # Episodes on each task, not counting baselines: for the scores, and for all the figures together.
 _SCORED_EPISODES, _FIGURE_EPISODES, _MARGIN_EPISODES = 6, 46, 10
@@ -95,7 +96,9 @@ class ProofCost(NamedTuple):
 
     def tasks_within(self, seconds: float) -> int:
         fitting = (n for n in TASKS if self.seconds(n) <= max(seconds, 1.25 * self.fixed))
-        return max(next(fitting, TASKS[-1]), self.fewest)
+        # With the fewest tasks one breach spoils the proof, so take twice as many if that is cheap.
+        cheap = int(_CHEAP_SECONDS / max(self._scored_episodes * self.episode, 1e-9))
+        return max(next(fitting, TASKS[-1]), self.fewest, min(2 * self.fewest, cheap))
 
     def tasks_for_figures(self, scored: int, seconds: float, left: float) -> int:
         """As many as fit in the seconds `left`, given that `scored` tasks took `seconds`."""

@@ -13,7 +13,7 @@ from quickstudy.core.errors import InputError, RunError, raised_by_user_code, su
 from quickstudy.core.masks import flag_span
 from quickstudy.core.spaces import Box, Masked, SpaceMismatch, unflattened, without_mask
 from quickstudy.core.specifications import Envelope, Specifications, Specified
-from quickstudy.core.types import Spec
+from quickstudy.core.types import InfoShapes, Spec
 from quickstudy.core.user_code import (
     import_user_module,
     load_attribute,
@@ -22,11 +22,12 @@ from quickstudy.core.user_code import (
 )
 from quickstudy.core.watchdog import Watched
 from quickstudy.plants.distributions import Distribution, parse_distribution, parse_literal
-from quickstudy.sampling.batched_actor import PythonActor
+from quickstudy.sampling.batched_actor import Info, PythonActor
 
 Given = str | Callable[..., Any]
 
 _STARTING = "while starting"
+_SUPPLIED = ("action_mask", "info")  # to an `act` that takes them
 _ROUNDING = 1e-6  # as a share of an action's range
 _A_CALL = re.compile(r"\s*\w+\s*\(.*\)\s*", re.DOTALL)
 
@@ -50,6 +51,10 @@ class Baseline:
         if self.reference is None:
             return Baseline, (self.name, self.code, self.arguments, None, self.envelope)
         return _imported, (self.reference, self.arguments, self.envelope)
+
+    @property
+    def takes_info(self) -> bool:
+        return "info" in inspect.signature(getattr(self.code, "act", self.code)).parameters
 
     @property
     def tuned(self) -> dict[str, Distribution]:
@@ -86,7 +91,7 @@ def baselines_of(
                 raise InputError(
                     f"The baseline {name} needs {key}. Give --baseline-arg {key}=VALUE, or a range "
                     f'to tune it in, as in "{key}=loguniform(0.1,10)". Of the plant, it gets the '
-                    "observation alone."
+                    "observation, and info if it takes that."
                 )
     return [replace(each, arguments=own[name]) for name, each in named.items()]
 
@@ -105,8 +110,8 @@ def _loaded(given: Given) -> Baseline:
     others = list(inspect.signature(act).parameters.values())[2:] if inspect.isfunction(act) else []
     if needed := [each.name for each in others if _is_needed(each)]:
         raise InputError(
-            f"{found.name}.act needs {needed[0]}, but a baseline gets the observation alone, as "
-            "the learned controller does. Put what it needs in the observation."
+            f"{found.name}.act needs {needed[0]}, but a baseline gets only the observation and "
+            "info. Put what it needs in one of those."
         )
     return found
 
@@ -129,7 +134,7 @@ def _parameters(code: Any) -> dict[str, inspect.Parameter]:
 
 def _is_needed(parameter: inspect.Parameter) -> bool:
     is_named = parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
-    return is_named and parameter.default is parameter.empty and parameter.name != "action_mask"
+    return is_named and parameter.default is parameter.empty and parameter.name not in _SUPPLIED
 
 
 def _takes(code: Any, name: str) -> bool:
@@ -154,6 +159,11 @@ class BaselineActor(PythonActor):
     arguments: Mapping[str, Any]  # with a value for each that is tuned
     spec: Spec
     hides_reward: bool
+    fields: InfoShapes = ()
+
+    @property
+    def info_shapes(self) -> InfoShapes:
+        return self.fields
 
     def player(self, seed: int = 0) -> "BaselinePlayer":
         return BaselinePlayer(self)
@@ -169,6 +179,7 @@ class BaselinePlayer:
     def __init__(self, actor: BaselineActor) -> None:
         self._actor, code, spec = actor, actor.baseline.code, actor.spec
         self._watched = Watched(str(actor))
+        self._takes_info = actor.baseline.takes_info
         self._last: np.ndarray | None = None
         self._span = flag_span(spec.observation, spec.action)
         if isinstance(code, type):
@@ -179,11 +190,13 @@ class BaselinePlayer:
         is_apart = isinstance(spec.observation, Masked)
         self._takes_mask = is_apart and "action_mask" in inspect.signature(self._act).parameters
 
-    def act(self, obs: np.ndarray, first: bool) -> np.ndarray:
+    def act(self, obs: np.ndarray, first: bool, info: Info) -> np.ndarray:
         if first and hasattr(self.own, "reset"):
             self._called("in reset", self.own.reset)
         space, act = self._actor.spec.observation, self._act
         seen = unflattened(space, obs)
+        if self._takes_info:
+            act = partial(act, info={name: np.array(x)[()] for name, x in info.items()})
         if isinstance(space, Masked):
             act = partial(act, action_mask=seen["action_mask"] > 0) if self._takes_mask else act
             seen = seen["observation"]

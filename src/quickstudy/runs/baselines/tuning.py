@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,9 @@ from quickstudy.core.episodes import slot_returns
 from quickstudy.core.errors import Hang, RunError
 from quickstudy.core.family import Family
 from quickstudy.core.tasks import LATER, Task
+from quickstudy.core.types import TRUE_OBSERVATION, InfoShapes
 from quickstudy.plants.distributions import Distribution
+from quickstudy.plants.info_fields import example_info
 from quickstudy.runs.baselines.baseline import Baseline, BaselineActor
 from quickstudy.sampling.layout import Layout
 from quickstudy.sampling.request import run_key, task_streams
@@ -38,7 +41,16 @@ class Tuned(NamedTuple):
     is_settled: bool = True  # the search had all of `generations_for`
 
     def actor(self, family: Family) -> BaselineActor:
-        return BaselineActor(self.baseline, self.arguments, family.spec, family.recipe.hide_reward)
+        fields = _info_fields(family) if self.baseline.takes_info else ()
+        return BaselineActor(
+            self.baseline, self.arguments, family.spec, family.recipe.hide_reward, fields
+        )
+
+
+@lru_cache(maxsize=4)
+def _info_fields(family: Family) -> InfoShapes:
+    found = example_info(family).items()
+    return tuple((name, x.shape) for name, x in found if name != TRUE_OBSERVATION)
 
 
 def generations_for(baseline: Baseline) -> int:

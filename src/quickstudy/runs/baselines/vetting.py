@@ -112,15 +112,17 @@ def _actions(
                     with seeded_globals(step):
                         for owner in (module, actor.baseline.code, getattr(player, "own", None)):
                             seed_own_generators(owner, step)
-                        action = _action_or_nan(player, shown, first=not step)
+                        action = _action_or_nan(actor, player, shown, first=not step)
             actions.append(action)
     return np.concatenate(actions)
 
 
-def _action_or_nan(player: Player, obs: np.ndarray, first: bool) -> np.ndarray:
+def _action_or_nan(
+    actor: BaselineActor, player: Player, obs: np.ndarray, first: bool
+) -> np.ndarray:
     """A baseline may never meet these observations in closed loop, so a failure is no error."""
     try:
-        return player.act(obs, first)
+        return player.act(obs, first, {name: np.zeros(x) for name, x in actor.info_shapes})
     except RunError:
         return np.array([np.nan])
 
