@@ -8,7 +8,7 @@ from common import REPOSITORY
 
 from quickstudy.report import study as figures
 from quickstudy.report.markup import tag
-from quickstudy.report.plot import GREY, Plot, canvas, label
+from quickstudy.report.plot import GREY, RED, Plot, canvas, label
 from quickstudy.report.subjects import Study, read_study
 from quickstudy.runs.storage.folder import RunFolder
 
@@ -20,12 +20,13 @@ def picture(study: Study) -> Element:
     colours, findings = figures.colours_of(study.result), study.findings
     power = next(sweep for sweep in findings.sweeps if sweep.name == "power")
     trace, plot = findings.traces[0], Plot("step", "kelvin")
-    plot.line(trace.steps["belief"], trace.columns["set-point"]["belief"], GREY, 1)
+    plot.line(trace.steps["belief"], trace.set_points["temperature"], GREY, 1)
+    plot.level(*trace.limits["temperature"] * 3, RED)
     for name, values in reversed(trace.columns["temperature"].items()):
         plot.line(trace.steps[name], values, colours[name], 1.6)
     sweep = figures.sweep_figure(power, colours).find(".//svg")
     charts = {
-        "A typical oven, and its set-point in grey": plot.svg(),
+        "A typical oven, its set-point in grey, and the limit": plot.svg(),
         "Heater's power in W, with the trained range in grey": sweep,
     }
     parts = [tag("title", f"belief beside a tuned PI controller on {study.result.env}")]

@@ -47,7 +47,7 @@ int main(int count, char **words) {
         double total = 0;
         do {
             if (crane_step(&state, observation, reward, step == 0, action))
-                puts("A sensor has failed, so the last action is repeated.");
+                puts("A sensor has failed. The drives hold, and then stop.");
             reward = -move(observation, action, payload);
             total -= reward;
         } while (++step % tenth);

@@ -182,3 +182,40 @@ class Stage(gym.Env):
         self.place += self.speed * turn * complex(*action.tolist())
         seen = np.array([self.place.real, self.place.imag], np.float32)
         return seen, -abs(self.place), False, False, {}
+
+
+class LoopsPI:
+    """A PI for each loop of a `Process`."""
+
+    def __init__(self, kp, ki):
+        self.kp, self.ki = kp, ki
+
+    def reset(self):
+        self.integral = 0.5
+
+    def act(self, observation):
+        error = np.subtract(*np.split(observation, 2)[::-1])
+        wanted = self.kp * error + self.integral
+        action = np.clip(wanted, 0, 1)
+        self.integral = self.integral + self.ki * error * (action == wanted)
+        return action
+
+    def follow(self, observation, action):
+        self.integral = action - self.kp * np.subtract(*np.split(observation, 2)[::-1])
+
+
+class Autopilot:
+    """For the drone: PID on the height, and PD on the place around PID on the tilt."""
+
+    def __init__(self, kz, dz, iz, kx, dx, kt, dt, it):
+        self.height, self.place, self.tilt = (kz, dz, iz), (kx, dx), (kt, dt, it)
+
+    def reset(self):
+        self.thrust, self.trim = 0.5, 0.0
+
+    def act(self, observation):
+        (x, z, tilt, vx, vz, spin), (kz, dz, iz), (kt, dt, it) = observation, self.height, self.tilt
+        error = np.clip(np.dot(self.place, (x, vx)), -0.5, 0.5) - tilt
+        self.thrust, self.trim = self.thrust - iz * z, self.trim + it * error
+        lift, turn = self.thrust - kz * z - dz * vz, self.trim + kt * error - dt * spin
+        return np.clip([lift - turn, lift + turn], 0, 1)

@@ -21,6 +21,9 @@ from quickstudy.learning.arrays import tree_where
 from quickstudy.learning.distributions import Categorical, Gaussian
 from quickstudy.learning.features import action_features
 
+# A wild reading counts as a stuck one does, for one step, and beyond any threshold.
+_WILD = np.array([[0], [0], [100]], np.float32)
+
 
 class Anchor(NamedTuple):
     """The evidence that last passed the dead zone, and the estimate that it gave."""
@@ -106,6 +109,7 @@ class BeliefActor(eqx.Module):
             error = estimator.prediction_errors(estimator.posterior(memory.sums), step)
             repeats = features.layout.vector(percept.obs) == memory.obs
             surprise = _surprised(memory.surprise, error, jnp.append(repeats, np.zeros(2, bool)))
+            surprise += _WILD * is_outlier
             surprise = jnp.where(estimator.observed(step)[None], surprise, memory.surprise)
             after = after._replace(surprise=surprise)
         return tree_where(memory.is_pending, after, memory)._replace(is_pending=jnp.asarray(False))

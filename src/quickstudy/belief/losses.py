@@ -3,7 +3,7 @@
 The policy has a loss on each route, so a new aim for the controller goes into both. On the model
 route it is an entry in the `terms` of `imagined_loss`. On the critic route, a cost of the action is
 an entry in the `terms` of `soft_policy_loss`, but a cost of what the plant did goes into the reward
-in `critic_loss`, as replayed data has no gradient. Weights are in `tuning.Tuning`.
+in `critic_route.learned`, as replayed data has no gradient. Weights are in `tuning.Tuning`.
 """
 
 import math
@@ -89,14 +89,10 @@ def soft_policy_loss(
     movement = jnp.mean((next_mode - mode) ** 2) * (step.discount > 0)
     # The temperature follows how much the choice of action matters, so it is the costs' unit.
     temperature = jnp.exp(sac.log_temperature.parameters)
+    least = settings.defaults.min_smoothing_scale
     terms = {
         "entropy": temperature * log_prob,
-        "movement": movement
-        * (
-            settings.smoothness
-            * settings.defaults.smoothing
-            * jnp.maximum(temperature, settings.defaults.min_smoothing_scale)
-        ),
+        "movement": movement * (settings.smoothness * jnp.maximum(temperature, least)),
         "value": -value,
     }
     excess_entropy = -log_prob - policy.target_entropy(step.now.mask)

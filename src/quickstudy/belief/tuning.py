@@ -4,17 +4,23 @@ from typing import NamedTuple
 
 
 class Defaults(NamedTuple):
+    """Beside a model, which gives the precision, the critics are free to look far and to move."""
+
     updates_per_step: float
     estimator_width: int
     channels: int  # of evidence
     windows: int  # of consecutive steps, in an update of the estimator
-    max_gamma: float
+    jump_period: int  # one in so many trials teaches the estimator a jump; 0 is none
+    max_gamma: float  # distant rewards are mostly noise, but a gait needs them
     target_steps: int  # of real rewards in the critics' target
-    smoothing: float  # the critics' policy pays so many temperatures for each unit of --smoothness
-    min_smoothing_scale: float
+    # SAC's temperature has a floor, since saturated actions can meet the entropy target alone.
     min_temperature: float
+    # The cost of moving the action scales with the temperature, down to this. Without a floor an
+    # actuator can chatter, and with one no gait is learned.
+    min_smoothing_scale: float
+    # The quantile of the rewards' distances from zero that sets their unit. It ignores the rare
+    # runaway. A low one follows the error at rest down, and the model's policy then gets too sharp.
     reward_size_quantile: float
-    jump_period: int  # every so many trials, the estimator learns from a jump of the conditions
 
 
 class Tuning(NamedTuple):
@@ -66,7 +72,8 @@ class Tuning(NamedTuple):
     integral_gains: tuple[float, float] = (6, 0.05)
     error_filter_rate: float = 0.2
     steady_share: float = 0.25
-    # The bound on its shift of the set-point, in standard deviations of the tracked column.
+    # Bounds on the error that it takes in, so that no transient winds it up, and on its shift of
+    # the set-point. Both are in standard deviations of the tracked column.
     largest_error: float = 0.03
     largest_shift: float = 0.5
     # An applied action that is further from the policy's shows that something else is in control.
@@ -78,8 +85,8 @@ class Tuning(NamedTuple):
 
     # THE DEFAULTS. They differ between a run that has a model and one that has the critics alone.
 
-    with_model: Defaults = Defaults(0.2, 40, 16, 16, 0.99, 3, 1, 0, 0.0003, 0.85, 4)
-    without_model: Defaults = Defaults(1.0, 64, 32, 24, 0.97, 1, 1, 0.02, 0.002, 0.6, 0)
+    with_model: Defaults = Defaults(0.2, 40, 16, 16, 4, 0.99, 3, 0.0003, 0, 0.85)
+    without_model: Defaults = Defaults(1.0, 64, 32, 24, 0, 0.97, 1, 0.002, 0.02, 0.6)
     # With a model, the updates for each step rise until a budget of steps gives about so many. They
     # also rise until they take as long as the simulator, if one takes so many seconds. Each rule
     # has a ceiling, as the same few steps soon teach nothing more.
@@ -136,13 +143,15 @@ class Tuning(NamedTuple):
 
     # STARTING FROM A BASELINE
 
-    # Action noise shrinks with the spread of the baseline's actions, if that is below this.
+    # If the spread of the baseline's actions is below this, the action's scale shrinks with it.
     full_noise_spread: float = 0.3
+    # The model then knows little of other actions. So an imagined one has a cost once it is so many
+    # scales from the recorded one, and the critics' policy spans only so many scales either way.
     trusted_distance: float = 0.5
     straying_cost: float = 1
     critic_reach: float = 3
+    # The updates in which the policy copies the baseline.
     copy_updates: int = 2000
-
     # A control that begins from `belief` first takes up to so many updates on its replay.
     control_updates: int = 2400
 
@@ -152,9 +161,11 @@ class Tuning(NamedTuple):
     # asked for grow between these. Margins are in their standard deviations.
     prices: tuple[float, float] = (20, 2000)
     rooms: tuple[float, float] = (0.01, 0.15)
-    # The pressure rises by this for each trial that breaks the limit, and balances at this share of
-    # --risk. A proof of that risk needs a controller that is well inside it.
+    # At full pressure, this share of the updates is on steps that come near the limit.
     focus: float = 0.5
+    # The pressure starts half-way, since breaches are too rare to raise it quickly. It rises by so
+    # much for each trial that breaks the limit, and balances at this share of --risk: a proof of
+    # that risk needs a controller that is well inside it.
     first_pressure: float = 0.5
     pressure_rate: float = 0.04
     aimed_risk_share: float = 0.4
@@ -210,12 +221,13 @@ class Tuning(NamedTuple):
     # A rollout whose steps cost so many typical rewards has half the weight. Otherwise the clip
     # would cut a costly rollout's gradient at every step, and leave the policy short-sighted there.
     half_weight_stakes: float = 3
-    # A saturated action passes on this share of its gradient, so that it can leave its limit.
+    # A saturated action passes on this share of a gradient that leads back from its limit.
     saturated_slope: float = 0.3
     # The cost of asking for an action far beyond its limit, from where it could not come back.
     windup_cost: float = 0.02
     # The cost of moving the action, in typical rewards, for each unit of --smoothness.
     movement_cost: float = 0.14
+    # That cost's corner is rounded below the first size of move, and it flattens above the second.
     small_move: float = 0.004
     large_move: float = 0.05
     # Imagined beliefs are wrong by this share of their spread, and imagined actions by this much.
@@ -225,10 +237,9 @@ class Tuning(NamedTuple):
 
     # THE CRITICS AND THEIR POLICY
 
-    # The default γ is 1 − 2/horizon within these bounds. Distant rewards are mostly noise.
+    # The default γ is 1 − 2/horizon, and at least this.
     min_gamma: float = 0.9
-    # SAC's temperature is tuned from the first value. It has a floor since saturated actions can
-    # meet the entropy target alone, and the other actions must still explore.
+    # SAC's temperature is tuned from this value.
     initial_temperature: float = 0.05
     # The target entropy of discrete actions, as a share of the most that the allowed ones can have.
     discrete_entropy_share: float = 0.3
@@ -244,8 +255,7 @@ class Tuning(NamedTuple):
 
     # Zero is this quantile of the rewards, so values are small where the policy must be precise.
     reward_zero_quantile: float = 0.9
-    # The unit is set so that this quantile of the distance from zero, paid at every step, has the
-    # typical value. A quantile ignores the rare runaway.
+    # The unit is set so that a typical distance from zero, paid at every step, has this value.
     typical_value: float = 4
     # How far zero and the unit move in an iteration: slowly, so that the critics can follow.
     reward_zero_rate: float = 0.1

@@ -15,7 +15,7 @@ from quickstudy.cli.parser import as_json
 from quickstudy.core import activity
 from quickstudy.core.errors import InputError, shell_line, warn
 from quickstudy.core.types import Metrics
-from quickstudy.proof.held_out import EvalOptions, detailed_evaluation
+from quickstudy.proof.held_out import EvalOptions, detailed_evaluation, with_own_specifications
 from quickstudy.proof.results import Evaluation
 from quickstudy.report.learning import read_history
 from quickstudy.runs.run import Run
@@ -109,6 +109,7 @@ def train_and_report(run: Run, json: bool) -> str:
 
     def evaluate(size: Size) -> Evaluation:
         options = EvalOptions(tasks=size.tasks, episodes=size.episodes)
+        options = with_own_specifications(options, agent.algorithm)
         with evaluation_progress() as show:
             return detailed_evaluation(agent, run.family, options, config.layout, show).summary
 

@@ -36,7 +36,7 @@ class Specified:
 
     def __post_init__(self) -> None:
         for name in ("limit", *_EXAMPLES):
-            if isinstance(given := getattr(self, name), Mapping):
+            if isinstance(given := getattr(self, name) or (), Mapping):
                 given = [f"{key}={value}" for key, value in given.items()]
             texts = checked_value(
                 name, [given] if isinstance(given, str) else given, tuple[str, ...]

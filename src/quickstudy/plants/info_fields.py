@@ -83,7 +83,7 @@ def _steady_numbers(infos: list[dict[Any, Any]]) -> dict[str, np.ndarray]:
     for info in infos:
         for name, value in info.items():
             is_numeric = isinstance(value, int | float | np.number | np.bool_ | np.ndarray)
-            if isinstance(name, str):
+            if isinstance(name, str) and name != TRUE_OBSERVATION:
                 found.setdefault(name, []).append(np.asarray(value) if is_numeric else None)
     examples = {}
     for name, values in found.items():

@@ -215,7 +215,7 @@ def specifications_of(options: EvalOptions, names: Names | None, family: Family)
     """`names` are the run's own, if it has any. It refuses what the family cannot measure."""
     if not options.specified():
         return Specifications()
-    names = names or (None if family.team else column_names(family))
+    names = names or (None if family.team else column_names(family.plain))
     asked = Specifications.of(options, replace(family.spec, names=names))
     require_measurable(asked.limits, family)
     return asked

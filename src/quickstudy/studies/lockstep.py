@@ -97,7 +97,9 @@ class Pace:
     def is_due(self, job: Job) -> bool:
         if isinstance(job, Tuning) or self._leader_continues:
             return True
-        return job.name != self.leader and self.steps[job.name] < self._control_steps()
+        steps = self.steps[job.name]
+        is_short = steps < self._control_steps() and self.began < self.ends
+        return job.name != self.leader and (not steps or is_short)
 
     def note(self, name: str, status: Status) -> None:
         now, self.steps[name] = time.monotonic(), status.steps

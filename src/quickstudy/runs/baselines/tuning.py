@@ -13,7 +13,7 @@ from quickstudy.core.episodes import slot_returns
 from quickstudy.core.errors import Hang, RunError
 from quickstudy.core.family import Family
 from quickstudy.core.tasks import LATER, Task
-from quickstudy.core.types import TRUE_OBSERVATION, InfoShapes
+from quickstudy.core.types import InfoShapes
 from quickstudy.plants.distributions import Distribution
 from quickstudy.plants.info_fields import example_info
 from quickstudy.runs.baselines.baseline import Baseline, BaselineActor
@@ -49,8 +49,7 @@ class Tuned(NamedTuple):
 
 @lru_cache(maxsize=4)
 def _info_fields(family: Family) -> InfoShapes:
-    found = example_info(family).items()
-    return tuple((name, x.shape) for name, x in found if name != TRUE_OBSERVATION)
+    return tuple((name, x.shape) for name, x in example_info(family).items())
 
 
 def generations_for(baseline: Baseline) -> int:
