@@ -24,7 +24,12 @@ def test_train_eval_adapt_resume(cli):
     assert (trained["algorithm"], trained["split"], trained["held_out"]) == ("maml", "test", True)
     assert [stage["stage"] for stage in trained["curve"]] == [0, 1]
     fields = {"stage", "env_steps", "return", "success", "discounted_return", "agents", "worst"}
-    assert set(trained["curve"][0]) == fields | {"tripped", "truncated_early", "limits"}
+    assert set(trained["curve"][0]) == fields | {
+        "tripped",
+        "truncated_early",
+        "limits",
+        "limit_bounds",
+    }
     assert set(trained["curve"][0]["return"]) == {"mean", "low", "high", "std", "min", "max"}
     assert cli(f"eval run --json --tasks {trained['tasks']}").json["curve"] == trained["curve"]
 

@@ -48,7 +48,7 @@ def test_it_proves_reports_and_exports_and_goes_on_after_a_kill(cli, monkeypatch
         "baseline",
         "random",
     ]
-    assert 2400 <= ours["trained_steps"] < 2600 and blind["trained_steps"] == 800
+    assert 2400 <= ours["trained_steps"] < 2600 and 600 <= blind["trained_steps"] < 800
     assert oracle["versus"]["blind"]["low"] > 0
     assert baseline["trained_steps"] >= 2400 and ours["adapts"] and blind["adapts"] is None
     lead, means = (

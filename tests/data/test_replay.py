@@ -12,7 +12,7 @@ from simulators import Camera
 import quickstudy as qs
 from quickstudy.core.spaces import Box
 from quickstudy.learning.arrays import as_rows
-from quickstudy.learning.replay import Replay, row_bytes
+from quickstudy.learning.replay import Replay, row_bytes, rows_between
 from quickstudy.runs.storage import checkpoint as replay_files
 from quickstudy.runs.storage.checkpoint import ReplayFiles
 
@@ -42,7 +42,7 @@ class Streams:
 
 
 def held_rows(replay):
-    return replay_files._rows_between(replay.oldest, replay.written)
+    return rows_between(replay.oldest, replay.written)
 
 
 def contents(replay):

@@ -39,15 +39,16 @@ class Level(NamedTuple):
         return 2 * duty[None] - 1, steps + 1, {}
 
 
-def evaluated(env=plants.Tank, baseline=plants.weak, on_end=None, limit=(), **faults):
+def evaluated(env=plants.Tank, baseline=plants.weak, on_end=None, limit=(), tasks=20, **faults):
     family = qs.tasks(env, vary=INFLOW, on_end=on_end)
     actor = Level(*np.float32(Level(**faults)))
-    sizes = {"num_tasks": 20, "episodes": 1, "run_for": 200, "workers": 0}
+    sizes = {"num_tasks": tasks, "episodes": 1, "run_for": 200, "workers": 0}
     return qs.evaluate(agent_on(family, actor), family, baseline=baseline, limit=limit, **sizes)
 
 
 def test_a_controller_that_is_better_in_every_way_is_deployed():
-    verdict = evaluated(limit="obs[0]<=1").verdict
+    assert not evaluated(limit="obs[0]<=1", tasks=58).verdict.deploy, "too few to show 5%"
+    verdict = evaluated(limit="obs[0]<=1", tasks=59).verdict
     assert (verdict.deploy, verdict.vetoes, verdict.mood) == (True, (), "good")
     assert verdict.headline.startswith("The controller beats weak in its first episode")
 

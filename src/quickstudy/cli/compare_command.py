@@ -97,7 +97,9 @@ def _entrants(given: Mapping[str, Any], family: Family, folder: RunFolder) -> li
     lineup = line_up(given["algorithms"], family, oracle="no_oracle" not in given)
     texts = _changes(given.get("set", ()), list(lineup))
     changes = {name: _settings(name, each.reference, texts[name]) for name, each in lineup.items()}
-    entrants = entrants_of(lineup, changes, family, Layout.of(given), typed_inputs(given), folder)
+    # Here a baseline is a rival, and no method starts from it.
+    inputs = typed_inputs({name: x for name, x in given.items() if not name.startswith("baseline")})
+    entrants = entrants_of(lineup, changes, family, Layout.of(given), inputs, folder)
     for each in entrants:
         refuse_ignored(changes[each.name], each.settings.algorithm, family)
     return entrants

@@ -89,7 +89,7 @@ class Pace:
         self.began, self.shown = time.monotonic(), activity.Activity("", 0)
         self._compiling, self._on_iteration = compiling, on_iteration
         self._iteration, self._score = math.inf, ""
-        self.leader_ends = ends - _CONTROLS_TIME * (ends - self.began)
+        self.leader_ends = self.began + (1 - _CONTROLS_TIME) * (ends - self.began)  # may be inf
         trained = self.steps[self.leader]
         self._leader_continues = not trained or (trained < most_steps and self.began < ends)
         self._has_leader_saved = not self._leader_continues
