@@ -13,7 +13,7 @@ import quickstudy as qs
 
 PLANT = "proof_plants.py:Push --vary sign=choice(-1.0,1.0) --vary gain=uniform(0.2,0.6)"
 BASELINE = "--baseline proof_plants.py:proportional --baseline-arg kp=loguniform(0.1,10)"
-SMALL = "--hidden-sizes 32 32 --tasks 40 --iteration-steps 200"
+SMALL = "--hidden-sizes 32 32 --tasks 60 --iteration-steps 200"
 
 
 @pytest.fixture(autouse=True)
@@ -58,7 +58,7 @@ def test_it_proves_reports_and_exports_and_goes_on_after_a_kill(cli, monkeypatch
     assert lead["low"] > 0 and lead["mean"] == pytest.approx(means[0] - means[1])
     assert len(ours["long_run"]["reward"]) == len(baseline["long_run"]["action_change"]) == 10
     assert set(ours["estimates"]) == {"sign", "gain"} and "obs[0]<=1.5" in baseline["limits"]
-    alone = cli("eval out/belief --tasks 40 --episodes 1 --limit obs[0]<=1.5 --json").json
+    alone = cli("eval out/belief --tasks 60 --episodes 1 --limit obs[0]<=1.5 --json").json
     assert alone["curve"] == ours["curve"]
 
     page, findings = (
