@@ -1,7 +1,7 @@
 """`belief` as an engineer would take it into service: at rest, in shadow, and through faults.
 
 Each plant is trained with --track, and once more for return alone. Finished runs in the folder are
-kept. The tank and the reactor need the environment of `make test-outside`.
+kept. The tank needs the environment of `make test-outside`.
 """
 
 import argparse
@@ -21,6 +21,7 @@ from quickstudy.runs.baselines.baseline import BaselineActor, baselines_of
 
 SEEDS, HORIZONS, TASKS, RESTS = (11, 12, 13), 20, 40, 6
 LOAD = 0.03  # added to every action, as a share of its range
+WRONG = 0.01  # the error of a frozen reading that starts the clock, as a share of the range
 CLASSICAL = EXAMPLES / "outside" / "classical.py"
 
 
@@ -115,8 +116,9 @@ def measured(name: str, seed: int, folder: Path) -> dict:
     (other,), unbound = scores.baselines, qs.evaluate(free, tasks, **scoring)
     ours, theirs, best = (x.curve[0].returns.mean for x in (scores, other, unbound))
     found = {"lead": ours - theirs, "free lead": best - theirs}
-    margins = scores.margins
-    found["holds"] = float(margins.gain.low < 1 < margins.gain.high and margins.delay > 0)
+    for who, each in (("ours", scores.margins), ("PI", other.margins)):
+        found |= {f"{who} weak 0": each.gain.low < 1, f"{who} strong 0": each.gain.high > 1}
+        found[f"{who} late 0"] = each.delay > 0
 
     baseline = BaselineActor(
         *baselines_of(how.baseline, other.arguments), other.arguments, tasks.spec, True
@@ -162,21 +164,26 @@ def measured(name: str, seed: int, folder: Path) -> dict:
         estimates = [run(n, horizon, lambda _, x=enabled: x)[0].estimate() for n in range(TASKS)]
         pairs = ((x[key], task[key]) for x, task in zip(estimates, drawn, strict=True) for key in x)
         found[title] = np.mean([abs(mean - truth) < 1.96 * std for (mean, std), truth in pairs])
-    start, soon = horizon // 4, horizon // 5
-    frozen = [
-        run(n, 6 * horizon, fault=(start, start + horizon // 2, tracked[0].column))[3]
-        for n in range(20)
-    ]
-    found["frozen"] = np.mean([(x[start : start + soon] != "learned").any() for x in frozen])
-    found["returns"] = np.mean([x[-1] == "learned" for x in frozen])
+    soon, column, noticed, returned = horizon // 5, tracked[0].column, [], []
+    for n in range(20):
+        start, end = n + 2, n + 2 + horizon // 2
+        _, obs, _, modes = run(n, 6 * horizon, fault=(start, end, column))
+        # A noise-free sensor that freezes at rest still reads right, so nothing can show it.
+        is_wrong = np.abs(obs[start:end, column] - obs[start - 1, column]) > WRONG * how.span
+        is_noticed = modes[start:end] != "learned"
+        if is_wrong.any() or is_noticed.any():
+            noticed.append(is_noticed[: np.append(is_wrong, True).argmax() + soon].any())
+        returned.append(modes[-1] == "learned")
+    found |= {"frozen": np.mean(noticed), "counted": len(noticed), "returns": np.mean(returned)}
     strange = [run(n, soon, changes=how.strange)[3] for n in range(20)]
     found["strange"] = np.mean([(x != "learned").any() for x in strange])
     return {key: float(x) for key, x in found.items()}
 
 
 def summarize(results: dict[str, list[dict]]) -> None:
-    def pair(title: str, load: float) -> str:
-        return f"{{ours {title} {load}:.2%}} ({{PI {title} {load}:.2%}})".replace("0.03", "load")
+    def pair(title: str, load: float = 0, form: str = ".2%") -> str:
+        key = f"{title} {'load' if load else 0}:{form}"
+        return f"{{ours {key}}} ({{PI {key}}})"
 
     rows = {
         "Offset, of the set-points' range (the baseline's)": pair("offset", 0),
@@ -184,12 +191,14 @@ def summarize(results: dict[str, list[dict]]) -> None:
         "Ripple": pair("ripple", 0),
         "Movement at rest, of the action's range": pair("move", 0),
         "Lead over the baseline (when trained for return alone)": "{lead:.3g} ({free lead:.3g})",
-        "Runs that hold the plant at ×÷1.3 and with a step of delay": "{holds:.0%}",
+        "Runs that hold the plant at 1.3 times the gain": pair("strong", form=".0%"),
+        "At the gain over 1.3": pair("weak", form=".0%"),
+        "With one more step of delay": pair("late", form=".0%"),
         "Coverage in control, and in shadow": "{control:.0%}, {shadow:.0%}",
         "Largest move of a hand-over (of ordinary control)": "{hand-over:.1%} ({usual move:.0%})",
         "Steps on the fallback with nothing wrong": "{false fallback:.2%}",
         "The same at rest, and under a load": "{ours fallback 0:.2%}, {ours fallback load:.1%}",
-        "A frozen sensor is noticed in time": "{frozen:.0%}",
+        "A frozen sensor is noticed in time (trials)": "{frozen:.0%} ({counted:.0f})",
         "Control has then returned": "{returns:.0%}",
         "A strange plant is noticed in time": "{strange:.0%}",
     }

@@ -78,6 +78,8 @@ dd { margin: 0 0 0 auto; text-align: right; }
 @media print {
   td + td { white-space: normal; }
   .scroll { overflow: visible; }
+  h3, h4, h3 + p, h4 + p, .legend { break-after: avoid; }
+  .sheet, tr { break-inside: avoid; }
 }
 @media (max-width: 480px) {
   h2 { font-size: 23px; }
