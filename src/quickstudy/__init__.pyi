@@ -15,6 +15,8 @@ from .core.types import Spec as Spec
 from .extras.demos.episodes import Episode as Episode
 from .extras.demos.reading import read_episodes as read_episodes
 from .extras.teams.simpy_env import SimPyEnv as SimPyEnv
+from .fitting.fit import fit as fit
+from .fitting.result import Fit as Fit
 from .learning.actors import RandomActor as RandomActor
 from .methods.a2c import A2C as A2C
 from .methods.hierarchy.manager import Manager as Manager
@@ -37,6 +39,7 @@ from .methods.trpo import TRPO as TRPO
 from .plants.adapters.compiled import CompiledEnv as CompiledEnv
 from .plants.adapters.fmu.env import FmuEnv as FmuEnv
 from .plants.adapters.mujoco import MujocoEnv as MujocoEnv
+from .plants.adapters.ode.env import OdeEnv as OdeEnv
 from .plants.distributions import choice as choice
 from .plants.distributions import loguniform as loguniform
 from .plants.distributions import normal as normal

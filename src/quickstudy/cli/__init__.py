@@ -7,6 +7,7 @@ progress, and `supervisor` is the parent process that reports a crash or a hang 
 
 COMMANDS = {
     "study": "train a controller for a simulator, prove it, and export it, within some minutes",
+    "fit": "fit a simulator to a plant's logs, and say what it lacks",
     "train": "meta-train an algorithm on an environment, and evaluate it",
     "resume": "go on with a run from its last checkpoint",
     "eval": "measure how well a run adapts to tasks that it has not seen",

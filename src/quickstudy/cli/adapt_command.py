@@ -5,10 +5,12 @@ from typing import Any
 
 from quickstudy.cli.options import (
     add_columns,
+    add_log_options,
     add_run_options,
     add_task_option,
     open_agent,
     open_run,
+    typed_column,
     typed_columns,
     typed_task,
 )
@@ -23,6 +25,8 @@ from quickstudy.runs.storage.folder import RunFolder
 from quickstudy.sampling.request import run_key
 from quickstudy.sampling.sampler import sampler_for
 
+_READING = ("columns", "column", "time")
+
 
 def run(arguments: Sequence[str]) -> str:
     parser = Parser("adapt", "RUN [--task KEY=VALUE ...] --out DIR [options]", prints_json=False)
@@ -33,6 +37,7 @@ def run(arguments: Sequence[str]) -> str:
     text = "adapt belief, rl2 or pearl from these recorded episodes, and play none"
     parser.add_argument("--from", metavar="FILE", help=text)
     add_columns(parser)
+    add_log_options(parser)
     add_run_options(parser)
     given = parser.parse(arguments)
     if not given.get("out"):
@@ -42,8 +47,8 @@ def run(arguments: Sequence[str]) -> str:
     task: Any = typed_task(given)
     if "from" in given:
         return _from_recorded(given, task)
-    if "columns" in given:
-        parser.error("--columns needs --from.")
+    if reading := given.keys() & _READING:
+        parser.error(f"{flag(min(reading))} needs --from.")
     agent, family, layout = open_run(given)
     seed, earlier = given.get("seed", 0), agent._config.adaptation
     with sampler_for(family, layout) as sampler:
@@ -60,7 +65,7 @@ def run(arguments: Sequence[str]) -> str:
 
 
 def _from_recorded(given: Mapping[str, Any], task: Mapping[str, Any]) -> str:
-    used = {"run", "checkpoint", "trust", "from", "columns", "task", "stages", "out"}
+    used = {"run", "checkpoint", "trust", "from", *_READING, "task", "stages", "out"}
     if ignored := given.keys() - used:
         raise InputError(f"--from plays no episodes, so it takes no {flag(min(ignored))}.")
     if task:
@@ -69,8 +74,8 @@ def _from_recorded(given: Mapping[str, Any], task: Mapping[str, Any]) -> str:
         trust.remember(trust.environment_code(agent._config.recipe, task))
     else:
         agent = open_agent(given)
-    columns, stages = typed_columns(given), given.get("stages")
-    adapted = adapt_from_recorded(agent, given["from"], columns, stages, task or None)
+    reading = typed_columns(given), typed_column(given), given.get("time")
+    adapted = adapt_from_recorded(agent, given["from"], reading, given.get("stages"), task or None)
     adapted.save(given["out"])
     total = adapted._config.adaptation
     assert total is not None

@@ -29,6 +29,7 @@ _HELP = "\n".join(
         "",
         "examples:",
         '  quickstudy study sim.py:Oven --vary "power=uniform(600,2400)" --baseline pid.py:PI',
+        '  quickstudy fit sim.py:Oven monday.csv --vary "power=uniform(100,9000)"',
         "  quickstudy train maml navigation",
         '  quickstudy train maml sim.py:Crane --vary "payload=uniform(1,5)" --out runs/crane',
         "  quickstudy adapt runs/crane --task payload=4.2 --out runs/heavy",

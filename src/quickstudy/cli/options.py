@@ -71,7 +71,7 @@ def _keyed(option: str, given: Any, read: Callable[[str], Any] = str) -> dict[st
         raise InputError(f"{option} holds a date. Put it in quotes.")
     if isinstance(given, dict):
         return given
-    return {key: read(text) for key, text in key_values(option, _as_list(given)).items()}
+    return {key: read(text) for key, text in key_values(option, as_list(given)).items()}
 
 
 def add_task_option(parser: Parser, text: str) -> None:
@@ -166,16 +166,27 @@ def typed_baselines(given: Mapping[str, Any]) -> list[Baseline]:
 
 
 def listed_baselines(given: Mapping[str, Any]) -> list[str]:
-    return list(map(str, _as_list(given.get("baseline", ()))))
+    return list(map(str, as_list(given.get("baseline", ()))))
 
 
-def _as_list(given: Any) -> list[Any]:
+def as_list(given: Any) -> list[Any]:
     return list(given) if isinstance(given, list | tuple) else [given]
 
 
 def add_columns(parser: Any) -> None:
     text = "your own names, as in obs=x,speed action=force reward=score episode=run"
     parser.add_argument("--columns", nargs="+", action="extend", metavar="ROLE=NAMES", help=text)
+
+
+def add_log_options(parser: Parser) -> None:
+    text = "a log's name for one of the simulator's columns, as in T1=TIC101.PV; repeatable"
+    parser.add_argument("--column", action="append", metavar="NAME=LOGGED", help=text)
+    text = "a log's column of time, or none (default: found by its name)"
+    parser.add_argument("--time", metavar="NAME", help=text)
+
+
+def typed_column(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return _keyed("--column", settings.get("column", ()))
 
 
 def add_input_options(parser: Parser, *, init: bool = True) -> None:

@@ -18,6 +18,7 @@ _BLANK = {"", "n/a", "#n/a"}
 _MISSING = _BLANK | {"nan", "-nan", "na", "null", "none"}
 _BLANK_IN_NUMERIC_COLUMN = _MISSING | {"<na>", "n.a.", "-", "—", "?"}
 _WORD_VALUES = {**_FLAGS, "yes": True, "no": False, **dict.fromkeys(_MISSING, math.nan)}
+_SWITCHES = {"on": 1, "off": 0, "open": 1, "closed": 0, "running": 1, "stopped": 0}
 _TO_ASCII = str.maketrans("−–－\xa0\u202f\u2009’．０１２３４５６７８９", "---   '.0123456789")
 
 # A number under each decimal mark. The other mark may then separate its thousands.
@@ -61,6 +62,11 @@ def is_numeric(text: str) -> bool:
     bare = _WRAPPING.sub("", text[:200].lower().translate(_TO_ASCII)).strip()
     words = re.split(r"[\s,;]+", bare)[: 3 if len(text) > 200 else None]
     return all(_PLAIN_NUMBER.fullmatch(x) or x in _WORD_VALUES for x in words)
+
+
+def word_value(text: str) -> float:
+    """1 or 0 for the state of a switch, and NaN for any other word."""
+    return float((_WORD_VALUES | _SWITCHES).get(text.lower(), math.nan))
 
 
 def decimal_marks(shown: Mapping[str, set[str]], commas_may_separate: bool) -> dict[str, set[str]]:

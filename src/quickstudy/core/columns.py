@@ -13,23 +13,34 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from quickstudy.core.cells import FRACTION, FRACTION_OR_THOUSANDS, cell_numbers, decimal_marks
+from quickstudy.core.cells import (
+    FRACTION,
+    FRACTION_OR_THOUSANDS,
+    cell_numbers,
+    decimal_marks,
+    word_value,
+)
 from quickstudy.core.errors import InputError
 from quickstudy.core.tables import COMMENT_MARKS, Row, TableText, refuse_summary
 
 _BLOCK_BYTES = 4 << 20
+_BEGINS_AS_NUMBER = re.compile(r"[-+−–.,(\s]*\d")
 _BEGINS_AS_VALUE = r"^(array|tensor|np\.\w+)?[-+.\[( ]*\d"
 
 
 class NumericColumns:
     """Some columns of a table, without the rows in which all of them are blank.
 
-    The cells of `vectors` may hold several numbers without brackets.
+    The cells of `vectors` may hold several numbers without brackets. With `words`, a cell such as
+    "Bad Input" is NaN, and not an error.
     """
 
     has_blanks = True
 
-    def __init__(self, table: TableText, names: Sequence[str], vectors: Collection[str]) -> None:
+    def __init__(
+        self, table: TableText, names: Sequence[str], vectors: Collection[str], words: bool = False
+    ) -> None:
+        self._has_words = words
         self.name, self._table, self._vectors = str(table.name), table, vectors
         self._places = list(map(table.header.cells.index, names))
         if (columns := _split_by_arrow(table, self._places)) is None:
@@ -58,6 +69,12 @@ class NumericColumns:
         distinct = pc.unique(texts)
         whole = pc.replace_substring_regex(distinct, r"^(\d+)[.,]0+$", r"\1")
         return np.asarray(pc.index_in(whole, whole))[np.asarray(pc.index_in(texts, distinct))]
+
+    def is_blank(self, column: str) -> np.ndarray:
+        return np.asarray(self._cells[column].is_null())
+
+    def texts(self, column: str) -> list[str]:
+        return pc.fill_null(pc.cast(self._cells[column], pa.string()), "").to_pylist()
 
     def cell(self, row: int, column: str) -> object:
         return self._cells[column][row].as_py()
@@ -107,7 +124,9 @@ class NumericColumns:
         reading = self._marks[column], self._table.delimiter, column in self._vectors
         for number, text in enumerate(distinct.to_pylist()):
             try:
-                values.append(found := cell_numbers(text, *reading))
+                is_word = self._has_words and not _BEGINS_AS_NUMBER.match(text)
+                found = [word_value(text)] if is_word else cell_numbers(text, *reading)
+                values.append(found)
                 if len(found) > 1 or not math.isnan(found[0]):
                     if width and len(found) != width:
                         raise ValueError(

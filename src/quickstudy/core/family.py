@@ -33,6 +33,7 @@ class Family:
     has_keys = False  # a user can say what varies
     variation: Any  # the `Variation` of those keys
     reveals_task = False
+    set_points: tuple[tuple[int, int], ...] = ()  # a column, and the one that it should follow
     env: Any = None  # the one object that all slots of a compiled or native family share
     dynamics: Dynamics  # of a compiled family
 

@@ -54,15 +54,13 @@ def decoded(name: object, content: bytes, advice: str) -> str:
     raise InputError(f"{name} is damaged or binary, or in an unusual encoding. {advice}")
 
 
-def read_text(path: Path, kind: str = "a settings file") -> str:
-    """The text of a small file."""
+def read_text(path: Path, kind: str = "a settings file", largest: int = _LARGEST_BYTES) -> str:
     try:
         if not path.is_file():
             raise InputError(f"There is no file {path}.")
-        if path.stat().st_size > _LARGEST_BYTES:
+        if path.stat().st_size > largest:
             raise InputError(
-                f"{path} is over {_LARGEST_BYTES >> 20} MiB, the limit for {kind}. Give a smaller "
-                "file."
+                f"{path} is over {largest >> 20} MiB, the limit for {kind}. Give a smaller file."
             )
         return decoded(path, path.read_bytes(), f"Save {kind} as plain text, in UTF-8.")
     except OSError as error:

@@ -34,6 +34,7 @@ class Box:
     # The flat indices of integer entries in a float Box, such as an FMU's switches. They are not
     # compared, so that a run which was stored without them still fits its simulator.
     whole: tuple[int, ...] = field(default=(), compare=False)
+    parts: "Group | None" = None  # the Dict or Tuple of actions that this is the flat form of
 
     @property
     def size(self) -> int:
@@ -100,6 +101,8 @@ class Box:
         return tuple(x.astype(dtype) for x in (low, high, (start + stop) / 2, (stop - start) / 2))
 
     def __str__(self) -> str:
+        if self.parts:
+            return str(self.parts)
         low, high = (", ".join(f"{x:g}" for x in bound) for bound in (self.low, self.high))
         bounds = f"[{low}] to [{high}], " if len(self.low) + len(self.high) <= 12 else ""
         return f"Box({bounds}shape {self.shape}{', an image' if self.is_image else ''})"
@@ -114,6 +117,7 @@ class Choices:
     counts: tuple[int, ...]
     starts: tuple[int, ...]
     dtype: str
+    parts: "Group | None" = None  # as in Box
 
     @property
     def size(self) -> int:
@@ -143,6 +147,8 @@ class Choices:
         return np.array(self.counts), np.array(self.starts), part, index_in_part
 
     def __str__(self) -> str:
+        if self.parts:
+            return str(self.parts)
         if self.kind == "MultiBinary":
             return f"MultiBinary(shape {self.shape})"
         start = f", start {', '.join(map(str, self.starts))}" if any(self.starts) else ""
@@ -253,18 +259,53 @@ def describe_space(space: Any) -> Space:
         return Group(None, tuple(map(describe_space, space.spaces)))
     raise InputError(
         f"The space {space!r} is not supported. Use Box, Discrete, MultiDiscrete or MultiBinary "
-        "from gymnasium.spaces; observations may nest them in Dict and Tuple."
+        "from gymnasium.spaces; a Dict or a Tuple may nest them."
     )
 
 
-def describe_action_space(space: Any) -> ActionSpace:
-    described = describe_space(space)
-    if isinstance(described, Group):
+def describe_action_space(space: Any, may_nest: bool = False) -> ActionSpace:
+    """A Dict or a Tuple becomes one vector. Beside real numbers, a choice is a whole number."""
+    if not isinstance(described := describe_space(space), Group):
+        return described
+    if not may_nest:
         raise InputError(
-            f"Actions cannot be a {described}. Use one Box, Discrete, MultiDiscrete or "
-            "MultiBinary, and unpack it in the environment's step."
+            f"Actions can be a {described} only in a single Gymnasium environment. Use one Box, "
+            "Discrete, MultiDiscrete or MultiBinary, and unpack it in the environment's step."
         )
-    return described
+    leaves, entries = flat_parts(described), list[tuple[Any, Any, bool]]()
+    for x in leaves:
+        if isinstance(x, Box):
+            entries += zip(*np.broadcast_arrays(x.low, x.high, x.is_whole), strict=True)
+        else:
+            entries += ((a, a + n - 1, True) for a, n in zip(x.starts, x.counts, strict=True))
+    low, high, is_whole = np.array(entries, float).reshape(-1, 3).T
+    if all(isinstance(x, Choices) for x in leaves):
+        counts, starts = (tuple(map(int, x)) for x in (high - low + 1, low))
+        return Choices("MultiDiscrete", low.shape, counts, starts, "int64", described)
+    whole = tuple(np.flatnonzero(is_whole).tolist())
+    return Box(low.shape, _compact(low), _compact(high), "float64", whole, described)
+
+
+def nested_action(parts: Space | None, flat: Any) -> Any:
+    """A legal action as the simulator takes it. `parts` are those of the action space."""
+    if parts is None:
+        return flat
+    if not isinstance(parts, Group):
+        return flat.reshape(parts.shape).astype(parts.dtype)[()]
+    sizes = [sum(math.prod(x.shape) for x in flat_parts(member)) for member in parts.members]
+    values = tuple(map(nested_action, parts.members, np.split(flat, np.cumsum(sizes)[:-1])))
+    return values if parts.keys is None else dict(zip(parts.keys, values, strict=True))
+
+
+def flat_action(parts: Space | None, action: Any) -> np.ndarray:
+    """Undo `nested_action`. An action that is flat already may be given too."""
+    if not (isinstance(parts, Group) and isinstance(action, Mapping | tuple)):
+        return np.asarray(action, float).ravel()
+    keys = parts.keys or range(len(parts.members))
+    if len(action) != len(keys) or (isinstance(action, Mapping) and set(action) != set(keys)):
+        raise SpaceMismatch(f"it must be a {parts}")
+    values = [action[key] for key in keys] if isinstance(action, Mapping) else action
+    return np.concatenate(list(map(flat_action, parts.members, values)))
 
 
 def flat_parts(space: Space) -> list[Box | Choices]:
@@ -329,7 +370,8 @@ def space_to_json(space: Space) -> dict[str, Any]:
     if isinstance(space, Group):
         members = [space_to_json(member) for member in space.members]
         return {"kind": type(space).__name__, "keys": space.keys, "members": members}
-    common = {"shape": space.shape, "dtype": space.dtype}
+    common: dict[str, Any] = {"shape": space.shape, "dtype": space.dtype}
+    common |= {"parts": space_to_json(space.parts)} if space.parts else {}
     if isinstance(space, Choices):
         return {"kind": space.kind, **common, "counts": space.counts, "starts": space.starts}
     # JSON has no infinity.
@@ -346,8 +388,9 @@ def space_from_json(data: Mapping[str, Any]) -> Space:
         keys = None if data["keys"] is None else tuple(data["keys"])
         return Group(keys, tuple(map(space_from_json, data["members"])))
     shape, dtype = tuple(map(int, data["shape"])), np.dtype(data["dtype"]).name
+    parts: Any = space_from_json(data["parts"]) if "parts" in data else None
     if data["kind"] == "Box":
         low, high = (tuple(map(float, data[end])) for end in ("low", "high"))
-        return Box(shape, low, high, dtype, tuple(map(int, data.get("whole", ()))))
+        return Box(shape, low, high, dtype, tuple(map(int, data.get("whole", ()))), parts)
     counts, starts = tuple(map(int, data["counts"])), tuple(map(int, data["starts"]))
-    return Choices(data["kind"], shape, counts, starts, dtype)
+    return Choices(data["kind"], shape, counts, starts, dtype, parts)

@@ -3,9 +3,9 @@
 import contextlib
 import math
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from quickstudy.core.errors import InputError, suggestion
 from quickstudy.core.limits import Limit, split_limit
 from quickstudy.core.options import checked_value, derived, flag
 from quickstudy.core.spaces import ActionSpace, Box, without_mask
-from quickstudy.core.types import TRUE_OBSERVATION, AnyArray, Spec
+from quickstudy.core.types import TRUE_OBSERVATION, AnyArray, Names, Spec
 
 RISK = 0.05  # the share of episodes that may break a limit, unless --risk says otherwise
 NO_LIMIT = 1e30
@@ -52,6 +52,14 @@ class Specified:
     def specified(self) -> dict[str, Any]:
         """Those that are set."""
         return {name: x for name in SPECIFICATIONS if (x := getattr(self, name))}
+
+    def tracking(self, set_points: Iterable[tuple[int, int]], names: Names) -> Self:
+        """With --track for each column that has a declared set-point, unless it is given."""
+        given, track = [name for name, _ in _pairs("track", self.track)], list(self.track)
+        for column, set_point in set_points:
+            if names.observation[column] not in given and f"obs[{column}]" not in given:
+                track.append(f"{names.observation[column]}={names.observation[set_point]}")
+        return replace(self, track=tuple(track)) if len(track) > len(given) else self
 
 
 SPECIFICATIONS = tuple(Specified.__dataclass_fields__)

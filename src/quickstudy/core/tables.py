@@ -54,19 +54,27 @@ class Row(NamedTuple):
 class TableText:
     """A table's text, whose layout is found from its first rows.
 
-    `is_header` recognizes the header's names, where the caller knows them.
+    `is_header` recognizes the header's names, where the caller knows them. If it `is_sure`, the
+    rows below need not be mostly numbers.
     """
 
     def __init__(
-        self, name: object, text: str, is_header: Callable[[list[str]], bool] | None = None
+        self,
+        name: object,
+        text: str,
+        is_header: Callable[[list[str]], bool] | None = None,
+        is_sure: bool = False,
     ) -> None:
         candidates = _DELIMITERS
         if declared := re.match(r'"?sep=(.)"?[,;\t]*(?=\n)', text, re.IGNORECASE):
             text = text[declared.end() :]
             candidates = declared[1] if declared[1] in candidates else candidates
-        self.name, self.text, self._units = name, text, None
-        if known := is_header and _known_header(text, candidates, is_header):
+        self.name, self.text = name, text
+        self._units: Row | None = None
+        find = _sure_header if is_sure else _known_header
+        if known := is_header and find(text, candidates, is_header):
             self.delimiter, self.header = known
+            self._find_units(list(_top_rows(text, self.delimiter)) if is_sure else [])
             return
         self.delimiter = candidates if len(candidates) == 1 else _delimiter(text)
         if self.delimiter == _ONE_COLUMN and (tabbed := _aligned_with_spaces(text)):
@@ -74,8 +82,12 @@ class TableText:
         if not (top := list(_top_rows(self.text, self.delimiter))):
             raise NoHeader(f"{name} is empty. Give a header, and rows below it.")
         self.header = _header(name, top)
-        below = list(filter(self._is_in_body, top))
-        self._units = below[0].line if below and _is_units(below[0], below[1:]) else None
+        self._find_units(top)
+
+    def unit_below(self, name: str) -> str:
+        """A column's entry in the row of units, if there is one."""
+        units = dict(zip(self.header.cells, self._units.cells if self._units else (), strict=False))
+        return units.get(name, "").strip("[]()")
 
     def first_row(self) -> Row | None:
         return next(filter(self._is_in_body, _top_rows(self.text, self.delimiter)), None)
@@ -100,12 +112,14 @@ class TableText:
                 raise InputError(f"{self.name}, line {line} {counts}. {fix}")
         return rows
 
+    def _find_units(self, top: list[Row]) -> None:
+        below = list(filter(self._is_in_body, top))
+        self._units = below[0] if below and _is_units(below[0], below[1:]) else None
+
     def _is_in_body(self, row: Row) -> bool:
         is_comment = row.is_comment and not _has_hashed_label(self.header, row)
         is_repeat = row.cells == self.header.cells  # as in files that were joined
-        return row.line > self.header.line and not (
-            is_comment or is_repeat or row.line == self._units
-        )
+        return row.line > self.header.line and not (is_comment or is_repeat or row == self._units)
 
 
 class Table(NamedTuple):
@@ -180,6 +194,17 @@ def _known_header(
                     return delimiter, header
                 if _is_mostly_numeric(row):
                     break  # the data has begun, and a header further down would drop it
+    return None
+
+
+def _sure_header(
+    text: str, delimiters: str, is_header: Callable[[list[str]], bool]
+) -> tuple[str, Row] | None:
+    """The last kind of row with known names, since a title may list them too."""
+    for delimiter in reversed(delimiters):
+        rows = [x for x in map(_uncommented, _top_rows(text, delimiter)) if is_header(x.cells)]
+        if rows:
+            return delimiter, next(x for x in rows if x.cells == rows[-1].cells)
     return None
 
 

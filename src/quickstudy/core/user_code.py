@@ -104,6 +104,8 @@ def _other_module(missing: str) -> str:
     """Advice for a missing module. Packages of environments rename theirs with each version."""
     package = missing.rpartition(".")[0]
     found = pkgutil.iter_modules(getattr(sys.modules.get(package), "__path__", []), f"{package}.")
+    if missing == "control":
+        return f" {install_line('control')}"
     if missing in ("pettingzoo", "mpe2", "simpy", "pygame"):
         return f" {install_line('multiagent')}"
     return suggestion(missing, (module.name for module in found))

@@ -27,8 +27,9 @@ def column_names(
     action: Sequence[str] | str | None = None,
 ) -> Names:
     """The names that the user gave, or else the simulator's own, or else indices such as obs[0]."""
-    sizes = family.spaces[1].policy_action[0]
-    usual = _places(without_mask(family.spaces[0]), "obs"), indexed("action", sizes)
+    parts, sizes = family.spaces[1].parts, family.spaces[1].policy_action[0]
+    entries = _places(parts, "action") if parts and parts.keys else indexed("action", sizes)
+    usual = _places(without_mask(family.spaces[0]), "obs", is_action=False), entries
     own, found, units = _declared(family), [], dict[str, str]()
     for part, given, places in zip(_ATTRIBUTES, (observation, action), usual, strict=True):
         words = [given] if isinstance(given, str) else given or ()
@@ -64,12 +65,14 @@ def _are_texts(value: Any) -> bool:
     return isinstance(value, list | tuple | dict) and all(isinstance(x, str) for x in value)
 
 
-def _places(space: Space, name: str) -> list[str]:
+def _places(space: Space, name: str, is_action: bool = True) -> list[str]:
+    """A choice is one number in an action, and a flag for each value in an observation."""
     if not isinstance(space, Group):
-        return [name] if space.size == 1 else indexed(name, (space.size,))
+        size = math.prod(space.shape) if is_action else space.size
+        return [name] if size == 1 else indexed(name, (size,))
     keys = space.keys or [f"{name}[{n}]" for n in range(len(space.members))]
     return [
         x
         for key, member in zip(keys, space.members, strict=True)
-        for x in _places(member, str(key))
+        for x in _places(member, str(key), is_action)
     ]

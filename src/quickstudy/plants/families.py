@@ -1,6 +1,7 @@
 """Recognize an environment's kind, and make the task family that suits it."""
 
 import dataclasses
+import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -20,6 +21,7 @@ from quickstudy.plants.adapters.host.family import HostFamily
 from quickstudy.plants.adapters.host.instance import Blueprint
 from quickstudy.plants.adapters.host.sources import Source, is_kept
 from quickstudy.plants.adapters.mujoco import MujocoEnv, MujocoFamily
+from quickstudy.plants.adapters.ode.systems import is_control_system
 from quickstudy.plants.adapters.vector import VectorFamily
 from quickstudy.plants.conditions import read_conditions
 from quickstudy.plants.distributions import Distribution
@@ -31,6 +33,8 @@ from quickstudy.plants.transforms.wrapped import Charged
 from quickstudy.sampling.jax_setup import set_up_jax
 
 _BATCHED = (CompiledEnv, MujocoEnv)
+_STATES = {"x", "y", "z", "state", "states"}  # what a derivative's argument is usually called
+_ARGUMENTS = dict.fromkeys(_STATES, "x") | {"t": "t", "time": "t", "u": "u", "inputs": "u"}
 
 
 def make_family(recipe: Recipe) -> Family:
@@ -91,10 +95,32 @@ def _plain_family(recipe: Recipe) -> Family:
         raise InputError(f"{env!r} is not an environment's name, class or factory.")
 
     source = Source(env, recipe.label, recipe.import_path)
+    _refuse_bare_equations(source, recipe)
     if (batched := _as_batched(source, recipe)) is not None:
         return batched
     blueprint = Blueprint(source, {}, setter=recipe.setter, reset_seed=recipe.reset_seed)
     return HostFamily(recipe, blueprint, recipe.horizon or source.declared_horizon)
+
+
+def _refuse_bare_equations(source: Source, recipe: Recipe) -> None:
+    given, name = {*recipe.env_args, *recipe.vary}, source.name.rpartition(":")[2]
+    needed = [k for k, x in source.signature[0].items() if x.default is x.empty and k not in given]
+    if is_control_system(source.creator):
+        kind, equations = "a python-control system", f"    system = {name}\n"
+    elif inspect.isfunction(source.creator) and len(needed) > 1 and _STATES & {*needed[:2]}:
+        kind, arguments = "a derivative", ", ".join(_ARGUMENTS.get(x, "p") for x in needed)
+        equations = (
+            '    parameters = {"area": 1.0}\n    states = {"level": (0.5, 2.0)}\n\n'
+            f"    def derivative(self, t, x, u, p):\n        return {name}({arguments})\n"
+        )
+    else:
+        return
+    raise InputError(
+        f"{source.name} is {kind}, and not yet a simulator. Put it in a class, with your own names "
+        "and ranges, and name that:\n\nclass Plant(qs.OdeEnv):\n"
+        '    step_size, max_episode_steps = 1.0, 100\n    inputs = {"pump": (0.0, 1.0)}\n'
+        f'    set_points = {{"level": (0.5, 2.0)}}\n{equations.rstrip()}'
+    )
 
 
 def require_known(recipe: Recipe) -> None:
@@ -165,6 +191,8 @@ def tasks(
     hide_reward: bool = False,
     sensor_noise: float | Sequence[float] | Distribution | str | None = None,
     action_delay: int | Distribution | str | None = None,
+    action_lag: float | Distribution | str | None = None,
+    sensor_bias: float | Sequence[float] | Distribution | str | None = None,
     redraw_every: int | None = None,
     drift: int | None = None,
     on_end: OnEnd | None = None,

@@ -39,7 +39,8 @@ from quickstudy.plants.names import ALIASES
 OnFailure = Literal["stop", "end"]
 OnEnd = Literal["failure", "success", "natural"]
 
-REAL_PLANT = ("sensor_noise", "action_delay", "redraw_every", "drift")
+IMPERFECTIONS = ("sensor_noise", "action_delay", "action_lag", "sensor_bias")
+REAL_PLANT = (*IMPERFECTIONS, "redraw_every", "drift")
 
 _MOST_STEPS, _LONGEST_DELAY = 1_000_000, 1000
 
@@ -100,6 +101,12 @@ class Recipe:
     action_delay: Any = option(
         None, "steps until an action reaches the plant, or a distribution", metavar="N"
     )
+    action_lag: Any = option(
+        None, "a first-order lag of the actuator, in steps, or a distribution", metavar="X"
+    )
+    sensor_bias: Any = option(
+        None, "a constant error of the observation, given as --sensor-noise is", metavar="X"
+    )
     redraw_every: int | None = _period(
         "inside an episode, the conditions jump to a new draw so often"
     )
@@ -120,7 +127,7 @@ class Recipe:
         if clash := sorted(self.env_args.keys() & _replacing(self.vary)):
             raise InputError(f"{clash[0]} is both fixed by --env-arg and varied. Drop one of them.")
         check_options(self)
-        for name in ("sensor_noise", "action_delay"):
+        for name in IMPERFECTIONS:
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, _imperfection(name, value))
         if self.redraw_every and self.drift:
@@ -181,7 +188,7 @@ def values_of(given: Any) -> tuple[Any, ...]:
 
 
 def _imperfection(name: str, given: Any) -> Any:
-    """Parse and check --sensor-noise or --action-delay, which may be a distribution."""
+    """Parse and check one of the `IMPERFECTIONS`, which may be a distribution."""
     if isinstance(given, str):
         given = parse_distribution(given) if given[:1].isalpha() else parse_literal(given)
     if isinstance(given, Distribution) and given.kind in ("normal", "scale"):
@@ -190,9 +197,12 @@ def _imperfection(name: str, given: Any) -> Any:
     for value in map(plain, values_of(given)):
         if name == "action_delay":
             checked.append(checked_value(name, value, int, at_least=0, at_most=_LONGEST_DELAY))
+        elif name == "action_lag":
+            checked.append(checked_value(name, value, float, at_least=0, at_most=_LONGEST_DELAY))
         else:
+            least = 0 if name == "sensor_noise" else None
             kind: Any = tuple[float, ...] if isinstance(value, list | tuple) else float
-            checked.append(checked_value(name, value, kind, at_least=0))
+            checked.append(checked_value(name, value, kind, at_least=least))
     return given if isinstance(given, Distribution) else checked[0]
 
 

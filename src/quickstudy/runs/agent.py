@@ -111,16 +111,19 @@ class Agent:
         seed: int = 0,
         workers: int | None = None,
         num_envs: int | None = None,
+        column: Mapping[str, str] | None = None,
+        time: str | None = None,
     ) -> "Agent":
         """Adapt to one live environment, or to one `task` of a family from `quickstudy.tasks`.
 
         A live environment is stepped in this process, one episode after another, and left open.
         Belief, RL² and PEARL also take recorded episodes, or the path of a file of them.
+        `column` and `time` name the columns of a plant's log, as in `fit`.
         """
         if isinstance(env, str | os.PathLike | list | tuple):
             if task is not None or workers or num_envs:
                 raise InputError("Recorded episodes take no task, workers or num_envs.")
-            return adapt_from_recorded(self, env, None, stages)
+            return adapt_from_recorded(self, env, (None, column or {}, time), stages)
         if hasattr(env, "step"):
             if task is not None or workers or num_envs not in (None, 1):
                 raise InputError(
@@ -257,15 +260,14 @@ def play_stages(
 
 
 def adapt_from_recorded(
-    agent: Agent, source: Any, columns: Any, stages: int | None, task: Any = None
+    agent: Agent, source: Any, reading: tuple[Any, ...], stages: int | None, task: Any = None
 ) -> Agent:
-    """`task` records which task the episodes came from, so that an evaluation can score on it."""
+    """`reading` is --columns, --column and --time. `task` records which task the episodes came
+    from, so that an evaluation can score on it."""
     config, most = agent._config, _checked_stages(agent, stages, MOST_STAGES)
     if config.spec.team is not None:
         raise InputError("A team cannot adapt from recorded episodes. Adapt it on the environment.")
-    state, *counts = extension("adapted_state")(
-        config.algorithm, agent.algorithm, agent.state, config.spec, source, columns, most
-    )
+    state, *counts = extension("adapted_state")(config.algorithm, agent, source, reading, most)
     return _adapted(agent, config, state, Adaptation(task, *counts))
 
 

@@ -14,7 +14,15 @@ from jaxtyping import Array, PRNGKeyArray
 from quickstudy.core.errors import InputError
 from quickstudy.core.masks import flat_mask
 from quickstudy.core.protocols import Actor
-from quickstudy.core.spaces import ActionSpace, Box, Masked, Space, SpaceMismatch
+from quickstudy.core.spaces import (
+    ActionSpace,
+    Box,
+    Masked,
+    Space,
+    SpaceMismatch,
+    flat_action,
+    nested_action,
+)
 from quickstudy.core.teams import Member
 from quickstudy.core.types import Spec
 from quickstudy.export import guard
@@ -119,7 +127,8 @@ class Controller:
     def _flat_action(self, action: Any) -> np.ndarray:
         size = len(self._held.action)
         with suppress(TypeError, ValueError):
-            return _within_float32(np.asarray(action, float)).astype(np.float32).reshape(size)
+            flat = flat_action(self._spec.action.parts, action)
+            return _within_float32(flat).astype(np.float32).reshape(size)
         raise InputError(f"An action is {size} number{'s' * (size > 1)}, and not {action!r}.")
 
     def _inputs(self, obs: np.ndarray, action_mask: Any) -> guard.Inputs:
@@ -153,7 +162,7 @@ class Controller:
 
     def _legal(self, action: np.ndarray) -> Any:
         space = self._spec.action
-        legal = space.legal(action)
+        legal = nested_action(space.parts, space.legal(action))
         return legal if isinstance(space, Box) or space.shape else int(legal)
 
 

@@ -216,11 +216,12 @@ def prepare_run(
     elif capabilities_of(type(algorithm)).reads_tasks:
         spec = dataclasses.replace(spec, task=family.task_space())
     if isinstance(algorithm, Specified):
-        spec = (
-            spec
-            if resumes
-            else dataclasses.replace(spec, names=names or layout.probed(column_names, family.plain))
-        )
+        if not resumes:
+            spec = dataclasses.replace(
+                spec, names=names or layout.probed(column_names, family.plain)
+            )
+        if spec.names:
+            algorithm = algorithm.tracking(family.set_points, spec.names)
         require_measurable(Specifications.of(algorithm, spec).limits, family)
     algorithm = worked_out(paced(algorithm, family, settings.budget, layout), spec)
     plan = algorithm.plan(spec)

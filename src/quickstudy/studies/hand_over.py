@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from quickstudy.core.errors import Hang, InputError, RunError
-from quickstudy.core.spaces import Box
+from quickstudy.core.spaces import Box, flat_action
 from quickstudy.core.tasks import Task
 from quickstudy.core.types import InfoShapes
 from quickstudy.plants.transforms.wrapped import Endless
@@ -72,9 +72,9 @@ class _SupervisingPlayer:
         )
         seen = np.where(_FAILS <= share < _RECOVERS, np.nan, obs).astype(np.float32)
         legal, mode = self._controller._supervise_on_flat(seen, None, fallback, share >= _ENABLED)
-        flat: Any = np.ravel(legal)
+        flat: Any = flat_action(space.parts, legal)
         action = space.in_policy_units(flat) if isinstance(space, Box) else flat - space.starts
-        if not np.allclose(legal, fallback):
+        if not np.allclose(flat, np.ravel(fallback)):
             self._baseline.follow(obs, action)
         how.modes.append(mode)
         return action

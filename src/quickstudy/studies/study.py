@@ -131,6 +131,8 @@ def _study(family: Family, request: StudyRequest, folder: RunFolder, whole: Dead
             worked_out(belief, family.spec, config.options), config.options
         )
         trained_names = config.spec.names or names
+    belief = belief.tracking(family.set_points, trained_names)
+    request = request._replace(scoring=request.scoring.tracking(family.set_points, names))
     belief = worked_out(paced(belief, family, request.budget, layout), family.spec)
     baselines = [
         x.held_like(belief, replace(family.spec, names=trained_names)) for x in request.baselines

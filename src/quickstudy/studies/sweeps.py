@@ -24,7 +24,8 @@ from quickstudy.core.tasks import Task, at_start, conditions_at, with_course
 from quickstudy.core.types import Names, Rollout
 from quickstudy.plants.distributions import task_value
 from quickstudy.plants.families import with_options
-from quickstudy.plants.transforms.imperfections import DELAY, NOISE, for_simulator, measured_columns
+from quickstudy.plants.recipe import IMPERFECTIONS
+from quickstudy.plants.transforms.imperfections import for_simulator, measured_columns
 from quickstudy.plants.transforms.revealed import revealed
 from quickstudy.proof.findings import Series, Sweep, Trace
 from quickstudy.proof.wording import task_words
@@ -91,7 +92,7 @@ def condition_sweeps(bench: Bench, typical: Task, points: int) -> Iterator[Sweep
     drawn, swept = family.variation.drawn if family.has_keys else {}, 0
     with bench.playing() as play:
         returns = partial(_returns, play, points, bench.key)
-        for name in (x for x in base if x not in (*family.label_keys, NOISE, DELAY)):
+        for name in (x for x in base if x not in (*family.label_keys, *IMPERFECTIONS)):
             kind = drawn[name].kind if name in drawn else None
             if kind == "choice":
                 values = drawn[name].arguments[:points]
@@ -167,6 +168,7 @@ def noise_and_delay_sweeps(bench: Bench, count: int) -> Iterator[Sweep]:
     spaces, clean = bench.family.spaces, played(sensor_noise=0)
     if columns := list(measured_columns(spaces[0])):
         spread = clean["belief"].obs[clean["belief"].valid][:, columns].std(axis=0, dtype=float)
+        spread[len(columns) - len(bench.family.set_points) :] = 0
         noisy = [played(sensor_noise=(share * spread).tolist()) for share in _NOISES[1:]]
         title = "sensor noise, as % of each column's spread"
         yield Sweep(title, [100 * x for x in _NOISES], means([clean, *noisy]))

@@ -23,7 +23,7 @@ from quickstudy.core.spaces import (
     without_mask,
 )
 from quickstudy.core.tasks import UNKNOWN_TASK
-from quickstudy.core.types import NO_SUCCESS_FLAG, Rollout, Spec, Steps
+from quickstudy.core.types import NO_SUCCESS_FLAG, Rollout, Steps
 from quickstudy.extras.demos.episodes import (
     Demonstrations,
     Episode,
@@ -34,9 +34,11 @@ from quickstudy.extras.demos.episodes import (
     members,
     task_of,
 )
-from quickstudy.extras.demos.reading import read_demonstrations, read_in_sequence
+from quickstudy.extras.demos.plant_logs import recorded, require_familiar
+from quickstudy.extras.demos.reading import read_demonstrations
 from quickstudy.extras.demos.roles import natural_order
 from quickstudy.learning.registry import builtins_that, capabilities_of
+from quickstudy.runs.agent import Agent
 
 _LARGEST, _IN_FLOAT32 = np.finfo(np.float32).max, "within the range of float32"
 _ROUNDING = 1e-3  # of a bound's range; a recording may be off by this much
@@ -53,22 +55,29 @@ def demonstrated_steps(source: Any, columns: Any, family: Family) -> tuple[Steps
 
 
 def adapted_state(
-    name: str, algorithm: Any, state: Any, spec: Spec, source: Any, columns: Any, most: int
+    name: str, agent: Agent, source: Any, reading: tuple[Any, ...], most: int
 ) -> tuple[Any, int, int]:
-    """The state after adapting to at most `most` episodes, and how many episodes and steps."""
+    """The state after adapting to at most `most` episodes, and how many episodes and steps.
+
+    `reading` is --columns, --column and --time.
+    """
+    algorithm: Any = agent.algorithm
+    state, spec = agent.state, agent.spec
     if not capabilities_of(type(algorithm)).adapts_to_recorded:
         able = listed(builtins_that(lambda other: other.adapts_to_recorded))
         raise InputError(
             f"{name} cannot adapt from recorded episodes: its gradient step needs actions that "
             f"its own policy has just drawn. Adapt it on the environment, or use {able}."
         )
-    found = read_in_sequence(source, columns, spec.horizon)
+    found = recorded(source, spec, *reading)
     if not spec.hides_reward and any(each.rewards is None for each in found.episodes):
         raise InputError(
             f"{found.name} has no rewards, and {name} tells the task by them. Add them, or name "
             "their column with --columns reward=NAME."
         )
     episodes, used = fitted_episodes(found, spec.observation, spec.action)[:most], []
+    if (controller := agent.controller(deterministic=True))._estimating is not None:
+        require_familiar(found.name, controller, spec, episodes)
     for episode in episodes:
         if (after := algorithm._adapt_to_recorded(state, _rollout(episode, spec.horizon))) is state:
             break

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from quickstudy.core.episodes import slot_returns
-from quickstudy.core.errors import shell_word
 from quickstudy.core.family import Family
 from quickstudy.core.types import SLOW_SECONDS, Rollout
 from quickstudy.learning.actors import RandomActor
@@ -14,8 +13,8 @@ from quickstudy.learning.registry import builtins_that
 from quickstudy.plants.checks.fairness import ending_that_pays
 from quickstudy.plants.checks.findings import try_out
 from quickstudy.plants.checks.refusals import lacks_bounds
+from quickstudy.plants.checks.set_points import tracking_findings
 from quickstudy.plants.checks.survey import scenario_warning
-from quickstudy.plants.column_names import column_names
 from quickstudy.plants.distributions import plain as plain_value
 from quickstudy.sampling.jax_setup import set_up_jax
 from quickstudy.sampling.layout import Layout
@@ -24,7 +23,6 @@ from quickstudy.sampling.sampler import sampler_for
 
 _TRIAL_SECONDS, _LONGEST_EPISODE_SECONDS = 1.0, 2.0
 _MOST_TRIAL_TASKS, _MOST_TRIAL_SLOTS, _MOST_TRIAL_FLOATS = 20, 20, 10_000_000
-_MOST_TRACKING_COLUMNS, _TRACKING_CORRELATION = 64, 0.5
 _SEEDED = "The same seed and actions give the same episode."
 _REFUSED = "Training will refuse it, unless given --allow-no-effect."
 _NO_BOUNDS = (
@@ -87,7 +85,7 @@ def check(family: Family, layout: Layout) -> dict[str, Any]:
         Finding(
             "speed", True, f"{steps_per_second:,.0f} steps per second with random actions, {where}."
         ),
-        *[Finding("tracking", True, x) for x in _tracking_advice(family, rollout)],
+        *[Finding("tracking", *x) for x in tracking_findings(family, rollout, layout)],
         Finding("algorithms", True, ", ".join(suitable)),
     ]
     if refusal is not None:
@@ -134,28 +132,6 @@ def _trial(family: Family, layout: Layout) -> tuple[Rollout, float, int, Layout]
         rollout = sampler.episodes(actor, tasks, key, slots=slots, rows=rows)
         speed = int(rollout.valid.sum()) / (time.perf_counter() - start)
         return rollout, speed, sampler.usage.failures - earlier, layout
-
-
-def _tracking_advice(family: Family, rollout: Rollout) -> list[str]:
-    """A set-point holds still between jumps, and the reward falls as some column leaves it."""
-    if family.team is not None or not 1 < rollout.obs.shape[-1] <= _MOST_TRACKING_COLUMNS:
-        return []
-    obs, after, reward = (
-        x[rollout.valid][:5000] for x in (rollout.obs, rollout.final_obs, rollout.reward)
-    )
-    is_held, pairs = (obs == after).mean(axis=0) > 0.8, {}
-    for set_point in np.flatnonzero(is_held & (np.ptp(obs, axis=0) > 0)):
-        with np.errstate(all="ignore"):  # a constant has no correlation
-            fits = np.corrcoef(-np.abs(after - obs[:, [set_point]]).T, reward)[-1, :-1]
-            alone = np.corrcoef(np.abs(after - obs[:, set_point].mean()).T, -reward)[-1, :-1]
-        fits = np.nan_to_num(fits * (~is_held & ~(alone >= fits)))
-        if fits.max() > _TRACKING_CORRELATION:
-            pairs[int(fits.argmax())] = set_point
-    if not pairs:
-        return []
-    names = column_names(family).observation
-    flags = " ".join(f"--track {shell_word(f'{names[a]}={names[b]}')}" for a, b in pairs.items())
-    return [f"A column looks like a set-point. For integral action, give study {flags}."]
 
 
 def _as_json(value: Any) -> Any:

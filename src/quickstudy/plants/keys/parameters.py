@@ -13,11 +13,12 @@ from typing import Any
 
 import numpy as np
 
+from quickstudy.core.errors import suggestion
 from quickstudy.plants.keys.paths import MISSING, is_mujoco_model, read
 from quickstudy.plants.wrappers import seed_generators
 
 _DEEPEST, _MOST_PLACES, _MOST_ITEMS = 6, 5000, 64
-_MOST_LISTED, _MOST_SHOWN_ENTRIES = 60, 8
+_MOST_LISTED, _MOST_NAMED, _MOST_SHOWN_ENTRIES = 60, 40, 8
 _GYMNASIUM_ATTRIBUTES = {
     "metadata",
     "spec",
@@ -138,6 +139,14 @@ def nearest(names: Collection[str], wrong: str, count: int) -> list[str]:
 
     wanted = pairs(wrong)
     return sorted(names, key=lambda name: -len(wanted & pairs(name)))[:count]
+
+
+def right_names(wrong: str, names: Collection[str], what: str) -> str:
+    """The sentences that follow a wrong name. A large model has thousands, so near ones lead."""
+    shown = list(names)
+    if (more := len(names) - _MOST_NAMED) > 0:
+        shown = [*nearest(names, wrong, _MOST_NAMED), f"and {more:,} more"]
+    return f"{suggestion(wrong, names)} Its {what} are: {', '.join(shown) or 'none'}."
 
 
 def listed(parameters: Mapping[str, Any], near: str = "") -> str:

@@ -12,7 +12,7 @@ from quickstudy.core.episodes import success_flag
 from quickstudy.core.protocols import Dynamics
 from quickstudy.core.tasks import LATER, Task, at_start
 from quickstudy.core.types import TRUE_OBSERVATION, Spec
-from quickstudy.plants.transforms.rules import Rules, charged, queued, sensed, shown
+from quickstudy.plants.transforms.rules import Rules, charged, lagged, queued, sensed, shown
 
 
 class _State(NamedTuple):
@@ -23,6 +23,7 @@ class _State(NamedTuple):
     worst: Any = None  # reward
     steps: Any = None
     sent: Any = None  # the queue of actions
+    lagging: Any = None  # the state of the actuator's lag
 
 
 @dataclass(frozen=True)
@@ -42,13 +43,17 @@ class TransformedDynamics:
             sent = [real.idle] * (real.longest_delay + 1)
             dtype = self.spec.action.policy_action[1]
             state = state._replace(steps=np.int32(0), sent=jnp.array(sent, dtype))
+            state = state._replace(lagging=state.sent[0]) if real.lagging else state
         return state, self._observed(obs, task, state, key)
 
     def step(self, task: Task, state: _State, action: Array, key: Array) -> Any:
         now = self.rules.for_simulator(_conditions_at(task, state.steps))
         if real := self.rules.imperfections:
             state = state._replace(steps=state.steps + 1, sent=queued(state.sent, action, jnp))
-            action = state.sent[real.of_task(task)[1]]
+            action = state.sent[(levels := real.of_task(task)).delay]
+            if real.lagging:
+                action, lagging = lagged(state.lagging, action, levels.lag, jnp)
+                state = state._replace(lagging=lagging.astype(np.float32))
         inner, obs, reward, terminated, info = self.inner.step(now, state.inner, action, key)
         if self.rules.charges:
             succeeds = jnp.asarray(False if (flag := success_flag(info)) is None else flag, bool)
@@ -62,7 +67,9 @@ class TransformedDynamics:
     def _observed(self, obs: Array, task: Task, state: _State, key: Array) -> Array:
         if (real := self.rules.imperfections) and real.columns:
             draws = jax.random.normal(jax.random.fold_in(key, 0x5E), (len(real.columns),))
-            obs = sensed(obs, np.array(real.columns), jnp.asarray(real.of_task(task)[0]), draws)
+            levels = real.of_task(task)
+            errors = draws * jnp.asarray(levels.noise) + jnp.asarray(levels.bias)
+            obs = sensed(obs, np.array(real.columns), errors)
         if (fields := self.rules.fields) is None:
             return obs
         return jnp.concatenate([obs, shown(fields, _conditions_at(task, state.steps), jnp)])

@@ -1,54 +1,79 @@
-"""The noise and the delay that a recipe asks for, checked against a family's spaces."""
+"""The noise, bias, delay and lag that a recipe asks for, checked against a family's spaces."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from quickstudy.core.errors import InputError
 from quickstudy.core.family import Family
 from quickstudy.core.masks import flag_span
-from quickstudy.core.spaces import Box, Space, flat_parts, mask_span
+from quickstudy.core.options import flag
+from quickstudy.core.spaces import ActionSpace, Box, Space, flat_parts, mask_span
 from quickstudy.core.tasks import LATER, Task
 from quickstudy.plants.distributions import Distribution
-from quickstudy.plants.recipe import Recipe, values_of
+from quickstudy.plants.recipe import IMPERFECTIONS, Recipe, values_of
 
-NOISE, DELAY = "sensor_noise", "action_delay"  # a task's keys, where they are drawn
+NOISE, DELAY, LAG, BIAS = IMPERFECTIONS  # a task's keys, where they are drawn
+
+
+class Levels(NamedTuple):
+    noise: Any
+    delay: Any
+    lag: Any  # for each entry of the flat action
+    bias: Any
 
 
 @dataclass(frozen=True)
 class Imperfections:
-    columns: tuple[int, ...]  # of the flat observation, that get noise
-    noise: Any  # this and the delay hold for a task that does not have its own
-    delay: int
+    columns: tuple[int, ...]  # of the flat observation, that get noise and bias
+    set_points: int  # the last so many of those are no sensors, and get only what a list gives them
+    fixed: Levels  # for a task that does not have its own
     longest_delay: int
+    lagging: tuple[bool, ...]  # the entries of the action that can lag. Empty without a lag.
     idle: tuple[float, ...]  # the policy's action that the plant gets until the first arrives
 
     @classmethod
     def of(cls, recipe: Recipe, family: Family) -> "Imperfections":
         observation, action = family.spaces
-        noise, delay = recipe.sensor_noise or 0, recipe.action_delay or 0
-        columns = measured_columns(observation) if noise else ()
-        if noise and not columns:
-            raise InputError(f"{family.name} has no real-valued observation for --sensor-noise.")
-        if wrong := {np.size(x) for x in values_of(noise)} - {1, len(columns)}:
-            raise InputError(
-                f"--sensor-noise has {min(wrong)} numbers. Give one, or one for each of "
-                f"{family.name}'s {len(columns)} real-valued observations."
-            )
-        if delay and flag_span(observation, action):
+        given = {name: getattr(recipe, name) or 0 for name in IMPERFECTIONS}
+        columns = measured_columns(observation) if given[NOISE] or given[BIAS] else ()
+        sensors = len(columns) - len(family.set_points)
+        for name in (x for x in (NOISE, BIAS) if given[x]):
+            if not columns:
+                raise InputError(f"{family.name} has no real-valued observation for {flag(name)}.")
+            if wrong := {np.size(x) for x in values_of(given[name])} - {1, sensors, len(columns)}:
+                raise InputError(
+                    f"{flag(name)} has {min(wrong)} numbers. Give one, or one for each of "
+                    f"{family.name}'s {sensors} real-valued observations."
+                )
+        if given[DELAY] and flag_span(observation, action):
             raise InputError(
                 f"{family.name} masks its actions, and a late one may no longer be allowed. Drop "
                 "--action-delay."
             )
+        if not any(lagging := lagging_entries(action) if given[LAG] else ()) and given[LAG]:
+            raise InputError(f"--action-lag is for real-valued actions, and these are {action}.")
         counts = [1] * action.size if isinstance(action, Box) else action.counts
-        longest, idle = round(max(values_of(delay))), tuple((n - 1) // 2 for n in counts)
-        noise, delay = (0 if isinstance(x, Distribution) else x for x in (noise, delay))
-        return cls(columns, noise, delay, longest, idle)
+        longest, idle = round(max(values_of(given[DELAY]))), tuple((n - 1) // 2 for n in counts)
+        fixed = Levels(*(0 if isinstance(x, Distribution) else x for x in given.values()))
+        return cls(columns, len(family.set_points), fixed, longest, lagging, idle)
 
-    def of_task(self, task: Task) -> tuple[Any, Any]:
-        """The task's noise and delay."""
-        return task.get(NOISE, self.noise), task.get(DELAY, self.delay)
+    def of_task(self, task: Task) -> Levels:
+        noise, delay, lag, bias = map(task.get, IMPERFECTIONS, self.fixed)
+        return Levels(
+            self._by_column(noise), delay, lag * np.array(self.lagging), self._by_column(bias)
+        )
+
+    def _by_column(self, level: Any) -> Any:
+        if not (self.set_points and self.columns) or np.size(level) == len(self.columns):
+            return level
+        sensors = np.broadcast_to(level, len(self.columns) - self.set_points)
+        return np.append(sensors, np.zeros(self.set_points))
+
+
+def lagging_entries(space: ActionSpace) -> tuple[bool, ...]:
+    return tuple((~space.is_whole).tolist()) if isinstance(space, Box) else ()
 
 
 def measured_columns(space: Space) -> tuple[int, ...]:
@@ -63,5 +88,5 @@ def measured_columns(space: Space) -> tuple[int, ...]:
 
 def for_simulator(task: Task, recipe: Recipe) -> dict[str, Any]:
     """Without the keys that are ours. A simulator may have a key of such a name itself."""
-    ours = [LATER, *(k for k in (NOISE, DELAY) if isinstance(getattr(recipe, k), Distribution))]
+    ours = [LATER, *(k for k in IMPERFECTIONS if isinstance(getattr(recipe, k), Distribution))]
     return {key: value for key, value in task.items() if key not in ours}

@@ -1,4 +1,4 @@
-"""A task family with `--sensor-noise`, `--action-delay`, `--redraw-every` or `--drift`."""
+"""A task family with imperfect sensors and actuators, `--redraw-every` or `--drift`."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ from quickstudy.core.types import Split
 from quickstudy.plants.adapters.host.changing import find_live_routes
 from quickstudy.plants.distributions import Distribution, plain
 from quickstudy.plants.recipe import Recipe
-from quickstudy.plants.transforms.imperfections import DELAY, NOISE, Imperfections
+from quickstudy.plants.transforms.imperfections import DELAY, Imperfections
 from quickstudy.plants.transforms.wrapped import Wrapped
 
 _EXAMPLES = 16
@@ -49,7 +49,7 @@ class RealPlant(Wrapped):
         ]
 
     def task_from(self, values: Mapping[str, Any]) -> Task:
-        """A task whose conditions stay fixed. A drawn noise or delay that it leaves out is 0."""
+        """A task whose conditions stay fixed. A drawn imperfection that it leaves out is 0."""
         given = {key: plain(values.get(key, 0)) for key in self._drawn}
         Imperfections.of(dataclasses.replace(self.recipe, **given), self.inner)  # which checks them
         if DELAY in given:
@@ -66,9 +66,9 @@ class RealPlant(Wrapped):
         if not inner.has_keys:
             raise InputError(
                 f"{inner.name}'s tasks are a benchmark's own, so it takes only a fixed "
-                "--sensor-noise and --action-delay."
+                "noise, bias, delay and lag."
             )
-        if clash := [key for key in (NOISE, DELAY) if key in self._drawn.keys() & recipe.vary]:
+        if clash := [key for key in self._drawn if key in recipe.vary]:
             raise InputError(f"{clash[0]} is given by both --vary and {flag(clash[0])}. Drop one.")
         drawn = {**inner.variation.drawn, **self._drawn}
         self.variation = dataclasses.replace(inner.variation, drawn=drawn)

@@ -22,7 +22,7 @@ class Rules:
 
     charges: bool = False  # with `--on-end failure`
     imperfections: Imperfections | None = None
-    own_keys: tuple[str, ...] = ()  # of a task: a drawn noise or delay
+    own_keys: tuple[str, ...] = ()  # of a task: drawn imperfections
     fields: Fields | None = None  # with `--reveal-task`
     is_endless: bool = False  # the simulator's own time limit is ignored
 
@@ -40,12 +40,18 @@ def queued(sent: Any, action: Any, xp: Any) -> Any:
     return xp.concatenate([xp.asarray(action, sent.dtype).reshape(1, *sent.shape[1:]), sent[:-1]])
 
 
-def sensed(obs: Any, columns: Any, noise: Any, draws: Any) -> Any:
-    """Flat observations, with `noise` times standard normal `draws` added to the columns."""
+def lagged(state: Any, action: Any, lag: Any, xp: Any) -> tuple[Any, Any]:
+    """A first-order lag's mean output over a step, which the plant gets, and its state after it."""
+    decay, gap = xp.exp(-1 / xp.maximum(lag, 1e-9)), state - action
+    return action + gap * lag * (1 - decay), action + gap * decay
+
+
+def sensed(obs: Any, columns: Any, errors: Any) -> Any:
+    """Flat observations, with `errors` added to the columns."""
     if not isinstance(obs, np.ndarray):
-        return obs.at[columns].add(draws * noise)
+        return obs.at[columns].add(errors)
     obs = obs.copy()
-    obs.T[columns] += (draws * noise).T  # NumPy indexes the first axis fastest
+    obs.T[columns] += errors.T  # NumPy indexes the first axis fastest
     return obs
 
 

@@ -11,7 +11,7 @@ from quickstudy.core.randomness import keyed_bits, keyed_normal
 from quickstudy.core.spaces import unflattened, without_mask
 from quickstudy.core.tasks import LATER, Task, changes_at, conditions_at
 from quickstudy.core.types import FAILED, TRUE_OBSERVATION, BatchStep
-from quickstudy.plants.transforms.rules import Rules, charged, queued, sensed, shown
+from quickstudy.plants.transforms.rules import Rules, charged, lagged, queued, sensed, shown
 
 
 def _idle_actions(family: Any, count: int) -> np.ndarray:
@@ -27,6 +27,7 @@ class TransformedInstance:
         self._real = real = self._rules.imperfections
         self._columns = np.array(real.columns if real else (), int)
         self._sent = deque[Any]()
+        self._lagging: Any = None
         self._stream = np.random.default_rng(0)
         self._task = self._conditions = task  # the conditions are those of the next step
         self._inner = family.plain.open(self._rules.for_simulator(task))
@@ -46,8 +47,9 @@ class TransformedInstance:
         self._change(self._task)
         self._steps, self._shown = 0, None
         if self._real:
-            self._noise, delay = self._real.of_task(self._task)
+            self._noise, delay, self._lag, self._bias = self._real.of_task(self._task)
             self._sent = deque(_idle_actions(self._family, delay) if delay else ())
+            self._lagging = _idle_actions(self._family, 1).ravel() if self._real.lagging else None
         if self._rules.charges:
             self._horizon = self._family.plain.spec.horizon
             self._worst = self._family.worst_reward()
@@ -58,6 +60,9 @@ class TransformedInstance:
         if self._sent:  # a deque is several times faster than `queued` on one action
             self._sent.append(action)
             action = self._sent.popleft()
+        if self._lagging is not None:
+            mean, self._lagging = lagged(self._lagging, action.ravel(), self._lag, np)
+            action = mean.astype(action.dtype).reshape(action.shape)
         obs, reward, terminated, truncated, info = self._inner.step(action)
         if rules.charges:
             reward = reward if isinstance(reward, float) else one_number(reward, self._family.name)
@@ -80,7 +85,7 @@ class TransformedInstance:
     def _observed(self, obs: Any) -> Any:
         if len(self._columns):
             draws = self._stream.standard_normal(len(self._columns))
-            flat = sensed(self._space.flatten(obs), self._columns, self._noise, draws)
+            flat = sensed(self._space.flatten(obs), self._columns, draws * self._noise + self._bias)
             obs = unflattened(self._space, flat)
         if self._rules.fields is None:
             return obs
@@ -107,12 +112,18 @@ class TransformedBatch:
             self._idle = _idle_actions(family, self._real.longest_delay + 1)
             self._sent = np.stack([self._idle] * num_envs)
             self.state += [self._sent, self._steps, self._seeds]
+            self._lagging = self._sent[:, 0].reshape(num_envs, -1).astype(float)
+            self.state += [self._lagging] * bool(self._real.lagging)
 
     def assign(self, tasks: Sequence[Task]) -> None:
         self._tasks, self._legs = tasks, np.zeros(0)
         if self._real:
-            noises, delays = zip(*map(self._real.of_task, tasks), strict=True)
-            self._noises = np.array([np.broadcast_to(x, len(self._real.columns)) for x in noises])
+            noises, delays, lags, biases = zip(*map(self._real.of_task, tasks), strict=True)
+            self._noises, self._biases = (
+                np.array([np.broadcast_to(x, len(self._real.columns)) for x in levels])
+                for levels in (noises, biases)
+            )
+            self._lags = np.array(lags)
             self._delays = np.arange(len(tasks)), np.array(delays, int)
         if LATER not in tasks[0]:  # `reset` assigns the tasks that have a course
             self._take_on(tasks)
@@ -129,6 +140,10 @@ class TransformedBatch:
             sent = self._sent.swapaxes(0, 1)
             sent[...] = queued(sent, actions, np)
             actions = self._sent[self._delays]
+            if self._real.lagging:
+                flat = actions.reshape(self._lagging.shape)
+                mean, self._lagging[:] = lagged(self._lagging, flat, self._lags, np)
+                actions = mean.astype(actions.dtype).reshape(actions.shape)
             self._steps[env_ids] += 1
         if self._rules.charges:
             self._left[env_ids] -= 1
@@ -152,7 +167,7 @@ class TransformedBatch:
         if self._rules.charges:
             self._left[env_ids], self._worst[env_ids] = self._fresh
         if self._real:
-            self._sent[env_ids] = self._idle
+            self._sent[env_ids], self._lagging[env_ids] = self._idle, self._idle[0].ravel()
 
     def _follow_courses(self) -> None:
         """Give the simulators their present conditions, if those have changed."""
@@ -170,7 +185,7 @@ class TransformedBatch:
     def _observed(self, obs: np.ndarray) -> np.ndarray:
         if self._real and (columns := list(self._real.columns)):
             draws = keyed_normal(keyed_bits(self._seeds, self._steps), len(columns))
-            obs = sensed(obs.astype(float), columns, self._noises, draws)
+            obs = sensed(obs.astype(float), columns, draws * self._noises + self._biases)
         if self._rules.fields is None:
             return obs
         return np.hstack([obs[:, : self._own], self._shown, obs[:, self._own :]])

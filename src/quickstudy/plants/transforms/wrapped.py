@@ -16,7 +16,7 @@ from quickstudy.plants.transforms.stepping import TransformedBatch, TransformedI
 _FORWARDED = (
     *("name", "recipe", "varies", "variation", "backend", "is_builtin", "has_keys", "spaces"),
     *("sample", "task_from", "parameters", "distinct_tasks", "task_fields", "observed"),
-    *("scored_tasks", "scored_episodes", "departures", "label_keys", "team", "env"),
+    *("scored_tasks", "scored_episodes", "departures", "label_keys", "team", "env", "set_points"),
     *("cost", "examine", "adopt", "recall", "reveals_task", "worst_reward", "with_task"),
 )
 

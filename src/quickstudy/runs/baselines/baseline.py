@@ -11,7 +11,15 @@ import numpy as np
 
 from quickstudy.core.errors import InputError, RunError, raised_by_user_code, suggestion
 from quickstudy.core.masks import flag_span
-from quickstudy.core.spaces import Box, Masked, SpaceMismatch, unflattened, without_mask
+from quickstudy.core.spaces import (
+    Box,
+    Masked,
+    SpaceMismatch,
+    flat_action,
+    nested_action,
+    unflattened,
+    without_mask,
+)
 from quickstudy.core.specifications import Envelope, Specifications, Specified
 from quickstudy.core.types import InfoShapes, Spec
 from quickstudy.core.user_code import (
@@ -225,7 +233,8 @@ class BaselinePlayer:
             seen = unflattened(
                 without_mask(spec.observation), obs[: without_mask(spec.observation).size]
             )
-            self._called("in follow", self.own.follow, seen, spec.action.legal(action))
+            applied = nested_action(spec.action.parts, spec.action.legal(action))
+            self._called("in follow", self.own.follow, seen, applied)
 
     def observe(self, reward: float, done: bool) -> None:
         if hasattr(self.own, "observe"):
@@ -233,7 +242,7 @@ class BaselinePlayer:
             self._called("in observe", self.own.observe, told, done)
 
     def _in_policy_units(self, action: Any, obs: np.ndarray) -> np.ndarray:
-        space, flat = self._actor.spec.action, np.asarray(action, float).ravel()
+        flat = flat_action((space := self._actor.spec.action).parts, action)
         if len(flat) != (size := space.policy_action[0][0]) or not np.isfinite(flat).all():
             raise SpaceMismatch(f"it must be {size} finite number{'s' * (size > 1)}")
         if isinstance(space, Box):

@@ -1,4 +1,4 @@
-"""A co-simulation FMU as an environment. Start at `env`.
+"""An FMU as an environment. Start at `env`.
 
 `model` loads the file, `variables` checks the values that it is given, and `simulation` runs it.
 """

@@ -27,7 +27,7 @@ DESCRIPTION = "modelDescription.xml"
 _MOST_BYTES = 8 * 2**30
 _KEPT_SECONDS = 30 * 24 * 3600
 _UNPACKED = re.compile(r"quickstudy-[0-9a-f]{32}")
-_EXPORT = "Export it again as an FMI 2 or 3 co-simulation FMU."
+_EXPORT = "Export it again as an FMI 2 or 3 FMU, for co-simulation or model exchange."
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +40,15 @@ class Model:
     @property
     def is_fmi2(self) -> bool:
         return self.description.fmiVersion == "2.0"
+
+    @property
+    def has_solver(self) -> bool:
+        """It is for co-simulation. One for model exchange has only its equations."""
+        return self.description.coSimulation is not None
+
+    @property
+    def interface(self) -> Any:
+        return self.description.coSimulation or self.description.modelExchange
 
     @property
     def is_python(self) -> bool:
@@ -77,10 +86,9 @@ def _load(path: Path, mtime_and_size: tuple[int, int]) -> Model:
         raise InputError(f"Cannot read the {DESCRIPTION} in {path}: {error}\n{_EXPORT}") from error
     if is_fmi1:
         raise InputError(f"{path} is an FMI 1 FMU. {_EXPORT}")
-    if description.coSimulation is None:
-        kind = "model exchange" if description.modelExchange else "scheduled execution"
-        raise InputError(f"{path} is for {kind} only, so it has no solver. {_EXPORT}")
     model = Model(path, folder, description, variables)
+    if model.interface is None:
+        raise InputError(f"{path} is for scheduled execution only. {_EXPORT}")
     _check_binary(model)
     return model
 
@@ -89,7 +97,7 @@ def _check_binary(model: Model) -> None:
     import fmpy
 
     platform = fmpy.platform if model.is_fmi2 else fmpy.platform_tuple
-    name = model.description.coSimulation.modelIdentifier + fmpy.sharedLibraryExtension
+    name = model.interface.modelIdentifier + fmpy.sharedLibraryExtension
     binaries = model.folder / "binaries"
     if not (binaries / platform / name).is_file():
         others = sorted({file.parent.name for file in binaries.glob("*/*")} - {platform})

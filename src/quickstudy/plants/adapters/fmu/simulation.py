@@ -8,6 +8,7 @@ import gc
 import math
 import re
 import sys
+import types
 import weakref
 from collections.abc import Iterable
 from pathlib import Path
@@ -26,6 +27,7 @@ Values = Iterable[tuple[Variable, np.ndarray]]
 _WARNING, _DISCARD, _FATAL = 1, 2, 4
 _CATEGORIES = ("logStatusWarning", "logStatusDiscard", "logStatusError", "logStatusFatal")
 _MOST_QUOTED = 5
+_TOLERANCE, _MOST_SOLVER_STEPS, _MOST_EVENTS = 1e-6, 20_000, 10_000  # for model exchange
 _NUMBER = re.compile(r"[-+]?\b\d[\w.+-]*")
 
 _logged: list[tuple[int, str]] = []  # logged during the present call, with their statuses
@@ -89,7 +91,15 @@ class FMU2Checked(_StatusChecks, fmi2.FMU2Slave): ...  # type: ignore[misc]
 class FMU3Checked(_StatusChecks, fmi3.FMU3Slave): ...  # type: ignore[misc]
 
 
+class FMU2Equations(_StatusChecks, fmi2.FMU2Model): ...  # type: ignore[misc]
+
+
+class FMU3Equations(_StatusChecks, fmi3.FMU3Model): ...  # type: ignore[misc]
+
+
 class Simulation:
+    """Of an FMU for co-simulation, which has a solver of its own."""
+
     def __init__(self, model: Model, one_per_process: bool, reuse: bool) -> None:
         self._model, self._one_per_process = model, one_per_process
         # PythonFMU's reset builds a new model object, and each new instance of it leaks memory.
@@ -122,20 +132,20 @@ class Simulation:
                 fmu.enterInitializationMode(tolerance, self._start_time)
             self._set(each for each in values if each[0].causality == "input")
             fmu.exitInitializationMode()
+            self._begin()
         except _Failure as error:
             self._fail(f"while initialising with {_listed(values)}", error)
         self.running = True
 
     def advance(self, inputs: Values, size: float, count: int) -> bool:
         """Take `count` communication steps. True if the FMU asks to end the simulation."""
-        step = self._step_fmi2 if self._model.is_fmi2 else self._step_fmi3
         time = self._start_time + self._steps * size
         try:
-            self._set(inputs)
+            self._drive(inputs)
             for _ in range(count):
                 time = self._start_time + self._steps * size  # a running sum would drift
                 self._steps += 1
-                if step(time, size):
+                if self._step(time, size):
                     return True
         except _Failure as error:
             self._fail(f"at time {time:g}", error)
@@ -216,6 +226,15 @@ class Simulation:
         for variable, value in values:
             getattr(self._fmu, f"set{variable.kind}")([variable.reference], value.ravel().tolist())
 
+    def _begin(self) -> None:
+        """After the initialisation."""
+
+    def _drive(self, inputs: Values) -> None:
+        self._set(inputs)
+
+    def _step(self, time: float, size: float) -> bool:
+        return (self._step_fmi2 if self._model.is_fmi2 else self._step_fmi3)(time, size)
+
     def _step_fmi2(self, time: float, size: float) -> bool:
         try:
             self._fmu.doStep(time, size)
@@ -243,17 +262,104 @@ class Simulation:
         raise RuntimeError(f"{self._model.path.name} failed {when}: {error}") from None
 
 
+class ModelExchange(Simulation):
+    """Of an FMU that has only equations. CVODE, as FMPy ships it, integrates between events."""
+
+    _has_ended: bool
+    _next_event: float
+
+    def _begin(self) -> None:
+        from fmpy.sundials import CVodeSolver  # it loads libraries that others do not need
+
+        fmu, description = self._fmu, self._model.description
+        self._handle_event(is_entered=True)
+        if self._model.is_fmi2:
+            sizes = description.numberOfContinuousStates, description.numberOfEventIndicators
+            rates = fmu.getDerivatives
+        else:
+            sizes = fmu.getNumberOfContinuousStates(), fmu.getNumberOfEventIndicators()
+            rates = fmu.getContinuousStateDerivatives
+        # An exception cannot pass through CVODE, so it is kept until the solver returns.
+        self._errors: list[Exception] = []
+        calls = fmu.getContinuousStates, fmu.setContinuousStates, rates, fmu.getEventIndicators
+        calls += fmu.getNominalsOfContinuousStates, fmu.setTime  # type: ignore[assignment]
+        self._solver = CVodeSolver(
+            *sizes,
+            *(functools.partial(_keeping_errors, self._errors, call) for call in calls),
+            input=types.SimpleNamespace(apply=lambda time: None),
+            startTime=self._start_time,
+            relativeTolerance=self._model.default("tolerance") or _TOLERANCE,
+            maxNumSteps=_MOST_SOLVER_STEPS,
+        )
+
+    def _drive(self, inputs: Values) -> None:
+        """An action is a jump, and so an event."""
+        self._handle_event(inputs)
+
+    def _step(self, time: float, size: float) -> bool:
+        end, close = time + size, 1e-12 * (abs(time) + size)
+        for _ in range(_MOST_EVENTS):
+            if self._has_ended or end - time <= close:
+                return self._has_ended
+            target = self._next_event if self._next_event < end - close else end
+            is_event = self._next_event <= target + close
+            if target - time > close:
+                self._solver.reset(time)
+                is_root, time = self._integrate(time, target)
+                is_event = is_root or is_event
+                if getattr(self._model.interface, "needsCompletedIntegratorStep", True):
+                    asks, self._has_ended = self._fmu.completedIntegratorStep()
+                    is_event = is_event or asks
+            if is_event and not self._has_ended:
+                self._handle_event()
+        raise _Failure(RuntimeError(f"it has over {_MOST_EVENTS:,} events in a step: it chatters."))
+
+    def _integrate(self, time: float, target: float) -> tuple[bool, float]:
+        try:
+            is_root, _, time = self._solver.step(time, target)
+        except RuntimeError as error:
+            self._errors.append(_Failure(error))
+        if self._errors:
+            raise self._errors[0]
+        self._fmu.setTime(time)
+        return is_root, time
+
+    def _handle_event(self, inputs: Values = (), is_entered: bool = False) -> None:
+        fmu = self._fmu
+        if not is_entered:
+            fmu.enterEventMode()
+        self._set(inputs)
+        update = fmu.newDiscreteStates if self._model.is_fmi2 else fmu.updateDiscreteStates
+        for _ in range(_MOST_EVENTS):
+            goes_on, self._has_ended, _, _, is_timed, time = update()
+            self._next_event = time if is_timed else math.inf
+            if self._has_ended:
+                return None
+            if not goes_on:
+                return fmu.enterContinuousTimeMode()
+        raise _Failure(RuntimeError("its discrete states do not settle."))
+
+
+def _keeping_errors(errors: list[Exception], call: Any, *arguments: Any) -> None:
+    try:
+        if not errors:
+            call(*arguments)
+    except (_Failure, RunError) as error:
+        errors.append(error)
+
+
 def _listed(values: Values) -> str:
     return ", ".join(f"{variable.name}={value}" for variable, value in values) or "its own values"
 
 
 def _load_library(model: Model) -> Any:
     description = model.description
+    kinds = (FMU3Checked, FMU2Checked) if model.has_solver else (FMU3Equations, FMU2Equations)
     try:
         with contextlib.chdir("."):  # FMPy stays in the library's folder if loading fails
-            library = (FMU2Checked if model.is_fmi2 else FMU3Checked)(
+            library = kinds[model.is_fmi2](
                 guid=description.guid,
-                modelIdentifier=description.coSimulation.modelIdentifier,
+                modelIdentifier=model.interface.modelIdentifier,
                 unzipDirectory=str(model.folder),
             )
     except Exception as error:  # FMPy raises no narrower kind

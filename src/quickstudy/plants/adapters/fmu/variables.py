@@ -11,14 +11,14 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from quickstudy.core.errors import InputError, suggestion
-from quickstudy.plants.keys.parameters import nearest
+from quickstudy.core.errors import InputError
+from quickstudy.plants.keys.parameters import right_names
 
 Shape = tuple[int, ...]
 
 _DTYPES = {"Real": "float64", "Integer": "int32", "Boolean": "bool", "String": "object"}
 _ELEMENT = re.compile(r"(.+)\[(\d+(?:,\d+)*)\]")
-_MOST_LISTED, _MOST_ELEMENTS_LISTED = 40, 256
+_MOST_ELEMENTS_LISTED = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +30,7 @@ class Variable:
     causality: str
     tunable: bool
     has_start: bool  # whether the FMU uses a value that is set before initialisation
+    is_state: bool
     start: np.ndarray | None  # flat
     low: float
     high: float
@@ -210,6 +211,7 @@ def read_variables(description: Any, xml: Path) -> dict[str, Variable]:
             causality=found.causality,
             tunable=found.variability == "tunable",
             has_start=is_used and found.variability != "constant" and found.start is not None,
+            is_state=found in states,
             start=None if found.start is None else _parsed(found.start, dtype),
             low=float(low or -math.inf),
             high=float(high or math.inf),
@@ -230,11 +232,3 @@ def _parsed(text: str, dtype: np.dtype[Any]) -> np.ndarray:
     if dtype.kind == "b":
         return np.array([word in ("true", "1") for word in text.lower().split()])
     return np.array(text.split()).astype(dtype)
-
-
-def right_names(wrong: str, names: Collection[str], what: str) -> str:
-    """The sentences that follow a wrong name. A large model has thousands, so near ones lead."""
-    shown = list(names)
-    if (more := len(names) - _MOST_LISTED) > 0:
-        shown = [*nearest(names, wrong, _MOST_LISTED), f"and {more:,} more"]
-    return f"{suggestion(wrong, names)} Its {what} are: {', '.join(shown) or 'none'}."

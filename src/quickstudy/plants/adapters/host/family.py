@@ -20,6 +20,7 @@ from quickstudy.core.spaces import (
 from quickstudy.core.tasks import Task, describe_task
 from quickstudy.core.teams import Team
 from quickstudy.core.types import Cost, Spec, Split, Traits
+from quickstudy.plants.adapters.declared import DeclaredEnv
 from quickstudy.plants.adapters.host import masks, probes, traits
 from quickstudy.plants.adapters.host.base import BlueprintFamily
 from quickstudy.plants.adapters.host.instance import (
@@ -32,7 +33,7 @@ from quickstudy.plants.adapters.host.sources import Source
 from quickstudy.plants.distributions import task_value
 from quickstudy.plants.recipe import Recipe
 from quickstudy.plants.recording import Player
-from quickstudy.plants.wrappers import find_in_layers, timing_of
+from quickstudy.plants.wrappers import find_in_layers, timing_of, unwrapped
 
 
 class HostFamily(BlueprintFamily):
@@ -53,6 +54,12 @@ class HostFamily(BlueprintFamily):
                 self.spaces = spaces_of(env, self.name) if team is None else team.spaces
                 own_tasks = not blueprint.borrowed and _has_own_tasks(env, self.name)
                 self.known_horizon = horizon or declared_horizon(env, team)
+                core = unwrapped(env)
+                if (
+                    isinstance(core, DeclaredEnv)
+                    and env.observation_space is core.observation_space
+                ):
+                    self.set_points = core.tracked_columns()
                 has_mask_method = masks.has_mask_method(env)
         self.blueprint = dataclasses.replace(self.blueprint, own_tasks=own_tasks)
         self.varies = own_tasks or bool(self.variation.usual)
@@ -191,7 +198,9 @@ def spaces_of(env: Any, name: str) -> tuple[Space, ActionSpace]:
                 f"{name} is not an environment: it has no {needed}. It needs reset, step, "
                 "observation_space and action_space, as a gymnasium.Env has."
             )
-    return describe_space(env.observation_space), describe_action_space(env.action_space)
+    return describe_space(env.observation_space), describe_action_space(
+        env.action_space, may_nest=True
+    )
 
 
 def _unbounded(seen: Space | Team) -> Any:

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import gymnasium
@@ -11,7 +12,13 @@ import numpy as np
 from quickstudy.core.episodes import charge, one_number
 from quickstudy.core.errors import InputError, RunError
 from quickstudy.core.randomness import seeded_globals
-from quickstudy.core.spaces import describe_space
+from quickstudy.core.spaces import (
+    Group,
+    describe_action_space,
+    describe_space,
+    flat_action,
+    nested_action,
+)
 from quickstudy.core.tasks import Task, task_id
 from quickstudy.core.types import FAILED, Setter, Traits
 from quickstudy.plants.adapters.host.sources import is_kept
@@ -206,6 +213,8 @@ class HostInstance:
         """Detect old Gym's four-value step. Later steps go straight to a Gymnasium environment."""
         lends = self.loans.others or self.assignment.may_lend
         step = self._step_with_loans if lends else self.env.step
+        if (parts := _action_parts(self.env)) is not None:
+            step = partial(_step_nested, step, parts)
         result = step(action)
         if not isinstance(result, tuple | list) or len(result) not in (4, 5):
             raise TypeError(
@@ -231,6 +240,17 @@ def reset_takes(env: Any, name: str) -> bool:
         return name in parameters or (forwards and not (innermost_old_gym and name == "seed"))
 
     return all(map(takes, layers(env)))
+
+
+def _action_parts(env: Any) -> Group | None:
+    space = getattr(env, "action_space", None)
+    if not hasattr(space, "spaces") or hasattr(env, "single_action_space"):
+        return None
+    return describe_action_space(space, may_nest=True).parts
+
+
+def _step_nested(step: Callable[[Any], Any], parts: Group, action: Any) -> Any:
+    return step(nested_action(parts, flat_action(parts, action)))
 
 
 def _from_old_step(obs: Any, reward: Any, done: Any, info: Any) -> tuple[Any, ...]:
