@@ -12,7 +12,7 @@ import quickstudy as qs
 class Barred(gym.Env):
     """Higher actions pay more, and one is barred. The observation is a coin that hides which."""
 
-    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+    metadata = {"render_modes": ["rgb_array"]}
     max_episode_steps = 6
     observation_space = spaces.Discrete(2)
     action_space = spaces.Discrete(4, start=-1)

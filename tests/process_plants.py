@@ -215,7 +215,7 @@ class DitheredPI(PI):
 
 
 class SharedPI(PI):
-    errors: list = []  # noqa: RUF012
+    errors: list = []
 
     def reset(self):
         self.errors.clear()

@@ -31,7 +31,7 @@ class Plant(NamedTuple):
     gains: dict
     span: float  # of the set-points
     strange: dict  # conditions well out of range, which matter
-    held: dict = {}  # noqa: RUF012, arguments that hold the set-point
+    held: dict = {}
     steps: int = 120_000
 
 

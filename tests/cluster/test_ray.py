@@ -80,6 +80,8 @@ class Both:
         self.spec, self.draw, self.calls = self.local.spec, self.local.draw, 0
 
     def __getattr__(self, method):
+        getattr(self.local, method)  # an algorithm may ask whether there is one
+
         def collect(*arguments, **named):
             pair = [getattr(s, method)(*arguments, **named) for s in (self.remote, self.local)]
             assert_same(*pair, atol=1e-4)

@@ -18,6 +18,7 @@ import numpy as np
 import onnxruntime
 import pytest
 from c_controller import CController
+from equation_plants import Case, logged, saved
 from export_cases import perturbed
 from fmpy import fmi2, fmi3
 from helpers import REPOSITORY, played, read_metrics
@@ -40,15 +41,22 @@ def cache(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def library(tmp_path_factory):
+def libraries(tmp_path_factory):
     folder = tmp_path_factory.mktemp("library")
     # FMPy binds every function of the standard, used or not.
-    names = [n for n in (*dir(fmi2.FMU2Slave), *dir(fmi3.FMU3Slave)) if n[:4] in ("fmi2", "fmi3")]
+    classes = fmi2.FMU2Slave, fmi2.FMU2Model, fmi3.FMU3Slave
+    names = {name for each in classes for name in dir(each) if name[:4] in ("fmi2", "fmi3")}
     stubs = (f"__attribute__((weak)) int {name}(void) {{ return 3; }}\n" for name in names)
     (folder / "rest.c").write_text("".join(stubs))
-    command = ["cc", "-shared", "-fPIC", "-o", "lag", MODELS / "lag.c", "rest.c", "-lm"]
-    subprocess.run(command, cwd=folder, check=True)
-    return (folder / "lag").read_bytes()
+    for name in ("lag", "ball"):
+        command = ["cc", "-shared", "-fPIC", "-o", name, MODELS / f"{name}.c", "rest.c", "-lm"]
+        subprocess.run(command, cwd=folder, check=True)
+    return {name: (folder / name).read_bytes() for name in ("lag", "ball")}
+
+
+@pytest.fixture
+def library(libraries):
+    return libraries["lag"]
 
 
 @pytest.fixture(params=[2, 3], ids=["fmi2", "fmi3"])
@@ -57,16 +65,16 @@ def version(request):
 
 
 @pytest.fixture
-def lag(library, version):
+def lag(libraries, version):
     """Write the FMU, with `edits` to its description, and give a class for it."""
 
-    def make(edits=None, files=None, **attributes):
-        description = (MODELS / f"lag{version}.xml").read_text()
+    def make(edits=None, files=None, model="lag", **attributes):
+        description = (MODELS / f"{model}{version}.xml").read_text()
         for old, new in (edits or {}).items():
             description = description.replace(old, new)
         platform = fmpy.platform if version == 2 else fmpy.platform_tuple
         if files is None:
-            files = {f"binaries/{platform}/lag{fmpy.sharedLibraryExtension}": library}
+            files = {f"binaries/{platform}/{model}{fmpy.sharedLibraryExtension}": libraries[model]}
         path = Path(f"lag{len(list(Path().glob('*.fmu')))}.fmu").absolute()
         with zipfile.ZipFile(path, "w") as file:
             for name, content in {"modelDescription.xml": description, **files}.items():
@@ -397,6 +405,33 @@ def test_one_instance_in_a_process(lag):
     assert after(first, [1]) == lagged(1)
 
 
+def test_model_exchange_meets_its_state_and_time_events(lag):
+    ball = lag(model="ball", outputs=["height", "speed"], step_size=0.2)
+    # Under a net gravity of 8 it lands at 0.5 s with a speed of 4, and keeps 0.8 of that.
+    assert after(ball(), [2], steps=4) == pytest.approx([3.2 * 0.3 - 4 * 0.09, 0.8], abs=1e-4)
+    kicked = [1 - 5 * 0.16 + 3 * 0.15, -4 + 3]
+    assert after(ball(kick=3), [0], steps=2) == pytest.approx(kicked, abs=1e-4)
+    assert ball().named_states() == ["height", "speed"]
+    with pytest.raises(RuntimeError, match=r"failed at time 0.*Deriv"):
+        after(ball(gravity=13), [0])
+
+
+def test_an_fmu_takes_set_points(lag):
+    env = lag(set_points={"x": (1, 3)}, reward=qs.FmuEnv.reward)()
+    wanted = env.reset(seed=0)[0][1]
+    obs, reward, *_ = env.step([1])
+    assert env.observation_names[1] == "x_set_point" and reward == -abs(obs[0] - wanted) / 2
+
+
+def test_an_fmu_is_fitted_from_a_state_that_its_log_does_not_start_in(tank):
+    case = Case(tank, {"area": (0.3, 4), "leak": (0.01, 0.2)}, ("level",), 0.005)
+    truth = {"area": 1.4, "leak": 0.08}
+    log = saved({name: x[50:] for name, x in logged(case, truth, rows=250).items()})
+    found = qs.fit(case.tasks(), log, workers=0)
+    assert {key: x.value for key, x in found.keys.items()} == pytest.approx(truth, rel=0.02)
+    assert found.explains and not found.missing
+
+
 def test_an_fmu_that_cannot_run_says_why(lag, version):
     here = fmpy.platform if version == 2 else fmpy.platform_tuple
     binary = f"binaries/{here}/lag{fmpy.sharedLibraryExtension}"
@@ -405,7 +440,7 @@ def test_an_fmu_that_cannot_run_says_why(lag, version):
     for edits, files, message in [
         ({}, windows, f"no binary for this platform.*only for win32.*for {here}.*fmpy compile"),
         ({}, {binary: "text"}, "does not load here"),
-        ({"<CoSimulation": "<ModelExchange"}, None, "model exchange only.*co-simulation"),
+        ({"<CoSimulation": "<Other"}, None, "scheduled execution only|Cannot read"),
         ({}, {"modelDescription.xml": FMI_1}, "an FMI 1 FMU"),
         ({"</ModelVariables>": ""}, None, "Cannot read the modelDescription.xml"),
         ({}, {"../../escaped": ""}, "outside its folder"),

@@ -34,18 +34,20 @@ class Script(qs.RandomActor):
     """Its action is a function of the step alone. It can hold back, as a delay would."""
 
     late: int = 0
+    table: tuple = ()  # the actions themselves, in place of the sine
 
     def initial_memory(self):
         return np.float32(0)
 
     def act(self, step, percept, key):
         value = jax.numpy.sin(1 + step - self.late) * (step >= self.late)
+        value = jax.numpy.array(self.table)[step.astype(int)] if self.table else value
         return np.ones(self.spec.action.size, "f4") * value, step + 1, {}
 
 
-def scripted(family, tasks, late=0):
+def scripted(family, tasks, late=0, table=()):
     with qs.Sampler(family, workers=0) as sampler:
-        return sampler.episodes(Script(family.spec, late), tasks, key(), slots=1)
+        return sampler.episodes(Script(family.spec, late, table), tasks, key(), slots=1)
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
@@ -56,6 +58,19 @@ def test_a_delay_is_the_same_actions_later(kind):
         scripted(delayed, drawn(plain)).final_obs, wanted.final_obs, atol=1e-5
     )
     assert np.abs(scripted(plain, drawn(plain)).final_obs - wanted.final_obs).max() > 1e-2
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_a_lag_gives_the_plant_the_mean_of_a_continuous_lag_and_a_bias_only_shifts(kind):
+    state, means = 0.0, []
+    for step in range(9):  # by small Euler steps
+        fine = [state := state + (np.sin(1 + step) - state) / 2.5 / 4000 for _ in range(4000)]
+        means.append(float(np.mean(fine)))
+    plain, real = family_of(kind), family_of(kind, action_lag=2.5, sensor_bias=-0.5)
+    wanted, found = scripted(plain, drawn(plain), table=tuple(means)), scripted(real, drawn(plain))
+    np.testing.assert_allclose(found.final_obs + 0.5, wanted.final_obs, atol=1e-2)
+    np.testing.assert_allclose(found.reward, wanted.reward, atol=1e-2)
+    assert np.abs(scripted(plain, drawn(plain)).final_obs - wanted.final_obs).max() > 0.05
 
 
 @pytest.mark.parametrize("kind", FAMILIES)

@@ -109,5 +109,5 @@ def test_a_value_that_does_not_fit_is_an_error(space, value):
 def test_unsupported_spaces_are_refused():
     with pytest.raises(qs.InputError, match="Text"):
         describe_space(spaces.Text(5))
-    with pytest.raises(qs.InputError, match="Actions cannot be a Dict"):
+    with pytest.raises(qs.InputError, match=r"a Dict.* only in a single Gymnasium environment"):
         describe_action_space(spaces.Dict({"a": spaces.Discrete(2)}))

@@ -30,7 +30,7 @@ class Integrator(NamedTuple):
 
     def after(self, features: Features, obs: Float[Array, " obs"]) -> "Integrator":
         """It integrates an error only while that is steady, or each transient would wind it up."""
-        tracked = features.specifications.tracked
+        tracked, obs = features.specifications.tracked, features.specifications.calibrated(obs)
         errors = jnp.stack([each.wanted(obs) - obs[each.column] for each in tracked])
         errors = jnp.clip(errors / _spreads(features), -3, 3)
         error = self.error + TUNING.error_filter_rate * (errors - self.error)

@@ -163,6 +163,7 @@ class Windows(NamedTuple):
     counts: Bool[AnyArray, "steps rollouts"]  # false past a time limit that a clock shows
     belief_noise: Float[AnyArray, "rollouts numbers"]  # in units of the belief's spread
     action_noise: Float[AnyArray, "steps rollouts action"]
+    is_late: Bool[AnyArray, "steps rollouts"] | None = None  # the plant gets the action before
 
 
 class Imagined(NamedTuple):
@@ -197,21 +198,22 @@ def imagined(
     offsets = world.offset[None, None] + world.innovation[rows] * windows.is_recorded[..., None]
 
     @jax.vmap
-    def step(carry: tuple[Array, Any], row: tuple[Array, ...]) -> tuple[Any, tuple[Array, ...]]:
-        (history, last), (task, belief, offset, noise, nudge) = carry, row
+    def step(carry: tuple[Array, Any, Any], row: tuple[Any, ...]) -> tuple[Any, tuple[Array, ...]]:
+        (history, last, sent), (task, belief, offset, noise, nudge, is_late) = carry, row
         demand = policy(history, belief).unclipped + nudge
         window = envelope.window(*last, jnp) if envelope else (-1, 1)  # type: ignore[call-arg]
         action = saturated(demand + noise * model.scale.size, *window)
-        change = jnp.clip(model.change(history, action, task), *world.change_bounds)
+        arrived = action if is_late is None else jnp.where(is_late, sent, action)
+        change = jnp.clip(model.change(history, arrived, task), *world.change_bounds)
         after = jnp.concatenate([history, action, change]) @ world.matrix + offset
         after = jnp.clip(after, -_LARGEST_INPUT, _LARGEST_INPUT)
         last = last and (action, jnp.asarray(True))
-        return (after, last), (after, demand, saturated(demand, *window))
+        return (after, last, action), (after, demand, saturated(demand, *window))
 
-    by_step = (task, belief, offsets, jnp.asarray(windows.action_noise), nudges)
-    first = start, jax.tree.map(lambda x: x[rows[0]], world.last)
+    by_step = (task, belief, offsets, jnp.asarray(windows.action_noise), nudges, windows.is_late)
+    first = start, jax.tree.map(lambda x: x[rows[0]], world.last), world.action[rows[0]]
     after, demand, action = jax.lax.scan(
-        lambda x, row: step((tame(x[0]), x[1]), row), first, by_step
+        lambda x, row: step((tame(x[0]), *x[1:]), row), first, by_step
     )[1]
     before = jnp.concatenate([start[None], after[:-1]])
 

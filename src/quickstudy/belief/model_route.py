@@ -98,6 +98,7 @@ def window_sampler(
     is_timed_out = (discount == 0) & ~terminated
     length, rollouts = settings.rollout_steps, math.ceil(TUNING.rollout_share * settings.batch_size)
     numbers = round.numbers * (steps.sums is not None)  # only an estimate has a spread
+    is_late = np.outer(np.arange(length) > 0, np.arange(rollouts) < TUNING.late_share * rollouts)
 
     def draw(rng: np.random.Generator, count: int) -> Windows:
         picks = rng.choice(round.rows, (count, 1, rollouts), p=round.chances)
@@ -112,6 +113,7 @@ def window_sampler(
             (rows <= last) | ~is_timed_out[last],
             TUNING.imagined_belief_noise * belief_noise,
             TUNING.imagined_action_noise * action_noise,
+            np.broadcast_to(is_late, rows.shape) if round.features.specifications.tracked else None,
         )
 
     return draw

@@ -234,6 +234,9 @@ class Tuning(NamedTuple):
     # The policy must not count on either being exact.
     imagined_belief_noise: float = 0.3
     imagined_action_noise: float = 0.01
+    # With --track, the imagined plant gets each action a step late in this share of the rollouts.
+    # The best return alone leaves no margin: one step of delay could lose the plant.
+    late_share: float = 1 / 3
 
     # THE CRITICS AND THEIR POLICY
 

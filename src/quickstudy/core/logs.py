@@ -114,7 +114,8 @@ def read_log(
             raise InputError(f"{path}'s column {cell!r} holds no numbers. Name another for {name}.")
         columns[name] = np.where(np.isfinite(values), values, np.nan)
         has_word[name] = np.isnan(columns[name]) & ~cells.is_blank(cell)
-    # A row with no number at all is a note, or a moment at which nothing was known.
+    # A row with no number at all is a note, or a moment at which nothing was known. Its time,
+    # which may be anything, is not read.
     rows = np.flatnonzero(~np.isnan(list(columns.values())).all(axis=0))
     if len(rows) < _FEWEST_ROWS:
         raise InputError(f"{path} has {len(rows)} rows with numbers. Give a longer log.")

@@ -96,6 +96,7 @@ class Specifications(NamedTuple):
     risk: float = RISK
     envelope: Envelope | None = None  # if an action has a limit or a rate
     safe: tuple[float, ...] | None = None  # in a policy's units, if --safe-action was given
+    biases: tuple[float, ...] = ()  # as in `Names`
 
     @classmethod
     def of(cls, given: Specified, spec: Spec) -> "Specifications":
@@ -112,7 +113,20 @@ class Specifications(NamedTuple):
             limits.append(Limit(f"{name} moves<={text}", "move", None, entry, "<=", rate))
         envelope = _envelope(limits, space) if isinstance(space, Box) else None
         safe = _safe(columns, given.safe_action, envelope) if given.safe_action else None
-        return cls(tracked, tuple(limits), given.risk or RISK, envelope, safe)
+        return cls(
+            tracked,
+            tuple(limits),
+            given.risk or RISK,
+            envelope,
+            safe,
+            spec.names.biases if spec.names else (),
+        )
+
+    def calibrated(self, obs: AnyArray) -> AnyArray:
+        """Without the sensors' known bias, since set-points and limits are for the true values."""
+        if not self.biases:
+            return obs
+        return obs - np.pad(np.array(self.biases, np.float32), (0, len(obs) - len(self.biases)))
 
     @property
     def soft_limits(self) -> tuple[Limit, ...]:

@@ -77,7 +77,13 @@ def _day(date: str, day_first: bool) -> float:
         return 0
     try:
         day_first &= not re.match(r"\d{4}", date)
-        day = parser.parse(f"00:00 {date}", datetime(2000, 1, 1), dayfirst=day_first, fuzzy=True)
+        day = parser.parse(
+            f"00:00 {date}",
+            default=datetime(2000, 1, 1),
+            dayfirst=day_first,
+            fuzzy=True,
+            ignoretz=True,
+        )
     except (ValueError, OverflowError):
         return np.nan
     return day.toordinal() if re.search(r"\d", date) else np.nan

@@ -40,6 +40,7 @@ class Names(NamedTuple):
     action: tuple[str, ...]
     units: tuple[tuple[str, str], ...] = ()
     sample_seconds: float | None = None
+    biases: tuple[float, ...] = ()  # the mean of --sensor-bias, for each column of the observation
 
 
 @dataclass(frozen=True)

@@ -184,7 +184,7 @@ class Guard(NamedTuple):
         if estimating is not None and estimating.detects_unfamiliar:
             cause = jnp.where(estimating.is_unfamiliar(memory), UNFAMILIAR, cause)
         for limit in (x for x in self.specifications.limits if x.source == "obs"):
-            cause = jnp.where(limit.holds(inputs.obs), cause, LIMIT)
+            cause = jnp.where(limit.holds(self.specifications.calibrated(inputs.obs)), cause, LIMIT)
         cause, shortest = (
             jnp.where(ok, cause, BAD_INPUT),
             max(self.horizon // 10, _FEWEST_QUIET_STEPS),

@@ -128,8 +128,6 @@ def _fit(family: Family, request: _Request, layout: Layout) -> tuple[Fit, list[C
     keys, (task,) = Keys(plain.variation.drawn), plain.sample(np.random.default_rng(0), 1, "train")
     names, workers = column_names(plain), _workers(plain, layout)
     renamed = log_names(names, request.column)
-    if not plain.is_examined:  # a simulator that remembers its episodes must be built anew
-        plain.adopt(plain.examine(False))
     with pool_for(plain, task, workers) as pool:
         probe = Probe(plain, pool, keys, task)
         logs, columns = _read(request, names, probe.driven_sensors, renamed)

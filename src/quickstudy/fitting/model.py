@@ -20,7 +20,6 @@ from quickstudy.plants.transforms.imperfections import (
     BIAS,
     DELAY,
     LAG,
-    Imperfections,
     measured_columns,
 )
 
@@ -91,6 +90,7 @@ class Model(NamedTuple):
     spread: np.ndarray  # the standard deviation of each in the log
     bounds: np.ndarray  # [2, actions]
     can_lag: np.ndarray  # [actions]
+    rebuilds: bool  # as in `Job`
     known: dict[str, Any]  # the lag, the delay or the bias, where the user has given it
 
 
@@ -114,13 +114,20 @@ class Probe:
                 break
         else:
             raise RunError(f"{family.name} failed {played.error or 'at once: it gave NaN'}")
+        self._rebuilds, began = False, time.process_time()
+        if not self._repeats():
+            self._rebuilds = family.has_instances
+            (self._seen, other), began = self._play([{}, {}], self._actions), time.process_time()
+            if not self._repeats():
+                raise InputError(
+                    f"{family.name} gave different episodes for the same seed and actions, so it "
+                    "cannot be fitted. Call super().reset(seed=seed), and draw from self.np_random."
+                )
+        self.step_seconds = (time.process_time() - began) / steps
         is_driven = (np.abs(self._seen - other) > 0).any(axis=0)
         self.driven_sensors = [x for x in measured_columns(family.spaces[0]) if is_driven[x]]
         if not self.driven_sensors:
             raise InputError(f"No action moved a real-valued observation of {family.name}.")
-        began = time.process_time()  # the first episodes may have paid for imports
-        pool.own.play(Job(self._task, [Episode({}, self._actions[0])]))
-        self.step_seconds = (time.process_time() - began) / steps
 
     def model(
         self, recipe: Recipe, names: Names, logged: Sequence[str], stretches: Sequence[Stretch]
@@ -136,14 +143,19 @@ class Probe:
         known = {
             x: getattr(recipe, x) for x in (LAG, DELAY, BIAS) if getattr(recipe, x) is not None
         }
-        if known.get(BIAS):
-            given = Imperfections.of(recipe, self._family)
-            bias = np.broadcast_to(given.of_task({}).bias, len(given.columns))
-            known[BIAS] = bias[[given.columns.index(x) for x in columns]]
+        if names.biases:
+            known[BIAS] = np.array(names.biases)[columns]
         *bounds, is_whole = action_bounds(self._family.spaces[1])
         starts = list(self._starts(logged, columns, spread))
         given_parts = self._pool, self._task, self._keys, starts, columns, spread
-        return Model(*given_parts, np.array(bounds, float), ~is_whole, known)
+        return Model(*given_parts, np.array(bounds, float), ~is_whole, self._rebuilds, known)
+
+    def _play(self, starts: list[Any], actions: list[np.ndarray]) -> list[np.ndarray]:
+        job = Job(self._task, list(map(Episode, starts, actions)), 0, self._rebuilds)
+        return self._pool.own.play(job).observations
+
+    def _repeats(self) -> bool:
+        return np.array_equal(self._play([{}], self._actions[:1])[0], self._seen, equal_nan=True)
 
     def _starts(
         self, logged: Sequence[str], columns: list[int], spread: np.ndarray
@@ -153,8 +165,9 @@ class Probe:
         usual = {state: state.usual for state in courses}
         nudges = {state: _NUDGE * max(abs(x), 1) for state, x in usual.items()}
         nudged = [usual, *(usual | {state: usual[state] + x} for state, x in nudges.items())]
-        job = Job(self._task, [Episode(start, self._actions[0]) for start in nudged])
-        base, *others = (x[1:, columns] for x in self._pool.own.play(job).observations)
+        base, *others = (
+            x[1:, columns] for x in self._play(nudged, self._actions[:1] * len(nudged))
+        )
         for (state, course), seen in zip(courses.items(), others, strict=True):
             effect = np.nan_to_num(np.abs(seen - base) / spread).max(axis=1)
             if len(early := effect[effect > 0][:_EARLY_STEPS]):

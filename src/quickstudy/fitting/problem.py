@@ -37,7 +37,7 @@ class Point(NamedTuple):
     local: np.ndarray
 
 
-class _OutOfTime(Exception):
+class _Stop(Exception):
     pass
 
 
@@ -106,6 +106,10 @@ class Problem:
             found.append(np.sqrt(np.mean(np.minimum(own, _ROBUST * np.percentile(own, 90)) ** 2)))
         return np.hypot(found, EXACT * self.model.spread)
 
+    def misfit(self, point: Point) -> float:
+        """The geometric mean of the columns' typical errors, in spreads."""
+        return float(np.exp(np.log(self.typical_error(point) / self.model.spread).mean()))
+
     def free(self, point: Point, flaws: Collection[str]) -> tuple[list[int], list[int]]:
         """The entries of `shared` and the columns of `local` that a fit moves."""
         shared = [*range(len(self.model.keys.names)), *(x for y in flaws for x in self.places[y])]
@@ -152,9 +156,16 @@ class Problem:
         return left
 
     def solved(
-        self, point: Point, flaws: Collection[str], sigma: np.ndarray, rounds: int, gain: float
+        self,
+        point: Point,
+        flaws: Collection[str],
+        sigma: np.ndarray,
+        rounds: int,
+        gain: float,
+        enough: float = 0.0,
     ) -> Point:
-        """It stops after `rounds`, or once a step cuts the loss by less than the share `gain`."""
+        """It stops after `rounds`, once a step cuts the loss by less than the share `gain`, or once
+        the `misfit` is below `enough`."""
         shared, local = self.free(point, flaws)
         count, best = len(self.stretches) * len(local), (math.inf, point)
 
@@ -167,11 +178,13 @@ class Problem:
         def residuals(vector: np.ndarray) -> np.ndarray:
             nonlocal best
             if time.monotonic() > self.deadline:
-                raise _OutOfTime
+                raise _Stop
             errors = (self.errors([point_at(vector)])[0] / sigma).ravel()
             found = np.append(errors, _START_WEIGHT * vector[len(shared) :])
             if (loss := np.sqrt(1 + (found / _ROBUST) ** 2).sum()) < best[0]:
                 best = loss, point_at(vector)
+                if enough and self.misfit(best[1]) < enough:
+                    raise _Stop
             return found
 
         def jacobian(vector: np.ndarray) -> Any:
@@ -198,7 +211,7 @@ class Problem:
             for x, side in zip(self._bounds(), (-1, 1), strict=True)
         ]
         is_dense = count < 60 and self.readings.size * len(start) < _MOST_DENSE
-        with suppress(_OutOfTime):
+        with suppress(_Stop):
             optimize.least_squares(
                 residuals,
                 start.clip(*bounds),
@@ -229,7 +242,7 @@ class Problem:
             actions = _arriving(stretch.actions, before, delay, lag, model.can_lag)
             episodes.append(Episode(start, actions.clip(*model.bounds)))
         values = model.keys.values(point.shared[: len(model.keys.names)])
-        return Job({**model.task, **model.keys.split(values)}, episodes, seed)
+        return Job({**model.task, **model.keys.split(values)}, episodes, seed, model.rebuilds)
 
     def _sampled(self, played: Any) -> np.ndarray:
         self.error, found = played.error or self.error, []

@@ -40,6 +40,7 @@ class Job(NamedTuple):
     task: Task
     episodes: list[Episode]
     seed: int = 0
+    rebuilds: bool = False  # for each episode, as the simulator remembers the last
 
 
 class Played(NamedTuple):
@@ -124,6 +125,8 @@ class Replayer:
         flatten, shape = seen.flatten, vector_shape(seen)
         with watchdog.Watched(family.name, starting=True):
             instance.assign(job.task)
+            if job.rebuilds:
+                instance.rebuild()
             if keys := {x.name: value for x, value in start.items() if x.entry is None}:
                 self._player.core.set_parameters(keys)
             first = instance.reset(job.seed)

@@ -82,16 +82,12 @@ def _from_several_starts(problem: Problem, candidates: np.ndarray) -> Point:
     losses = [np.abs(errors / sigma).sum() for errors in problem.errors(points)]
     ends: list[tuple[float, Point]] = []
     for number in np.argsort(losses)[:_MOST_STARTS]:
-        end = problem.solved(points[number], (), sigma, rounds=15, gain=0.02)
-        ends = sorted([*ends, (_misfit(problem, end), end)], key=lambda pair: pair[0])
+        enough = _AGREE * ends[0][0] if ends[1:] else 0
+        end = problem.solved(points[number], (), sigma, rounds=15, gain=0.02, enough=enough)
+        ends = sorted([*ends, (problem.misfit(end), end)], key=lambda pair: pair[0])
         if len(ends) >= _FEWEST_STARTS and ends[1][0] < _AGREE * ends[0][0] + 2 * EXACT:
             break
     return ends[0][1]
-
-
-def _misfit(problem: Problem, point: Point) -> float:
-    """The geometric mean of the columns' errors, in spreads."""
-    return float(np.exp(np.log(problem.typical_error(point) / problem.model.spread).mean()))
 
 
 def _stable_length(whole: Problem, candidates: Sequence[np.ndarray] | np.ndarray) -> int | None:
@@ -146,7 +142,7 @@ def _missing(problem: Problem, plain: Point) -> tuple[tuple[str, ...], Point]:
     model, places = problem.model, problem.places
     possible = [x for x in (LAG, DELAY, BIAS) if x not in model.known]
     flaws = tuple(x for x in possible if x != LAG or model.can_lag.any())
-    if not flaws or time.monotonic() > problem.deadline or _misfit(problem, plain) < 2 * EXACT:
+    if not flaws or time.monotonic() > problem.deadline or problem.misfit(plain) < 2 * EXACT:
         return (), plain
 
     def fitted(start: Point, wanted: tuple[str, ...], late: float) -> tuple[tuple[str, ...], Point]:
@@ -170,21 +166,28 @@ def _missing(problem: Problem, plain: Point) -> tuple[tuple[str, ...], Point]:
         return wanted, polished(problem, point, {*wanted} - {DELAY}, rounds=12) if wanted else plain
 
     def is_clear(without: Point, point: Point, extra: int) -> bool:
-        ratio = _misfit(problem, without) / _misfit(problem, point)
+        ratio = problem.misfit(without) / problem.misfit(point)
         evidence = 2 * math.log(ratio) * independent_samples(problem, point)
         return ratio > 1 + _LEAST_CUT and evidence > _CHI_SQUARE + 2.5 * (extra - 1)
 
     late, start = _likeliest_delay(problem, plain), Point(plain.shared.copy(), plain.local)
     if LAG in flaws and DELAY in flaws:
         start.shared[places[LAG] + places[DELAY]] = 0.5, max(late - 0.5, 0.3)
+    # Most logs lack nothing, and one rough fit shows that.
+    start = problem.solved(start, flaws, problem.typical_error(plain), rounds=12, gain=_LEAST_CUT)
+    if problem.misfit(start) * (1 + _LEAST_CUT / 2) > problem.misfit(plain):
+        return (), plain
     flaws, point = fitted(start, flaws, late)
     while flaws and is_clear(plain, point, 1):
         late = sum(point.shared[places[x]].item() for x in flaws if x != BIAS)
-        fewer = [(x, *fitted(point, tuple(y for y in flaws if y != x), late)) for x in flaws]
-        needless = [x for x in fewer if not is_clear(x[2], point, len(places[x[0]]))]
-        if not needless:
+        for group in ((LAG, DELAY), (BIAS,)):  # the first two can stand in for each other
+            tried = [x for x in flaws if x in group]
+            fewer = [(x, *fitted(point, tuple(y for y in flaws if y != x), late)) for x in tried]
+            if needless := [x for x in fewer if not is_clear(x[2], point, len(places[x[0]]))]:
+                break
+        else:
             return flaws, point
-        _, flaws, point = min(needless, key=lambda each: _misfit(problem, each[2]))
+        _, flaws, point = min(needless, key=lambda each: problem.misfit(each[2]))
     return (), plain
 
 

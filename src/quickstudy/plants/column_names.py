@@ -12,6 +12,7 @@ from quickstudy.core.errors import InputError, blamed_on
 from quickstudy.core.family import Family
 from quickstudy.core.spaces import Group, Space, indexed, without_mask
 from quickstudy.core.types import Names
+from quickstudy.plants.transforms.imperfections import mean_biases
 from quickstudy.plants.wrappers import find_in_layers
 
 _ATTRIBUTES = {
@@ -46,7 +47,9 @@ def column_names(
             units |= {name: x for name, x in zip(found[-1], listed, strict=True) if x}
     times = (float(own[x]) for x in _SAMPLE_TIMES if isinstance(own[x], Real))
     seconds = (x for x in times if 0 < x < math.inf)
-    return Names(found[0], found[1], tuple(units.items()), next(seconds, None))
+    return Names(
+        found[0], found[1], tuple(units.items()), next(seconds, None), mean_biases(family.plain)
+    )
 
 
 def _declared(family: Family) -> dict[str, Any]:

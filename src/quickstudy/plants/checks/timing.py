@@ -55,13 +55,13 @@ def _timed(family: Family, patience: float) -> Timing:
             if ended or (lengths and step > max(lengths)):
                 lengths.append(step)
             always_whole = min(lengths, default=0) == horizon
-            if is_late or (always_whole and time.monotonic() > start + _AMPLE_SECONDS):
+            if is_late or (always_whole and time.monotonic() > start + _AMPLE_SECONDS + resets[0]):
                 break
 
     seconds = time.monotonic() - began
     return Timing(
         step=float(np.mean(steps)),
-        reset=float(np.mean(resets)),
+        reset=float(np.mean(resets[1:] or resets)),  # the first may import or compile
         build=player.build_seconds,
         assign=(start - built) * family.varies,
         length=float(np.mean(lengths)) if lengths else None,

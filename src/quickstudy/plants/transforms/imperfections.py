@@ -9,7 +9,7 @@ from quickstudy.core.errors import InputError
 from quickstudy.core.family import Family
 from quickstudy.core.masks import flag_span
 from quickstudy.core.options import flag
-from quickstudy.core.spaces import ActionSpace, Box, Space, flat_parts, mask_span
+from quickstudy.core.spaces import ActionSpace, Box, Space, flat_parts, mask_span, without_mask
 from quickstudy.core.tasks import LATER, Task
 from quickstudy.plants.distributions import Distribution
 from quickstudy.plants.recipe import IMPERFECTIONS, Recipe, values_of
@@ -70,6 +70,19 @@ class Imperfections:
             return level
         sensors = np.broadcast_to(level, len(self.columns) - self.set_points)
         return np.append(sensors, np.zeros(self.set_points))
+
+
+def mean_biases(family: Family) -> tuple[float, ...]:
+    """For each column of a plain family's flat observation, or nothing without --sensor-bias."""
+    if not (given := family.recipe.sensor_bias):
+        return ()
+    real = Imperfections.of(family.recipe, family)
+    biases = np.zeros(without_mask(family.spaces[0]).size)
+    ends = np.broadcast_arrays(
+        biases[list(real.columns)], *(real.of_task({BIAS: x}).bias for x in values_of(given))
+    )
+    biases[list(real.columns)] = np.mean(ends[1:], axis=0)
+    return tuple(biases.tolist())
 
 
 def lagging_entries(space: ActionSpace) -> tuple[bool, ...]:

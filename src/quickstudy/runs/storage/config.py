@@ -365,7 +365,9 @@ def _read_spec(data: Mapping[str, Any]) -> Spec:
     if own := data.get("names"):
         columns = tuple(map(str, own["observation"])), tuple(map(str, own["action"]))
         units, seconds = tuple((str(a), str(b)) for a, b in own["units"]), own["sample_seconds"]
-        names = Names(*columns, units, seconds and float(seconds))
+        names = Names(
+            *columns, units, seconds and float(seconds), tuple(map(float, own.get("biases", ())))
+        )
     hides_reward = bool(data.get("hides_reward"))
     return Spec(observation, action, int(data["horizon"]), team, task, hides_reward, names)
 

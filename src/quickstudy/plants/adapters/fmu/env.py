@@ -202,7 +202,11 @@ class _Unit:
         self._inputs, self._outputs = inputs, _output_ports(self._env.outputs, parameters)
         self.action_space = inputs.space
         self.action_names, self.output_names = (
-            [name for variable, shape in ports for name in indexed(variable.name, shape)]
+            [
+                name
+                for x, shape in ports
+                for name in indexed(x.name, shape if math.prod(shape) > 1 else ())
+            ]
             for ports in (inputs.ports, self._outputs)
         )
         # PythonFMU declares no derivatives, so whatever else has a start value counts as a state.

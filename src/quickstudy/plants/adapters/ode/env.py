@@ -55,7 +55,8 @@ class _Equations:
         self._require_distinct_names()
 
         self._ranges = np.array([starts.get(each, (0.0, 0.0)) for each in system.states]).T
-        self._low, self._high = low, high = np.array(list(bounds.values())).T
+        self._bounds = list(bounds.values())
+        low, high = np.array(self._bounds).T
         if (low == high).any():
             raise InputError(
                 f"In `inputs`, give {self.action_names[np.argmax(low == high)]} a range."
@@ -84,7 +85,7 @@ class _Equations:
         self._x, self._steps = np.array([p.pop(each) for each in self.state_names], float), 0
         self._prepare(p)
         self._is_running, system = True, self._system
-        u = self._inputs(np.zeros(len(self._low)))
+        u = self._inputs(np.zeros(len(self._bounds)))
         for method, equation, names in (
             ("derivative", system.update, system.states),
             ("output", system.output, system.outputs),
@@ -107,11 +108,12 @@ class _Equations:
         self._is_running = False
 
     def _inputs(self, action: Any) -> np.ndarray:
-        u = np.minimum(np.maximum(np.ravel(action), self._low), self._high)
+        entries = zip(np.asarray(action, float).ravel().tolist(), self._bounds, strict=True)
+        u = np.array([low if x < low else high if x > high else x for x, (low, high) in entries])
         if not self._is_all_driven:
             u, driven = self._loads.copy(), u
             u[self._driven] = driven
-        u.flags.writeable = False  # the solver passes the same one many times
+        u.setflags(write=False)  # the solver passes the same one many times
         return u
 
     def _outputs(self, u: np.ndarray, values: dict[str, Any]) -> list[float]:

@@ -3,9 +3,12 @@
 import math
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, Protocol
 
 import numpy as np
+
+from quickstudy.plants.adapters.ode.tracing import traced
 
 Equation = Callable[[float, np.ndarray, np.ndarray, Mapping[str, Any]], Any]
 
@@ -63,19 +66,16 @@ class Adaptive:
         step_size: float,
         tolerance: float,
         sizes: np.ndarray,
+        inputs: int,
     ) -> None:
         from scipy.integrate import ode  # slow to import
-
-        def rate(t: float, x: np.ndarray, u: np.ndarray) -> np.ndarray:
-            try:
-                return numbers(derivative(t, x, u, p))
-            except Exception:  # SciPy would garble it. If it matters, LSODA meets it again.
-                return np.full(len(x), np.nan)
 
         self._derivative, self._p, self._step_size = derivative, p, step_size
         self._rtol, self._atol = tolerance, tolerance * _ABSOLUTE * sizes
         self._floor, self._stiff_for = np.full(len(sizes), -np.inf), 0
-        self._explicit = ode(rate).set_integrator(
+        self._traced = traced(derivative, len(sizes), inputs, p)
+        self._raised: BaseException | None = None
+        self._explicit = ode(self._rates).set_integrator(
             "dopri5",
             rtol=tolerance,
             atol=self._atol.min(),
@@ -83,22 +83,53 @@ class Adaptive:
             nsteps=_MOST_EXPLICIT_STEPS,
         )
         self._explicit.set_initial_value(sizes)
+        # Giving up is handled here. `catch_warnings` around each step would slow it.
+        warnings.filterwarnings("ignore", r"dopri5: |.*Run with full_output")
 
     def advance(self, t: float, x: np.ndarray, u: np.ndarray) -> np.ndarray:
-        # A trial point may lie outside the equations' domain, and giving up is reported below.
-        with warnings.catch_warnings(action="ignore"):
+        with np.errstate(all="ignore"):  # a trial point may lie outside the equations' domain
             if self._stiff_for:
                 self._stiff_for -= 1
                 return self._implicit(t, x, u)
-            solver = self._explicit
-            if not (solver.y is x and solver.t == t):
+            solver, self._raised, self._u, self._listed = self._explicit, None, u, u.tolist()
+            if self._traced:
+                self._check_trace(t, x)
+            if solver.y is not x:  # otherwise it goes on with the step size that it has found
                 solver.set_initial_value(x, t)
-            solver.f_params = (u,)
+            solver.t = t
             after = solver.integrate(t + self._step_size)
+            if self._raised and not isinstance(self._raised, Exception):  # such as Ctrl-C
+                raise self._raised
+            # If an exception matters, LSODA meets it again.
             if solver.successful() and math.isfinite(sum(after.tolist())):
                 return after
             self._stiff_for = _STIFF_SAMPLES
             return self._implicit(t, x, u)
+
+    def _rates(self, t: float, x: np.ndarray) -> Any:
+        """This is the hot path. SciPy takes a list of numbers, or an array."""
+        try:
+            if self._traced:
+                return self._traced(t, x.tolist(), self._listed)
+            return self._own_rates(t, x)
+        except BaseException as error:  # SciPy would garble it
+            self._raised = error
+            return np.full(len(x), np.nan)
+
+    def _own_rates(self, t: float, x: np.ndarray) -> list[float]:
+        found = self._derivative(t, x, self._u, self._p)
+        if type(found) is np.ndarray and found.shape == x.shape:
+            return found.tolist()
+        if type(found) in (list, tuple) and len(found) == len(x):
+            return [each.item() if type(each) is np.ndarray else float(each) for each in found]
+        return numbers(found).reshape(x.shape).tolist()
+
+    def _check_trace(self, t: float, x: np.ndarray) -> None:
+        """The trace is dropped if the derivative reads something that has changed since."""
+        with suppress(ArithmeticError, TypeError, ValueError):  # which the solver will meet too
+            ours, theirs = self._rates(t, x), self._own_rates(t, x)
+            if any(abs(a - b) > 1e-9 * abs(b) for a, b in zip(ours, theirs, strict=True)):
+                self._traced = None
 
     def _implicit(self, t: float, x: np.ndarray, u: np.ndarray) -> np.ndarray:
         from scipy.integrate import odeint
@@ -116,7 +147,9 @@ class Adaptive:
             full_output=True,
             tfirst=True,
         )
-        if report["message"] != "Integration successful." or not np.isfinite(after).all():
+        # LSODA also reports success where its step has shrunk to nothing.
+        is_done = report["message"] == "Integration successful." and report["hu"][0] > 0
+        if not (is_done and np.isfinite(after).all()):
             raise FloatingPointError(
                 f"The equations cannot be integrated from x={x.tolist()} with u={u.tolist()}, at "
                 f"time {t:g}. A state may grow without bound, the derivative may be NaN there, or "

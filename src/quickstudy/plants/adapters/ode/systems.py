@@ -36,7 +36,7 @@ class System(NamedTuple):
             return Discrete(self.update, p, dt, round(step_size / dt))
         if self.matrices:
             return Linear(*self.matrices, step_size)
-        return Adaptive(self.update, p, step_size, tolerance, sizes)
+        return Adaptive(self.update, p, step_size, tolerance, sizes, len(self.inputs))
 
     def step_size(self, owner: str, given: Any) -> float:
         return positive_step(owner, self.dt if given is None and self.dt is not True else given)
