@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 INSTALLER ?= $(BIN)/python -m pip install --quiet
 PYTEST = $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 DOC_EXAMPLES = tests/test_docs.py::test_examples_run
-APART = algorithms cli support cluster meta_world outside
+APART = algorithms cli fitting support cluster meta_world outside
 
 # Other sets of packages have an environment each. uv shares their files.
 UV = $(BIN)/uv --quiet
@@ -52,7 +52,7 @@ test: $(VENV)/.installed-test
 	$(PYTEST) tests/algorithms -m learns
 
 test-cli: $(VENV)/.installed-test
-	$(PYTEST) tests/cli -m 'not exhaustive'
+	$(PYTEST) tests/fitting tests/cli -m 'not exhaustive'
 
 test-learners: $(VENV)/.installed-test
 	$(PYTEST) tests/algorithms -m 'not learns and not exhaustive'

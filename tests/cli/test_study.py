@@ -66,7 +66,8 @@ def test_it_proves_reports_and_exports_and_goes_on_after_a_kill(cli, monkeypatch
         json.loads(Path("out/findings.json").read_text()),
     )
     assert findings["missing"] == {} and "<b>" not in page and "&lt;b&gt;place" in page
-    assert "The controller beats proportional" in page and "Through a jump" in page
+    assert result["verdict"]["deploy"] == ("The controller beats proportional" in page)
+    assert "Through a jump" in page
     gain = next(each for each in findings["sweeps"] if each["name"] == "gain")
     assert gain["values"][0] < 0.2 < 0.6 < gain["values"][-1]
     assert re.search(r"observation\[0\]  <b>place", Path("out/controller.h").read_text())

@@ -34,20 +34,18 @@ class Script(qs.RandomActor):
     """Its action is a function of the step alone. It can hold back, as a delay would."""
 
     late: int = 0
-    table: tuple = ()  # the actions themselves, in place of the sine
 
     def initial_memory(self):
         return np.float32(0)
 
     def act(self, step, percept, key):
         value = jax.numpy.sin(1 + step - self.late) * (step >= self.late)
-        value = jax.numpy.array(self.table)[step.astype(int)] if self.table else value
         return np.ones(self.spec.action.size, "f4") * value, step + 1, {}
 
 
-def scripted(family, tasks, late=0, table=()):
+def scripted(family, tasks, late=0):
     with qs.Sampler(family, workers=0) as sampler:
-        return sampler.episodes(Script(family.spec, late, table), tasks, key(), slots=1)
+        return sampler.episodes(Script(family.spec, late), tasks, key(), slots=1)
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
@@ -60,17 +58,33 @@ def test_a_delay_is_the_same_actions_later(kind):
     assert np.abs(scripted(plain, drawn(plain)).final_obs - wanted.final_obs).max() > 1e-2
 
 
+def lanes_of_echoes(num_envs=1):
+    return gym.vector.SyncVectorEnv([Echo] * num_envs)
+
+
+@pytest.mark.parametrize("env", [Echo, lanes_of_echoes, "navigation"])
+def test_a_lag_gives_the_plant_the_mean_of_a_continuous_lag_from_a_random_start(env):
+    family = qs.tasks(env, action_lag=2.5, horizon=6)
+    rollout = scripted(family, drawn(family, 8))
+    arrived = rollout.final_obs[:, 0, :, 1] / 2
+    if env == "navigation":
+        arrived = 10 * (rollout.final_obs - rollout.obs)[:, 0, :, 0]
+    means, states = [], np.array([0.0, 1.0])
+    for step in range(6):  # by small Euler steps
+        fine = [states := states + (np.sin(1 + step) - states) / 2.5 / 2000 for _ in range(2000)]
+        means.append(np.mean(fine, axis=0))
+    from_zero, from_one = np.transpose(means)
+    starts = (arrived[:, :1] - from_zero[0]) / (from_one - from_zero)[0]
+    np.testing.assert_allclose(arrived, from_zero + starts * (from_one - from_zero), atol=1e-3)
+    assert np.abs(starts).max() < 1.01 and starts.std() > 0.25
+
+
 @pytest.mark.parametrize("kind", FAMILIES)
-def test_a_lag_gives_the_plant_the_mean_of_a_continuous_lag_and_a_bias_only_shifts(kind):
-    state, means = 0.0, []
-    for step in range(9):  # by small Euler steps
-        fine = [state := state + (np.sin(1 + step) - state) / 2.5 / 4000 for _ in range(4000)]
-        means.append(float(np.mean(fine)))
-    plain, real = family_of(kind), family_of(kind, action_lag=2.5, sensor_bias=-0.5)
-    wanted, found = scripted(plain, drawn(plain), table=tuple(means)), scripted(real, drawn(plain))
-    np.testing.assert_allclose(found.final_obs + 0.5, wanted.final_obs, atol=1e-2)
-    np.testing.assert_allclose(found.reward, wanted.reward, atol=1e-2)
-    assert np.abs(scripted(plain, drawn(plain)).final_obs - wanted.final_obs).max() > 0.05
+def test_a_bias_shifts_the_readings_and_leaves_the_plant_alone(kind):
+    tasks = drawn(plain := family_of(kind))
+    wanted, found = scripted(plain, tasks), scripted(family_of(kind, sensor_bias=-0.5), tasks)
+    np.testing.assert_allclose(found.final_obs + 0.5, wanted.final_obs, atol=1e-4)
+    np.testing.assert_allclose(found.reward, wanted.reward, atol=1e-5)
 
 
 @pytest.mark.parametrize("kind", FAMILIES)

@@ -123,6 +123,7 @@ def test_an_action_that_is_long_unknown_is_a_gap():
         (table(stamp=lambda t: f"{1 + t // 30:.0f}/1/2024"), "day or the month"),
         (table(stamp=lambda t: "soon" if t == 60 else written("%T")(t)), "line 4.*'soon'.*no time"),
         (table(row="{},{:g} m,{:g}"), "line 2, column 'level'.*without units"),
+        (table(stamp=lambda t: 45_000 + t / 86_400), "count of days"),
         (table(row="{},high,{:g}"), "'level' holds no numbers"),
         (table("Time,level (m),level (ft),pump", row="{0},{1},{1},{2}"), "two columns for level"),
         (table("Time,height,pump"), "no column 'level'.*--column level=NAME"),
@@ -135,6 +136,6 @@ def test_an_ambiguous_log_names_its_cause(text, message):
 
 
 def test_times_in_another_unit_are_refused():
-    days = read(table(stamp=lambda t: 45_000 + t / 86_400))
+    days = read(table(stamp=lambda t: t / 86_400))
     with pytest.raises(qs.InputError, match=r"covers 0 steps.*Time \(min\)"):
         stretches_of(days, NAMES, SPACE, ["level"], 30)

@@ -84,7 +84,7 @@ class BeliefActor(eqx.Module):
         return self.start if self.features.remembers or asked.tracked or asked.envelope else None
 
     def act(self, memory: Any, percept: Percept, key: PRNGKeyArray) -> tuple[Action, Any, Extras]:
-        memory, shown = self.integrated(self._doubted(self.perceived(memory, percept)), percept)
+        memory, shown = self.integrated(self.doubted(self.perceived(memory, percept)), percept)
         action = self.distribution(memory, shown, self.belief(memory, percept.obs)).mode()
         action = self.allowed(memory, self.stretched(action))
         extras = {} if self.estimator is None else self.posterior(memory)._asdict()
@@ -114,7 +114,7 @@ class BeliefActor(eqx.Module):
             after = after._replace(surprise=surprise)
         return tree_where(memory.is_pending, after, memory)._replace(is_pending=jnp.asarray(False))
 
-    def _doubted(self, memory: Any) -> Any:
+    def doubted(self, memory: Any) -> Any:
         """Adaptive control's covariance resetting. Training shows it no jumps, so it is apart."""
         if not (self.detects_unfamiliar and self.features.long_history):
             return memory

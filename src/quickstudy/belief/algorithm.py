@@ -119,7 +119,7 @@ class Belief(Options):
 def _memory_after(actor: BeliefActor, start: BeliefState, episode: Rollout) -> BeliefState:
     def step(memory: BeliefState, row: Rollout) -> tuple[BeliefState, None]:
         result = Percept(jnp.nan_to_num(row.final_obs), row.reward, row.terminated | row.truncated)
-        after = actor.perceived(actor.acted(memory, row.obs, row.action), result)
+        after = actor.doubted(actor.perceived(actor.acted(memory, row.obs, row.action), result))
         return tree_where(row.valid, after, memory), None
 
     return jax.lax.scan(step, start, episode)[0]

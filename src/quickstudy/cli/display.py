@@ -58,7 +58,7 @@ def status(root: Activity) -> tuple[float | None, str]:
     shown = [*reporting[-1:], *lasting] or [root]
     shares = (x.share if x.share is not None else _share_of_steps(x) for x in shown)
     share = next((each for each in shares if each is not None), None)
-    return share, "; ".join(_described(each, now) for each in shown)
+    return share, "; ".join(_described(each, now, each is root and bool(inner)) for each in shown)
 
 
 def overdue(root: Activity) -> str:
@@ -85,11 +85,11 @@ def _share_of_steps(each: Activity) -> float | None:
     return each.steps / each.expected_steps if each.steps < each.expected_steps else None
 
 
-def _described(each: Activity, now: float) -> str:
+def _described(each: Activity, now: float, is_root: bool) -> str:
     age = f"{now - each.started:.0f} s"
     if each.share is not None:
         return each.text + (f": {each.steps:,} steps in {age}" if each.steps else "")
-    if not each.steps:
+    if not each.steps or is_root:  # which counts only the steps outside all other activities
         return f"{each.text}: {age}"
     of = f" of about {each.expected_steps:,.0f}" if each.steps < each.expected_steps else ""
     return f"{each.text}: {each.steps:,}{of} steps in {age}"

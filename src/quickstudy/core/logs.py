@@ -23,7 +23,7 @@ _LARGEST_BYTES, _MOST_STEPS = 256 << 20, 2_000_000
 _CLOCKS = ("timestamp", "datetime", "dateandtime", "time", "elapsedtime", "elapsed", "zeit", "t")
 _SECONDS = {"ms": 1e-3, "s": 1, "sec": 1, "second": 1, "min": 60, "minute": 60}
 _SECONDS |= {"h": 3600, "hr": 3600, "hour": 3600, "d": 86_400, "day": 86_400}
-_UNIT = re.compile(r"\s*[\[(]([^\d\])][^\])]*|1/[^\])]+)[\])]\s*$|(?<=\w) +(?:in|/) +(\S+)$")
+_UNIT = re.compile(r"\s*[\[(（]([^\d\])][^\])]*|1/[^\])]+)[\])）]\s*$|(?<=\w) +(?:in|/) +(\S+)$")
 _GAP = 5  # an interval is a gap if it is so many usual intervals long, and so many steps
 _FEWEST_ROWS = 5  # of a stretch
 _SPIKE = 10  # a reading so many ranges from the median is a code, such as -9999
@@ -253,7 +253,13 @@ def _seconds(cells: NumericColumns, clocks: list[str], unit: str, rows: np.ndarr
     if not np.isfinite(times := cells.numbers(clocks[-1])[rows]).all():
         raise InputError(f"{place(int(np.argmin(np.isfinite(times))))} is no time. Mend that row.")
     unit = unit or re.split(r"[\W_]", clocks[-1])[-1] * bool(re.search(r"[\W_]", clocks[-1]))
-    return times * _SECONDS.get(unit.lower(), _SECONDS.get(unit.lower().removesuffix("s"), 1))
+    seconds = _SECONDS.get(unit.lower(), _SECONDS.get(unit.lower().removesuffix("s")))
+    if not seconds and 30_000 < times[0] < 60_000 and np.median(np.abs(np.diff(times))) < 0.05:
+        raise InputError(
+            f"{place(0)} is {times[0]:g}, which may be a spreadsheet's count of days. Write the "
+            f'unit in the header: "{clocks[-1]} (d)", or "{clocks[-1]} (s)".'
+        )
+    return times * (seconds or 1)
 
 
 def _rising(

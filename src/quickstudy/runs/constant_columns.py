@@ -26,6 +26,8 @@ def warn_of_constant_columns(actor: Any, spec: Spec, names: Sequence[str] = ()) 
     """`names` are those of the flat observation's columns. A team's are named by index."""
     if spec.team is None:
         columns = constant_columns(actor, spec.observation)
+        if getattr(spec.observation, "keys", None) == ("observation", "task"):  # an oracle's
+            columns = [x for x in columns if x < spec.observation.members[0].size]  # type: ignore[union-attr]
         found = [names[place] if names else f"obs[{place}]" for place in columns]
     else:
         actors = getattr(actor, "actors", ())  # one for each seat, or one for all

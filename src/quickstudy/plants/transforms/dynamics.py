@@ -43,7 +43,9 @@ class TransformedDynamics:
             sent = [real.idle] * (real.longest_delay + 1)
             dtype = self.spec.action.policy_action[1]
             state = state._replace(steps=np.int32(0), sent=jnp.array(sent, dtype))
-            state = state._replace(lagging=state.sent[0]) if real.lagging else state
+            if real.lagging:
+                draws = jax.random.uniform(jax.random.fold_in(key, 0x1A), (len(real.lagging),))
+                state = state._replace(lagging=2 * draws - 1)
         return state, self._observed(obs, task, state, key)
 
     def step(self, task: Task, state: _State, action: Array, key: Array) -> Any:

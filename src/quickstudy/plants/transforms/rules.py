@@ -41,7 +41,10 @@ def queued(sent: Any, action: Any, xp: Any) -> Any:
 
 
 def lagged(state: Any, action: Any, lag: Any, xp: Any) -> tuple[Any, Any]:
-    """A first-order lag's mean output over a step, which the plant gets, and its state after it."""
+    """A first-order lag's mean output over a step, which the plant gets, and its state after it.
+
+    The state starts at a random action, since a controller may take over in any state.
+    """
     decay, gap = xp.exp(-1 / xp.maximum(lag, 1e-9)), state - action
     return action + gap * lag * (1 - decay), action + gap * decay
 

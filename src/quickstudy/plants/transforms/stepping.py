@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from quickstudy.core.episodes import one_number, success_flag
-from quickstudy.core.randomness import keyed_bits, keyed_normal
+from quickstudy.core.randomness import keyed_bits, keyed_normal, keyed_uniform
 from quickstudy.core.spaces import unflattened, without_mask
 from quickstudy.core.tasks import LATER, Task, changes_at, conditions_at
 from quickstudy.core.types import FAILED, TRUE_OBSERVATION, BatchStep
@@ -42,14 +42,17 @@ class TransformedInstance:
         self._task = self._conditions = task
 
     def reset(self, seed: int | None) -> Any:
-        if seed is not None and len(self._columns):
+        if seed is not None and self._real:
             self._stream = np.random.default_rng([seed, 1])  # apart from the simulator's own
         self._change(self._task)
         self._steps, self._shown = 0, None
         if self._real:
             self._noise, delay, self._lag, self._bias = self._real.of_task(self._task)
             self._sent = deque(_idle_actions(self._family, delay) if delay else ())
-            self._lagging = _idle_actions(self._family, 1).ravel() if self._real.lagging else None
+            if size := len(self._real.lagging):
+                self._lagging = (
+                    self._family.spaces[1].legal(self._stream.uniform(-1, 1, size)).ravel()
+                )
         if self._rules.charges:
             self._horizon = self._family.plain.spec.horizon
             self._worst = self._family.worst_reward()
@@ -97,7 +100,7 @@ class TransformedBatch:
     def __init__(self, family: Any, num_envs: int, threads: int) -> None:
         self._rules: Rules = family.rules
         self._real = self._rules.imperfections
-        self._inner = family.plain.open_batch(num_envs, threads)
+        self._inner, self._actions = family.plain.open_batch(num_envs, threads), family.spaces[1]
         self._own = without_mask(family.plain.spaces[0]).size  # the task goes before a mask
         has_memory = self._real or self._rules.charges
         self._autoreset = family.plain.autoreset if family.has_lanes and has_memory else None
@@ -112,7 +115,7 @@ class TransformedBatch:
             self._idle = _idle_actions(family, self._real.longest_delay + 1)
             self._sent = np.stack([self._idle] * num_envs)
             self.state += [self._sent, self._steps, self._seeds]
-            self._lagging = self._sent[:, 0].reshape(num_envs, -1).astype(float)
+            self._lagging = np.zeros((num_envs, len(self._real.lagging)))
             self.state += [self._lagging] * bool(self._real.lagging)
 
     def assign(self, tasks: Sequence[Task]) -> None:
@@ -167,7 +170,10 @@ class TransformedBatch:
         if self._rules.charges:
             self._left[env_ids], self._worst[env_ids] = self._fresh
         if self._real:
-            self._sent[env_ids], self._lagging[env_ids] = self._idle, self._idle[0].ravel()
+            self._sent[env_ids] = self._idle
+        if self._real and (size := len(self._real.lagging)):
+            draws = keyed_uniform(keyed_bits(~self._seeds, self._steps), size)
+            self._lagging[env_ids] = self._actions.legal(2 * draws - 1).reshape(-1, size)[env_ids]
 
     def _follow_courses(self) -> None:
         """Give the simulators their present conditions, if those have changed."""
