@@ -69,6 +69,26 @@ def test_tuning_gets_beliefs_steps_and_more_while_there_is_time(ask):
     assert ask(101, TUNING, Status(1000)) is True
 
 
+def test_the_wait_for_belief_is_no_part_of_a_controls_first_iteration(monkeypatch):
+    """Or no second one would ever seem to fit in the time that is left."""
+    clock, reported = SimpleNamespace(now=0), []
+
+    def ask(status):
+        clock.now += 0 if status.steps else 150
+        reported.append(status.seconds)
+        return False
+
+    def train_control(control, callback):
+        clock.now += 2
+        callback({"env_steps": 400})
+
+    monkeypatch.setattr(lockstep, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(lockstep, "train_control", train_control)
+    with pytest.raises(lockstep.StopTraining):
+        lockstep._work(BLIND._replace(role="non-adapting"), ask)
+    assert reported == pytest.approx([0, 2])
+
+
 def test_measurements_are_named_as_missing_if_they_fail_or_the_time_is_already_over():
     def refuse():
         raise InputError("It cannot run on.")

@@ -217,6 +217,8 @@ def _work(job: Job, ask: Ask) -> Tuned | None:
 
 
 def _train(learner: Learner, ask: Ask) -> None:
+    if is_control := learner.role != "method":
+        ask(Status(0))  # which waits for belief, so the clock starts after it
     steps, compiled_before = 0, compile_seconds()
     worked = time.monotonic() - compiled_before
 
@@ -228,11 +230,10 @@ def _train(learner: Learner, ask: Ask) -> None:
         if not ask(Status(steps, False, metrics.get("return"), *times)):
             raise StopTraining
 
-    if learner.role == "method":
-        learner.train(callback)
-    else:
-        ask(Status(0))  # which waits for belief
+    if is_control:
         train_control(learner, callback)
+    else:
+        learner.train(callback)
     learner.folder.write_config(replace(learner.run.config, budget=Budget(steps=steps)))
 
 
