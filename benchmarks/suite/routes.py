@@ -27,11 +27,16 @@ from quickstudy.sampling.jax_setup import compile_seconds
 SEEDS = (11, 12, 13)  # the defaults were tuned on seed 0
 SHARES = 2.0 ** np.arange(-4, 1)  # of the time, at which the defaults are scored
 NEEDS_REWARD = ("crane", "navigation", "cheetah-vel")
-TASKS = 60
+TASKS = 100
 
 
 class TimeIsUp(Exception):
     pass
+
+
+def second_episode_gain(agent, tasks, seed: int) -> list[float]:
+    first, second = by_episode(trials(agent, tasks, 200 + seed, TASKS)[1], 2)[0][:, 0].T
+    return (second - first).tolist()
 
 
 def scores(agent, tasks, seed: int) -> dict:
@@ -71,14 +76,17 @@ def race(plant: str, seed: int, file: Path) -> None:
         critic = scores(qs.load(f"{folder}/critic", checkpoint="last"), tasks, seed)
         times, last = trained(tasks, seed, f"{folder}/auto", "auto", minutes=60, seconds=seconds)
         marks = np.maximum(np.searchsorted(times, SHARES * seconds, "right"), 1)
-        curve = [scores(qs.load(f"{folder}/auto", checkpoint=int(x)), tasks, seed) for x in marks]
+        agents = [qs.load(f"{folder}/auto", checkpoint=int(x)) for x in marks]
+    curve = [scores(agent, tasks, seed) for agent in agents]
     result = {"seconds": seconds, "critic": critic, "auto": curve, "won": last["uses_critic"]}
+    result["second"] = second_episode_gain(agents[-1], tasks, seed)
     file.write_text(json.dumps(result))
 
 
 def summarize(folder: Path) -> None:
     titles = ("Plant", "Seconds", "Critic route", "Defaults", "Lead", "Less time", "Critic chosen")
-    print("| " + " | ".join([*titles, "Moves", "Coverage"]) + " |\n" + "|---" * 9 + "|")
+    titles += ("Moves", "Coverage", "Second episode's gain")
+    print("| " + " | ".join(titles) + " |\n" + "|---" * len(titles) + "|")
     savings = []
     for plant in PLANTS:
         runs = [json.loads(x.read_text()) for x in sorted(folder.glob(f"{plant}-[0-9]*.json"))]
@@ -92,6 +100,7 @@ def summarize(folder: Path) -> None:
         savings.append(1 / SHARES[stays][0] if stays.any() else 0)
         moves = np.mean([(x["critic"]["move"], x["auto"][-1]["move"]) for x in runs], axis=0)
         coverage = np.mean([x["auto"][-1]["coverage"] for x in runs], axis=0)
+        second = Estimate.of(np.array([x["second"] for x in runs]))
         cells = (
             plant,
             f"{np.mean([x['seconds'] for x in runs]):.0f}",
@@ -102,6 +111,7 @@ def summarize(folder: Path) -> None:
             f"{sum(x['won'] for x in runs):.0f} of {len(runs)}",
             ", ".join(f"{x:.1%}" for x in moves),
             ", ".join(f"{x:.0%}" for x in coverage),
+            f"{second.mean:.2g} ({second.low:.2g} to {second.high:.2g})",
         )
         print("| " + " | ".join(cells) + " |")
     print(f"\nThe median is {statistics.median(savings):g}× less time, of {len(savings)} plants.")
