@@ -12,6 +12,7 @@ import pytest
 from c_controller import CController
 from equation_plants import saved
 from helpers import REPOSITORY
+from scipy.stats import binom
 
 import quickstudy as qs
 
@@ -40,12 +41,13 @@ def test_the_controller_keeps_its_limit_on_the_hidden_plant_and_beats_the_pi(cli
         "action_lag",
         "sensor_bias",
     }
-    study = re.sub(r"--minutes \S+", "--steps 12000 --tasks 10 --run-for 130", study)
+    study = re.sub(r"--minutes \S+", "--steps 12000 --run-for 130", study)
     study = re.sub(r'"(\w+)=\w*uniform\S+"', lambda found: f"{found[1]}={TUNED[found[1]]}", study)
-    assert (
-        "temperature"
-        in cli(*map(Path, shlex.split(study)), "--json").json["methods"][0]["tracking"]
-    )
+    ours = cli(*map(Path, shlex.split(study)), "--json").json["methods"][0]
+    assert "temperature" in ours["tracking"]
+    (share,), (bound,) = (ours["curve"][0][x].values() for x in ("limits", "limit_bounds"))
+    counted = 580  # ten times the 59 tasks that can show 5%, in whole batches
+    assert binom.cdf(round(share * counted), counted, bound) == pytest.approx(0.05)
     assert json.loads(Path("heater/belief/config.json").read_text())["options"]["track"]
 
     scope = {}

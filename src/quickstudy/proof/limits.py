@@ -66,7 +66,7 @@ class EpisodeCounts:
             broken = [at_start(tasks[n]) for n in np.flatnonzero(flags).tolist()]
             keys = [k for k, x in broken[0].items() if isinstance(x, float | int)] if broken else []
             ranges = ((key, [task[key] for task in broken]) for key in keys[:_MOST_KEYS])
-            if words := ", ".join(f"{k} from {min(x):.4g} to {max(x):.4g}" for k, x in ranges):
+            if words := ", ".join(f"{k} {_span(min(x), max(x))}" for k, x in ranges):
                 found[limit.text] = words
         return found or None
 
@@ -77,6 +77,10 @@ class EpisodeCounts:
         if limit.source == "action":
             return legal
         return np.abs(legal - np.roll(legal, 1, axis=-2)) * ~rollout.first[..., None]
+
+
+def _span(low: float, high: float) -> str:
+    return f"at {low:.4g}" if f"{low:.4g}" == f"{high:.4g}" else f"from {low:.4g} to {high:.4g}"
 
 
 def fails(

@@ -21,12 +21,14 @@ from quickstudy.proof.findings import Findings, Sweep
 from quickstudy.proof.held_out import (
     DetailedEvaluation,
     EvalOptions,
+    detailed_evaluation,
     fixed_agent,
     specifications_of,
 )
 from quickstudy.proof.long_run import LongRunFailed, long_run
 from quickstudy.proof.margins import margins
-from quickstudy.proof.scores import TENTHS, LongRun, Margins
+from quickstudy.proof.results import Evaluation
+from quickstudy.proof.scores import TENTHS, LongRun, Margins, Method
 from quickstudy.runs.agent import Agent
 from quickstudy.runs.baselines.tuning import Tuned
 from quickstudy.runs.constant_columns import warn_of_constant_columns
@@ -56,12 +58,14 @@ TASKS = (100, 80, 60, 40, 20, 10, 5)  # a study scores the largest count that it
 _HORIZONS = 10  # of the long run
 _FEWEST_FIGURE_TASKS, _MOST_FIGURE_TASKS = 5, 20  # tasks in each measurement besides the comparison
 _PROOF_SHARE = 0.3  # of the minutes
-_FIXED_SECONDS = 18.0  # for compiling, exporting and the page
-_CHEAP_SECONDS = 6.0
+_FIXED_SECONDS = 20.0  # for compiling, exporting and the page
+# With the fewest tasks that can show --risk, one breach spoils the proof. So the controller's
+# limits are counted on up to this many times more, in these seconds.
+_LIMIT_FACTOR, _LIMIT_SECONDS = 10, 4.0
 _STEP_SECONDS = 3e-5  # outside the simulator
 # Episodes on each task, not counting baselines: for the scores, and for all the figures together.
-_SCORED_EPISODES, _FIGURE_EPISODES, _MARGIN_EPISODES = 6, 46, 10
-_LONG_RUN = "the long run"
+_SCORED_EPISODES, _FIGURE_EPISODES, _MARGIN_EPISODES, _LIMIT_EPISODES = 6, 46, 10, 3
+_LONG_RUN, _HAND_OVER = "the long run", "the hand-over"
 _OUT_OF_TIME = "There was no time for it. Repeat the command, which keeps the runs."
 
 
@@ -74,6 +78,7 @@ class ProofCost(NamedTuple):
     forecast: Forecast | None = None  # None without a limit of minutes
     fewest: int = 1  # tasks that can show --risk
     tracks: bool = False
+    batch: int = 1  # tasks that are scored at once. A partial batch needs another compilation.
 
     @classmethod
     def of(cls, forecast: Forecast, baselines: int) -> "ProofCost":
@@ -86,19 +91,23 @@ class ProofCost(NamedTuple):
     def seconds(self, tasks: int) -> float:
         """To score so many tasks, and make the figures on a fifth of them."""
         few = min(tasks / 5, _MOST_FIGURE_TASKS)
-        return (
-            self.fixed
-            + (tasks * self._scored_episodes + few * self._figure_episodes) * self.episode
-        )
+        episodes = tasks * self._scored_episodes + few * self._figure_episodes
+        episodes += self.tasks_for_limits(tasks) * _LIMIT_EPISODES
+        return self.fixed + episodes * self.episode
 
     def reserve(self, minutes: float) -> float:
         return self.seconds(self.tasks_within(_PROOF_SHARE * 60 * minutes))
 
     def tasks_within(self, seconds: float) -> int:
         fitting = (n for n in TASKS if self.seconds(n) <= max(seconds, 1.25 * self.fixed))
-        # With the fewest tasks one breach spoils the proof, so take twice as many if that is cheap.
-        cheap = int(_CHEAP_SECONDS / max(self._scored_episodes * self.episode, 1e-9))
-        return max(next(fitting, TASKS[-1]), self.fewest, min(2 * self.fewest, cheap))
+        least = math.ceil(self.fewest / self.batch) * self.batch if self.fewest > 1 else 1
+        return max(next(fitting, TASKS[-1]), least)
+
+    def tasks_for_limits(self, scored: int) -> int:
+        """0 if they would be no more than were `scored`. No breach so far may change this count."""
+        cheap = int(_LIMIT_SECONDS / max(_LIMIT_EPISODES * self.episode, 1e-9))
+        count = min(_LIMIT_FACTOR * self.fewest, cheap) // self.batch * self.batch
+        return count if self.fewest > 1 and count > scored else 0
 
     def tasks_for_figures(self, scored: int, seconds: float, left: float) -> int:
         """As many as fit in the seconds `left`, given that `scored` tasks took `seconds`."""
@@ -165,11 +174,22 @@ def measure(
     streams = np.concatenate([scored_streams(key, range(n, n + 1), 1) for n in (typical, worst)])
     cases = {"On a typical task": tasks[typical], "On the worst task": tasks[worst]}
     runs = _LongRuns(bench, tasks[:few], options.run_for or _HORIZONS * family.spec.horizon)
+
+    def count_limits() -> None:
+        nonlocal result
+        if not options.tasks and family.varies and (more := cost.tasks_for_limits(len(tasks))):
+            own = replace(options, tasks=more, episodes=options.episodes or 1, run_for=None)
+            counted = detailed_evaluation(ours, family, own, layout).summary
+            first, *others = result.methods
+            result = replace(result, methods=(_with_limits(first, counted), *others))
+
     parts: dict[str, Callable[[], None]] = {
-        _LONG_RUN: runs.play,  # first, since the verdict rests on it
+        _LONG_RUN: runs.play,  # the verdict rests on these two
+        "the limits": count_limits,
         "the margins": lambda: found.update(_margins(bench, tasks[:few])),
         "noise and delay": lambda: findings.decay.extend(noise_and_delay_sweeps(bench, few)),
         "traces": lambda: findings.traces.extend(traces(bench, cases, streams)),
+        _HAND_OVER: lambda: findings.traces.append(hand_over_trace(bench, tasks[typical], streams)),
         "the conditions": lambda: findings.sweeps.extend(
             condition_sweeps(bench, tasks[typical], few)
         ),
@@ -177,15 +197,21 @@ def measure(
             jump_trace(bench, tasks, tasks[typical], streams)
         ),
     }
-    if tuned:
-        parts["the hand-over"] = lambda: findings.traces.append(
-            hand_over_trace(bench, tasks[typical], streams)
-        )
+    if not tuned:
+        del parts[_HAND_OVER]
     findings.missing |= measure_each(parts, deadline.latest)
     result = replace(
         result, methods=tuple(replace(x, margins=found.get(x.name)) for x in result.methods)
     )
     return _judged(result, findings, runs, ours.spec.hides_reward), findings
+
+
+def _with_limits(method: Method, counted: Evaluation) -> Method:
+    curve = tuple(
+        replace(stage, limits=other.limits, limit_bounds=other.limit_bounds)
+        for stage, other in zip(method.curve, counted.curve, strict=True)
+    )
+    return replace(method, curve=curve, limits=counted.limits, breached_at=counted.breached_at)
 
 
 def _margins(bench: Bench, tasks: Sequence[Task]) -> Iterator[tuple[str, Margins | None]]:

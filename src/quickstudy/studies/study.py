@@ -35,6 +35,7 @@ from quickstudy.runs.baselines.baseline import Baseline, Given, baselines_of
 from quickstudy.runs.baselines.tuning import POOL_TASKS, Tuned
 from quickstudy.runs.forecast import Forecast, iteration_steps, paced
 from quickstudy.runs.memory import require_iteration_within_budget
+from quickstudy.runs.scoring import scoring_batch
 from quickstudy.runs.storage.config import Budget, Inputs, RunOptions
 from quickstudy.runs.storage.folder import STUDY_FILE, RunFolder, default_folder
 from quickstudy.runs.timetable import Deadline
@@ -142,7 +143,11 @@ def _study(family: Family, request: StudyRequest, folder: RunFolder, whole: Dead
     cost = ProofCost(len(baselines))
     if whole.minutes < math.inf:
         cost = ProofCost.of(Forecast(belief, family, layout, _TIMING_SECONDS), len(baselines))
-    cost = cost._replace(fewest=fewest_tasks(request.scoring), tracks=bool(belief.track))
+    cost = cost._replace(
+        fewest=fewest_tasks(request.scoring),
+        tracks=bool(belief.track),
+        batch=scoring_batch(belief.plan(family.spec)),
+    )
     _require_time(cost, whole)
     learners = _learners(family, request, folder, trained_names)
     actions = check_before_training(learners, baselines, family, request.scoring, layout)
