@@ -31,6 +31,8 @@ reveal-task = true
 hide-reward = true
 sensor-noise = [0.1, 0.2]
 action-delay = "choice(0,2)"
+action-lag = "uniform(1,3)"
+sensor-bias = [0.5, -1.0]
 multi-agent = "concurrent"
 discount-rate = 0.0
 """
