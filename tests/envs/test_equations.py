@@ -192,11 +192,16 @@ class Cost(Tank):
     def reward(self, values):
         return abs(values["level"] - values["level_set_point"])
 
+class Squared(Tank):
+    def reward(self, values):
+        return (values["level"] - values["level_set_point"]) ** 2
+
 class Hidden(Room):
     observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (1,))
     observation_names = ("air",)
 
     def reset(self, **given):
+        self.poles = ((1.0, 2.0), 3.0)  # numbers that make no array
         return super().reset(**given)[0][:1], {}
 
     def step(self, action):
@@ -209,7 +214,8 @@ def test_check_catches_the_everyday_mistakes(cli):
     Path("sim.py").write_text(MISTAKES)
     assert "class Plant(qs.OdeEnv)" in (bare := cli("check sim.py:rate").err)
     assert "return rate(t, x, u)" in bare and "system = lag" in cli("check sim.py:lag").err
-    for name, words in (("Cost", "check its sign"), ("Hidden", "air is to wanted"), ("Tank", "")):
+    mistakes = dict.fromkeys(["Cost", "Squared"], "check its sign") | {"Hidden": "air is to wanted"}
+    for name, words in (*mistakes.items(), ("Tank", "")):
         report = cli(f"check sim.py:{name} --json").json
         (tracking,) = [x for x in report["findings"] if x["topic"] == "tracking"]
         assert report["fit"] == tracking["ok"] == (not words) and words in tracking["message"]

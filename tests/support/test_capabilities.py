@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import jax
 import numpy as np
 import pytest
 from helpers import differ
@@ -90,11 +89,10 @@ def test_subclasses_honour_masks_themselves_and_a_strangers_class_is_guarded():
 
 @pytest.mark.parametrize("name", ["belief", "rl2", "pearl"])
 def test_a_subclass_adapts_to_recorded_episodes(name):
-    algorithm, spec = mine(name), host(name).spec
-    state = algorithm.init(spec, jax.random.key(0))
-    episodes = [qs.Episode(np.ones((5, 4)), np.zeros((4, 2)), np.ones(4))]
-    after, *used = adapted_state("Mine", algorithm, state, spec, episodes, None, 1)
-    assert used == [1, 4] and differ(algorithm.actor(after), algorithm.actor(state))
+    agent = qs.train(mine(name), host(name), iterations=1, workers=0)
+    episodes = [qs.Episode(np.zeros((5, 4)), np.zeros((4, 2)), np.ones(4))]
+    after, *used = adapted_state("Mine", agent, episodes, (None, None, None), 1)
+    assert used == [1, 4] and differ(*map(agent.algorithm.actor, (after, agent.state)))
 
 
 def test_a_subclass_of_skills_is_scored_as_skills_and_serves_a_subclass_of_manager():

@@ -146,7 +146,7 @@ def test_commands(cli, refused, name):
         "export run policy.onnx": (),
         "demos record run --episodes 2 --out recorded.npz": (),
     }
-    others = {"train", "adapt", "check", "list", "study"}
+    others = {"train", "adapt", "check", "list", "study", "fit"}
     assert {x.split()[0] for x in always} | others == set(COMMANDS)
     for command, rest in always.items():
         result = cli(command, *rest)

@@ -20,6 +20,7 @@ _MOST_COLUMNS, _MOST_ROWS = 64, 5000
 _HELD = 0.8  # a set-point holds still in at least this share of the steps
 _CORRELATION = 0.5  # of the reward with an error, for that error to be what it measures
 _SURE = 0.8  # the same, to call a missing set-point a mistake
+_UNEXPLAINED = 0.8  # of what a constant leaves of the reward's variance, at most
 _EPISODES, _STEPS, _SECONDS = 24, 20, 0.5
 
 
@@ -63,14 +64,14 @@ def tracking_findings(
 def _fits(columns: np.ndarray, wanted: np.ndarray, reward: np.ndarray) -> np.ndarray:
     """The correlation of the reward with each column's nearness to `wanted`.
 
-    It is 0 where nearness to one constant explains the reward as well.
+    It is 0 where nearness to one constant explains the reward about as well.
     """
     with np.errstate(all="ignore"):  # a constant has no correlation
         fits, alone = (
             np.nan_to_num(np.corrcoef(-np.abs(columns - x).T, reward)[-1, :-1])
             for x in (wanted[:, None], wanted.mean())
         )
-    return fits * (np.abs(fits) > np.abs(alone))
+    return fits * (1 - fits**2 < _UNEXPLAINED * (1 - alone**2))
 
 
 def _hidden_set_point(family: Family) -> tuple[str, int] | None:
@@ -86,7 +87,8 @@ def _hidden_set_point(family: Family) -> tuple[str, int] | None:
                 player.rows(usual_trial(seed), min(_STEPS, family.spec.horizon)), 1, None
             ):
                 own = numbers_in(player.core, private=True).items()
-                numbers.append({k: float(np.sum(x)) for k, x in own if np.size(x) == 1})
+                arrays = ((k, np.asarray(x)) for k, x in own if not isinstance(x, list | tuple))
+                numbers.append({k: float(x.item()) for k, x in arrays if x.size == 1})
                 rows.append(row)
                 if time.monotonic() > deadline:
                     break
