@@ -1,10 +1,11 @@
 """`belief` as an engineer would take it into service: at rest, in shadow, and through faults.
 
-Each plant is trained with --track, and once more for return alone. Finished runs in the folder are
-kept. The tank needs the environment of `make test-outside`.
+Each plant is trained with --track, and once more for return alone. What the folder holds is kept.
+The tank needs the environment of `make test-outside`, and the FMU that tank.sh builds.
 """
 
 import argparse
+import json
 import warnings
 from contextlib import closing
 from itertools import product
@@ -180,6 +181,12 @@ def measured(name: str, seed: int, folder: Path) -> dict:
     return {key: float(x) for key, x in found.items()}
 
 
+def kept(name: str, seed: int, folder: Path) -> dict:
+    if not (file := folder / f"{name}-{seed}.json").exists():
+        file.write_text(json.dumps(measured(name, seed, folder)))
+    return json.loads(file.read_text())
+
+
 def summarize(results: dict[str, list[dict]]) -> None:
     def pair(title: str, load: float = 0, form: str = ".2%") -> str:
         key = f"{title} {'load' if load else 0}:{form}"
@@ -220,8 +227,7 @@ def main() -> None:
     given.folder.mkdir(parents=True, exist_ok=True)
     with one_on_each_core() as pool:
         jobs = {
-            x: [pool.submit(measured, x, n, given.folder) for n in given.seeds]
-            for x in given.plants
+            x: [pool.submit(kept, x, n, given.folder) for n in given.seeds] for x in given.plants
         }
         results = {name: [each.result() for each in own] for name, own in jobs.items()}
 

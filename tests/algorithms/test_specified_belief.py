@@ -102,7 +102,7 @@ def test_a_copy_of_a_baseline_of_discrete_actions():
     assert agent.controller().act(0, [1, 1, 0]) == 1
 
 
-@pytest.mark.parametrize("route", ["model", "critic"])
+@pytest.mark.parametrize("route", ["model", pytest.param("critic", marks=pytest.mark.exhaustive)])
 def test_the_commands_store_the_specifications_and_resume_exactly(cli, route):
     command = f"train belief {FILE}:Heater --vary gain=uniform(0.2,0.4) {TINY} --route {route}"
     command += " --track level=0.5 --limit level<=1.2 --limit power>=-0.5 --max-rate power=0.1"

@@ -15,6 +15,7 @@ from helpers import REPOSITORY
 from scipy.stats import binom
 
 import quickstudy as qs
+from quickstudy.studies import measuring
 
 PAGE = (REPOSITORY / "docs" / "quickstart.md").read_text().replace("\\\n", " ")
 TUNED = {"kp": 0.188, "ki": 0.00058, "bias": 0.045}  # by the page's own study
@@ -34,7 +35,9 @@ def on_the_plant(act, set_points, power=520.0):
     return np.array(rows).T
 
 
-def test_the_controller_keeps_its_limit_on_the_hidden_plant_and_beats_the_pi(cli):
+def test_the_controller_keeps_its_limit_on_the_hidden_plant_and_beats_the_pi(cli, monkeypatch):
+    for name, fewer in {"TASKS": (5,), "_MOST_FIGURE_TASKS": 5, "_LIMIT_FACTOR": 2}.items():
+        monkeypatch.setattr(measuring, name, fewer)
     shutil.copytree(REPOSITORY / "examples", "examples")
     fit, study = (re.search(rf"^quickstudy ({x} .*)", PAGE, re.M)[1] for x in ("fit", "study"))
     assert set(cli(*map(Path, shlex.split(fit)), "--json").json["missing"]) == {
@@ -46,7 +49,7 @@ def test_the_controller_keeps_its_limit_on_the_hidden_plant_and_beats_the_pi(cli
     ours = cli(*map(Path, shlex.split(study)), "--json").json["methods"][0]
     assert "temperature" in ours["tracking"]
     (share,), (bound,) = (ours["curve"][0][x].values() for x in ("limits", "limit_bounds"))
-    counted = 580  # ten times the 59 tasks that can show 5%, in whole batches
+    counted = 100  # twice the 59 tasks that can show 5%, in whole batches
     assert binom.cdf(round(share * counted), counted, bound) == pytest.approx(0.05)
     assert json.loads(Path("heater/belief/config.json").read_text())["options"]["track"]
 

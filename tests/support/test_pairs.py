@@ -124,7 +124,13 @@ def test_training(cli, refused, name, case):
         assert (len(curve) > 1) == TABLE[name]["adapt"]
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+# Each of these goes through the commands by the same code as a method that is left in.
+SIBLINGS = ("trpo", "a2c", "td3", "ddpg", "meta-sgd", "promp", "mcpo")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.exhaustive] * (x in SIBLINGS)) for x in ALGORITHMS]
+)
 def test_commands(cli, refused, name):
     actions = usual_actions(name)
     env = (*HOST, f"--env-arg actions={actions}")
