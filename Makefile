@@ -45,7 +45,7 @@ demo: $(VENV)/.installed
 		--vary "power=loguniform(1000,4000)" --vary "loss=uniform(4,12)" \
 		--baseline examples/pid.py:PI --baseline-arg "kp=loguniform(0.005,1)" \
 		--baseline-arg "ki=loguniform(0.0001,0.1)" --baseline-arg "bias=uniform(0,1)" \
-		--track temperature=set-point --limit "temperature<=371" --minutes 1.4 $(DEMO_FLAGS)
+		--track temperature=set-point --limit "temperature<=371" --minutes 1.45 $(DEMO_FLAGS)
 
 test: $(VENV)/.installed-test
 	$(PYTEST) --deselect $(DOC_EXAMPLES) $(APART:%=--ignore tests/%) -m 'not exhaustive'

@@ -163,10 +163,10 @@ class Tuning(NamedTuple):
     rooms: tuple[float, float] = (0.01, 0.15)
     # At full pressure, this share of the updates is on steps that come near the limit.
     focus: float = 0.5
-    # The pressure starts half-way, since breaches are too rare to raise it quickly. It rises by so
-    # much for each trial that breaks the limit, and balances at this share of --risk: a proof of
-    # that risk needs a controller that is well inside it.
-    first_pressure: float = 0.5
+    # The pressure starts past half-way, since breaches are too rare to raise it quickly. Much more
+    # costs a short run its precision. It rises by so much for each trial that breaks the limit, and
+    # balances at this share of --risk: a proof of that risk needs a controller well inside it.
+    first_pressure: float = 0.6
     pressure_rate: float = 0.04
     aimed_risk_share: float = 0.4
 

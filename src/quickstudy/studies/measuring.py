@@ -61,7 +61,7 @@ _PROOF_SHARE = 0.3  # of the minutes
 _FIXED_SECONDS = 20.0  # for compiling, exporting and the page
 # With the fewest tasks that can show --risk, one breach spoils the proof. So the controller's
 # limits are counted on up to this many times more, in these seconds.
-_LIMIT_FACTOR, _LIMIT_SECONDS = 10, 4.0
+_LIMIT_FACTOR, _LIMIT_SECONDS = 10, 6.0
 _STEP_SECONDS = 3e-5  # outside the simulator
 # Episodes on each task, not counting baselines: for the scores, and for all the figures together.
 _SCORED_EPISODES, _FIGURE_EPISODES, _MARGIN_EPISODES, _LIMIT_EPISODES = 6, 46, 10, 3
@@ -112,6 +112,7 @@ class ProofCost(NamedTuple):
     def tasks_for_figures(self, scored: int, seconds: float, left: float) -> int:
         """As many as fit in the seconds `left`, given that `scored` tasks took `seconds`."""
         episode = max(seconds, 1e-3) / scored / self._scored_episodes
+        left -= self.tasks_for_limits(scored) * _LIMIT_EPISODES * episode
         affordable = (left - self.fixed / 2) / (episode * self._figure_episodes)
         return int(max(min(affordable, scored // 5, _MOST_FIGURE_TASKS), _FEWEST_FIGURE_TASKS))
 
