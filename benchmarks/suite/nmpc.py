@@ -27,9 +27,10 @@ def cost(plant, seed: int, start) -> float:
 
 def nmpc(plant):
     """It closes the loop on the same plant, and is given each set-point when that shows."""
-    from pcgym.oracle import oracle
+    from pcgym import oracle
 
-    solver = oracle(plant, dict(plant.env_params) | {"SP": (wanted := {"Ca": [0.0]})})
+    oracle.int = lambda x: int(np.ravel(x)[0])  # it passes an array, which NumPy now refuses
+    solver = oracle.oracle(plant, dict(plant.env_params) | {"SP": (wanted := {"Ca": [0.0]})})
     mpc = solver.setup_mpc()[0]
     mpc.x0 = plant.state[:2]
     mpc.set_initial_guess()
