@@ -149,10 +149,11 @@ def measure(
     warn_of_constant_columns(ours.algorithm.actor(ours.state), ours.spec, names.observation)
     _export(ours, names, folder, findings)
 
+    scoring = replace(options, episodes=options.episodes or 1, run_for=None)
+
     def scores(tasks: int, stop: float) -> tuple[Comparison, DetailedEvaluation]:
-        own = replace(options, tasks=tasks, episodes=options.episodes or 1, run_for=None)
         with activity.doing("scoring", deadline=stop):
-            return score(learners, tuned, family, own, steps, layout)
+            return score(learners, tuned, family, replace(scoring, tasks=tasks), steps, layout)
 
     # A study that has trained must give a report. If scoring runs out of time, it starts over with
     # the fewest tasks and no deadline.
@@ -179,8 +180,9 @@ def measure(
     def count_limits() -> None:
         nonlocal result
         if not options.tasks and family.varies and (more := cost.tasks_for_limits(len(tasks))):
-            own = replace(options, tasks=more, episodes=options.episodes or 1, run_for=None)
-            counted = detailed_evaluation(ours, family, own, layout).summary
+            counted = detailed_evaluation(
+                ours, family, replace(scoring, tasks=more), layout
+            ).summary
             first, *others = result.methods
             result = replace(result, methods=(_with_limits(first, counted), *others))
 
