@@ -1,5 +1,6 @@
 """`belief`'s actors: the one that is deployed, and the one that explores in training."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -82,6 +83,10 @@ class BeliefActor(eqx.Module):
         assert isinstance(self.start, BeliefState), "the sampler hands each slot its own task's"
         asked = self.specifications
         return self.start if self.features.remembers or asked.tracked or asked.envelope else None
+
+    def under_way(self) -> "BeliefActor":
+        """Without its start, so that a fresh actor and an adapted one share a compiled step."""
+        return replace(self, start=None)  # type: ignore[arg-type]
 
     def act(self, memory: Any, percept: Percept, key: PRNGKeyArray) -> tuple[Action, Any, Extras]:
         memory, shown = self.integrated(self.doubted(self.perceived(memory, percept)), percept)

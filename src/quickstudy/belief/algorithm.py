@@ -29,6 +29,7 @@ from quickstudy.core.tasks import Task
 from quickstudy.core.types import Metrics, Percept, PerTask, Plan, Rollout, Spec
 from quickstudy.learning.arrays import as_rows, tree_where
 from quickstudy.learning.replay import row_bytes
+from quickstudy.sampling.jax_setup import quick_jit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,7 +115,7 @@ class Belief(Options):
         return state._replace(start=PerTask(_memory_after(self.actor(state), start.value, steps)))
 
 
-@jax.jit
+@quick_jit
 @partial(jax.vmap, in_axes=(None, 0, 0))
 def _memory_after(actor: BeliefActor, start: BeliefState, episode: Rollout) -> BeliefState:
     def step(memory: BeliefState, row: Rollout) -> tuple[BeliefState, None]:

@@ -24,6 +24,7 @@ from quickstudy.belief.tuning import TUNING
 from quickstudy.core.specifications import Envelope
 from quickstudy.core.types import AnyArray
 from quickstudy.learning.layers import MLP
+from quickstudy.sampling.jax_setup import quick_jit
 
 _LARGEST_INPUT = 30  # in standard deviations; an imagined runaway stops there
 _RARE = -4  # the logit of a termination, before training
@@ -115,7 +116,7 @@ class World(NamedTuple):
     last: tuple[Array, Array] | None  # as in `Steps`
 
 
-@jax.jit
+@quick_jit
 def world_of(model: PlantModel, features: Features, steps: Steps, prices: Prices | None) -> World:
     response, action = steps.response, steps.transition.action
     assert response is not None

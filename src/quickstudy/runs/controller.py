@@ -28,6 +28,7 @@ from quickstudy.core.types import Spec
 from quickstudy.export import guard
 from quickstudy.learning.actors import Estimating, as_estimating
 from quickstudy.sampling.batched_actor import ActorForm, take_apart
+from quickstudy.sampling.jax_setup import quick_jit
 
 _REFUSALS = {
     "observation": "The observation holds NaN or infinity, so there is no safe action.",
@@ -198,7 +199,7 @@ def _compiled(
     def applied(arrays: list[Array], memory: Any, held: guard.Held, action: Array) -> Any:
         return guard.Guard(form.with_arrays(arrays), seat, horizon).applied(memory, held, action)
 
-    return jax.jit(act), jax.jit(supervise), jax.jit(applied)
+    return quick_jit(act), quick_jit(supervise), quick_jit(applied)
 
 
 def _flat_observation(space: Space, observation: Any) -> np.ndarray:

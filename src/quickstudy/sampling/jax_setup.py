@@ -5,6 +5,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,6 +21,16 @@ _LARGEST_BYTES = 1 << 30
 _MOST_SPANS = 10_000
 # JAX's entries, and the traces that earlier releases left beside them.
 _ENTRY = re.compile(r".+-[0-9a-f]{64}-cache|[0-9a-f]{64}-trace")
+
+
+# XLA's older emitters, and LLVM's -O1. JAX 0.11 has only the newer emitters.
+_QUICK_COMPILATION: dict[str, Any] = {"xla_backend_optimization_level": 1}
+if jax.__version_info__ <= (0, 10, 2):
+    _QUICK_COMPILATION["xla_cpu_use_fusion_emitters"] = False
+
+# `jax.jit` for a program of many small operations, such as an actor's step. It compiles in a third
+# of the time, and runs as fast. Updates would run a tenth slower. It cannot be nested in a `jit`.
+quick_jit = partial(jax.jit, compiler_options=_QUICK_COMPILATION)
 
 
 class _CompileClock:

@@ -21,22 +21,34 @@ from quickstudy.sampling.batched_actor import (
     same_layout,
     take_apart,
 )
+from quickstudy.sampling.jax_setup import quick_jit
 from quickstudy.sampling.request import Request, Usage, action_key, host_seed
 from quickstudy.sampling.waves import Wave
 
 _ROWS_WORTH_A_TRANSFER = 16
+# With one slot on each, tasks are padded to a multiple of this. A few more rows cost microseconds,
+# and another size of batch takes a second to compile.
+_TASKS = 10
 
 
 class RowActor:
     """An actor on the slots of one wave. It keeps its memory, and the rows that it has played."""
 
     def __init__(self, request: Request, wave: Wave, record: np.dtype, usage: Usage) -> None:
-        form, arrays = take_apart(request.actor, len(request.tasks))
+        actor, self._shape, self._usage = request.actor, wave.shape, usage
+        # What only sets the first memory need not be part of the step, nor of its compiled form.
+        acting = actor.under_way() if hasattr(actor, "under_way") else actor
+        form, arrays = take_apart(acting, len(request.tasks))
+        if request.quota and wave.shape[1] == 1 and not (0 in form.axes or form.in_python):
+            wave = wave._replace(tasks=np.pad(wave.tasks, (0, -len(wave.tasks) % _TASKS), "edge"))
         held = [*form.for_tasks(arrays, wave.tasks), wave.take(request.streams)]
         # A compiled call transfers a NumPy array every time, but faster than `device_put` does.
         *arrays, streams = jax.device_put(held) if request.rows >= _ROWS_WORTH_A_TRANSFER else held
-        self._arrays, self._streams, self._usage, self._shape = arrays, streams, usage, wave.shape
-        self.memory, self.count = initial_memory(form, arrays, streams), 0
+        self._arrays, self._streams, whole = arrays, streams, form
+        if acting is not actor:
+            whole, arrays = take_apart(actor, len(request.tasks))
+            arrays = whole.for_tasks(arrays, wave.tasks)
+        self.memory, self.count = initial_memory(whole, arrays, streams), 0
         self._rows: list[tuple[np.ndarray, dict[str, Any]]] = []  # the actions and the extras
         self._players, obs, action = None, record["obs"], record["action"]
         if (actor := form.in_python) is not None:
@@ -45,7 +57,8 @@ class RowActor:
         self._act = _compiled_act(form, obs, action)
         # Each argument of a compiled call costs a transfer, so a row's percepts go in one array.
         shape = (math.prod(streams.shape[:2]), (obs.itemsize + 3) // 4 + 3)
-        self._packed = packed = np.zeros(shape, np.int32)
+        self._packed = np.zeros(shape, np.int32)
+        packed = self._packed[: math.prod(self._shape)]
         self._obs = packed.view(obs.base)[:, : obs.shape[0]]
         self._reward = packed.view(np.float32)[:, -3]
         self._first, self._row = packed[:, -2], packed[:, -1]
@@ -93,7 +106,7 @@ class RowActor:
         action, self.memory, extras = self._act(
             self._arrays, self.memory, self._packed, self._streams
         )
-        action = np.asarray(action)
+        action = np.asarray(action)[: self._shape[0]]
         self._usage.policy_seconds += time.perf_counter() - start
         if action.dtype.kind == "f" and not is_finite(action):
             raise RunError("The policy gave an action with NaN or infinity.")
@@ -113,7 +126,7 @@ def jobs_of(request: Request, wave: Wave, attempt: int = 0) -> list[Job | None]:
 @lru_cache(maxsize=64)
 def _compiled_act(form: ActorForm, obs_type: np.dtype, action_type: np.dtype) -> Callable[..., Any]:
     """Bound here, since static arguments would be hashed at every row."""
-    return jax.jit(partial(_act, form, obs_type, action_type))
+    return quick_jit(partial(_act, form, obs_type, action_type))
 
 
 def _act(

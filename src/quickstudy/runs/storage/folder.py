@@ -12,9 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-from tensorboardX.proto.event_pb2 import Event, SessionLog
-from tensorboardX.proto.summary_pb2 import Summary
-from tensorboardX.record_writer import RecordWriter
 
 from quickstudy.core.errors import InputError
 from quickstudy.core.files import (
@@ -168,6 +165,11 @@ class MetricsLog:
     """
 
     def __init__(self, folder: Path, iteration: int, env_steps: int) -> None:
+        # Slow to import, and most commands write no metrics.
+        from tensorboardX.proto.event_pb2 import Event, SessionLog
+        from tensorboardX.record_writer import RecordWriter
+
+        self._event = Event
         self._lines, self._events = folder / "metrics.jsonl", folder / "tensorboard"
         with writing(self._lines):
             lines = self._lines.read_bytes().splitlines(True) if self._lines.exists() else []
@@ -188,8 +190,8 @@ class MetricsLog:
         line = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
         with writing(self._lines), self._lines.open("a") as file:
             file.write(json.dumps(line) + "\n")
-        values = [Summary.Value(tag=name, simple_value=value) for name, value in metrics.items()]
-        self._write_event(step=int(metrics["env_steps"]), summary=Summary(value=values))
+        values = [{"tag": name, "simple_value": value} for name, value in metrics.items()]
+        self._write_event(step=int(metrics["env_steps"]), summary={"value": values})
 
     def close(self) -> None:
         with contextlib.suppress(OSError):  # `write` has flushed, or has already reported this
@@ -197,7 +199,7 @@ class MetricsLog:
 
     def _write_event(self, **fields: Any) -> None:
         with writing(self._events):
-            self._writer.write(Event(wall_time=time.time(), **fields).SerializeToString())
+            self._writer.write(self._event(wall_time=time.time(), **fields).SerializeToString())
             self._writer.flush()
 
 
