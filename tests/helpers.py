@@ -10,6 +10,7 @@ import numpy as np
 import psutil
 
 import quickstudy as qs
+from quickstudy.belief.trials import Sample, as_steps
 from quickstudy.learning.replay import Store
 from quickstudy.plants.checks.findings import require_trainable
 from quickstudy.plants.recipe import Recipe
@@ -135,3 +136,9 @@ def assert_same_episodes(family, tasks, by_hand, tolerance=0, **layout):
             expected.append([*seen.flatten(obs), np.float32(reward)])
         found = np.column_stack([own.final_obs, own.reward])[own.valid]
         np.testing.assert_allclose(found, expected, tolerance, tolerance)
+
+
+def replayed(replay, size, rng, features, *readers):
+    """`belief`'s steps, and how many of them are distinct."""
+    sample = Sample.of(replay, size, rng, features)
+    return as_steps(sample.stored, sample.info, features, *readers), sample.rows

@@ -14,14 +14,13 @@ import pytest
 from conditioned_plants import Doors, Slider, Tagged
 from export_cases import Case, spec_of
 from gymnasium import spaces
-from helpers import REPOSITORY, assert_same, read_metrics
+from helpers import REPOSITORY, assert_same, read_metrics, replayed
 
 import quickstudy as qs
 from quickstudy.belief import contest, model_route
-from quickstudy.belief.calibration import identifying_columns
 from quickstudy.belief.estimator import EvidenceMemory
+from quickstudy.belief.listed import identifying_columns
 from quickstudy.belief.losses import closed_channel_loss
-from quickstudy.belief.trials import replayed
 from quickstudy.belief.tuning import TUNING
 from quickstudy.core.options import worked_out
 from quickstudy.plants.checks.timing import Timing
@@ -339,7 +338,7 @@ def test_an_observation_that_names_a_listed_task_is_pointed_out_and_can_be_ignor
 
     def trained_on(tasks, **options):
         algorithm = qs.Belief(
-            **TINY | {"iteration_steps": 800, "updates_per_step": 0.01}, **options
+            **TINY | {"iteration_steps": 800, "updates_per_step": 0.01}, route="critic", **options
         )
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from conditioned_plants import Slider
-from helpers import key
+from helpers import key, replayed
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -36,7 +36,6 @@ from quickstudy.belief.trials import (
     View,
     has_clock,
     played,
-    replayed,
     with_trials,
 )
 from quickstudy.belief.tuning import TUNING

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from conditioned_plants import Slider
 from gymnasium import spaces
-from helpers import key
+from helpers import key, replayed
 from jax.flatten_util import ravel_pytree
 
 import quickstudy as qs
@@ -21,7 +21,6 @@ from quickstudy.belief.model import imagined, saturated, tamed, world_of
 from quickstudy.belief.model_route import policy_gradient, window_sampler
 from quickstudy.belief.networks import Demand
 from quickstudy.belief.settings import Round, Settings
-from quickstudy.belief.trials import replayed
 from quickstudy.belief.tuning import TUNING
 
 SETTINGS = Settings(0.0, 16, 10.0, 6, TUNING.with_model, None, 1.0)

@@ -13,6 +13,7 @@ Start at `algorithm`. Each module imports only those below it.
     critic_route  the updates of SAC
     estimation    the updates of the estimator
     settings      what those three are given
+    listed        moving replayed trials to new tasks, if theirs come from a fixed list
     losses        every loss, as named terms; a new term goes there
     model         the learned model of the plant, and imagined rollouts
     actor         the deployed controller, and the explorer that plays the training trials

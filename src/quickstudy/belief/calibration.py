@@ -1,4 +1,4 @@
-"""Checks on the estimator: calibration of its intervals, and a warning of memorized tasks.
+"""Calibration of the estimator's intervals, and of the threshold of `unfamiliar`.
 
 A few hundred trials are few for a network, so the estimator grows overconfident. But each trial is
 new to the estimator that plays it, so its estimates there are a held-out test that costs no steps.
@@ -7,18 +7,15 @@ new to the estimator that plays it, so its estimates there are a held-out test t
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Float
 
 from quickstudy.belief.estimator import Posterior, Trust
 from quickstudy.belief.networks import Features
 from quickstudy.belief.tuning import TUNING
-from quickstudy.core.errors import warn
 from quickstudy.core.task_space import TaskSpace, spans
 from quickstudy.core.types import AnyArray, Rollout
 from quickstudy.learning.actors import HAND_OVER_MOVE
-from quickstudy.learning.replay import Replay
 
 # The grid on which `best_trust` searches.
 _POWERS, _FLOORS = np.append(0, np.geomspace(0.01, 2, 16)), np.geomspace(0.005, 0.7, 20)
@@ -104,63 +101,3 @@ def best_trust(tests: Tests, space: TaskSpace) -> Trust:
         losses.append(loss.repeat(span.stop - span.start, axis=-1))
     best = np.einsum("gtmk,t->gk", np.concatenate(losses, axis=-1), tests.weights).argmin(axis=0)
     return Trust(grid.power[best], grid.floor[best])
-
-
-# With a fixed list of tasks, the networks could memorize them.
-
-_FEWEST_TASKS = 16  # with fewer distinct values, they are cases that new tasks will have too
-_MAX_DISTINCT_SHARE = 0.8  # of the trials; above it, tasks do not recur
-_MAX_DRIFT = 0.01  # within a task, as a share of the spread between tasks
-_PROBED_STEP = 5  # of a trial: by then the actions have had an effect, and transients have settled
-_PROBED_ROWS = 16_384
-
-
-def task_spacing(tasks: int, numbers: int) -> np.float32:
-    """About the distance between neighbours, among so many standardized tasks."""
-    spacing = 2 * float(tasks) ** (-1 / max(numbers, 1))
-    return np.float32(np.clip(spacing, *TUNING.task_noise_range))
-
-
-def jittered(x: Float[Array, "rows _"], jitter: Float[Array, "rows numbers"]) -> Array:
-    """With noise on the leading columns, which in a task and in a belief are θ's numbers."""
-    return x + jnp.pad(jitter, ((0, 0), (0, x.shape[1])))[:, : x.shape[1]]
-
-
-def listed_tasks(tasks: Float[np.ndarray, "trials _"]) -> int:
-    """The length of the list that the trials' tasks come from, or 0 if they do not recur."""
-    distinct = len(np.unique(tasks, axis=0)) if tasks.size else 0
-    return distinct * (_FEWEST_TASKS <= distinct <= _MAX_DISTINCT_SHARE * len(tasks))
-
-
-def warn_of_memorization(replay: Replay, features: Features) -> None:
-    """A column that is fixed for each task identifies it. A network then looks the task up, and
-    never learns to infer it (Yin et al. 2020, arXiv 1912.03820).
-
-    A set-point is such a column too, and only the user can tell the two apart.
-    """
-    places = replay.whole_episodes(np.random.default_rng(0), _PROBED_ROWS)
-    info, obs = replay.info(*places), replay.transitions(*places).obs
-    trial = np.cumsum(info["begins"]) - 1
-    is_read = np.arange(len(trial)) - np.flatnonzero(info["begins"])[trial] == _PROBED_STEP
-    obs = features.layout.vector(obs[is_read], np)[:, : len(features.shown)]
-    identifies = identifying_columns(obs, info["task"][is_read]) & features.shown
-    if columns := np.flatnonzero(identifies).tolist():
-        hidden = " ".join(map(str, sorted({*columns, *features.ignored})))
-        warn(
-            "Some observations are fixed for each training task, so belief can learn those tasks "
-            "by heart and fail on new ones. Unless control needs them, give "
-            f"--ignored-observations {hidden}."
-        )
-
-
-def identifying_columns(
-    obs: Float[np.ndarray, "trials obs"], tasks: Float[np.ndarray, "trials task"]
-) -> Bool[np.ndarray, " obs"]:
-    """Which columns agree between trials of one task, and tell many tasks apart."""
-    _, firsts, task = np.unique(tasks, axis=0, return_index=True, return_inverse=True)
-    repeats = np.setdiff1d(np.arange(len(obs)), firsts)
-    if not len(repeats):
-        return np.zeros(obs.shape[1], bool)
-    drift = np.median(np.abs(obs - obs[firsts][task.ravel()])[repeats], axis=0)
-    values = np.array([len(np.unique(each)) for each in obs[firsts].T])
-    return (drift < _MAX_DRIFT * obs[firsts].std(axis=0, dtype=float)) & (values >= _FEWEST_TASKS)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int, PRNGKeyArray
 
-from quickstudy.belief.calibration import jittered, task_spacing
+from quickstudy.belief.listed import jittered, task_spacing
 from quickstudy.belief.losses import critic_loss, soft_policy_loss
 from quickstudy.belief.networks import SAC, Critic, Features, SoftPolicy
 from quickstudy.belief.settings import Round, Settings

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from quickstudy.belief.calibration import jittered, listed_tasks, task_spacing
 from quickstudy.belief.estimator import Estimator
+from quickstudy.belief.listed import jittered, task_spacing
 from quickstudy.belief.losses import estimator_loss
 from quickstudy.belief.settings import Round, Settings
 from quickstudy.belief.trials import Steps
@@ -22,12 +22,6 @@ class Estimation(NamedTuple):
     average: Estimator  # the one that acts
 
 
-def list_length(round: Round) -> int:
-    """Of the list that the tasks come from, or 0 if they do not recur."""
-    tasks, begins = (np.asarray(x)[: round.rows] for x in (round.steps.task, round.steps.begins))
-    return listed_tasks(tasks[begins, : round.numbers])
-
-
 def learned(
     settings: Settings,
     estimation: Estimation,
@@ -35,7 +29,7 @@ def learned(
     rng: np.random.Generator,
     check: Callable[[], None],
 ) -> tuple[Estimation, list[Report]]:
-    listed, block = list_length(round), TUNING.updates_per_call
+    listed, block = round.listed, TUNING.updates_per_call
     # Without noise on θ, it would name one listed task for certain, also for a task between two.
     task_noise = task_spacing(listed, round.numbers) if listed else np.float32(0)
 

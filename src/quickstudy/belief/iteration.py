@@ -12,11 +12,11 @@ import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
 from quickstudy.belief import critic_route, estimation, model_route, teaching
-from quickstudy.belief.calibration import warn_of_memorization
 from quickstudy.belief.constraints import margins
+from quickstudy.belief.listed import TaskList, answered
 from quickstudy.belief.options import Options, discount, schedule_for, settings_for, task_vectors
 from quickstudy.belief.settings import Round
-from quickstudy.belief.state import State, replayed_steps, stored
+from quickstudy.belief.state import State, sampled, steps_of, stored
 from quickstudy.belief.trials import Schedule, played, row_chances
 from quickstudy.belief.tuning import TUNING
 from quickstudy.core.episodes import by_episode, score_metrics, slot_returns
@@ -95,8 +95,7 @@ def _worth(state: State, trials: Rollout, gamma: float) -> Float[np.ndarray, "ta
         return slot_returns(trials)
     prices, limits = state.multipliers.prices(), state.features.specifications.soft_limits
     cost = np.asarray(prices.cost(jnp.asarray(margins(limits, trials) / prices.unit)))
-    unit = state.units.size * (1 - gamma) * TUNING.typical_value
-    return slot_returns(trials._replace(reward=trials.reward - unit * cost))
+    return slot_returns(trials._replace(reward=trials.reward - state.units.typical(gamma) * cost))
 
 
 # The fields of `State` that learn, and what takes each through a round.
@@ -112,25 +111,15 @@ def _learn(
 ) -> tuple[State, Metrics]:
     """Take the updates that are owed, in rounds. `check` raises if they are no longer wanted."""
     state, owed = state._replace(features=state.next_features), int(state.updates_owed)
-    features, settings = state.features, settings_for(options, spec)
+    settings = settings_for(options, spec)
     is_active = state.estimation is not None, "model" in state.routes, "critic" in state.routes
     names = list(itertools.compress(_LEARNERS, is_active))
     learners = {name: working_copy(getattr(state, name)) for name in names}
-    numbers = state.estimation.average.numbers if state.estimation else features.told_size
-    numbers = numbers or (spec.task.numbers if spec.task else 0)
 
-    prices, reach = state.multipliers.prices() if state.multipliers else None, state.reach
     reports: dict[str, list[Any]] = {name: [] for name in names}
     rounds = max(round(owed / TUNING.updates_per_round), 1)
     for updates in map(len, np.array_split(np.arange(owed), rounds)):
-        steps, rows = replayed_steps(options, state._replace(**learners), spec, rng)
-        chances = row_chances(steps, rows, options.worst_case)
-        if prices and state.multipliers:
-            steps = steps._replace(margin=(margin := np.asarray(steps.margin) / prices.unit))
-            chances = state.multipliers.focused(chances, margin[:rows])
-        this = Round(
-            steps, rows, chances, features, updates, int(state.trials), numbers, prices, reach
-        )
+        this = _round(options, state._replace(**learners), spec, updates, rng)
         seed = int(rng.integers(2**63))  # each thread needs a generator of its own
         own = np.random.default_rng(seed), np.random.default_rng(seed + 1), rng
         rngs = dict(zip(_LEARNERS, own, strict=True))
@@ -143,7 +132,30 @@ def _learn(
         for name, (learner, new) in zip(names, results, strict=True):
             learners[name] = learner
             reports[name] += new
-    if state.estimation and estimation.list_length(this):
-        warn_of_memorization(state.replay, features)
     metrics = {name: x for each in reports.values() for name, x in mean_report(each).items()}
     return state._replace(**learners, updates_owed=np.array(state.updates_owed - owed)), metrics
+
+
+def _round(
+    options: Options, state: State, spec: Spec, updates: int, rng: np.random.Generator
+) -> Round:
+    features, read = state.features, partial(steps_of, options, state, spec)
+    numbers = state.estimation.average.numbers if state.estimation else features.told_size
+    numbers = numbers or (spec.task.numbers if spec.task else 0)
+    prices = state.multipliers.prices() if state.multipliers else None
+    sample = sampled(options, state, spec, rng)
+    if prices:
+        sample.info["margin"] = sample.info["margin"] / prices.unit
+    steps, rows, recorded = read(sample), sample.rows, None
+    listed = len(tasks.distinct) if (tasks := TaskList.of(sample, features, numbers)) else 0
+    if tasks and state.modelling:
+        unit, sample = state.units.typical(discount(options, spec)), tasks.shifted(sample, rng)
+        moved = answered(sample, steps, read(sample), state.modelling.model.average, features, unit)
+        steps, recorded = read(moved), steps
+    elif tasks and state.estimation:
+        tasks.warn_of_memorization(features)
+    chances = row_chances(steps, rows, options.worst_case)
+    if state.multipliers:
+        chances = state.multipliers.focused(chances, np.asarray(steps.margin)[:rows])
+    sizes = updates, int(state.trials), numbers
+    return Round(steps, rows, chances, features, *sizes, prices, state.reach, listed, recorded)

@@ -43,7 +43,9 @@ def imagined_loss(rollouts: Imagined, smoothness: float) -> tuple[Float[Array, "
     return jnp.asarray(sum(terms.values())), terms
 
 
-def model_loss(model: PlantModel, batch: Steps) -> tuple[Float[Array, ""], Report]:
+def model_loss(
+    model: PlantModel, batch: Steps, lasso: float = 0.0
+) -> tuple[Float[Array, ""], Report]:
     """Absolute errors, so that what cannot be foreseen, as a new set-point, is ignored."""
     seen, task = batch.response, true_task(batch)
     assert seen is not None
@@ -59,6 +61,10 @@ def model_loss(model: PlantModel, batch: Steps) -> tuple[Float[Array, ""], Repor
     if batch.margin is not None:
         margin = jax.vmap(model.margin)(seen.before, seen.after, task)
         terms["margin_loss"] = _absolute(margin - batch.margin).mean()
+    if lasso:
+        terms["input_lasso"] = (
+            lasso * jnp.sqrt((model.outcomes.weights[0] ** 2).sum(1) + 1e-8).sum()
+        )
     return jnp.asarray(sum(terms.values())), terms
 
 

@@ -70,8 +70,9 @@ def learned(
         return rows, np.full(_MODEL_BLOCK, rate, np.float32)
 
     count = math.ceil(round.updates * TUNING.model_updates)
-    fitting = (modelling.model, round.steps, batches, _MODEL_BLOCK, count)
-    model, model_reports = learn(update_model, None, *fitting)
+    fitting = (modelling.model, round.recorded or round.steps, batches, _MODEL_BLOCK, count)
+    lasso = 0.0 if round.recorded is None else TUNING.input_lasso
+    model, model_reports = learn(update_model, lasso, *fitting)
 
     draw = window_sampler(settings, round)
 
@@ -119,10 +120,12 @@ def window_sampler(
     return draw
 
 
-def update_model(_: None, model: Averaged, steps: Steps, sample: Any) -> tuple[Averaged, Report]:
+def update_model(
+    lasso: float, model: Averaged, steps: Steps, sample: Any
+) -> tuple[Averaged, Report]:
     rows, rate = sample
     batch = jax.tree.map(lambda x: x[rows], steps)
-    gradient, report = jax.grad(model_loss, has_aux=True)(model.trained.parameters, batch)
+    gradient, report = jax.grad(model_loss, has_aux=True)(model.trained.parameters, batch, lasso)
     return model.stepped(gradient, rate, TUNING.model_average_rate), report
 
 

@@ -35,6 +35,8 @@ class Round(NamedTuple):
     numbers: int  # in θ, or in the code that stands in for it
     prices: Prices | None  # of the limits
     reach: Reach | None = None
+    listed: int = 0  # the length of the list that the steps' tasks come from, if they recur
+    recorded: Steps | None = None  # for the model, if `steps` were moved to new tasks
 
     def episode_ends(self) -> np.ndarray:
         """For each row, the last one of its episode. A short trial is cut off in mid-episode."""

@@ -25,7 +25,7 @@ from quickstudy.belief.options import (
     schedule_for,
     task_vectors,
 )
-from quickstudy.belief.trials import RewardUnits, Steps, replayed, with_trials
+from quickstudy.belief.trials import RewardUnits, Sample, Steps, as_steps, with_trials
 from quickstudy.belief.tuning import TUNING
 from quickstudy.core.options import default_for
 from quickstudy.core.specifications import Specifications
@@ -130,10 +130,19 @@ def stored(options: Options, state: State, spec: Spec, rollouts: list[Rollout]) 
     return state
 
 
+def sampled(options: Options, state: State, spec: Spec, rng: np.random.Generator) -> Sample:
+    return Sample.of(state.replay, replayed_rows(options, spec), rng, state.features)
+
+
+def steps_of(options: Options, state: State, spec: Spec, sample: Sample) -> Steps:
+    """With the beliefs that the estimator would now hold."""
+    estimator = state.estimation and state.estimation.estimator.parameters
+    readers = (state.features, estimator, state.units, discount(options, spec))
+    return as_steps(sample.stored, sample.info, *readers, defaults_for(options, spec).jump_period)
+
+
 def replayed_steps(
     options: Options, state: State, spec: Spec, rng: np.random.Generator
 ) -> tuple[Steps, int]:
-    estimator = state.estimation and state.estimation.estimator.parameters
-    readers = (state.features, estimator, state.units, discount(options, spec))
-    jump_period = defaults_for(options, spec).jump_period
-    return replayed(state.replay, replayed_rows(options, spec), rng, *readers, jump_period)
+    sample = sampled(options, state, spec, rng)
+    return steps_of(options, state, spec, sample), sample.rows

@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,7 @@ from quickstudy.core.types import AnyArray, Rollout
 from quickstudy.learning.arrays import as_rows, tree_where
 from quickstudy.learning.features import action_features
 from quickstudy.learning.replay import Replay, Transitions
+from quickstudy.sampling.jax_setup import quick_jit
 
 _PLANT = "plant/"  # before the plant's `info` fields, to keep them apart from the learner's own
 
@@ -102,7 +103,7 @@ def played(
     return [jax.tree.map(lambda *each: np.concatenate(each), *whole), *short]
 
 
-@jax.jit
+@quick_jit
 @partial(jax.vmap, in_axes=(None, 0))
 def _recent(features: Features, trial: Rollout) -> Recent:
     """Before each step. It is worked out afterwards, so that any actor's trials can be replayed."""
@@ -173,6 +174,10 @@ class RewardUnits(NamedTuple):
             *(np.array(x, "f4") for x in (zero, size, self.first_size or size, best))
         )
 
+    def typical(self, gamma: float) -> Any:
+        """A typical reward's distance from zero, in the plant's units."""
+        return (self.size + (self.size == 0)) * (1 - gamma) * TUNING.typical_value
+
     def __call__(
         self, reward: Float[Array, " rows"], terminated: Bool[Array, " rows"], gamma: float
     ) -> Float[Array, " rows"]:
@@ -227,32 +232,31 @@ class Steps(NamedTuple):
     last: tuple[Array, Array] | None = None  # with an `Envelope`: the action before, and if any
 
 
-def replayed(
-    replay: Replay,
-    rows: int,
-    rng: np.random.Generator,
-    features: Features,
-    estimator: Estimator | None,
-    units: RewardUnits,
-    gamma: float,
-    jump_period: int = 0,
-) -> tuple[Steps, int]:
-    """Random trials, repeated to fill `rows` if they are few, and the count of distinct rows."""
-    rings, places = replay.whole_episodes(rng, rows, features.long_history * TUNING.recency)
-    filled = np.resize(rings, rows), np.resize(places, rows)
-    stored = replay.transitions(*filled), replay.info(*filled)
-    return _as_steps(*stored, features, estimator, units, gamma, jump_period), len(places)
+class Sample(NamedTuple):
+    """Random trials as they are stored, repeated to fill a fixed size if they are few."""
+
+    stored: Transitions
+    info: dict[str, Any]
+    rows: int  # so many are distinct
+
+    @classmethod
+    def of(
+        cls, replay: Replay, size: int, rng: np.random.Generator, features: Features
+    ) -> "Sample":
+        rings, places = replay.whole_episodes(rng, size, features.long_history * TUNING.recency)
+        filled = np.resize(rings, size), np.resize(places, size)
+        return cls(replay.transitions(*filled), replay.info(*filled), len(places))
 
 
-@partial(jax.jit, static_argnames=("gamma", "jump_period"))
-def _as_steps(
+@partial(quick_jit, static_argnames=("gamma", "jump_period"))
+def as_steps(
     stored: Transitions,
     info: dict[str, Array],
     features: Features,
     estimator: Estimator | None,
     units: RewardUnits,
     gamma: float,
-    jump_period: int,
+    jump_period: int = 0,
 ) -> Steps:
     def one(
         step: Transitions, recent: Recent, ended: Bool[Array, ""]
@@ -266,7 +270,7 @@ def _as_steps(
         outcome = features.outcome(recent, after, ended)
         response = None
         if features.long_history:
-            unit = jnp.where(units.size, units.size, 1) * (1 - gamma) * TUNING.typical_value
+            unit = units.typical(gamma)
             response = Response(
                 features.history(step.obs, recent),
                 features.history(step.final_obs, after),

@@ -207,6 +207,9 @@ class Tuning(NamedTuple):
     # The model learns a reward's logarithm beyond so many typical rewards, or runaways would
     # take all of its precision.
     reward_knee: float = 3
+    # With a list of tasks, each input of the reward's network costs this times its weights' norm
+    # (a group lasso). Otherwise it tells the tasks apart by inputs that do not matter.
+    input_lasso: float = 0.01
     # The weight of predicting terminations, which are rare.
     termination_weight: float = 3
     # An imagined rollout has so many steps, unless --gamma gives another look-ahead.
