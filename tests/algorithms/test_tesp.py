@@ -166,3 +166,12 @@ def test_an_adapted_agent_reloads_and_adapts_further_on_a_shorter_horizon():
     shorter = qs.tasks(Line, vary={"goal": qs.uniform(-1, 1)}, horizon=5)
     qs.load("run").adapt(shorter, 1, task={"goal": 0.8}, workers=0).save("further")
     assert qs.load("further").controller(deterministic=True).act([0.0]) > 0
+
+
+def test_the_encoder_takes_no_more_steps_than_its_rates_were_learned_for(sampler):
+    tasks = sampler.draw(8, key())
+    *_, stepped, trained = stages(sampler, tasks)[0]
+    further = ALGORITHM.adapt(trained, sampler, tasks, key(9))
+    sums = [x.experience.value.gradient_sum for x in (stepped, trained, further)]
+    assert differ(*sums[:2]) and differ(trained.experience, further.experience)
+    assert_same(*sums[1:])

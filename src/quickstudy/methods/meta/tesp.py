@@ -401,7 +401,8 @@ class TESP(Options):
         rollout = collect.episodes(self.actor(state), tasks, key, slots=self.fast_batch_size)
         experience, shared = state.experience.value, (state.meta.parameters, state.scales)
         support = self._batch(state, rollout) if state.stage else None
-        if support is not None:
+        # The rates were learned for so many steps. Further ones make it worse.
+        if support is not None and state.stage <= self.inner_steps:
             # On the buffer that this round was sampled with, so before its episodes join it.
             sums = map_tasks(inner_step, shared, (experience, support), experience.buffer.rows)
             experience = experience._replace(gradient_sum=sums)
