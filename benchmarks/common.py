@@ -4,7 +4,6 @@ import argparse
 import json
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -50,20 +49,9 @@ def print_row(*cells: object) -> None:
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
 
-def timed_training(arguments: str, seed: int, run: str) -> float:
-    """Seconds of the whole `train` command."""
-    start = time.perf_counter()
-    quickstudy(f"train {arguments} --seed {seed} --out", run)
-    return time.perf_counter() - start
-
-
-def with_margin(mean: float, high: float, digits: int = 2) -> str:
-    return f"{mean:.{digits}f} ± {high - mean:.{digits}f}"
-
-
 def over_seeds(scores: Sequence[float], digits: int = 2) -> str:
     estimate = Estimate.of(np.array(scores)[:, None])
-    return with_margin(estimate.mean, estimate.high, digits)
+    return f"{estimate.mean:.{digits}f} ± {estimate.high - estimate.mean:.{digits}f}"
 
 
 def measure_rows(description: str, rows: Sequence, measure: Callable, *columns: str) -> None:
@@ -77,22 +65,14 @@ def measure_rows(description: str, rows: Sequence, measure: Callable, *columns: 
         sys.exit(f"Below the floor: {'; '.join(missed)}")
 
 
-def main(
-    description: str,
-    functions: list,
-    columns: Sequence[str],
-    extras: Sequence = (),
-    takes_seeds: bool = False,
-) -> None:
-    """Each function prints rows from the runs in a folder. `extras` run only if they are named."""
-    rows = {each.__name__: each for each in (*functions, *extras)}
+def main(description: str, functions: list, columns: Sequence[str]) -> None:
+    """Each function prints rows from the runs in a folder."""
+    rows = {each.__name__: each for each in functions}
     parser = argparse.ArgumentParser(description=description.splitlines()[0])
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--only", nargs="+", choices=rows, default=list(rows)[: len(functions)])
-    if takes_seeds:
-        parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
+    parser.add_argument("--only", nargs="+", choices=rows, default=list(rows))
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     print_header(*columns)
     for name in arguments.only:
-        rows[name](arguments.folder.resolve(), *([arguments.seeds] if takes_seeds else []))
+        rows[name](arguments.folder.resolve())

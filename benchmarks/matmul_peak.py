@@ -13,8 +13,8 @@ from jax.extend.core import jaxprs_in_params
 
 import quickstudy as qs
 from quickstudy.belief import critic_route
-from quickstudy.belief.settings import Settings
-from quickstudy.belief.trials import replayed
+from quickstudy.belief.options import settings_for
+from quickstudy.belief.state import replayed_steps
 from quickstudy.learning.features import ObservationLayout
 from quickstudy.learning.replay import Transitions
 from quickstudy.learning.updates import repeated
@@ -57,11 +57,11 @@ def belief_updates():
     with qs.Sampler(tasks) as sampler:
         sampler.spec = spec
         state, _ = options.iterate(options.init(spec, key), sampler, key)
-    readers = (state.features, state.estimation.average, state.units)
-    steps, rows = replayed(state.replay, 4096, rng, *readers, 0.95)
+    steps, rows = replayed_steps(options, state, spec, rng)
     samples = rng.integers(rows, size=shape), normal(*shape, 2, 1), normal(*shape, 1)
-    settings = Settings(options.learning_rate, options.batch_size, options.smoothness, 0, 0)
-    return partial(repeated, critic_route.update_sac, settings), (state.sac, steps, samples, BLOCK)
+    shared = steps, critic_route.Ahead(np.arange(len(steps.reward)), steps.reward, steps.discount)
+    updates = partial(repeated, critic_route.update_sac, settings_for(options, spec))
+    return updates, (state.sac, shared, samples, BLOCK)
 
 
 def seconds(function, arguments) -> float:

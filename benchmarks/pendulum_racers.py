@@ -43,8 +43,10 @@ def quickstudy(seed: int, steps: int | None):
         yield total, agent.controller(deterministic=True).act
 
 
-def baselines(library: str, seed: int, steps: int | None):
-    model = __import__(library).SAC(
+def sbx(seed: int, steps: int | None):
+    from sbx import SAC
+
+    model = SAC(
         "MlpPolicy",
         "Pendulum-v1",
         learning_rate=RATE,
@@ -88,6 +90,5 @@ def rltools(seed: int, steps: int | None):
 
 if __name__ == "__main__":
     library, seed, steps = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]) if sys.argv[3:] else None
-    own = {"quickstudy": quickstudy, "rltools": rltools}.get(library)
-    checks = own(seed, steps) if own else baselines(library, seed, steps)
+    checks = {"quickstudy": quickstudy, "sbx": sbx, "rltools": rltools}[library](seed, steps)
     print(next((taken for taken, act in checks if not steps and is_solved(act)), ""))

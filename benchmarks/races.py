@@ -1,7 +1,6 @@
 """Print the seconds to a return, in docs/benchmarks.md. Run nothing else meanwhile.
 
-python benchmarks/races.py --only pendulum oven --peers-python FILE   # has sbx-rl and rltools[mkl]
-python benchmarks/races.py --only crane
+python benchmarks/races.py --peers-python FILE   # has sbx-rl and rltools[mkl]
 """
 
 import argparse
@@ -12,21 +11,15 @@ import tempfile
 import time
 from functools import partial
 from pathlib import Path
-from statistics import mean, median
+from statistics import median
 
 from common import (
-    CRANE,
-    SAMPLED,
-    SCORING_SEED,
     SEEDS,
     print_header,
     print_row,
-    quickstudy,
-    read_metrics,
-    trained,
 )
 
-LIBRARIES = ("quickstudy", "sbx", "rltools", "stable_baselines3")
+LIBRARIES = ("quickstudy", "sbx", "rltools")
 
 
 def racer(plant: str, python: str, library: str, cache: str, *numbers: object) -> tuple[str, float]:
@@ -51,7 +44,7 @@ def pendulum(arguments: argparse.Namespace) -> None:
     """A first run finds the steps that a seed needs, and compiles. A second is timed over those."""
     found = {library: [] for library in LIBRARIES}
     with tempfile.TemporaryDirectory() as cache:
-        for seed in range(SEEDS[0], SEEDS[0] + 5):
+        for seed in SEEDS:
             for library, own in found.items():
                 if not (
                     steps := racer("pendulum", arguments.peers_python, library, cache, seed)[0]
@@ -92,37 +85,8 @@ def _print_times(race: str, found: dict) -> None:
         print_row(f"{race}, {library}", *cells)
 
 
-def crane(arguments: argparse.Namespace) -> None:
-    """First runs compile, and find when `belief` passes that seed's `rl2`. Reruns are timed."""
-
-    def scored(run: Path) -> tuple[float, int, float]:
-        curve = quickstudy(f"eval {SAMPLED} --tasks 100 --seed {SCORING_SEED}", run)["curve"]
-        last = read_metrics(run)[-1]
-        return curve[-1]["return"]["mean"], last["env_steps"], last["seconds"]
-
-    pairs = []
-    for seed in SEEDS:
-        rl2, belief = (f"{name} {CRANE} --seed {seed}" for name in ("rl2", "belief"))
-        with tempfile.TemporaryDirectory() as scratch:
-            train = partial(trained, Path(scratch))
-            target = scored(train("first-rl2", f"{rl2} --steps 500000"))[0]
-            run = train("first-belief", f"{belief} --steps 4000")
-            while (reached := scored(run))[0] < target:
-                if reached[1] > 60_000:
-                    sys.exit(f"belief never reached {target:.2f} with seed {seed}.")
-                quickstudy(f"resume --steps {round(1.25 * reached[1])}", run)
-            ours = scored(train("belief", f"{belief} --steps {reached[1]}"))
-            pairs.append((ours, scored(train("rl2", f"{rl2} --steps 500000"))))
-    ours = mean(seconds for (*_, seconds), _ in pairs)
-    for name, runs in zip(("belief", "rl2"), zip(*pairs, strict=True), strict=True):
-        returns, steps, seconds = zip(*runs, strict=True)
-        times = f"{mean(seconds):.0f} s ({min(seconds):.0f} to {max(seconds):.0f})"
-        what = f"The crane to {mean(returns):.2f}, `{name}`"
-        print_row(what, f"{mean(steps):,.0f}", times, f"{mean(seconds) / ours:.1f}×")
-
-
 if __name__ == "__main__":
-    races = {each.__name__: each for each in (pendulum, oven, crane)}
+    races = {each.__name__: each for each in (pendulum, oven)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--peers-python", default="python")
     parser.add_argument("--oven-peers", nargs="+", default=["rltools", "sbx"])

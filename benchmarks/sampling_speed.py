@@ -35,18 +35,6 @@ def steps_per_second(env_id: str, num_envs: int, workers: int | None) -> dict[st
     return {"ours": ours, "sync": sync, "async": max(asynchronous)}
 
 
-def as_a_vector_env(env_id: str, num_envs: int) -> list[float]:
-    """Ours and a bare loop, both on Gymnasium's own vector form of the environment."""
-    tasks, algorithm = qs.tasks(gym.make_vec, env_args={"id": env_id}), qs.MAML()
-    key = jax.random.key(0, impl="philox4x32")
-    actor = algorithm.actor(algorithm.init(tasks.spec, key))
-    with qs.Sampler(tasks) as sampler, closing(gym.make_vec(env_id, num_envs)) as envs:
-        return median_rates(
-            lambda: sampler.rows(actor, [{}], key, slots=num_envs, rows=100).valid.sum(),
-            vector_loop(envs, actor, tasks.spec, key),
-        )
-
-
 def median_rates(*loops, rounds: int = ROUNDS) -> list[float]:
     """They take turns, so that a busy spell of the machine hits them all. The first warms up."""
     rates = [[] for _ in loops]

@@ -1,71 +1,63 @@
-"""Print the table of RL² and the controls in docs/benchmarks.md. Run nothing else meanwhile.
+"""What the published methods learn, at their defaults or presets.
 
-    python benchmarks/scores.py [--only TEXT ...]
+python benchmarks/scores.py FOLDER [--only TEXT ...]
 
-It exits with status 1 if a row misses its floor.
+The runs are kept in FOLDER, and one that is already there is not trained again.
 """
 
-import tempfile
-from typing import NamedTuple
+import argparse
+from pathlib import Path
+from statistics import median
 
-import numpy as np
-from bandit_rules import classical_scores
 from common import (
     SAMPLED,
+    SCORING_SEED,
     SEEDS,
-    measure_rows,
     over_seeds,
+    print_header,
     print_row,
     quickstudy,
-    timed_training,
-    with_margin,
+    read_metrics,
+    trained,
 )
 
-
-class Row(NamedTuple):
-    arguments: str
-    floor: float
-    evaluation: str = "--episodes 100"
-    trial: bool = False  # score the trial's total, and not the last stage
-    seeds: int = 3
-    pulls: int = 0
-
-
-def trials(tasks: int) -> str:
-    return f"--tasks {tasks} --episodes 1"
-
-
-ROWS = (
-    Row("rl2 bandit", 6.62, trials(200_000), trial=True, pulls=10),
-    Row("rl2 bandit --trial-episodes 100", 77.5, trials(20_000), trial=True, pulls=100),
-    Row("rl2 tabular", 150.2, trials(20_000), trial=True, seeds=1),
-    Row("rl2 navigation", -8, "--tasks 400"),
-    Row("ppo CartPole-v1", 475),
-    Row("trpo CartPole-v1", 475),
-    Row("a2c CartPole-v1", 475),
-    Row("a2c CartPole-v1 --asynchronous", 475),
-    Row("ppo HalfCheetah-v5", 1443, "--episodes 32"),
-)
+NAVIGATION = f"{SAMPLED} --tasks 100 --episodes 2"
+BITS = "dqn bit-flip --env-arg bits=30"
+# What to train, and how to score it.
+ROWS = {
+    **{
+        f"{x} navigation": f"{NAVIGATION} --stages 3"
+        for x in ("maml", "meta-sgd", "promp", "reptile")
+    },
+    "rl2 navigation": NAVIGATION,
+    "pearl navigation": NAVIGATION,
+    "rl2 bandit": f"{SAMPLED} --tasks 100000 --episodes 1",
+    "ppo CartPole-v1 --iterations 60": "--episodes 50",
+    "sac Pendulum-v1 --steps 2e4": "--episodes 200 --num-envs 50",
+    f"{BITS} --her": "--episodes 200",
+    BITS: "--episodes 200",
+}
 
 
-def measure(row: Row) -> bool:
-    scores, seconds = [], []
-    for seed in SEEDS[: row.seeds]:
-        with tempfile.TemporaryDirectory() as run:
-            seconds.append(timed_training(row.arguments, seed, run))
-            result = quickstudy(f"eval {SAMPLED} {row.evaluation} --seed {seed}", run)
-        scores.append(result["trial_return"] if row.trial else result["curve"][-1]["return"])
-
-    means, digits = [score["mean"] for score in scores], 3 if row.pulls == 10 else 2
-    if row.seeds > 1:
-        cell = over_seeds(means, digits)
-    else:
-        cell = with_margin(means[0], scores[0]["high"], digits)
-    classical = classical_scores(row.pulls, result["tasks"]) if row.pulls else {}
-    rules = (f"{name} {with_margin(each.mean, each.high)}" for name, each in classical.items())
-    print_row(f"`{row.arguments}`", f"{np.mean(seconds):.0f} s", cell, row.floor, ", ".join(rules))
-    return np.mean(means) >= row.floor
+def measure(folder: Path, arguments: str, evaluation: str) -> None:
+    name = "-".join(arguments.split())
+    runs = [trained(folder, f"{name}-{seed}", f"{arguments} --seed {seed}") for seed in SEEDS]
+    results = [quickstudy(f"eval {evaluation} --seed {SCORING_SEED}", run) for run in runs]
+    scores = [[stage["return"] for stage in each["curve"]] for each in results]
+    if "bandit" in arguments:  # as bandits are scored: by the total of all pulls
+        scores = [[each["trial_return"]] for each in results]
+    stages = (over_seeds([x["mean"] for x in stage]) for stage in zip(*scores, strict=True))
+    ends = [read_metrics(run)[-1] for run in runs]
+    steps, seconds = (median(end[name] for end in ends) for name in ("env_steps", "seconds"))
+    print_row(f"`{arguments}`", f"{steps / 1e6:.3g}M", f"{seconds:.0f} s", ", ".join(stages))
 
 
 if __name__ == "__main__":
-    measure_rows(__doc__, ROWS, measure, "Score", "Floor", "Classical rules")
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--only", nargs="+", default=[""], help="rows that contain any of these")
+    given = parser.parse_args()
+    print_header("`quickstudy train ...`", "Steps", "Time", "Return at each stage")
+    for row, how in ROWS.items():
+        if any(text in row for text in given.only):
+            measure(given.folder.resolve(), row, how)
