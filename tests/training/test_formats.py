@@ -1,5 +1,6 @@
 """Run folders of every format open whole. Never write these samples again."""
 
+import html
 import json
 import shutil
 from pathlib import Path
@@ -101,6 +102,17 @@ def test_a_study_is_reported_from_its_files(cli):
     page = Path("page.html").read_text()
     assert "-6.24 against -6.25" in page.replace("−", "-") and "Through a jump" in page
     assert "The controller beats" not in page, "its trips were never counted"
+
+
+def test_a_study_with_specifications_keeps_its_verdict_and_its_figures(cli):
+    folder = FORMATS[2] / "study"
+    assert cli("report", folder, "--out page.html").status == 0
+    stored, page = (
+        json.loads((folder / "comparison.json").read_text()),
+        Path("page.html").read_text(),
+    )
+    assert stored["verdict"]["headline"] in html.unescape(page)
+    assert "Through a jump" in page and "obs[2]&lt;=7" in page
 
 
 def test_a_comparison_keeps_its_verdict(cli):
