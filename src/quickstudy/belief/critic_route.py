@@ -63,7 +63,7 @@ def learned(
         now, after = (x._replace(window=tuple(y)) for x, y in zip(steps[:2], window, strict=True))
         steps = steps._replace(now=now, next=after)
     shared = steps, look_ahead(round._replace(steps=steps), settings.defaults.target_steps)
-    return learn(update_sac, settings, sac, shared, samples, block, round.updates)
+    return learn(update_sac, settings, sac, shared, samples, block, round.updates, is_heavy=True)
 
 
 class Ahead(NamedTuple):

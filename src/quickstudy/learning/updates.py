@@ -16,6 +16,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from quickstudy.core import activity
 from quickstudy.core.types import AnyArray, Metrics
 from quickstudy.learning.arrays import host_rng
+from quickstudy.sampling.jax_setup import quick_jit
 
 Learner = TypeVar("Learner")
 Result = TypeVar("Result")
@@ -121,17 +122,20 @@ def learn(
     gather: Callable[[], Any],
     block: int,
     count: int,
+    *,
+    is_heavy: bool = False,
 ) -> tuple[Learner, list[Report]]:
     """Take `count` updates: `update(settings, learner, shared, sample)`, compiled for `settings`.
 
     `gather` gives `block` samples at a time. The reports are totals, for `mean_report`.
     `learner`'s buffers are donated, so it must be a `working_copy` or an earlier result.
+    `is_heavy` asks for the slower compilation, which pays for the many updates of critics.
     """
-    reports = []
+    reports, updates = [], _heavy_updates if is_heavy else _updates
     for done in range(0, count, block):
         activity.advance()
         samples, taken = gather(), np.int32(min(block, count - done))
-        learner, report = _updates(update, settings, learner, shared, samples, taken)
+        learner, report = updates(update, settings, learner, shared, samples, taken)
         reports.append({"updates": taken} | {name: float(x) for name, x in report.items()})
     return learner, reports
 
@@ -165,7 +169,9 @@ def repeated(
     return jax.lax.fori_loop(0, count, step, (learner, zeros))
 
 
-_updates = jax.jit(repeated, static_argnums=(0, 1), donate_argnums=2)
+_updates, _heavy_updates = (
+    jit(repeated, static_argnums=(0, 1), donate_argnums=2) for jit in (quick_jit, jax.jit)
+)
 
 
 @contextmanager

@@ -28,8 +28,8 @@ _QUICK_COMPILATION: dict[str, Any] = {"xla_backend_optimization_level": 1}
 if jax.__version_info__ <= (0, 10, 2):
     _QUICK_COMPILATION["xla_cpu_use_fusion_emitters"] = False
 
-# `jax.jit` for a program of many small operations, such as an actor's step. It compiles in a third
-# of the time, and runs as fast. Updates would run a tenth slower. It cannot be nested in a `jit`.
+# `jax.jit` for a program of many small operations. It compiles in under half of the time and the
+# memory. An actor's step runs as fast, and an update 6% to 17% slower. It cannot be nested.
 quick_jit = partial(jax.jit, compiler_options=_QUICK_COMPILATION)
 
 

@@ -185,6 +185,7 @@ class PEARL(sac.SoftOptions):
             partial(draw_samples, self, state, block, host_rng(key)),
             block,
             batches.updates_due(self, steps_before, state.replay.written.sum()),
+            is_heavy=True,
         )
         return state._replace(learner=learner), metrics | mean_report(reports)
 
