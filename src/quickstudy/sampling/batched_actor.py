@@ -14,7 +14,6 @@ from quickstudy.core import activity
 from quickstudy.core.errors import InputError
 from quickstudy.core.protocols import Actor
 from quickstudy.core.types import InfoShapes, PerTask, Step
-from quickstudy.sampling.jax_setup import quick_jit
 
 Info = Mapping[str, Any]
 Stop = dict[str, list[Any]]  # where a collection by rows stopped: its "slots" and its "memory"
@@ -167,7 +166,7 @@ def initial_memory(form: ActorForm, arrays: list[Any], streams: Any) -> Any:
 _MEMORYLESS: set[ActorForm] = set()  # a collection may be of one row, so a needless call counts
 
 
-@partial(quick_jit, static_argnums=0)
+@partial(jax.jit, static_argnums=0)
 def _initial_memory(form: ActorForm, arrays: list[Any], streams: Any) -> Any:
     return form.over_slots(lambda actor, _: actor.initial_memory())(arrays, streams)
 
