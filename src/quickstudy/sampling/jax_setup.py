@@ -24,7 +24,9 @@ _ENTRY = re.compile(r".+-[0-9a-f]{64}-cache|[0-9a-f]{64}-trace")
 
 
 # XLA's older emitters, and LLVM's -O1. JAX 0.11 has only the newer emitters.
-_QUICK_COMPILATION: dict[str, Any] = {"xla_backend_optimization_level": 1}
+_QUICK_COMPILATION: dict[str, Any] = {}
+if not jax.config.values["jax_disable_most_optimizations"]:  # which is quicker still
+    _QUICK_COMPILATION["xla_backend_optimization_level"] = 1
 if jax.__version_info__ <= (0, 10, 2):
     _QUICK_COMPILATION["xla_cpu_use_fusion_emitters"] = False
 
