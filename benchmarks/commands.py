@@ -65,8 +65,9 @@ def run_of(folder: Path, scale: int = 1) -> Path:
 def log_of(folder: Path, scale: int) -> Path:
     rod, duties = Rod(10, 0.04), np.random.default_rng(0).uniform(size=100 * scale).repeat(10)
     readings = [rod.reset(seed=0)[0], *(rod.step(x[None])[0] for x in duties[:-1])]
-    header, file = "obs[0],obs[1],obs[2],action[0]", folder / f"log-{scale}.csv"
-    np.savetxt(file, np.column_stack([readings, duties]), "%.3f", ",", header=header, comments="")
+    header, file = "time,obs[0],obs[1],obs[2],action[0]", folder / f"log-{scale}.csv"
+    table = np.column_stack([np.arange(len(duties)), readings, duties])
+    np.savetxt(file, table, "%.3f", ",", header=header, comments="")
     return file
 
 

@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -169,6 +170,7 @@ def _side_by_side(jobs: Sequence[Job], pace: Pace) -> dict[str, Any]:
             stack.callback(children[job.name].stop)
         for child in children.values():  # so that they all save at once
             stack.callback(child.ask_to_stop)
+        import_module("scipy.stats")  # it takes the proof a second, and the children are starting
         while running := {children[x.name].connection: x for x in jobs if x.name not in results}:
             for child in children.values():
                 if hang := child.page.hang():
