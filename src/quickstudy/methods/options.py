@@ -88,7 +88,7 @@ def make_policy(
     )
 
 
-# The defaults that scale with the horizon and the sizes. `benchmarks/defaults.py` tries them.
+# The defaults that scale with the horizon and the sizes.
 
 _SMALL = 10  # the size of the observation plus that of the action
 
