@@ -5,6 +5,8 @@ BIN = $(VENV)/bin
 INSTALLER ?= $(BIN)/python -m pip install --quiet
 PYTEST = $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 DOC_EXAMPLES = tests/test_docs.py::test_examples_run
+# It trains for long enough that optimizing its programs pays, so it runs with the learners.
+QUICK_START = tests/fitting/test_quick_start.py
 APART = algorithms cli fitting support cluster meta_world outside
 
 # Other sets of packages have an environment each. uv shares their files.
@@ -52,10 +54,10 @@ test: $(VENV)/.installed-test
 	$(PYTEST) tests/algorithms -m learns
 
 test-cli: $(VENV)/.installed-test
-	$(PYTEST) tests/fitting tests/cli -m 'not exhaustive'
+	$(PYTEST) tests/fitting tests/cli --ignore $(QUICK_START) -m 'not exhaustive'
 
 test-learners: $(VENV)/.installed-test
-	$(PYTEST) tests/algorithms -m 'not learns and not exhaustive'
+	$(PYTEST) $(QUICK_START) tests/algorithms -m 'not learns and not exhaustive'
 
 # Apart, because each example compiles programs of its own.
 test-docs: $(VENV)/.installed-test

@@ -95,10 +95,10 @@ def size(folder):
 
 def distilled(folder):
     run, blind = run_of(folder), run_of(folder, "nothing")
-    files = [file_of(run, "c"), file_of(run, "c", 16), file_of(blind, "c")]
+    files = [file_of(run, "c"), file_of(run, "c", 24), file_of(blind, "c")]
     full, small, without = (mean_return(InC(each)) for each in files)
     lost = (full - small) / (full - without)
-    print_row("`--max-kilobytes 16`", f"{footprint(files[1])}; it loses {lost:.1%} of the gap")
+    print_row("`--max-kilobytes 24`", f"{footprint(files[1])}; it loses {lost:.1%} of the gap")
 
 
 def agreement(folder):

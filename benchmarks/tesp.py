@@ -1,6 +1,6 @@
 """TESP against MAML and Meta-SGD, at equal steps, on new goals and on goals beyond the range.
 
-python benchmarks/tesp.py FOLDER [--only reacher wheeled point_goal]
+python benchmarks/tesp.py FOLDER [--only reacher wheeled]
 """
 
 from pathlib import Path
@@ -10,6 +10,7 @@ from common import SCORING_SEED, SEEDS, main, over_seeds, print_row
 import quickstudy as qs
 from quickstudy.core.intervals import Estimate
 
+STEPS = 2_000_000
 EPISODES = 16  # that the rivals adapt on. TESP takes only those of its trained stages.
 ROBOT = {"activation": "relu", "gamma": 0.95, "gae_lambda": 0.9}
 TESP = {**ROBOT, "meta_batch_size": 16, "fast_batch_size": 2, "buffer_size": 2, "inner_steps": 1}
@@ -22,13 +23,13 @@ LONG_STEP = {**RIVAL, "fast_batch_size": 4, "inner_lr": 0.3, "max_kl": 0.04}
 TWO_STEPS = {**RIVAL, "fast_batch_size": 4, "inner_steps": 2, "max_kl": 0.08}
 
 
-def returns(folder: Path, env: str, algorithm, steps: int, episodes: int, seed: int) -> list[float]:
+def returns(folder: Path, env: str, algorithm, seed: int) -> list[float]:
     """After adapting, on the test goals and on those beyond the range."""
     tasks, run = qs.tasks(env), folder / f"{env}-{type(algorithm).__name__}-{seed}"
     if not run.exists():
         rarely = {"validate_every": 10_000, "validation_tasks": 2}
-        qs.train(algorithm, tasks, steps=steps, seed=seed, out=run, **rarely)
-    stages = None if isinstance(algorithm, qs.TESP) else episodes // algorithm.fast_batch_size
+        qs.train(algorithm, tasks, steps=STEPS, seed=seed, out=run, **rarely)
+    stages = None if isinstance(algorithm, qs.TESP) else EPISODES // algorithm.fast_batch_size
     how = {"stages": stages, "episodes": 1, "seed": SCORING_SEED}
     found = (
         qs.evaluate(qs.load(run), tasks, num_tasks=50, split=split, deterministic=False, **how)
@@ -37,12 +38,10 @@ def returns(folder: Path, env: str, algorithm, steps: int, episodes: int, seed: 
     return [each.to_dict()["curve"][-1]["return"]["mean"] for each in found]
 
 
-def contest(folder: Path, env: str, algorithms: list, steps=2_000_000, episodes=EPISODES) -> None:
+def contest(folder: Path, env: str, algorithms: list) -> None:
     ours = None
     for each in algorithms:
-        splits = [
-            *zip(*(returns(folder, env, each, steps, episodes, x) for x in SEEDS), strict=True)
-        ]
+        splits = [*zip(*(returns(folder, env, each, x) for x in SEEDS), strict=True)]
         leads = map(Estimate.of_difference, ours, splits) if ours else ["", ""]
         print_row(f"`{env}`", type(each).__name__, *(over_seeds(x, 1) for x in splits), *leads)
         ours = ours or splits
@@ -58,11 +57,6 @@ def wheeled(folder):
     contest(folder, "wheeled", [qs.TESP(**TESP), qs.MAML(**LONG_STEP), qs.MetaSGD(**LONG_STEP)])
 
 
-def point_goal(folder):
-    presets = [qs.preset(name, "point-goal") for name in ("tesp", "maml", "meta-sgd")]
-    contest(folder, "point-goal", presets, steps=8_000_000, episodes=40)
-
-
 if __name__ == "__main__":
     columns = ["Family", "Method", "test", "ood", "TESP's lead: test", "ood"]
-    main(__doc__, [reacher, wheeled, point_goal], columns)
+    main(__doc__, [reacher, wheeled], columns)
