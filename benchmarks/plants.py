@@ -1,6 +1,4 @@
-"""Simulators whose cost is set by their arguments. Workers import this file, so it has no JAX."""
-
-import time
+"""Simulators whose size is set by their arguments. Workers import this file, so it has no JAX."""
 
 import gymnasium as gym
 import numpy as np
@@ -8,37 +6,23 @@ from gymnasium import spaces
 
 
 class Plant(gym.Env):
-    """It sleeps for as long as it is told to, and computes for `work_ms`. With `falls`, an episode
-    ends once the state strays from zero, which a policy soon learns to prevent, so that episodes
-    grow longer."""
+    """One state, which the observation shows `width` times."""
 
     action_space = spaces.Box(-1, 1, (1,), np.float32)
 
-    def __init__(
-        self, gain=1.0, step_ms=0, reset_ms=0, build_ms=0, width=2, falls=False, work_ms=0
-    ):
-        time.sleep(build_ms / 1000)
-        self.gain, self.step_ms, self.reset_ms, self.falls = gain, step_ms, reset_ms, falls
-        self.work_ms = work_ms
+    def __init__(self, gain=1.0, width=2):
+        self.gain = gain
         self.observation_space = spaces.Box(-np.inf, np.inf, (width,), np.float32)
         self.pattern = np.linspace(1, 2, width, dtype=np.float32)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        time.sleep(self.reset_ms / 1000)
         self.state = self.np_random.uniform(-0.1, 0.1)
         return self.pattern * np.float32(self.state), {}
 
     def step(self, action):
-        if self.step_ms:
-            time.sleep(self.step_ms / 1000)
-        done = time.thread_time() + self.work_ms / 1000
-        while time.thread_time() < done:
-            pass
         self.state = 0.99 * self.state + 0.3 * self.gain * float(action[0])
-        fell = self.falls and abs(self.state) > 1
-        reward = 1.0 if self.falls else -abs(self.state)
-        return self.pattern * np.float32(self.state), reward, fell, False, {}
+        return self.pattern * np.float32(self.state), -abs(self.state), False, False, {}
 
 
 class Rod(gym.Env):
