@@ -113,7 +113,7 @@ class Breaking(Tank):
 
 
 class Talking(Tank):
-    """Its library also crashes as the process exits, as PythonFMU's sometimes does."""
+    """Its library also crashes as the process exits, as native code sometimes does."""
 
     def __init__(self, inflow=0.5):
         super().__init__(inflow)

@@ -128,6 +128,19 @@ def test_the_example_follows_the_closed_form(tank, example):
     assert len(example.read_text().splitlines()) <= 25
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="It replaces a function of libstdc++.")
+def test_a_program_that_used_a_python_model_touches_no_freed_memory_as_it_exits(example):
+    # C++'s delete, made to leave a count of 1 and a wild pointer, so that any later use crashes.
+    Path("poison.c").write_text(
+        "void _ZdlPvm(int *block, unsigned long size) { for (size /= 4; size--;) block[size] = 1; }"
+    )
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", "poison.so", "poison.c"], check=True)
+    program = "import tank; env = tank.Tank(); env.reset(); env.close(); env.reset()"
+    poisoned = {**os.environ, "LD_PRELOAD": str(Path("poison.so").absolute())}
+    ended = subprocess.run([sys.executable, "-c", program], cwd=example.parent, env=poisoned)
+    assert ended.returncode == 0
+
+
 def test_an_exception_in_a_python_model_is_quoted_and_fatal(tank):
     # A copy, which has a library of its own in this test's cache.
     own = shutil.copy(Path(tank._FmuEnv__folder, tank.fmu), Path("own.fmu").absolute())

@@ -195,6 +195,11 @@ class Simulation:
                 fmu.instantiate(logMessage=_log_fmi3, loggingOn=model.is_python)
         except Exception as error:  # FMPy raises no narrower kind
             self._fail("to start; it may need a licence, or the tool that made it", _Failure(error))
+        finally:
+            # At exit PythonFMU frees its hold on the interpreter twice, which corrupts the heap.
+            # Inside Python that hold does nothing, so it can be dropped at once.
+            if model.is_python and hasattr(fmu.dll, "finalizePythonInterpreter"):
+                fmu.dll.finalizePythonInterpreter()
         declared = [each.name for each in model.description.logCategories]
         if model.is_python:
             sys.path[:] = dict.fromkeys(sys.path)  # each instance adds its folder again
