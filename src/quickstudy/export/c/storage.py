@@ -6,8 +6,9 @@ all are written, buffers whose lifetimes do not overlap share the same part of t
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ SPAN = 1 << 32  # from one buffer's addresses to the next one's
 _MENTION = re.compile(r"@(\d+):(\d+)([^#]*)#")
 _LARGEST = float(np.finfo(np.float32).max)
 _SMALLEST = float(np.finfo(np.float32).tiny)
+_FEWEST_ROLLED = 8
 _TYPES = {"work": "float", "whole": "long"}
 
 
@@ -69,6 +71,7 @@ class Storage:
 
     def laid_out(self, statements: Sequence[str]) -> Body:
         """A function's statements, after its declarations, with every buffer in its place."""
+        statements = list(_rolled(statements))
         lives: dict[int, tuple[int, int]] = {}
         for line, statement in enumerate(statements):
             for number in (int(found[1]) for found in _MENTION.finditer(statement)):
@@ -107,6 +110,21 @@ class Storage:
     def _added(self, buffer: _Buffer) -> np.ndarray:
         self._buffers.append(buffer)
         return (len(self._buffers) - 1) * SPAN + np.arange(buffer.size)
+
+
+def _rolled(statements: Sequence[str]) -> Iterator[str]:
+    """A matrix's rows as one loop. Compilers take minutes over thousands of statements."""
+    for _, group in groupby(statements, key=lambda text: _MENTION.sub(r"@\1\3#", text)):
+        first, *others = group
+        places = [[int(x[2]) for x in _MENTION.finditer(text)] for text in (first, *others)]
+        strides = np.diff(places, axis=0)
+        if len(places) < _FEWEST_ROLLED or (strides != strides[0]).any():
+            yield from (first, *others)
+            continue
+        *parts, rest = first.split("#")
+        terms = (f" + {stride} * j" if stride else "" for stride in strides[0])
+        body = "".join(f"{part}{term}#" for part, term in zip(parts, terms, strict=True))
+        yield f"for (int j = 0; j < {len(places)}; j++) {body}{rest}"
 
 
 def entry(address: int, steps: str = "") -> str:
