@@ -111,3 +111,23 @@ class Sluggish:
 
     def follow(self, observation, action):
         self.followed.append(float(action[0]))
+
+
+class Seeker(gym.Env):
+    """It drifts, and is paid for being near a goal that it does not see."""
+
+    max_episode_steps = 20
+    observation_space, action_space = spaces.Box(-np.inf, np.inf, (2,)), spaces.Box(-1, 1, (2,))
+
+    def __init__(self, drift=0.0, east=0.0, north=0.0):
+        self.drift, self.goal = drift, np.array([east, north])
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place = self.np_random.uniform(-0.5, 0.5, 2)
+        return self.place.astype(np.float32), {}
+
+    def step(self, action):
+        self.place = self.place + 0.3 * action + self.drift
+        reward = -float(np.linalg.norm(self.place - self.goal))
+        return self.place.astype(np.float32), reward, False, False, {}

@@ -52,6 +52,7 @@ class Case(NamedTuple):
     team: str | None = None  # its mode; `action` is then each agent's
     masks_in_info: bool = False
     adapted: bool = False
+    reward_only: tuple = ()
 
     @property
     def takes_masks(self):
@@ -75,6 +76,7 @@ CASES = {
     "rl2 sampled, discrete": Case("rl2", action=THREE, options=TRIAL, flags="--sample"),
     "rl2, the plain GRU": Case("rl2", options={**TRIAL, "memory": "gru"}),
     "belief": Case("belief", options=REPLAY),
+    "belief, a goal in the reward": Case("belief", options=REPLAY, reward_only=("place",)),
     "belief, critic": Case("belief", options={**REPLAY, "route": "critic"}),
     "belief, discrete, masks": Case("belief", MASKED, THREE, options=REPLAY),
     "belief, blind": Case("belief", options={**REPLAY, "knows": "nothing"}),
@@ -97,7 +99,8 @@ CASES = {
 def spec_of(case):
     seen = describe_space(case.observation)
     if case.team is None:
-        return Spec(seen, describe_space(case.action), max(EPISODES), task=TASKS)
+        task = TASKS.with_reward_only(case.reward_only)
+        return Spec(seen, describe_space(case.action), max(EPISODES), task=task)
     agents = tuple(
         Member(name, with_mask(seen, own) if case.masks_in_info else seen, own, case.masks_in_info)
         for name, own in zip(("ann", "bob"), map(describe_space, case.action), strict=True)
@@ -215,6 +218,7 @@ def many_operations(memory, x, key):
     parts = [
         *(f(x) for f in (jax.nn.gelu, jax.nn.elu, jax.nn.softplus, jax.nn.standardize, jnp.cumsum)),
         *(f(x) for f in (jnp.round, lax.round, jnp.argmin, jnp.prod, jnp.isfinite, jnp.flip)),
+        jnp.arcsinh(9 * x),
         *(x**3, x % 0.7, whole // 3, whole % -3, whole**2, ~whole, (x > 0).any(), (x > 1) ^ seen),
         *(x[whole], grid[whole[0]], grid[:, whole[:2]], jnp.take(x, whole, fill_value=7), x[::2]),
         *(x.at[whole].add(x), grid.at[:, whole[1]].set(9), x.at[whole[2]].max(0.5, mode="clip")),

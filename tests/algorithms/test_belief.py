@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import onnxruntime
 import pytest
-from conditioned_plants import Doors, Slider, Tagged
+from conditioned_plants import Doors, Seeker, Slider, Tagged
 from export_cases import Case, spec_of
 from gymnasium import spaces
 from helpers import REPOSITORY, assert_same, read_metrics, replayed
@@ -87,6 +87,24 @@ def test_it_runs_on_and_notices_a_condition_that_it_was_not_trained_on(route):
     assert np.abs(places[-100:]).mean() < 0.15 and np.mean(flags) < 0.05
     assert not any(driven(trained(route).controller(), Slider(-0.1), 10)[1])
     assert any(driven(trained(route).controller(), Slider(0.9), 10)[1])
+
+
+def test_it_finds_a_goal_that_only_the_reward_shows_and_stays_there():
+    vary = {"drift": "uniform(-0.1,0.1)", "east": "uniform(-1,1)", "north": "uniform(-1,1)"}
+    family = qs.tasks(Seeker, vary=vary)
+    agent = qs.train(qs.Belief(**SMALL, route="model"), family, steps=4000, workers=0)
+    result = qs.evaluate(agent, family, num_tasks=50, episodes=1, workers=0)
+    # The estimator's network alone scores about -11, with errors of 70% of a guess's.
+    assert result.curve[1].returns.mean > -6.5
+    assert all(each.error < 0.4 * each.prior for each in result.estimates.values())
+
+    controller, plant = agent.controller(), Seeker(0.05, 0.6, -0.4)
+    obs, rewards = plant.reset(seed=0)[0], []
+    for _ in range(1000):
+        obs, reward, *_ = plant.step(controller.act(obs))
+        controller.observe(reward, False)
+        rewards.append(reward)
+    assert np.mean(rewards[-500:]) > -0.3
 
 
 def test_it_learns_tasks_that_are_no_vectors_with_masked_discrete_actions():

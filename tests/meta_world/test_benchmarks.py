@@ -95,6 +95,19 @@ def test_no_class_remembers_an_earlier_goal_or_draws_random_numbers(few_goals):
         assert len(family.task_fields(first)["positions"]) == 6
 
 
+def test_only_the_reward_shows_the_entries_that_are_said_to():
+    family = qs.tasks(REACH)
+    task, places = family.task_from({}), family.task_space().with_reward_only(family.reward_only)
+    moved = task["positions"] + 0.02 * np.isin(np.arange(6), places.reward_only)
+    lane, steps = MetaWorldInstance(SpareSimulators("v2"), task), []
+    for each in (task, {**task, "positions": moved}):
+        lane.assign(each)
+        lane.reset(0)
+        steps.append(lane.step(np.ones(4, np.float32)))
+    (obs, reward, *_), (other_obs, other_reward, *_) = steps
+    assert len(places.reward_only) == 3 and (obs == other_obs).all() and reward != other_reward
+
+
 def test_success_does_not_end_an_episode():
     task = qs.tasks(REACH).task_from({})
     lane, steps = MetaWorldInstance(SpareSimulators("v2"), task), []

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from quickstudy.belief.candidates import Candidates, Misfits, added
 from quickstudy.belief.estimator import Estimator, Posterior, Sums, Transition, Trust, accumulate
 from quickstudy.belief.integral import Integrator
 from quickstudy.belief.networks import DeterministicPolicy, Features, Reach, Recent, SoftPolicy
@@ -32,6 +33,7 @@ class Anchor(NamedTuple):
     sums: Sums
     posterior: Posterior
     steps: Float[AnyArray, ""]  # since the dead zone was last applied
+    misfits: Misfits | None = None
 
 
 class BeliefState(NamedTuple):
@@ -46,21 +48,24 @@ class BeliefState(NamedTuple):
     is_pending: Bool[AnyArray, ""]  # that step's result has not been taken in
     integrator: Integrator | None  # with --track
     has_acted: Bool[AnyArray, ""] | None  # with --max-rate, which the first action is free of
+    misfits: Misfits | None = None  # of the candidates, summed
 
     @classmethod
-    def empty(cls, features: Features, estimator: Estimator | None) -> "BeliefState":
+    def empty(
+        cls, features: Features, estimator: Estimator | None, candidates: Candidates | None = None
+    ) -> "BeliefState":
         recent, sums = features.no_history(), estimator and estimator.memory.initial_state()
         surprise = np.zeros((3, features.outcome_size), np.float32)
         obs = np.zeros(features.layout.vector_size, np.float32)
-        anchor = None
+        anchor, misfits = None, candidates and np.zeros(len(candidates.values), np.float32)
         if estimator is not None and sums is not None:
             sizes = (estimator.numbers, estimator.numbers, estimator.flags)
             nothing = Posterior(*(np.zeros(size, np.float32) for size in sizes))
-            anchor = Anchor(sums, nothing, np.zeros((), np.float32))
+            anchor = Anchor(sums, nothing, np.zeros((), np.float32), misfits)
         asked, no = features.specifications, np.zeros((), bool)
         integrator = Integrator.empty(features) if asked.tracked else None
         specified = integrator, no if asked.envelope else None
-        return cls(sums, anchor, surprise, recent, obs, recent.actions[0], no, *specified)
+        return cls(sums, anchor, surprise, recent, obs, recent.actions[0], no, *specified, misfits)
 
 
 class BeliefActor(eqx.Module):
@@ -78,6 +83,7 @@ class BeliefActor(eqx.Module):
     usual_move: Float[AnyArray, " action"]
     start: BeliefState | PerTask[BeliefState]
     reach: Reach | None = None  # of the critics' policy, if there is also a model
+    candidates: Candidates | None = None
 
     def initial_memory(self) -> BeliefState | None:
         assert isinstance(self.start, BeliefState), "the sampler hands each slot its own task's"
@@ -107,9 +113,16 @@ class BeliefActor(eqx.Module):
         )
         if estimator is not None:
             kept, anchor = self._dead_zone(memory)
-            sums = accumulate(kept, estimator.memory.encode(step.inputs), np.False_)
+            sums = accumulate(kept.sums, estimator.memory.encode(step.inputs), np.False_)
             is_ignored = is_outlier | (percept.first & (not features.crosses_episodes))
-            after = after._replace(sums=tree_where(is_ignored, kept, sums), anchor=anchor)
+            after = after._replace(sums=tree_where(is_ignored, kept.sums, sums), anchor=anchor)
+        if estimator is not None and self.candidates is not None:
+            before = features.history(memory.obs, memory.recent)
+            now = features.history(percept.obs, recent)
+            network = estimator.posterior(memory.sums).vector()
+            missed = self.candidates.misfits(before, now, percept.reward, network)
+            missed = jnp.where(is_outlier | percept.first, 0, missed)
+            after = after._replace(misfits=added(kept.misfits, missed))
         if estimator is not None and self.detects_unfamiliar:
             error = estimator.prediction_errors(estimator.posterior(memory.sums), step)
             repeats = features.layout.vector(percept.obs) == memory.obs
@@ -123,9 +136,9 @@ class BeliefActor(eqx.Module):
         """Adaptive control's covariance resetting. Training shows it no jumps, so it is apart."""
         if not (self.detects_unfamiliar and self.features.long_history):
             return memory
-        return memory._replace(
-            sums=memory.sums * (1 - TUNING.doubt_rate * self.is_unfamiliar(memory))
-        )
+        share = 1 - TUNING.doubt_rate * self.is_unfamiliar(memory)
+        sums, misfits = jax.tree.map(lambda x: x * share, (memory.sums, memory.misfits))
+        return memory._replace(sums=sums, misfits=misfits)
 
     def integrated(self, memory: Any, percept: Percept) -> tuple[Any, Percept]:
         """The memory after a step of integral action, and what the policy is then shown."""
@@ -147,20 +160,22 @@ class BeliefActor(eqx.Module):
             return action
         return jnp.clip(action, *envelope.window(memory.action, memory.has_acted, jnp))
 
-    def _dead_zone(self, memory: BeliefState) -> tuple[Sums, Anchor]:
+    def _dead_zone(self, memory: BeliefState) -> tuple[Any, Anchor]:
         """Adaptive control's dead zone: drop the latest evidence unless it moved the estimate.
 
         At rest, uninformative evidence would otherwise in time replace all that is known.
         """
         assert memory.anchor is not None
-        (old_sums, old, steps), now = memory.anchor, self.posterior(memory)
+        (old_sums, old, steps, old_misfits), now = memory.anchor, self.posterior(memory)
         shifts = jnp.abs(jnp.exp(now.log_probs) - jnp.exp(old.log_probs))
         has_moved = (jnp.abs(now.mean - old.mean) >= TUNING.dead_zone_stds * old.std).any()
         has_moved |= (shifts > TUNING.dead_zone_probability).any() | self.is_unfamiliar(memory)
         is_due = steps >= self.features.dead_zone_steps
-        sums, posterior = tree_where(is_due & has_moved, (memory.sums, now), (old_sums, old))
-        anchor = Anchor(sums, posterior, jnp.where(is_due, 0, steps) + 1)
-        return tree_where(is_due, sums, memory.sums), anchor
+        latest, earlier = (memory.sums, memory.misfits), (old_sums, old_misfits)
+        passed, posterior = tree_where(is_due & has_moved, (latest, now), (earlier, old))
+        anchor = Anchor(passed[0], posterior, jnp.where(is_due, 0, steps) + 1, passed[1])
+        sums, misfits = tree_where(is_due, passed, latest)
+        return memory._replace(sums=sums, misfits=misfits), anchor
 
     def transition(self, memory: BeliefState, percept: Percept) -> tuple[Transition, Recent]:
         features = self.features
@@ -210,7 +225,15 @@ class BeliefActor(eqx.Module):
     def belief(self, memory: Any, obs: Float[Array, " obs"]) -> Float[Array, " belief"]:
         if self.estimator is None:
             return self.features.told(obs)
-        return self.estimator.posterior(memory.sums).vector()
+        return self.raw_posterior(memory).vector()
+
+    def raw_posterior(self, memory: Any) -> Posterior:
+        assert self.estimator is not None
+        posterior, numbers = self.estimator.posterior(memory.sums), self.estimator.numbers
+        if self.candidates is None:
+            return posterior
+        refined = self.candidates.refined(posterior.vector(), memory.misfits)
+        return posterior._replace(mean=refined[:numbers], std=refined[-numbers:])
 
     def distribution(self, memory: Any, percept: Percept, belief: Float[Array, " belief"]) -> Any:
         situation = self.features.situation(percept.obs, memory and memory.recent)
@@ -242,8 +265,7 @@ class BeliefActor(eqx.Module):
     @eqx.filter_jit
     def posterior(self, memory: BeliefState) -> Posterior:
         """Calibrated, if the task is a vector."""
-        assert self.estimator is not None
-        posterior, space = self.estimator.posterior(memory.sums), self.estimator.space
+        posterior, space = self.raw_posterior(memory), self.task_space
         return posterior if space is None else posterior.tempered(self.trust, space)
 
     def is_unfamiliar(self, memory: BeliefState) -> Bool[AnyArray, ""]:
@@ -325,7 +347,7 @@ class Explorer(eqx.Module):
 
         extras: dict[str, Any] = {"is_noise_free": is_noise_free}
         if actor.estimator is not None:
-            extras |= actor.estimator.posterior(memory.sums)._asdict()
+            extras |= actor.raw_posterior(memory)._asdict()
             extras["surprise"] = memory.surprise
         memory = actor.acted(memory, percept.obs, action)
         return action, Exploration(memory, jnp.asarray(False), trial_draw, noise, held), extras

@@ -112,14 +112,22 @@ def _learn(
     """Take the updates that are owed, in rounds. `check` raises if they are no longer wanted."""
     state, owed = state._replace(features=state.next_features), int(state.updates_owed)
     settings = settings_for(options, spec)
-    is_active = state.estimation is not None, "model" in state.routes, "critic" in state.routes
+    needs_model = "model" in state.routes or state.candidates is not None
+    is_active = state.estimation is not None, needs_model, "critic" in state.routes
     names = list(itertools.compress(_LEARNERS, is_active))
     learners = {name: working_copy(getattr(state, name)) for name in names}
+
+    def having_learned() -> State:
+        new = state._replace(**learners)
+        if not (new.candidates and new.modelling):
+            return new
+        model, unit = new.modelling.model.average, new.units.typical(discount(options, spec))
+        return new._replace(candidates=new.candidates.judged_by(model, new.units.zero, unit))
 
     reports: dict[str, list[Any]] = {name: [] for name in names}
     rounds = max(round(owed / TUNING.updates_per_round), 1)
     for updates in map(len, np.array_split(np.arange(owed), rounds)):
-        this = _round(options, state._replace(**learners), spec, updates, rng)
+        this = _round(options, having_learned(), spec, updates, rng)
         seed = int(rng.integers(2**63))  # each thread needs a generator of its own
         own = np.random.default_rng(seed), np.random.default_rng(seed + 1), rng
         rngs = dict(zip(_LEARNERS, own, strict=True))
@@ -133,27 +141,29 @@ def _learn(
             learners[name] = learner
             reports[name] += new
     metrics = {name: x for each in reports.values() for name, x in mean_report(each).items()}
-    return state._replace(**learners, updates_owed=np.array(state.updates_owed - owed)), metrics
+    return having_learned()._replace(updates_owed=np.array(state.updates_owed - owed)), metrics
 
 
 def _round(
     options: Options, state: State, spec: Spec, updates: int, rng: np.random.Generator
 ) -> Round:
-    features, read = state.features, partial(steps_of, options, state, spec)
+    features = state.features
     numbers = state.estimation.average.numbers if state.estimation else features.told_size
     numbers = numbers or (spec.task.numbers if spec.task else 0)
     prices = state.multipliers.prices() if state.multipliers else None
     sample = sampled(options, state, spec, rng)
     if prices:
         sample.info["margin"] = sample.info["margin"] / prices.unit
-    steps, rows, recorded = read(sample), sample.rows, None
+    rows, recorded = sample.rows, None
     listed = len(tasks.distinct) if (tasks := TaskList.of(sample, features, numbers)) else 0
     if tasks and state.modelling:
-        unit, sample = state.units.typical(discount(options, spec)), tasks.shifted(sample, rng)
-        moved = answered(sample, steps, read(sample), state.modelling.model.average, features, unit)
-        steps, recorded = read(moved), steps
+        bare = partial(steps_of, options, state._replace(estimation=None, candidates=None), spec)
+        recorded, shifted = bare(sample), tasks.shifted(sample, rng)
+        model, unit = state.modelling.model.average, state.units.typical(discount(options, spec))
+        sample = answered(shifted, recorded, bare(shifted), model, features, unit)
     elif tasks and state.estimation:
         tasks.warn_of_memorization(features)
+    steps = steps_of(options, state, spec, sample)
     chances = row_chances(steps, rows, options.worst_case)
     if state.multipliers:
         chances = state.multipliers.focused(chances, np.asarray(steps.margin)[:rows])

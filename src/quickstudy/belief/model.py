@@ -72,6 +72,21 @@ class PlantModel(eqx.Module):
         usual, last, logit = self.outcomes(self._around(before, after, task))
         return Outcome(usual, last, logit + _RARE)
 
+    def reward_errors(
+        self,
+        before: Array,
+        after: Array,
+        reward: Array,
+        task: Array,
+        offsets: Float[Array, "_ task"],
+    ) -> Float[Array, " _"]:
+        """Of `outcome`'s reward, for many tasks near one. They share most of the first layer."""
+        (w1, w2, w3), (b1, b2, b3) = self.outcomes.weights, self.outcomes.biases
+        shared = self._around(before, after, task) @ w1 + b1
+        hidden = jax.nn.relu(shared[None] + offsets @ w1[-len(task) :])
+        predicted = jax.nn.relu(hidden @ w2 + b2[None]) @ w3[:, 0] + b3[0]
+        return jnp.abs(predicted - compressed(reward))
+
     def margin(self, before: Array, after: Array, task: Array) -> Float[Array, " limits"]:
         """From each limit, in the unit of `Prices`."""
         assert self.limits is not None

@@ -10,6 +10,7 @@ from jaxtyping import Float, Int, PRNGKeyArray
 from quickstudy.belief import critic_route, model_route
 from quickstudy.belief.actor import BeliefActor, BeliefState, Explorer
 from quickstudy.belief.calibration import Calibration
+from quickstudy.belief.candidates import Candidates, with_candidates
 from quickstudy.belief.constraints import Multipliers
 from quickstudy.belief.contest import Contest
 from quickstudy.belief.estimation import Estimation
@@ -48,6 +49,7 @@ class State(NamedTuple):
     replay: Replay
     trials: Int[AnyArray, ""]  # played so far
     updates_owed: Float[AnyArray, ""]
+    candidates: Candidates | None = None  # with a model, for numbers that only the reward shows
 
     @property
     def routes(self) -> tuple[str, ...]:
@@ -66,7 +68,9 @@ class State(NamedTuple):
         assert policy
         estimator = self.estimation.average if self.estimation else None
         calibration, reach = self.calibration[1:], self.reach if route == "critic" else None
-        return BeliefActor(self.features, policy, estimator, *calibration, self.start, reach)
+        return BeliefActor(
+            self.features, policy, estimator, *calibration, self.start, reach, self.candidates
+        )
 
     def explorer(self, route: str, *, is_random: bool = False, is_noise_free: bool = False) -> Any:
         return Explorer(self.actor(route), np.array(is_random), np.array(is_noise_free))
@@ -83,7 +87,7 @@ def initial_state(options: Options, spec: Spec, key: PRNGKeyArray) -> State:
         ignored=options.ignored_observations,
         specifications=Specifications.of(options, spec),
     )
-    estimator = sac = modelling = None
+    estimator = sac = modelling = candidates = None
     if knows == "estimate":
         sizes = defaults.estimator_width, defaults.channels
         estimator = Estimator(features, spec.task, *sizes, key=estimator_key)
@@ -94,6 +98,8 @@ def initial_state(options: Options, spec: Spec, key: PRNGKeyArray) -> State:
     if features.long_history:
         hidden = [math.ceil(TUNING.policy_width_share * size) for size in options.hidden_sizes]
         modelling = model_route.initial(features, beliefs, task_size or beliefs, hidden, model_key)
+        if estimator and spec.task and not spec.hides_reward:
+            candidates = Candidates.of(spec.task, modelling.model.average)
     new_rows = (1 + TUNING.warm_up_iterations) * schedule_for(options, spec).most_steps
     return State(
         sac,
@@ -105,10 +111,11 @@ def initial_state(options: Options, spec: Spec, key: PRNGKeyArray) -> State:
         RewardUnits.empty(),
         Multipliers.empty(features.specifications),
         Calibration.empty(spec.task, features),
-        BeliefState.empty(features, estimator),
+        BeliefState.empty(features, estimator, candidates),
         Replay.empty(spec.observation, 1, max(options.buffer_size, new_rows), new_rows),
         np.zeros((), np.int64),
         np.zeros((), np.float64),
+        candidates,
     )
 
 
@@ -138,7 +145,10 @@ def steps_of(options: Options, state: State, spec: Spec, sample: Sample) -> Step
     """With the beliefs that the estimator would now hold."""
     estimator = state.estimation and state.estimation.estimator.parameters
     readers = (state.features, estimator, state.units, discount(options, spec))
-    return as_steps(sample.stored, sample.info, *readers, defaults_for(options, spec).jump_period)
+    steps = as_steps(sample.stored, sample.info, *readers, defaults_for(options, spec).jump_period)
+    if state.candidates is None:
+        return steps
+    return with_candidates(state.candidates, steps, sample.stored.reward)
 
 
 def replayed_steps(

@@ -291,6 +291,20 @@ class Tuning(NamedTuple):
     # get no gradient, and stay shut for ever.
     min_evidence_weight: float = 0.03
 
+    # NUMBERS THAT ONLY THE REWARD SHOWS
+
+    # So many candidates fill a box of so many standard deviations either way. Among more numbers
+    # than this they would lie too far apart.
+    candidates: int = 256
+    candidate_stds: float = 2
+    max_candidate_numbers: int = 3
+    # A candidate's weight is its summed absolute error to minus this power: the likelihood of so
+    # many steps, under Laplace noise of unknown size. It is sure early, so the policy tries the
+    # best candidate and the reward there tests it. A cautious mean would rest between candidates.
+    misfit_power: float = 30
+    # The share of those sums that a step erases, which keeps them bounded.
+    misfit_forgetting: float = 0.005
+
     # CALIBRATION
 
     # Only the latest trials count, since the estimator goes on learning.

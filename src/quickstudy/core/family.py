@@ -39,6 +39,7 @@ class Family:
 
     scored_episodes: int | None = None  # for each task and stage, by a benchmark's rules
     label_keys: frozenset[str] = frozenset()  # a task's keys that only number it
+    reward_only: tuple[str, ...] = ()  # entries of a benchmark's tasks that it does not observe
 
     @property
     def spec(self) -> Spec:

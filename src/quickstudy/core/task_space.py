@@ -1,7 +1,7 @@
 """The encoding of a task as a vector, for a critic or a loss. The actor never sees it."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,6 +75,7 @@ class TaskSpace:
 
     quantities: tuple[Quantity, ...]
     categories: tuple[Category, ...]
+    reward_only: tuple[int, ...] = ()  # the places of the numbers that no observation shows
 
     @classmethod
     def of(cls, examples: Sequence[Any], drawn: Mapping[str, Any]) -> "TaskSpace | None":
@@ -114,6 +115,15 @@ class TaskSpace:
     @property
     def parts(self) -> tuple[Quantity | Category, ...]:
         return *self.quantities, *self.categories
+
+    def with_reward_only(self, names: Collection[str]) -> "TaskSpace":
+        """`names` are keys, or entries of one. A number that does not vary is left out."""
+        numbers = [
+            std > 0 and (each.path[0] in names or name in names)
+            for each in self.quantities
+            for name, std in zip(indexed(each.name, each.shape), each.std, strict=True)
+        ]
+        return dataclasses.replace(self, reward_only=tuple(np.flatnonzero(numbers).tolist()))
 
     def values(self, task: Any) -> dict[str, Any]:
         """A task's value of each part, by name. What the task lacks is left out."""
@@ -164,7 +174,8 @@ class TaskSpace:
         def parts(kind: Any, name: str) -> tuple[Any, ...]:
             return tuple(kind(**{k: _label(x) for k, x in each.items()}) for each in data[name])
 
-        return cls(parts(Quantity, "quantities"), parts(Category, "categories"))
+        reward_only = tuple(map(int, data.get("reward_only", ())))
+        return cls(parts(Quantity, "quantities"), parts(Category, "categories"), reward_only)
 
 
 def spans(parts: Sequence[Quantity | Category]) -> list[slice]:

@@ -353,6 +353,7 @@ RULES: dict[str, Rule] = {
     "add_any": partial(_arithmetic, "Add"),
     "argmax": partial(_arg, "ArgMax"),
     "argmin": partial(_arg, "ArgMin"),
+    "asinh": written_as(lambda x: jnp.sign(x) * jnp.log(jnp.abs(x) + jnp.sqrt(x * x + 1))),
     "broadcast_in_dim": _broadcast,
     "clamp": written_as(lambda low, x, high: jnp.minimum(jnp.maximum(x, low), high)),
     "concatenate": _concatenate,

@@ -49,6 +49,9 @@ class MetaWorldFamily(Family):
     varies = is_builtin = True
     spaces = Box((39,), (-np.inf,), (np.inf,), "float64"), Box((4,), (-1.0,), (1.0,), "float32")
     scored_episodes, label_keys = _SCORED_EPISODES, frozenset(["goal"])
+    # The goal's, where a class draws one. No probe can find that out: with a goal too near the
+    # object, `reset` never returns.
+    reward_only = ("positions[3]", "positions[4]", "positions[5]")
 
     def __init__(self, recipe: Recipe) -> None:
         self.name, arguments = recipe.label, _checked_arguments(recipe)

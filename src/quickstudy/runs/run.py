@@ -11,9 +11,11 @@ from quickstudy.core.family import Family
 from quickstudy.core.options import worked_out
 from quickstudy.core.protocols import Algorithm
 from quickstudy.core.specifications import Specifications, Specified
+from quickstudy.core.task_space import TaskSpace
 from quickstudy.core.types import Names, Plan, Spec, Steps
 from quickstudy.export.provenance import ranges
 from quickstudy.learning.registry import capabilities_of
+from quickstudy.plants.checks.fairness import only_in_reward
 from quickstudy.plants.checks.findings import require_trainable
 from quickstudy.plants.checks.fingerprint import Fingerprint
 from quickstudy.plants.checks.refusals import require_same_spaces, require_suitable
@@ -185,11 +187,13 @@ def prepare_run(
     recorded: Spec | None = None,
     tried: Run | None = None,
     names: Names | None = None,
+    hides_reward: bool = False,
 ) -> Run:
     """Make every check that can be made before training, and resolve every default.
 
     `recorded` is the spec of a run that resumes. `tried` is an earlier run on the same simulator,
     whose checks of the simulator are then not repeated. `names` replace the simulator's own.
+    `hides_reward` hides it whatever the recipe says.
     """
     resumes = recorded is not None
     recipe_of(family)  # which refuses what is no task family
@@ -207,14 +211,13 @@ def prepare_run(
         without_effect = tried.config.without_effect if tried else _check_simulator(family, layout)
         require_wanted(name, algorithm, family, inputs)
 
-    spec = dataclasses.replace(family.spec, hides_reward=recipe.hide_reward)
+    hides_reward |= recipe.hide_reward or bool(recorded and recorded.hides_reward)
+    spec = dataclasses.replace(family.spec, hides_reward=hides_reward)
     if recorded is not None:  # the stored networks' shapes depend on these fields
-        hides_reward = recorded.hides_reward or recipe.hide_reward
-        spec = dataclasses.replace(
-            spec, task=recorded.task, hides_reward=hides_reward, names=recorded.names
-        )
+        spec = dataclasses.replace(spec, task=recorded.task, names=recorded.names)
     elif capabilities_of(type(algorithm)).reads_tasks:
-        spec = dataclasses.replace(spec, task=family.task_space())
+        known = tried and tried.config.spec.task
+        spec = dataclasses.replace(spec, task=known or _task_space(family, layout, hides_reward))
     if isinstance(algorithm, Specified):
         if not resumes:
             spec = dataclasses.replace(
@@ -320,6 +323,15 @@ def _check_simulator(family: Family, layout: Layout) -> tuple[str, ...]:
     for _, problem in found.problems:
         warn(problem)
     return tuple(name for name, key in found.keys.items() if not key.effect)
+
+
+def _task_space(family: Family, layout: Layout, hides_reward: bool) -> TaskSpace | None:
+    space, plain = family.task_space(), family.plain
+    if space is None or not space.numbers or hides_reward or family.reveals_task:
+        return space
+    with activity.doing(f"trying {family.name} out"):
+        names = layout.probed(only_in_reward, plain) if plain.has_keys else plain.reward_only
+    return space.with_reward_only(names)
 
 
 def _goals_for(

@@ -125,16 +125,17 @@ def prepare(
     for name, role, settings, family, anneals in entrants:
         # The entrants share one simulator, so only the first checks and fingerprints it.
         first = learners[0].run if learners else None
-        run = prepare_run(
-            settings._replace(budget=Budget(steps=steps)), family, None, tried=first, names=names
-        )
+        budgeted = settings._replace(budget=Budget(steps=steps))
+        run = prepare_run(budgeted, family, None, None, first, names, hides_reward)
         with activity.doing(f"trying {family.name} out"):
             layout = run.config.layout
             fingerprint = first.fingerprint if first else layout.probed(probe, family.plain)
-        spec = replace(run.config.spec, hides_reward=hides_reward or run.config.spec.hides_reward)
         for seed in seeds or [settings.run.seed]:
-            config = replace(run.config, spec=spec, run=replace(run.config.run, seed=seed))
+            config = replace(run.config, run=replace(run.config.run, seed=seed))
             folder = RunFolder(Path(root.name, name, f"seed-{seed}" if seeds else ""))
+            if folder.holds_run():  # its networks were shaped by what the probes found then
+                spec = replace(config.spec, task=folder.read_config().spec.task)
+                config = replace(config, spec=spec)
             own = replace(run, config=config, fingerprint=fingerprint)
             learners.append(Learner(name, role, _annealed(own, folder) if anneals else own, folder))
             _require_resumable(learners[-1])

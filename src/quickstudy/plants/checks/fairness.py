@@ -21,7 +21,7 @@ def require_fair(family: Family, needs_no_reward: bool) -> Fingerprint:
     fingerprint, episodes = Fingerprint.recorded(family, USUAL_SECONDS)
     if problem := ending_that_pays(family, episodes):
         raise InputError(problem)
-    if needs_no_reward and (keys := _only_in_reward(family)):
+    if needs_no_reward and (keys := only_in_reward(family)):
         raise InputError(
             f"{listed(keys, 'and')} show{'s' * (len(keys) == 1)} only in {family.name}'s reward. A "
             "study hides that from the controller, since a baseline and a real plant have none. "
@@ -74,7 +74,8 @@ def _truncated_by_actions(family: Family, episodes: list[Episode]) -> int | None
     return next((x.steps for x in shorter if not x.terminated), None)
 
 
-def _only_in_reward(family: Family) -> list[str]:
+def only_in_reward(family: Family) -> list[str]:
+    """The keys that change the rewards, and no observation."""
     drawn = family.sample(np.random.default_rng(0), 64, "train")
     keys = [key for key in drawn[0] if key not in family.label_keys] if family.has_keys else []
     pairs = {key: _pair(drawn, key) for key in keys} or {"The task": drawn[:2]}
