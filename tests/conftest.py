@@ -1,3 +1,4 @@
+import gc
 import io
 import json
 import os
@@ -20,6 +21,10 @@ if jaxlib.__version__.startswith("0.10."):
         "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=1 "
         "--xla_cpu_parallel_codegen_split_count=1",
     )
+
+# As the command does. JAX keeps what it traces, and walking that again and again takes a tenth of
+# the time.
+gc.set_threshold(20_000, 50)
 
 # Broadcasting [N] against [N, 1] is the classic silent fault of RL code.
 jax.config.update("jax_numpy_rank_promotion", "raise")

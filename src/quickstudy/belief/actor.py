@@ -87,12 +87,13 @@ class BeliefActor(eqx.Module):
 
     def initial_memory(self) -> BeliefState | None:
         assert isinstance(self.start, BeliefState), "the sampler hands each slot its own task's"
-        asked = self.specifications
-        return self.start if self.features.remembers or asked.tracked or asked.envelope else None
+        return self.apart_from_start()[1]
 
-    def under_way(self) -> "BeliefActor":
-        """Without its start, so that a fresh actor and an adapted one share a compiled step."""
-        return replace(self, start=None)  # type: ignore[arg-type]
+    def apart_from_start(self) -> tuple["BeliefActor", Any]:
+        """And the first memory, so that a fresh actor and an adapted one share a compiled step."""
+        asked = self.specifications
+        has_memory = self.features.remembers or asked.tracked or asked.envelope
+        return replace(self, start=None), self.start if has_memory else None  # type: ignore[arg-type]
 
     def act(self, memory: Any, percept: Percept, key: PRNGKeyArray) -> tuple[Action, Any, Extras]:
         memory, shown = self.integrated(self.doubted(self.perceived(memory, percept)), percept)

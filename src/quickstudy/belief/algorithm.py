@@ -9,7 +9,6 @@ replayed trials. Adapting changes no weight.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -111,16 +110,19 @@ class Belief(Options):
         start, count = state.start, len(episodes.valid)
         if isinstance(start, BeliefState):
             start = PerTask(jax.tree.map(lambda x: np.repeat(x[None], count, axis=0), start))
-        steps = episodes._replace(extras={}, memory=None)
-        return state._replace(start=PerTask(_memory_after(self.actor(state), start.value, steps)))
+        actor, steps = (
+            self.actor(state).apart_from_start()[0],
+            episodes._replace(extras={}, memory=None),
+        )
+        return state._replace(start=PerTask(_memory_after(actor, start.value, steps)))
 
 
 @quick_jit
-@partial(jax.vmap, in_axes=(None, 0, 0))
-def _memory_after(actor: BeliefActor, start: BeliefState, episode: Rollout) -> BeliefState:
+def _memory_after(actor: BeliefActor, start: BeliefState, episodes: Rollout) -> BeliefState:
+    @jax.vmap  # inside the scan, which is quicker to trace
     def step(memory: BeliefState, row: Rollout) -> tuple[BeliefState, None]:
         result = Percept(jnp.nan_to_num(row.final_obs), row.reward, row.terminated | row.truncated)
         after = actor.doubted(actor.perceived(actor.acted(memory, row.obs, row.action), result))
         return tree_where(row.valid, after, memory), None
 
-    return jax.lax.scan(step, start, episode)[0]
+    return jax.lax.scan(step, start, jax.tree.map(lambda x: x.swapaxes(0, 1), episodes))[0]

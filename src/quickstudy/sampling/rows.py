@@ -17,6 +17,7 @@ from quickstudy.sampling.batched_actor import (
     ActorForm,
     Players,
     initial_memory,
+    is_per_task,
     require_fitting_action,
     same_layout,
     take_apart,
@@ -37,18 +38,18 @@ class RowActor:
     def __init__(self, request: Request, wave: Wave, record: np.dtype, usage: Usage) -> None:
         actor, self._shape, self._usage = request.actor, wave.shape, usage
         # What only sets the first memory need not be part of the step, nor of its compiled form.
-        acting = actor.under_way() if hasattr(actor, "under_way") else actor
+        is_apart = hasattr(actor, "apart_from_start")
+        acting, start = actor.apart_from_start() if is_apart else (actor, None)
         form, arrays = take_apart(acting, len(request.tasks))
         if request.quota and wave.shape[1] == 1 and not (0 in form.axes or form.in_python):
             wave = wave._replace(tasks=np.pad(wave.tasks, (0, -len(wave.tasks) % _TASKS), "edge"))
         held = [*form.for_tasks(arrays, wave.tasks), wave.take(request.streams)]
         # A compiled call transfers a NumPy array every time, but faster than `device_put` does.
         *arrays, streams = jax.device_put(held) if request.rows >= _ROWS_WORTH_A_TRANSFER else held
-        self._arrays, self._streams, whole = arrays, streams, form
-        if acting is not actor:
-            whole, arrays = take_apart(actor, len(request.tasks))
-            arrays = whole.for_tasks(arrays, wave.tasks)
-        self.memory, self.count = initial_memory(whole, arrays, streams), 0
+        self._arrays, self._streams, self.count = arrays, streams, 0
+        self.memory = (
+            _in_each_slot(start, wave) if is_apart else initial_memory(form, arrays, streams)
+        )
         self._rows: list[tuple[np.ndarray, dict[str, Any]]] = []  # the actions and the extras
         self._players, obs, action = None, record["obs"], record["action"]
         if (actor := form.in_python) is not None:
@@ -111,6 +112,16 @@ class RowActor:
         if action.dtype.kind == "f" and not is_finite(action):
             raise RunError("The policy gave an action with NaN or infinity.")
         return action, extras
+
+
+def _in_each_slot(start: Any, wave: Wave) -> Any:
+    """In NumPy, since compiling it would take as long as a short evaluation."""
+
+    def repeated(x: Any) -> np.ndarray:
+        own = np.asarray(x)[wave.tasks] if is_per_task(start) else np.asarray(x)[None]
+        return np.broadcast_to(own[:, None], (*wave.shape, *own.shape[1:])).copy()
+
+    return jax.tree.map(repeated, start.value if is_per_task(start) else start)
 
 
 def jobs_of(request: Request, wave: Wave, attempt: int = 0) -> list[Job | None]:

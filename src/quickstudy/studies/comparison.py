@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
@@ -34,7 +34,7 @@ from quickstudy.runs.baselines.tuning import Tuned, tune
 from quickstudy.runs.baselines.vetting import try_baseline
 from quickstudy.runs.loop import Callback
 from quickstudy.runs.run import Run, prepare_run
-from quickstudy.runs.storage.config import Budget, Config, Progress, recipe_to_json
+from quickstudy.runs.storage.config import Budget, Config, recipe_to_json
 from quickstudy.runs.storage.folder import COMPARISON_FILE, RunFolder
 from quickstudy.runs.timetable import Timetable
 from quickstudy.sampling.layout import Layout
@@ -58,10 +58,6 @@ class Learner(NamedTuple):
 
     def agent(self, checkpoint: str = "best") -> Agent:
         return load(self.folder.name, checkpoint=checkpoint, algorithm=self.run.algorithm)
-
-    def progress(self) -> Progress:
-        is_saved = "last" in self.folder.checkpoint_names()
-        return self.agent("last")._checkpoint.progress if is_saved else Progress()
 
     def train(self, callback: Callback) -> None:
         """Resumes if the folder already holds a run."""
@@ -98,7 +94,7 @@ def compare(
         # Seed by seed, so that an interruption leaves every method with about as many seeds.
         for each in sorted(learners, key=lambda each: each.run.config.run.seed):
             config = each.run.config
-            if config.budget.share_used(each.progress()) < 1:
+            if config.budget.share_used(each.folder.progress()) < 1:
                 with watch(f"{each.name}, seed {config.run.seed}", config.preset) as callback:
                     each.train(callback)
         most = math.ceil(max(map(_mean_steps, _by_name(learners))))
@@ -174,10 +170,12 @@ def score(
     options: EvalOptions,
     steps: int,
     layout: Layout | None = None,
+    agents: Mapping[str, Agent] | None = None,
 ) -> tuple[Comparison, DetailedEvaluation]:
     """Score the learners, the baselines and random play on the same tasks, and judge them.
 
     Also returns the first learner's evaluation. Without a `layout`, each run uses its own.
+    `agents` are the learners', by name, if they have been loaded already.
     """
     groups, like = _by_name(learners), learners[0].run.config
     board, evaluations = Scoreboard([each.run.config.run.seed for each in groups[0]]), []
@@ -187,9 +185,8 @@ def score(
             own = options if run.plan.stages else replace(options, stages=None)
             with activity.doing(f"evaluating {each.name}, seed {seed}"):
                 where = layout or run.config.layout
-                evaluations.append(
-                    detailed_evaluation(each.agent(), run.family, own, where, None, seed)
-                )
+                agent = agents[each.name] if agents else each.agent()
+                evaluations.append(detailed_evaluation(agent, run.family, own, where, None, seed))
         board.add(each.name, each.role, evaluations[-len(group) :], _mean_steps(group))
     board.add_others(tuned, like, family, options, layout or like.layout)
     return board.comparison(steps), evaluations[0]
@@ -201,7 +198,7 @@ def _by_name(learners: Sequence[Learner]) -> list[list[Learner]]:
 
 
 def _mean_steps(seeds: Sequence[Learner]) -> float:
-    return float(np.mean([each.progress().env_steps for each in seeds]))
+    return float(np.mean([each.folder.progress().env_steps for each in seeds]))
 
 
 def _annealed(run: Run, folder: RunFolder) -> Run:
@@ -235,7 +232,9 @@ def _require_resumable(learner: Learner) -> None:
             f"episodes, its numbers or its code. {_RESTORE}"
         )
     steps = run.config.budget.steps or 0
-    if (recorded.budget.steps or np.inf) > steps and (done := learner.progress().env_steps) > steps:
+    if (recorded.budget.steps or np.inf) > steps and (
+        done := learner.folder.progress().env_steps
+    ) > steps:
         raise InputError(
             f"{folder.name} has trained for {done} steps, so a comparison at {steps} would not be "
             "fair. Raise --steps, or give a new folder with --out."

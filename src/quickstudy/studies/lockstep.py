@@ -86,7 +86,9 @@ class Pace:
         on_iteration: Callable[[], None],
     ) -> None:
         self.leader, self.most_steps, self.ends = jobs[0].name, most_steps, ends
-        self.steps = {x.name: x.progress().env_steps if isinstance(x, Learner) else 0 for x in jobs}
+        self.steps = {
+            x.name: x.folder.progress().env_steps if isinstance(x, Learner) else 0 for x in jobs
+        }
         self.began, self.shown = time.monotonic(), activity.Activity("", 0)
         self._compiling, self._on_iteration = compiling, on_iteration
         self._iteration, self._score = math.inf, ""

@@ -140,7 +140,7 @@ def measure(
     family, findings = learners[0].run.family, Findings()
     agents = {each.name: each.agent() for each in learners}
     ours, count = agents["belief"], cost.tasks_within(deadline.latest - time.monotonic())
-    steps = learners[0].progress().env_steps
+    steps = learners[0].folder.progress().env_steps
     if short := [x.baseline.name for x in tuned if not x.is_settled or 0 < x.steps < steps]:
         findings.missing["tuning"] = (
             f"The minutes ran out before the gains of {', '.join(short)} had settled, so they may "
@@ -153,7 +153,8 @@ def measure(
 
     def scores(tasks: int, stop: float) -> tuple[Comparison, DetailedEvaluation]:
         with activity.doing("scoring", deadline=stop):
-            return score(learners, tuned, family, replace(scoring, tasks=tasks), steps, layout)
+            sized = replace(scoring, tasks=tasks)
+            return score(learners, tuned, family, sized, steps, layout, agents)
 
     # A study that has trained must give a report. If scoring runs out of time, it starts over with
     # the fewest tasks and no deadline.

@@ -61,8 +61,12 @@ def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     write_arrays(path, arrays, json.dumps(dataclasses.asdict(checkpoint.progress)))
 
 
-def load_checkpoint(path: Path, template: Any) -> Checkpoint:
-    """Read a checkpoint into the structure of `template`, a freshly initialized state."""
+def read_progress(path: Path) -> Progress:
+    return _read(path)[0]
+
+
+def _read(path: Path) -> tuple[Progress, np.ndarray, dict[str, np.ndarray]]:
+    """The counters, the tasks that were seen, and the other arrays."""
 
     def damaged(problem: object) -> InputError:
         return InputError(
@@ -72,13 +76,16 @@ def load_checkpoint(path: Path, template: Any) -> Checkpoint:
 
     try:
         arrays, text = read_arrays(path)
-        progress = Progress(**json.loads(text))
-        seen_tasks = arrays.pop(_SEEN_TASKS)
+        return Progress(**json.loads(text)), arrays.pop(_SEEN_TASKS), arrays
     except KeyError as error:
         raise damaged(f"it lacks {error}") from error
     except (TypeError, ValueError) as error:
         raise damaged(error) from error
 
+
+def load_checkpoint(path: Path, template: Any) -> Checkpoint:
+    """Read a checkpoint into the structure of `template`, a freshly initialized state."""
+    progress, seen_tasks, arrays = _read(path)
     has_format = arrays.pop(_FORMAT, None) is not None
     streamed = [name for name in arrays if name.startswith(_STREAM)]
     stream = {name.removeprefix(_STREAM): arrays.pop(name) for name in streamed}

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import math
 import os
@@ -376,6 +377,7 @@ def _from_texts(values: Mapping[str, Any], read: Callable[[str], Any]) -> dict[s
     return {key: read(x) if isinstance(x, str) else x for key, x in values.items()}
 
 
+@functools.cache
 def _versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for library in _LIBRARIES:

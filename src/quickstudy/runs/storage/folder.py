@@ -27,10 +27,11 @@ from quickstudy.runs.storage.checkpoint import (
     Checkpoint,
     ReplayFiles,
     load_checkpoint,
+    read_progress,
     replay_in,
     save_checkpoint,
 )
-from quickstudy.runs.storage.config import Config, config_from_json, config_to_json
+from quickstudy.runs.storage.config import Config, Progress, config_from_json, config_to_json
 
 COMPARISON_FILE, STUDY_FILE = "comparison.json", "study.json"
 
@@ -83,6 +84,10 @@ class RunFolder:
             others = f"It has: {', '.join(names)}." if names else "Restore its checkpoints folder."
             raise InputError(f"{self.name} has no checkpoint {name!r}. {others}")
         return load_checkpoint(self._checkpoint(name), template)
+
+    def progress(self) -> Progress:
+        is_saved = "last" in self.checkpoint_names()
+        return read_progress(self._checkpoint("last")) if is_saved else Progress()
 
     def save(self, name: str, checkpoint: Checkpoint) -> None:
         """Only the checkpoint "last" gets the replay buffer, since a resume starts from there."""
