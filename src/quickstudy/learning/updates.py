@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
@@ -158,8 +159,11 @@ def repeated(
 ) -> tuple[Any, Report]:
     """Update on the first `count` of `samples`, in one traced loop, and sum the reports."""
 
+    # It is called once for the report's shape and once in the loop, and so traced only once.
+    traced = jax.jit(partial(update, settings), inline=True)
+
     def one(number: Int[AnyArray, ""], learner: Any) -> tuple[Any, Report]:
-        return update(settings, learner, shared, jax.tree.map(lambda x: x[number], samples))
+        return traced(learner, shared, jax.tree.map(lambda x: x[number], samples))
 
     def step(number: Int[AnyArray, ""], carry: tuple[Any, Report]) -> tuple[Any, Report]:
         learner, report = one(number, carry[0])
