@@ -16,6 +16,9 @@ from quickstudy.belief.model import compressed
 from quickstudy.belief.state import sampled, steps_of
 from quickstudy.core.task_space import TaskSpace
 from quickstudy.core.types import Percept
+from quickstudy.plants.checks.fairness import only_in_reward
+from quickstudy.runs.run import _task_space
+from quickstudy.sampling.layout import Layout
 
 VARY = {"drift": "uniform(-0.1,0.1)", "east": "uniform(-1,1)", "north": "uniform(-1,1)"}
 OPTIONS = qs.Belief(route="model", hidden_sizes=(8,), iteration_steps=80, updates_per_step=0.2)
@@ -30,6 +33,22 @@ def test_a_run_finds_which_keys_only_the_reward_shows():
     space = agent().spec.task
     assert [space.entry_names[place] for place in space.reward_only] == ["east", "north"]
     assert TaskSpace.from_json(dataclasses.asdict(space)) == space
+
+
+def test_a_key_that_only_the_last_reward_shows_is_left_to_the_network():
+    class Thrower(Seeker):
+        def reset(self, **options):
+            self.steps = 0
+            return super().reset(**options)
+
+        def step(self, action):
+            obs, reward, *rest = super().step(action)
+            self.steps += 1
+            return obs, reward * (self.steps == self.max_episode_steps), *rest
+
+    family = qs.tasks(Thrower, vary=VARY)
+    assert only_in_reward(family) == ["east", "north"]
+    assert _task_space(family, Layout(workers=0), hides_reward=False).reward_only == ()
 
 
 def test_a_named_entry_counts_unless_it_never_varies():

@@ -110,10 +110,8 @@ class Belief(Options):
         start, count = state.start, len(episodes.valid)
         if isinstance(start, BeliefState):
             start = PerTask(jax.tree.map(lambda x: np.repeat(x[None], count, axis=0), start))
-        actor, steps = (
-            self.actor(state).apart_from_start()[0],
-            episodes._replace(extras={}, memory=None),
-        )
+        actor = self.actor(state).apart_from_start()[0]
+        steps = episodes._replace(extras={}, memory=None)
         return state._replace(start=PerTask(_memory_after(actor, start.value, steps)))
 
 

@@ -329,9 +329,11 @@ def _task_space(family: Family, layout: Layout, hides_reward: bool) -> TaskSpace
     space, plain = family.task_space(), family.plain
     if space is None or not space.numbers or hides_reward or family.reveals_task:
         return space
+    if not plain.has_keys:
+        return space.with_reward_only(plain.reward_only)
+    # An actor never sees where an episode ended, so no model can explain the last reward to it.
     with activity.doing(f"trying {family.name} out"):
-        names = layout.probed(only_in_reward, plain) if plain.has_keys else plain.reward_only
-    return space.with_reward_only(names)
+        return space.with_reward_only(layout.probed(only_in_reward, plain, False))
 
 
 def _goals_for(

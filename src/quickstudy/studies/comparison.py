@@ -56,8 +56,8 @@ class Learner(NamedTuple):
     run: Run
     folder: RunFolder
 
-    def agent(self, checkpoint: str = "best") -> Agent:
-        return load(self.folder.name, checkpoint=checkpoint, algorithm=self.run.algorithm)
+    def agent(self) -> Agent:
+        return load(self.folder.name, algorithm=self.run.algorithm)
 
     def train(self, callback: Callback) -> None:
         """Resumes if the folder already holds a run."""

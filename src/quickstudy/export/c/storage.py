@@ -113,7 +113,7 @@ class Storage:
 
 
 def _rolled(statements: Sequence[str]) -> Iterator[str]:
-    """A matrix's rows as one loop. Compilers take minutes over thousands of statements."""
+    """A matrix's rows as one loop. Compilers are slow on thousands of statements."""
     for _, group in groupby(statements, key=lambda text: _MENTION.sub(r"@\1\3#", text)):
         first, *others = group
         places = [[int(x[2]) for x in _MENTION.finditer(text)] for text in (first, *others)]

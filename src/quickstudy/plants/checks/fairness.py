@@ -74,15 +74,15 @@ def _truncated_by_actions(family: Family, episodes: list[Episode]) -> int | None
     return next((x.steps for x in shorter if not x.terminated), None)
 
 
-def only_in_reward(family: Family) -> list[str]:
-    """The keys that change the rewards, and no observation."""
+def only_in_reward(family: Family, counts_last: bool = True) -> list[str]:
+    """The keys that change a reward and no observation. An episode's last reward may not count."""
     drawn = family.sample(np.random.default_rng(0), 64, "train")
     keys = [key for key in drawn[0] if key not in family.label_keys] if family.has_keys else []
     pairs = {key: _pair(drawn, key) for key in keys} or {"The task": drawn[:2]}
     # Keys of an unseeded simulator seem to show everywhere, and so are never refused.
     with seeded_entropy(), seeded_globals(0):
         glanced = {k: x for k, x in pairs.items() if not _shows(family, x, [0], _GLANCE)[0]}
-        found = {k: _shows(family, x, range(4), np.inf) for k, x in glanced.items()}
+        found = {k: _shows(family, x, range(4), np.inf, counts_last) for k, x in glanced.items()}
     return [key for key, shows in found.items() if shows == (False, True)]
 
 
@@ -98,7 +98,11 @@ def _rank(value: object) -> float:
 
 
 def _shows(
-    family: Family, pair: Sequence[Task], seeds: Sequence[int], steps: float
+    family: Family,
+    pair: Sequence[Task],
+    seeds: Sequence[int],
+    steps: float,
+    counts_last: bool = True,
 ) -> tuple[bool, bool]:
     """Whether the two tasks give other observations, and other rewards."""
     in_reward, is_whole = False, False
@@ -112,7 +116,8 @@ def _shows(
         rows = min(len(first.obs), len(second.obs))
         if not np.array_equal(first.obs[:rows], second.obs[:rows]):
             return True, in_reward
-        in_reward |= not np.array_equal(first.rewards[:rows], second.rewards[:rows])
+        paid = rows - (not counts_last)
+        in_reward |= not np.array_equal(first.rewards[:paid], second.rewards[:paid])
         is_whole |= any(each.ends_within(family.spec.horizon) for each in played)
         if seconds == _LONGEST_SECONDS and not is_whole:
             break
