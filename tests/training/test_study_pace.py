@@ -6,18 +6,12 @@ from types import SimpleNamespace
 import pytest
 
 from quickstudy.core.errors import InputError
-from quickstudy.runs.storage.config import Progress
+from quickstudy.runs.storage.folder import RunFolder
 from quickstudy.studies import lockstep, measuring
 from quickstudy.studies.comparison import Learner
 from quickstudy.studies.lockstep import Status, Tuning
 
-
-class Untrained(Learner):
-    def progress(self):
-        return Progress()
-
-
-OURS, BLIND = (Untrained(name, None, None, None) for name in ("belief", "blind"))
+OURS, BLIND = (Learner(name, None, None, RunFolder(name)) for name in ("belief", "blind"))
 TUNING = Tuning(SimpleNamespace(name="PI"), None, None, None, 0)
 
 
