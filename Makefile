@@ -5,7 +5,6 @@ BIN = $(VENV)/bin
 INSTALLER ?= $(BIN)/python -m pip install --quiet
 PYTEST = $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 DOC_EXAMPLES = tests/test_docs.py::test_examples_run
-# It trains for long enough that optimizing its programs pays, so it runs with the learners.
 QUICK_START = tests/fitting/test_quick_start.py
 APART = algorithms cli fitting support cluster meta_world outside
 
@@ -33,11 +32,11 @@ BOUNDS_TESTS = $(addprefix tests/, \
 	)
 
 .PHONY: install demo test test-cli test-learners test-docs test-support test-exhaustive
-.PHONY: test-ray test-metaworld test-outside test-lowest test-newest lint
+.PHONY: test-quick-start test-ray test-metaworld test-outside test-lowest test-newest lint
 
 # These run each program so briefly that optimizing it costs far more than it saves.
-BRIEF = test test-cli test-docs test-support test-exhaustive test-ray test-outside \
-	test-lowest test-newest
+BRIEF = test test-cli test-learners test-docs test-support test-exhaustive test-ray \
+	test-outside test-lowest test-newest
 $(BRIEF): export JAX_DISABLE_MOST_OPTIMIZATIONS ?= 1
 
 install: $(VENV)/.installed
@@ -57,7 +56,11 @@ test-cli: $(VENV)/.installed-test
 	$(PYTEST) tests/fitting tests/cli --ignore $(QUICK_START) -m 'not exhaustive'
 
 test-learners: $(VENV)/.installed-test
-	$(PYTEST) $(QUICK_START) tests/algorithms -m 'not learns and not exhaustive'
+	$(PYTEST) tests/algorithms -m 'not learns and not exhaustive'
+
+# Apart, because it trains for long enough that optimizing its programs pays.
+test-quick-start: $(VENV)/.installed-test
+	$(BIN)/pytest -q $(QUICK_START)
 
 # Apart, because each example compiles programs of its own.
 test-docs: $(VENV)/.installed-test

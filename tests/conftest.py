@@ -22,8 +22,7 @@ if jaxlib.__version__.startswith("0.10."):
         "--xla_cpu_parallel_codegen_split_count=1",
     )
 
-# As the command does. JAX keeps what it traces, and walking that again and again takes a tenth of
-# the time.
+# As the command does. JAX keeps what it traces, and walking that again and again is slow.
 gc.set_threshold(20_000, 50)
 
 # Broadcasting [N] against [N, 1] is the classic silent fault of RL code.
